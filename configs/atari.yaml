@@ -1,0 +1,16 @@
+env:
+  id: ALE/Pong-v5
+  count: 32
+  atari:
+    size: 42
+    sticky_actions: 0
+policy:
+  network: quick_cnn
+algorithm:
+  lr: 1e-3
+  segment_steps: 32
+  minibatch_size: 256
+  epochs: 3
+run:
+  steps: 1e6
+  return_window: 32

@@ -1,0 +1,29 @@
+"""Actor-learner reinforcement learning: many simulators, one master, a batched predictor.
+
+The names exported here are the public Python interface; every submodule is private.
+They resolve on first use, so that a simulator process never imports torch.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "ConfigError": "errors",
+    "RunError": "errors",
+    "SimulatorMaster": "master.master",
+    "TrainingMaster": "training.master",
+    "train": "runtime.train",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""The typed config, and how files and overrides become one."""

@@ -1,0 +1,28 @@
+"""The defaults that follow from the environment, so that `env.id` alone is enough."""
+
+from typing import Any, TypeVar
+
+from simmaster.config.schema import Config, Section
+
+_S = TypeVar("_S", bound=Section)
+
+_IMAGES = {"lr": 5e-4}
+_DISCRETE = {"lr": 1e-3, "epochs": 10}
+_CONTINUOUS = {"lr": 5e-4, "epochs": 10, "segment_steps": 64, "entropy_coef": 0.0}
+
+
+def for_atari(config: Config) -> Config:
+    """Turn on the usual Atari training aids, unless the user chose."""
+    atari = _unless_set(config.env.atari, {"clip_rewards": True, "life_loss": True})
+    return config.model_copy(update={"env": config.env.model_copy(update={"atari": atari})})
+
+
+def for_spaces(config: Config, *, images: bool, continuous: bool) -> Config:
+    """Fill in the algorithm's settings that the user left out."""
+    preset = _IMAGES if images else _CONTINUOUS if continuous else _DISCRETE
+    algorithm = _unless_set(config.algorithm, {**preset, "normalize_returns": not config.env.atari.clip_rewards})
+    return config.model_copy(update={"algorithm": algorithm})
+
+
+def _unless_set(section: _S, defaults: dict[str, Any]) -> _S:
+    return section.model_copy(update={k: v for k, v in defaults.items() if k not in section.model_fields_set})

@@ -1,0 +1,151 @@
+"""A name, a path or a dict, plus dotted overrides, to a validated `Config`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from simmaster.config import yaml_text
+from simmaster.config.problems import describe
+from simmaster.config.references import anchor
+from simmaster.config.schema import Config
+from simmaster.config.yaml_text import Document, Key
+from simmaster.errors import ConfigError, brief, nearest, suggest
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_REFERENCES = [("env", "id")]
+_VERBATIM = [*_REFERENCES, ("run", "dir")]
+_LARGEST_FILE = 1 << 20
+
+
+def shipped_configs() -> dict[str, Path]:
+    """The configs that come with simmaster, by file name."""
+    package = Path(__file__).parents[1]
+    installed, checked_out = package / "configs", package.parent / "configs"
+    return {path.name: path for path in sorted((installed if installed.is_dir() else checked_out).glob("*.yaml"))}
+
+
+def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read, override and validate. Every fault is a `ConfigError` that says where it is."""
+    origins: dict[Key, str] = {}
+    tree: dict[str, Any] = {}
+    if isinstance(source, Mapping):
+        given, base = source, Path.cwd()
+    else:
+        path = _find(source)
+        document = Document(_read(path), str(source), _VERBATIM)
+        origins = {key: f"{source}, line {line}" for key, line in document.lines.items()}
+        given, base = document.value, path.parent
+        if not isinstance(given, dict):
+            found = "is empty" if given is None else f"holds {brief(given)}"
+            raise ConfigError(f"{source} {found}. A config is a set of keys, at the least `env: {{id: CartPole-v1}}`.")
+    for key, value in _settings(given):
+        if _get(tree, key) is not None and not isinstance(value, Mapping):
+            raise ConfigError(f"{origins.get(key, 'config')}: {'.'.join(key)} is given twice.")
+        _put(tree, key, value, base)
+    for key, value in _settings(overrides or {}):
+        origins[key] = "override"
+        _put(tree, key, value, Path.cwd())
+    _refuse_unsaved(tree, ())
+    try:
+        return Config.model_validate({"env": None, **tree})
+    except ValidationError as error:
+        raise ConfigError(describe(error, origins)) from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """`key=value` from a command line. The value is YAML."""
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise ConfigError(f"{text!r} is not an override. Write key=value with no spaces, as in run.steps=1e6.")
+    if not value.strip():
+        raise ConfigError(f"the override {text!r} has no value. For no value at all, write {text}null.")
+    if tuple(name.strip().split(".")) in _VERBATIM and value[0] not in "'\"":
+        return name.strip(), None if value == "null" else value
+    return name.strip(), Document(value, f"the override {name}").value
+
+
+def config_name(source: Source) -> str:
+    """A short name for a run of this config."""
+    return "run" if isinstance(source, Mapping) else Path(source).stem
+
+
+def dump_config(config: Config) -> str:
+    """The config as YAML that `load_config` takes back."""
+
+    def tree(value: Any) -> Any:
+        return {name: tree(item) for name, item in value} if hasattr(type(value), "model_fields") else value
+
+    return yaml_text.dump(tree(config))
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    path, shipped = Path(source).expanduser(), shipped_configs()
+    if os.path.exists(path) and not path.is_dir():  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        return path.absolute()
+    for name in (str(source), f"{source}.yaml"):
+        if name in shipped:
+            return shipped[name]
+    if os.path.isdir(path):  # noqa: PTH112
+        raise ConfigError(f"{source} is a folder, not a config file.")
+    beside = [str(file) for file in path.parent.glob("*.y*ml")]
+    match = nearest(str(source), [*beside, *shipped]) or nearest(path.name, shipped)
+    hint = f"Did you mean {match!r}?" if match else suggest("", shipped).replace("Choose from", "The shipped ones are")
+    raise ConfigError(f"there is no config {str(source)!r}. {hint}")
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+    if len(data) > _LARGEST_FILE:
+        raise ConfigError(f"{path} is over 1 MiB, too large to be a config.")
+    return yaml_text.decode(data, str(path))
+
+
+def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Each setting under its whole key. Sections merge key by key; any other value, `kwargs` too, is set whole."""
+    for name, value in given.items():
+        key = (*above, *str(name).split("."))
+        if isinstance(value, Mapping) and value and not any(part.endswith("kwargs") for part in key):
+            yield from _settings(value, key)
+        else:
+            yield key, value
+
+
+def _get(tree: Any, key: Key) -> Any:
+    for part in key:
+        tree = tree.get(part) if isinstance(tree, dict) else None
+    return tree
+
+
+def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
+    if key in _REFERENCES and isinstance(value, str):
+        value = anchor(value.strip(), base)
+    for depth, part in enumerate(key[:-1], 1):
+        if tree.get(part) is None:
+            tree[part] = {}
+        tree = tree[part]
+        if not isinstance(tree, dict):
+            raise ConfigError(
+                f"{'.'.join(key)} cannot be set: {'.'.join(key[:depth])} is {brief(tree)}, not a section."
+            )
+    tree[key[-1]] = _copy(value)
+
+
+def _copy(value: Any) -> Any:
+    """Overrides must not reach into the caller's dicts."""
+    return {name: _copy(item) for name, item in value.items()} if type(value) is dict else value
+
+
+def _refuse_unsaved(value: Any, key: Key) -> None:
+    if isinstance(value, str) and value.startswith(yaml_text.UNSAVED):
+        raise ConfigError(f"{'.'.join(key)} was a Python object, which a file cannot hold: {value}. Give it again.")
+    if type(value) in (dict, list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_unsaved(item, (*key, str(name)))

@@ -1,0 +1,81 @@
+"""Validation errors, in words that name the key, its line and the fix."""
+
+from collections.abc import Iterator, Mapping
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from simmaster.config.schema import Config, Section
+from simmaster.config.yaml_text import Key
+from simmaster.errors import brief, nearest
+
+_OTHER_NAMES = {  # What other frameworks call our keys.
+    "clip_range": "clip",
+    "ent_coef": "entropy_coef",
+    "lambda": "gae_lambda",
+    "learning_rate": "lr",
+    "n_envs": "count",
+    "n_steps": "segment_steps",
+    "num_envs": "count",
+    "num_workers": "processes",
+    "total_timesteps": "steps",
+    "vf_coef": "value_coef",
+}
+
+
+def describe(
+    error: ValidationError, origins: Mapping[Key, str], section: type[Section] = Config, above: Key = ()
+) -> str:
+    """One line for each problem in `section`, which lies at the key `above`. `origins` says where keys were given."""
+    problems = error.errors()
+    if any(problem["type"] == "extra_forbidden" for problem in problems):  # A misspelt key is also a missing one.
+        problems = [problem for problem in problems if problem["type"] != "missing"]
+    lines = []
+    for problem in problems:
+        key = (*above, *(str(part) for part in problem["loc"]))
+        below = (origin for given, origin in origins.items() if given[: len(key)] == key)
+        origin = origins.get(key) or next(below, None)
+        unknown = problem["type"] == "extra_forbidden"
+        sentence = _unknown_key(key, list(_keys(section, above))) if unknown else _wrong_value(key, problem)
+        lines.append(f"{origin}: {sentence}" if origin else sentence)
+    return "\n".join(lines)
+
+
+def _wrong_value(key: Key, problem: ErrorDetails) -> str:
+    name, value = ".".join(key), problem["input"]
+    match problem["type"]:
+        case "missing":
+            return f"{name} is required, as in {name}=CartPole-v1."
+        case "value_error":
+            text = f"{name} {problem['ctx']['error']}"
+            return text if text.endswith((".", "?")) else f"{text}."
+        case "model_type" | "dict_type":
+            return f"{name} must be a section of `key: value` lines, not {brief(value)}."
+        case "int_from_float":
+            return f"{name} must be a whole number, not {brief(value)}."
+        case "bool_parsing" | "bool_type":
+            return f"{name} must be true or false, not {brief(value)}."
+    shown = "empty" if value is None else brief(value)
+    return f"{name} {problem['msg'].replace('Input should', 'must')}, not {shown}."
+
+
+def _unknown_key(key: Key, known: list[Key]) -> str:
+    siblings = [other[-1] for other in known if other[:-1] == key[:-1]]
+    word = _OTHER_NAMES.get(key[-1], key[-1])
+    elsewhere = {other[-1]: other for other in known}
+    if word not in siblings and word in elsewhere:
+        meant = elsewhere[word]
+    elif match := nearest(word, siblings):
+        meant = (*key[:-1], match)
+    elif match := nearest(word, elsewhere, cutoff=0.75):
+        meant = elsewhere[match]
+    else:
+        return f"unknown key {'.'.join(key)!r}. The keys there are: {', '.join(siblings)}."
+    return f"unknown key {'.'.join(key)!r}. Did you mean {'.'.join(meant)!r}?"
+
+
+def _keys(section: type[Section], above: Key = ()) -> Iterator[Key]:
+    for name, field in section.model_fields.items():
+        yield (*above, name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _keys(field.annotation, (*above, name))

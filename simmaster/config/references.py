@@ -1,0 +1,112 @@
+"""References to the user's code: `package.module:name` or `file.py:name`.
+
+A reference is anchored as soon as it is read: one that lies beside its config file gets that
+folder in front (`/home/me/package.module:name`), so it means the same from anywhere.
+"""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from simmaster.errors import ConfigError, explain, suggest
+
+
+class Reference(NamedTuple):
+    """A name in a module."""
+
+    folder: Path | None
+    """What the import path needs for the module to be found, if anything."""
+    module: str
+    name: str
+
+    @classmethod
+    def parse(cls, text: str, key: str) -> "Reference":
+        """Split an anchored reference. `key` is the config key that holds it, for errors."""
+        location, _, name = text.rpartition(":")
+        if not location or not name:
+            raise ConfigError(f"{key}: {text!r} is not a reference. Write package.module:name or file.py:name.")
+        path = Path(location)
+        if path.suffix != ".py":
+            return cls(path.parent if path.is_absolute() else None, path.name, name)
+        if not path.is_file():
+            beside = [file.name for file in path.parent.glob("*.py")]
+            raise ConfigError(f"{key}: there is no file {path}. {suggest(path.name, beside)}".strip())
+        folder, parts = path.parent, [path.stem]
+        while (folder / "__init__.py").is_file() and folder.name.isidentifier():
+            folder, parts = folder.parent, [folder.name, *parts]
+        return cls(folder, ".".join(parts), name)
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """Keep the module's folder on the import path, for its own imports and for child processes."""
+        if self.folder is None:
+            yield
+            return
+        sys.path.insert(0, str(self.folder))
+        try:
+            yield
+        finally:
+            with suppress(ValueError):
+                sys.path.remove(str(self.folder))
+
+    def import_module(self, key: str) -> ModuleType:
+        """The module. Call it while `importable`."""
+        try:
+            importlib.invalidate_caches()
+            return self._import()
+        except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and f"{self.module}.".startswith(f"{error.name}."):
+                raise ConfigError(
+                    f"{key}: there is no module {error.name!r}, installed or beside the config."
+                ) from None
+            raise ConfigError(f"{key}: importing {self.module} failed.\n{explain(error)}") from error
+
+    def find_in(self, module: ModuleType, key: str) -> object:
+        """What the name stands for."""
+        found: object = module
+        for part in self.name.split("."):
+            if not hasattr(found, part):
+                choices = [name for name in dir(found) if name[0] != "_" and callable(getattr(found, name, None))]
+                raise ConfigError(f"{key}: {self.module} has no {part!r}. {suggest(part, choices)}".strip())
+            found = getattr(found, part)
+        return found
+
+    def _import(self) -> ModuleType:
+        file = self.folder / f"{self.module}.py" if self.folder else None
+        if file is None or not file.is_file():
+            return importlib.import_module(self.module)
+        if self.module.isidentifier():
+            module = importlib.import_module(self.module)
+            if getattr(module, "__file__", None) and file.samefile(str(module.__file__)):
+                return module
+        # Another module has this name already: a library's, or that of another folder's file.
+        alias = f"_simmaster_reference_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+        if alias not in sys.modules:
+            spec = importlib.util.spec_from_file_location(alias, file)
+            assert spec is not None
+            assert spec.loader is not None
+            sys.modules[alias] = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(sys.modules[alias])
+            except BaseException:
+                del sys.modules[alias]
+                raise
+        return sys.modules[alias]
+
+
+def anchor(text: str, base: Path) -> str:
+    """`text`, with any reference to code under `base` made absolute."""
+    location, colon, name = text.rpartition(":")
+    if not colon or not location:
+        return text
+    is_path = location.endswith(".py") or "/" in location
+    local = base.joinpath(*location.split("."))
+    if is_path or Path(f"{local}.py").is_file() or (local / "__init__.py").is_file():
+        return f"{(base / Path(location).expanduser()).absolute()}:{name}"
+    return text

@@ -1,0 +1,128 @@
+"""The kinds of value that config keys take."""
+
+import itertools
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
+
+from simmaster.errors import brief, suggest
+
+
+class Unquoted(str):
+    """A word such as `no` or `None`, unquoted: text in YAML 1.2, although its writer may have meant otherwise."""
+
+    __slots__ = ()
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool | np.bool_):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    if isinstance(value, str):
+        try:
+            return int(value) if value.isdecimal() else float(value)
+        except ValueError:
+            raise ValueError(f"must be a number such as 0.5, 1e6 or 1_000_000, not {brief(str(value))}") from None
+    return value.item() if isinstance(value, np.generic) else value
+
+
+Integer = Annotated[int, BeforeValidator(_number)]
+Natural = Annotated[Integer, Field(ge=0)]
+Count = Annotated[Integer, Field(ge=1)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[Real, Field(gt=0)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Fraction = Annotated[Real, Field(ge=0, le=1)]
+
+
+def _auto_or(value: Any, validate: Callable[[Any], Any]) -> Any:
+    if isinstance(value, str) and value.lower() == "auto":
+        return "auto"
+    if isinstance(value, str) and (hint := suggest(value, ["auto"])).startswith("Did"):
+        raise ValueError(f"cannot be {brief(str(value))}. {hint}")
+    return validate(value)
+
+
+Auto = Literal["auto"]
+OR_NULL = BeforeValidator(lambda value: None if isinstance(value, Unquoted) and value.lower() == "none" else value)
+
+
+def auto_or(kind: Any) -> PlainValidator:
+    """Validates "auto" or a value of `kind`, with one error where a union would give two."""
+    validate = TypeAdapter(kind).validate_python
+    return PlainValidator(lambda value: _auto_or(value, validate))
+
+
+def one_of(*choices: str) -> BeforeValidator:
+    """Validates a choice of words, and offers the nearest."""
+
+    def validate(value: Any) -> str:
+        if str(value).lower() not in choices:
+            raise ValueError(f"cannot be {brief(value)}. {suggest(str(value), choices)}")
+        return str(value).lower()
+
+    return BeforeValidator(validate)
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("must not be empty")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+
+
+def _name_or_callable(value: Any) -> Any:
+    if isinstance(value, str) and value.strip():
+        return value.strip()
+    if callable(value):
+        return value
+    raise ValueError(f"must be a name, a reference such as file.py:make or a callable, not {brief(value)}")
+
+
+NameOrCallable = Annotated[str | Callable[..., Any], PlainValidator(_name_or_callable)]
+
+
+def _refuse_ambiguity(value: Any, path: str = "") -> Any:
+    if isinstance(value, Unquoted):
+        meant = {"yes": "true", "on": "true", "none": "null"}.get(value.lower(), "false")
+        raise ValueError(f"has the ambiguous {path}: {value}. Write {meant}, or '{value}' in quotes for the text")
+    if type(value) in (dict, list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_ambiguity(item, f"{path}.{key}".lstrip("."))
+    return value
+
+
+Kwargs = Annotated[dict[str, Any], AfterValidator(_refuse_ambiguity)]
+"""Arguments for the user's code. No type says what they mean, so nothing about them is guessed."""
+
+_CONSTANT = TypeAdapter[float](NonNegative)
+_POINTS = TypeAdapter(list[tuple[Natural, NonNegative]])
+
+
+def _schedule(value: Any) -> float | list[tuple[int, float]]:
+    if not isinstance(value, list | tuple):
+        return _CONSTANT.validate_python(value)
+    try:
+        points = _POINTS.validate_python(value)
+    except ValueError:
+        points = []
+    if not points or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
+        raise ValueError(
+            f"must be a number, or [[step, value], ...] with rising steps and no negative value, not {brief(value)}"
+        )
+    return points
+
+
+Schedule = Annotated[float | list[tuple[int, float]], PlainValidator(_schedule)]
+
+
+def value_at(schedule: Schedule, step: int) -> float:
+    """A schedule's value: linear between its points, and constant beyond them."""
+    if not isinstance(schedule, list):
+        return schedule
+    steps, values = zip(*schedule, strict=True)
+    return float(np.interp(step, steps, values))

@@ -1,0 +1,63 @@
+"""The errors that users meet, and the wording that they share."""
+
+import difflib
+import reprlib
+import signal
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+_OUR_CODE = f"{Path(__file__).parent}/"
+
+
+class SimmasterError(Exception):
+    """An error whose message says it all: it is shown without a traceback."""
+
+
+class ConfigError(SimmasterError, ValueError):
+    """The config or the environment is wrong, and training has not begun."""
+
+
+class RunError(SimmasterError, RuntimeError):
+    """A run failed after training had begun."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """SIGINT or SIGTERM ended a run, which has been saved and cleaned up."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+        super().__init__(f"interrupted by {self.signal.name}")
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The choice that `word` is most likely a misspelling of, whatever its case."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or lists them when none is near."""
+    choices = sorted(choices)
+    if match := nearest(word, choices):
+        return f"Did you mean {match!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else ""
+
+
+def brief(value: object) -> str:
+    """A repr of bounded size, for values that come from outside."""
+    shortener = reprlib.Repr()
+    shortener.maxlevel, shortener.maxstring, shortener.maxother = 3, 80, 80
+    return shortener.repr(value)
+
+
+def explain(error: BaseException) -> str:
+    """Our own errors as their message; any other as a traceback that starts in the user's code."""
+    if isinstance(error, SimmasterError):
+        return str(error)
+    report = traceback.TracebackException.from_exception(error)
+    theirs = [frame for frame in report.stack if not frame.filename.startswith((_OUR_CODE, "<frozen", "<string>"))]
+    if theirs:  # With no frame of theirs the fault is ours, and the whole stack is wanted.
+        report.stack = traceback.StackSummary.from_list(theirs)
+    return "".join(report.format()).rstrip()

@@ -1,0 +1,140 @@
+"""A child process that starts fresh, and takes its own children with it when it or its parent goes."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from simmaster.errors import ConfigError
+from simmaster.launch.child import STACK_SIGNAL
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; from simmaster.launch.child import main; main(*map(int, sys.argv[1:3]))"
+)
+# The reaper leads the child's process group. Its input closes when the parent dies, however that happens.
+_REAPER = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_GRACE_SECONDS = 3.0
+
+
+class Process:
+    """Calls `entry()` in a new interpreter, with one BLAS thread and the parent's import path.
+
+    It is never forked and never imports the parent's `__main__`: `entry` travels by cloudpickle,
+    over a pipe that only the two processes hold.
+    """
+
+    def __init__(self, name: str, entry: Callable[[], object]) -> None:
+        try:
+            job = cloudpickle.dumps(entry)
+        except Exception as error:
+            raise ConfigError(
+                f"{name} runs in a process of its own, and what it needs cannot be sent there: {error}. "
+                "Create that object inside the environment's factory."
+            ) from error
+        self.name = name
+        self.result: Any = None
+        """What `entry` returned."""
+        self.failure: str | None = None
+        """What ended the process, unless `entry` returned."""
+        self._ended = False
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._reaper = subprocess.Popen(["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, process_group=0)
+        with theirs:
+            descriptors = (theirs.fileno(), self._stacks.fileno())
+            self._child = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOT, *map(str, descriptors), *map(str, _import_path())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                process_group=self._reaper.pid,
+                env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1")},
+            )
+        with suppress(ConnectionError):  # A child that died at once is reported by `wait`.
+            self._pipe.send_bytes(job)
+
+    def wait(self, seconds: float = 0.0) -> bool:
+        """Whether the entry point has ended, within `seconds`. Then `result` or `failure` says how."""
+        # The exit status is needed too: the child's own children may hold the pipe open.
+        if not self._ended and (self._pipe.poll(seconds) or self._child.poll() is not None):
+            self._ended = True
+            try:
+                returned, value = self._pipe.recv() if self._pipe.poll() else (False, None)
+            except (EOFError, OSError):
+                returned, value = False, None
+            if returned:
+                self.result = value
+            else:
+                self.failure = value or self._describe_exit()
+        return self._ended
+
+    def stack(self) -> str:
+        """Where each of the child's threads is now. It works even while native code holds the interpreter lock."""
+        self._child.send_signal(STACK_SIGNAL)
+        deadline, previous = time.monotonic() + 1, ""
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            if (text := self._read_stacks()) and text == previous:
+                break
+            previous = text
+        return previous
+
+    def terminate(self) -> None:
+        """Ask the child to end. Its `finally` blocks run."""
+        if not self._ended:
+            self._child.terminate()
+
+    def kill(self, grace: float = 0.0) -> None:
+        """After at most `grace` seconds, end the child and all that it started, and free what it held."""
+        if self._pipe.closed:
+            return
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(grace)
+        finally:
+            self._ended = True
+            with suppress(ProcessLookupError):
+                os.killpg(self._reaper.pid, signal.SIGKILL)
+            self._child.kill()  # It may have left the group.
+            self._child.wait()
+            self._reaper.communicate()
+            self._pipe.close()
+            self._stacks.close()
+
+    def _read_stacks(self) -> str:
+        return os.pread(self._stacks.fileno(), 1 << 16, 0).decode(errors="replace").strip()
+
+    def _describe_exit(self) -> str:
+        try:
+            code = self._child.wait(_GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            return "it closed its pipe to the master"
+        if code >= 0:
+            return f"it exited with code {code}"
+        cause = f"it was killed by signal {-code} ({signal.strsignal(-code)})"
+        if -code == signal.SIGKILL:
+            cause += ", perhaps for lack of memory"
+        return f"{cause}\n{self._read_stacks()}".strip()
+
+
+def stop_all(processes: Iterable[Process]) -> None:
+    """Ask every process to end, then kill those that have not within a few seconds."""
+    processes = list(processes)
+    for process in processes:
+        process.terminate()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for process in processes:
+        process.kill(grace=max(0.0, deadline - time.monotonic()))
+
+
+def _import_path() -> list[Path]:
+    return [Path(entry).absolute() for entry in sys.path]

@@ -1,0 +1,1 @@
+"""Returns, losses and the learner. No thread, socket or file."""

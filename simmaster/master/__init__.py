@@ -1,0 +1,1 @@
+"""The master thread, its clients, their memory and the predictor."""

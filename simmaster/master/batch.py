@@ -1,0 +1,102 @@
+"""The batch: what every message becomes before the master's hooks see it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simmaster.wire.layout import Arrays
+
+
+class Episode(NamedTuple):
+    """A whole game that has ended. A lost life is not one."""
+
+    client: int
+    score: float
+    """The sum of its rewards, before any clipping."""
+    length: int
+
+
+@dataclass
+class Batch:
+    """What some clients have just reported, one row each. No client has two rows.
+
+    A row tells what the client's last action led to, and what it sees now. If that action ended an
+    episode, `observation` is already the next episode's first.
+    """
+
+    client: NDArray[np.int64]
+    """Small numbers, fit to index arrays. A lost client's number is used again."""
+    serial: NDArray[np.int64]
+    """Never used again, so that a late reply cannot reach the wrong client."""
+    observation: Arrays
+    reward: NDArray[np.float32]
+    """For the last action; 0 if there was none."""
+    first: NDArray[np.bool_]
+    """`observation` begins an episode."""
+    terminated: NDArray[np.bool_]
+    """The last action ended an episode, and nothing follows it."""
+    truncated: NDArray[np.bool_]
+    """A time limit ended an episode after the last action."""
+    needs_action: NDArray[np.bool_]
+    """The client waits for a reply to `observation`."""
+    final_observation: Arrays | None = None
+    """The ended episode's last observation, in the rows that ended. None if no row did."""
+    action_mask: NDArray[np.bool_] | None = None
+    """The legal actions. None if all are, in every row."""
+    episodes: tuple[Episode, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.client)
+
+    @property
+    def ended(self) -> NDArray[np.bool_]:
+        """The last action ended an episode, either way."""
+        return self.terminated | self.truncated
+
+    @property
+    def acted(self) -> NDArray[np.bool_]:
+        """The row reports on an action, and so completes a step."""
+        return ~self.first | self.terminated | self.truncated
+
+    def select(self, keep: NDArray[np.bool_]) -> "Batch":
+        """The rows where `keep` is true."""
+        if keep.all():
+            return self
+        columns = {name: _select(getattr(self, name), keep) for name in _COLUMNS}
+        return Batch(**columns, episodes=tuple(e for e in self.episodes if e.client in columns["client"]))
+
+    @staticmethod
+    def join(batches: Sequence["Batch"]) -> "Batch":
+        """The batches' rows, in order."""
+        if len(batches) == 1:
+            return batches[0]
+        sizes = [len(batch) for batch in batches]
+        columns = {name: _join([getattr(b, name) for b in batches], sizes, name == "action_mask") for name in _COLUMNS}
+        return Batch(**columns, episodes=tuple(episode for batch in batches for episode in batch.episodes))
+
+
+_COLUMNS = [field.name for field in fields(Batch) if field.name != "episodes"]
+
+
+def _select(column: Any, keep: NDArray[np.bool_]) -> Any:
+    if isinstance(column, dict):
+        return {path: array[keep] for path, array in column.items()}
+    return None if column is None else column[keep]
+
+
+def _join(parts: list[Any], sizes: list[int], filler: bool) -> Any:
+    """Concatenate one column. Where some batches lack it, their rows hold `filler`."""
+    like = next((part for part in parts if part is not None), None)
+    if like is None:
+        return None
+    if isinstance(like, dict):
+        return {path: _join([part and part[path] for part in parts], sizes, filler) for path in like}
+    return np.concatenate(
+        [
+            np.full((size, *like.shape[1:]), filler, like.dtype) if part is None else part
+            for part, size in zip(parts, sizes, strict=True)
+        ]
+    )

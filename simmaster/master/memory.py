@@ -1,0 +1,187 @@
+"""Each client's recent steps, in a pool of fixed-length segments.
+
+A step is written in three parts, as they become known:
+
+1. `record_actions`: the observation, the action and what the policy thought of them;
+2. `record_outcomes`: the reward, and whether the episode ended;
+3. its bootstrap value, from the next `record_actions` or, if the episode ended, with the outcome.
+
+Only a step with all three is valid. Every method takes arrays of distinct clients and does no
+Python work for each row. One thread uses the memory, and it knows no clock.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simmaster.segments import Segments
+from simmaster.wire.layout import Arrays
+
+Clients = NDArray[np.int64]
+Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
+
+_NONE = -1
+_SCALARS = {
+    "first": np.bool_,
+    "terminated": np.bool_,
+    "truncated": np.bool_,
+    "reward": np.float32,
+    "log_prob": np.float32,
+    "value": np.float32,
+    "next_value": np.float32,
+    "version": np.int64,
+}
+
+
+class SegmentMemory:
+    """Holds one open segment for each client, and closed ones until they are taken.
+
+    The pool starts with room for `segments` and doubles if more clients join. What bounds it is
+    the caller, who takes the closed segments or stops acting.
+    """
+
+    def __init__(self, segment_steps: int, segments: int) -> None:
+        self.closed_rows = 0
+        """Valid rows in the segments that wait to be taken."""
+        self._steps = segment_steps
+        # Columns are [segment × time, ...], and are allocated when their first rows show their type.
+        self._scalars: Arrays = {name: np.zeros(segments * segment_steps, dtype) for name, dtype in _SCALARS.items()}
+        self._observation: Arrays = {}
+        self._action: Arrays = {}
+        self._mask: Flags | None = None
+        self._state: Floats | None = None
+        self._valid_rows = np.zeros(segments, np.int64)
+        self._free = list(range(segments))
+        self._closed: list[int] = []
+        # By client: its open segment, and whether that segment's next row lacks only its bootstrap value.
+        self._open = np.zeros(0, np.int64)
+        self._wants_value = np.zeros(0, bool)
+
+    @property
+    def capacity(self) -> int:
+        """The segments in the pool, free or not."""
+        return len(self._valid_rows)
+
+    def record_actions(
+        self,
+        clients: Clients,
+        *,
+        observation: Arrays,
+        first: Flags,
+        action_mask: Flags | None,
+        state: Floats,
+        action: Arrays,
+        log_prob: Floats,
+        value: Floats,
+        version: int,
+    ) -> None:
+        """Begin a step for each client. `state` is its recurrent state before the step."""
+        self.bootstrap(clients, value)
+        if (opening := self._open[clients] == _NONE).any():
+            self._open_segments(clients[opening], state[opening])
+        rows = self._rows(clients)
+        for pool, given in ((self._observation, observation), (self._action, action)):
+            for path, array in given.items():
+                if path not in pool:
+                    pool[path] = self._column_like(array)
+                pool[path][rows] = array
+        if action_mask is not None and self._mask is None:
+            self._mask = ~self._column_like(action_mask)
+        if self._mask is not None:
+            self._mask[rows] = True if action_mask is None else action_mask
+        self._write(rows, first=first, log_prob=log_prob, value=value, version=version)
+
+    def record_outcomes(
+        self, clients: Clients, *, reward: Floats, terminated: Flags, truncated: Flags, final_value: Floats
+    ) -> None:
+        """Add what each client's action led to. `final_value` matters only where the episode was truncated."""
+        self._write(self._rows(clients), reward=reward, terminated=terminated, truncated=truncated)
+        self._wants_value[clients] = True
+        if (ended := terminated | truncated).any():
+            self.bootstrap(clients[ended], np.where(terminated, 0, final_value)[ended])
+
+    def bootstrap(self, clients: Clients, value: Floats) -> None:
+        """Complete each client's last step, if it waits for the value of the observation that it led to."""
+        self._make_room_for(clients)
+        if not (waiting := self._wants_value[clients]).all():
+            clients, value = clients[waiting], value[waiting]
+        self._scalars["next_value"][self._rows(clients)] = value
+        self._wants_value[clients] = False
+        segments = self._open[clients]
+        self._valid_rows[segments] += 1
+        if (full := self._valid_rows[segments] == self._steps).any():
+            self.close(clients[full])
+
+    def close(self, clients: Clients | None = None) -> None:
+        """Close these clients' segments, or everyone's. A step that is not complete is dropped."""
+        clients = np.arange(len(self._open)) if clients is None else clients[clients < len(self._open)]
+        segments = self._open[clients]
+        segments = segments[segments != _NONE]
+        rows = self._valid_rows[segments]
+        self._closed += segments[rows > 0].tolist()
+        self._free += segments[rows == 0].tolist()
+        self.closed_rows += int(rows.sum())
+        self._open[clients] = _NONE
+        self._wants_value[clients] = False
+
+    def take(self, rows: int) -> Segments:
+        """Copy out and free the oldest closed segments, as few as hold `rows` valid rows."""
+        assert 0 < rows <= self.closed_rows
+        assert self._state is not None
+        count = int(np.searchsorted(np.cumsum(self._valid_rows[self._closed]), rows)) + 1
+        segments, self._closed = np.array(self._closed[:count]), self._closed[count:]
+        lengths = self._valid_rows[segments]
+        time = np.arange(self._steps)[:, None]
+        # Padding repeats a segment's last valid row, so nothing of an earlier owner's ever shows.
+        index = segments * self._steps + np.minimum(time, lengths - 1)
+        taken = Segments(
+            observation={path: pool[index] for path, pool in self._observation.items()},
+            action={path: pool[index] for path, pool in self._action.items()},
+            action_mask=None if self._mask is None else self._mask[index],
+            valid=time < lengths,
+            state=self._state[segments],
+            **{name: pool[index] for name, pool in self._scalars.items()},
+        )
+        self.closed_rows -= int(lengths.sum())
+        self._valid_rows[segments] = 0
+        self._free += segments.tolist()
+        return taken
+
+    def _rows(self, clients: Clients) -> NDArray[np.int64]:
+        """Where each client's current step lies in the columns."""
+        segments = self._open[clients]
+        return segments * self._steps + self._valid_rows[segments]
+
+    def _write(self, rows: NDArray[np.int64], **columns: Any) -> None:
+        for name, values in columns.items():
+            self._scalars[name][rows] = values
+
+    def _column_like(self, array: NDArray[Any]) -> NDArray[Any]:
+        return np.zeros((self.capacity * self._steps, *array.shape[1:]), array.dtype)
+
+    def _open_segments(self, clients: Clients, state: Floats) -> None:
+        if self._state is None:
+            self._state = np.zeros((self.capacity, state.shape[1]), np.float32)
+        while len(self._free) < len(clients):
+            self._double_pool()
+        self._free, segments = self._free[: -len(clients)], self._free[-len(clients) :]
+        self._open[clients] = segments
+        self._state[segments] = state
+
+    def _double_pool(self) -> None:
+        self._free += range(self.capacity, 2 * self.capacity)
+        for pool in (self._scalars, self._observation, self._action):
+            pool.update(zip(list(pool), _doubled(pool.values()), strict=True))
+        self._valid_rows, self._state, self._mask = _doubled([self._valid_rows, self._state, self._mask])
+
+    def _make_room_for(self, clients: Clients) -> None:
+        if (missing := int(clients.max(initial=-1)) + 1 - len(self._open)) > 0:
+            self._open = np.append(self._open, np.full(missing, _NONE))
+            self._wants_value = np.append(self._wants_value, np.zeros(missing, bool))
+
+
+def _doubled(arrays: Iterable[Any]) -> list[Any]:
+    return [None if array is None else np.concatenate([array, np.zeros_like(array)]) for array in arrays]

@@ -1,0 +1,70 @@
+"""The predictor: a policy's acting copy, which turns a batch of observations into actions."""
+
+import copy
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from simmaster.policy.policy import Policy
+from simmaster.policy.tensors import to_device, to_numpy
+from simmaster.wire.layout import Arrays
+
+Floats = NDArray[np.float32]
+
+
+class Prediction(NamedTuple):
+    """One row for each observation."""
+
+    reply: Arrays
+    """The actions, as the environment takes them."""
+    action: Arrays
+    """The same, as sampled."""
+    log_prob: Floats
+    value: Floats
+    state: Floats
+    version: int
+
+
+class Predictor:
+    """Acts with its own copy of the weights, which changes only between batches, and then whole.
+
+    One thread predicts. Any thread may `publish`.
+    """
+
+    def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
+        self.state_size = policy.state_size
+        self._policy = copy.deepcopy(policy).requires_grad_(False).eval()
+        self._weights = list(self._policy.state_dict().values())
+        self._rng = rng
+        self._version = 0
+        self._published: tuple[int, list[torch.Tensor]] = (0, [])
+
+    def publish(self, policy: Policy, version: int) -> None:
+        """Offer a copy of the policy's weights, for the next batch."""
+        self._published = version, [tensor.clone() for tensor in policy.state_dict().values()]
+
+    def predict(self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None) -> Prediction:
+        """Sample an action for each row."""
+        policy = self._refresh()
+        noise = policy.head.noise(self._rng, len(state))
+        with torch.inference_mode():
+            step = policy.step(*to_device((observation, state, action_mask, noise), policy.device))
+            reply, action, log_prob, value, state = to_numpy((policy.head.decode(step.action), *step))
+        return Prediction(reply, action, log_prob, value, state, self._version)
+
+    def value(self, observation: Arrays, state: Floats) -> Floats:
+        """Each row's value alone, in units of the return."""
+        policy = self._refresh()
+        with torch.inference_mode():
+            value: Floats = to_numpy(policy.value(*to_device((observation, state), policy.device)))
+        return value
+
+    def _refresh(self) -> Policy:
+        version, weights = self._published
+        if version != self._version:
+            for ours, theirs in zip(self._weights, weights, strict=True):
+                ours.copy_(theirs)
+            self._version = version
+        return self._policy

@@ -1,0 +1,110 @@
+"""A run as a live panel in a terminal."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from simmaster.report.display import Plan
+from simmaster.report.lines import Lines
+from simmaster.report.text import duration, number, printable, sparkline
+
+_REFRESH_SECONDS = 0.5
+_WIDEST = 100
+_MOST_POINTS = 1000
+
+
+class Dashboard(Lines):
+    """Redraws a panel in place of the lines of progress."""
+
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+        self._live = Live(console=console, auto_refresh=False)
+        self._metrics: Mapping[str, Any] = {}
+        self._returns: list[float] = []
+        self._reports, self._reports_a_point = 0, 1
+        self._next_refresh = 0.0
+
+    def starting(self, env: str, count: int, processes: int) -> None:
+        """See `Display`."""
+        super().starting(env, count, processes)
+        self._title = printable(env)
+
+    def training(self, plan: Plan) -> None:
+        """See `Display`."""
+        super().training(plan)
+        self._live.start()
+        self._draw(0, 0.0)
+
+    def progress(self, steps: int, seconds: float) -> None:
+        """See `Display`."""
+        if seconds >= self._next_refresh:
+            self._next_refresh = seconds + _REFRESH_SECONDS
+            self._draw(steps, seconds)
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        """Keep evenly spaced returns from the whole run, thinning them as it goes on."""
+        self._metrics = metrics
+        if metrics["return_mean"] is None:
+            return
+        if self._reports % self._reports_a_point == 0:
+            self._returns.append(metrics["return_mean"])
+        self._reports += 1
+        if len(self._returns) >= _MOST_POINTS:
+            self._returns, self._reports_a_point = self._returns[::2], 2 * self._reports_a_point
+
+    def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
+        """See `Display`."""
+        self._metrics = self._metrics and {**self._metrics, **summary}
+        self._draw(summary["steps"], summary["seconds"], ended=True)
+        self.close()
+        super().ended(summary, checkpoint)
+
+    def close(self) -> None:
+        """See `Display`."""
+        with suppress(OSError):
+            self._live.stop()
+
+    def _draw(self, steps: int, seconds: float, ended: bool = False) -> None:
+        width = min(self._console.width, _WIDEST)
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="dim", no_wrap=True)
+        table.add_column()
+        for label, row in self._rows(steps, seconds, ended, width - 16):
+            table.add_row(label, Text(row) if isinstance(row, str) else row)
+        with suppress(OSError):
+            self._live.update(Panel(table, title=Text(self._title), title_align="left", width=width), refresh=True)
+
+    def _rows(self, steps: int, seconds: float, ended: bool, width: int) -> list[tuple[str, RenderableType]]:
+        plan, m = self._plan, self._metrics
+        share = max(steps / plan.steps, seconds / plan.seconds if plan.seconds else 0.0)
+        timing = f"{steps:,} of {plan.steps:,} steps   {duration(seconds)} so far"
+        if not ended and (left := plan.seconds_left(steps, seconds)) is not None:
+            timing += f"   {'at most ' * (plan.stop_at_return is not None)}{duration(left)} left"
+        rows: list[tuple[str, RenderableType]] = [("progress", ProgressBar(1.0, share, width)), ("", timing)]
+        if not m:
+            return [*rows, ("", "waiting for the first update" if steps else "building the environments")]
+        score = "no episode has ended yet"
+        if m["return_mean"] is not None:
+            target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"
+            score = f"{number(m['return_mean'])}   {m['episodes']:,} episodes{target}"
+        busy = "   ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in ("simulators", "predictor", "learner"))
+        return [
+            *rows,
+            ("return", Text(score, style="bold")),
+            ("", Text(sparkline(self._returns, width), style="green")),
+            ("speed", f"{m['steps_per_second']:,.0f} steps/s   {m['updates']:,} updates   lag {m['policy_lag']:.1f}"),
+            ("losses", "   ".join(f"{name} {m[key]:.3g}" for name, key in _LOSSES.items() if key in m)),
+            ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f"   (busy: {busy})")),
+        ]
+
+
+_LOSSES = {"policy": "policy_loss", "value": "value_loss", "entropy": "entropy", "KL": "approx_kl", "lr": "lr"}

@@ -1,0 +1,44 @@
+"""What a run tells whoever is watching."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Plan(NamedTuple):
+    """What is about to be trained, and until when."""
+
+    folder: Path
+    description: str
+    steps: int
+    seconds: float | None
+    stop_at_return: float | None
+
+    def seconds_left(self, steps: int, seconds: float) -> float | None:
+        """Until the steps or the time run out, at the mean rate so far."""
+        limits = [] if self.seconds is None else [self.seconds - seconds]
+        if steps:
+            limits.append((self.steps - steps) * seconds / steps)
+        return max(0.0, min(limits)) if limits else None
+
+
+class Display:
+    """Shows nothing. Subclasses show something; the calls come in this order."""
+
+    def starting(self, env: str, count: int, processes: int) -> None:
+        """The config is sound, and the simulators are about to start."""
+
+    def training(self, plan: Plan) -> None:
+        """The policy is built."""
+
+    def progress(self, steps: int, seconds: float) -> None:
+        """Called many times a second."""
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        """A new line of `metrics.jsonl`."""
+
+    def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
+        """The run has been saved."""
+
+    def close(self) -> None:
+        """Leave the terminal as it was."""

@@ -1,0 +1,74 @@
+"""A run as plain lines, for logs and pipes."""
+
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from simmaster.report.display import Display, Plan
+from simmaster.report.text import duration, number, printable
+
+_LINE_SECONDS = 5.0
+_REASONS = {
+    "steps": "run.steps reached",
+    "seconds": "run.seconds reached",
+    "stop_at_return": "run.stop_at_return reached",
+    "stopped": "the master stopped",
+}
+
+
+class Lines(Display):
+    """One line every few seconds."""
+
+    def __init__(self) -> None:
+        self._next_line = 0.0
+
+    def starting(self, env: str, count: int, processes: int) -> None:
+        """See `Display`."""
+        where = f"{processes} simulator process{'es' * (processes > 1)}" if processes else "this process"
+        self._print(f"Starting {count} × {env} in {where}")
+
+    def training(self, plan: Plan) -> None:
+        """See `Display`."""
+        self._plan = plan
+        self._print(f"Training {plan.description}")
+        self._print(f"Run folder {_short(plan.folder)}")
+
+    def report(self, metrics: Mapping[str, Any]) -> None:
+        """See `Display`."""
+        if (seconds := metrics["seconds"]) < self._next_line:
+            return
+        self._next_line = seconds + _LINE_SECONDS
+        left = self._plan.seconds_left(metrics["steps"], seconds)
+        self._print(
+            f"{duration(seconds)}  steps {metrics['steps']:,} ({metrics['steps'] / self._plan.steps:.0%})"
+            f"  left {'-' if left is None else duration(left)}  {metrics['steps_per_second']:,.0f}/s"
+            f"  return {number(metrics['return_mean'])}"
+            + "".join(f"  {name} {metrics[name]:.3g}" for name in ("policy_loss", "value_loss", "entropy"))
+            + f"  lag {metrics['policy_lag']:.1f}  bottleneck {metrics['bottleneck']}"
+        )
+
+    def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
+        """See `Display`."""
+        if not summary["steps"]:
+            return
+        outcome = f"Finished ({_REASONS[summary['stop_reason']]})" if summary["status"] == "finished" else "Stopped"
+        score = "no episode ended" if summary["return_mean"] is None else f"return {number(summary['return_mean'])}"
+        self._print(
+            f"{outcome} after {summary['steps']:,} steps in {duration(summary['seconds'])}, "
+            f"{summary['steps_per_second']:,.0f} a second: {score}"
+        )
+        if checkpoint is not None:
+            self._print(f"Checkpoint {_short(checkpoint)}")
+
+    def _print(self, line: str) -> None:
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        with suppress(OSError):  # A closed pipe or terminal is no reason to lose a run.
+            print(printable(line).encode(encoding, "replace").decode(encoding), flush=True)
+
+
+def _short(path: Path) -> Path:
+    with suppress(OSError, ValueError):
+        return path.relative_to(Path.cwd())
+    return path

@@ -1,0 +1,33 @@
+"""Scalars for TensorBoard."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+class EventFile:
+    """One file of events in `folder`, written as they come, with no thread of its own."""
+
+    def __init__(self, folder: Path) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
+        self._records = RecordWriter(path.open("wb"))
+        self._write(file_version="brain.Event:2")
+
+    def write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """Record each number in `metrics`."""
+        values = [{"tag": k, "simple_value": v} for k, v in metrics.items() if isinstance(v, int | float)]
+        self._write(step=step, summary={"value": values})
+
+    def close(self) -> None:
+        """Close the file."""
+        self._records.close()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._records.flush()

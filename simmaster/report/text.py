@@ -1,0 +1,36 @@
+"""Numbers, times and other people's text, fit for a terminal."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def printable(text: object) -> str:
+    """The text with control characters spelt out, so that it cannot command the terminal."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def duration(seconds: float) -> str:
+    """As 4:05 or 1:04:05."""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def number(value: float | None) -> str:
+    """To about four figures."""
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    """The whole series in at most `width` bars."""
+    if not values or width < 1:
+        return ""
+    means = np.array([part.mean() for part in np.array_split(np.array(values), min(width, len(values)))])
+    heights = (means - means.min()) / (np.ptp(means) or 1.0) * (len(_BARS) - 1)
+    return "".join(_BARS[round(height)] for height in heights)

@@ -1,0 +1,65 @@
+"""Turning a run's counters into the lines of `metrics.jsonl`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from simmaster.training.scoreboard import Scoreboard
+from simmaster.training.trainer import Trainer
+
+_PARTS = ("simulators", "predictor", "learner")
+
+
+class Meter:
+    """Measures from the run's first step. `simulator_seconds` gives the mean time that a simulator has stepped."""
+
+    def __init__(self, trainer: Trainer, scoreboard: Scoreboard, simulator_seconds: Callable[[], float]) -> None:
+        self._trainer, self._scoreboard, self._simulator_seconds = trainer, scoreboard, simulator_seconds
+        self._began = time.monotonic()
+        self._updates = 0
+        self._last = self._counters()
+
+    @property
+    def seconds(self) -> float:
+        """Since training began."""
+        return time.monotonic() - self._began
+
+    def since_report(self) -> tuple[float, int]:
+        """The seconds and steps since the last report."""
+        return self.seconds - self._last["seconds"], self._trainer.pacing.steps - int(self._last["steps"])
+
+    def report(self) -> dict[str, Any] | None:
+        """Totals, and rates and mean losses since the last report. None if there has been no update since."""
+        pending = self._trainer.learning.metrics
+        if not (updates := [pending.popleft() for _ in range(len(pending))]):
+            return None
+        self._updates += len(updates)
+        last, now = self._last, self._counters()
+        self._last = now
+        rates = {name: (now[name] - last[name]) / (now["seconds"] - last["seconds"]) for name in now}
+        busy = {part: min(1.0, max(0.0, rates[part])) for part in _PARTS}
+        return {
+            "steps": int(now["steps"]),
+            "seconds": round(now["seconds"], 3),
+            "updates": self._updates,
+            "learned_steps": int(updates[-1]["learned_steps"]),
+            "episodes": self._scoreboard.episodes,
+            "steps_per_second": round(rates["steps"], 1),
+            "return_mean": self._scoreboard.mean,
+            **{name: statistics.fmean(u[name] for u in updates) for name in updates[-1] if name != "learned_steps"},
+            "lr": updates[-1]["lr"],
+            **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
+            "withheld": round(min(1.0, rates["withheld"]), 3),
+            "bottleneck": max(busy, key=busy.__getitem__),
+        }
+
+    def _counters(self) -> dict[str, float]:
+        return {
+            "seconds": self.seconds,
+            "steps": self._trainer.pacing.steps,
+            "simulators": self._simulator_seconds(),
+            "predictor": self._trainer.acting.seconds,
+            "learner": self._trainer.learning.busy.seconds,
+            "withheld": self._trainer.withholding.seconds,
+        }

@@ -1,0 +1,47 @@
+"""Turning a signal into an orderly stop."""
+
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any, Self
+
+from simmaster.errors import Interrupted
+
+_ECHO_SECONDS = 0.1  # `timeout` and some launchers deliver one signal twice.
+
+
+class Signals:
+    """While entered on the main thread, a signal is noted for `check` to raise at a safe moment.
+
+    A second Ctrl-C goes to the handler that was there before.
+    """
+
+    def __init__(self) -> None:
+        self._previous: dict[int, Any] = {}
+        self._number: int | None = None
+        self._when = 0.0
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
+                numbers.append(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self._note) for number in numbers}
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def check(self) -> None:
+        """Raise `Interrupted` if a signal has come."""
+        if self._number is not None:
+            raise Interrupted(self._number)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if self._number is None:
+            self._number, self._when = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._when > _ECHO_SECONDS:
+            previous = self._previous[number]
+            (previous if callable(previous) else signal.default_int_handler)(number, frame)

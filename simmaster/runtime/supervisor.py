@@ -1,0 +1,130 @@
+"""Watching a run from its first step to its end, on the caller's thread."""
+
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from simmaster.config.schema import Config
+from simmaster.errors import ConfigError, Interrupted, RunError, SimmasterError, explain
+from simmaster.runtime.fleet import Fleet, SimulatorFailure
+from simmaster.runtime.meter import Meter
+from simmaster.runtime.recorder import Recorder
+from simmaster.runtime.signals import Signals
+from simmaster.training.master import TrainingMaster
+from simmaster.training.setup import DEFAULT_POLICY, Setup
+
+_TICK_SECONDS = 0.05
+
+
+@dataclass
+class Supervisor:
+    """Starts the master, applies the stopping rules, and ends every run the same way however it ends."""
+
+    config: Config
+    setup: Setup
+    master: TrainingMaster
+    fleet: Fleet
+    recorder: Recorder
+    signals: Signals
+
+    def __post_init__(self) -> None:
+        self._launched = time.monotonic()
+        self._starting = list(self.fleet.names)
+
+    def run(self) -> dict[str, Any]:
+        """Give the summary, or raise what ended the run once it has been saved."""
+        try:
+            self.recorder.save_at_rest()
+            self.master.start()
+            self._await_first_simulator()
+            reason = self._await_stop()
+            self._halt()
+            self._raise_thread_errors()
+            self.recorder.save_at_rest()
+            return self.recorder.summarise("finished", reason)
+        except KeyboardInterrupt as interruption:
+            self._abort("interrupted", interruption.signal.name if isinstance(interruption, Interrupted) else "SIGINT")
+            raise
+        except Exception as error:
+            self._halt()
+            failure = self._failure(error)
+            self._abort("failed", "error", str(failure))
+            raise failure from (error.__cause__ if isinstance(error, SimmasterError) else error)
+
+    def _await_first_simulator(self) -> None:
+        while not self._peers():
+            self._watch(_TICK_SECONDS / 10)
+        self.recorder.begin(Meter(self.setup.trainers[DEFAULT_POLICY], self.setup.scoreboard, self._simulator_seconds))
+
+    def _await_stop(self) -> str:
+        limit = self.config.run.seconds
+        while True:
+            self._watch(_TICK_SECONDS)
+            self.recorder.tick()
+            stopped = not self.master.is_alive()
+            if self.setup.scoreboard.reached:
+                return "stop_at_return"
+            if all(trainer.finished for trainer in self.setup.trainers.values()):
+                return "steps"
+            if limit is not None and self.recorder.seconds >= limit:
+                return "seconds"
+            if stopped:
+                return "stopped"
+
+    def _watch(self, seconds: float) -> None:
+        """Let the simulators work, then raise whatever has gone wrong."""
+        self.signals.check()
+        try:
+            self.fleet.work(seconds)
+        except SimulatorFailure:
+            self.signals.check()  # A scheduler signals every process of a job at once.
+            raise
+        self._raise_thread_errors()
+        while self.master._lost_peers:
+            identity, reason = self.master._lost_peers.popleft()
+            if (name := identity.decode(errors="replace")) in self.fleet.names:
+                raise SimulatorFailure(
+                    f"{name} failed: {reason} (simulators.timeout_seconds). It is here:\n{self.fleet.whereabouts(name)}"
+                )
+        limit = self.config.simulators.startup_seconds
+        self._starting = [name for name in self._starting if name.encode() not in self.master._client_table.peers]
+        if self._starting and self.config.simulators.processes != 0 and time.monotonic() - self._launched > limit:
+            raise SimulatorFailure(
+                f"{self._starting[0]} did not start within simulators.startup_seconds ({limit:g}). "
+                f"It is here:\n{self.fleet.whereabouts(self._starting[0])}"
+            )
+
+    def _raise_thread_errors(self) -> None:
+        for error in (self.master.error, *(trainer.learning.error for trainer in self.setup.trainers.values())):
+            if error is not None:
+                raise error if isinstance(error, Exception) else RunError(explain(error))
+
+    def _peers(self) -> list[Any]:
+        return list(self.master._client_table.peers.values())
+
+    def _simulator_seconds(self) -> float:
+        peers = self._peers()
+        return sum(peer.busy_seconds for peer in peers) / max(1, len(peers))
+
+    def _halt(self) -> None:
+        self.master.stop()
+        if self.master.ident is not None:
+            threading.Thread.join(self.master)  # Its own `join` would raise its error.
+
+    def _failure(self, error: Exception) -> SimmasterError:
+        began = any(trainer.pacing.steps or trainer.pacing.in_flight for trainer in self.setup.trainers.values())
+        if isinstance(error, SimmasterError) and not began:
+            return ConfigError(str(error))
+        if isinstance(error, OSError) and error is not self.master.error:
+            return RunError(f"cannot write to the run folder: {error.strerror}.")
+        return RunError(explain(error))
+
+    def _abort(self, status: str, reason: str, error: str | None = None) -> None:
+        """Save what can be saved. If the disk refuses, the first cause is still the one to report."""
+        self._halt()
+        with suppress(OSError):
+            self.recorder.save_at_rest()
+        with suppress(OSError):
+            self.recorder.summarise(status, reason, error)

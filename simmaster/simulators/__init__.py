@@ -1,0 +1,1 @@
+"""The simulator's side: environments, stepped in groups, behind two sockets."""

@@ -1,0 +1,94 @@
+"""Atari games, through ale-py's native vector environment."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from ale_py.vector_env import AtariVectorEnv
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
+
+from simmaster.config.schema import AtariConfig
+from simmaster.errors import ConfigError, suggest
+from simmaster.simulators.environments import Outcome
+from simmaster.wire.layout import ROOT, Arrays
+from simmaster.wire.spaces import Spaces
+
+_KWARGS = {"full_action_space": bool, "max_num_frames_per_episode": int}
+_OWN_KEYS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_actions"}
+
+
+def is_atari(spec: EnvSpec) -> bool:
+    """Whether the id is one of ale-py's."""
+    return spec.entry_point == "ale_py.env:AtariEnv"
+
+
+def emulator_options(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) -> dict[str, Any]:
+    """The arguments for `AtariVectorEnv` that the config stands for."""
+    for name, value in kwargs.items():
+        if name in _OWN_KEYS:
+            raise ConfigError(f"env.kwargs.{name}: for Atari, set env.atari.{_OWN_KEYS[name]} instead.")
+        if name not in _KWARGS:
+            raise ConfigError(f"env.kwargs.{name}: Atari games take no such argument. {suggest(name, _KWARGS)}")
+        if not isinstance(value, int | float) or value != _KWARGS[name](value):
+            raise ConfigError(f"env.kwargs.{name} must be of type {_KWARGS[name].__name__}, not {value!r}.")
+    sticky = (
+        spec.kwargs.get("repeat_action_probability", 0.25) if atari.sticky_actions is None else atari.sticky_actions
+    )
+    return {
+        **{name: kind(given[name]) for name, kind in _KWARGS.items() if name in (given := {**spec.kwargs, **kwargs})},
+        "game": spec.kwargs["game"],
+        "repeat_action_probability": sticky,
+        "img_height": atari.size,
+        "img_width": atari.size,
+        "stack_num": atari.stack,
+        "frameskip": atari.frame_skip,
+        "maxpool": atari.frame_skip > 1,
+        "noop_max": atari.noop_max,
+    }
+
+
+class AtariEnvironments:
+    """A group of games. Observations are uint8 [height, width, stack], as the first convolution wants them."""
+
+    def __init__(self, options: Mapping[str, Any], seeds: Sequence[int], pulse: Callable[[], None]) -> None:
+        self._seeds, self._pulse = np.array(seeds), pulse
+        # ale-py's own clipping would hide the score, its `episodic_life` restarts the whole game and
+        # its `life_loss_info` gives wrong final observations. `Group` does all three from raw values.
+        self._games = AtariVectorEnv(
+            num_envs=len(seeds),
+            num_threads=1,
+            autoreset_mode=AutoresetMode.SAME_STEP,
+            reward_clipping=False,
+            episodic_life=False,
+            life_loss_info=False,
+            **options,
+        )
+        shape = (options["img_height"], options["img_width"], options["stack_num"])
+        self.spaces = Spaces(spaces.Box(0, 255, shape, np.uint8), self._games.single_action_space)
+
+    def reset(self) -> Outcome:
+        """Start the first games."""
+        frames: Any
+        frames, info = self._games.reset(seed=self._seeds)
+        nobody = np.zeros(len(frames), bool)
+        return Outcome(_channels_last(frames), np.zeros(len(frames)), nobody, nobody, {}, info["lives"])
+
+    def step(self, action: Arrays) -> Outcome:
+        """Play `frame_skip` frames of each game."""
+        frames, reward, terminated, truncated, info = self._games.step(action[ROOT])
+        final = _channels_last(info["final_obs"]) if "final_obs" in info else {}
+        self._pulse()
+        return Outcome(_channels_last(frames), reward.astype(np.float64), terminated, truncated, final, info["lives"])
+
+    def close(self) -> None:
+        """Stop the emulator's thread."""
+        self._games.close()
+        del self._games
+
+
+def _channels_last(frames: NDArray[np.uint8]) -> Arrays:
+    # Stacking whole planes is five times faster than copying a transposed view.
+    return {ROOT: np.stack(tuple(frames.swapaxes(0, 1)), axis=-1)}

@@ -1,0 +1,118 @@
+"""A group of environments as the master sees it: checked, scored, and shaped for learning."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from simmaster.errors import SimmasterError, explain
+from simmaster.simulators.environments import EnvironmentFault, Outcome, Recipe
+from simmaster.wire.layout import Arrays, Layout, RowError
+from simmaster.wire.messages import FIRST, TERMINATED, TRUNCATED
+
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """All that a simulator needs to know to build and step any of a run's environments."""
+
+    recipe: Recipe
+    seed: int = 0
+    clip_rewards: bool = False
+    life_loss: bool = False
+
+    def seed_for(self, environment: int, incarnation: int) -> int:
+        """A seed that depends on neither the groups nor the processes. It has 31 bits, as ale-py needs."""
+        sequence = np.random.SeedSequence(self.seed, spawn_key=(environment, incarnation))
+        return int(sequence.generate_state(1)[0] >> 1)
+
+
+class Group:
+    """Steps the environments with the given `numbers`, and gives the fields of their `States` messages."""
+
+    def __init__(
+        self, experiment: Experiment, numbers: Sequence[int], incarnation: int, pulse: Callable[[], None]
+    ) -> None:
+        self.steps = 0
+        self._experiment, self._numbers = experiment, numbers
+        with self._naming_faults():
+            self._environments = experiment.recipe([experiment.seed_for(n, incarnation) for n in numbers], pulse)
+        self.spaces = self._environments.spaces
+        self._layout = Layout(self.spaces.observation, "observation")
+        self._returns = np.zeros(len(numbers))
+        self._began = np.zeros(len(numbers), np.int64)
+        self._lives = np.zeros(len(numbers), np.int64)
+
+    def reset(self) -> dict[str, Any]:
+        """The first observations."""
+        with self._naming_faults():
+            fields = self._report(self._environments.reset())
+        fields["flags"] |= FIRST
+        return fields
+
+    def step(self, action: Arrays) -> dict[str, Any]:
+        """What the actions led to."""
+        self.steps += 1
+        with self._naming_faults():
+            return self._report(self._environments.step(action))
+
+    def close(self) -> None:
+        """Close the environments."""
+        self._environments.close()
+
+    def _report(self, outcome: Outcome) -> dict[str, Any]:
+        observation, reward, terminated, truncated, final, lives = outcome
+        self._layout.check(observation, len(reward))
+        if not np.abs(reward).max() <= _LARGEST_REWARD:
+            row = int(np.argmin(np.abs(reward) <= _LARGEST_REWARD))
+            raise RowError(row, f"the reward is not a finite float32: {reward[row]}")
+        self._returns += reward
+        game_over = terminated | truncated
+        if self._experiment.life_loss:
+            terminated = terminated | ((lives < self._lives) & ~game_over)
+            self._lives[:] = lives
+        fields: dict[str, Any] = {
+            "observation": observation,
+            "reward": (np.sign(reward) if self._experiment.clip_rewards else reward).astype(np.float32),
+            "flags": np.zeros(len(reward), np.uint8),
+        }
+        if (ended := np.flatnonzero(terminated | truncated)).size:
+            fields["flags"][ended] = FIRST | terminated[ended] * TERMINATED | truncated[ended] * TRUNCATED
+            fields["final_observation"] = self._final_rows(observation, final, ended.tolist(), game_over.tolist())
+            fields["episodes"] = [self._finish_game(row) for row in ended.tolist() if game_over[row]]
+        return fields
+
+    def _final_rows(self, observation: Arrays, final: Arrays, ended: list[int], game_over: list[bool]) -> Arrays:
+        """After a lost life the game goes on, so one observation both ends an episode and begins the next."""
+        rows = {
+            path: np.stack([(final if game_over[row] else observation)[path][row] for row in ended])
+            for path in observation
+        }
+        try:
+            self._layout.check(rows, len(ended))
+        except RowError as error:
+            raise RowError(ended[error.row], str(error)) from None
+        return rows
+
+    def _finish_game(self, row: int) -> list[Any]:
+        record = [row, float(self._returns[row]), self.steps - int(self._began[row])]
+        self._returns[row], self._began[row] = 0.0, self.steps
+        return record
+
+    @contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except EnvironmentFault as fault:
+            cause = fault.__cause__ or fault
+            where = f"environment {self._numbers[fault.row]} failed in {fault.doing}{self._when()}"
+            separator = ": " if isinstance(cause, SimmasterError) else ":\n"
+            raise SimmasterError(where + separator + explain(cause)) from cause
+        except RowError as error:
+            raise SimmasterError(f"environment {self._numbers[error.row]}{self._when()}: {error}") from None
+
+    def _when(self) -> str:
+        return f" at its step {self.steps}" if self.steps else ""

@@ -1,0 +1,92 @@
+"""A simulator: groups of environments behind a PUSH and a DEALER.
+
+It steps whichever group has its actions, so one group's emulation hides another's round trip.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import zmq
+
+from simmaster.errors import SimmasterError
+from simmaster.simulators.group import Experiment, Group
+from simmaster.wire import messages
+from simmaster.wire.codec import loads
+from simmaster.wire.endpoints import Pipes, connect
+
+
+class Simulator:
+    """Builds the environments numbered in `groups` and says hello. Call `turn` to keep it going."""
+
+    def __init__(
+        self, name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]], incarnation: int = 0
+    ) -> None:
+        self._identity, self._incarnation = name.encode(), incarnation
+        self._run: str | None = None
+        self._last_sent = 0.0
+        with ExitStack() as resources:
+            self._groups = [
+                resources.enter_context(closing(Group(experiment, numbers, incarnation, self._pulse)))
+                for numbers in groups
+            ]
+            self._first_states = [group.reset() for group in self._groups]
+            spaces = self._groups[0].spaces
+            for group in self._groups:
+                if group.spaces != spaces:
+                    raise SimmasterError(f"the environments' spaces differ: {tuple(spaces)} and {tuple(group.spaces)}.")
+            context: zmq.Context[Any] = zmq.Context()
+            resources.callback(context.destroy)
+            self._push, self._dealer = connect(context, pipes, self._identity)
+            # The hello goes by the DEALER: once it is answered, the master has a route for its replies.
+            hello = messages.Hello(incarnation, [list(numbers) for numbers in groups], spaces.describe())
+            self._dealer.send(messages.encode(hello))
+            self._resources = resources.pop_all()
+
+    def turn(self, seconds: float) -> None:
+        """Wait up to `seconds` for one message from the master, and act on it."""
+        if not self._dealer.poll(int(seconds * 1000)):
+            return
+        match messages.parse(loads(self._dealer.recv())):
+            case messages.Actions(incarnation=self._incarnation) as actions:
+                group = self._groups[actions.group]
+                if actions.sequence == group.steps:
+                    self._last_sent = began = time.monotonic()
+                    fields = group.step(actions.action)
+                    self._send_states(actions.group, {**fields, "seconds": time.monotonic() - began})
+            case messages.Welcome(incarnation=self._incarnation) as welcome if self._run is None:
+                self._run = welcome.run
+                for index, fields in enumerate(self._first_states):
+                    self._send_states(index, fields)
+            case messages.Refusal(error):
+                raise SimmasterError(f"the master refused it: {error}")
+
+    def close(self) -> None:
+        """Close the sockets and the environments."""
+        self._resources.close()
+
+    def _send_states(self, index: int, fields: dict[str, Any]) -> None:
+        assert self._run is not None
+        sequence = self._groups[index].steps
+        states = messages.States(self._identity, self._run, self._incarnation, index, sequence, **fields)
+        self._push.send(messages.encode(states))
+
+    def _pulse(self) -> None:
+        """Sent by the stepping thread, so the time limit holds for each environment and a hung one falls silent."""
+        if self._run is not None and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
+            self._last_sent = now
+            self._push.send(messages.encode(messages.Pulse(self._identity, self._run, self._incarnation)))
+
+
+def simulate(name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]]) -> None:
+    """A simulator process's entry point. It serves until the process is ended."""
+    with closing(Simulator(name, pipes, experiment, groups)) as simulator:
+        while True:
+            simulator.turn(1.0)
+
+
+def probe(experiment: Experiment) -> dict[str, Any]:
+    """Build one environment, to learn its spaces."""
+    with closing(Group(experiment, [0], 0, lambda: None)) as group:
+        return group.spaces.describe()

@@ -1,0 +1,1 @@
+"""Master, predictor, memory and learner, joined."""

@@ -1,0 +1,87 @@
+"""The thread on which a learner works beside acting."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+import torch
+
+from simmaster.learn.learner import Learner
+from simmaster.policy.tensors import Tensors
+from simmaster.segments import Segments
+from simmaster.training.stopwatch import Stopwatch
+from simmaster.training.threads import prepare_thread
+
+_WORTH_SHARING_SECONDS = 0.015  # A shorter gradient step gains nothing from more cores.
+
+
+class _Abandoned(Exception):
+    """The run is stopping, so the rest of this update is not wanted."""
+
+
+class LearnerThread(threading.Thread):
+    """Learns from batches in the order given, and calls `on_update` after each.
+
+    `free_cores` says how many cores nothing else needs just now.
+    """
+
+    def __init__(self, learner: Learner, on_update: Callable[[], None], free_cores: Callable[[], int]) -> None:
+        super().__init__(name="simmaster-learner", daemon=True)
+        self.learner = learner
+        self.error: BaseException | None = None
+        self.metrics: deque[dict[str, float]] = deque()
+        """One entry for each update, until someone takes it."""
+        self.busy = Stopwatch()
+        self._on_update, self._free_cores = on_update, free_cores
+        self._jobs: queue.SimpleQueue[Segments | Future[Tensors] | None] = queue.SimpleQueue()
+        self._stopping = False
+        self._step_began: float | None = None
+        self._shortest_step = float("inf")
+
+    def submit(self, segments: Segments) -> None:
+        """Queue a batch."""
+        self._jobs.put(segments)
+
+    def snapshot(self) -> Future[Tensors]:
+        """The learner's state, taken between two updates."""
+        future: Future[Tensors] = Future()
+        self._jobs.put(future)
+        return future
+
+    def stop(self) -> None:
+        """End after the current gradient step, dropping the batches that wait."""
+        self._stopping = True
+        self._jobs.put(None)
+
+    def run(self) -> None:
+        """Work through the queue."""
+        try:
+            prepare_thread()
+            with suppress(_Abandoned):
+                while (job := self._jobs.get()) is not None and not self._stopping:
+                    if isinstance(job, Future):
+                        job.set_result(self.learner.state_dict())
+                    else:
+                        self._learn(job)
+        except BaseException as error:
+            self.error = error
+
+    def _learn(self, segments: Segments) -> None:
+        self._step_began = None
+        with self.busy:
+            self.metrics.append(self.learner.update(segments, self._before_step))
+            self._on_update()
+
+    def _before_step(self) -> None:
+        if self._stopping:
+            raise _Abandoned
+        now, threads = time.monotonic(), torch.get_num_threads()
+        if self._step_began is not None and threads == 1:
+            self._shortest_step = min(self._shortest_step, now - self._step_began)
+        self._step_began = now
+        if _WORTH_SHARING_SECONDS < self._shortest_step < float("inf") and (free := self._free_cores()) != threads:
+            torch.set_num_threads(free)

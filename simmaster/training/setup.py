@@ -1,0 +1,74 @@
+"""Building the parts of training from a config."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from simmaster.config.defaults import for_spaces
+from simmaster.config.schema import Config
+from simmaster.errors import ConfigError
+from simmaster.learn.learner import Learner
+from simmaster.learn.ppo import PPO
+from simmaster.master.memory import SegmentMemory
+from simmaster.master.predictor import Predictor
+from simmaster.policy.choices import resolve_policy
+from simmaster.policy.heads import is_continuous
+from simmaster.policy.policy import Policy
+from simmaster.training.pacing import Pacing
+from simmaster.training.scoreboard import Scoreboard
+from simmaster.training.trainer import Cores, Trainer
+from simmaster.wire.spaces import Spaces
+
+DEFAULT_POLICY = "default"
+_OUR_STREAM = 1 << 32  # No environment has this number, so no environment shares these seeds.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a `TrainingMaster` works with."""
+
+    spaces: Spaces
+    trainers: dict[str, Trainer]
+    """By policy name."""
+    scoreboard: Scoreboard
+    timeout_seconds: float
+
+
+def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
+    """The config, with all that follows from the spaces decided."""
+    policy = resolve_policy(config.policy, spaces.observation)
+    config = for_spaces(config, images=policy.network != "mlp", continuous=is_continuous(spaces.action))
+    algorithm = config.algorithm
+    if algorithm.batch_size == "auto":
+        algorithm = algorithm.model_copy(update={"batch_size": config.env.count * algorithm.segment_steps})
+    return config.model_copy(update={"policy": policy, "algorithm": algorithm})
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that `run.device` stands for on this machine."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
+        raise ConfigError(f"run.device is {name}, but torch {torch.__version__} finds {found} GPUs. Use auto or cpu.")
+    return device
+
+
+def build_trainer(config: Config, spaces: Spaces, device: torch.device, cores: Cores) -> Trainer:
+    """A new policy and all that trains it, from a resolved config."""
+    settings = config.algorithm
+    assert isinstance(settings.batch_size, int)
+    weights, acting, learning = np.random.SeedSequence(config.run.seed, spawn_key=(_OUR_STREAM,)).spawn(3)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
+        policy, algorithm = Policy(spaces, config.policy).to(device), PPO(settings).to(device)
+    # An open segment for each client, and the closed ones of the largest batch. Batches are copied out when complete.
+    segments = config.env.count + 2 * -(-settings.batch_size // settings.segment_steps)
+    return Trainer(
+        Learner(policy, algorithm, np.random.default_rng(learning)),
+        Predictor(policy, np.random.default_rng(acting)),
+        SegmentMemory(settings.segment_steps, segments),
+        Pacing(settings.batch_size, settings.max_lag, config.run.steps),
+        cores,
+    )

@@ -1,0 +1,142 @@
+"""One policy in training: its predictor, its memory and its learner."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simmaster.learn.learner import Learner
+from simmaster.master.batch import Batch
+from simmaster.master.clients import MAX_CLIENTS
+from simmaster.master.memory import Clients, SegmentMemory
+from simmaster.master.predictor import Predictor
+from simmaster.training.learner_thread import LearnerThread
+from simmaster.training.pacing import Pacing
+from simmaster.training.stopwatch import Stopwatch
+from simmaster.wire.layout import Arrays
+
+
+class Cores(NamedTuple):
+    """How many cores the learner may take."""
+
+    beside_acting: int
+    while_withholding: int
+
+
+class Trainer:
+    """Takes its clients' rows, answers them when the pacing allows, and feeds the learner.
+
+    The master's thread calls every method. The learner's thread publishes weights, then calls `wake`.
+    """
+
+    def __init__(
+        self, learner: Learner, predictor: Predictor, memory: SegmentMemory, pacing: Pacing, cores: Cores
+    ) -> None:
+        self.pacing = pacing
+        self.wake: Callable[[], None] = lambda: None
+        self.acting, self.withholding = Stopwatch(), Stopwatch()
+        self.learning = LearnerThread(
+            learner, self._publish, lambda: cores.while_withholding if self.withholding.running else cores.beside_acting
+        )
+        self.finished = False
+        """The budget is spent, and all of it has been learned from."""
+        self._predictor, self._memory = predictor, memory
+        self._waiting: list[Batch] = []
+        self._submitted = self._learned = 0
+        self._state = np.zeros((MAX_CLIENTS, predictor.state_size), np.float32)
+        self._in_flight = np.zeros(MAX_CLIENTS, bool)
+
+    def observe(self, batch: Batch) -> None:
+        """Remember what the clients' last actions led to, and queue those who ask for another."""
+        with self.acting:
+            if len(acted := batch.select(batch.acted)):
+                self._memory.record_outcomes(
+                    acted.client,
+                    reward=acted.reward,
+                    terminated=acted.terminated,
+                    truncated=acted.truncated,
+                    final_value=self._final_values(acted),
+                )
+                self._in_flight[acted.client] = False
+                self.pacing.in_flight -= len(acted)
+                self.pacing.steps += len(acted)
+            if self._state.size:
+                self._state[batch.client[batch.first]] = 0
+            if len(asking := batch.select(batch.needs_action)):
+                self._waiting.append(asking)
+
+    def advance(self, reply: Callable[[Batch, Arrays], None]) -> None:
+        """Answer everyone who waits, unless the learner is too far behind, and hand over what is complete."""
+        with self.acting:
+            if self.pacing.at_barrier:
+                self._cross_barrier()
+            if self._waiting and self.pacing.may_act(self._backlog):
+                self._act(Batch.join(self._waiting), reply)
+                self._waiting = []
+            while self.pacing.batch_is_due(self._memory.closed_rows):
+                self._hand_over(self.pacing.batch_size)
+        self.withholding.set_running(self._backlog > self.pacing.max_lag)
+        self.finished = self.pacing.at_barrier and self._backlog == 0
+
+    def forget(self, clients: Clients) -> None:
+        """Close the lost clients' segments. Whoever gets their numbers next starts afresh."""
+        self._memory.close(clients)
+        self.pacing.in_flight -= int(self._in_flight[clients].sum())
+        self._in_flight[clients] = False
+        remaining = (batch.select(~np.isin(batch.client, clients)) for batch in self._waiting)
+        self._waiting = [batch for batch in remaining if len(batch)]
+
+    @property
+    def _backlog(self) -> int:
+        return self._submitted - self._learned
+
+    def _act(self, batch: Batch, reply: Callable[[Batch, Arrays], None]) -> None:
+        state = self._state[batch.client]
+        prediction = self._predictor.predict(batch.observation, state, batch.action_mask)
+        reply(batch, prediction.reply)  # First, so that the simulators work while we write.
+        self._memory.record_actions(
+            batch.client,
+            observation=batch.observation,
+            first=batch.first,
+            action_mask=batch.action_mask,
+            state=state,
+            action=prediction.action,
+            log_prob=prediction.log_prob,
+            value=prediction.value,
+            version=prediction.version,
+        )
+        self._state[batch.client] = prediction.state
+        self._in_flight[batch.client] = True
+        self.pacing.in_flight += len(batch)
+
+    def _final_values(self, batch: Batch) -> NDArray[np.float32]:
+        """A time limit is not a death: the return goes on from the true final observation."""
+        values = np.zeros(len(batch), np.float32)
+        if batch.truncated.any():
+            cut = batch.select(batch.truncated)
+            assert cut.final_observation is not None
+            values[batch.truncated] = self._predictor.value(cut.final_observation, self._state[cut.client])
+        return values
+
+    def _cross_barrier(self) -> None:
+        if self._waiting and self.pacing.handed_over < self.pacing.steps:
+            batch = Batch.join(self._waiting)
+            self._memory.bootstrap(batch.client, self._predictor.value(batch.observation, self._state[batch.client]))
+        self._memory.close()
+        for parts in range(self.pacing.batches_at_barrier(self._memory.closed_rows), 0, -1):
+            if rows := self._memory.closed_rows // parts:
+                self._hand_over(rows)
+        self.pacing.pass_barrier()
+
+    def _hand_over(self, rows: int) -> None:
+        segments = self._memory.take(rows)
+        self.pacing.handed_over += segments.rows
+        self._submitted += 1
+        self.learning.submit(segments)
+
+    def _publish(self) -> None:
+        learner = self.learning.learner
+        self._predictor.publish(learner.policy, learner.updates)
+        self._learned += 1  # After the weights, so that whoever it releases gets them.
+        self.wake()

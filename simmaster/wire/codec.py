@@ -1,0 +1,145 @@
+"""Values to bytes and back: msgpack, inside an LZ4 frame when large, with arrays as raw buffers.
+
+`loads` takes bytes from anyone. It allocates nothing on a sender's word alone, and never unpickles.
+"""
+
+import math
+from typing import Any
+
+import lz4.frame
+import msgpack
+import numpy as np
+
+from simmaster.errors import SimmasterError, brief
+
+MAX_MESSAGE_BYTES = 256 << 20
+"""The limit on a message, both as sent and decompressed."""
+MAX_VALUES = 1 << 20
+"""The limit on the msgpack values in a message. An array's buffer is one value."""
+COMPRESS_ABOVE_BYTES = 1024
+
+_LZ4_MAGIC = b"\x04\x22\x4d\x18"
+_LZ4_BEST_RATIO = 256
+_TOO_SMALL_TO_HARM = 512
+_LIST_HEADERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
+_MAP_HEADERS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_DTYPES: dict[object, np.dtype[Any]] = {
+    spelling: np.dtype(order + code)
+    for code in ("b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+    for order in "<>|"
+    for spelling in (order + code, (order + code).encode())
+}
+
+
+class WireError(SimmasterError, ValueError):
+    """A message breaks the protocol. The fault is its sender's."""
+
+
+def dumps(value: Any, *, compress: bool = True) -> bytes:
+    """Encode `value` as msgpack, in an LZ4 frame if it is over 1 KiB and `compress` is true.
+
+    NumPy arrays of numbers or booleans keep their dtype and shape. NumPy scalars become plain
+    numbers, and tuples become lists. Any other object is a `TypeError`.
+    """
+    data: bytes = msgpack.packb(value, default=_pack_numpy)
+    if compress and len(data) > COMPRESS_ABOVE_BYTES:
+        data = lz4.frame.compress(data)
+    return data
+
+
+def loads(data: bytes) -> Any:
+    """Decode one message, compressed or not. Anything malformed or over the limits is a `ValueError`."""
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise WireError(f"the message has {len(data):,} bytes, over the limit of {MAX_MESSAGE_BYTES:,}")
+    if is_compressed(data):
+        data = _decompress(data)
+    try:
+        if len(data) > _TOO_SMALL_TO_HARM:
+            _check_structure(data)
+        return msgpack.unpackb(data, object_hook=_unpack_array, ext_hook=_refuse_extension, strict_map_key=False)
+    except WireError:
+        raise
+    except msgpack.StackError:
+        raise WireError("the message is nested too deeply") from None
+    except msgpack.ExtraData:
+        raise WireError("the message is not one msgpack value: bytes follow the first") from None
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise WireError(f"the message is not msgpack, or is cut short ({str(error) or 'bad format'})") from None
+
+
+def is_compressed(data: bytes) -> bool:
+    """Whether `data` is an LZ4 frame. No single msgpack value begins with these four bytes."""
+    return data[:4] == _LZ4_MAGIC
+
+
+def _decompress(frame: bytes) -> bytes:
+    try:
+        declared = lz4.frame.get_frame_info(frame)["content_size"]  # 0 if the sender left it out
+        if declared > MAX_MESSAGE_BYTES:
+            raise WireError(f"the LZ4 frame declares {declared:,} bytes, over the limit of {MAX_MESSAGE_BYTES:,}")
+        room = min(declared or MAX_MESSAGE_BYTES, len(frame) * _LZ4_BEST_RATIO)
+        context = lz4.frame.create_decompression_context()
+        data, used, complete = lz4.frame.decompress_chunk(context, frame, max_length=room)
+    except RuntimeError as error:
+        raise WireError(f"the LZ4 frame is damaged ({error})") from None
+    if not complete and len(data) == MAX_MESSAGE_BYTES:
+        raise WireError(f"the LZ4 frame holds more than the limit of {MAX_MESSAGE_BYTES:,} bytes")
+    if not complete or used != len(frame):
+        raise WireError("the LZ4 frame is cut short, or bytes follow it")
+    return bytes(data)
+
+
+def _check_structure(data: bytes) -> None:
+    """Prove, without building anything, that every declared length is real and the values are not too many."""
+    reader = msgpack.Unpacker(max_buffer_size=len(data), max_array_len=MAX_VALUES, max_map_len=MAX_VALUES)
+    reader.feed(data)
+    if len(data) <= MAX_VALUES:  # A value takes at least a byte.
+        reader.skip()
+        return
+    declared, read = 1, 0
+    while read < declared:
+        position = reader.tell()
+        header = data[position] if position < len(data) else None
+        if header in _LIST_HEADERS:
+            declared += reader.read_array_header()
+        elif header in _MAP_HEADERS:
+            declared += 2 * reader.read_map_header()
+        else:
+            reader.skip()
+        read += 1
+        if declared > MAX_VALUES:
+            raise WireError(f"the message has more than {MAX_VALUES:,} values; send large data as arrays")
+
+
+def _pack_numpy(value: object) -> object:
+    if isinstance(value, np.ndarray) and value.dtype.str in _DTYPES:
+        buffer = np.ascontiguousarray(value).data if value.size else b""
+        return {b"nd": True, b"type": value.dtype.str, b"kind": b"", b"shape": value.shape, b"data": buffer}
+    if isinstance(value, np.generic) and value.dtype.str in _DTYPES:
+        return value.item()
+    what = f"an array of dtype {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+    raise TypeError(f"{what} cannot be sent: only numbers, text, bytes, lists, maps and numeric arrays can")
+
+
+def _unpack_array(fields: dict[Any, Any]) -> Any:
+    """Read msgpack-numpy's layout. Other maps pass through."""
+    if b"nd" not in fields:
+        return fields
+    name, shape, buffer = fields.get(b"type"), fields.get(b"shape", []), fields.get(b"data")
+    dtype = _DTYPES.get(name) if isinstance(name, str | bytes) else None
+    if dtype is None or fields.get(b"kind"):
+        raise WireError(f"an array has dtype {brief(name)}; only numbers and booleans are allowed")
+    if type(shape) is not list or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
+        raise WireError(f"an array has the shape {brief(shape)}, which is not a list of sizes")
+    if type(buffer) is not bytes or len(buffer) != math.prod(shape) * dtype.itemsize:
+        raise WireError(f"an array's data does not fill its shape {brief(shape)} of {dtype.name}")
+    # Either way this is a copy: writable, aligned and in this machine's byte order.
+    if dtype.kind == "b":
+        array = np.frombuffer(buffer, np.uint8).astype(bool)
+    else:
+        array = np.frombuffer(buffer, dtype).astype(dtype if dtype.isnative else dtype.newbyteorder())
+    return array.reshape(shape) if fields[b"nd"] else array.reshape(())[()]
+
+
+def _refuse_extension(code: int, data: bytes) -> None:
+    raise WireError(f"the message holds a msgpack extension (type {code}), which the protocol does not use")
