@@ -7,7 +7,7 @@ env:
 policy:
   network: quick_cnn
 algorithm:
-  lr: 1e-3
+  lr: [[2.5e5, 1e-3], [5e5, 3e-4], [1e6, 1e-4]]
   segment_steps: 32
   minibatch_size: 256
   epochs: 3

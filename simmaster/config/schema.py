@@ -80,9 +80,9 @@ class SimulatorsConfig(Section):
     """`auto` is one for each usable core. 0 steps the environments on the caller's thread, for a debugger."""
     groups: Annotated[int | Auto, auto_or(Count)] = "auto"
     """Groups of environments, in all. One steps while another waits for actions. `auto` is two for each core."""
-    timeout_seconds: Positive = 60
+    timeout_seconds: Positive = 60.0
     """The limit on one environment's step or reset."""
-    startup_seconds: Positive = 300
+    startup_seconds: Positive = 300.0
     """The limit on starting a simulator and building its environments."""
 
 
@@ -154,7 +154,7 @@ class RunConfig(Section):
     """Episodes in `return_mean`."""
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is CUDA when present."""
-    checkpoint_seconds: Positive = 60
+    checkpoint_seconds: Positive = 60.0
     """The time between checkpoints."""
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.representer import SafeRepresenter
 
 from simmaster.config.values import Unquoted
 from simmaster.errors import ConfigError, brief
@@ -143,17 +144,23 @@ UNSAVED = "<not saved"
 def dump(value: Any) -> str:
     """`value` as YAML that `Document` reads back. An object that YAML cannot hold is marked with `UNSAVED`."""
     yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
     yaml.default_flow_style = False
     yaml.width = 10_000
     yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.representer.add_representer(_Quoted, lambda self, text: self.represent_scalar(_TAG + "str", text, style="'"))
     text = io.StringIO()
     yaml.dump(_plain(value), text)
     return text.getvalue()
 
 
-class _Quoted(str):
-    __slots__ = ()
+class _Representer(SafeRepresenter):
+    def represent_text(self, text: str) -> ScalarNode:
+        """Quoted unless it is a plain word: `Document` reads more into bare text than YAML does."""
+        bare = re.fullmatch(r"[A-Za-z_/][\w/.:-]*", text, re.ASCII) and text.lower() not in _AMBIGUOUS_WORDS
+        return self.represent_scalar(_TAG + "str", text, style=None if bare else '"')
+
+
+_Representer.add_representer(str, _Representer.represent_text)
 
 
 def _plain(value: Any) -> Any:
@@ -164,8 +171,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, str):
-        bare = re.fullmatch(r"[A-Za-z_/][\w/.:-]*", value, re.ASCII) and value.lower() not in _AMBIGUOUS_WORDS
-        return str(value) if bare else _Quoted(value)
+        return str.__str__(value)
     if value is None or type(value) in (bool, int, float):
         return value
     return f"{UNSAVED}: {getattr(value, '__qualname__', type(value).__qualname__)}>"

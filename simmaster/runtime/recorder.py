@@ -28,7 +28,7 @@ class Recorder:
         self._config_text = config_text
         self._trainer = setup.trainers[DEFAULT_POLICY]
         self._meter: Meter | None = None
-        self._reported = False
+        self._updates = 0
         self._snapshots: dict[str, Future[Tensors]] = {}
         self._digest: str | None = None
         self._last_save = 0.0
@@ -47,8 +47,11 @@ class Recorder:
         assert self._meter is not None
         self._folder.log_episodes(self._setup.scoreboard.take())
         seconds, steps = self._meter.since_report()
-        if not self._reported or seconds >= _REPORT_SECONDS or steps >= self._settings.steps / _FEWEST_REPORTS:
+        due = not self._updates or seconds >= _REPORT_SECONDS or steps >= self._settings.steps / _FEWEST_REPORTS
+        updates = self._trainer.learning.updates
+        if due and updates > self._updates:  # Just after an update, so that rates cover whole cycles.
             self._report()
+        self._updates = updates
         self._display.progress(self._trainer.pacing.steps, self.seconds)
         if not self._snapshots and time.monotonic() - self._last_save >= self._settings.checkpoint_seconds:
             self._snapshots = {name: trainer.learning.snapshot() for name, trainer in self._setup.trainers.items()}
@@ -91,7 +94,6 @@ class Recorder:
 
     def _report(self) -> None:
         if self._meter is not None and (metrics := self._meter.report()):
-            self._reported = True
             self._folder.log_metrics(metrics)
             self._display.report(metrics)
 

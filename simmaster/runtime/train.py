@@ -9,6 +9,7 @@ from simmaster.config.defaults import for_atari
 from simmaster.config.loading import Source, config_name, dump_config, load_config
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
+from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.cores import usable_cores
 from simmaster.master.clients import MAX_CLIENTS
 from simmaster.report.display import Display, Plan
@@ -82,6 +83,7 @@ def _train(
     run, cores = config.run, usable_cores()
     with ExitStack() as resources:
         resources.enter_context(one_thread())
+        resources.enter_context(freed_memory_kept())
         trainer = build_trainer(config, spaces, device, Cores(max(1, cores - len(fleet.names) - 1), cores))
         timeout = math.inf if config.simulators.processes == 0 else config.simulators.timeout_seconds
         setup = Setup(spaces, {DEFAULT_POLICY: trainer}, Scoreboard(run.return_window, run.stop_at_return), timeout)

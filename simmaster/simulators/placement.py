@@ -14,6 +14,7 @@ def place(count: int, processes: int | Literal["auto"], groups: int | Literal["a
 
     The groups follow from the cores, not from the processes, unless there are more processes than cores.
     """
+    cores = max(1, cores - 1)  # The master and the learner need one.
     asked = 0 if processes == "auto" else processes
     if asked > count:
         raise ConfigError(f"simulators.processes is {asked}, but env.count is only {count}. Each needs an environment.")

@@ -11,6 +11,7 @@ from typing import Any
 import zmq
 
 from simmaster.errors import SimmasterError
+from simmaster.launch.allocator import freed_memory_kept
 from simmaster.simulators.group import Experiment, Group
 from simmaster.wire import messages
 from simmaster.wire.codec import loads
@@ -81,7 +82,7 @@ class Simulator:
 
 def simulate(name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]]) -> None:
     """A simulator process's entry point. It serves until the process is ended."""
-    with closing(Simulator(name, pipes, experiment, groups)) as simulator:
+    with freed_memory_kept(), closing(Simulator(name, pipes, experiment, groups)) as simulator:
         while True:
             simulator.turn(1.0)
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 import torch
 
 from simmaster.learn.learner import Learner
+from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
 from simmaster.training.stopwatch import Stopwatch
@@ -24,19 +25,22 @@ class _Abandoned(Exception):
 
 
 class LearnerThread(threading.Thread):
-    """Learns from batches in the order given, and calls `on_update` after each.
+    """Learns from batches in the order given. After each it calls `publish`, then `on_update`.
 
     `free_cores` says how many cores nothing else needs just now.
     """
 
-    def __init__(self, learner: Learner, on_update: Callable[[], None], free_cores: Callable[[], int]) -> None:
+    def __init__(self, learner: Learner, publish: Callable[[Policy, int], None], free_cores: Callable[[], int]) -> None:
         super().__init__(name="simmaster-learner", daemon=True)
         self.learner = learner
         self.error: BaseException | None = None
         self.metrics: deque[dict[str, float]] = deque()
         """One entry for each update, until someone takes it."""
+        self.updates = 0
+        """Updates finished and published."""
         self.busy = Stopwatch()
-        self._on_update, self._free_cores = on_update, free_cores
+        self.on_update: Callable[[], None] = lambda: None
+        self._publish, self._free_cores = publish, free_cores
         self._jobs: queue.SimpleQueue[Segments | Future[Tensors] | None] = queue.SimpleQueue()
         self._stopping = False
         self._step_began: float | None = None
@@ -74,7 +78,9 @@ class LearnerThread(threading.Thread):
         self._step_began = None
         with self.busy:
             self.metrics.append(self.learner.update(segments, self._before_step))
-            self._on_update()
+            self._publish(self.learner.policy, self.learner.updates)
+        self.updates += 1  # After the weights, so that the clients whom this releases get them.
+        self.on_update()
 
     def _before_step(self) -> None:
         if self._stopping:

@@ -21,7 +21,7 @@ class TrainingMaster(SimulatorMaster):
         """(name, reason), until whoever launched them takes it."""
         self.__setup = setup
         for trainer in setup.trainers.values():
-            trainer.wake = lambda: self._call(self.__advance)
+            trainer.learning.on_update = lambda: self._call(self.__advance)
 
     def run(self) -> None:
         """Serve until stopped, with the learners running beside."""

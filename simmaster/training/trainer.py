@@ -27,23 +27,24 @@ class Cores(NamedTuple):
 class Trainer:
     """Takes its clients' rows, answers them when the pacing allows, and feeds the learner.
 
-    The master's thread calls every method. The learner's thread publishes weights, then calls `wake`.
+    The master's thread calls every method. It must `advance` again after each of the learner's updates.
     """
 
     def __init__(
         self, learner: Learner, predictor: Predictor, memory: SegmentMemory, pacing: Pacing, cores: Cores
     ) -> None:
         self.pacing = pacing
-        self.wake: Callable[[], None] = lambda: None
         self.acting, self.withholding = Stopwatch(), Stopwatch()
         self.learning = LearnerThread(
-            learner, self._publish, lambda: cores.while_withholding if self.withholding.running else cores.beside_acting
+            learner,
+            predictor.publish,
+            lambda: cores.while_withholding if self.withholding.running else cores.beside_acting,
         )
         self.finished = False
         """The budget is spent, and all of it has been learned from."""
         self._predictor, self._memory = predictor, memory
         self._waiting: list[Batch] = []
-        self._submitted = self._learned = 0
+        self._submitted = 0
         self._state = np.zeros((MAX_CLIENTS, predictor.state_size), np.float32)
         self._in_flight = np.zeros(MAX_CLIENTS, bool)
 
@@ -89,7 +90,7 @@ class Trainer:
 
     @property
     def _backlog(self) -> int:
-        return self._submitted - self._learned
+        return self._submitted - self.learning.updates
 
     def _act(self, batch: Batch, reply: Callable[[Batch, Arrays], None]) -> None:
         state = self._state[batch.client]
@@ -134,9 +135,3 @@ class Trainer:
         self.pacing.handed_over += segments.rows
         self._submitted += 1
         self.learning.submit(segments)
-
-    def _publish(self) -> None:
-        learner = self.learning.learner
-        self._predictor.publish(learner.policy, learner.updates)
-        self._learned += 1  # After the weights, so that whoever it releases gets them.
-        self.wake()

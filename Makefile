@@ -1,0 +1,27 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+CONFIG ?= atari.yaml
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: train test lint bench
+train: $(READY)
+	$(BIN)/python -m simmaster.run --config $(CONFIG) $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python benchmarks/throughput.py $(ARGS)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "simmaster needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,10 @@
+env:
+  id: CartPole-v1
+  count: 16
+algorithm:
+  lr: [[0, 2e-3], [1e5, 2e-4]]
+  segment_steps: 32
+  epochs: 8
+  entropy_coef: 0
+run:
+  steps: 1e5

@@ -1,0 +1,36 @@
+"""Keeping freed memory for the next step, instead of handing it back to the kernel.
+
+Each step allocates and frees the same few large buffers. By default glibc unmaps them, and faulting
+them in again takes a tenth of an Atari run's time, or far more in some virtual machines.
+"""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_KEEP = {_M_TRIM_THRESHOLD: 1 << 30, _M_TOP_PAD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20}
+# Where glibc's own thresholds settle once a program has freed a large block. They cannot be read back.
+_USUAL = {_M_TRIM_THRESHOLD: 64 << 20, _M_TOP_PAD: 128 << 10, _M_MMAP_THRESHOLD: 32 << 20}
+
+
+@contextmanager
+def freed_memory_kept() -> Iterator[None]:
+    """For the whole process, until the block ends. It does nothing without glibc, or if the user has tuned it."""
+    tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        f"MALLOC_{name}_" in os.environ for name in ("TRIM_THRESHOLD", "TOP_PAD", "MMAP_THRESHOLD")
+    )
+    if tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    for option, value in _KEEP.items():
+        libc.mallopt(option, value)
+    try:
+        yield
+    finally:
+        for option, value in _USUAL.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)

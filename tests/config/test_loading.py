@@ -1,0 +1,180 @@
+import codecs
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from simmaster import ConfigError
+from simmaster.config.loading import dump_config, load_config, parse_override, shipped_configs
+from simmaster.config.values import value_at
+
+CLEAN = """\
+env:
+  id: CartPole-v1
+  kwargs:
+    tolerance: 1e-3
+algorithm:
+  lr: 1e-4
+  gamma: &discount 0.9
+  gae_lambda: *discount
+  clip: *discount
+run:
+  steps: 1e7
+  return_window: 10_000
+"""
+
+
+def load(text, *overrides):
+    Path("my.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_config("my.yaml", dict(map(parse_override, overrides)))
+
+
+def test_numbers_mean_what_was_meant():
+    config = load(CLEAN)
+    assert config.env.kwargs == {"tolerance": 0.001}
+    assert (config.algorithm.lr, config.algorithm.gae_lambda, config.algorithm.clip) == (0.0001, 0.9, 0.9)
+    assert (config.run.steps, config.run.return_window) == (10_000_000, 10_000)
+    assert type(config.run.steps) is int
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        codecs.BOM_UTF8 + CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", " \t\n"),
+        CLEAN.replace(": ", ":\t"),
+        CLEAN.replace(" ", "\u00a0"),
+        f"# caf\xe9\n{CLEAN}".encode("cp1252"),
+        f"%YAML 1.1\n---\n{CLEAN}...\n",
+        CLEAN + "policy:\n  # network: mlp\n",
+        CLEAN.replace("  steps: 1e7\n", "") + "run.steps: '1e7'\n",
+        CLEAN.replace("  lr: 1e-4", "  <<: {lr: 1e-4, gamma: 0.5}"),
+    ],
+    ids=range(11),
+)
+def test_a_file_as_people_save_it_gives_the_clean_result(variant):
+    assert load(variant) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("algorithm:\n  gamma: 99", "my.yaml, line 3: algorithm.gamma must be less than or equal to 1, not 99"),
+        ("algorithm:\n  gama: 0.9", "line 3: unknown key 'algorithm.gama'. Did you mean 'algorithm.gamma'?"),
+        ("algorithm:\n  lr: 1\n  lr: 2", "line 4: algorithm.lr is given twice, first on line 3"),
+        ("algorithm:\n  lr: 1\nalgorithm.lr: 2", "algorithm.lr is given twice"),
+        ("algorithm:\n\tlr: 1", "line 3: YAML does not allow a tab"),
+        ("algorithm:\n  lr:1\n  gamma: 1", "line 3: write each key as `key: value`"),
+        ("algorithm:\n  learning_rate: 1", "Did you mean 'algorithm.lr'?"),
+        ("algorithm:\n  name: pop", "algorithm.name cannot be 'pop'. Did you mean 'ppo'?"),
+        ("algorithm:\n  lr: [[5, 1], [0, 0]]", "rising steps"),
+        ("algorithm:\n  lr: .nan", "algorithm.lr must be a finite number"),
+        ("algorithm:\n  epochs: true", "algorithm.epochs must be a number, not true"),
+        ("algorithm:\n  epochs: 2.5", "must be a whole number, not 2.5"),
+        ("algorithm:\n  epochs:", "algorithm.epochs must be a valid integer, not empty"),
+        ("steps: 5", "unknown key 'steps'. Did you mean 'run.steps'?"),
+        ("run:\n  steps: 1,000", "run.steps must be a number such as 0.5, 1e6 or 1_000_000, not '1,000'"),
+        ("run:\n  device: gpu", "run.device cannot be 'gpu'"),
+        ("run: 5", "run must be a section"),
+        ("simulators:\n  processes: atuo", "Did you mean 'auto'?"),
+        ("simulators:\n  processes: -1", "simulators.processes must be greater than or equal to 0, not -1"),
+        ("policy:\n  network: nature", "Did you mean 'nature_cnn'?"),
+        ("env.kwargs: {slippery: no}", "ambiguous slippery: no. Write false, or 'no' in quotes"),
+        ("env.kwargs: {x: !!python/object/apply:os.getcwd []}", "line 2: the tag"),
+        ("env.kwargs: &loop {x: *loop}", "nest too deeply"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place_and_fix(text, message):
+    with pytest.raises(ConfigError) as error:
+        load(f"env: {{id: CartPole-v1}}\n{text}\n")
+    assert message in str(error.value)
+
+
+def test_aliases_cannot_expand_without_bound():
+    levels = [f"  a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '0'] * 10)}]" for n in range(12)]
+    with pytest.raises(ConfigError, match="aliases repeat"):
+        load("env.kwargs:\n" + "\n".join(levels))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "is empty"), ("[1]", r"holds \[1\]"), ("run: {}", r"env\.id is required")]
+)
+def test_a_file_that_is_no_config_is_refused(text, message):
+    with pytest.raises(ConfigError, match=message):
+        load(text)
+
+
+def test_a_missing_file_offers_the_nearest():
+    with pytest.raises(ConfigError, match=r"Did you mean 'atari\.yaml'"):
+        load_config("atri.yaml")
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_load_by_name_unless_a_file_has_it(name):
+    assert load_config(name) == load_config(Path(name).stem) == load_config(shipped_configs()[name])
+    Path(name).write_text("env: {id: Mine-v0}")
+    assert load_config(name).env.id == "Mine-v0"
+
+
+def test_overrides_are_typed_and_leave_their_neighbours():
+    config = load(CLEAN, "run.steps=1e3", "env.kwargs.sizes=[1, 2]", "run.dir=010", "policy={network: mlp}")
+    assert (config.run.steps, config.run.return_window, config.run.dir) == (1000, 10_000, "010")
+    assert config.env.kwargs == {"tolerance": 0.001, "sizes": [1, 2]}
+    assert config.policy.network == "mlp"
+
+
+@pytest.mark.parametrize("word", ["null", "None", "none"])
+def test_an_override_can_remove_a_limit(word):
+    assert load(CLEAN + "  seconds: 5\n", f"run.seconds={word}").run.seconds is None
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("run.steps", "not an override"), ("run.steps=", "has no value"), ("run.steps.x=1", "not a section")],
+)
+def test_a_bad_override_is_refused(override, message):
+    with pytest.raises(ConfigError, match=message):
+        load(CLEAN, override)
+
+
+def test_the_callers_dict_is_left_alone():
+    given = {"env": {"id": "A-v0", "kwargs": {"a": 1}}}
+    assert load_config(given, {"env.kwargs.b": 2}).env.kwargs == {"a": 1, "b": 2}
+    assert given == {"env": {"id": "A-v0", "kwargs": {"a": 1}}}
+
+
+words = st.text() | st.sampled_from(["no", "None", "1e3", "010", "null", "2020-01-01", "a:", "a: b # c", "\u00a0"])
+arguments = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | words,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(words, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(st.dictionaries(words, arguments, max_size=3), st.floats(0, 1), st.integers(1, 10**15))
+def test_a_saved_config_loads_as_it_was(kwargs, rate, steps):
+    settings = {"env.id": "A-v0", "env.kwargs": kwargs, "algorithm.lr": [[0, rate], [steps, 0]], "run.steps": steps}
+    config = load_config(settings)
+    assert load(dump_config(config)).model_dump() == config.model_dump()
+
+
+@given(st.text(alphabet="env:id{}[]&*a1 -\n\t'\"!|>?<%#.,=", max_size=40))
+def test_any_text_is_a_config_or_a_config_error(text):
+    try:
+        assert load(text).env.id
+    except ConfigError as error:
+        assert str(error)  # noqa: PT017
+
+
+def test_a_callable_is_marked_in_the_saved_config_and_must_be_given_again():
+    text = dump_config(load_config({"env.id": lambda: None}))
+    with pytest.raises(ConfigError, match=r"env\.id was a Python object"):
+        load(text)
+    assert load(text, "env.id=CartPole-v1").env.id == "CartPole-v1"
+
+
+def test_a_schedule_is_linear_between_its_points_and_flat_beyond():
+    assert [value_at([(10, 1.0), (20, 0.0)], step) for step in (0, 15, 99)] == [1.0, 0.5, 0.0]

@@ -1,0 +1,24 @@
+import psutil
+import pytest
+from hypothesis import HealthCheck, settings
+from support import alive, wait_for
+
+from simmaster.wire.endpoints import private_pipes
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder_leaving_no_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    wait_for(lambda: not alive(psutil.Process().children(recursive=True)), 10)
+
+
+@pytest.fixture
+def pipes():
+    with private_pipes() as addresses:
+        yield addresses

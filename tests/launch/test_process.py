@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from support import alive, wait_for
+
+from simmaster import ConfigError
+from simmaster.launch.cores import usable_cores
+from simmaster.launch.process import Process, stop_all
+
+
+def outcome(entry):
+    process = Process("child", entry)
+    try:
+        wait_for(process.wait)
+        return process.result, process.failure
+    finally:
+        stop_all([process])
+
+
+def test_a_child_is_fresh_and_has_one_blas_thread():
+    assert outcome(lambda: ("pytest" in sys.modules, os.environ["OMP_NUM_THREADS"])) == ((False, "1"), None)
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(7), "exited with code 7"), (os.abort, "signal 6")],
+)
+def test_a_failure_is_named(entry, cause):
+    assert cause in outcome(entry)[1]
+
+
+def test_what_cannot_be_sent_is_refused_at_once():
+    lock = threading.Lock()
+    with pytest.raises(ConfigError, match="cannot be sent"):
+        Process("child", lambda: lock)
+
+
+def test_a_child_that_ignores_the_request_to_end_is_killed_with_its_children():
+    def stubborn():
+        import signal
+
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        Path("pid").write_text(f"{subprocess.Popen(['sleep', '3600']).pid}\n")
+        time.sleep(3600)
+
+    process = Process("child", stubborn)
+    wait_for(lambda: Path("pid").exists() and Path("pid").read_text().endswith("\n"))
+    family = psutil.Process().children(recursive=True)
+    assert int(Path("pid").read_text()) in [member.pid for member in family]
+    assert "in stubborn" in process.stack()
+    stop_all([process])
+    wait_for(lambda: not alive(family), 5)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 64),
+        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 64),
+        ({"sys/fs/cgroup/cpu.max": "200000 100000"}, 2),
+        ({"proc/self/cgroup": "0::/job/step", "sys/fs/cgroup/job/cpu.max": "350000 100000"}, 4),
+        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    assert usable_cores(tmp_path) == cores

@@ -1,0 +1,120 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from simmaster import RunError
+from simmaster.config.schema import PolicyConfig, PPOConfig
+from simmaster.learn.learner import Learner
+from simmaster.learn.ppo import PPO
+from simmaster.master.predictor import Predictor
+from simmaster.policy.policy import Policy
+from simmaster.policy.tensors import map_arrays
+from simmaster.segments import Segments
+from simmaster.wire.layout import ROOT
+from simmaster.wire.spaces import Spaces
+
+TIME, SEGMENTS = 8, 4
+VECTORS = Spaces(spaces.Box(-5, 5, (3,)), spaces.Box(-1, 1, (2,)))
+IMAGES = Spaces(spaces.Box(0, 255, (20, 20, 2), np.uint8), spaces.Discrete(4))
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+
+
+def build(both=VECTORS, device="cpu", **settings):
+    torch.manual_seed(0)
+    both.observation.seed(0)
+    policy = Policy(both, PolicyConfig()).to(device)
+    learner = Learner(policy, PPO(PPOConfig(**settings)), np.random.default_rng(0))
+    return learner, Predictor(policy, np.random.default_rng(0))
+
+
+def play(predictor, both=VECTORS):
+    rows = TIME * SEGMENTS
+    observation = {ROOT: np.stack([both.observation.sample() for _ in range(rows)])}
+    prediction = predictor.predict(observation, np.zeros((rows, 0), np.float32), None)
+    never = np.zeros(rows, bool)
+    columns = {
+        "observation": observation,
+        "action": prediction.action,
+        "log_prob": prediction.log_prob,
+        "value": prediction.value,
+        "next_value": prediction.value,
+        "version": np.full(rows, prediction.version),
+        "reward": np.linspace(-1, 1, rows, dtype=np.float32),
+        "first": never, "terminated": never, "truncated": never, "valid": ~never, "action_mask": None,
+    }
+    columns = map_arrays(lambda column: column.reshape(TIME, SEGMENTS, *column.shape[1:]), columns)
+    return Segments(**columns, state=np.zeros((SEGMENTS, 0), np.float32))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("both", [VECTORS, IMAGES])
+def test_without_lag_the_first_ratio_is_one_even_as_the_statistics_move(both, device):
+    learner, predictor = build(both, device, epochs=1, lr=0.01)
+    for update in range(1, 4):
+        metrics = learner.update(play(predictor, both))
+        assert metrics["approx_kl"] == pytest.approx(0, abs=1e-6)
+        assert (metrics["clip_fraction"], metrics["policy_lag"]) == (0, 0)
+        predictor.publish(learner.policy, update)
+    stale = play(predictor, both)
+    learner.update(stale)
+    metrics = learner.update(stale)
+    assert metrics["approx_kl"] > 1e-5
+    assert metrics["policy_lag"] == 1
+
+
+def test_the_predictor_changes_only_when_given_weights_and_keeps_its_own():
+    learner, predictor = build(lr=0.01)
+    rows = {ROOT: np.ones((1, 3), np.float32)}, np.zeros((1, 0), np.float32)
+    first = predictor.value(*rows)
+    learner.update(play(predictor))
+    assert predictor.value(*rows) == first
+    published = learner.policy.value(*map_arrays(torch.from_numpy, rows)).item()
+    predictor.publish(learner.policy, 1)
+    learner.policy.value_head.bias.data += 100
+    assert predictor.value(*rows) == pytest.approx(published)
+    assert published != first
+
+
+def test_padding_changes_nothing():
+    def weights(junk):
+        learner, predictor = build()
+        segments = play(predictor)
+        valid = np.arange(TIME)[:, None] < [8, 1, 3, 8]
+        for column in (segments.reward, segments.value, segments.log_prob, segments.observation[ROOT]):
+            column[~valid] = junk
+        learner.update(dataclasses.replace(segments, valid=valid))
+        assert learner.steps == 20
+        return learner.state_dict()
+
+    torch.testing.assert_close(weights(0), weights(1000), rtol=0, atol=0)
+
+
+def test_ppos_loss_is_its_formula():
+    learner, predictor = build(epochs=1, gamma=0, normalize_returns=False)
+    segments = play(predictor)
+    ratio = np.where(np.arange(SEGMENTS) % 2, 2.0, 0.5)
+    advantage = segments.reward - segments.value
+    standard = (advantage - advantage.mean()) / advantage.std()
+    metrics = learner.update(dataclasses.replace(segments, log_prob=np.float32(segments.log_prob - np.log(ratio))))
+    surrogate = np.minimum(ratio * standard, np.clip(ratio, 0.8, 1.2) * standard)
+    assert metrics["policy_loss"] == pytest.approx(-surrogate.mean(), rel=1e-4)
+    assert metrics["value_loss"] == pytest.approx((advantage**2).mean(), rel=1e-4)
+    assert metrics["entropy"] == pytest.approx(np.log(2 * np.pi * np.e))
+    assert metrics["clip_fraction"] == 1
+
+
+def test_the_rate_follows_the_rows_learned():
+    learner, predictor = build(lr=[[0, 1e-3], [2 * TIME * SEGMENTS, 0]])
+    assert [learner.update(play(predictor))["lr"] for _ in range(3)] == [1e-3, 5e-4, 0]
+
+
+def test_an_overflow_is_refused_before_it_reaches_the_weights():
+    learner, predictor = build(normalize_returns=False)
+    segments = play(predictor)
+    segments.reward[0, 0] = 1e38
+    with pytest.raises(RunError, match="gradient in update 1 is not finite"):
+        learner.update(segments)
+    assert all(tensor.isfinite().all() for tensor in learner.state_dict().values())

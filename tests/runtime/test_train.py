@@ -1,0 +1,209 @@
+import os
+import random
+import signal
+import statistics
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import checkpoint, lines, summary
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from toys import toy
+
+from simmaster import ConfigError, RunError, train
+from simmaster.learn.learner import Learner
+from simmaster.runtime import checkpoints
+
+SMALL = {"env": {"id": "CartPole-v1", "count": 4}, "algorithm.epochs": 1, "run": {"steps": 1000, "dir": "out"}}
+
+
+def test_the_run_folder_holds_the_whole_story():
+    result = train(SMALL, {"run.steps": 3000, "run.checkpoint_seconds": 0.01, "run.return_window": 7})
+    assert result == summary("out")
+    assert (result["status"], result["stop_reason"], result["restarts"]) == ("finished", "steps", 0)
+    assert 3000 <= result["steps"] < 3004
+
+    metrics, episodes = lines("out", "metrics"), lines("out", "episodes")
+    assert metrics[-1]["steps"] == metrics[-1]["learned_steps"] == result["steps"]
+    assert {"seconds", "steps_per_second", "policy_lag", "lr", "value_loss", "bottleneck"} < metrics[0].keys()
+    assert [line["steps"] for line in episodes] == sorted(line["steps"] for line in episodes)
+    assert result["return_mean"] == statistics.fmean(line["return"] for line in episodes[-7:])
+
+    tensors, facts = checkpoint("out")
+    assert (tensors["default/updates"], facts["steps"]) == (result["updates"], result["steps"])
+    assert tensors["default/optimizer.policy.head.logits.weight.exp_avg"].any()
+    assert facts["log_bytes"] == {name: Path("out", name).stat().st_size for name in facts["log_bytes"]}
+    assert checkpoint("out", "best.safetensors")[1]["return_mean"] == facts["best_return_mean"]
+    assert len(list(Path("out/checkpoints").iterdir())) <= 4
+
+    events = EventAccumulator("out").Reload().Scalars("entropy")
+    assert [(e.step, e.value) for e in events] == [(m["steps"], pytest.approx(m["entropy"])) for m in metrics]
+
+
+def test_only_the_latest_few_checkpoints_and_the_best_are_kept():
+    store = checkpoints.Checkpoints(Path("checkpoints"))
+    for steps, score in enumerate([None, 5.0, 9.0, 1.0, 2.0, 3.0]):
+        store.save({"default": {"policy.w": torch.tensor(steps)}}, steps, score, {})
+    assert [path.stem[-1] for path in sorted(Path("checkpoints").glob("step-*"))] == ["3", "4", "5"]
+    assert checkpoint(".", "best.safetensors")[0]["default/policy.w"] == 2
+
+
+def test_the_saved_config_starts_the_same_experiment_again():
+    train(SMALL)
+    again = Path(train("out/config.yaml")["run_dir"])
+    assert (again / "config.yaml").read_text() == Path("out/config.yaml").read_text()
+    assert "batch_size: 128" in (again / "config.yaml").read_text()
+
+
+def test_a_run_stops_on_time():
+    result = train(SMALL, {"run.steps": 1e12, "run.seconds": 1})
+    assert result["stop_reason"] == "seconds"
+    assert 1 <= result["seconds"] < 30
+
+
+def test_a_run_stops_at_its_return_only_on_a_full_window():
+    result = train(SMALL, {"run.steps": 1e9, "run.stop_at_return": 1, "run.return_window": 50})
+    assert (result["stop_reason"], result["episodes"], len(lines("out", "episodes"))) == ("stop_at_return", 50, 50)
+
+
+def test_a_budget_under_one_batch_is_still_learned_from():
+    assert train(SMALL, {"run.steps": 10})["updates"] == len(lines("out", "metrics")) == 1
+
+
+@pytest.mark.parametrize("max_lag", [0, 1, 3])
+def test_a_slow_learner_holds_acting_back(monkeypatch, max_lag):
+    update = Learner.update
+    monkeypatch.setattr(Learner, "update", lambda *arguments: time.sleep(0.2) or update(*arguments))
+    train(SMALL, {"algorithm.max_lag": max_lag, "run.steps": 1500})
+    metrics = lines("out", "metrics")
+    assert max(line["policy_lag"] for line in metrics) <= max_lag + bool(max_lag)
+    assert max(line["steps"] - line["learned_steps"] for line in metrics) <= (max_lag + 2) * 128
+    assert statistics.mode(line["bottleneck"] for line in metrics) == "learner"
+
+
+def test_slow_environments_are_the_bottleneck_and_the_time_limit_is_for_each():
+    settings = {"env.id": toy("Slow"), "env.count": 24, "simulators.groups": 1, "simulators.timeout_seconds": 1}
+    train(SMALL, {**settings, "run.steps": 48})
+    assert lines("out", "metrics")[-1]["bottleneck"] == "simulators"
+
+
+def test_simulators_import_no_torch_and_close_their_environments(tmp_path):
+    train(SMALL, {"env.id": toy("Parent"), "env.kwargs.folder": str(tmp_path), "simulators.processes": 2})
+    assert [path.name for path in tmp_path.glob("torch-*")] == ["torch-False"]
+    assert len(list(tmp_path.glob("closed-*"))) == 4 + 1  # And the probe's.
+
+
+def test_no_processes_means_the_callers_own_thread():
+    seen = set()
+
+    def make():
+        note = lambda reward: seen.add((os.getpid(), threading.get_ident())) or reward  # noqa: E731
+        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), note)
+
+    train(SMALL, {"env.id": make, "simulators.processes": 0})
+    assert seen == {(os.getpid(), threading.get_ident())}
+
+
+def test_runs_on_other_threads_get_folders_of_their_own():
+    settings = {"env.id": lambda: gymnasium.make("CartPole-v1"), "run.dir": None}
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(train, [SMALL] * 2, [settings] * 2))
+    assert len({result["run_dir"] for result in results}) == 2
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_run_leaves_the_process_as_it_was(processes):
+    def state():
+        generators = (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())  # noqa: NPY002
+        with ThreadPoolExecutor() as pool:
+            threads = torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        return generators, threads, handlers, threading.active_count(), psutil.Process().num_fds(), list(sys.path)
+
+    before = state()
+    train(SMALL, {"env.id": toy("Toy"), "simulators.processes": processes})
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("fault", "causes"),
+    [
+        ("raise", ["failed in step at its step 50", "in misbehave", "ValueError: the gearbox jammed"]),
+        ("exit", ["exited with code 7"]),
+        ("abort", ["signal 6", "in misbehave"]),
+        ("hang", ["silent for 2 s", "simulators.timeout_seconds", "in misbehave"]),
+        ("nan", ["at its step 50: the observation[0] is not finite"]),
+        ("inf", ["at its step 50: the reward is not a finite"]),
+    ],
+)
+def test_a_simulators_failure_is_named_and_leaves_a_checkpoint(fault, causes):
+    settings = {"env.id": toy("Faulty"), "env.kwargs": {"fault": fault, "at": 50}, "simulators.timeout_seconds": 2}
+    with pytest.raises(RunError, match=r"simulator-\d failed") as error:
+        train(SMALL, {**settings, "simulators.processes": 1})
+    assert [cause for cause in causes if cause not in str(error.value)] == []
+    assert (summary("out")["status"], summary("out")["error"]) == ("failed", str(error.value))
+    tensors, facts = checkpoint("out")
+    assert facts["steps"] > 0
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("raise", "gearbox"), ("exit", "code 7"), ("hang", "in misbehave")])
+def test_an_environment_that_cannot_be_built_is_a_config_error(fault, cause):
+    settings = {"env.id": toy("Faulty"), "env.kwargs": {"fault": fault, "at": 0}, "simulators.startup_seconds": 5}
+    with pytest.raises(ConfigError, match=cause):
+        train(SMALL, settings)
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_failure_before_the_first_step_does_not_use_up_the_folder(processes):
+    with pytest.raises(ConfigError, match="no licence"):
+        train(SMALL, {"env.id": toy("BrokenReset"), "simulators.processes": processes})
+    assert train(SMALL)["status"] == "finished"
+
+
+def test_the_learners_failure_ends_the_run(monkeypatch):
+    monkeypatch.setattr(Learner, "update", lambda *arguments: 1 / 0)
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        train(SMALL)
+    assert checkpoint("out")[1]["steps"] == summary("out")["steps"] > 0
+
+
+def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(monkeypatch):
+    write = checkpoints.write_atomically
+
+    def once(path, data):
+        monkeypatch.setattr(checkpoints, "write_atomically", lambda *_: Path("/dev/full").write_bytes(data))
+        write(path, data)
+
+    monkeypatch.setattr(checkpoints, "write_atomically", once)
+    with pytest.raises(RunError, match="No space left"):
+        train(SMALL)
+    assert checkpoint("out")[1]["steps"] == 0
+
+
+@pytest.mark.parametrize("name", ["out", "out/config.yaml", "out/metrics.jsonl"])
+def test_nothing_is_ever_overwritten(name):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("mine")
+    with pytest.raises(ConfigError, match=r"run\.dir is out"):
+        train(SMALL)
+    assert Path(name).read_text() == "mine"
+
+
+def test_a_missing_gpu_is_refused():
+    with pytest.raises(ConfigError, match=r"run\.device is cuda:99"):
+        train(SMALL, {"run.device": "cuda:99"})
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_auto_takes_the_gpu_and_learns_there():
+    result = train("cartpole.yaml", {"run.stop_at_return": 100})
+    assert (result["device"], result["stop_reason"]) == ("cuda:0", "stop_at_return")

@@ -1,0 +1,35 @@
+import pkgutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import simmaster
+from simmaster.config.loading import shipped_configs
+
+PROJECT = Path(__file__).parents[1]
+WITHOUT_TORCH = ["cli.main", "config.loading", "launch.process", "master.master", "runtime.train", "wire.messages"]
+
+
+@pytest.mark.parametrize("module", [*WITHOUT_TORCH, "simulators.recipes", "simulators.simulator"])
+def test_a_module_imports_first_and_without_torch(module):
+    code = f"import sys, simmaster.{module}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_every_public_name_resolves():
+    assert [name for name in simmaster.__all__ if not callable(getattr(simmaster, name))] == []
+
+
+def test_a_wheel_built_from_the_source_archive_is_whole_and_finds_its_configs(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, PROJECT], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)
+    code = "from simmaster.config.loading import shipped_configs as s; print(*s().values(), sep='\\n')"
+    found = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert found == [str(tmp_path / "simmaster" / "configs" / name) for name in shipped_configs()]
+    assert [m.name for m in pkgutil.iter_modules(["simmaster"])] == [
+        m.name for m in pkgutil.iter_modules(simmaster.__path__)
+    ]

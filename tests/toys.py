@@ -1,0 +1,193 @@
+"""Small environments with known answers. Configs name them by reference, as users name theirs."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+def toy(name):
+    return f"{__file__}:{name}"
+
+
+class Toy(gymnasium.Env):
+    """Counts its steps. Subclasses say what it shows, pays and when it ends."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+    action_space = spaces.Discrete(2)
+    length = 3
+    time_limit = False
+
+    def __init__(self, **settings):
+        vars(self).update(settings)
+        self.total = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), self.info()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t += 1
+        self.total += 1
+        reward, over = self.pay(action), self.t == self.length
+        return self.observe(), reward, over and not self.time_limit, over and self.time_limit, self.info()
+
+    def observe(self):
+        return np.array([self.t], np.float32)
+
+    def pay(self, action):
+        return 1.0
+
+    def info(self):
+        return {}
+
+
+class Constant(Toy):
+    length = 5
+    time_limit = True
+
+    def observe(self):
+        return np.ones(1, np.float32)
+
+
+class Lives(Toy):
+    length = 15
+
+    def pay(self, action):
+        return 10.0
+
+    def info(self):
+        return {"lives": 3 - self.t // 5}
+
+
+class RandomStart(Toy):
+    """Pays its first observation. It draws that from the global generator if told to."""
+
+    length = 1
+    use_global = False
+
+    def observe(self):
+        if self.t == 0:
+            self.value = np.random.random() if self.use_global else self.np_random.random()  # noqa: NPY002
+        return np.array([self.value], np.float32)
+
+    def pay(self, action):
+        return self.value
+
+
+class Offsets(Toy):
+    observation_space = spaces.Discrete(2, start=10)
+    action_space = spaces.Discrete(3, start=-1)
+    length = 1
+
+    def observe(self):
+        return 10 + int(self.np_random.integers(2))
+
+    def pay(self, action):
+        return float(action == -1)
+
+
+class Doubles(Toy):
+    """Always returns float64, whatever it declares, and pays for matching the observation's sign."""
+
+    length = 1
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.observation_space = spaces.Box(-1, 1, (1,), np.dtype(dtype))
+        self.action_space = spaces.Box(-1, 1, (1,), np.dtype(dtype))
+
+    def observe(self):
+        self.side = self.np_random.choice([-1.0, 1.0])
+        return np.array([self.side], np.float64)
+
+    def pay(self, action):
+        assert action.dtype == self.action_space.dtype
+        return action[0] * self.side
+
+
+class OddBounds(Toy):
+    action_space = spaces.Box(np.float32([-np.inf, 0, 2]), np.float32([np.inf, np.inf, 2]))
+    length = 1
+
+    def pay(self, action):
+        assert np.isfinite(action).all()
+        assert action[2] == 2
+        return -abs(action[0] + 1) - abs(action[1] - 1)
+
+
+class Pictures(Toy):
+    """Pays for saying whether the picture is bright."""
+
+    length = 1
+
+    def __init__(self, shape):
+        super().__init__(observation_space=spaces.Box(0, 255, tuple(shape), np.uint8))
+
+    def observe(self):
+        self.bright = int(self.np_random.integers(2))
+        return np.full(self.observation_space.shape, 50 + 150 * self.bright, np.uint8)
+
+    def pay(self, action):
+        return float(action == self.bright)
+
+
+class Faulty(Toy):
+    """Misbehaves at its step number `at`, or in its constructor if that is 0."""
+
+    length = 10
+
+    def __init__(self, fault, at):
+        super().__init__(fault=fault, at=at)
+        if at == 0:
+            self.misbehave()
+
+    def observe(self):
+        return np.float32([np.nan]) if (self.total, self.fault) == (self.at, "nan") else super().observe()
+
+    def pay(self, action):
+        return self.misbehave() if self.total == self.at else 1.0
+
+    def misbehave(self):
+        match self.fault:
+            case "raise":
+                raise ValueError("the gearbox jammed")
+            case "exit":
+                os._exit(7)
+            case "abort":
+                os.abort()
+            case "hang":
+                time.sleep(3600)
+        return np.inf if self.fault == "inf" else 1.0
+
+
+class BrokenReset(Toy):
+    def reset(self, *, seed=None, options=None):
+        raise OSError("no licence")
+
+
+class Slow(Toy):
+    seconds = 0.1
+
+    def pay(self, action):
+        time.sleep(self.seconds)
+        return 1.0
+
+
+class Parent(Toy):
+    """Has a child process of its own, and notes in `folder` what it imported and that it was closed."""
+
+    def __init__(self, folder):
+        super().__init__(folder=Path(folder))
+        self.child = subprocess.Popen(["sleep", "3600"])
+        (self.folder / f"torch-{'torch' in sys.modules}").touch()
+
+    def close(self):
+        (self.folder / f"closed-{os.getpid()}-{id(self)}").touch()

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from simmaster.wire.codec import dumps, loads
+from simmaster.wire.layout import ROOT, Layout
+from simmaster.wire.spaces import SpaceError, build_space, describe_space
+
+BOX = spaces.Box(0, 255, (2,), np.uint8)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(3, start=-1),
+        spaces.Box(0, 255, (84, 84, 4), np.uint8),
+        spaces.Box(np.array([-np.inf, 0, 2]), np.array([np.inf, np.inf, 2]), dtype=np.float64),
+        spaces.Box(-1, 1, (), np.float32),
+        spaces.Box(0, 1, (3,), np.bool_),
+    ],
+)
+def test_a_space_crosses_the_wire_unchanged(space):
+    assert build_space(loads(dumps(describe_space(space, "observation")))) == space
+
+
+@pytest.mark.parametrize(
+    ("description", "cause"),
+    [
+        ({"type": "bx"}, "Did you mean 'box'"),
+        ({"type": "box", "shape": [10**6, 10**6]}, "elements in all"),
+        ({"type": "box", "shape": [1], "dtype": "object"}, "not a dtype"),
+        ({"type": "box", "shape": [1], "low": 2, "high": 1}, "not a valid space"),
+        ({"type": "discrete"}, "needs the key 'n'"),
+        ({"type": "discrete", "n": 0}, "not a valid space"),
+        ([], "is not a space"),
+    ],
+)
+def test_a_bad_description_is_refused(description, cause):
+    with pytest.raises(SpaceError, match=cause):
+        build_space(description)
+
+
+def test_an_unsupported_space_is_named_with_a_way_out():
+    with pytest.raises(SpaceError, match=r"observation space is Text.*FlattenObservation"):
+        describe_space(spaces.Text(5), "observation")
+
+
+def test_values_are_cast_into_their_row():
+    layout = Layout(BOX, "observation")
+    rows = layout.zeros(2)
+    layout.write(rows, 1, [3.0, 200.0])
+    assert rows[ROOT].tolist() == [[0, 0], [3, 200]]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [(7, r"shape \(\)"), ([0.5, 1], "holds 0.5"), ([300, 1], "holds 300"), (None, "not numbers"), ({}, "not numbers")],
+)
+def test_a_value_is_never_broadcast_rounded_or_wrapped(value, cause):
+    layout = Layout(BOX, "observation")
+    with pytest.raises(SpaceError, match=cause):
+        layout.write(layout.zeros(1), 0, value)
+
+
+@pytest.mark.parametrize(
+    ("space", "rows", "cause"),
+    [
+        (spaces.Box(0, 1, (2,)), np.float32([[0, 0], [0, np.nan]]), r"observation\[1\] is not finite: nan"),
+        (spaces.Discrete(2, start=10), np.array([10, 12]), "outside Discrete"),
+    ],
+)
+def test_an_unsafe_row_is_found(space, rows, cause):
+    with pytest.raises(SpaceError, match=cause) as error:
+        Layout(space, "observation").check({ROOT: rows}, 2)
+    assert error.value.row == 1
