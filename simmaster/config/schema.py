@@ -77,9 +77,9 @@ class SimulatorsConfig(Section):
     """The processes that step the environments."""
 
     processes: Annotated[int | Auto, auto_or(Natural)] = "auto"
-    """`auto` is one for each usable core. 0 steps the environments on the caller's thread, for a debugger."""
+    """`auto` is one for each usable core but one. 0 steps the environments on the caller's thread, for a debugger."""
     groups: Annotated[int | Auto, auto_or(Count)] = "auto"
-    """Groups of environments, in all. One steps while another waits for actions. `auto` is two for each core."""
+    """Groups of environments, in all. One steps while another waits for actions. `auto` is two a process."""
     timeout_seconds: Positive = 60.0
     """The limit on one environment's step or reset."""
     startup_seconds: Positive = 300.0

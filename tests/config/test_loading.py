@@ -178,3 +178,15 @@ def test_a_callable_is_marked_in_the_saved_config_and_must_be_given_again():
 
 def test_a_schedule_is_linear_between_its_points_and_flat_beyond():
     assert [value_at([(10, 1.0), (20, 0.0)], step) for step in (0, 15, 99)] == [1.0, 0.5, 0.0]
+
+
+def test_the_manual_names_every_key():
+    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    for name, section in load_config({"env.id": "A-v0"}):
+        table = manual.partition(f"### {name}\n")[2].partition("###")[0]
+        keys = [f"{key}.{inner}" if inner else key for key, value in section for inner in _inner_keys(value)]
+        assert [key for key in keys if f"`{key}`" not in table] == []
+
+
+def _inner_keys(value):
+    return getattr(type(value), "model_fields", [None])
