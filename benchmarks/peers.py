@@ -37,7 +37,11 @@ def install_sb3(home: Path) -> Path:
 
 def sb3_settings(cores: int) -> list[SB3Settings]:
     """The settings that decide its speed."""
-    return [SB3Settings(kind, n) for kind in ("DummyVecEnv", "SubprocVecEnv") for n in sorted({1, cores})]
+    return [
+        SB3Settings(kind, n)
+        for kind in ("DummyVecEnv", "SubprocVecEnv")
+        for n in sorted({1, max(1, cores // 2), cores})
+    ]
 
 
 def measure_sb3(python: Path, work: Work, settings: SB3Settings, seconds: float) -> float:

@@ -1,4 +1,7 @@
-"""The work that every contender does, read from the shipped config so that the two cannot drift apart."""
+"""The PPO settings that every contender uses, from the shipped config.
+
+The game, its preprocessing and the network are the standard ones, which are the peer's defaults too.
+"""
 
 from typing import NamedTuple
 

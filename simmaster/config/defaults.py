@@ -6,9 +6,8 @@ from simmaster.config.schema import Config, Section
 
 _S = TypeVar("_S", bound=Section)
 
-_IMAGES = {"lr": 5e-4}
 _DISCRETE = {"lr": 1e-3, "epochs": 10}
-_CONTINUOUS = {"lr": 5e-4, "epochs": 10, "segment_steps": 64, "entropy_coef": 0.0}
+_CONTINUOUS = {"epochs": 10, "segment_steps": 64, "entropy_coef": 0.0}
 
 
 def for_atari(config: Config) -> Config:
@@ -19,7 +18,7 @@ def for_atari(config: Config) -> Config:
 
 def for_spaces(config: Config, *, images: bool, continuous: bool) -> Config:
     """Fill in the algorithm's settings that the user left out."""
-    preset = _IMAGES if images else _CONTINUOUS if continuous else _DISCRETE
+    preset = {} if images else _CONTINUOUS if continuous else _DISCRETE
     algorithm = _unless_set(config.algorithm, {**preset, "normalize_returns": not config.env.atari.clip_rewards})
     return config.model_copy(update={"algorithm": algorithm})
 

@@ -19,6 +19,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 _REFERENCES = [("env", "id")]
 _VERBATIM = [*_REFERENCES, ("run", "dir")]
 _LARGEST_FILE = 1 << 20
+_SECTION = object()  # Stands for a section's heading, which changes none of its keys.
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -43,11 +44,12 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
             found = "is empty" if given is None else f"holds {brief(given)}"
             raise ConfigError(f"{source} {found}. A config is a set of keys, at the least `env: {{id: CartPole-v1}}`.")
     for key, value in _settings(given):
-        if _get(tree, key) is not None and not isinstance(value, Mapping):
+        if _get(tree, key) is not None and value is not _SECTION and not isinstance(value, Mapping):
             raise ConfigError(f"{origins.get(key, 'config')}: {'.'.join(key)} is given twice.")
         _put(tree, key, value, base)
     for key, value in _settings(overrides or {}):
-        origins[key] = "override"
+        if value is not _SECTION:
+            origins[key] = "override"
         _put(tree, key, value, Path.cwd())
     _refuse_unsaved(tree, ())
     try:
@@ -64,7 +66,7 @@ def parse_override(text: str) -> tuple[str, Any]:
     if not value.strip():
         raise ConfigError(f"the override {text!r} has no value. For no value at all, write {text}null.")
     if tuple(name.strip().split(".")) in _VERBATIM and value[0] not in "'\"":
-        return name.strip(), None if value == "null" else value
+        return name.strip(), None if value.lower() in ("null", "none") else value
     return name.strip(), Document(value, f"the override {name}").value
 
 
@@ -112,7 +114,8 @@ def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, 
     """Each setting under its whole key. Sections merge key by key; any other value, `kwargs` too, is set whole."""
     for name, value in given.items():
         key = (*above, *str(name).split("."))
-        if isinstance(value, Mapping) and value and not any(part.endswith("kwargs") for part in key):
+        if isinstance(value, Mapping) and not any(part.endswith("kwargs") for part in key):
+            yield key, _SECTION
             yield from _settings(value, key)
         else:
             yield key, value
@@ -135,7 +138,10 @@ def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
             raise ConfigError(
                 f"{'.'.join(key)} cannot be set: {'.'.join(key[:depth])} is {brief(tree)}, not a section."
             )
-    tree[key[-1]] = _copy(value)
+    if value is not _SECTION:
+        tree[key[-1]] = _copy(value)
+    elif not isinstance(tree.get(key[-1]), dict):
+        tree[key[-1]] = {}
 
 
 def _copy(value: Any) -> Any:

@@ -48,12 +48,14 @@ class Reference(NamedTuple):
         if self.folder is None:
             yield
             return
-        sys.path.insert(0, str(self.folder))
+        # After the standard library, which a stray `statistics.py` must not hide from us, and before site-packages.
+        packages = (at for at, folder in enumerate(sys.path) if str(folder).endswith("-packages"))
+        sys.path.insert(next(packages, len(sys.path)), entry := str(self.folder))
         try:
             yield
         finally:
             with suppress(ValueError):
-                sys.path.remove(str(self.folder))
+                del sys.path[len(sys.path) - 1 - sys.path[::-1].index(entry)]
 
     def import_module(self, key: str) -> ModuleType:
         """The module. Call it while `importable`."""

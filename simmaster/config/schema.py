@@ -103,7 +103,7 @@ class PPOConfig(Section):
     """Proximal policy optimisation."""
 
     name: Annotated[Literal["ppo"], one_of("ppo")] = "ppo"
-    lr: Schedule = 3e-4
+    lr: Schedule = 5e-4
     """Adam's rate: a number, or [[step, value], ...] with straight lines between the points."""
     gamma: Fraction = 0.99
     """The discount."""
@@ -132,7 +132,7 @@ class PPOConfig(Section):
 
 
 def _device(value: Any) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(value).lower()):
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name := str(value).lower()):
         raise ValueError(f"cannot be {brief(value)}. {suggest(name, ['auto', 'cpu', 'cuda', 'cuda:1'])}")
     return name
 

@@ -32,9 +32,11 @@ class Learner:
         self._optimizer = torch.optim.Adam(self._parameters, eps=_ADAM_EPSILON, fused=True)
 
     def update(self, segments: Segments, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """Learn from one batch, and give its metrics. `before_step` runs before each gradient step, and may raise."""
+        """Learn from one batch, and give its metrics. `before_step` runs before each gradient step."""
         self._optimizer.param_groups[0]["lr"] = lr = value_at(self._settings.lr, self.steps)
         advantages, returns = self._algorithm.targets(segments)
+        if not np.isfinite(returns[segments.valid]).all():  # Before they reach the statistics.
+            raise RunError(f"the returns in update {self.updates + 1} are not finite. Scale the rewards down.")
         rows = _as_rows(segments, advantage=advantages.astype(np.float32), returns=returns.astype(np.float32))
         columns = to_device(rows, self.policy.device)
         if self._settings.normalize_returns:
@@ -45,7 +47,7 @@ class Learner:
             before_step()
             for name, value in self._step(minibatch).items():
                 reports[name].append(value.detach())
-        # Only now, so that the loss saw each observation scaled as the acting policy did.
+        # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
         self.policy.observe(columns["observation"])
 
         metrics = {

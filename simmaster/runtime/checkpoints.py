@@ -24,11 +24,14 @@ class Checkpoints:
         self._best: float | None = None
 
     def save(self, states: Mapping[str, Tensors], steps: int, score: float | None, facts: Mapping[str, Any]) -> None:
-        """Write the learners' `states`, by policy name. `facts` is the rest of what a run needs to carry on."""
-        is_best = score is not None and (self._best is None or score > self._best)
+        """Write the learners' `states`, by policy name. `facts` is the rest of what a run needs to carry on.
+
+        Until there is a `score` to judge by, the latest is the best.
+        """
+        is_best = self._best is None or (score is not None and score > self._best)
         if is_best:
             self._best = score
-        run = {"steps": steps, "return_mean": score, "best_return_mean": self._best, **facts}
+        run = {"steps": steps, "best_return_mean": self._best, **facts}
         data = safetensors.torch.save(_flatten(states), {"format": str(FORMAT), "run": json.dumps(run)})
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"step-{steps:012}.safetensors"

@@ -106,9 +106,11 @@ class Recorder:
         facts = {
             "seconds": self.seconds,
             "episodes": scoreboard.episodes,
+            "return_mean": (mean := scoreboard.mean),
             "log_bytes": self._folder.sync_logs(),
             "spaces": dict.fromkeys(states, self._setup.spaces.describe()),
             "config": self._config_text,
         }
-        self._checkpoints.save(states, self._trainer.pacing.steps, scoreboard.mean, facts)
+        score = mean if scoreboard.episodes >= self._settings.return_window else None  # Not on a lucky few.
+        self._checkpoints.save(states, self._trainer.pacing.steps, score, facts)
         self._digest, self._last_save = weights_sha256(states), time.monotonic()

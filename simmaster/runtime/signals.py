@@ -14,13 +14,15 @@ _ECHO_SECONDS = 0.1  # `timeout` and some launchers deliver one signal twice.
 class Signals:
     """While entered on the main thread, a signal is noted for `check` to raise at a safe moment.
 
-    A second Ctrl-C goes to the handler that was there before.
+    A second Ctrl-C goes to the handler that was there before. Any other second signal is raised at once
+    if the first is still unheeded, as when an environment hangs on this thread.
     """
 
     def __init__(self) -> None:
         self._previous: dict[int, Any] = {}
         self._number: int | None = None
         self._when = 0.0
+        self._raised = False
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -30,18 +32,25 @@ class Signals:
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if error is None:
+            self.check()  # One that came during the clean-up must still stop the caller.
 
     def check(self) -> None:
         """Raise `Interrupted` if a signal has come."""
         if self._number is not None:
+            self._raised = True
             raise Interrupted(self._number)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self._number is None:
             self._number, self._when = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._when > _ECHO_SECONDS:
+        elif time.monotonic() - self._when < _ECHO_SECONDS:
+            return
+        elif number == signal.SIGINT:
             previous = self._previous[number]
             (previous if callable(previous) else signal.default_int_handler)(number, frame)
+        elif not self._raised:
+            self.check()

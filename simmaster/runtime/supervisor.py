@@ -97,9 +97,12 @@ class Supervisor:
             )
 
     def _raise_thread_errors(self) -> None:
-        for error in (self.master.error, *(trainer.learning.error for trainer in self.setup.trainers.values())):
-            if error is not None:
-                raise error if isinstance(error, Exception) else RunError(explain(error))
+        for error in self._thread_errors():
+            raise error if isinstance(error, Exception) else RunError(explain(error))
+
+    def _thread_errors(self) -> list[BaseException]:
+        errors = (self.master.error, *(trainer.learning.error for trainer in self.setup.trainers.values()))
+        return [error for error in errors if error is not None]
 
     def _peers(self) -> list[Any]:
         return list(self.master._client_table.peers.values())
@@ -117,14 +120,14 @@ class Supervisor:
         began = any(trainer.pacing.steps or trainer.pacing.in_flight for trainer in self.setup.trainers.values())
         if isinstance(error, SimmasterError) and not began:
             return ConfigError(str(error))
-        if isinstance(error, OSError) and error is not self.master.error:
+        if isinstance(error, OSError) and error not in self._thread_errors():
             return RunError(f"cannot write to the run folder: {error.strerror}.")
         return RunError(explain(error))
 
     def _abort(self, status: str, reason: str, error: str | None = None) -> None:
-        """Save what can be saved. If the disk refuses, the first cause is still the one to report."""
+        """Save what can be saved. If the disk or the GPU refuses, the first cause is still the one to report."""
         self._halt()
-        with suppress(OSError):
+        with suppress(Exception):
             self.recorder.save_at_rest()
         with suppress(OSError):
             self.recorder.summarise(status, reason, error)

@@ -84,7 +84,13 @@ def _train(
     with ExitStack() as resources:
         resources.enter_context(one_thread())
         resources.enter_context(freed_memory_kept())
-        trainer = build_trainer(config, spaces, device, Cores(max(1, cores - len(fleet.names) - 1), cores))
+        try:
+            trainer = build_trainer(config, spaces, device, Cores(max(1, cores - len(fleet.names) - 1), cores))
+        except (MemoryError, RuntimeError) as error:
+            raise ConfigError(
+                f"cannot build the policy and its memory on {device}: {error}\n"
+                "Check algorithm.batch_size, policy.network_kwargs and run.device."
+            ) from error
         timeout = math.inf if config.simulators.processes == 0 else config.simulators.timeout_seconds
         setup = Setup(spaces, {DEFAULT_POLICY: trainer}, Scoreboard(run.return_window, run.stop_at_return), timeout)
         master = TrainingMaster(*pipes, setup)

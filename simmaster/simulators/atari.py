@@ -1,7 +1,7 @@
 """Atari games, through ale-py's native vector environment."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from ale_py.vector_env import AtariVectorEnv
@@ -9,15 +9,22 @@ from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 from numpy.typing import NDArray
+from pydantic import Field, ValidationError
 
-from simmaster.config.schema import AtariConfig
-from simmaster.errors import ConfigError, suggest
+from simmaster.config.problems import describe
+from simmaster.config.schema import AtariConfig, Section
+from simmaster.config.values import Count
+from simmaster.errors import ConfigError
 from simmaster.simulators.environments import Outcome
 from simmaster.wire.layout import ROOT, Arrays
 from simmaster.wire.spaces import Spaces
 
-_KWARGS = {"full_action_space": bool, "max_num_frames_per_episode": int}
 _OWN_KEYS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_actions"}
+
+
+class _Kwargs(Section):
+    full_action_space: bool = False
+    max_num_frames_per_episode: Annotated[Count, Field(lt=2**31 - 1)] = 108_000
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -27,18 +34,19 @@ def is_atari(spec: EnvSpec) -> bool:
 
 def emulator_options(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) -> dict[str, Any]:
     """The arguments for `AtariVectorEnv` that the config stands for."""
-    for name, value in kwargs.items():
-        if name in _OWN_KEYS:
-            raise ConfigError(f"env.kwargs.{name}: for Atari, set env.atari.{_OWN_KEYS[name]} instead.")
-        if name not in _KWARGS:
-            raise ConfigError(f"env.kwargs.{name}: Atari games take no such argument. {suggest(name, _KWARGS)}")
-        if not isinstance(value, int | float) or value != _KWARGS[name](value):
-            raise ConfigError(f"env.kwargs.{name} must be of type {_KWARGS[name].__name__}, not {value!r}.")
+    for name in kwargs.keys() & _OWN_KEYS:
+        raise ConfigError(f"env.kwargs.{name}: for Atari, set env.atari.{_OWN_KEYS[name]} instead.")
+    try:
+        given = _Kwargs.model_validate(
+            {**{k: v for k, v in spec.kwargs.items() if k in _Kwargs.model_fields}, **kwargs}
+        )
+    except ValidationError as error:
+        raise ConfigError(describe(error, {}, _Kwargs, ("env", "kwargs"))) from None
     sticky = (
         spec.kwargs.get("repeat_action_probability", 0.25) if atari.sticky_actions is None else atari.sticky_actions
     )
     return {
-        **{name: kind(given[name]) for name, kind in _KWARGS.items() if name in (given := {**spec.kwargs, **kwargs})},
+        **dict(given),
         "game": spec.kwargs["game"],
         "repeat_action_probability": sticky,
         "img_height": atari.size,

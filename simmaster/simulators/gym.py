@@ -62,7 +62,7 @@ class GymEnvironments:
                 terminations[row], truncations[row] = bool(terminated), bool(truncated)
                 write(finals if terminated or truncated else observations, row, observation)
                 if info:
-                    lives[row] = _lives(info)
+                    lives[row] = _lives(info, lives[row])
             except Exception as error:
                 raise EnvironmentFault(row, "step") from error
             self._pulse()
@@ -95,7 +95,7 @@ class GymEnvironments:
             result = self._envs[row].reset(**seed)
             _check_result(result, "reset", "observation, info")
             self._observations.write(self._outcome.observation, row, result[0])
-            self._outcome.lives[row] = _lives(result[1])
+            self._outcome.lives[row] = _lives(result[1], 0)
         except Exception as error:
             raise EnvironmentFault(row, "reset") from error
         self._pulse()
@@ -113,9 +113,9 @@ def _as_number(reward: Any) -> float:
         raise SimmasterError(f"the reward is {brief(reward)}, not a number.") from None
 
 
-def _lives(info: object) -> int:
+def _lives(info: object, otherwise: int) -> int:
     lives = info.get("lives") if isinstance(info, Mapping) else None
-    return int(lives) if isinstance(lives, int | np.integer) else 0
+    return int(lives) if isinstance(lives, int | np.integer) else otherwise
 
 
 def _seed_globals(seed: int, stream: int) -> None:

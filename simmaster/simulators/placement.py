@@ -10,16 +10,13 @@ Groups = list[list[int]]
 
 
 def place(count: int, processes: int | Literal["auto"], groups: int | Literal["auto"], cores: int) -> list[Groups]:
-    """The groups of each simulator. With `processes` 0 there is one simulator, which has them all.
-
-    The groups follow from the cores, not from the processes, unless there are more processes than cores.
-    """
+    """The groups of each simulator. With `processes` 0 there is one simulator, which has them all."""
     cores = max(1, cores - 1)  # The master and the learner need one.
     asked = 0 if processes == "auto" else processes
     if asked > count:
         raise ConfigError(f"simulators.processes is {asked}, but env.count is only {count}. Each needs an environment.")
     if groups == "auto":
-        groups = min(count, 2 * max(cores, asked))
+        groups = min(count, 2 * (cores if processes == "auto" else max(1, processes)))
     elif not asked <= groups <= count:
         raise ConfigError(
             f"simulators.groups is {groups}. It must be at least simulators.processes ({processes}) "

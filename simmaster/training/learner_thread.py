@@ -6,7 +6,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 
 import torch
 
@@ -18,10 +17,6 @@ from simmaster.training.stopwatch import Stopwatch
 from simmaster.training.threads import prepare_thread
 
 _WORTH_SHARING_SECONDS = 0.015  # A shorter gradient step gains nothing from more cores.
-
-
-class _Abandoned(Exception):
-    """The run is stopping, so the rest of this update is not wanted."""
 
 
 class LearnerThread(threading.Thread):
@@ -57,7 +52,7 @@ class LearnerThread(threading.Thread):
         return future
 
     def stop(self) -> None:
-        """End after the current gradient step, dropping the batches that wait."""
+        """End after the current update, dropping the batches that wait."""
         self._stopping = True
         self._jobs.put(None)
 
@@ -65,12 +60,11 @@ class LearnerThread(threading.Thread):
         """Work through the queue."""
         try:
             prepare_thread()
-            with suppress(_Abandoned):
-                while (job := self._jobs.get()) is not None and not self._stopping:
-                    if isinstance(job, Future):
-                        job.set_result(self.learner.state_dict())
-                    else:
-                        self._learn(job)
+            while (job := self._jobs.get()) is not None and not self._stopping:
+                if isinstance(job, Future):
+                    job.set_result(self.learner.state_dict())
+                else:
+                    self._learn(job)
         except BaseException as error:
             self.error = error
 
@@ -83,8 +77,6 @@ class LearnerThread(threading.Thread):
         self.on_update()
 
     def _before_step(self) -> None:
-        if self._stopping:
-            raise _Abandoned
         now, threads = time.monotonic(), torch.get_num_threads()
         if self._step_began is not None and threads == 1:
             self._shortest_step = min(self._shortest_step, now - self._step_began)

@@ -1,5 +1,6 @@
 """Building the parts of training from a config."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,6 +43,15 @@ def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     algorithm = config.algorithm
     if algorithm.batch_size == "auto":
         algorithm = algorithm.model_copy(update={"batch_size": config.env.count * algorithm.segment_steps})
+    elif (
+        algorithm.max_lag
+        and (at_once := config.env.count * algorithm.segment_steps // algorithm.batch_size) > algorithm.max_lag + 1
+    ):
+        logging.getLogger("simmaster").warning(
+            "env.count × algorithm.segment_steps completes %d batches at once, so the lag will exceed "
+            "algorithm.max_lag. Raise algorithm.batch_size; the rows in a gradient step are algorithm.minibatch_size.",
+            at_once,
+        )
     return config.model_copy(update={"policy": policy, "algorithm": algorithm})
 
 

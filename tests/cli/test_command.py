@@ -95,12 +95,13 @@ def test_ctrl_c_during_start_up_leaves_nothing():
     assert not alive(family)
 
 
-def test_a_second_ctrl_c_exits_even_from_a_hang():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_signal_exits_even_from_a_hang(number):
     hang = [f"env.id={toy('Faulty')}", "env.kwargs={fault: hang, at: 0}", "simulators.processes=0"]
     with running(*hang) as process:
         process.stdout.readline()
-        wait_for(lambda: process.poll() is not None or process.send_signal(signal.SIGINT))
-    assert process.returncode == 130
+        wait_for(lambda: process.poll() is not None or process.send_signal(number))
+    assert process.returncode in (128 + number, -number)  # A third may come once the handlers are gone.
 
 
 def test_nothing_outlives_a_killed_master():

@@ -126,9 +126,14 @@ def test_overrides_are_typed_and_leave_their_neighbours():
     assert config.policy.network == "mlp"
 
 
+def test_an_empty_section_changes_nothing():
+    assert load(CLEAN, "algorithm={}", "env={}") == load(CLEAN)
+
+
 @pytest.mark.parametrize("word", ["null", "None", "none"])
 def test_an_override_can_remove_a_limit(word):
     assert load(CLEAN + "  seconds: 5\n", f"run.seconds={word}").run.seconds is None
+    assert load(CLEAN + "  dir: out\n", f"run.dir={word}").run.dir is None
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,11 @@ def play(predictor, both=VECTORS):
         "next_value": prediction.value,
         "version": np.full(rows, prediction.version),
         "reward": np.linspace(-1, 1, rows, dtype=np.float32),
-        "first": never, "terminated": never, "truncated": never, "valid": ~never, "action_mask": None,
+        "first": never,
+        "terminated": never,
+        "truncated": never,
+        "valid": ~never,
+        "action_mask": None,
     }
     columns = map_arrays(lambda column: column.reshape(TIME, SEGMENTS, *column.shape[1:]), columns)
     return Segments(**columns, state=np.zeros((SEGMENTS, 0), np.float32))
@@ -111,10 +115,12 @@ def test_the_rate_follows_the_rows_learned():
     assert [learner.update(play(predictor))["lr"] for _ in range(3)] == [1e-3, 5e-4, 0]
 
 
-def test_an_overflow_is_refused_before_it_reaches_the_weights():
-    learner, predictor = build(normalize_returns=False)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("normalize", "reward", "what"), [(False, 1e30, "gradient"), (True, 1e38, "returns")])
+def test_an_overflow_is_refused_before_it_reaches_the_weights_or_statistics(normalize, reward, what):
+    learner, predictor = build(normalize_returns=normalize)
     segments = play(predictor)
-    segments.reward[0, 0] = 1e38
-    with pytest.raises(RunError, match="gradient in update 1 is not finite"):
+    segments.reward[:, 0] = reward
+    with pytest.raises(RunError, match=f"{what} in update 1 .* not finite"):
         learner.update(segments)
     assert all(tensor.isfinite().all() for tensor in learner.state_dict().values())

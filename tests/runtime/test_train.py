@@ -20,6 +20,7 @@ from toys import toy
 from simmaster import ConfigError, RunError, train
 from simmaster.learn.learner import Learner
 from simmaster.runtime import checkpoints
+from simmaster.runtime.fleet import ProcessFleet
 
 SMALL = {"env": {"id": "CartPole-v1", "count": 4}, "algorithm.epochs": 1, "run": {"steps": 1000, "dir": "out"}}
 
@@ -63,7 +64,9 @@ def test_the_saved_config_starts_the_same_experiment_again():
 
 
 def test_a_run_stops_on_time():
-    result = train(SMALL, {"run.steps": 1e12, "run.seconds": 1})
+    result = train(SMALL, {"run.steps": 1e12, "run.seconds": 1, "algorithm.epochs": 50})
+    steps = checkpoint("out")[0]["default/optimizer.policy.value_head.bias.step"]
+    assert steps == 50 * result["updates"]  # It stopped between two updates.
     assert result["stop_reason"] == "seconds"
     assert 1 <= result["seconds"] < 30
 
@@ -196,6 +199,23 @@ def test_nothing_is_ever_overwritten(name):
     with pytest.raises(ConfigError, match=r"run\.dir is out"):
         train(SMALL)
     assert Path(name).read_text() == "mine"
+
+
+def test_a_network_too_large_to_build_is_refused():
+    with pytest.raises(ConfigError, match="cannot build the policy"):
+        train(SMALL, {"policy.network_kwargs.hidden": [1e15]})
+
+
+def test_a_batch_size_that_adds_lag_gets_a_warning(caplog):
+    train(SMALL, {"algorithm.batch_size": 32})
+    assert "completes 4 batches at once" in caplog.text
+
+
+def test_a_signal_during_the_clean_up_still_stops_the_caller(monkeypatch):
+    close = ProcessFleet.close
+    monkeypatch.setattr(ProcessFleet, "close", lambda self: signal.raise_signal(signal.SIGTERM) or close(self))
+    with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
+        train(SMALL)
 
 
 def test_a_missing_gpu_is_refused():

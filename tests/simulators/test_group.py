@@ -56,6 +56,16 @@ def test_seeds_follow_the_environment_and_incarnation_but_not_the_grouping(use_g
     assert len({*firsts([0, 1, 2]), *firsts([0, 1, 2], incarnation=1)}) == 6
 
 
+def test_an_info_without_lives_loses_none():
+    class Terse(Toy):
+        def info(self):
+            return {"other": 1} if self.t else {"lives": 3}
+
+    with group_of(Terse, life_loss=True) as group:
+        group.reset()
+        assert step(group)["flags"] == 0
+
+
 def test_numpy_results_and_any_info_are_taken():
     class Odd(Toy):
         def step(self, action):
@@ -118,11 +128,12 @@ def test_each_simulator_has_two_groups_and_one_core_is_left():
     assert place(8, "auto", "auto", cores=3) == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
     assert place(1, "auto", "auto", cores=64) == [[[0]]]
     assert [len(groups) for groups in place(8, 4, "auto", cores=2)] == [2] * 4
+    assert place(4, 1, "auto", cores=64) == place(4, 0, "auto", cores=64) == [[[0, 1], [2, 3]]]
 
 
 @pytest.mark.parametrize("processes", [0, 1, 2, 3])
-def test_groups_do_not_depend_on_the_processes(processes):
-    groups = [group for simulator in place(12, processes, "auto", cores=4) for group in simulator]
+def test_a_set_number_of_groups_does_not_depend_on_the_processes(processes):
+    groups = [group for simulator in place(12, processes, 6, cores=4) for group in simulator]
     assert sorted(groups) == [[n, n + 1] for n in range(0, 12, 2)]
 
 

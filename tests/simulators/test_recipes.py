@@ -44,6 +44,13 @@ def test_files_of_one_name_are_not_confused_with_each_other_or_a_library():
         assert actions({"env.id": f"{path}:make"}) == n
 
 
+def test_a_file_beside_the_environment_cannot_hide_the_standard_library():
+    write("lab/mine.py", "import colorsys; colorsys.rgb_to_hsv" + SOURCE.format(n=3))
+    write("lab/colorsys.py", "")
+    sys.modules.pop("colorsys", None)
+    assert actions({"env.id": "lab/mine.py:make"}) == 3
+
+
 def test_a_file_in_a_package_may_import_its_neighbours():
     write("kit/__init__.py", "")
     write("kit/base.py", SOURCE.format(n=4))
@@ -72,7 +79,8 @@ def test_an_id_without_a_version_is_the_newest():
         ({"env.id": "broken.py:make"}, 'broken.py", line 1'),
         ({"env.id": "CartPole-v1", "env.atari.size": 42}, "env.atari.size is set, but"),
         ({"env.id": "ALE/Pong-v5", "env.kwargs.frameskip": 1}, "set env.atari.frame_skip instead"),
-        ({"env.id": "ALE/Pong-v5", "env.kwargs.mode": 1}, "env.kwargs.mode: Atari games take no such argument"),
+        ({"env.id": "ALE/Pong-v5", "env.kwargs.mode": 1}, "unknown key 'env.kwargs.mode'. The keys there are"),
+        ({"env.id": "Pong-v4", "env.kwargs.max_num_frames_per_episode": -5}, "greater than or equal to 1"),
     ],
 )
 def test_what_cannot_be_found_is_named(settings, message):

@@ -99,6 +99,7 @@ def test_any_order_of_events_keeps_the_bounds_and_ends_on_budget(max_lag, length
         restarted += len(clients) if move == "restart" else 0
         if move == "speak" and backlog > max_lag:
             assert pacing.steps + pacing.in_flight == before
+        assert table.backlog <= max_lag + 2 + 4 * length // batch_size  # Every open segment may close at once.
         assert table.may_speak or table.backlog or table.trainer.finished
     assert table.trainer.finished
     assert budget <= pacing.steps < budget + 4
