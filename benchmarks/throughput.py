@@ -1,6 +1,7 @@
-"""Training speed on Pong at equal work: simmaster, Stable-Baselines3 and this machine's limit.
+"""How fast simmaster is, beside what it could be replaced with.
 
-    python benchmarks/throughput.py [--rounds 3] [--epochs 1 4] [--json FILE]
+    training  Pong at equal work: simmaster, Stable-Baselines3 and this machine's limit
+    requests  single-state requests: a trivial subclass and a bare pyzmq loop
 
 Run it on an idle machine. Only the ratios within one run mean anything; docs/performance.md has the method.
 """
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import limit
 import peers
+import requests_served
 from work import CONFIG, Work
 
 from simmaster.launch.cores import usable_cores
@@ -65,10 +67,14 @@ def compare(work: Work, python: Path, rounds: int, seconds: float) -> dict:
     }
 
 
-def show(result: dict) -> None:
-    print(f"\nPong, Nature CNN, {result['epochs']} epoch(s), {usable_cores()} cores: steps a second, median (range)")
-    for name, values in result["steps_per_second"].items():
+def show_rates(title: str, result: dict, key: str) -> None:
+    print(f"\n{title} a second on {usable_cores()} cores, median (range)")
+    for name, values in result[key].items():
         print(f"  {name:<18} {result['medians'][name]:>7,.0f}  ({min(values):,.0f} to {max(values):,.0f})")
+
+
+def show(result: dict) -> None:
+    show_rates(f"Pong, Nature CNN, {result['epochs']} epoch(s): steps", result, "steps_per_second")
     print(f"  {OURS} makes {result['ratio_to_peer']:.2f}× {PEER} ({result['peer_settings']})")
     parts = ", ".join(f"{name} {value:.0f}" for name, value in result["microseconds_per_step"].items())
     print(f"  and {result['share_of_limit']:.0%} of the limit (µs a step: {parts})", flush=True)
@@ -80,6 +86,7 @@ def note(text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--suite", choices=["training", "requests"], help="run only this one")
     parser.add_argument("--epochs", type=int, nargs="+", default=[1, 4], help="PPO epochs to compare at (1 4)")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each (3)")
     parser.add_argument("--seconds", type=float, default=24, help="length of one measurement (24)")
@@ -89,11 +96,17 @@ def main() -> None:
     if min(*options.epochs, options.rounds, options.seconds) <= 0:
         parser.error("--epochs, --rounds and --seconds must be positive")
 
-    python = peers.install_sb3(options.peers)
-    results = []
-    for epochs in options.epochs:
-        results.append(compare(Work.from_config(epochs), python, options.rounds, options.seconds))
-        show(results[-1])
+    results = defaultdict(list)
+    if options.suite != "training":
+        result = requests_served.compare(2 * options.rounds + 1, options.seconds / 12)
+        results["requests"].append(result)
+        show_rates(f"{requests_served.CLIENTS} clients, one state a message: requests", result, "requests_per_second")
+        print(f"  {OURS} serves {result['ratio_to_bare']:.2f}× the bare loop", flush=True)
+    if options.suite != "requests":
+        python = peers.install_sb3(options.peers)
+        for epochs in options.epochs:
+            results["training"].append(compare(Work.from_config(epochs), python, options.rounds, options.seconds))
+            show(results["training"][-1])
     if options.json:
         options.json.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -10,7 +10,9 @@ algorithm:
   lr: [[2.5e5, 1e-3], [5e5, 3e-4], [1e6, 1e-4]]
   segment_steps: 32
   minibatch_size: 256
-  epochs: 4
+  epochs: 3
+  gae_lambda: 0.8
+  value_coef: 2
 run:
   steps: 1e6
   return_window: 32

@@ -1,6 +1,6 @@
 """Actor-learner reinforcement learning: many simulators, one master, a batched predictor.
 
-The names exported here are the public Python interface; every submodule is private.
+The names exported here and by `simmaster.window` are the public Python interface; all else is private.
 They resolve on first use, so that a simulator process never imports torch.
 """
 
@@ -10,10 +10,18 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "BatchedPredictor": "master.batched_predictor",
     "ConfigError": "errors",
     "RunError": "errors",
     "SimulatorMaster": "master.master",
+    "SimulatorProcess": "simulators.classic",
+    "SimulatorProcessBase": "simulators.classic",
+    "SimulatorProcessStateExchange": "simulators.classic",
     "TrainingMaster": "training.master",
+    "TransitionExperience": "master.hooks",
+    "dumps": "wire.codec",
+    "launch_simulators": "runtime.launching",
+    "loads": "wire.codec",
     "train": "runtime.train",
 }
 __all__ = list(_HOMES)

@@ -43,3 +43,19 @@ class Segments:
     def rows(self) -> int:
         """The number of valid rows."""
         return int(np.count_nonzero(self.valid))
+
+    def select(self, keep: NDArray[np.bool_]) -> "Segments":
+        """The segments where `keep` is true."""
+        return self if keep.all() else self._index((slice(None), keep), keep)
+
+    def one(self, index: int) -> "Segments":
+        """A view of one segment's valid rows, whose columns are [time, ...]."""
+        return self._index((slice(int(self.valid[:, index].sum())), index), index)
+
+    def _index(self, columns: Any, states: Any) -> "Segments":
+        def pick(column: Any) -> Any:
+            if isinstance(column, dict):
+                return {path: array[columns] for path, array in column.items()}
+            return None if column is None else column[columns]
+
+        return Segments(**{k: v[states] if k == "state" else pick(v) for k, v in vars(self).items()})

@@ -1,5 +1,6 @@
 import psutil
 import pytest
+import zmq
 from hypothesis import HealthCheck, settings
 from support import alive, wait_for
 
@@ -16,6 +17,13 @@ def in_an_empty_folder_leaving_no_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     wait_for(lambda: not alive(psutil.Process().children(recursive=True)), 10)
+
+
+@pytest.fixture
+def context():
+    context = zmq.Context()
+    yield context
+    context.destroy(linger=0)
 
 
 @pytest.fixture

@@ -1,11 +1,16 @@
 """Waiting on conditions, and reading what a run left."""
 
 import json
+import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import safetensors
+import zmq
+
+from simmaster import dumps, loads
 
 
 def wait_for(condition, seconds=60):
@@ -24,6 +29,44 @@ def alive(processes):
             return False
 
     return [process for process in processes if running(process)]
+
+
+def free_port():
+    """A loopback port that is free, as is the next."""
+    while True:
+        with socket.socket() as first, socket.socket() as second, suppress(OSError):
+            first.bind(("127.0.0.1", 0))
+            second.bind(("127.0.0.1", first.getsockname()[1] + 1))
+            return first.getsockname()[1]
+
+
+class PlainClient:
+    """A simulator of the plain forms, played by hand."""
+
+    open = []  # Until their context is destroyed: a collected socket would drop what it has not yet sent.
+
+    def __init__(self, context, pipes, ident=b"plain", connect_dealer=True):
+        self.ident, self.push, self.dealer = ident, context.socket(zmq.PUSH), context.socket(zmq.DEALER)
+        self.push.linger = self.dealer.linger = 0
+        PlainClient.open[:] = [self, *(c for c in self.open if not c.push.closed)]
+        self.dealer.identity = ident
+        self.push.connect(pipes[0])
+        if connect_dealer:
+            self.dealer.connect(pipes[1])
+
+    def send(self, *fields):
+        self.push.send(dumps([self.ident, *fields]))
+
+    def receive_bytes(self):
+        assert self.dealer.poll(60_000), "no reply"
+        return self.dealer.recv()
+
+    def receive(self):
+        return loads(self.receive_bytes())
+
+    def ask(self, *fields):
+        self.send(*fields)
+        return self.receive()
 
 
 def lines(run_dir, log):

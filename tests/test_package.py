@@ -13,7 +13,7 @@ PROJECT = Path(__file__).parents[1]
 WITHOUT_TORCH = ["cli.main", "config.loading", "launch.process", "master.master", "runtime.train", "wire.messages"]
 
 
-@pytest.mark.parametrize("module", [*WITHOUT_TORCH, "simulators.recipes", "simulators.simulator"])
+@pytest.mark.parametrize("module", [*WITHOUT_TORCH, "simulators.classic", "simulators.simulator", "window"])
 def test_a_module_imports_first_and_without_torch(module):
     code = f"import sys, simmaster.{module}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -2,10 +2,12 @@
 
 from typing import Any, TypeVar
 
-from simmaster.config.schema import Config, Section
+from simmaster.config.schema import Config
+from simmaster.config.section import Section
 
 _S = TypeVar("_S", bound=Section)
 
+# For PPO on vectors.
 _DISCRETE = {"lr": 1e-3, "epochs": 10}
 _CONTINUOUS = {"epochs": 10, "segment_steps": 64, "entropy_coef": 0.0}
 
@@ -18,7 +20,7 @@ def for_atari(config: Config) -> Config:
 
 def for_spaces(config: Config, *, images: bool, continuous: bool) -> Config:
     """Fill in the algorithm's settings that the user left out."""
-    preset = {} if images else _CONTINUOUS if continuous else _DISCRETE
+    preset = {} if images or config.algorithm.name != "ppo" else _CONTINUOUS if continuous else _DISCRETE
     algorithm = _unless_set(config.algorithm, {**preset, "normalize_returns": not config.env.atari.clip_rewards})
     return config.model_copy(update={"algorithm": algorithm})
 

@@ -8,15 +8,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from simmaster.config import yaml_text
+from simmaster.config.algorithms import section_for
 from simmaster.config.problems import describe
 from simmaster.config.references import anchor
 from simmaster.config.schema import Config
+from simmaster.config.section import Section
 from simmaster.config.yaml_text import Document, Key
 from simmaster.errors import ConfigError, brief, nearest, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_REFERENCES = [("env", "id")]
+_REFERENCES = [("env", "id"), ("master", "class")]
 _VERBATIM = [*_REFERENCES, ("run", "dir")]
 _LARGEST_FILE = 1 << 20
 _SECTION = object()  # Stands for a section's heading, which changes none of its keys.
@@ -55,7 +57,7 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
     try:
         return Config.model_validate({"env": None, **tree})
     except ValidationError as error:
-        raise ConfigError(describe(error, origins)) from None
+        raise ConfigError(describe(error, origins, algorithm=section_for(tree.get("algorithm")))) from None
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -79,7 +81,9 @@ def dump_config(config: Config) -> str:
     """The config as YAML that `load_config` takes back."""
 
     def tree(value: Any) -> Any:
-        return {name: tree(item) for name, item in value} if hasattr(type(value), "model_fields") else value
+        if not isinstance(value, Section):
+            return value
+        return {type(value).model_fields[name].alias or name: tree(item) for name, item in value}
 
     return yaml_text.dump(tree(config))
 
@@ -111,10 +115,10 @@ def _read(path: Path) -> str:
 
 
 def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Each setting under its whole key. Sections merge key by key; any other value, `kwargs` too, is set whole."""
+    """Each setting under its whole key. Sections merge key by key; all else, `kwargs` and spaces too, is set whole."""
     for name, value in given.items():
         key = (*above, *str(name).split("."))
-        if isinstance(value, Mapping) and not any(part.endswith("kwargs") for part in key):
+        if isinstance(value, Mapping) and not any(part.endswith(("kwargs", "_space")) for part in key):
             yield key, _SECTION
             yield from _settings(value, key)
         else:
@@ -128,7 +132,7 @@ def _get(tree: Any, key: Key) -> Any:
 
 
 def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
-    if key in _REFERENCES and isinstance(value, str):
+    if key in _REFERENCES and isinstance(value, str) and not value.startswith(yaml_text.UNSAVED):
         value = anchor(value.strip(), base)
     for depth, part in enumerate(key[:-1], 1):
         if tree.get(part) is None:

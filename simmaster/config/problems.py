@@ -1,11 +1,14 @@
 """Validation errors, in words that name the key, its line and the fix."""
 
 from collections.abc import Iterator, Mapping
+from typing import get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from simmaster.config.schema import Config, Section
+from simmaster.config.algorithms import ALGORITHMS, PPOConfig
+from simmaster.config.schema import Config
+from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
 from simmaster.errors import brief, nearest
 
@@ -24,7 +27,11 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
 
 
 def describe(
-    error: ValidationError, origins: Mapping[Key, str], section: type[Section] = Config, above: Key = ()
+    error: ValidationError,
+    origins: Mapping[Key, str],
+    section: type[Section] = Config,
+    above: Key = (),
+    algorithm: type[Section] = PPOConfig,
 ) -> str:
     """One line for each problem in `section`, which lies at the key `above`. `origins` says where keys were given."""
     problems = error.errors()
@@ -34,9 +41,9 @@ def describe(
     for problem in problems:
         key = (*above, *(str(part) for part in problem["loc"]))
         below = (origin for given, origin in origins.items() if given[: len(key)] == key)
-        origin = origins.get(key) or next(below, None)
+        origin = origins.get(key) or next(below, None) if key else None
         unknown = problem["type"] == "extra_forbidden"
-        sentence = _unknown_key(key, list(_keys(section, above))) if unknown else _wrong_value(key, problem)
+        sentence = _unknown_key(key, section, above, algorithm) if unknown else _wrong_value(key, problem)
         lines.append(f"{origin}: {sentence}" if origin else sentence)
     return "\n".join(lines)
 
@@ -45,9 +52,9 @@ def _wrong_value(key: Key, problem: ErrorDetails) -> str:
     name, value = ".".join(key), problem["input"]
     match problem["type"]:
         case "missing":
-            return f"{name} is required, as in {name}=CartPole-v1."
+            return f"{name} is required."
         case "value_error":
-            text = f"{name} {problem['ctx']['error']}"
+            text = f"{name} {problem['ctx']['error']}".strip()
             return text if text.endswith((".", "?")) else f"{text}."
         case "model_type" | "dict_type":
             return f"{name} must be a section of `key: value` lines, not {brief(value)}."
@@ -59,7 +66,10 @@ def _wrong_value(key: Key, problem: ErrorDetails) -> str:
     return f"{name} {problem['msg'].replace('Input should', 'must')}, not {shown}."
 
 
-def _unknown_key(key: Key, known: list[Key]) -> str:
+def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[Section]) -> str:
+    if key[:-1] == ("algorithm",) and (owners := [n for n, kind in ALGORITHMS.items() if key[-1] in kind.model_fields]):
+        return f"{'.'.join(key)} is a key of {' and '.join(owners)} only. Remove it, or change algorithm.name."
+    known = list(_keys(section, above, algorithm))
     siblings = [other[-1] for other in known if other[:-1] == key[:-1]]
     word = _OTHER_NAMES.get(key[-1], key[-1])
     elsewhere = {other[-1]: other for other in known}
@@ -74,8 +84,9 @@ def _unknown_key(key: Key, known: list[Key]) -> str:
     return f"unknown key {'.'.join(key)!r}. Did you mean {'.'.join(meant)!r}?"
 
 
-def _keys(section: type[Section], above: Key = ()) -> Iterator[Key]:
+def _keys(section: type[Section], above: Key, algorithm: type[Section]) -> Iterator[Key]:
     for name, field in section.model_fields.items():
-        yield (*above, name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _keys(field.annotation, (*above, name))
+        yield (key := (*above, field.alias or name))
+        for kind in [algorithm] if key == ("algorithm",) else get_args(field.annotation) or [field.annotation]:
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _keys(kind, key, algorithm)

@@ -4,10 +4,13 @@ Some defaults depend on the environment; `simmaster.config.defaults` fills those
 """
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from simmaster.config.addresses import Address
+from simmaster.config.algorithms import AnyAlgorithm, PPOConfig
+from simmaster.config.section import Section
 from simmaster.config.values import (
     OR_NULL,
     Auto,
@@ -16,30 +19,16 @@ from simmaster.config.values import (
     Kwargs,
     NameOrCallable,
     Natural,
-    NonNegative,
     Positive,
     Real,
-    Schedule,
     Text,
     auto_or,
     one_of,
 )
 from simmaster.errors import brief, suggest
 
-
-class Section(BaseModel):
-    """A group of keys. Unknown keys are refused."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_empty(cls, given: Any) -> Any:
-        """A heading with every key under it commented out reads as null; it means the defaults."""
-        if not isinstance(given, dict):
-            return {} if given is None else given
-        headings = {name for name, field in cls.model_fields.items() if field.default == {}}
-        return {key: value for key, value in given.items() if value is not None or key not in headings}
+MAX_CLIENTS = 1 << 16
+"""The most that one master serves."""
 
 
 class AtariConfig(Section):
@@ -64,13 +53,21 @@ class AtariConfig(Section):
 class EnvConfig(Section):
     """What is simulated."""
 
-    id: NameOrCallable
+    id: NameOrCallable | None = None
     """A Gymnasium id, or a reference to a callable that returns an environment."""
     kwargs: Kwargs = {}
     """Arguments for the environment."""
-    count: Count = 32
+    count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
     """Environments, over all simulators."""
     atari: AtariConfig = AtariConfig()
+    observation_space: dict[str, Any] | None = None
+    """With `action_space`, it stands in for `id` when every simulator is an outside one."""
+    action_space: dict[str, Any] | None = None
+    """As in {type: discrete, n: 2} or {type: box, low: -1, high: 1, shape: [4], dtype: float32}."""
+
+
+def _address(value: Any) -> str | None:
+    return None if value is None else Address.parse(value).pair[0]
 
 
 class SimulatorsConfig(Section):
@@ -84,6 +81,12 @@ class SimulatorsConfig(Section):
     """The limit on one environment's step or reset."""
     startup_seconds: Positive = 300.0
     """The limit on starting a simulator and building its environments."""
+    launcher: Annotated[str, one_of("local", "none")] = "local"
+    """`none` starts no simulators, and waits for outside ones at `listen`."""
+    listen: Annotated[str | None, BeforeValidator(_address), OR_NULL] = None
+    """tcp://HOST:PORT. PULL binds PORT and ROUTER binds PORT + 1."""
+    insecure: bool = False
+    """Allows `listen` beyond loopback, where anyone who can reach the ports can feed the run."""
 
 
 class PolicyConfig(Section):
@@ -99,36 +102,13 @@ class PolicyConfig(Section):
     """`auto` takes the shorter of an image's first and last axes for its channels."""
 
 
-class PPOConfig(Section):
-    """Proximal policy optimisation."""
+class MasterConfig(Section):
+    """The user's subclass of `TrainingMaster`."""
 
-    name: Annotated[Literal["ppo"], one_of("ppo")] = "ppo"
-    lr: Schedule = 5e-4
-    """Adam's rate: a number, or [[step, value], ...] with straight lines between the points."""
-    gamma: Fraction = 0.99
-    """The discount."""
-    gae_lambda: Fraction = 0.95
-    """0 trusts the value function fully, 1 not at all."""
-    segment_steps: Count = 32
-    """Consecutive steps of one client that are learned from together."""
-    batch_size: Annotated[int | Auto, auto_or(Count)] = "auto"
-    """Rows for each update. `auto` is `env.count` × `segment_steps`."""
-    minibatch_size: Count = 256
-    """Rows for each gradient step."""
-    epochs: Count = 3
-    """Passes over each batch."""
-    max_lag: Natural = 1
-    """Complete batches that may wait to be learned while acting goes on. 0 takes turns with the learner."""
-    clip: Positive = 0.2
-    """The probability ratio gains nothing beyond 1 ± this."""
-    entropy_coef: NonNegative = 0.01
-    """The weight of the entropy bonus."""
-    value_coef: NonNegative = 0.5
-    """The weight of the value's squared error."""
-    max_grad_norm: Positive = 0.5
-    """The whole gradient is scaled down to this norm."""
-    normalize_returns: bool = True
-    """Learn values in units of the returns' running deviation. Off by default when rewards are clipped."""
+    class_: NameOrCallable = Field(alias="class")
+    """A reference to it."""
+    kwargs: Kwargs = {}
+    """Arguments for its constructor."""
 
 
 def _device(value: Any) -> str:
@@ -164,5 +144,31 @@ class Config(Section):
     env: EnvConfig
     simulators: SimulatorsConfig = SimulatorsConfig()
     policy: PolicyConfig = PolicyConfig()
-    algorithm: PPOConfig = PPOConfig()
+    algorithm: AnyAlgorithm = PPOConfig()
+    master: Annotated[MasterConfig | None, OR_NULL] = None
     run: RunConfig = RunConfig()
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> "Config":
+        """The keys that say where states come from must agree."""
+        env, simulators = self.env, self.simulators
+        spaces = sum(space is not None for space in (env.observation_space, env.action_space))
+        if env.id is not None and spaces:
+            raise ValueError("env.id has spaces of its own. Leave out env.observation_space and env.action_space")
+        if env.id is None and simulators.launcher != "none":
+            other = ", unless simulators.launcher is none" if spaces else ""
+            raise ValueError(f"env.id is required, as in env.id=CartPole-v1{other}")
+        if env.id is None and spaces < 2:
+            raise ValueError("without env.id, both env.observation_space and env.action_space are required")
+        if env.id is None and (env.kwargs or env.atari.model_dump() != AtariConfig().model_dump()):
+            raise ValueError("env.kwargs and env.atari need env.id: outside simulators build their own environments")
+        if simulators.launcher == "none" and simulators.listen is None:
+            raise ValueError(
+                "simulators.launcher is none, so simulators.listen is required, as in tcp://127.0.0.1:5555"
+            )
+        if simulators.listen and not simulators.insecure and not Address.parse(simulators.listen).is_loopback:
+            raise ValueError(
+                f"simulators.listen is {simulators.listen}, so anyone who can reach this machine could feed the run. "
+                "Use 127.0.0.1, or on a network that you trust set simulators.insecure=true"
+            )
+        return self

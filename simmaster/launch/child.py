@@ -31,7 +31,7 @@ def main(descriptor: int, stack_descriptor: int) -> None:
     except (Exception, SystemExit) as error:
         with suppress(OSError):
             parent.send((False, explain(error)))
-        sys.exit(1)
+        sys.exit(error.code if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

@@ -6,16 +6,16 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from simmaster.errors import ConfigError
 from simmaster.launch.child import STACK_SIGNAL
+from simmaster.launch.pickling import pickle_for_child
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; from simmaster.launch.child import main; main(*map(int, sys.argv[1:3]))"
@@ -24,6 +24,7 @@ _BOOT = (
 _REAPER = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _GRACE_SECONDS = 3.0
+_POLL_SECONDS = 0.01
 
 
 class Process:
@@ -35,7 +36,7 @@ class Process:
 
     def __init__(self, name: str, entry: Callable[[], object]) -> None:
         try:
-            job = cloudpickle.dumps(entry)
+            job = pickle_for_child(entry)
         except Exception as error:
             raise ConfigError(
                 f"{name} runs in a process of its own, and what it needs cannot be sent there: {error}. "
@@ -46,7 +47,7 @@ class Process:
         """What `entry` returned."""
         self.failure: str | None = None
         """What ended the process, unless `entry` returned."""
-        self._ended = False
+        self._ended, self._lock = False, threading.Lock()
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
         self._pipe, theirs = multiprocessing.Pipe()
         self._reaper = subprocess.Popen(["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, process_group=0)
@@ -64,18 +65,25 @@ class Process:
 
     def wait(self, seconds: float = 0.0) -> bool:
         """Whether the entry point has ended, within `seconds`. Then `result` or `failure` says how."""
-        # The exit status is needed too: the child's own children may hold the pipe open.
-        if not self._ended and (self._pipe.poll(seconds) or self._child.poll() is not None):
-            self._ended = True
-            try:
-                returned, value = self._pipe.recv() if self._pipe.poll() else (False, None)
-            except (EOFError, OSError):
-                returned, value = False, None
-            if returned:
-                self.result = value
-            else:
-                self.failure = value or self._describe_exit()
-        return self._ended
+        deadline = time.monotonic() + seconds
+        while True:
+            with self._lock:
+                # The exit status is needed too: the child's own children may hold the pipe open.
+                if not self._ended and (self._pipe.poll() or self._child.poll() is not None):
+                    self._read_ending()
+            if self._ended or (left := deadline - time.monotonic()) <= 0:
+                return self._ended
+            time.sleep(min(left, _POLL_SECONDS))
+
+    @property
+    def pid(self) -> int:
+        """The child's process id."""
+        return self._child.pid
+
+    @property
+    def exit_code(self) -> int | None:
+        """As `subprocess` gives it, once the child has been killed or waited for."""
+        return self._child.returncode
 
     def stack(self) -> str:
         """Where each of the child's threads is now. It works even while native code holds the interpreter lock."""
@@ -95,20 +103,34 @@ class Process:
 
     def kill(self, grace: float = 0.0) -> None:
         """After at most `grace` seconds, end the child and all that it started, and free what it held."""
-        if self._pipe.closed:
-            return
         try:
             with suppress(subprocess.TimeoutExpired):
                 self._child.wait(grace)
         finally:
-            self._ended = True
-            with suppress(ProcessLookupError):
-                os.killpg(self._reaper.pid, signal.SIGKILL)
-            self._child.kill()  # It may have left the group.
-            self._child.wait()
-            self._reaper.communicate()
-            self._pipe.close()
-            self._stacks.close()
+            with self._lock:
+                if not self._pipe.closed:
+                    self._free()
+
+    def _free(self) -> None:
+        self._ended = True
+        with suppress(ProcessLookupError):
+            os.killpg(self._reaper.pid, signal.SIGKILL)
+        self._child.kill()  # It may have left the group.
+        self._child.wait()
+        self._reaper.communicate()
+        self._pipe.close()
+        self._stacks.close()
+
+    def _read_ending(self) -> None:
+        try:
+            returned, value = self._pipe.recv() if self._pipe.poll() else (False, None)
+        except (EOFError, OSError):
+            returned, value = False, None
+        if returned:
+            self.result = value
+        else:
+            self.failure = value or self._describe_exit()
+        self._ended = True
 
     def _read_stacks(self) -> str:
         return os.pread(self._stacks.fileno(), 1 << 16, 0).decode(errors="replace").strip()

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,12 +10,11 @@ from torch import Tensor
 
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
-from simmaster.learn.algorithm import Algorithm, Minibatch
+from simmaster.learn.algorithm import Algorithm, Minibatch, Steps
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import Tensors, map_arrays, to_device
+from simmaster.policy.tensors import Tensors, to_device
 from simmaster.segments import Segments
-
-_ADAM_EPSILON = 1e-5
+from simmaster.wire.nests import map_arrays
 
 
 class Learner:
@@ -29,31 +28,32 @@ class Learner:
         self._algorithm, self._settings, self._rng = algorithm, algorithm.settings, rng
         self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
         self._parameters = list(self._modules.parameters())
-        self._optimizer = torch.optim.Adam(self._parameters, eps=_ADAM_EPSILON, fused=True)
+        self._optimizer = torch.optim.Adam(self._parameters, eps=self._settings.adam_epsilon, fused=True)
 
     def update(self, segments: Segments, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Learn from one batch, and give its metrics. `before_step` runs before each gradient step."""
         self._optimizer.param_groups[0]["lr"] = lr = value_at(self._settings.lr, self.steps)
-        advantages, returns = self._algorithm.targets(segments)
-        if not np.isfinite(returns[segments.valid]).all():  # Before they reach the statistics.
+        steps = Steps(**to_device(vars(segments), self.policy.device))
+        advantages, returns = self._algorithm.targets(steps)
+        batch = Minibatch(**vars(steps), advantage=advantages, returns=returns)
+        rows = _as_rows(batch)
+        if not rows.returns.isfinite().all():  # Before they reach the statistics.
             raise RunError(f"the returns in update {self.updates + 1} are not finite. Scale the rewards down.")
-        rows = _as_rows(segments, advantage=advantages.astype(np.float32), returns=returns.astype(np.float32))
-        columns = to_device(rows, self.policy.device)
         if self._settings.normalize_returns:
-            self.policy.returns.update(columns["returns"])
+            self.policy.returns.update(rows.returns[0])
 
         reports: dict[str, list[Tensor]] = defaultdict(list)
-        for minibatch in self._minibatches(columns, segments.rows):
+        for minibatch in self._minibatches(batch if self._algorithm.whole_segments else rows, segments.rows):
             before_step()
             for name, value in self._step(minibatch).items():
                 reports[name].append(value.detach())
         # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
-        self.policy.observe(columns["observation"])
+        self.policy.observe({path: column[0] for path, column in rows.observation.items()})
 
         metrics = {
             **{name: torch.stack(values).mean().item() for name, values in reports.items()},
-            "explained_variance": _explained_variance(rows["value"], rows["returns"]),
-            "policy_lag": float(self.updates - rows["version"].mean()),
+            "explained_variance": _explained_variance(rows.value, rows.returns),
+            "policy_lag": self.updates - float(rows.version.double().mean()),
             "lr": lr,
             "learned_steps": self.steps + segments.rows,
         }
@@ -71,14 +71,14 @@ class Learner:
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
         return {name: value.to("cpu", copy=True).contiguous() for name, value in state.items()}
 
-    def _minibatches(self, columns: dict[str, Any], rows: int) -> Iterator[Minibatch]:
+    def _minibatches(self, batch: Minibatch, rows: int) -> Iterator[Minibatch]:
         """Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence."""
-        parts = max(1, round(rows / self._settings.minibatch_size))
+        segments = len(batch.state)
+        parts = min(segments, max(1, round(rows / self._settings.minibatch_size)))
         for _ in range(self._settings.epochs):
-            order = torch.from_numpy(self._rng.permutation(rows)).to(self.policy.device)
+            order = torch.from_numpy(self._rng.permutation(segments)).to(self.policy.device)
             for index in order.tensor_split(parts):
-                picked = map_arrays(lambda column, index=index: column.index_select(0, index).unsqueeze(0), columns)
-                yield Minibatch(**picked, state=torch.zeros(len(index), 0, device=index.device))
+                yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch.state[index])
 
     def _step(self, minibatch: Minibatch) -> dict[str, Tensor]:
         loss, metrics = self._algorithm.loss(self.policy, minibatch)
@@ -95,14 +95,18 @@ class Learner:
         return {**metrics, "grad_norm": norm}
 
 
-def _as_rows(segments: Segments, **targets: Any) -> dict[str, Any]:
-    """Every [time, segment, ...] column as [valid row, ...]. Without padding, nothing is copied."""
-    columns = {name: column for name, column in vars(segments).items() if name != "state"} | targets
-    padded = not segments.valid.all()
-    rows: dict[str, Any] = map_arrays(lambda c: c[segments.valid] if padded else c.reshape(-1, *c.shape[2:]), columns)
-    return rows
+def _as_rows(batch: Minibatch) -> Minibatch:
+    """Each valid step as a segment of its own. Without padding, nothing is copied."""
+    rows, padded = int(batch.valid.sum()), not batch.valid.all()
+    no_state = batch.state.new_zeros(rows, 0)
+    return _transform(batch, lambda c: (c[batch.valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)
 
 
-def _explained_variance(values: Any, returns: Any) -> float:
-    variance = float(returns.var(dtype=np.float64))
-    return 1 - float((returns - values).var(dtype=np.float64)) / variance if variance > 0 else 0.0
+def _transform(batch: Minibatch, function: Callable[[Tensor], Tensor], state: Tensor) -> Minibatch:
+    """Apply `function` to every [time, segment, ...] column."""
+    return Minibatch(**{**map_arrays(function, {**vars(batch), "state": None}), "state": state})
+
+
+def _explained_variance(values: Tensor, returns: Tensor) -> float:
+    variance, unexplained = (float(column.double().var(correction=0)) for column in (returns, returns - values))
+    return 1 - unexplained / variance if variance > 0 else 0.0

@@ -1,21 +1,53 @@
-"""Estimators of return and advantage, as pure functions."""
+"""Estimators of return and advantage, as pure functions. All tensors are [time, segment].
 
-import numpy as np
-from numpy.typing import NDArray
+`discounts` is 0 where the episode terminated. A truncated step keeps its discount, so it bootstraps
+from its `next_values`, but `continues` is false there, so the trace stops.
+"""
 
-Floats = NDArray[np.floating]
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 
 def gae(
-    rewards: Floats, values: Floats, next_values: Floats, discounts: Floats, continues: NDArray[np.bool_], lam: float
-) -> Floats:
-    """Generalised advantage estimates (Schulman et al. 2016). All arrays are [time, segment].
+    rewards: Tensor, values: Tensor, next_values: Tensor, discounts: Tensor, continues: Tensor, lam: float
+) -> Tensor:
+    """Generalised advantage estimates (Schulman et al. 2016). With `lam` 1, adding `values` gives n-step returns."""
+    errors = rewards + discounts * next_values - values  # δₜ
+    return _accumulate(errors, lam * discounts * continues)  # Aₜ = δₜ + γλAₜ₊₁
 
-    `discounts` is 0 where the episode terminated. A truncated step keeps its discount, so it
-    bootstraps, but `continues` is false there, so the trace stops.
-    """
-    advantages = rewards + discounts * next_values - values  # δₜ
-    decay = lam * discounts * continues
-    for t in reversed(range(len(advantages) - 1)):
-        advantages[t] += decay[t] * advantages[t + 1]  # Aₜ = δₜ + γλAₜ₊₁
-    return advantages
+
+class VTrace(NamedTuple):
+    """Off-policy targets."""
+
+    returns: Tensor
+    """vₛ, for the value to learn."""
+    advantages: Tensor
+    """For the policy gradient, with the importance weight already in."""
+
+
+def vtrace(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    discounts: Tensor,
+    continues: Tensor,
+    ratios: Tensor,
+    rho_clip: float = 1.0,
+    c_clip: float = 1.0,
+) -> VTrace:
+    """V-trace (Espeholt et al. 2018). `ratios` is π/μ: the learner's probability of each action over the actor's."""
+    rhos, cs = ratios.clamp(max=rho_clip), ratios.clamp(max=c_clip)
+    errors = rewards + discounts * next_values - values  # δₜ
+    corrections = _accumulate(rhos * errors, discounts * cs * continues)  # vₛ − Vₛ = ρδₛ + γc(vₛ₊₁ − Vₛ₊₁)
+    next_corrections = torch.cat([corrections[1:], torch.zeros_like(corrections[:1])]) * continues
+    return VTrace(values + corrections, rhos * (errors + discounts * next_corrections))  # ρ(r + γvₛ₊₁ − Vₛ)
+
+
+def _accumulate(terms: Tensor, decays: Tensor) -> Tensor:
+    """xₜ = termₜ + decayₜ · xₜ₊₁, from the last step back."""
+    sums = [terms[-1]]
+    for term, decay in zip(terms.unbind()[-2::-1], decays.unbind()[-2::-1], strict=True):
+        sums.append(torch.addcmul(term, decay, sums[-1]))
+    return torch.stack(sums[::-1])

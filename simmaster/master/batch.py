@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.wire.layout import Arrays
+from simmaster.wire.nests import unflatten
 
 
 class Episode(NamedTuple):
@@ -24,7 +25,8 @@ class Batch:
     """What some clients have just reported, one row each. No client has two rows.
 
     A row tells what the client's last action led to, and what it sees now. If that action ended an
-    episode, `observation` is already the next episode's first.
+    episode, `observation` is already the next episode's first, or else `needs_action` is false and
+    that first observation comes in a later batch.
     """
 
     client: NDArray[np.int64]
@@ -61,6 +63,18 @@ class Batch:
         """The row reports on an action, and so completes a step."""
         return ~self.first | self.terminated | self.truncated
 
+    @property
+    def states(self) -> Any:
+        """`observation` as the clients gave it: one array, or for Dict states a dict of arrays."""
+        return unflatten(self.observation)
+
+    def fits(self, others: Sequence["Batch"]) -> bool:
+        """Whether it can be joined to batches that can be joined to each other."""
+        if _form(self.observation) != _form(others[0].observation):
+            return False
+        masks = (other.action_mask for other in others if other.action_mask is not None)
+        return self.action_mask is None or next(masks, self.action_mask).shape[1:] == self.action_mask.shape[1:]
+
     def select(self, keep: NDArray[np.bool_]) -> "Batch":
         """The rows where `keep` is true."""
         if keep.all():
@@ -79,6 +93,10 @@ class Batch:
 
 
 _COLUMNS = [field.name for field in fields(Batch) if field.name != "episodes"]
+
+
+def _form(arrays: Arrays) -> dict[str, object]:
+    return {path: (array.dtype, array.shape[1:]) for path, array in arrays.items()}
 
 
 def _select(column: Any, keep: NDArray[np.bool_]) -> Any:

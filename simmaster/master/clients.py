@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief
 from simmaster.master.batch import Batch
-from simmaster.master.peers import BatchedPeer, Numbers
+from simmaster.master.batched_peer import BatchedPeer
+from simmaster.master.peer import Numbers, Peer
+from simmaster.master.plain_peer import PlainPeer
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
 from simmaster.wire.layout import Arrays
 from simmaster.wire.spaces import SpaceError, Spaces
-
-MAX_CLIENTS = 1 << 16
 
 
 @dataclass
@@ -25,90 +26,98 @@ class Admission:
 
     incarnation: int
     spaces: Spaces
-    groups: list[list[int]]
+    groups: list[list[bytes]]
+    """The idents of each group's clients."""
 
 
 class ClientTable:
-    """Numbers the clients of each peer, turns their messages into batches and their actions into messages."""
+    """Numbers the clients of each peer, and finds the peer for each message and each action."""
 
     def __init__(self) -> None:
         self.run = secrets.token_hex(8)
         """Tells this master's simulators from those of an earlier one at the same address."""
-        self.peers: dict[bytes, BatchedPeer] = {}
+        self.peers: dict[bytes, Peer] = {}
         self.idents: dict[int, bytes] = {}
         """Each client's name, by number."""
+        self.places: dict[bytes, tuple[Peer, int, int]] = {}
+        """Each client's peer, group and row, by name."""
         self._free: list[int] = []
         self._serials = itertools.count(1)
-        # By client: its serial (0 once lost), its group's key in `_groups`, and its row in that group.
-        self._serial, self._group, self._row = np.zeros((3, MAX_CLIENTS), np.int64)
-        self._groups: dict[int, tuple[BatchedPeer, int]] = {}
+        # The same for arrays of clients: the serial (0 once lost), the number of the group's first client, and the row.
+        self._serial, self._leader, self._row = np.zeros((3, MAX_CLIENTS), np.int64)
 
     def check(self, name: bytes, hello: messages.Hello) -> Admission:
-        """Refuse a hello that is malformed or would pass the limit on clients."""
-        groups = hello.groups
+        """Refuse a hello that is malformed, takes another's name or would pass the limit on clients."""
+        groups, replaced = hello.groups, self.peers.get(name)
         if not groups or not all(type(g) is list and g and all(type(n) is int for n in g) for g in groups):
             raise WireError(f"the groups are {brief(groups)}, not lists of environment numbers")
-        numbers = [number for group in groups for number in group]
-        if len(set(numbers)) != len(numbers):
+        self._check_room(count := sum(map(len, groups)), replaced)
+        idents = [[b"%s/%d" % (name, number) for number in group] for group in groups]
+        everyone = set(itertools.chain(*idents))
+        if len(everyone) != count:
             raise WireError("the groups name an environment twice")
-        replaced = len(self.peers[name].clients) if name in self.peers else 0
-        if len(self.idents) - replaced + len(numbers) > MAX_CLIENTS:
-            raise WireError(f"the master serves at most {MAX_CLIENTS:,} clients")
+        for ident in everyone & self.places.keys():
+            if self.places[ident][0] is not replaced:
+                raise WireError(f"another client is already called {brief(ident)}")
         try:
-            return Admission(hello.incarnation, Spaces.build(hello.spaces), groups)
+            return Admission(hello.incarnation, Spaces.build(hello.spaces), idents)
         except SpaceError as error:
             raise WireError(str(error)) from None
 
-    def admit(self, name: bytes, admission: Admission) -> bytes:
-        """Add a simulator whose name is free, and give its welcome."""
-        groups = [self._enrol([b"%s/%d" % (name, number) for number in numbers]) for numbers in admission.groups]
+    def admit(self, name: bytes, admission: Admission) -> BatchedPeer:
+        """Add a simulator whose name is free."""
+        groups = [self._enrol(idents) for idents in admission.groups]
         peer = self.peers[name] = BatchedPeer(name, admission.incarnation, admission.spaces, groups)
-        for index, (clients, _) in enumerate(groups):
-            self._groups[int(clients[0])] = peer, index
-            self._group[clients], self._row[clients] = clients[0], np.arange(len(clients))
-        return messages.encode(messages.Welcome(self.run, admission.incarnation))
+        for group, idents in enumerate(admission.groups):
+            self.places |= {ident: (peer, group, row) for row, ident in enumerate(idents)}
+        return peer
 
-    def remove(self, name: bytes) -> None:
+    def plain_peer(self, ident: bytes) -> PlainPeer | None:
+        """The plain client of that name, or None if the name is free."""
+        peer = self.peers.get(ident)
+        if isinstance(peer, PlainPeer):
+            return peer
+        if peer is not None or ident in self.places:
+            raise WireError(f"the name {brief(ident)} belongs to a simulator of the batched form")
+        self._check_room(1, None)
+        return None
+
+    def admit_plain(self, ident: bytes) -> PlainPeer:
+        """Add a plain client whose name is free."""
+        peer = self.peers[ident] = PlainPeer(ident, *self._enrol([ident]))
+        self.places[ident] = peer, 0, 0
+        return peer
+
+    def remove(self, peer: Peer) -> None:
         """Forget a peer and its clients."""
-        clients = self.peers.pop(name).clients
-        self._serial[clients] = 0
-        for client in clients.tolist():
-            del self.idents[client]
-            self._groups.pop(client, None)
+        del self.peers[peer.name]
+        self._serial[peer.clients] = 0
+        for client in peer.clients.tolist():
+            del self.places[self.idents.pop(client)]
             heapq.heappush(self._free, client)
 
-    def receive(self, message: messages.Pulse) -> Batch | None:
-        """Take a pulse or a group's states. One from an earlier run or incarnation is a `WireError`."""
+    def sender(self, message: messages.Pulse) -> BatchedPeer:
+        """The simulator that sent a pulse or states. One of an earlier run or incarnation is a `WireError`."""
         peer = self.peers.get(message.simulator)
-        if peer is None or message.run != self.run or message.incarnation != peer.incarnation:
+        if not isinstance(peer, BatchedPeer) or message.run != self.run or message.incarnation != peer.incarnation:
             raise WireError("its sender has not been welcomed by this master, or has since been given up on")
-        batch = peer.receive(message) if isinstance(message, messages.States) else None
-        peer.silent_seconds = None
-        return batch
+        return peer
 
-    def answer(self, clients: Numbers, serials: Numbers, action: Arrays) -> Iterator[tuple[bytes, bytes]]:
-        """Note the clients' actions, and give (peer, message) for each group that is now complete."""
-        # Lost clients get a group of their own, which nothing is sent to.
-        keys = np.where(self._serial[clients] == serials, self._group[clients], -1)
-        edges = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), len(keys)]
+    def answer(self, batch: Batch, action: Arrays) -> Iterator[tuple[bytes, bytes]]:
+        """Note the actions for the rows that need one, and give (peer, message) for each group now complete."""
+        clients = batch.client
+        leaders = np.where(batch.needs_action & (self._serial[clients] == batch.serial), self._leader[clients], -1)
+        edges = [0, *(np.flatnonzero(leaders[1:] != leaders[:-1]) + 1).tolist(), len(leaders)]
         for start, stop in itertools.pairwise(edges):
-            if start < stop and keys[start] >= 0:
-                peer, index = self._groups[int(keys[start])]
+            if start < stop and leaders[start] >= 0:
+                peer, group, _ = self.places[self.idents[int(leaders[start])]]
                 part = {path: array[start:stop] for path, array in action.items()}
-                if message := peer.answer(index, self._row[clients[start:stop]], part):
+                if message := peer.answer(group, self._row[clients[start:stop]], part):
                     yield peer.name, message
 
-    def overdue(self, seconds: float, limit: float) -> list[bytes]:
-        """Count `seconds` against the peers that the master waits for, and give those now past `limit`."""
-        late = []
-        for peer in self.peers.values():
-            if peer.silent_seconds is None or not peer.awaited:
-                peer.silent_seconds = 0.0
-            else:
-                peer.silent_seconds += seconds
-                if peer.silent_seconds > limit:
-                    late.append(peer.name)
-        return late
+    def _check_room(self, count: int, replaced: Peer | None) -> None:
+        if len(self.idents) + count - (0 if replaced is None else len(replaced.clients)) > MAX_CLIENTS:
+            raise WireError(f"the master serves at most {MAX_CLIENTS:,} clients")
 
     def _enrol(self, idents: list[bytes]) -> tuple[Numbers, Numbers]:
         numbers = []
@@ -117,5 +126,6 @@ class ClientTable:
             self.idents[numbers[-1]] = ident
         clients = np.array(numbers, np.int64)
         self._serial[clients] = serials = np.fromiter(self._serials, np.int64, len(idents))
+        self._leader[clients], self._row[clients] = clients[0], np.arange(len(clients))
         clients.flags.writeable = serials.flags.writeable = False  # Every batch of the group shares them.
         return clients, serials

@@ -1,86 +1,129 @@
-"""The master thread: drain the socket, call `_on_batch`, send the replies."""
+"""The master thread: drain the socket, call the hooks, send the replies."""
 
+import copy
 import logging
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from simmaster.errors import brief
+from simmaster.errors import brief, explain
 from simmaster.master.batch import Batch
-from simmaster.master.clients import ClientTable
-from simmaster.master.peers import Numbers
+from simmaster.master.exchange import Exchange
+from simmaster.master.hooks import ClientHooks
+from simmaster.master.peer import Peer
 from simmaster.master.sockets import MasterSockets
-from simmaster.wire import messages
-from simmaster.wire.codec import WireError, loads
+from simmaster.wire.codec import loads
 from simmaster.wire.endpoints import Pipes
-from simmaster.wire.layout import ROOT, Arrays
+from simmaster.wire.nests import flatten, row_of
+from simmaster.wire.plain import Request
 from simmaster.wire.spaces import Spaces
 
 log = logging.getLogger("simmaster")
 
-_TICK_SECONDS = 0.1
-_MOST_SECONDS_A_TURN = 1.0  # So that a slow hook or a suspended process expires nobody.
-_WARNING_SECONDS = 5.0
 
-
-class SimulatorMaster(threading.Thread):
+class SimulatorMaster(ClientHooks, threading.Thread):
     """Serves simulators at two ZeroMQ addresses, which it binds when constructed.
 
-    Subclass it and override `_on_batch`. Hooks run on the master's thread, one at a time. An
-    exception in one stops the master, is kept in `error` and is raised by `join()`.
+    Override `_on_state` and `_on_episode_over`; or `_process_msg`; or, for speed, `_on_batch`.
+    Hooks run on the master's thread, one at a time. An exception in one stops the master, is kept
+    in `error` and is raised by `join()`. `docs/subclassing.md` has the whole story.
 
-    A simulator that stays silent for `timeout_seconds` after it was sent an action is lost.
+    A client that stays silent for `timeout_seconds` after it was sent an action is lost.
     """
 
-    def __init__(self, pipe_c2s: str, pipe_s2c: str, *, timeout_seconds: float = 60.0) -> None:
-        super().__init__(name="simmaster-master", daemon=True)
-        self.error: BaseException | None = None
-        self.dropped_messages = 0
-        self._client_table = ClientTable()
-        self.__timeout = timeout_seconds
-        self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c))
-        self.__calls: deque[Callable[[], None]] = deque()
-        self.__arrived: list[Batch] = []
-        self.__stopping = False
-        self.__last_tick = self.__next_warning = 0.0
+    unanswered_seconds = 5.0
+    """A state that has had no reply for this long gets a warning."""
+    _expected_spaces: Spaces | None = None
 
-    # For subclasses to override.
+    def __init__(self, pipe_c2s: str, pipe_s2c: str, *, timeout_seconds: float = 60.0) -> None:
+        threading.Thread.__init__(self, name="simmaster-master", daemon=True)
+        ClientHooks.__init__(self)
+        self.error: BaseException | None = None
+        self.send_queue = _SendQueue(self)
+        self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c))
+        batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
+        self._exchange = Exchange(self.__sockets, self, timeout_seconds, batch_plain, self._expected_spaces)
+        self.__calls: deque[Callable[[], object]] = deque()
+        self.__stopping = False
+
+    # For subclasses to override, beside the per-client hooks.
 
     def _on_batch(self, batch: Batch) -> None:
-        """Take all that has arrived since the last call. Answer, now or later, with `reply_batch`."""
-        raise NotImplementedError(f"{type(self).__name__} must override _on_batch")
+        """Take all that has come since the last call, and answer with `reply_batch`. By default, call the hooks."""
+        ended, acted, asks, rewards = (c.tolist() for c in (batch.ended, batch.acted, batch.needs_action, batch.reward))
+        for row, ident in enumerate(self.idents(batch)):
+            client = self.clients[ident]
+            if ended[row]:
+                final = row_of(batch.final_observation, row) if batch.final_observation else None
+                self._deliver_ending(client, rewards[row], bool(batch.truncated[row] > batch.terminated[row]), final)
+            if asks[row]:
+                client.action_mask = None if batch.action_mask is None else batch.action_mask[row]
+                reward = rewards[row] if acted[row] and not ended[row] else None
+                self._deliver_state(client, row_of(batch.observation, row), reward)
 
-    def _on_peer_joining(self, name: bytes, spaces: Spaces) -> None:
-        """A simulator has said hello. Raise `WireError` to refuse it."""
-
-    def _on_peer_lost(self, name: bytes, clients: Numbers, reason: str) -> None:
-        """A simulator has fallen silent or started again. Its clients' numbers are about to be freed."""
-        log.warning("%s is lost: %s", brief(name), reason)
+    def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None:
+        """A client has sent a `feed`: it asks for its step number `idx` to be replayed."""
+        self._exchange.warn("ignored a feed from %s: this master has no _window_sample", brief(ident))
 
     # For anyone, on any thread.
 
+    def reply(self, ident: Any, action: Any) -> None:
+        """Answer one client. Given its `ClientState` for `ident`, a late answer to a lost client is dropped."""
+        if isinstance(ident, bytes | str):
+            client = self.clients.get(ident.encode() if isinstance(ident, str) else ident)
+            if client is None:
+                self._exchange.warn("a reply to %s was dropped: there is no such client now", brief(ident))
+                return
+        else:
+            client = ident
+        if threading.get_ident() == self.ident:
+            self.__reply(client, action)
+        else:  # The caller may reuse its buffer before the master's turn comes.
+            self.call_soon(partial(self.__reply, client, copy.deepcopy(action)))
+
     def reply_batch(self, batch: Batch, actions: ArrayLike | Mapping[str, ArrayLike]) -> None:
-        """Answer the batch: `actions` has a row for each of its rows. Clients lost since then are left out."""
-        by_path = actions if isinstance(actions, Mapping) else {ROOT: actions}
-        arrays: Arrays = {path: np.array(rows) for path, rows in by_path.items()}
+        """Answer a batch: `actions` has a row for each of its rows. Those that need none, or are lost, are skipped."""
+        arrays = flatten(actions)
         for array in arrays.values():
             if array.shape[:1] != (len(batch),):
                 raise ValueError(f"the batch has {len(batch)} rows, but the actions have shape {array.shape}")
-        self._call(lambda: self.__send_actions(batch, arrays))
+        if threading.get_ident() == self.ident:
+            self._exchange.reply_batch(batch, arrays)
+        else:
+            self.call_soon(partial(self._exchange.reply_batch, batch, arrays))
+
+    def call_soon(self, function: Callable[[], object]) -> None:
+        """Have the master's thread call `function`, between hooks. After a stop, it is never called."""
+        if not self.__stopping:
+            self.__calls.append(function)
+            self.__sockets.wake()
+
+    def idents(self, batch: Batch) -> list[bytes]:
+        """The name of each row's client. Call it from `_on_batch`, before any of them can be lost."""
+        return [self._exchange.table.idents[client] for client in batch.client.tolist()]
+
+    @property
+    def dropped_messages(self) -> int:
+        """How many bad messages have come."""
+        return self._exchange.dropped
+
+    @property
+    def stopping(self) -> bool:
+        """Whether it has been asked to stop, or has failed. A hook that waits should give up then."""
+        return self.__stopping
 
     def stop(self) -> None:
-        """Ask the master to end. It frees its addresses as it does."""
+        """Ask the master to end once the current hook returns. It frees its addresses as it does."""
         self.__stopping = True
         if self.ident is None:
             self.__sockets.close()
         else:
-            self.__sockets.wake()
+            self.__sockets.stop_receiving()
 
     def join(self, timeout: float | None = None) -> None:
         """Wait for the master to end, and raise the exception that ended it, if one did."""
@@ -100,82 +143,69 @@ class SimulatorMaster(threading.Thread):
         else:
             super().join()
 
-    def _call(self, function: Callable[[], None]) -> None:
-        """Run `function` on the master's thread: at once if this is it, or else on its next turn."""
-        if threading.current_thread() is self:
-            function()
-        elif not self.__stopping:
-            self.__calls.append(function)
-            self.__sockets.wake()
-
-    # The loop.
+    def start(self) -> None:
+        """Start the thread, unless `with` has done so."""
+        if not self.is_alive():
+            super().start()
 
     def run(self) -> None:
         """Serve until stopped."""
-        self.__last_tick = time.monotonic()
         try:
             while not self.__stopping:
-                self.__turn()
+                self._exchange.turn(self.unanswered_seconds)
+                for _ in range(len(self.__calls)):
+                    self.__calls.popleft()()
         except BaseException as error:
             self.error = error
+            self._report_error(error)
         finally:
             self.__stopping = True
             self.__sockets.close()
 
-    def __turn(self) -> None:
-        for sender, data in self.__sockets.receive(_TICK_SECONDS):
-            self.__handle(sender, data)
-        if self.__sockets.drained:  # Nobody is late whose message is only waiting to be read.
-            self.__check_deadlines()
-        self.__deliver()
-        for _ in range(len(self.__calls)):
-            self.__calls.popleft()()
+    def _report_error(self, error: BaseException) -> None:
+        """A caller who waits on a queue of their own may never reach `join`."""
+        log.error("the master has stopped: %s", explain(error))
 
-    def __handle(self, sender: bytes | None, data: bytes) -> None:
-        try:
-            message = messages.parse(loads(data))
-            if isinstance(message, messages.Hello) and sender is not None:
-                self.__welcome(sender, message)
-            elif isinstance(message, messages.Pulse) and sender is None:
-                if (batch := self._client_table.receive(message)) is not None:
-                    self.__arrived.append(batch)
-            else:
-                raise WireError(f"a {type(message).__name__.lower()} message does not belong on this socket")
-        except WireError as error:
-            self.__drop(sender, error)
+    # For the exchange to call.
 
-    def __welcome(self, name: bytes, hello: messages.Hello) -> None:
-        admission = self._client_table.check(name, hello)
-        self._on_peer_joining(name, admission.spaces)
-        if name in self._client_table.peers:
-            self.__lose(name, "it started again")
-        self.__sockets.send(name, self._client_table.admit(name, admission))
+    def _peer_joined(self, peer: Peer) -> None:
+        for number in peer.clients.tolist():
+            self._enter_client(self._exchange.table.idents[number])
 
-    def __drop(self, sender: bytes | None, error: WireError) -> None:
-        self.dropped_messages += 1
-        if sender is not None:
-            self.__sockets.send(sender, messages.encode(messages.Refusal(str(error))))
-        if (now := time.monotonic()) >= self.__next_warning:
-            self.__next_warning = now + _WARNING_SECONDS
-            log.warning("dropped a message (%d so far): %s", self.dropped_messages, error)
+    def _take_request(self, request: Request, acted: bool) -> None:
+        client, reward = self.clients[request.ident], (request.reward or 0.0) if acted else None
+        client.action_mask, client.info = request.action_mask, request.info
+        if request.is_over and reward is not None:
+            self._deliver_ending(client, reward, request.truncated, None if request.restarts else request.state)
+            reward = None
+        if request.restarts or not request.is_over:
+            self._deliver_state(client, request.state, reward)
 
-    def __deliver(self) -> None:
-        if self.__arrived:
-            batch, self.__arrived = Batch.join(self.__arrived), []
-            self._on_batch(batch)
+    def _peer_lost(self, peer: Peer, reason: str) -> None:
+        self._exchange.warn("%s is lost: %s", brief(peer.name), reason)
+        self._forget_clients(peer)
 
-    def __send_actions(self, batch: Batch, actions: Arrays) -> None:
-        for peer, message in self._client_table.answer(batch.client, batch.serial, actions):
-            self.__sockets.send(peer, message)
+    def _forget_clients(self, peer: Peer) -> None:
+        for number in peer.clients.tolist():
+            self._leave_client(self._exchange.table.idents[number])
 
-    def __check_deadlines(self) -> None:
-        if (elapsed := time.monotonic() - self.__last_tick) >= _TICK_SECONDS:
-            self.__last_tick += elapsed
-            limit = self.__timeout + messages.PULSE_SECONDS
-            for name in self._client_table.overdue(min(elapsed, _MOST_SECONDS_A_TURN), limit):
-                self.__lose(name, f"it was silent for {self.__timeout:g} s after it was sent actions")
+    def __reply(self, client: Any, action: Any) -> None:
+        ident = client.ident
+        if self.clients.get(ident) is client and ident in self._exchange.table.places:
+            self._exchange.reply(ident, action)
 
-    def __lose(self, name: bytes, reason: str) -> None:
-        self.__deliver()  # What it said before comes first.
-        self._on_peer_lost(name, self._client_table.peers[name].clients, reason)
-        self._client_table.remove(name)
+
+class _SendQueue:
+    """tensorpack's way to reply. Nothing waits in it, so it is never full."""
+
+    def __init__(self, master: SimulatorMaster) -> None:
+        self._master = master
+
+    def put(self, item: Sequence[Any], block: bool = True, timeout: float | None = None) -> None:
+        """Send `[ident, dumps(action)]`."""
+        ident, payload = item
+        if not isinstance(payload, bytes):
+            raise TypeError(f"send_queue takes [ident, dumps(action)], but the action is a bare {brief(payload)}")
+        self._master.reply(ident, loads(payload))
+
+    put_nowait = put

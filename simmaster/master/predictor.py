@@ -52,6 +52,7 @@ class Predictor:
         with torch.inference_mode():
             step = policy.step(*to_device((observation, state, action_mask, noise), policy.device))
             reply, action, log_prob, value, state = to_numpy((policy.head.decode(step.action), *step))
+        reply = {path: array.astype(policy.action_dtype, copy=False) for path, array in reply.items()}
         return Prediction(reply, action, log_prob, value, state, self._version)
 
     def value(self, observation: Arrays, state: Floats) -> Floats:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from simmaster.config.problems import describe
-from simmaster.config.schema import Section
+from simmaster.config.section import Section
 from simmaster.config.values import Count, Kwargs, one_of
 from simmaster.errors import ConfigError
 
@@ -24,7 +24,7 @@ _CNNS = {
 
 
 class _MLPKwargs(Section):
-    hidden: list[Count] = [64, 64]  # noqa: RUF012 (pydantic copies defaults)
+    hidden: list[Count] = [64, 64]
     activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
 
 

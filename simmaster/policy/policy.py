@@ -52,6 +52,7 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: Spaces, settings: PolicyConfig) -> None:
         super().__init__()
+        self.action_dtype = spaces.action.dtype
         settings = resolve_policy(settings, spaces.observation)
         self.input = _build_input(spaces.observation, settings)
         recipe = (settings.network, self.input.shape, settings.network_kwargs)

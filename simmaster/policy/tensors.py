@@ -1,22 +1,14 @@
 """Nests of arrays: moving them to torch and back."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from simmaster.wire.nests import map_arrays
+
 Tensors = dict[str, torch.Tensor]
-
-
-def map_arrays(function: Callable[..., Any], nest: Any) -> Any:
-    """Apply `function` to each array or tensor in any dicts and tuples. None stays None."""
-    if isinstance(nest, dict):
-        return {key: map_arrays(function, item) for key, item in nest.items()}
-    if isinstance(nest, tuple):
-        return tuple(map_arrays(function, item) for item in nest)
-    return None if nest is None else function(nest)
 
 
 def to_device(nest: Any, device: torch.device) -> Any:

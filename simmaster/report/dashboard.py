@@ -33,9 +33,9 @@ class Dashboard(Lines):
         self._reports, self._reports_a_point = 0, 1
         self._next_refresh = 0.0
 
-    def starting(self, env: str, count: int, processes: int) -> None:
+    def starting(self, env: str, what: str) -> None:
         """See `Display`."""
-        super().starting(env, count, processes)
+        super().starting(env, what)
         self._title = printable(env)
 
     def training(self, plan: Plan) -> None:
@@ -91,7 +91,7 @@ class Dashboard(Lines):
             timing += f"   {'at most ' * (plan.stop_at_return is not None)}{duration(left)} left"
         rows: list[tuple[str, RenderableType]] = [("progress", ProgressBar(1.0, share, width)), ("", timing)]
         if not m:
-            return [*rows, ("", "waiting for the first update" if steps else "building the environments")]
+            return [*rows, ("", "waiting for the first update" if steps else "waiting for the simulators")]
         score = "no episode has ended yet"
         if m["return_mean"] is not None:
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"

@@ -13,6 +13,8 @@ class Plan(NamedTuple):
     steps: int
     seconds: float | None
     stop_at_return: float | None
+    listening: tuple[str, str] | None = None
+    """Where outside simulators may connect."""
 
     def seconds_left(self, steps: int, seconds: float) -> float | None:
         """Until the steps or the time run out, at the mean rate so far."""
@@ -25,7 +27,7 @@ class Plan(NamedTuple):
 class Display:
     """Shows nothing. Subclasses show something; the calls come in this order."""
 
-    def starting(self, env: str, count: int, processes: int) -> None:
+    def starting(self, env: str, what: str) -> None:
         """The config is sound, and the simulators are about to start."""
 
     def training(self, plan: Plan) -> None:

@@ -24,16 +24,17 @@ class Lines(Display):
     def __init__(self) -> None:
         self._next_line = 0.0
 
-    def starting(self, env: str, count: int, processes: int) -> None:
+    def starting(self, env: str, what: str) -> None:
         """See `Display`."""
-        where = f"{processes} simulator process{'es' * (processes > 1)}" if processes else "this process"
-        self._print(f"Starting {count} × {env} in {where}")
+        self._print(f"Starting {what}")
 
     def training(self, plan: Plan) -> None:
         """See `Display`."""
         self._plan = plan
         self._print(f"Training {plan.description}")
         self._print(f"Run folder {_short(plan.folder)}")
+        if plan.listening is not None:
+            self._print("Listening for simulators: PUSH to {}, DEALER to {}".format(*plan.listening))
 
     def report(self, metrics: Mapping[str, Any]) -> None:
         """See `Display`."""

@@ -27,4 +27,9 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
     """A line, or an indented document, of JSON."""
-    return json.dumps(value, indent=indent).encode() + b"\n"
+    return json.dumps(value, indent=indent, default=_plain).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    """For what a user's hook adds to a record: arrays and tensors as numbers, and anything else as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -44,15 +44,21 @@ class Fleet(Protocol):
 
 
 class ProcessFleet:
-    """A process for each simulator, and one for the probe, which may hang or crash like any environment."""
+    """A process for each simulator, and one for the probe, which may hang or crash like any environment.
 
-    def __init__(self, experiment: Experiment, placement: list[Groups], startup_seconds: float) -> None:
-        self.names = [f"simulator-{index}" for index in range(len(placement))]
+    With no placement it has no simulators, and needs an experiment only to probe.
+    """
+
+    def __init__(
+        self, experiment: Experiment | None, placement: list[Groups], startup_seconds: float, prefix: str = "local"
+    ) -> None:
+        self.names = [f"{prefix}-{index}" for index in range(len(placement))]
         self._experiment, self._placement, self._startup_seconds = experiment, placement, startup_seconds
         self._processes: dict[str, Process] = {}
 
     def probe(self, check: Callable[[], None]) -> Spaces:
         """See `Fleet`."""
+        assert self._experiment is not None
         process = Process("the environment", partial(probe, self._experiment))
         try:
             deadline = time.monotonic() + self._startup_seconds
@@ -72,6 +78,7 @@ class ProcessFleet:
     def launch(self, pipes: Pipes) -> None:
         """See `Fleet`."""
         for name, groups in zip(self.names, self._placement, strict=True):
+            assert self._experiment is not None
             self._processes[name] = Process(name, partial(simulate, name, pipes, self._experiment, groups))
 
     def work(self, seconds: float) -> None:
@@ -79,7 +86,7 @@ class ProcessFleet:
         time.sleep(seconds)
         for name, process in self._processes.items():
             if process.wait():
-                raise SimulatorFailure(f"{name} failed: {process.failure}")
+                raise SimulatorFailure(f"simulator {name} failed: {process.failure}")
 
     def whereabouts(self, name: str) -> str:
         """See `Fleet`."""
@@ -94,7 +101,7 @@ class InlineFleet:
     """One simulator on the caller's thread, where a debugger works. It still speaks through the sockets."""
 
     def __init__(self, experiment: Experiment, groups: Groups) -> None:
-        self.names = ["simulator-0"]
+        self.names = ["local-0"]
         self._experiment, self._groups = experiment, groups
         self._resources = ExitStack()
         self._resources.enter_context(_global_generators_kept())
@@ -132,7 +139,7 @@ class InlineFleet:
         try:
             yield
         except SimmasterError as error:
-            raise SimulatorFailure(f"{self.names[0]} failed: {error}") from error.__cause__
+            raise SimulatorFailure(f"simulator {self.names[0]} failed: {error}") from error.__cause__
 
 
 @contextmanager

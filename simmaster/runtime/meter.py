@@ -2,9 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
+from simmaster.master.master import SimulatorMaster
 from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.trainer import Trainer
 
@@ -12,10 +12,10 @@ _PARTS = ("simulators", "predictor", "learner")
 
 
 class Meter:
-    """Measures from the run's first step. `simulator_seconds` gives the mean time that a simulator has stepped."""
+    """Measures from the run's first step."""
 
-    def __init__(self, trainer: Trainer, scoreboard: Scoreboard, simulator_seconds: Callable[[], float]) -> None:
-        self._trainer, self._scoreboard, self._simulator_seconds = trainer, scoreboard, simulator_seconds
+    def __init__(self, trainer: Trainer, scoreboard: Scoreboard, master: SimulatorMaster) -> None:
+        self._trainer, self._scoreboard, self._master = trainer, scoreboard, master
         self._began = time.monotonic()
         self._updates = 0
         self._last = self._counters()
@@ -51,14 +51,16 @@ class Meter:
             "lr": updates[-1]["lr"],
             **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
             "withheld": round(min(1.0, rates["withheld"]), 3),
+            "dropped_messages": self._master.dropped_messages,
             "bottleneck": max(busy, key=busy.__getitem__),
         }
 
     def _counters(self) -> dict[str, float]:
+        peers = list(self._master._exchange.table.peers.values())
         return {
             "seconds": self.seconds,
             "steps": self._trainer.pacing.steps,
-            "simulators": self._simulator_seconds(),
+            "simulators": sum(peer.busy_seconds for peer in peers) / max(1, len(peers)),
             "predictor": self._trainer.acting.seconds,
             "learner": self._trainer.learning.busy.seconds,
             "withheld": self._trainer.withholding.seconds,

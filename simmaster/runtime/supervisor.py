@@ -1,7 +1,9 @@
 """Watching a run from its first step to its end, on the caller's thread."""
 
+import math
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -30,13 +32,15 @@ class Supervisor:
     signals: Signals
 
     def __post_init__(self) -> None:
-        self._launched = time.monotonic()
         self._starting = list(self.fleet.names)
+        self._lost: deque[tuple[str, str]] = deque()
+        self.master._is_supervised = self._claim
 
     def run(self) -> dict[str, Any]:
         """Give the summary, or raise what ended the run once it has been saved."""
         try:
             self.recorder.save_at_rest()
+            self._launched = time.monotonic()
             self.master.start()
             self._await_first_simulator()
             reason = self._await_stop()
@@ -54,9 +58,12 @@ class Supervisor:
             raise failure from (error.__cause__ if isinstance(error, SimmasterError) else error)
 
     def _await_first_simulator(self) -> None:
-        while not self._peers():
+        limit = math.inf if self.fleet.names else self.config.run.seconds or math.inf  # Outside ones may never come.
+        while not self.master.clients and self.master.is_alive():
+            if time.monotonic() - self._launched >= limit:
+                raise RunError(f"no simulator came to {self.config.simulators.listen} within run.seconds ({limit:g}).")
             self._watch(_TICK_SECONDS / 10)
-        self.recorder.begin(Meter(self.setup.trainers[DEFAULT_POLICY], self.setup.scoreboard, self._simulator_seconds))
+        self.recorder.begin(Meter(self.setup.trainers[DEFAULT_POLICY], self.setup.scoreboard, self.master))
 
     def _await_stop(self) -> str:
         limit = self.config.run.seconds
@@ -82,19 +89,24 @@ class Supervisor:
             self.signals.check()  # A scheduler signals every process of a job at once.
             raise
         self._raise_thread_errors()
-        while self.master._lost_peers:
-            identity, reason = self.master._lost_peers.popleft()
-            if (name := identity.decode(errors="replace")) in self.fleet.names:
-                raise SimulatorFailure(
-                    f"{name} failed: {reason} (simulators.timeout_seconds). It is here:\n{self.fleet.whereabouts(name)}"
-                )
+        for name, reason in list(self._lost):
+            where = self.fleet.whereabouts(name)
+            raise SimulatorFailure(
+                f"simulator {name} failed: {reason} (simulators.timeout_seconds). It is here:\n{where}"
+            )
         limit = self.config.simulators.startup_seconds
-        self._starting = [name for name in self._starting if name.encode() not in self.master._client_table.peers]
+        self._starting = [name for name in self._starting if name.encode() not in self.master._exchange.table.peers]
         if self._starting and self.config.simulators.processes != 0 and time.monotonic() - self._launched > limit:
             raise SimulatorFailure(
-                f"{self._starting[0]} did not start within simulators.startup_seconds ({limit:g}). "
+                f"simulator {self._starting[0]} did not start within simulators.startup_seconds ({limit:g}). "
                 f"It is here:\n{self.fleet.whereabouts(self._starting[0])}"
             )
+
+    def _claim(self, identity: bytes, reason: str) -> bool:
+        """Called by the master when it loses a simulator. Outside ones may come and go, but ours may not."""
+        if ours := (name := identity.decode(errors="replace")) in self.fleet.names:
+            self._lost.append((name, reason))
+        return ours
 
     def _raise_thread_errors(self) -> None:
         for error in self._thread_errors():
@@ -103,13 +115,6 @@ class Supervisor:
     def _thread_errors(self) -> list[BaseException]:
         errors = (self.master.error, *(trainer.learning.error for trainer in self.setup.trainers.values()))
         return [error for error in errors if error is not None]
-
-    def _peers(self) -> list[Any]:
-        return list(self.master._client_table.peers.values())
-
-    def _simulator_seconds(self) -> float:
-        peers = self._peers()
-        return sum(peer.busy_seconds for peer in peers) / max(1, len(peers))
 
     def _halt(self) -> None:
         self.master.stop()
@@ -122,7 +127,8 @@ class Supervisor:
             return ConfigError(str(error))
         if isinstance(error, OSError) and error not in self._thread_errors():
             return RunError(f"cannot write to the run folder: {error.strerror}.")
-        return RunError(explain(error))
+        where = "the master failed:\n" if error is self.master.error and not isinstance(error, SimmasterError) else ""
+        return RunError(where + explain(error))
 
     def _abort(self, status: str, reason: str, error: str | None = None) -> None:
         """Save what can be saved. If the disk or the GPU refuses, the first cause is still the one to report."""

@@ -1,27 +1,28 @@
-"""`train`: from a config to a finished run."""
+"""`train`: from a config to a finished run.
 
-import math
+Torch takes seconds to import, so nothing here does that until the config has been checked and the
+simulators are starting.
+"""
+
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
-from simmaster.config.defaults import for_atari
-from simmaster.config.loading import Source, config_name, dump_config, load_config
-from simmaster.config.schema import Config
+from simmaster.config.addresses import Address
+from simmaster.config.loading import Source, config_name, load_config
+from simmaster.config.schema import Config, EnvConfig
 from simmaster.errors import ConfigError
-from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.cores import usable_cores
-from simmaster.master.clients import MAX_CLIENTS
-from simmaster.report.display import Display, Plan
+from simmaster.report.display import Display
 from simmaster.report.terminal import open_display
 from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure
-from simmaster.runtime.folder import RunFolder, check_available
+from simmaster.runtime.folder import check_available
 from simmaster.runtime.signals import Signals
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import place
-from simmaster.simulators.recipes import builds_atari, open_recipe
+from simmaster.simulators.recipes import open_experiment
 from simmaster.wire.endpoints import Pipes, private_pipes
-from simmaster.wire.spaces import Spaces
+from simmaster.wire.spaces import SpaceError, Spaces, build_space
 
 
 def train(config: Source, overrides: Mapping[str, Any] | None = None, *, progress: bool = False) -> dict[str, Any]:
@@ -35,79 +36,74 @@ def train(config: Source, overrides: Mapping[str, Any] | None = None, *, progres
     """
     settings = load_config(config, overrides)
     check_available(settings.run.dir)
-    if settings.env.count > MAX_CLIENTS:
-        raise ConfigError(f"env.count is {settings.env.count:,}, but one master serves at most {MAX_CLIENTS:,}.")
-    simulators = settings.simulators
-    placement = place(settings.env.count, simulators.processes, simulators.groups, usable_cores())
     with ExitStack() as resources:
-        recipe = resources.enter_context(open_recipe(settings.env))
-        if builds_atari(recipe):
-            settings = for_atari(settings)
-        experiment = Experiment(
-            recipe, settings.run.seed, settings.env.atari.clip_rewards, settings.env.atari.life_loss
-        )
-        inline = simulators.processes == 0
+        spaces, experiment = None, None
+        if settings.env.id is None:
+            spaces = _declared_spaces(settings.env)
+        else:
+            settings, experiment = resources.enter_context(open_experiment(settings))
+        make_master = None
+        if settings.master is not None:
+            from simmaster.training.subclass import open_master_factory
+
+            make_master = resources.enter_context(open_master_factory(settings.master))
 
         signals = resources.enter_context(Signals())
-        display = resources.enter_context(closing(open_display(live=not inline) if progress else Display()))
-        display.starting(_env_name(settings), settings.env.count, 0 if inline else len(placement))
-        pipes = resources.enter_context(private_pipes())
-        fleet: Fleet = (
-            InlineFleet(experiment, placement[0])
-            if inline
-            else ProcessFleet(experiment, placement, simulators.startup_seconds)
-        )
-        resources.callback(fleet.close)
-        spaces = fleet.probe(signals.check)
-        try:
-            fleet.launch(pipes)
-        except SimulatorFailure as failure:
-            raise ConfigError(str(failure)) from failure.__cause__
-        return _train(settings, config_name(config), spaces, pipes, fleet, display, signals)
+        listen = settings.simulators.listen
+        pipes = Pipes(*Address.parse(listen).pair) if listen else resources.enter_context(private_pipes())
+        fleet = resources.enter_context(closing(_fleet(settings, experiment)))
+        live = not isinstance(fleet, InlineFleet)  # A dashboard would draw over a debugger.
+        display = resources.enter_context(closing(open_display(live) if progress else Display()))
+        display.starting(_env_name(settings.env), _plan(settings, fleet))
+        spaces = spaces or fleet.probe(signals.check)
+        if listen is None:  # Otherwise not before the address is ours: these simulators could reach another master.
+            _launch(fleet, pipes)
 
+        from simmaster.runtime.assembly import assemble
 
-def _train(
-    config: Config, name: str, spaces: Spaces, pipes: Pipes, fleet: Fleet, display: Display, signals: Signals
-) -> dict[str, Any]:
-    # Torch takes seconds to import. Doing so here reports mistakes at once, and lets the simulators start meanwhile.
-    from simmaster.runtime.recorder import Recorder
-    from simmaster.runtime.supervisor import Supervisor
-    from simmaster.training.master import TrainingMaster
-    from simmaster.training.scoreboard import Scoreboard
-    from simmaster.training.setup import DEFAULT_POLICY, Setup, build_trainer, choose_device, resolve_for_spaces
-    from simmaster.training.threads import one_thread
-    from simmaster.training.trainer import Cores
-
-    signals.check()
-    config, device = resolve_for_spaces(config, spaces), choose_device(config.run.device)
-    run, cores = config.run, usable_cores()
-    with ExitStack() as resources:
-        resources.enter_context(one_thread())
-        resources.enter_context(freed_memory_kept())
-        try:
-            trainer = build_trainer(config, spaces, device, Cores(max(1, cores - len(fleet.names) - 1), cores))
-        except (MemoryError, RuntimeError) as error:
-            raise ConfigError(
-                f"cannot build the policy and its memory on {device}: {error}\n"
-                "Check algorithm.batch_size, policy.network_kwargs and run.device."
-            ) from error
-        timeout = math.inf if config.simulators.processes == 0 else config.simulators.timeout_seconds
-        setup = Setup(spaces, {DEFAULT_POLICY: trainer}, Scoreboard(run.return_window, run.stop_at_return), timeout)
-        master = TrainingMaster(*pipes, setup)
-        resources.callback(master.stop)
         signals.check()
-
-        # The saved config leaves out where it lies, so the folder can move and the file can start another run.
-        text = dump_config(config.model_copy(update={"run": run.model_copy(update={"dir": None})}))
-        folder = resources.enter_context(closing(RunFolder(run.dir, name, text)))
-        model = f"{config.algorithm.name}, {config.policy.network} on {device}"
-        layout = "" if config.policy.image_layout == "auto" else f" ({config.policy.image_layout})"
-        seen = f"{spaces.observation.dtype}{list(spaces.observation.shape or ())}{layout}"
-        display.training(Plan(folder.path, f"{model}, observing {seen}", run.steps, run.seconds, run.stop_at_return))
-        recorder = Recorder(folder, display, setup, run, text)
-        return Supervisor(config, setup, master, fleet, recorder, signals).run()
+        with assemble(settings, config_name(config), spaces, pipes, make_master, fleet, display, signals) as supervisor:
+            if listen is not None:
+                _launch(fleet, Pipes(*Address.parse(listen).local_pair))
+            return supervisor.run()
 
 
-def _env_name(config: Config) -> str:
-    env = config.env.id
-    return env.rpartition("/")[2] if isinstance(env, str) and ":" in env else getattr(env, "__name__", str(env))
+def _declared_spaces(env: EnvConfig) -> Spaces:
+    built = []
+    for key in ("observation_space", "action_space"):
+        try:
+            built.append(build_space(getattr(env, key)))
+        except SpaceError as error:
+            raise ConfigError(f"env.{key}: {error}") from None
+    return Spaces(*built)
+
+
+def _fleet(config: Config, experiment: Experiment | None) -> Fleet:
+    settings = config.simulators
+    if settings.launcher == "none":
+        return ProcessFleet(experiment, [], settings.startup_seconds)
+    assert experiment is not None
+    placement = place(config.env.count, settings.processes, settings.groups, usable_cores())
+    if settings.processes == 0:
+        return InlineFleet(experiment, placement[0])
+    return ProcessFleet(experiment, placement, settings.startup_seconds)
+
+
+def _launch(fleet: Fleet, pipes: Pipes) -> None:
+    try:
+        fleet.launch(pipes)
+    except SimulatorFailure as failure:
+        raise ConfigError(str(failure)) from failure.__cause__
+
+
+def _env_name(env: EnvConfig) -> str:
+    if isinstance(env.id, str):
+        return env.id.rpartition("/")[2] if ":" in env.id else env.id
+    return "outside simulators" if env.id is None else getattr(env.id, "__name__", str(env.id))
+
+
+def _plan(config: Config, fleet: Fleet) -> str:
+    if not (count := len(fleet.names)):
+        return "a master for outside simulators"
+    where = "this process" if isinstance(fleet, InlineFleet) else f"{count} simulator process{'es' * (count > 1)}"
+    return f"{config.env.count} × {_env_name(config.env)} in {where}"

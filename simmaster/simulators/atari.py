@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 
 from simmaster.config.problems import describe
-from simmaster.config.schema import AtariConfig, Section
+from simmaster.config.schema import AtariConfig
+from simmaster.config.section import Section
 from simmaster.config.values import Count
 from simmaster.errors import ConfigError
 from simmaster.simulators.environments import Outcome

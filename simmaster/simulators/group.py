@@ -10,9 +10,7 @@ import numpy as np
 from simmaster.errors import SimmasterError, explain
 from simmaster.simulators.environments import EnvironmentFault, Outcome, Recipe
 from simmaster.wire.layout import Arrays, Layout, RowError
-from simmaster.wire.messages import FIRST, TERMINATED, TRUNCATED
-
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+from simmaster.wire.messages import FIRST, MAX_REWARD, TERMINATED, TRUNCATED
 
 
 @dataclass(frozen=True)
@@ -66,9 +64,9 @@ class Group:
     def _report(self, outcome: Outcome) -> dict[str, Any]:
         observation, reward, terminated, truncated, final, lives = outcome
         self._layout.check(observation, len(reward))
-        if not np.abs(reward).max() <= _LARGEST_REWARD:
-            row = int(np.argmin(np.abs(reward) <= _LARGEST_REWARD))
-            raise RowError(row, f"the reward is not a finite float32: {reward[row]}")
+        if not np.abs(reward).max() <= MAX_REWARD:
+            row = int(np.argmin(np.abs(reward) <= MAX_REWARD))
+            raise RowError(row, f"the reward is not finite, or is beyond ±{MAX_REWARD:g}: {reward[row]}")
         self._returns += reward
         game_over = terminated | truncated
         if self._experiment.life_loss:

@@ -9,11 +9,13 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
+from simmaster.config.defaults import for_atari
 from simmaster.config.references import Reference
-from simmaster.config.schema import AtariConfig, EnvConfig
+from simmaster.config.schema import AtariConfig, Config, EnvConfig
 from simmaster.errors import ConfigError, brief, nearest
 from simmaster.simulators.atari import AtariEnvironments, emulator_options, is_atari
 from simmaster.simulators.environments import Recipe
+from simmaster.simulators.group import Experiment
 from simmaster.simulators.gym import GymEnvironments
 
 _KEY = "env.id"
@@ -35,9 +37,13 @@ def open_recipe(env: EnvConfig) -> Iterator[Recipe]:
         yield partial(GymEnvironments, partial(_make, reference or _portable(found), env.kwargs))
 
 
-def builds_atari(recipe: Recipe) -> bool:
-    """Whether the recipe's environments are Atari games."""
-    return isinstance(recipe, partial) and recipe.func is AtariEnvironments
+@contextmanager
+def open_experiment(config: Config) -> Iterator[tuple[Config, Experiment]]:
+    """The config with the defaults that its environment implies, and what a simulator needs of it."""
+    with open_recipe(config.env) as recipe:
+        if isinstance(recipe, partial) and recipe.func is AtariEnvironments:
+            config = for_atari(config)
+        yield config, Experiment(recipe, config.run.seed, config.env.atari.clip_rewards, config.env.atari.life_loss)
 
 
 def _make(source: Any, kwargs: Mapping[str, Any]) -> Any:

@@ -1,27 +1,56 @@
 """The master that trains: an ordinary subclass of `SimulatorMaster`."""
 
-from collections import deque
+import dataclasses
+import math
+from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from simmaster.errors import RunError, brief
 from simmaster.master.batch import Batch
 from simmaster.master.master import SimulatorMaster
-from simmaster.master.peers import Numbers
+from simmaster.master.peer import Peer
+from simmaster.segments import Segments
 from simmaster.training.scoreboard import Record
 from simmaster.training.setup import DEFAULT_POLICY, Setup
 from simmaster.training.threads import prepare_thread
-from simmaster.wire.codec import WireError
-from simmaster.wire.spaces import Spaces
 
 
 class TrainingMaster(SimulatorMaster):
-    """Gives each batch to its policy's trainer, and keeps the score. `train` constructs and runs it."""
+    """Gives each batch to its policy's trainer, and keeps the score. `train` constructs and runs it.
+
+    Name a subclass under `master:` in the config, and override `_shape_rewards`, `_on_segment` or
+    `_on_episode`. Its constructor gets `master.kwargs`, and must pass its positional arguments on.
+    """
+
+    unanswered_seconds = math.inf  # It withholds actions on purpose.
 
     def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup) -> None:
+        self._expected_spaces = setup.spaces
         super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds)
-        self._lost_peers: deque[tuple[bytes, str]] = deque()
-        """(name, reason), until whoever launched them takes it."""
+        self._is_supervised: Callable[[bytes, str], bool] = lambda name, reason: False
+        """Told of each lost simulator. True means that whoever launched it will deal with it."""
         self.__setup = setup
         for trainer in setup.trainers.values():
-            trainer.learning.on_update = lambda: self._call(self.__advance)
+            trainer.learning.on_update = lambda: self.call_soon(self.__advance)
+            if type(self)._on_segment is not TrainingMaster._on_segment:
+                trainer.sift = self.__sift
+
+    # For subclasses to override.
+
+    def _shape_rewards(self, batch: Batch) -> ArrayLike | None:
+        """The rewards to learn from, one for each row. Logged returns stay the environment's own."""
+        return None
+
+    def _on_segment(self, segment: Segments) -> bool | None:
+        """One client's steps, [time, ...], on their way to the learner. Edit them in place, or drop them with False."""
+        return None
+
+    def _on_episode(self, record: Record) -> None:
+        """A whole game has ended. `record` is its line of `episodes.jsonl`, and may be given more keys."""
+
+    # The loop.
 
     def run(self) -> None:
         """Serve until stopped, with the learners running beside."""
@@ -34,32 +63,47 @@ class TrainingMaster(SimulatorMaster):
             learner.stop()
             learner.join()
 
-    def _on_episode(self, record: Record) -> None:
-        """A whole game has ended. `record` is its line of `episodes.jsonl`."""
-
     def _on_batch(self, batch: Batch) -> None:
         trainer = self.__setup.trainers[DEFAULT_POLICY]
-        trainer.observe(batch)
+        trainer.observe(self.__shaped(batch))
         for client, score, length in batch.episodes:
-            name = self._client_table.idents[client].decode(errors="replace")
+            name = self._exchange.table.idents[client].decode(errors="replace")
             record = {"steps": trainer.pacing.steps, "client": name, "return": score, "length": length}
             self._on_episode(record)
             self.__setup.scoreboard.add(record)
         self.__advance()
 
-    def _on_peer_joining(self, name: bytes, spaces: Spaces) -> None:
-        if spaces != self.__setup.spaces:
-            raise WireError(f"its spaces are {tuple(spaces)}, but this run's are {tuple(self.__setup.spaces)}")
-
-    def _on_peer_lost(self, name: bytes, clients: Numbers, reason: str) -> None:
+    def _peer_lost(self, peer: Peer, reason: str) -> None:
         for trainer in self.__setup.trainers.values():
-            trainer.forget(clients)
-        self._lost_peers.append((name, reason))
-        self.__advance()  # A barrier may have been waiting for these clients alone.
+            trainer.forget(peer.clients)
+        if self._is_supervised(peer.name, reason):
+            self._forget_clients(peer)
+        else:
+            super()._peer_lost(peer, reason)
+        self.call_soon(self.__advance)  # A barrier may have been waiting for these clients alone.
+
+    def _report_error(self, error: BaseException) -> None:
+        """`train` raises it."""
 
     def __advance(self) -> None:
         if self.__setup.scoreboard.reached:
             self.stop()
             return
         for trainer in self.__setup.trainers.values():
-            trainer.advance(self.reply_batch)
+            trainer.advance(self._exchange.reply_batch)
+
+    def __shaped(self, batch: Batch) -> Batch:
+        if type(self)._shape_rewards is TrainingMaster._shape_rewards:
+            return batch
+        given = self._shape_rewards(batch)
+        given = batch.reward if given is None else given
+        reward = np.asarray(given)
+        if reward.shape != (len(batch),) or reward.dtype.kind not in "biuf" or not np.isfinite(reward).all():
+            raise RunError(
+                f"{type(self).__name__}._shape_rewards gave {brief(given)}, not {len(batch)} finite numbers."
+            )
+        return dataclasses.replace(batch, reward=reward.astype(np.float32))
+
+    def __sift(self, segments: Segments) -> Segments:
+        verdicts = [self._on_segment(segments.one(index)) for index in range(segments.valid.shape[1])]
+        return segments.select(np.array([not isinstance(v, bool | np.bool_) or bool(v) for v in verdicts]))

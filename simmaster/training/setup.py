@@ -9,6 +9,9 @@ import torch
 from simmaster.config.defaults import for_spaces
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
+from simmaster.learn.algorithm import Algorithm
+from simmaster.learn.ba3c import BA3C
+from simmaster.learn.impala import Impala
 from simmaster.learn.learner import Learner
 from simmaster.learn.ppo import PPO
 from simmaster.master.memory import SegmentMemory
@@ -22,6 +25,7 @@ from simmaster.training.trainer import Cores, Trainer
 from simmaster.wire.spaces import Spaces
 
 DEFAULT_POLICY = "default"
+_ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "impala": Impala, "ba3c": BA3C}
 _OUR_STREAM = 1 << 32  # No environment has this number, so no environment shares these seeds.
 
 
@@ -72,7 +76,7 @@ def build_trainer(config: Config, spaces: Spaces, device: torch.device, cores: C
     weights, acting, learning = np.random.SeedSequence(config.run.seed, spawn_key=(_OUR_STREAM,)).spawn(3)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
-        policy, algorithm = Policy(spaces, config.policy).to(device), PPO(settings).to(device)
+        policy, algorithm = Policy(spaces, config.policy).to(device), _ALGORITHMS[settings.name](settings).to(device)
     # An open segment for each client, and the closed ones of the largest batch. Batches are copied out when complete.
     segments = config.env.count + 2 * -(-settings.batch_size // settings.segment_steps)
     return Trainer(

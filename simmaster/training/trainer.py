@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from simmaster.config.schema import MAX_CLIENTS
 from simmaster.learn.learner import Learner
 from simmaster.master.batch import Batch
-from simmaster.master.clients import MAX_CLIENTS
 from simmaster.master.memory import Clients, SegmentMemory
 from simmaster.master.predictor import Predictor
+from simmaster.segments import Segments
 from simmaster.training.learner_thread import LearnerThread
 from simmaster.training.pacing import Pacing
 from simmaster.training.stopwatch import Stopwatch
@@ -40,6 +41,8 @@ class Trainer:
             predictor.publish,
             lambda: cores.while_withholding if self.withholding.running else cores.beside_acting,
         )
+        self.sift: Callable[[Segments], Segments] = lambda segments: segments
+        """Sees each batch before the learner does, and may drop segments."""
         self.finished = False
         """The budget is spent, and all of it has been learned from."""
         self._predictor, self._memory = predictor, memory
@@ -133,5 +136,6 @@ class Trainer:
     def _hand_over(self, rows: int) -> None:
         segments = self._memory.take(rows)
         self.pacing.handed_over += segments.rows
-        self._submitted += 1
-        self.learning.submit(segments)
+        if (segments := self.sift(segments)).rows:
+            self._submitted += 1
+            self.learning.submit(segments)

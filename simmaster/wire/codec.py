@@ -4,6 +4,7 @@
 """
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import lz4.frame
@@ -39,7 +40,7 @@ def dumps(value: Any, *, compress: bool = True) -> bytes:
     """Encode `value` as msgpack, in an LZ4 frame if it is over 1 KiB and `compress` is true.
 
     NumPy arrays of numbers or booleans keep their dtype and shape. NumPy scalars become plain
-    numbers, and tuples become lists. Any other object is a `TypeError`.
+    numbers, tuples lists and tensors arrays. Any other object is a `TypeError`.
     """
     data: bytes = msgpack.packb(value, default=_pack_numpy)
     if compress and len(data) > COMPRESS_ABOVE_BYTES:
@@ -70,6 +71,19 @@ def loads(data: bytes) -> Any:
 def is_compressed(data: bytes) -> bool:
     """Whether `data` is an LZ4 frame. No single msgpack value begins with these four bytes."""
     return data[:4] == _LZ4_MAGIC
+
+
+def first_of_list(data: bytes) -> bytes | str | None:
+    """The short text or bytes at the head of a list, even if the rest of the message cannot be decoded."""
+    with suppress(RuntimeError, ValueError, msgpack.UnpackException):
+        if is_compressed(data):
+            context = lz4.frame.create_decompression_context()
+            data, *_ = lz4.frame.decompress_chunk(context, data, max_length=_TOO_SMALL_TO_HARM)
+        reader = msgpack.Unpacker(max_buffer_size=_TOO_SMALL_TO_HARM, max_array_len=8, max_map_len=0)
+        reader.feed(data[:_TOO_SMALL_TO_HARM])
+        if reader.read_array_header() and isinstance(first := reader.unpack(), bytes | str):
+            return first
+    return None
 
 
 def _decompress(frame: bytes) -> bytes:
@@ -117,6 +131,8 @@ def _pack_numpy(value: object) -> object:
         return {b"nd": True, b"type": value.dtype.str, b"kind": b"", b"shape": value.shape, b"data": buffer}
     if isinstance(value, np.generic) and value.dtype.str in _DTYPES:
         return value.item()
+    if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array__"):  # A tensor.
+        return _pack_numpy(np.asarray(value)[()])
     what = f"an array of dtype {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
     raise TypeError(f"{what} cannot be sent: only numbers, text, bytes, lists, maps and numeric arrays can")
 

@@ -43,6 +43,13 @@ class Layout:
             value = self._convert(value, self._shape, row)
         arrays[ROOT][row] = value
 
+    def write_rows(self, arrays: Arrays, rows: NDArray[np.int64], values: Arrays) -> None:
+        """The same for several rows at once."""
+        array, shape = values.get(ROOT), (len(rows), *self._shape)
+        if array is None or array.dtype != self._dtype or array.shape != shape:
+            array = self._convert(array, shape, int(rows[0]))
+        arrays[ROOT][rows] = array
+
     def read(self, arrays: Arrays, row: int) -> Any:
         """One row, as an environment takes it."""
         return arrays[ROOT][row, ...] if self._shape or isinstance(self._space, spaces.Box) else arrays[ROOT][row]
@@ -77,7 +84,7 @@ class Layout:
         if given.dtype.kind not in "biuf":
             raise RowError(row, f"the {self._role} is {brief(value)}, not numbers of shape {shape}")
         if given.shape != shape and not given.size == np.prod(shape) == 1:
-            raise RowError(row, f"the {self._role} has shape {given.shape}, but its space has shape {shape}")
+            raise RowError(row, f"the {self._role} has shape {given.shape}, but its space needs {shape}")
         with np.errstate(invalid="ignore", over="ignore"):
             cast = given.astype(self._dtype, copy=False)
         if cast is not given and self._dtype.kind != "f" and (lost := cast != given).any():

@@ -22,6 +22,8 @@ from simmaster.wire.layout import Arrays
 
 VERSION = 1
 PULSE_SECONDS = 0.25
+MAX_REWARD = 1e12
+"""The limit on a reward's size, so that returns and their squares stay within float32."""
 
 # The bits of `States.flags`.
 FIRST = 1
@@ -104,6 +106,14 @@ _FIELD_TYPES = {
 def encode(message: Message) -> bytes:
     """The bytes to send."""
     return dumps({"kind": type(message).__name__.lower(), "version": VERSION, **vars(message)})
+
+
+def refusal_in(reply: object) -> str | None:
+    """The error, if a decoded reply is a `Refusal` and not an action."""
+    match reply:
+        case {"kind": str("refusal"), "error": str(error)}:
+            return error
+    return None
 
 
 def parse(value: object) -> Message:

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simmaster import ConfigError
+from simmaster.config.algorithms import ALGORITHMS
 from simmaster.config.loading import dump_config, load_config, parse_override, shipped_configs
 from simmaster.config.values import value_at
 
@@ -75,6 +76,13 @@ def test_a_file_as_people_save_it_gives_the_clean_result(variant):
         ("algorithm:\n  epochs: true", "algorithm.epochs must be a number, not true"),
         ("algorithm:\n  epochs: 2.5", "must be a whole number, not 2.5"),
         ("algorithm:\n  epochs:", "algorithm.epochs must be a valid integer, not empty"),
+        ("algorithm: {name: impala, clip: 0.1}", "algorithm.clip is a key of ppo only"),
+        ("algorithm: {name: impala, c_clp: 2}", "Did you mean 'algorithm.c_clip'?"),
+        ("master: {clas: a.py:A}", "Did you mean 'master.class'?"),
+        ("env.action_space: {type: discrete, n: 2}", "env.id has spaces of its own"),
+        ("simulators: {launcher: none}", "simulators.listen is required"),
+        ("simulators: {listen: 5555}", "simulators.listen must be like tcp://127.0.0.1:5555"),
+        ("simulators: {listen: 'tcp://*:5555'}", "set simulators.insecure=true"),
         ("steps: 5", "unknown key 'steps'. Did you mean 'run.steps'?"),
         ("run:\n  steps: 1,000", "run.steps must be a number such as 0.5, 1e6 or 1_000_000, not '1,000'"),
         ("run:\n  device: gpu", "run.device cannot be 'gpu'"),
@@ -163,7 +171,7 @@ arguments = st.recursive(
 def test_a_saved_config_loads_as_it_was(kwargs, rate, steps):
     settings = {"env.id": "A-v0", "env.kwargs": kwargs, "algorithm.lr": [[0, rate], [steps, 0]], "run.steps": steps}
     config = load_config(settings)
-    assert load(dump_config(config)).model_dump() == config.model_dump()
+    assert load(dump_config(config)) == config
 
 
 @given(st.text(alphabet="env:id{}[]&*a1 -\n\t'\"!|>?<%#.,=", max_size=40))
@@ -185,12 +193,14 @@ def test_a_schedule_is_linear_between_its_points_and_flat_beyond():
     assert [value_at([(10, 1.0), (20, 0.0)], step) for step in (0, 15, 99)] == [1.0, 0.5, 0.0]
 
 
-def test_the_manual_names_every_key():
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_manual_names_every_key(algorithm):
     manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
-    for name, section in load_config({"env.id": "A-v0"}):
+    config = load_config({"env.id": "A-v0", "algorithm.name": algorithm, "master.class": "a:A"})
+    for name, section in config:
         table = manual.partition(f"### {name}\n")[2].partition("###")[0]
         keys = [f"{key}.{inner}" if inner else key for key, value in section for inner in _inner_keys(value)]
-        assert [key for key in keys if f"`{key}`" not in table] == []
+        assert [key for key in keys if f"`{key.rstrip('_')}`" not in table] == []
 
 
 def _inner_keys(value):

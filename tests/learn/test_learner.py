@@ -6,14 +6,15 @@ import torch
 from gymnasium import spaces
 
 from simmaster import RunError
-from simmaster.config.schema import PolicyConfig, PPOConfig
+from simmaster.config.algorithms import ALGORITHMS
+from simmaster.config.schema import PolicyConfig
 from simmaster.learn.learner import Learner
-from simmaster.learn.ppo import PPO
 from simmaster.master.predictor import Predictor
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import map_arrays
 from simmaster.segments import Segments
+from simmaster.training.setup import _ALGORITHMS
 from simmaster.wire.layout import ROOT
+from simmaster.wire.nests import map_arrays
 from simmaster.wire.spaces import Spaces
 
 TIME, SEGMENTS = 8, 4
@@ -22,11 +23,11 @@ IMAGES = Spaces(spaces.Box(0, 255, (20, 20, 2), np.uint8), spaces.Discrete(4))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
-def build(both=VECTORS, device="cpu", **settings):
+def build(both=VECTORS, device="cpu", name="ppo", **settings):
     torch.manual_seed(0)
     both.observation.seed(0)
     policy = Policy(both, PolicyConfig()).to(device)
-    learner = Learner(policy, PPO(PPOConfig(**settings)), np.random.default_rng(0))
+    learner = Learner(policy, _ALGORITHMS[name](ALGORITHMS[name](**settings)), np.random.default_rng(0))
     return learner, Predictor(policy, np.random.default_rng(0))
 
 
@@ -82,9 +83,10 @@ def test_the_predictor_changes_only_when_given_weights_and_keeps_its_own():
     assert published != first
 
 
-def test_padding_changes_nothing():
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_padding_changes_nothing(name):
     def weights(junk):
-        learner, predictor = build()
+        learner, predictor = build(name=name, minibatch_size=10)
         segments = play(predictor)
         valid = np.arange(TIME)[:, None] < [8, 1, 3, 8]
         for column in (segments.reward, segments.value, segments.log_prob, segments.observation[ROOT]):
@@ -108,6 +110,20 @@ def test_ppos_loss_is_its_formula():
     assert metrics["value_loss"] == pytest.approx((advantage**2).mean(), rel=1e-4)
     assert metrics["entropy"] == pytest.approx(np.log(2 * np.pi * np.e))
     assert metrics["clip_fraction"] == 1
+
+
+@pytest.mark.parametrize(("name", "ratio", "weight"), [("ba3c", 3, 3), ("ba3c", 50, 10), ("impala", 3, 1)])
+def test_the_actor_critics_losses_are_their_formulas(name, ratio, weight):
+    learner, predictor = build(name=name, gamma=0.5, normalize_returns=False)
+    segments = play(predictor)
+    next_value = np.concatenate([segments.value[1:], np.ones((1, SEGMENTS), np.float32)])
+    old = np.float32(segments.log_prob - np.log(ratio))
+    metrics = learner.update(dataclasses.replace(segments, log_prob=old, next_value=next_value))
+    # With every ratio clipped to 1, V-trace's targets are the n-step returns too.
+    returns = np.array([sum(0.5**k * r for k, r in enumerate([*segments.reward[t:], 1])) for t in range(TIME)])
+    advantage = returns - segments.value
+    assert metrics["policy_loss"] == pytest.approx(-(weight * segments.log_prob * advantage).mean(), rel=1e-3)
+    assert metrics["value_loss"] == pytest.approx((advantage**2).mean(), rel=1e-4)
 
 
 def test_the_rate_follows_the_rows_learned():

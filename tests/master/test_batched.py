@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 import pytest
-import zmq
 from gymnasium import spaces
 from support import wait_for
 
@@ -27,8 +26,8 @@ class Recording(SimulatorMaster):
     def _on_batch(self, batch):
         self.batches.put(batch)
 
-    def _on_peer_lost(self, name, clients, reason):
-        self.lost.append((name, reason))
+    def _peer_lost(self, peer, reason):
+        self.lost.append((peer.name, reason))
 
     def next(self):
         return self.batches.get(timeout=30)
@@ -57,13 +56,6 @@ class ByHand:
             "flags": np.full(2, 0 if sequence else messages.FIRST, np.uint8),
         }
         self.push.send(dumps({"kind": "states", "version": 1, **fields, **changes}))
-
-
-@pytest.fixture
-def context():
-    context = zmq.Context()
-    yield context
-    context.destroy()
 
 
 def test_states_become_a_batch_and_actions_come_back(context, pipes):
@@ -128,6 +120,8 @@ def test_a_bad_message_is_dropped_counted_and_logged(context, pipes, caplog, cha
         simulator.send(0, **changes)
         simulator.send(0)
         assert len(master.next()) == 2
+        if cause != "not been welcomed":  # Otherwise it was not this simulator's message.
+            assert cause in simulator.receive().error
     assert master.dropped_messages == 1
     assert cause in caplog.text
 

@@ -33,6 +33,14 @@ def test_a_time_limit_is_not_a_death(time_limit, low, high, normalize):
     assert low < policy.value({ROOT: torch.ones(1, 1)}, None) < high
 
 
+@pytest.mark.parametrize("name", ["impala", "ba3c"])
+def test_the_other_algorithms_bootstrap_time_limits_and_learn(name):
+    settings = {"algorithm.name": name, "algorithm.gamma": 0.9, "algorithm.lr": 0.01}
+    policy = trained_policy(run("Constant", 12_000, settings)["run_dir"])
+    assert 9.5 < policy.value({ROOT: torch.ones(1, 1)}, None) < 10.5
+    assert run("Offsets", 4000, settings)["return_mean"] > 0.9
+
+
 def test_the_reset_is_never_a_transition(learned):
     summary = run("Toy", 600)
     assert sum(batch.rows for batch in learned) == summary["steps"]

@@ -143,12 +143,12 @@ def test_a_run_leaves_the_process_as_it_was(processes):
         ("abort", ["signal 6", "in misbehave"]),
         ("hang", ["silent for 2 s", "simulators.timeout_seconds", "in misbehave"]),
         ("nan", ["at its step 50: the observation[0] is not finite"]),
-        ("inf", ["at its step 50: the reward is not a finite"]),
+        ("inf", ["at its step 50: the reward is not finite"]),
     ],
 )
 def test_a_simulators_failure_is_named_and_leaves_a_checkpoint(fault, causes):
     settings = {"env.id": toy("Faulty"), "env.kwargs": {"fault": fault, "at": 50}, "simulators.timeout_seconds": 2}
-    with pytest.raises(RunError, match=r"simulator-\d failed") as error:
+    with pytest.raises(RunError, match="simulator local-0 failed") as error:
         train(SMALL, {**settings, "simulators.processes": 1})
     assert [cause for cause in causes if cause not in str(error.value)] == []
     assert (summary("out")["status"], summary("out")["error"]) == ("failed", str(error.value))

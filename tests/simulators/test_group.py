@@ -81,9 +81,9 @@ def test_numpy_results_and_any_info_are_taken():
     ("result", "message"),
     [
         ((np.zeros(1), 0.0, False, {}), "Gymnasium's step returns"),
-        ((np.zeros(2), 0.0, False, False, {}), r"has shape \(2,\), but its space has shape \(1,\)"),
+        ((np.zeros(2), 0.0, False, False, {}), r"has shape \(2,\), but its space needs \(1,\)"),
         ((np.zeros(1), None, False, False, {}), "the reward is None"),
-        ((np.zeros(1), np.nan, False, False, {}), "the reward is not a finite"),
+        ((np.zeros(1), np.nan, False, False, {}), "the reward is not finite"),
         ((np.full(1, np.inf), 0.0, False, True, {}), r"observation\[0\] is not finite"),
     ],
 )

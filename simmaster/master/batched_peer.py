@@ -1,6 +1,5 @@
-"""The far end of one DEALER: its clients, what it has asked, and what it is owed."""
+"""A simulator that speaks the batched form."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,12 +8,11 @@ from numpy.typing import NDArray
 
 from simmaster.errors import brief
 from simmaster.master.batch import Batch, Episode
+from simmaster.master.peer import NotOwed, Numbers, Peer
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
 from simmaster.wire.layout import Arrays, Layout
 from simmaster.wire.spaces import SpaceError, Spaces
-
-Numbers = NDArray[np.int64]
 
 
 @dataclass
@@ -28,16 +26,12 @@ class _Group:
     """Its actions have been sent, and its next states have not come."""
 
 
-class BatchedPeer:
-    """A simulator that speaks the batched form. It gathers each group's actions until all are there."""
+class BatchedPeer(Peer):
+    """Checks each group's states, and gathers its actions until all are there."""
 
     def __init__(self, name: bytes, incarnation: int, spaces: Spaces, groups: Sequence[tuple[Numbers, Numbers]]):
-        self.name, self.incarnation, self.spaces = name, incarnation, spaces
-        self.clients = np.concatenate([clients for clients, _ in groups])
-        self.busy_seconds = 0.0
-        """The time that it has spent stepping."""
-        self.silent_seconds: float | None = None
-        """How long it has kept the master waiting. None if either side has spoken since the last count."""
+        super().__init__(name, np.concatenate([clients for clients, _ in groups]))
+        self.incarnation = incarnation
         self._observations = Layout(spaces.observation, "observation")
         self._actions = Layout(spaces.action, "action")
         self._groups = [
@@ -47,11 +41,18 @@ class BatchedPeer:
 
     @property
     def awaited(self) -> bool:
-        """Whether the master is waiting for this simulator, rather than the other way round."""
+        """Also before its first states."""
         return any(group.stepping or group.sequence < 0 for group in self._groups)
 
-    def receive(self, states: messages.States) -> Batch:
+    def unanswered(self) -> list[int]:
+        """See `Peer`."""
+        return [client for group in self._groups for client in group.clients[group.owed].tolist()]
+
+    def receive(self, states: messages.Pulse) -> Batch | None:
         """Check a group's states against what it declared and where it stands, and make them a batch."""
+        if not isinstance(states, messages.States):
+            self.quiet_seconds = None
+            return None
         if not 0 <= states.group < len(self._groups):
             raise WireError(f"there is no group {states.group}")
         group = self._groups[states.group]
@@ -62,28 +63,38 @@ class BatchedPeer:
             raise WireError("a group's first states must each begin an episode, and end none")
         if states.sequence > 0 and (batch.first != batch.ended).any():
             raise WireError("an episode must begin exactly where one ends")
-        group.sequence, group.stepping = states.sequence, False
+        group.sequence, group.stepping, self.quiet_seconds = states.sequence, False, None
         group.owed[:] = True
-        self.busy_seconds += states.seconds if 0 < states.seconds < math.inf else 0.0
+        self.busy_seconds += states.seconds if 0 < states.seconds < 1e9 else 0.0
         return batch
 
-    def answer(self, index: int, rows: Numbers, action: Arrays) -> bytes | None:
-        """Note the actions for some rows of a group. Gives the message to send once every row has one."""
+    def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
+        """See `Peer`. Actions that do not fit the space are a `SpaceError`."""
+        if not self._groups[group].owed[rows].all():
+            raise NotOwed
+        self._actions.write_rows(self._groups[group].action, rows, action)
+        return self._settle(group, rows)
+
+    def answer_one(self, group: int, row: int, action: object) -> bytes | None:
+        """See `answer`."""
+        if not self._groups[group].owed[row]:
+            raise NotOwed
+        self._actions.write(self._groups[group].action, row, action)
+        return self._settle(group, row)
+
+    def _settle(self, index: int, rows: Numbers | int) -> bytes | None:
         group = self._groups[index]
-        if not group.owed[rows].all():
-            raise ValueError(f"a client of {brief(self.name)} was answered twice")
-        for path, gathered in group.action.items():
-            gathered[rows] = action[path]
         group.owed[rows] = False
         if group.owed.any():
             return None
-        group.stepping, self.silent_seconds = True, None
+        self._actions.check(group.action, len(group.clients))
+        group.stepping, self.quiet_seconds = True, None
         return messages.encode(messages.Actions(self.incarnation, index, group.sequence, group.action))
 
     def _to_batch(self, group: _Group, states: messages.States) -> Batch:
         size, reward, flags = len(group.clients), states.reward, states.flags
-        if reward.shape != (size,) or reward.dtype != np.float32 or not np.isfinite(reward).all():
-            raise WireError(f"the rewards are not {size} finite float32 numbers")
+        if reward.shape != (size,) or reward.dtype != np.float32 or not np.abs(reward).max() <= messages.MAX_REWARD:
+            raise WireError(f"the rewards are not {size} finite float32 numbers within ±{messages.MAX_REWARD:g}")
         if flags.shape != (size,) or flags.dtype != np.uint8:
             raise WireError(f"the flags are not {size} uint8 numbers")
         batch = Batch(
@@ -112,6 +123,6 @@ class BatchedPeer:
 def _episode(group: _Group, record: object) -> Episode:
     match record:
         case [int(row), float(score) | int(score), int(length)]:
-            if 0 <= row < len(group.clients) and math.isfinite(score) and length > 0:
+            if 0 <= row < len(group.clients) and abs(score) < 1e30 and length > 0:
                 return Episode(int(group.clients[int(row)]), float(score), length)
     raise WireError(f"{brief(record)} is not an episode's [row, return, length]")

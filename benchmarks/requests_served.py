@@ -1,0 +1,101 @@
+"""Single-state requests served each second: a trivial subclass against the loop that one would write by hand.
+
+The bare loop has tensorpack's design: one thread reads PULL, and another takes replies from a queue to ROUTER.
+One load process keeps a request outstanding for each of its clients.
+"""
+
+import queue
+import statistics
+import threading
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import msgpack
+import numpy as np
+import zmq
+
+from simmaster import SimulatorMaster, dumps
+from simmaster.launch.process import Process, stop_all
+from simmaster.wire.endpoints import connect, private_pipes
+
+CLIENTS = 32
+OURS, BARE = "simmaster", "bare pyzmq"
+
+
+class Trivial(SimulatorMaster):
+    def _on_state(self, state, ident):
+        self.reply(ident, 0)
+
+
+@contextmanager
+def bare_loop(pipe_c2s: str, pipe_s2c: str):
+    """It decodes the state, as any real master must, and checks nothing."""
+
+    def as_array(fields: dict):
+        return np.frombuffer(fields[b"data"], fields[b"type"]).reshape(fields[b"shape"])
+
+    def serve() -> None:
+        with pull, suppress(zmq.ContextTerminated):
+            while True:
+                ident, *_ = msgpack.unpackb(pull.recv(), object_hook=as_array)
+                replies.put([ident, msgpack.packb(0)])
+        replies.put(None)
+
+    def send() -> None:
+        with router, suppress(zmq.ContextTerminated):
+            while reply := replies.get():
+                router.send_multipart(reply)
+
+    context, replies = zmq.Context(), queue.Queue(100)
+    context.linger = 0
+    pull, router = context.socket(zmq.PULL), context.socket(zmq.ROUTER)
+    pull.bind(pipe_c2s)
+    router.bind(pipe_s2c)
+    for job in (serve, send):
+        threading.Thread(target=job, daemon=True).start()
+    yield
+    context.term()
+
+
+def load(pipes, seconds: float) -> float:
+    context = zmq.Context()
+    clients = []
+    for number in range(CLIENTS):
+        ident = b"client-%d" % number
+        clients.append((*connect(context, pipes, ident), dumps([ident, np.zeros(4, np.float32), 1.0, False])))
+    time.sleep(0.5)  # The bare loop loses replies to a DEALER that has not connected yet.
+    for push, _, request in clients:
+        push.send(request)
+    rate = 0.0
+    for period in (seconds / 4, seconds):  # The first is the warm-up.
+        began, rounds = time.monotonic(), 0
+        while time.monotonic() - began < period:
+            for push, dealer, request in clients:
+                dealer.recv()
+                push.send(request)
+            rounds += 1
+        rate = rounds * CLIENTS / (time.monotonic() - began)
+    context.destroy()
+    return rate
+
+
+def measure(master, seconds: float) -> float:
+    with private_pipes() as pipes, master(*pipes):
+        process = Process("load", partial(load, pipes, seconds))
+        try:
+            if not process.wait(2 * seconds + 60) or process.failure:
+                raise RuntimeError(process.failure or "the load got no reply")
+            return process.result
+        finally:
+            stop_all([process])
+
+
+def compare(rounds: int, seconds: float) -> dict:
+    """Measure both in turn, `rounds` times."""
+    rates = {OURS: [], BARE: []}
+    for _ in range(rounds):
+        for name, master in {OURS: Trivial, BARE: bare_loop}.items():
+            rates[name].append(measure(master, seconds))
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    return {"requests_per_second": rates, "medians": medians, "ratio_to_bare": medians[OURS] / medians[BARE]}

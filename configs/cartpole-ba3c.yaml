@@ -1,0 +1,9 @@
+env:
+  id: CartPole-v1
+  count: 32
+algorithm:
+  name: ba3c
+  lr: [[0, 2e-3], [3e5, 2e-4]]
+  entropy_coef: 0.001
+run:
+  steps: 3e5

@@ -1,0 +1,20 @@
+"""The base of every group of config keys."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+
+class Section(BaseModel):
+    """A group of keys. Unknown keys are refused."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_empty(cls, given: Any) -> Any:
+        """A heading with every key under it commented out reads as null; it means the defaults."""
+        if not isinstance(given, dict):
+            return {} if given is None else given
+        headings = {name for name, field in cls.model_fields.items() if field.default == {}}
+        return {key: value for key, value in given.items() if value is not None or key not in headings}

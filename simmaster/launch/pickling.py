@@ -1,0 +1,35 @@
+"""Pickling for a child that has our import path but none of our modules."""
+
+import io
+import sys
+from contextlib import ExitStack
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+
+def pickle_for_child(value: object) -> bytes:
+    """As cloudpickle does; but code from a module that was loaded by its path goes whole, as `__main__`'s does."""
+    with ExitStack() as undo:
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, obj: Any) -> Any:
+                module = sys.modules.get(obj.__module__) if isinstance(obj, type | FunctionType) else None
+                if module and _is_hidden(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                    cloudpickle.register_pickle_by_value(module)
+                    undo.callback(cloudpickle.unregister_pickle_by_value, module)
+                return super().reducer_override(obj)
+
+        file = io.BytesIO()
+        Pickler(file).dump(value)
+        return file.getvalue()
+
+
+def _is_hidden(module: ModuleType) -> bool:
+    """Whether the module is Python source that no finder could import by its name."""
+    package = module.__name__.partition(".")[0]
+    if package == "__main__" or not str(getattr(module, "__file__", "")).endswith(".py"):
+        return False
+    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+    return not any(finder.find_spec(package, None) for finder in finders)

@@ -1,0 +1,194 @@
+"""The protocol, from the master's side: bytes in, calls to a listener out; actions in, bytes out."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from simmaster.errors import brief
+from simmaster.master.batch import Batch
+from simmaster.master.batched_peer import BatchedPeer
+from simmaster.master.clients import Admission, ClientTable
+from simmaster.master.peer import NotOwed, Peer
+from simmaster.master.plain_peer import PlainPeer, Reader
+from simmaster.master.sockets import MasterSockets
+from simmaster.master.throttle import Warnings
+from simmaster.wire import messages, plain
+from simmaster.wire.codec import WireError, first_of_list, is_compressed, loads
+from simmaster.wire.layout import Arrays
+from simmaster.wire.spaces import SpaceError, Spaces
+
+_TICK_SECONDS = 0.1
+_MOST_SECONDS_A_TURN = 1.0  # So that a slow hook or a suspended process expires nobody.
+
+
+class Listener(Protocol):
+    """What the exchange calls, in the order that things happened. `SimulatorMaster` is one."""
+
+    def _peer_joined(self, peer: Peer) -> None: ...
+    def _on_batch(self, batch: Batch) -> None: ...
+    def _take_request(self, request: plain.Request, acted: bool) -> None: ...
+    def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None: ...
+    def _peer_lost(self, peer: Peer, reason: str) -> None: ...
+
+
+class Exchange:
+    """Reads every wire form, drops what is bad, keeps the deadlines, and routes the replies.
+
+    With `batch_plain`, plain requests become rows of batches. Without it they go to the listener
+    one by one, so their states may be any value. `spaces`, if given, is what every client must fit.
+    """
+
+    def __init__(
+        self, sockets: MasterSockets, listener: Listener, timeout: float, batch_plain: bool, spaces: Spaces | None
+    ) -> None:
+        self.table, self.warn = ClientTable(), Warnings()
+        self.dropped = 0
+        self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
+        self._reader = Reader(spaces) if batch_plain else None
+        self._arrived: list[Batch] = []
+        self._plain_arrived: set[bytes] = set()
+        self._last_tick = time.monotonic()
+
+    def turn(self, patience: float) -> None:
+        """Wait briefly, then deal with all that has come. A state unanswered for `patience` seconds gets a warning."""
+        for sender, data in self._sockets.receive(_TICK_SECONDS):
+            self._handle(sender, data)
+        # Nobody is late whose message is only waiting to be read: under a flood, the clock runs slow.
+        elapsed, drained = time.monotonic() - self._last_tick, self._sockets.drained
+        if elapsed >= (_TICK_SECONDS if drained else _MOST_SECONDS_A_TURN):
+            self._last_tick += elapsed
+            self._check_deadlines(min(elapsed, _MOST_SECONDS_A_TURN) if drained else _TICK_SECONDS, patience)
+        self._deliver()
+
+    def reply(self, ident: bytes, action: object) -> None:
+        """Answer one client."""
+        peer, group, row = self.table.places[ident]
+        try:
+            if message := peer.answer_one(group, row, action):
+                self._sockets.send(peer.name, message)
+        except NotOwed:
+            self.warn("a reply to %s was dropped: that client was not waiting for one", brief(ident))
+        except (SpaceError, TypeError) as error:
+            raise ValueError(f"the reply to {brief(ident)} is not an action: {error}") from None
+
+    def reply_batch(self, batch: Batch, actions: Arrays) -> None:
+        """Answer the batch's clients that wait and have not been lost."""
+        try:
+            for name, message in self.table.answer(batch, actions):
+                self._sockets.send(name, message)
+        except NotOwed:
+            raise ValueError("reply_batch was given a row that had been answered already") from None
+
+    def _handle(self, sender: bytes | None, data: bytes) -> None:
+        """Each form is checked whole before any hook runs, so a bad message changes nothing."""
+        value = None
+        try:
+            value = loads(data)
+            if type(value) is list and sender is None:
+                accept = self._check_plain(plain.parse(value), is_compressed(data))
+            else:
+                accept = self._check_batched(messages.parse(value), sender)
+        except WireError as error:
+            self._drop(sender or self._claimed_sender(value, data), error)
+        else:
+            accept()
+
+    def _check_batched(self, message: messages.Message, sender: bytes | None) -> Callable[[], None]:
+        if isinstance(message, messages.Hello) and sender is not None:
+            admission = self.table.check(sender, message)
+            if self._spaces is not None and admission.spaces != self._spaces:
+                raise WireError(f"its spaces are {tuple(admission.spaces)}, but this run's are {tuple(self._spaces)}")
+            return partial(self._welcome, sender, admission)
+        if not isinstance(message, messages.Pulse) or sender is not None:
+            raise WireError(f"a {type(message).__name__.lower()} message does not belong on this socket")
+        batch = self.table.sender(message).receive(message)
+        return (lambda: None) if batch is None else partial(self._arrive, batch)
+
+    def _check_plain(self, message: plain.Request | plain.Feed, compressed: bool) -> Callable[[], None]:
+        peer = self.table.plain_peer(message.ident)
+        if isinstance(message, plain.Feed):
+            if peer is None:
+                raise WireError("a feed came from a client that has sent no state")
+            return partial(self._feed, peer, message)
+        restarted = peer is not None and peer.has_restarted(message)
+        if message.is_over and not message.restarts and (peer is None or restarted or not peer.can_end()):
+            raise WireError("an episode cannot end before its first action")
+        row = self._reader.read(message) if self._reader else None
+        return partial(self._request, peer, restarted, message, row, compressed)
+
+    def _welcome(self, name: bytes, admission: Admission) -> None:
+        if name in self.table.peers:
+            self._lose(self.table.peers[name], "it started again")
+        self._listener._peer_joined(self.table.admit(name, admission))
+        self._sockets.send(name, messages.encode(messages.Welcome(self.table.run, admission.incarnation)))
+
+    def _request(
+        self, peer: PlainPeer | None, restarted: bool, request: plain.Request, row: Any, compressed: bool
+    ) -> None:
+        if peer is not None and restarted:
+            self._lose(peer, "it started again")
+        if peer is None or restarted:
+            peer = self.table.admit_plain(request.ident)
+            self._listener._peer_joined(peer)
+        peer.compresses |= compressed
+        if row is None:
+            peer.receive(request)
+            self._listener._take_request(request, peer.acted)
+            return
+        if peer.name in self._plain_arrived:  # An ending and the next first state. No batch has a client twice.
+            self._deliver()
+        peer.receive(request)
+        self._arrive(peer.to_batch(request, *row))
+        self._plain_arrived.add(peer.name)
+
+    def _feed(self, peer: PlainPeer, feed: plain.Feed) -> None:
+        if peer.name in self._plain_arrived:
+            self._deliver()
+        peer.quiet_seconds = None
+        self._listener._window_sample(*feed)
+
+    def _arrive(self, batch: Batch) -> None:
+        if self._spaces is None and self._arrived and not batch.fits(self._arrived):
+            self._deliver()
+        self._arrived.append(batch)
+
+    def _deliver(self) -> None:
+        if self._arrived:
+            batch, self._arrived = Batch.join(self._arrived), []
+            self._plain_arrived.clear()
+            self._listener._on_batch(batch)
+
+    def _lose(self, peer: Peer, reason: str) -> None:
+        self._deliver()  # What it said before comes first.
+        self._listener._peer_lost(peer, reason)
+        self.table.remove(peer)
+        self._sockets.forget(peer.name)
+
+    def _check_deadlines(self, seconds: float, patience: float) -> None:
+        for peer in list(self.table.peers.values()):
+            quiet = peer.count_quiet(seconds)
+            if peer.awaited and quiet > self._timeout + messages.PULSE_SECONDS:
+                self._lose(peer, f"it was silent for {self._timeout:g} s after it was sent actions")
+            elif quiet - seconds < patience <= quiet and (waiting := peer.unanswered()):
+                names = brief([self.table.idents[client] for client in waiting])
+                self.warn("no reply for %g s to %s: every state needs one, from reply or reply_batch", patience, names)
+
+    def _claimed_sender(self, value: object, data: bytes) -> bytes | None:
+        """Who a bad message says it is from, unless telling them could stop a sound simulator of that name."""
+        value = [first_of_list(data)] if value is None else value
+        if type(value) is list:
+            ident = plain.sender_of(value)
+            return None if isinstance(self.table.peers.get(ident or b""), BatchedPeer) else ident
+        if type(value) is not dict or (name := plain.sender_of([value.get("simulator")])) is None:
+            return None
+        peer, run, incarnation = self.table.peers.get(name), value.get("run"), value.get("incarnation")
+        genuine = type(run) is str and run == self.table.run and type(incarnation) is int
+        return name if peer is None or (genuine and getattr(peer, "incarnation", None) == incarnation) else None
+
+    def _drop(self, sender: bytes | None, error: WireError) -> None:
+        self.dropped += 1
+        origin = "" if sender is None else f" from {brief(sender)}"
+        self.warn("dropped a message%s (%d so far): %s", origin, self.dropped, error)
+        if sender is not None:
+            self._sockets.notify(sender, messages.encode(messages.Refusal(str(error)[:500])))

@@ -1,0 +1,127 @@
+"""A simulator that speaks a plain form: one client, whose place in its episode the master must infer."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from simmaster.errors import brief
+from simmaster.master.batch import Batch, Episode
+from simmaster.master.peer import NotOwed, Numbers, Peer
+from simmaster.wire.codec import WireError, dumps
+from simmaster.wire.layout import Arrays, Layout
+from simmaster.wire.nests import flatten, unflatten
+from simmaster.wire.plain import Request
+from simmaster.wire.spaces import SpaceError, Spaces
+
+
+class PlainPeer(Peer):
+    """One client, under its own name."""
+
+    def __init__(self, name: bytes, clients: Numbers, serials: Numbers) -> None:
+        super().__init__(name, clients)
+        self.compresses = False
+        """It has sent LZ4, so it can read it."""
+        self.acted = False
+        """Its latest request reported on an action."""
+        self._serials = serials
+        self._owed = self._in_episode = self._sends_arrays = False
+        self._score, self._length = 0.0, 0
+        self._last: Arrays = {}
+
+    @property
+    def awaited(self) -> bool:
+        """Also between episodes, when it owes a first state."""
+        return not self._owed
+
+    def unanswered(self) -> list[int]:
+        """See `Peer`."""
+        return self.clients.tolist() if self._owed else []
+
+    def count_quiet(self, seconds: float) -> float:
+        """It does not say how long it works, so that is sampled."""
+        self.busy_seconds += seconds * self.awaited
+        return super().count_quiet(seconds)
+
+    def has_restarted(self, request: Request) -> bool:
+        """Whether the request cannot follow from what went before."""
+        return self._owed or (self._in_episode and request.reward is None)
+
+    def can_end(self) -> bool:
+        """Whether it has taken an action that an ending could follow."""
+        return self._in_episode
+
+    def receive(self, request: Request) -> None:
+        """Move on by one request."""
+        self.acted, self.quiet_seconds = self._in_episode, None
+        self._owed = self._in_episode = request.restarts or not request.is_over
+        if self._owed:
+            self._sends_arrays = type(request.state) is np.ndarray
+
+    def to_batch(self, request: Request, observation: Arrays, mask: NDArray[np.bool_] | None) -> Batch:
+        """The request just received, as a batch of one row."""
+        reward, ended = (request.reward or 0.0, request.is_over) if self.acted else (0.0, False)
+        first = self._owed and (ended or not self.acted)
+        flags = np.array([[first], [ended and not request.truncated], [ended and request.truncated], [self._owed]])
+        self._last = observation = observation or self._last  # A nil final state takes the shape of the one before.
+        batch = Batch(self.clients, self._serials, observation, np.array([reward], np.float32), *flags)
+        batch.action_mask = mask
+        self._score, self._length = self._score + reward, self._length + self.acted
+        if ended:
+            batch.final_observation = None if request.restarts or request.state is None else observation
+            batch.episodes = (Episode(int(self.clients[0]), self._score, self._length),)
+            self._score, self._length = 0.0, 0
+        return batch
+
+    def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes:
+        """In kind: a client that sends lists gets lists, and need know nothing of arrays."""
+        row = {path: array[0] if self._sends_arrays else array[0].tolist() for path, array in action.items()}
+        return self.answer_one(group, 0, unflatten(row))
+
+    def answer_one(self, group: int, row: int, action: object) -> bytes:
+        """Any value that the codec takes."""
+        if not self._owed:
+            raise NotOwed
+        message = dumps(action, compress=self.compresses)
+        self._owed, self.quiet_seconds = False, None
+        return message
+
+
+class Reader:
+    """Turns plain states and masks into rows: checked against `spaces`, or as they come if there are none."""
+
+    def __init__(self, expected: Spaces | None) -> None:
+        self._layout = None if expected is None else Layout(expected.observation, "state")
+        self._action_space = None if expected is None else expected.action
+
+    def read(self, request: Request) -> tuple[Arrays, NDArray[np.bool_] | None]:
+        """The request's observation and action mask, one row each."""
+        final = request.is_over and not request.restarts
+        try:
+            # A terminal state is never looked at, so it may be nil.
+            observation = self._observation(request.state, optional=final and not request.truncated)
+        except SpaceError as error:
+            raise WireError(str(error)) from None
+        return observation, None if final or request.action_mask is None else self._mask(request.action_mask)
+
+    def _observation(self, state: Any, optional: bool) -> Arrays:
+        if self._layout is None:
+            return {} if state is None and optional else {path: array[None] for path, array in flatten(state).items()}
+        rows = self._layout.zeros(1)
+        if state is not None or not optional:
+            self._layout.write(rows, 0, state)
+            self._layout.check(rows, 1)
+        return rows
+
+    def _mask(self, given: Any) -> NDArray[np.bool_]:
+        try:
+            mask = np.array(given)
+        except ValueError:
+            mask = np.array(None)
+        if mask.ndim != 1 or mask.dtype.kind not in "biuf" or not mask.any():
+            raise WireError(f"the action mask is {brief(given)}, not a list of flags with at least one set")
+        space = self._action_space
+        if space is not None and not (isinstance(space, spaces.Discrete) and len(mask) == space.n):
+            raise WireError(f"the action mask has {len(mask)} flags, which does not fit the action space {space}")
+        return mask[None].astype(bool)

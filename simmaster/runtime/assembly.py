@@ -1,0 +1,66 @@
+"""Building a run's parts, once its spaces are known."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from simmaster.config.loading import dump_config
+from simmaster.config.schema import Config
+from simmaster.errors import ConfigError
+from simmaster.launch.allocator import freed_memory_kept
+from simmaster.launch.cores import usable_cores
+from simmaster.report.display import Display, Plan
+from simmaster.runtime.fleet import Fleet, InlineFleet
+from simmaster.runtime.folder import RunFolder
+from simmaster.runtime.recorder import Recorder
+from simmaster.runtime.signals import Signals
+from simmaster.runtime.supervisor import Supervisor
+from simmaster.training.master import TrainingMaster
+from simmaster.training.scoreboard import Scoreboard
+from simmaster.training.setup import DEFAULT_POLICY, Setup, build_trainer, choose_device, resolve_for_spaces
+from simmaster.training.subclass import MasterFactory
+from simmaster.training.threads import one_thread
+from simmaster.training.trainer import Cores
+from simmaster.wire.endpoints import Pipes
+from simmaster.wire.spaces import Spaces
+
+
+@contextmanager
+def assemble(
+    config: Config,
+    name: str,
+    spaces: Spaces,
+    pipes: Pipes,
+    make_master: MasterFactory | None,
+    fleet: Fleet,
+    display: Display,
+    signals: Signals,
+) -> Iterator[Supervisor]:
+    """The policy, the master and then the run folder, so that a mistake in the first two leaves no folder."""
+    config, device = resolve_for_spaces(config, spaces), choose_device(config.run.device)
+    run, cores = config.run, usable_cores()
+    with ExitStack() as resources:
+        resources.enter_context(one_thread())
+        resources.enter_context(freed_memory_kept())
+        try:
+            trainer = build_trainer(config, spaces, device, Cores(max(1, cores - len(fleet.names) - 1), cores))
+        except (MemoryError, RuntimeError) as error:
+            raise ConfigError(
+                f"cannot build the policy and its memory on {device}: {error}\n"
+                "Check algorithm.batch_size, policy.network_kwargs and run.device."
+            ) from error
+        timeout = math.inf if isinstance(fleet, InlineFleet) else config.simulators.timeout_seconds
+        setup = Setup(spaces, {DEFAULT_POLICY: trainer}, Scoreboard(run.return_window, run.stop_at_return), timeout)
+        master = (make_master or TrainingMaster)(pipes.c2s, pipes.s2c, setup)
+        resources.callback(master.stop)
+        signals.check()
+
+        # The saved config leaves out where it lies, so the folder can move and the file can start another run.
+        text = dump_config(config.model_copy(update={"run": run.model_copy(update={"dir": None})}))
+        folder = resources.enter_context(closing(RunFolder(run.dir, name, text)))
+        layout = "" if config.policy.image_layout == "auto" else f" ({config.policy.image_layout})"
+        seen = f"{spaces.observation.dtype}{list(spaces.observation.shape or ())}{layout}"
+        description = f"{config.algorithm.name}, {config.policy.network} on {device}, observing {seen}"
+        listening = pipes if config.simulators.listen else None
+        display.training(Plan(folder.path, description, run.steps, run.seconds, run.stop_at_return, listening))
+        yield Supervisor(config, setup, master, fleet, Recorder(folder, display, setup, run, text), signals)

@@ -1,0 +1,68 @@
+"""`launch_simulators`: the fast batched simulators, for any master."""
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, Literal
+
+from simmaster.config.loading import load_config
+from simmaster.errors import ConfigError, RunError
+from simmaster.launch.cores import usable_cores
+from simmaster.runtime.fleet import ProcessFleet, SimulatorFailure
+from simmaster.simulators.placement import place
+from simmaster.simulators.recipes import open_experiment
+from simmaster.wire.endpoints import Pipes
+from simmaster.wire.spaces import Spaces
+
+
+@contextmanager
+def launch_simulators(
+    env: str | Callable[..., Any] | Mapping[str, Any],
+    count: int,
+    pipe_c2s: str,
+    pipe_s2c: str,
+    *,
+    processes: int | Literal["auto"] = "auto",
+    seed: int = 0,
+) -> Iterator[Spaces]:
+    """Run `count` environments for the master at the two addresses, until the block ends.
+
+    `env` is anything that `env.id` takes, or a dict with the keys of `env:`. It gives the spaces, as
+    `(observation, action)`. A simulator's failure is logged at once, and raised when the block ends.
+    """
+    section = env if isinstance(env, Mapping) else {"id": env}
+    config = load_config({"env": {**section, "count": count}, "simulators.processes": processes, "run.seed": seed})
+    if config.simulators.processes == 0:
+        raise ConfigError("launch_simulators needs at least one process.")
+    placement = place(config.env.count, config.simulators.processes, "auto", usable_cores())
+    prefix = f"local-{secrets.token_hex(2)}"  # Several launches may serve one master.
+    with (
+        open_experiment(config) as (_, experiment),
+        closing(ProcessFleet(experiment, placement, config.simulators.startup_seconds, prefix)) as fleet,
+    ):
+        spaces = fleet.probe(lambda: None)
+        fleet.launch(Pipes(pipe_c2s, pipe_s2c))
+        failures: list[str] = []
+        leaving = threading.Event()
+        watcher = threading.Thread(
+            target=_watch, args=(fleet, leaving, failures), name="simmaster-watcher", daemon=True
+        )
+        watcher.start()
+        try:
+            yield spaces
+        finally:
+            leaving.set()
+            watcher.join()
+    if failures:
+        raise RunError(failures[0])
+
+
+def _watch(fleet: ProcessFleet, leaving: threading.Event, failures: list[str]) -> None:
+    try:
+        while not leaving.is_set():
+            fleet.work(0.05)
+    except SimulatorFailure as failure:
+        failures.append(str(failure))
+        logging.getLogger("simmaster").error("%s", failure)

@@ -1,0 +1,153 @@
+"""A process for each environment, with tensorpack's class names."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import zmq
+
+from simmaster.errors import SimmasterError, explain
+from simmaster.launch.process import Process, stop_all
+from simmaster.simulators.players import Move, Player, adapt
+from simmaster.wire.codec import dumps, loads
+from simmaster.wire.endpoints import Pipes, connect
+from simmaster.wire.messages import refusal_in
+
+_running: set[Process] = set()  # A process that nobody held would be reaped.
+
+
+class SimulatorProcessBase(ABC):
+    """Calls `run` in a fresh interpreter, never a fork, which ends when its parent does.
+
+    The instance is copied there by cloudpickle when it starts, so build anything heavy in `_build_player`.
+    """
+
+    def __init__(self, idx: int) -> None:
+        self.idx = int(idx)
+        self.name = f"simulator-{self.idx}"
+        self.identity = self.name.encode()
+        self.__process: Process | None = None
+
+    @abstractmethod
+    def _build_player(self) -> Any:
+        """Build the environment. It is called in the new process."""
+
+    def run(self) -> None:
+        """What the process does."""
+        raise NotImplementedError(f"{type(self).__name__} must override run, or subclass SimulatorProcess")
+
+    def start(self) -> None:
+        """Start the process."""
+        if self.__process is not None:
+            raise RuntimeError(f"{self.name} has been started already; make a new one")
+        self.__process = Process(self.name, self._run_aloud)
+        _running.add(self.__process)
+
+    def is_alive(self) -> bool:
+        """Whether it has started and not yet ended."""
+        self.join(0)
+        return self.__process in _running
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait for it to end."""
+        if self.__process in _running and self.__process.wait(math.inf if timeout is None else timeout):
+            self.terminate()
+
+    def terminate(self) -> None:
+        """End it, and anything that it started. Its player is closed if that takes under three seconds."""
+        if self.__process is not None:
+            stop_all([self.__process])
+            _running.discard(self.__process)
+
+    def kill(self) -> None:
+        """End it at once."""
+        if self.__process is not None:
+            self.__process.kill()
+            _running.discard(self.__process)
+
+    @property
+    def pid(self) -> int | None:
+        """None until it starts."""
+        return None if self.__process is None else self.__process.pid
+
+    @property
+    def exitcode(self) -> int | None:
+        """None until it ends; minus the signal's number if one killed it."""
+        return None if self.__process is None or self.is_alive() else self.__process.exit_code
+
+    def _run_aloud(self) -> None:
+        try:
+            self.run()
+        except Exception as error:
+            print(f"{self.name} failed: {explain(error)}", file=sys.stderr)
+            raise
+
+
+class SimulatorProcessStateExchange(SimulatorProcessBase):
+    """Plays one environment for ever, asking the master at `pipe_c2s` and `pipe_s2c` for each action.
+
+    The player is a Gymnasium environment, an old Gym one, or an object with `current_state()` and
+    `action(a) -> (reward, is_over)` that restarts itself.
+    """
+
+    def __init__(self, idx: int, pipe_c2s: str, pipe_s2c: str) -> None:
+        super().__init__(idx)
+        self.c2s, self.s2c = pipe_c2s, pipe_s2c
+
+    def _on_reply(self, reply: Any) -> Any:
+        """Turn the master's reply into the player's action."""
+        return reply
+
+    def _on_step(self, reward: float, is_over: bool, truncated: bool) -> None:
+        """The player has acted, and the master has been told."""
+
+    def _feed(self, idx: int, weight: float, value: float, gaelam: float) -> None:
+        """Send a sample for the master's `_window_sample`."""
+        self.__push.send(dumps([self.identity, "feed", idx, weight, value, gaelam]))
+
+    def run(self) -> None:
+        """Send a state, wait for an action, take it, and so on."""
+        with ExitStack() as resources:
+            built = self._build_player()
+            resources.callback(getattr(built, "close", lambda: None))
+            context: zmq.Context[Any] = zmq.Context()
+            resources.callback(context.destroy)
+            self.__push, self.__dealer = connect(context, Pipes(self.c2s, self.s2c), self.identity)
+            self.__play(adapt(built))
+
+    def __play(self, player: Player) -> None:
+        first_reward = None  # Nil tells the master that this client has no past.
+        while True:
+            state, info = player.start()
+            self.__request(Move(state, 0.0, False, False, info), first_reward)
+            first_reward, is_over = 0.0, False
+            while not is_over:
+                reply = loads(self.__dealer.recv())
+                if error := refusal_in(reply):
+                    raise SimmasterError(f"the master refused a message: {error}")
+                move = player.play(self._on_reply(reply))
+                self.__request(move, move.reward)
+                self._on_step(move.reward, is_over := move.is_over, move.truncated)
+
+    def __request(self, move: Move, reward: float | None) -> None:
+        message = [self.identity, "request", move.state, reward, move.is_over]
+        extras = _extras(move.info) if move.info else {}
+        if move.truncated:
+            extras["truncated"] = True
+        self.__push.send(dumps([*message, extras] if extras else message))
+
+
+SimulatorProcess = SimulatorProcessStateExchange
+
+
+def _extras(info: Mapping[Any, Any]) -> dict[str, Any]:
+    """The action mask, and the named numbers. An info may hold anything, and the rest stays behind."""
+    numbers = {
+        k: v for k, v in info.items() if type(k) is str and isinstance(v, int | float | np.integer | np.floating)
+    }
+    extras = {"action_mask": info.get("action_mask"), "info": numbers or None}
+    return {key: value for key, value in extras.items() if value is not None}

@@ -1,0 +1,54 @@
+"""Arrays inside dicts and tuples, and the same as a flat map from path to array."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from simmaster.errors import brief
+from simmaster.wire.layout import ROOT, Arrays
+from simmaster.wire.spaces import SpaceError
+
+
+def map_arrays(function: Callable[..., Any], nest: Any) -> Any:
+    """Apply `function` to each array or tensor in any dicts and tuples. None stays None."""
+    if isinstance(nest, dict):
+        return {key: map_arrays(function, item) for key, item in nest.items()}
+    if isinstance(nest, tuple):
+        return tuple(map_arrays(function, item) for item in nest)
+    return None if nest is None else function(nest)
+
+
+def flatten(nest: Any, path: str = ROOT) -> Arrays:
+    """Numbers in nested maps, by path. Paths are JSON pointers, so `nest["a"]["b"]` is at "/a/b"."""
+    if isinstance(nest, dict) and nest and all(type(key) is str for key in nest):
+        parts = (flatten(item, f"{path}/{key.replace('~', '~0').replace('/', '~1')}") for key, item in nest.items())
+        return {path: array for part in parts for path, array in part.items()}
+    try:
+        array = np.array(nest)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise SpaceError(f"{brief(nest)} is not numbers, or a map from text to numbers")
+    return {path: array}
+
+
+def row_of(arrays: Arrays, row: int) -> Any:
+    """One row, nested again. It is a copy, so keeping it keeps no other row alive; a scalar is a plain number."""
+    return unflatten(
+        {path: array[row].copy() if array.ndim > 1 else array[row].item() for path, array in arrays.items()}
+    )
+
+
+def unflatten(arrays: dict[str, Any]) -> Any:
+    """The inverse of `flatten`."""
+    if ROOT in arrays:
+        return arrays[ROOT]
+    nest: dict[str, Any] = {}
+    for path, array in arrays.items():
+        *above, last = (key.replace("~1", "/").replace("~0", "~") for key in path.split("/")[1:])
+        branch = nest
+        for key in above:
+            branch = branch.setdefault(key, {})
+        branch[last] = array
+    return nest

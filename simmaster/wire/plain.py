@@ -1,0 +1,104 @@
+"""The plain forms: lists that any language can send, with no hello. `docs/protocol.md` specifies them."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simmaster.errors import brief
+from simmaster.wire.codec import WireError
+from simmaster.wire.messages import MAX_REWARD
+
+MAX_DEPTH = 32
+"""The limit on lists and maps inside one another in a state or its info."""
+
+
+class Request(NamedTuple):
+    """One state from one client, in either plain form."""
+
+    ident: bytes
+    state: Any
+    reward: float | None
+    is_over: bool
+    restarts: bool
+    """tensorpack's form: with `is_over`, `state` is the next episode's first rather than this one's last."""
+    truncated: bool = False
+    action_mask: Any = None
+    info: Any = None
+
+
+class Feed(NamedTuple):
+    """A sample of a client's sliding window."""
+
+    ident: bytes
+    idx: int
+    weight: float
+    value: float
+    gaelam: float
+
+
+def parse(message: list[Any]) -> Request | Feed:
+    """Check a list against the three forms."""
+    if not 4 <= len(message) <= 6:
+        raise WireError(f"the message is a list of {len(message)} elements; the plain forms have 4, 5 or 6")
+    if (ident := sender_of(message)) is None:
+        raise WireError(f"the ident is {brief(message[0])}, not 1 to 255 bytes that start with a non-zero one")
+    if len(message) == 4:
+        return _request(ident, *message[1:], restarts=True)
+    kind = message[1].decode(errors="replace") if type(message[1]) is bytes else message[1]
+    if type(kind) is str and kind == "request":
+        return _request(ident, *message[2:], restarts=False)
+    if type(kind) is str and kind == "feed" and len(message) == 6:
+        idx, weight, value, gaelam = message[2:]
+        if not isinstance(idx, int | np.integer):
+            raise WireError(f"a feed's idx is {brief(idx)}, not a whole number")
+        return Feed(ident, int(idx), _number(weight, "weight"), _number(value, "value"), _number(gaelam, "gaelam"))
+    raise WireError(f'a list of {len(message)} has {brief(kind)} second; a "request" has 5 or 6 and a "feed" has 6')
+
+
+def sender_of(message: list[Any]) -> bytes | None:
+    """The ident at the head of a list, if it could be a DEALER's."""
+    ident = message[0] if message else None
+    ident = ident.encode() if type(ident) is str else ident
+    return ident if type(ident) is bytes and 0 < len(ident) < 256 and ident[0] else None
+
+
+def _request(ident: bytes, state: Any, reward: Any, is_over: Any, extras: Any = None, *, restarts: bool) -> Request:
+    if type(state) in (list, dict):
+        _check_depth(state)
+    reward = None if reward is None else _number(reward, "reward")
+    is_over = _flag(is_over, "is_over")
+    if extras is None:
+        return Request(ident, state, reward, is_over, restarts)
+    if type(extras) is not dict:
+        raise WireError(f"a request's sixth element is {brief(extras)}, not a map")
+    _check_depth(extras)
+    truncated = extras.get("truncated") is not None and _flag(extras["truncated"], "truncated")
+    if truncated and not is_over:
+        raise WireError("truncated is true but is_over is not; at a time limit set both")
+    return Request(ident, state, reward, is_over, restarts, truncated, extras.get("action_mask"), extras.get("info"))
+
+
+def _number(value: Any, name: str) -> float:
+    if type(value) is not float:
+        scalar = value.item() if isinstance(value, np.ndarray | np.generic) and value.size == 1 else value
+        value = float(scalar) if isinstance(scalar, int | float) else value
+    if type(value) is not float or not math.fabs(value) <= MAX_REWARD:
+        raise WireError(f"the {name} is {brief(value)}, not a number within ±{MAX_REWARD:g}")
+    return value
+
+
+def _flag(value: Any, name: str) -> bool:
+    if type(value) is bool:
+        return value
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise WireError(f"{name} is {brief(value)}, not true or false")
+    return bool(value)
+
+
+def _check_depth(container: list[Any] | dict[Any, Any], depth: int = 1) -> None:
+    if depth > MAX_DEPTH:
+        raise WireError(f"lists and maps are nested more than {MAX_DEPTH} deep")
+    for item in container.values() if isinstance(container, dict) else container:
+        if type(item) is list or type(item) is dict:
+            _check_depth(item, depth + 1)

@@ -1,0 +1,125 @@
+"""Whatever arrives, the master's handling raises nothing and a sound client is still served."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from simmaster import SimulatorMaster, dumps, loads
+from simmaster.master import master as master_module
+from simmaster.wire.spaces import Spaces
+
+SPACES = Spaces(spaces.Box(-1, 1, (2,)), spaces.Discrete(2))
+ROW = np.zeros((1, 2), np.float32)
+
+
+class Wires:
+    """Stands in for the sockets, so that thousands of cases take seconds."""
+
+    drained = True
+
+    def __init__(self, pipes):
+        self.inbox, self.sent = [], defaultdict(list)
+        Wires.latest = self
+
+    def receive(self, seconds):
+        while self.inbox:
+            yield self.inbox.pop(0)
+
+    def send(self, peer, message):
+        self.sent[peer].append(loads(message))
+
+    notify = send
+
+    def forget(self, peer):
+        pass
+
+
+class PerClient(SimulatorMaster):
+    def _on_state(self, state, ident):
+        peer = self._exchange.table.places[ident][0]
+        self._exchange.reply(ident, peer._actions.read(peer._actions.zeros(1), 0) if b"/" in ident else 1)
+
+
+class Batched(SimulatorMaster):
+    def _on_batch(self, batch):
+        assert len(set(batch.client)) == len(batch)
+        assert np.isfinite(batch.reward).all()
+        self.reply_batch(batch, np.ones(len(batch), int))
+
+
+class Checked(Batched):
+    _expected_spaces = SPACES
+
+    def _on_batch(self, batch):
+        assert batch.states.shape[1:] == (2,)
+        assert np.isfinite(batch.states).all()
+        assert batch.action_mask is None or batch.action_mask.shape[1:] == (2,)
+        super()._on_batch(batch)
+
+
+anything = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.sampled_from([0, 1, -1, 2**63, math.nan, math.inf, 1e300, "request", "feed", "", b"a", b"sim", "sim/0"])
+    | hnp.arrays(st.sampled_from(["f4", "f8", "u1", "?"]), hnp.array_shapes(min_dims=0, min_side=0, max_side=2)),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["", "type", "n", 0]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+def sound_messages(run):
+    states = {"kind": "states", "version": 1, "simulator": b"sim", "run": run, "incarnation": 0, "group": 0}
+    states |= {"observation": {"": ROW}, "reward": np.float32([0]), "seconds": 0.0}
+    ending = {"flags": np.uint8([5]), "final_observation": {"": ROW}, "episodes": [[0, 1.0, 1]]}
+    return [
+        {"kind": "hello", "version": 1, "incarnation": 0, "groups": [[0]], "spaces": SPACES.describe()},
+        {**states, "sequence": 0, "flags": np.uint8([1])},
+        {**states, "sequence": 1, **ending},
+        [b"a", "request", [0, 0], None, False],
+        [b"a", "request", [0, 0], 1, False, {"action_mask": [1, 0], "info": {}}],
+        [b"a", "request", [0, 0], 1, True, {"truncated": True}],
+        [b"a", "request", None, 1, True],
+        [b"a", [0, 0], 1, True],
+        [b"a", "feed", 0, 1, 0, 0],
+    ]
+
+
+def damaged(message, data):
+    """The message with one part, at any depth, replaced or removed."""
+    if not isinstance(message, dict | list) or not message or data.draw(st.integers(0, 9)) == 9:
+        return data.draw(anything)
+    message = message.copy()
+    key = data.draw(st.sampled_from(list(message) if isinstance(message, dict) else range(len(message))))
+    if data.draw(st.integers(0, 9)) == 9:
+        del message[key]
+    else:
+        message[key] = damaged(message[key], data)
+    return message
+
+
+@pytest.mark.parametrize("kind", [PerClient, Batched, Checked])
+@settings(max_examples=150)
+@given(st.data())
+def test_no_sequence_of_messages_harms_the_master_or_a_sound_client(kind, data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(master_module, "MasterSockets", Wires)
+        master, wires = kind("", ""), Wires.latest
+    master.reply_batch = lambda batch, actions: master._exchange.reply_batch(batch, {"": actions})
+    sound = sound_messages(master._exchange.table.run)
+    script = [0, 1, 2, 3, *data.draw(st.lists(st.integers(0, len(sound) - 1), min_size=4, max_size=8))]
+    for index in script:
+        message = damaged(sound[index], data) if data.draw(st.integers(0, 2)) == 2 else sound[index]
+        wires.inbox.append((b"sim" if index == 0 else None, dumps(message)))
+        if data.draw(st.booleans()):
+            master._exchange.turn(math.inf)
+    wires.inbox.append((None, dumps([b"sound", "request", [0.5, 0.5], None, False])))
+    master._exchange.turn(math.inf)
+    assert wires.sent[b"sound"] == [1]
