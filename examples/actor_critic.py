@@ -7,7 +7,7 @@ import queue
 import gymnasium
 import numpy as np
 import torch
-from scaffold import Score, addresses, mlp
+from scaffold import addresses, mlp, set_up
 
 from simmaster import BatchedPredictor, SimulatorMaster, SimulatorProcess, TransitionExperience, dumps
 
@@ -76,15 +76,12 @@ class Master(SimulatorMaster):
 
 
 def main():
-    score = Score(__doc__)
-    torch.manual_seed(score.options.seed)
-    torch.set_num_threads(1)
+    score = set_up(__doc__)
     network = Network()
     optimizer = torch.optim.Adam(network.parameters(), 2e-3, eps=1e-3, fused=True)
     with addresses() as pipes, BatchedPredictor(network) as predictor, Master(*pipes, predictor, score) as master:
-        simulators = [Simulator(idx, *pipes) for idx in range(SIMULATORS)]
-        for simulator in simulators:
-            simulator.start()
+        for idx in range(SIMULATORS):
+            Simulator(idx, *pipes).start()  # They end when this process does.
         while not score.done:
             rows = [master.rows.get(timeout=60) for _ in range(BATCH)]
             states, actions, returns, old = (torch.from_numpy(np.array(column)) for column in zip(*rows, strict=True))
@@ -96,8 +93,6 @@ def main():
             optimizer.zero_grad()
             loss.mean().backward()
             optimizer.step()
-        for simulator in simulators:
-            simulator.terminate()
     score.exit()
 
 

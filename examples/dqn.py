@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import torch
-from scaffold import Score, addresses, mlp
+from scaffold import addresses, mlp, set_up
 
 from simmaster import BatchedPredictor, SimulatorMaster, TransitionExperience, launch_simulators
 
@@ -89,15 +89,13 @@ class Master(SimulatorMaster):
 
 
 def main():
-    score = Score(__doc__)
-    torch.manual_seed(score.options.seed)
-    torch.set_num_threads(1)
+    score = set_up(__doc__)
     network = mlp(2, width=128, activation=torch.nn.ReLU)
     with (
         addresses() as pipes,
         BatchedPredictor(network) as predictor,
         Master(*pipes, network, predictor, score) as master,
-        launch_simulators("CartPole-v1", 32, *pipes, seed=score.options.seed),
+        launch_simulators("CartPole-v1", 32, *pipes, seed=score.options.seed, on_failure=master.stop),
     ):
         master.join()
     score.exit()

@@ -25,5 +25,5 @@ class Master(SimulatorMaster):
 
 with tempfile.TemporaryDirectory() as folder:
     pipes = f"ipc://{folder}/c2s", f"ipc://{folder}/s2c"
-    with Master(*pipes) as master, launch_simulators("CartPole-v1", 4, *pipes):
+    with Master(*pipes) as master, launch_simulators("CartPole-v1", 4, *pipes, on_failure=master.stop):
         master.join()

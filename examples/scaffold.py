@@ -7,6 +7,7 @@ import tempfile
 from collections import deque
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 
@@ -23,15 +24,23 @@ def mlp(outputs, width=64, activation=nn.Tanh):
     )
 
 
-class Score:
-    """The mean return of the last 100 episodes, against a target from the command line."""
+def set_up(description):
+    """Read the command line, and give the score to keep."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--target", type=float, default=475, help="stop at this mean return (475)")
+    parser.add_argument("--steps", type=float, default=1e6, help="or give up after this many steps (1e6)")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    torch.manual_seed(options.seed)
+    torch.set_num_threads(1)
+    return Score(options)
 
-    def __init__(self, description):
-        parser = argparse.ArgumentParser(description=description)
-        parser.add_argument("--target", type=float, default=475, help="stop at this mean return (475)")
-        parser.add_argument("--steps", type=float, default=1e6, help="or give up after this many steps (1e6)")
-        parser.add_argument("--seed", type=int, default=0)
-        self.options = parser.parse_args()
+
+class Score:
+    """The mean return of the last 100 episodes, against the target."""
+
+    def __init__(self, options):
+        self.options = options
         self.returns, self.steps, self.episodes, self.reached = deque(maxlen=100), 0, 0, False
 
     @property

@@ -2,7 +2,7 @@
 
 import gymnasium
 import torch
-from scaffold import Score, addresses, mlp
+from scaffold import addresses, mlp, set_up
 
 from simmaster import BatchedPredictor
 from simmaster.window import WindowMaster, WindowSimulator, window_loss
@@ -53,22 +53,17 @@ class Master(WindowMaster):  # Or PreviousEpisodeMaster, to replay each client's
 
 
 def main():
-    score = Score(__doc__)
-    torch.manual_seed(score.options.seed)
-    torch.set_num_threads(1)
+    score = set_up(__doc__)
     network = Network()
     optimizer = torch.optim.Adam(network.parameters(), 1e-3, eps=1e-4, fused=True)
     with addresses() as pipes, BatchedPredictor(network) as predictor, Master(*pipes, predictor, score) as master:
-        simulators = [Simulator(idx, *pipes) for idx in range(SIMULATORS)]
-        for simulator in simulators:
-            simulator.start()
+        for idx in range(SIMULATORS):
+            Simulator(idx, *pipes).start()  # They end when this process does.
         while not score.done:
             batch = master.take(BATCH)
             optimizer.zero_grad()
             window_loss(batch, *network.judge(batch), entropy_coef=0.001).backward()
             optimizer.step()
-        for simulator in simulators:
-            simulator.terminate()
     score.exit()
 
 

@@ -22,6 +22,8 @@ class _Group:
     action: Arrays
     owed: NDArray[np.bool_]
     sequence: int = -1
+    waited: float = 0.0
+    """Since its latest states."""
     stepping: bool = False
     """Its actions have been sent, and its next states have not come."""
 
@@ -44,9 +46,14 @@ class BatchedPeer(Peer):
         """Also before its first states."""
         return any(group.stepping or group.sequence < 0 for group in self._groups)
 
-    def unanswered(self) -> list[int]:
-        """See `Peer`."""
-        return [client for group in self._groups for client in group.clients[group.owed].tolist()]
+    def overlooked(self, seconds: float, patience: float) -> list[int]:
+        """Each group has its own wait: another's traffic must not hide one that is stuck."""
+        clients = []
+        for group in self._groups:
+            group.waited += seconds
+            if group.waited - seconds < patience <= group.waited:
+                clients += group.clients[group.owed].tolist()
+        return clients
 
     def receive(self, states: messages.Pulse) -> Batch | None:
         """Check a group's states against what it declared and where it stands, and make them a batch."""
@@ -64,7 +71,7 @@ class BatchedPeer(Peer):
         if states.sequence > 0 and (batch.first != batch.ended).any():
             raise WireError("an episode must begin exactly where one ends")
         group.sequence, group.stepping, self.quiet_seconds = states.sequence, False, None
-        group.owed[:] = True
+        group.owed[:], group.waited = True, 0.0
         self.busy_seconds += states.seconds if 0 < states.seconds < 1e9 else 0.0
         return batch
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from simmaster.master.master import SimulatorMaster
-from simmaster.wire.nests import map_arrays
+from simmaster.wire.nests import map_arrays, stack
 
 log = logging.getLogger("simmaster")
 
@@ -95,7 +95,7 @@ class BatchedPredictor:
 
     def _answer(self, tasks: list[_Task]) -> None:
         try:
-            outputs = self._call(_stack([task.inputs for task in tasks]))
+            outputs = self._call(tuple(map(stack, zip(*(task.inputs for task in tasks), strict=True))))
             map_arrays(partial(_check_rows, len(tasks)), outputs)
         except Exception as error:
             for task in tasks:
@@ -144,18 +144,8 @@ def _as_tuple(outputs: Any) -> Any:
 
 def _shapes(nest: Any) -> Any:
     if isinstance(nest, np.ndarray):
-        return nest.shape
+        return nest.shape, nest.dtype
     return tuple((key, _shapes(item)) for key, item in (nest.items() if isinstance(nest, dict) else enumerate(nest)))
-
-
-def _stack(rows: list[Any]) -> Any:
-    if isinstance(rows[0], dict):
-        return {key: _stack([row[key] for row in rows]) for key in rows[0]}
-    return (
-        tuple(_stack(list(column)) for column in zip(*rows, strict=True))
-        if isinstance(rows[0], tuple)
-        else np.stack(rows)
-    )
 
 
 def _check_rows(rows: int, output: Any) -> None:

@@ -2,9 +2,11 @@
 
 import heapq
 import itertools
+import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from simmaster.master.batched_peer import BatchedPeer
 from simmaster.master.peer import Numbers, Peer
 from simmaster.master.plain_peer import PlainPeer
 from simmaster.wire import messages
-from simmaster.wire.codec import WireError
+from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError
 from simmaster.wire.layout import Arrays
 from simmaster.wire.spaces import SpaceError, Spaces
 
@@ -46,8 +48,8 @@ class ClientTable:
         # The same for arrays of clients: the serial (0 once lost), the number of the group's first client, and the row.
         self._serial, self._leader, self._row = np.zeros((3, MAX_CLIENTS), np.int64)
 
-    def check(self, name: bytes, hello: messages.Hello) -> Admission:
-        """Refuse a hello that is malformed, takes another's name or would pass the limit on clients."""
+    def check(self, name: bytes, hello: messages.Hello, expected: Spaces | None) -> Admission:
+        """Refuse a hello that is malformed, takes another's name, has other spaces than `expected` or is too large."""
         groups, replaced = hello.groups, self.peers.get(name)
         if not groups or not all(type(g) is list and g and all(type(n) is int for n in g) for g in groups):
             raise WireError(f"the groups are {brief(groups)}, not lists of environment numbers")
@@ -59,10 +61,7 @@ class ClientTable:
         for ident in everyone & self.places.keys():
             if self.places[ident][0] is not replaced:
                 raise WireError(f"another client is already called {brief(ident)}")
-        try:
-            return Admission(hello.incarnation, Spaces.build(hello.spaces), idents)
-        except SpaceError as error:
-            raise WireError(str(error)) from None
+        return Admission(hello.incarnation, _build_spaces(hello.spaces, count, expected), idents)
 
     def admit(self, name: bytes, admission: Admission) -> BatchedPeer:
         """Add a simulator whose name is free."""
@@ -129,3 +128,20 @@ class ClientTable:
         self._leader[clients], self._row[clients] = clients[0], np.arange(len(clients))
         clients.flags.writeable = serials.flags.writeable = False  # Every batch of the group shares them.
         return clients, serials
+
+
+def _build_spaces(description: dict[str, Any], clients: int, expected: Spaces | None) -> Spaces:
+    mismatch = WireError(f"its spaces are {brief(description)}, but this master's are {tuple(expected or ())}")
+    for role, space in ({} if expected is None else expected._asdict()).items():
+        match description.get(role):  # First, since building a box allocates its bounds.
+            case {"shape": list(shape)} if not all(type(n) is int for n in shape) or tuple(shape) != space.shape:
+                raise mismatch
+    try:
+        spaces = Spaces.build(description)
+    except SpaceError as error:
+        raise WireError(str(error)) from None
+    if expected is not None and spaces != expected:
+        raise mismatch
+    if clients * math.prod(spaces.action.shape or ()) * np.dtype(spaces.action.dtype).itemsize > MAX_MESSAGE_BYTES:
+        raise WireError(f"its clients' actions would take more than {MAX_MESSAGE_BYTES:,} bytes")
+    return spaces

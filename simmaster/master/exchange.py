@@ -27,9 +27,13 @@ class Listener(Protocol):
 
     def _peer_joined(self, peer: Peer) -> None: ...
     def _on_batch(self, batch: Batch) -> None: ...
-    def _take_request(self, request: plain.Request, acted: bool) -> None: ...
+    def _take_request(self, request: plain.Request, acted: bool, mask: Any) -> None: ...
     def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None: ...
     def _peer_lost(self, peer: Peer, reason: str) -> None: ...
+
+
+class _Unheard(WireError):
+    """The tail of an episode from a client that was lost. Its next state will be welcome, so it is not told."""
 
 
 class Exchange:
@@ -45,7 +49,8 @@ class Exchange:
         self.table, self.warn = ClientTable(), Warnings()
         self.dropped = 0
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
-        self._reader = Reader(spaces) if batch_plain else None
+        self._reader, self._batch_plain = Reader(spaces), batch_plain
+        self._leaving: Peer | None = None
         self._arrived: list[Batch] = []
         self._plain_arrived: set[bytes] = set()
         self._last_tick = time.monotonic()
@@ -66,7 +71,7 @@ class Exchange:
         peer, group, row = self.table.places[ident]
         try:
             if message := peer.answer_one(group, row, action):
-                self._sockets.send(peer.name, message)
+                self._send(peer.name, message)
         except NotOwed:
             self.warn("a reply to %s was dropped: that client was not waiting for one", brief(ident))
         except (SpaceError, TypeError) as error:
@@ -76,9 +81,13 @@ class Exchange:
         """Answer the batch's clients that wait and have not been lost."""
         try:
             for name, message in self.table.answer(batch, actions):
-                self._sockets.send(name, message)
+                self._send(name, message)
         except NotOwed:
             raise ValueError("reply_batch was given a row that had been answered already") from None
+
+    def _send(self, name: bytes, reply: bytes) -> None:
+        if self._leaving is None or self._leaving.name != name:
+            self._sockets.send(name, reply)
 
     def _handle(self, sender: bytes | None, data: bytes) -> None:
         """Each form is checked whole before any hook runs, so a bad message changes nothing."""
@@ -89,17 +98,14 @@ class Exchange:
                 accept = self._check_plain(plain.parse(value), is_compressed(data))
             else:
                 accept = self._check_batched(messages.parse(value), sender)
-        except WireError as error:
-            self._drop(sender or self._claimed_sender(value, data), error)
+        except Exception as error:  # No message may stop the master, whatever it provokes.
+            self._drop(sender or self._claimed_sender(value, data), value, error)
         else:
             accept()
 
     def _check_batched(self, message: messages.Message, sender: bytes | None) -> Callable[[], None]:
         if isinstance(message, messages.Hello) and sender is not None:
-            admission = self.table.check(sender, message)
-            if self._spaces is not None and admission.spaces != self._spaces:
-                raise WireError(f"its spaces are {tuple(admission.spaces)}, but this run's are {tuple(self._spaces)}")
-            return partial(self._welcome, sender, admission)
+            return partial(self._welcome, sender, self.table.check(sender, message, self._spaces))
         if not isinstance(message, messages.Pulse) or sender is not None:
             raise WireError(f"a {type(message).__name__.lower()} message does not belong on this socket")
         batch = self.table.sender(message).receive(message)
@@ -109,13 +115,14 @@ class Exchange:
         peer = self.table.plain_peer(message.ident)
         if isinstance(message, plain.Feed):
             if peer is None:
-                raise WireError("a feed came from a client that has sent no state")
+                raise _Unheard("a feed came from a client that has sent no state")
             return partial(self._feed, peer, message)
         restarted = peer is not None and peer.has_restarted(message)
-        if message.is_over and not message.restarts and (peer is None or restarted or not peer.can_end()):
-            raise WireError("an episode cannot end before its first action")
-        row = self._reader.read(message) if self._reader else None
-        return partial(self._request, peer, restarted, message, row, compressed)
+        if message.is_last and (peer is None or restarted or not peer.can_end()):
+            raise (_Unheard if peer is None else WireError)("an episode cannot end before its first action")
+        mask = self._reader.mask(message)
+        observation = self._reader.observation(message) if self._batch_plain or self._spaces else {}
+        return partial(self._request, peer, restarted, message, observation, mask, compressed)
 
     def _welcome(self, name: bytes, admission: Admission) -> None:
         if name in self.table.peers:
@@ -124,7 +131,13 @@ class Exchange:
         self._sockets.send(name, messages.encode(messages.Welcome(self.table.run, admission.incarnation)))
 
     def _request(
-        self, peer: PlainPeer | None, restarted: bool, request: plain.Request, row: Any, compressed: bool
+        self,
+        peer: PlainPeer | None,
+        restarted: bool,
+        request: plain.Request,
+        observation: Arrays,
+        mask: Any,
+        compressed: bool,
     ) -> None:
         if peer is not None and restarted:
             self._lose(peer, "it started again")
@@ -132,14 +145,14 @@ class Exchange:
             peer = self.table.admit_plain(request.ident)
             self._listener._peer_joined(peer)
         peer.compresses |= compressed
-        if row is None:
+        if not self._batch_plain:
             peer.receive(request)
-            self._listener._take_request(request, peer.acted)
+            self._listener._take_request(request, peer.acted, None if mask is None else mask[0])
             return
         if peer.name in self._plain_arrived:  # An ending and the next first state. No batch has a client twice.
             self._deliver()
         peer.receive(request)
-        self._arrive(peer.to_batch(request, *row))
+        self._arrive(peer.to_batch(request, observation, mask))
         self._plain_arrived.add(peer.name)
 
     def _feed(self, peer: PlainPeer, feed: plain.Feed) -> None:
@@ -160,9 +173,11 @@ class Exchange:
             self._listener._on_batch(batch)
 
     def _lose(self, peer: Peer, reason: str) -> None:
-        self._deliver()  # What it said before comes first.
+        self._leaving = peer  # What it said before is still delivered, but its successor must not get the replies.
+        self._deliver()
         self._listener._peer_lost(peer, reason)
         self.table.remove(peer)
+        self._leaving = None
         self._sockets.forget(peer.name)
 
     def _check_deadlines(self, seconds: float, patience: float) -> None:
@@ -170,7 +185,7 @@ class Exchange:
             quiet = peer.count_quiet(seconds)
             if peer.awaited and quiet > self._timeout + messages.PULSE_SECONDS:
                 self._lose(peer, f"it was silent for {self._timeout:g} s after it was sent actions")
-            elif quiet - seconds < patience <= quiet and (waiting := peer.unanswered()):
+            elif waiting := peer.overlooked(seconds, patience):
                 names = brief([self.table.idents[client] for client in waiting])
                 self.warn("no reply for %g s to %s: every state needs one, from reply or reply_batch", patience, names)
 
@@ -186,9 +201,12 @@ class Exchange:
         genuine = type(run) is str and run == self.table.run and type(incarnation) is int
         return name if peer is None or (genuine and getattr(peer, "incarnation", None) == incarnation) else None
 
-    def _drop(self, sender: bytes | None, error: WireError) -> None:
+    def _drop(self, sender: bytes | None, value: object, error: Exception) -> None:
+        if isinstance(peer := self.table.peers.get(sender or b""), PlainPeer) and plain.claims_ending(value):
+            peer.lost_ending = True  # It may go straight on, and its next episode must not be joined to this one.
+        cause = str(error)[:500] if isinstance(error, WireError) else f"reading it raised {type(error).__name__}"
         self.dropped += 1
         origin = "" if sender is None else f" from {brief(sender)}"
-        self.warn("dropped a message%s (%d so far): %s", origin, self.dropped, error)
-        if sender is not None:
-            self._sockets.notify(sender, messages.encode(messages.Refusal(str(error)[:500])))
+        self.warn("dropped a message%s (%d so far): %s", origin, self.dropped, cause)
+        if sender is not None and not isinstance(error, _Unheard):
+            self._sockets.notify(sender, messages.encode(messages.Refusal(cause)))

@@ -33,21 +33,25 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     Hooks run on the master's thread, one at a time. An exception in one stops the master, is kept
     in `error` and is raised by `join()`. `docs/subclassing.md` has the whole story.
 
-    A client that stays silent for `timeout_seconds` after it was sent an action is lost.
+    A client that stays silent for `timeout_seconds` after it was sent an action is lost. With `spaces`,
+    (observation space, action space), a state that does not fit is a bad message and reaches no hook.
     """
 
     unanswered_seconds = 5.0
     """A state that has had no reply for this long gets a warning."""
-    _expected_spaces: Spaces | None = None
 
-    def __init__(self, pipe_c2s: str, pipe_s2c: str, *, timeout_seconds: float = 60.0) -> None:
+    def __init__(
+        self, pipe_c2s: str, pipe_s2c: str, *, timeout_seconds: float = 60.0, spaces: tuple[Any, Any] | None = None
+    ) -> None:
         threading.Thread.__init__(self, name="simmaster-master", daemon=True)
         ClientHooks.__init__(self)
         self.error: BaseException | None = None
         self.send_queue = _SendQueue(self)
         self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c))
         batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
-        self._exchange = Exchange(self.__sockets, self, timeout_seconds, batch_plain, self._expected_spaces)
+        self._exchange = Exchange(
+            self.__sockets, self, timeout_seconds, batch_plain, Spaces(*spaces) if spaces else None
+        )
         self.__calls: deque[Callable[[], object]] = deque()
         self.__stopping = False
 
@@ -57,6 +61,8 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         """Take all that has come since the last call, and answer with `reply_batch`. By default, call the hooks."""
         ended, acted, asks, rewards = (c.tolist() for c in (batch.ended, batch.acted, batch.needs_action, batch.reward))
         for row, ident in enumerate(self.idents(batch)):
+            if self.__stopping:
+                return
             client = self.clients[ident]
             if ended[row]:
                 final = row_of(batch.final_observation, row) if batch.final_observation else None
@@ -172,13 +178,13 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         for number in peer.clients.tolist():
             self._enter_client(self._exchange.table.idents[number])
 
-    def _take_request(self, request: Request, acted: bool) -> None:
+    def _take_request(self, request: Request, acted: bool, mask: Any) -> None:
         client, reward = self.clients[request.ident], (request.reward or 0.0) if acted else None
-        client.action_mask, client.info = request.action_mask, request.info
+        client.action_mask, client.info = mask, request.info
         if request.is_over and reward is not None:
             self._deliver_ending(client, reward, request.truncated, None if request.restarts else request.state)
             reward = None
-        if request.restarts or not request.is_over:
+        if not request.is_last:
             self._deliver_state(client, request.state, reward)
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:

@@ -26,8 +26,8 @@ class Peer(ABC):
         """Whether the master is waiting for this simulator, rather than the other way round."""
 
     @abstractmethod
-    def unanswered(self) -> list[int]:
-        """Its clients that wait for an action."""
+    def overlooked(self, seconds: float, patience: float) -> list[int]:
+        """Its clients whose wait for an action has passed `patience` in the last `seconds`."""
 
     @abstractmethod
     def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:

@@ -10,7 +10,7 @@ from simmaster.errors import brief
 from simmaster.master.batch import Batch, Episode
 from simmaster.master.peer import NotOwed, Numbers, Peer
 from simmaster.wire.codec import WireError, dumps
-from simmaster.wire.layout import Arrays, Layout
+from simmaster.wire.layout import Arrays, Layout, as_numbers
 from simmaster.wire.nests import flatten, unflatten
 from simmaster.wire.plain import Request
 from simmaster.wire.spaces import SpaceError, Spaces
@@ -25,6 +25,8 @@ class PlainPeer(Peer):
         """It has sent LZ4, so it can read it."""
         self.acted = False
         """Its latest request reported on an action."""
+        self.lost_ending = False
+        """Its latest message claimed to end an episode, and was dropped."""
         self._serials = serials
         self._owed = self._in_episode = self._sends_arrays = False
         self._score, self._length = 0.0, 0
@@ -35,9 +37,10 @@ class PlainPeer(Peer):
         """Also between episodes, when it owes a first state."""
         return not self._owed
 
-    def unanswered(self) -> list[int]:
+    def overlooked(self, seconds: float, patience: float) -> list[int]:
         """See `Peer`."""
-        return self.clients.tolist() if self._owed else []
+        waited = self.quiet_seconds or 0.0
+        return self.clients.tolist() if self._owed and waited - seconds < patience <= waited else []
 
     def count_quiet(self, seconds: float) -> float:
         """It does not say how long it works, so that is sampled."""
@@ -46,6 +49,8 @@ class PlainPeer(Peer):
 
     def has_restarted(self, request: Request) -> bool:
         """Whether the request cannot follow from what went before."""
+        if self._in_episode and self.lost_ending and not request.is_over:
+            return True
         return self._owed or (self._in_episode and request.reward is None)
 
     def can_end(self) -> bool:
@@ -54,8 +59,8 @@ class PlainPeer(Peer):
 
     def receive(self, request: Request) -> None:
         """Move on by one request."""
-        self.acted, self.quiet_seconds = self._in_episode, None
-        self._owed = self._in_episode = request.restarts or not request.is_over
+        self.acted, self.quiet_seconds, self.lost_ending = self._in_episode, None, False
+        self._owed = self._in_episode = not request.is_last
         if self._owed:
             self._sends_arrays = type(request.state) is np.ndarray
 
@@ -64,12 +69,13 @@ class PlainPeer(Peer):
         reward, ended = (request.reward or 0.0, request.is_over) if self.acted else (0.0, False)
         first = self._owed and (ended or not self.acted)
         flags = np.array([[first], [ended and not request.truncated], [ended and request.truncated], [self._owed]])
-        self._last = observation = observation or self._last  # A nil final state takes the shape of the one before.
+        known = request.is_last and bool(observation)
+        self._last = observation = observation or self._last  # A final state that was left out still needs a row.
         batch = Batch(self.clients, self._serials, observation, np.array([reward], np.float32), *flags)
         batch.action_mask = mask
         self._score, self._length = self._score + reward, self._length + self.acted
         if ended:
-            batch.final_observation = None if request.restarts or request.state is None else observation
+            batch.final_observation = observation if known else None
             batch.episodes = (Episode(int(self.clients[0]), self._score, self._length),)
             self._score, self._length = 0.0, 0
         return batch
@@ -95,31 +101,29 @@ class Reader:
         self._layout = None if expected is None else Layout(expected.observation, "state")
         self._action_space = None if expected is None else expected.action
 
-    def read(self, request: Request) -> tuple[Arrays, NDArray[np.bool_] | None]:
-        """The request's observation and action mask, one row each."""
-        final = request.is_over and not request.restarts
+    def observation(self, request: Request) -> Arrays:
+        """The request's state, as one row. A terminal state is never looked at: if nil or unfit, it is left out."""
         try:
-            # A terminal state is never looked at, so it may be nil.
-            observation = self._observation(request.state, optional=final and not request.truncated)
+            return self._rows(request.state)
         except SpaceError as error:
+            if request.is_last and not request.truncated:
+                return {}
             raise WireError(str(error)) from None
-        return observation, None if final or request.action_mask is None else self._mask(request.action_mask)
 
-    def _observation(self, state: Any, optional: bool) -> Arrays:
+    def _rows(self, state: Any) -> Arrays:
         if self._layout is None:
-            return {} if state is None and optional else {path: array[None] for path, array in flatten(state).items()}
+            return {path: array[None] for path, array in flatten(state).items()}
         rows = self._layout.zeros(1)
-        if state is not None or not optional:
-            self._layout.write(rows, 0, state)
-            self._layout.check(rows, 1)
+        self._layout.write(rows, 0, state)
+        self._layout.check(rows, 1)
         return rows
 
-    def _mask(self, given: Any) -> NDArray[np.bool_]:
-        try:
-            mask = np.array(given)
-        except ValueError:
-            mask = np.array(None)
-        if mask.ndim != 1 or mask.dtype.kind not in "biuf" or not mask.any():
+    def mask(self, request: Request) -> NDArray[np.bool_] | None:
+        """The request's action mask, as one row."""
+        if (given := request.action_mask) is None or request.is_last:
+            return None
+        mask = as_numbers(given)
+        if mask is None or mask.ndim != 1 or not mask.any():
             raise WireError(f"the action mask is {brief(given)}, not a list of flags with at least one set")
         space = self._action_space
         if space is not None and not (isinstance(space, spaces.Discrete) and len(mask) == space.n):

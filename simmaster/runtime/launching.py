@@ -26,11 +26,13 @@ def launch_simulators(
     *,
     processes: int | Literal["auto"] = "auto",
     seed: int = 0,
+    on_failure: Callable[[], object] | None = None,
 ) -> Iterator[Spaces]:
     """Run `count` environments for the master at the two addresses, until the block ends.
 
     `env` is anything that `env.id` takes, or a dict with the keys of `env:`. It gives the spaces, as
     `(observation, action)`. A simulator's failure is logged at once, and raised when the block ends.
+    `on_failure` is called at once too, on another thread: pass `master.stop`, or `master.join()` would wait for ever.
     """
     section = env if isinstance(env, Mapping) else {"id": env}
     config = load_config({"env": {**section, "count": count}, "simulators.processes": processes, "run.seed": seed})
@@ -47,7 +49,7 @@ def launch_simulators(
         failures: list[str] = []
         leaving = threading.Event()
         watcher = threading.Thread(
-            target=_watch, args=(fleet, leaving, failures), name="simmaster-watcher", daemon=True
+            target=_watch, args=(fleet, leaving, failures, on_failure), name="simmaster-watcher", daemon=True
         )
         watcher.start()
         try:
@@ -59,10 +61,14 @@ def launch_simulators(
         raise RunError(failures[0])
 
 
-def _watch(fleet: ProcessFleet, leaving: threading.Event, failures: list[str]) -> None:
+def _watch(
+    fleet: ProcessFleet, leaving: threading.Event, failures: list[str], on_failure: Callable[[], object] | None
+) -> None:
     try:
         while not leaving.is_set():
             fleet.work(0.05)
     except SimulatorFailure as failure:
         failures.append(str(failure))
         logging.getLogger("simmaster").error("%s", failure)
+        if on_failure is not None:
+            on_failure()

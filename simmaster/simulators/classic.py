@@ -98,6 +98,10 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
         super().__init__(idx)
         self.c2s, self.s2c = pipe_c2s, pipe_s2c
 
+    def _request_info(self) -> dict[str, Any]:
+        """Numbers to add to the next request's `info`."""
+        return {}
+
     def _on_reply(self, reply: Any) -> Any:
         """Turn the master's reply into the player's action."""
         return reply
@@ -135,7 +139,7 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
 
     def __request(self, move: Move, reward: float | None) -> None:
         message = [self.identity, "request", move.state, reward, move.is_over]
-        extras = _extras(move.info) if move.info else {}
+        extras = _extras({**(move.info or {}), **self._request_info()})
         if move.truncated:
             extras["truncated"] = True
         self.__push.send(dumps([*message, extras] if extras else message))

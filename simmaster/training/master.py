@@ -27,8 +27,7 @@ class TrainingMaster(SimulatorMaster):
     unanswered_seconds = math.inf  # It withholds actions on purpose.
 
     def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup) -> None:
-        self._expected_spaces = setup.spaces
-        super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds)
+        super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds, spaces=setup.spaces)
         self._is_supervised: Callable[[bytes, str], bool] = lambda name, reason: False
         """Told of each lost simulator. True means that whoever launched it will deal with it."""
         self.__setup = setup

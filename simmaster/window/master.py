@@ -10,7 +10,8 @@ import numpy as np
 from simmaster.master.batched_predictor import BatchedPredictor
 from simmaster.master.hooks import ClientState, TransitionExperience
 from simmaster.master.master import SimulatorMaster
-from simmaster.window.ring import SLOTS
+from simmaster.window.ring import SLOTS, STEP_KEY
+from simmaster.wire.nests import stack
 
 
 class Sample(NamedTuple):
@@ -55,9 +56,9 @@ class WindowMaster(SimulatorMaster):
         gamma: float = 0.99,
         lam: float = 0.95,
         queue_size: int = 4096,
-        timeout_seconds: float = 60.0,
+        **options: Any,
     ) -> None:
-        super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=timeout_seconds)
+        super().__init__(pipe_c2s, pipe_s2c, **options)
         self.samples: queue.Queue[Sample] = queue.Queue(queue_size)
         self.dropped_feeds = 0
         """Feeds whose step had left the window, or never entered it."""
@@ -72,7 +73,7 @@ class WindowMaster(SimulatorMaster):
             except queue.Empty:
                 if not self.is_alive():
                     raise self.error or RuntimeError("the master is not running") from None
-        state, action, *numbers = (np.array(column) for column in zip(*samples, strict=True))
+        state, action, *numbers = map(stack, zip(*samples, strict=True))
         columns: list[Any] = [state, action, *(column.astype(np.float32) for column in numbers)]
         return Sample(*columns)
 
@@ -134,6 +135,9 @@ class WindowMaster(SimulatorMaster):
             self.__queue_segment(client, float(value))
         client.memory.append(TransitionExperience(state, action, None, log_prob=float(log_prob), value=float(value)))
         self._slide_window(client.ident, client.memory[-1])
+        step = client.info.get(STEP_KEY) if isinstance(client.info, dict) else None
+        if type(step) is int and step != client.committed:  # It restarted unnoticed, or came back after being lost.
+            client.window, client.committed = {}, step
 
     def __queue_segment(self, client: Any, bootstrap: float) -> None:
         steps, client.memory = client.memory, []

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 SLOTS = 500
+STEP_KEY = "window_step"
+"""In a request's info: the number of the step that it begins."""
 
 _NEW_PRIORITY = 0.01
 _PRIORITY_DECAY = 0.99

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from simmaster.simulators.classic import SimulatorProcess
-from simmaster.window.ring import Ring
+from simmaster.window.ring import STEP_KEY, Ring
 
 
 class WindowSimulator(SimulatorProcess):
@@ -14,10 +14,14 @@ class WindowSimulator(SimulatorProcess):
     def __init__(self, idx: int, pipe_c2s: str, pipe_s2c: str, *, gamma: float = 0.99, lam: float = 0.95) -> None:
         super().__init__(idx, pipe_c2s, pipe_s2c)
         self.__ring = Ring(gamma, lam, np.random.default_rng(self.idx))
-        self.__value = 0.0
+        self.__value, self.__replies = 0.0, 0
+
+    def _request_info(self) -> dict[str, Any]:
+        return {STEP_KEY: self.__replies}
 
     def _on_reply(self, reply: Any) -> Any:
         action, self.__value = reply
+        self.__replies += 1
         for draw in self.__ring.draw(self.__value):
             self._feed(*draw)
         return action

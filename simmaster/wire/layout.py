@@ -16,6 +16,9 @@ from simmaster.wire.spaces import SpaceError
 Arrays = dict[str, NDArray[Any]]
 ROOT = ""
 
+_MOST_AXES = 32
+_LARGEST = np.finfo(np.float32).max
+
 
 class RowError(SpaceError):
     """One row does not fit its space."""
@@ -23,6 +26,22 @@ class RowError(SpaceError):
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(problem)
         self.row = row
+
+
+def as_numbers(value: object) -> NDArray[Any] | None:
+    """`value` as an array of numbers or booleans, or None if it is not one. It may come from anyone."""
+    try:
+        array = None if _has_text(value) else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array is not None and array.dtype.kind in "biuf" and array.ndim <= _MOST_AXES else None
+
+
+def _has_text(value: object) -> bool:
+    """NumPy would pad every element of a list to the length of its longest text."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, str | bytes)
+    return not set(map(type, value)) <= {int, float, bool} and any(map(_has_text, value))
 
 
 class Layout:
@@ -65,8 +84,8 @@ class Layout:
         if array.shape != (rows, *self._shape) or array.dtype != self._dtype:
             expected = f"{self._dtype}{[rows, *self._shape]}"
             raise SpaceError(f"the {self._role}s are {array.dtype}{list(array.shape)}, not {expected}")
-        if self._dtype.kind == "f":
-            sound, problem = np.isfinite(array), "is not finite"
+        if self._dtype.kind == "f":  # Networks compute in float32, so a larger float64 counts as infinite.
+            sound, problem = np.abs(array) <= _LARGEST, "is not finite"
         elif isinstance(self._space, spaces.Discrete):
             start = int(self._space.start)
             sound, problem = (array >= start) & (array < start + int(self._space.n)), f"is outside {self._space}"
@@ -77,11 +96,7 @@ class Layout:
             raise RowError(row, f"the {self._role}{index or ''} {problem}: {array[row, *index]}")
 
     def _convert(self, value: object, shape: tuple[int, ...], row: int) -> NDArray[Any]:
-        try:
-            given = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError):
-            given = np.asarray(None)
-        if given.dtype.kind not in "biuf":
+        if (given := as_numbers(value)) is None:
             raise RowError(row, f"the {self._role} is {brief(value)}, not numbers of shape {shape}")
         if given.shape != shape and not given.size == np.prod(shape) == 1:
             raise RowError(row, f"the {self._role} has shape {given.shape}, but its space needs {shape}")

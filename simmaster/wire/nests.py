@@ -1,12 +1,12 @@
 """Arrays inside dicts and tuples, and the same as a flat map from path to array."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from simmaster.errors import brief
-from simmaster.wire.layout import ROOT, Arrays
+from simmaster.wire.layout import ROOT, Arrays, as_numbers
 from simmaster.wire.spaces import SpaceError
 
 
@@ -19,18 +19,21 @@ def map_arrays(function: Callable[..., Any], nest: Any) -> Any:
     return None if nest is None else function(nest)
 
 
+def stack(rows: Sequence[Any]) -> Any:
+    """Nests of one structure as one nest of arrays, with a row for each."""
+    if isinstance(rows[0], dict):
+        return {key: stack([row[key] for row in rows]) for key in rows[0]}
+    return np.array(rows)
+
+
 def flatten(nest: Any, path: str = ROOT) -> Arrays:
     """Numbers in nested maps, by path. Paths are JSON pointers, so `nest["a"]["b"]` is at "/a/b"."""
     if isinstance(nest, dict) and nest and all(type(key) is str for key in nest):
         parts = (flatten(item, f"{path}/{key.replace('~', '~0').replace('/', '~1')}") for key, item in nest.items())
         return {path: array for part in parts for path, array in part.items()}
-    try:
-        array = np.array(nest)
-    except ValueError:
-        array = np.array(None)
-    if array.dtype.kind not in "biuf":
+    if (array := as_numbers(nest)) is None:
         raise SpaceError(f"{brief(nest)} is not numbers, or a map from text to numbers")
-    return {path: array}
+    return {path: array.copy()}
 
 
 def row_of(arrays: Arrays, row: int) -> Any:

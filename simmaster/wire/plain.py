@@ -26,6 +26,11 @@ class Request(NamedTuple):
     action_mask: Any = None
     info: Any = None
 
+    @property
+    def is_last(self) -> bool:
+        """`state` is an episode's last, and is owed no action."""
+        return self.is_over and not self.restarts
+
 
 class Feed(NamedTuple):
     """A sample of a client's sliding window."""
@@ -63,6 +68,14 @@ def sender_of(message: list[Any]) -> bytes | None:
     return ident if type(ident) is bytes and 0 < len(ident) < 256 and ident[0] else None
 
 
+def claims_ending(message: object) -> bool:
+    """Whether a list, sound or not, has anything but false where a state's `is_over` would be."""
+    match message:
+        case [_, _, _, is_over] | [_, str("request") | bytes(b"request"), _, _, is_over, *_]:
+            return not isinstance(is_over, int | np.integer | np.bool_) or bool(is_over)
+    return False
+
+
 def _request(ident: bytes, state: Any, reward: Any, is_over: Any, extras: Any = None, *, restarts: bool) -> Request:
     if type(state) in (list, dict):
         _check_depth(state)
@@ -74,6 +87,8 @@ def _request(ident: bytes, state: Any, reward: Any, is_over: Any, extras: Any = 
         raise WireError(f"a request's sixth element is {brief(extras)}, not a map")
     _check_depth(extras)
     truncated = extras.get("truncated") is not None and _flag(extras["truncated"], "truncated")
+    if truncated and is_over and state is None:
+        raise WireError("a truncated episode needs its last state, to bootstrap from")
     if truncated and not is_over:
         raise WireError("truncated is true but is_over is not; at a time limit set both")
     return Request(ident, state, reward, is_over, restarts, truncated, extras.get("action_mask"), extras.get("info"))

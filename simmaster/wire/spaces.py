@@ -55,9 +55,9 @@ def build_space(description: object) -> spaces.Space[Any]:
     if not isinstance(description, Mapping) or not isinstance(kind := description.get("type"), str):
         raise SpaceError(f"{brief(description)} is not a space such as {{type: discrete, n: 2}}")
     if kind not in _KEYS:
-        raise SpaceError(f"{brief(kind)} is not a type of space. {suggest(kind, _KEYS)}")
+        raise SpaceError(f"{brief(kind)} is not a type of space. {suggest(kind[:100], _KEYS)}")
     for key in description.keys() - _KEYS[kind]:
-        raise SpaceError(f"a {kind} space has no key {brief(key)}. {suggest(str(key), _KEYS[kind])}")
+        raise SpaceError(f"a {kind} space has no key {brief(key)}. {suggest(str(key)[:100], _KEYS[kind])}")
     try:
         return _build_box(description) if kind == "box" else _build_discrete(description)
     except KeyError as error:
@@ -92,8 +92,8 @@ def _build_discrete(description: Mapping[str, Any]) -> spaces.Discrete[Any]:
 
 def _dtype(name: object) -> np.dtype[Any]:
     known = ["bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)), "float16", "float32", "float64"]
-    if name not in known:
-        raise ValueError(f"{brief(name)} is not a dtype. {suggest(str(name), known)}")
+    if not isinstance(name, str) or name not in known:
+        raise ValueError(f"{brief(name)} is not a dtype. {suggest(brief(name), known)}")
     return np.dtype(str(name))
 
 

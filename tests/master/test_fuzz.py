@@ -54,7 +54,8 @@ class Batched(SimulatorMaster):
 
 
 class Checked(Batched):
-    _expected_spaces = SPACES
+    def __init__(self, *pipes):
+        super().__init__(*pipes, spaces=SPACES)
 
     def _on_batch(self, batch):
         assert batch.states.shape[1:] == (2,)
@@ -123,3 +124,41 @@ def test_no_sequence_of_messages_harms_the_master_or_a_sound_client(kind, data):
     wires.inbox.append((None, dumps([b"sound", "request", [0.5, 0.5], None, False])))
     master._exchange.turn(math.inf)
     assert wires.sent[b"sound"] == [1]
+    assert "reading it raised" not in str(wires.sent)  # Every refusal names its cause.
+
+
+def nested(value, depth):
+    return value if depth == 0 else [nested(value, depth - 1)]
+
+
+def hello(groups=([0],), **spaces):
+    return {"kind": "hello", "version": 1, "incarnation": 0, "groups": groups, "spaces": SPACES.describe() | spaces}
+
+
+@pytest.mark.parametrize(
+    ("kind", "message", "cause"),
+    [
+        (Checked, [b"sim", ["a" * 100_000, *[0] * 100_000], 0, False], "not numbers"),
+        (Checked, [b"sim", np.float64([0, 1e300]), 0, False], "not finite"),
+        (Checked, hello(observation={"type": "box", "shape": [2**24]}), "this master's are"),
+        (Batched, [b"sim", nested(np.zeros((1,) * 32), 32), 0, False], "not numbers"),
+        (Batched, hello(action={"type": "box", "shape": [1], "dtype": nested(0, 400)}), "not a dtype"),
+        (Batched, hello([list(range(20_000))], action={"type": "box", "shape": [2**20]}), "actions would take"),
+    ],
+    ids=range(6),
+)
+def test_a_small_message_that_asks_for_much_is_refused(monkeypatch, kind, message, cause):
+    monkeypatch.setattr(master_module, "MasterSockets", Wires)
+    master, wires = kind("", ""), Wires.latest
+    wires.inbox.append((b"sim" if isinstance(message, dict) else None, dumps(message)))
+    master._exchange.turn(math.inf)
+    assert cause in wires.sent[b"sim"][0]["error"]
+
+
+def test_a_restart_within_one_turn_gets_one_reply(monkeypatch):
+    monkeypatch.setattr(master_module, "MasterSockets", Wires)
+    master, wires = Batched("", ""), Wires.latest
+    master.reply_batch = lambda batch, actions: master._exchange.reply_batch(batch, {"": batch.states})
+    wires.inbox += [(None, dumps([b"a", state, 0, False])) for state in (1, 2)]
+    master._exchange.turn(math.inf)
+    assert wires.sent[b"a"] == [2]

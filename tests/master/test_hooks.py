@@ -1,6 +1,7 @@
 """The order of the per-client hooks, for every wire form and every kind of player."""
 
 import queue
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -183,6 +184,18 @@ def test_replies_from_another_thread_serve_a_whole_group(pipes):
             for _, ident in reversed(requests):
                 master.reply(ident, np.int64(1))
     assert spaces.action == Counting.action_space
+
+
+def test_one_overlooked_client_is_named_while_other_groups_play_on(pipes, caplog):
+    class Overlooking(SimulatorMaster):
+        unanswered_seconds = 0.5
+
+        def _on_state(self, state, ident):
+            if not ident.endswith(b"/3"):
+                self.reply(ident, 0)
+
+    with Overlooking(*pipes), launch_simulators(Counting, 4, *pipes, processes=1):
+        wait_for(lambda: re.search(r"no reply for 0.5 s to \[b'local[^']*/3'\]", caplog.text))
 
 
 def test_an_action_outside_the_space_stops_the_master_and_names_the_client(pipes):

@@ -7,6 +7,7 @@ import time
 import msgpack
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from support import PlainClient, wait_for
 
 from simmaster import SimulatorMaster, dumps, loads
@@ -162,10 +163,9 @@ for _ in range(40):
         (["feed", 1.5, 0, 0, 0], "not a whole number"),
         (["request", 0, "1", False], "the reward is '1'"),
         (["request", 0, float("nan"), False], "the reward is nan"),
-        (["request", 0, 0, "no"], "is_over is 'no'"),
         (["request", 0, 0, False, []], "not a map"),
         (["request", 0, 0, False, {"truncated": True}], "set both"),
-        (["request", 0, None, True], "cannot end before its first action"),
+        (["request", 0, 0, False, {"action_mask": [0]}], "at least one set"),
         (["request", nested, 0, False], "more than 32 deep"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -178,6 +178,39 @@ def test_the_sender_of_a_bad_message_is_told_and_may_carry_on(context, pipes, ca
         assert client.ask("request", 2, 0, False) == 2
     assert (master.dropped_messages, master.events) == (1, ["state", "datapoint", "state"])
     assert cause in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ([0, float("nan"), True], "the reward is nan"),
+        ([0, 0, "yes"], "is_over is 'yes'"),
+        ([0, None, True], "cannot end before its first action"),
+        ([None, 0, True, {"truncated": True}], "needs its last state"),
+    ],
+)
+def test_a_refused_ending_never_joins_two_episodes(context, pipes, fields, cause):
+    with Echo(*pipes) as master:
+        client = PlainClient(context, pipes)
+        client.ask("request", 1, None, False)
+        assert cause in client.ask("request", *fields)["error"]
+        client.ask("request", 2, 0, False)
+    assert master.events == ["state", ("lost", b"plain"), "state"]
+
+
+def test_a_lost_client_may_finish_its_episode_and_come_back(context, pipes):
+    with Echo(*pipes) as master:
+        client = PlainClient(context, pipes)
+        client.send("request", 1, 1, True)
+        client.send("feed", 0, 1, 0, 0)
+        assert client.ask("request", 2, 0, False) == 2
+    assert master.dropped_messages == 2
+
+
+def test_given_spaces_the_hooks_see_only_states_that_fit(context, pipes):
+    with Echo(*pipes, spaces=(Discrete(3), Discrete(3))) as master:
+        assert "outside Discrete(3)" in PlainClient(context, pipes).ask(3, 0, False)["error"]
+    assert master.events == []
 
 
 def test_the_sender_of_an_object_array_is_told(context, pipes):

@@ -65,8 +65,13 @@ def test_a_players_exception_is_printed(pipes, capfd):
 
 def test_a_launched_simulators_failure_is_logged_at_once_and_raised_at_the_end(pipes, caplog):
     env = {"id": toy("Faulty"), "kwargs": {"fault": "raise", "at": 3}}
-    with Zero(*pipes), pytest.raises(RunError, match="gearbox"), launch_simulators(env, 2, *pipes):
-        wait_for(lambda: "gearbox" in caplog.text)
+    with (
+        Zero(*pipes) as master,
+        pytest.raises(RunError, match="gearbox"),
+        launch_simulators(env, 2, *pipes, on_failure=master.stop),
+    ):
+        master.join()
+    assert "gearbox" in caplog.text
 
 
 def test_launching_an_unknown_environment_fails_at_once(pipes):

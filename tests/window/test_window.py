@@ -114,6 +114,17 @@ def test_segments_have_weight_one_and_feeds_may_follow_the_episode(context, pipe
     assert (batch.state[:, 0].tolist(), batch.weight.tolist()) == ([5, 6, 7, 7], [1, 1, 1, 0.5])
 
 
+def test_the_master_follows_a_clients_step_numbers_after_an_unnoticed_restart(context, pipes):
+    with BatchedPredictor(tell_the_state) as predictor, WindowMaster(*pipes, predictor) as master:
+        client = PlainClient(context, pipes)
+        play(client, [5.0, 6.0, 9.0])
+        master.take(2)
+        for step in range(2):
+            client.ask("request", [20.0 + step], 0, False, {"info": {"window_step": step}})
+        client.send("feed", 0, 1, 0, 0)
+        assert master.take(1).state.item() == 20
+
+
 def test_the_previous_episode_is_replayed_five_rows_a_step(context, pipes):
     with (
         BatchedPredictor(tell_the_state) as predictor,
