@@ -76,7 +76,9 @@ def _train(arguments: list[str]) -> None:
     from simmaster.config.loading import parse_override, shipped_configs
 
     if options.config is None and not any("=" in override for override in options.overrides):
-        raise ConfigError(f"give --config FILE. The shipped ones are: {', '.join(shipped_configs())}.")
+        if options.overrides:
+            raise ConfigError(f"a config follows --config. Did you mean --config {options.overrides[0]}?")
+        raise ConfigError(f"give --config FILE, or env.id=ID. The shipped configs are: {', '.join(shipped_configs())}.")
     overrides: dict[str, object] = {}
     for key, value in map(parse_override, options.overrides):
         overrides.pop(key, None)  # The last word counts, and counts last.

@@ -12,6 +12,7 @@ from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
 from simmaster.errors import brief, nearest
 
+_MAIN_KEYS = {"algorithm": "name", "env": "id", "master": "class", "policy": "network"}
 _OTHER_NAMES = {  # What other frameworks call our keys.
     "clip_range": "clip",
     "ent_coef": "entropy_coef",
@@ -57,7 +58,9 @@ def _wrong_value(key: Key, problem: ErrorDetails) -> str:
             text = f"{name} {problem['ctx']['error']}".strip()
             return text if text.endswith((".", "?")) else f"{text}."
         case "model_type" | "dict_type":
-            return f"{name} must be a section of `key: value` lines, not {brief(value)}."
+            main = _MAIN_KEYS.get(name) if isinstance(value, str) else None
+            hint = f" Did you mean {name}.{main}: {value}?" if main else ""
+            return f"{name} must be a section of `key: value` lines, not {brief(value)}.{hint}"
         case "int_from_float":
             return f"{name} must be a whole number, not {brief(value)}."
         case "bool_parsing" | "bool_type":

@@ -1,5 +1,6 @@
 """Batching for masters that take one state at a time."""
 
+import atexit
 import logging
 import queue
 import sys
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
-from simmaster.master.master import SimulatorMaster
+from simmaster.master.master import EXIT_SECONDS, SimulatorMaster
 from simmaster.wire.nests import map_arrays, stack
 
 log = logging.getLogger("simmaster")
@@ -43,6 +44,7 @@ class BatchedPredictor:
         self._lock, self._stopped = threading.Lock(), False
         self._thread = threading.Thread(target=self._serve, name="simmaster-predictor", daemon=True)
         self._thread.start()
+        atexit.register(self._end, EXIT_SECONDS)
 
     def put_task(self, inputs: Sequence[Any], callback: Callable[[Future[Any]], object] | None = None) -> Future[Any]:
         """Queue one row, `[state]` or `[state, more, ...]`, and give a future of its outputs.
@@ -64,11 +66,8 @@ class BatchedPredictor:
 
     def stop(self) -> None:
         """Finish the tasks that wait, end the thread, and raise `error` if there is one."""
-        with self._lock:
-            self._stopped = True
-            self._tasks.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        atexit.unregister(self._end)
+        self._end(None)
         if self.error is not None:
             raise self.error
 
@@ -78,6 +77,13 @@ class BatchedPredictor:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with nullcontext() if error is None else suppress(Exception):  # The exception under way comes first.
             self.stop()
+
+    def _end(self, patience: float | None) -> None:
+        with self._lock:
+            self._stopped = True
+            self._tasks.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(patience)
 
     def _serve(self) -> None:
         while True:
@@ -125,11 +131,11 @@ class BatchedPredictor:
             if task.callback is not None:
                 task.callback(task.future)
         except BaseException as error:
-            if self.error is None:
-                self.error = error
+            if isinstance(task.asker, SimulatorMaster) and not task.asker.stopping:
+                task.asker.call_soon(partial(_raise, error))  # It logs the error as it stops.
+            elif self.error is None:
                 log.exception("a predictor's callback raised")
-            if isinstance(task.asker, SimulatorMaster):
-                task.asker.call_soon(partial(_raise, error))
+            self.error = self.error or error
 
 
 def _as_arrays(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The master thread: drain the socket, call the hooks, send the replies."""
 
+import atexit
 import copy
 import logging
 import threading
@@ -24,6 +25,9 @@ from simmaster.wire.plain import Request
 from simmaster.wire.spaces import Spaces
 
 log = logging.getLogger("simmaster")
+
+EXIT_SECONDS = 2.0
+"""How long a thread gets to end at exit. One that is inside torch when Python shuts down aborts the process."""
 
 
 class SimulatorMaster(ClientHooks, threading.Thread):
@@ -152,6 +156,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     def start(self) -> None:
         """Start the thread, unless `with` has done so."""
         if not self.is_alive():
+            atexit.register(self.__end_at_exit)
             super().start()
 
     def run(self) -> None:
@@ -167,6 +172,11 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         finally:
             self.__stopping = True
             self.__sockets.close()
+            atexit.unregister(self.__end_at_exit)
+
+    def __end_at_exit(self) -> None:
+        self.stop()
+        threading.Thread.join(self, EXIT_SECONDS)
 
     def _report_error(self, error: BaseException) -> None:
         """A caller who waits on a queue of their own may never reach `join`."""

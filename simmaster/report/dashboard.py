@@ -74,7 +74,7 @@ class Dashboard(Lines):
             self._live.stop()
 
     def _draw(self, steps: int, seconds: float, ended: bool = False) -> None:
-        width = min(self._console.width, _WIDEST)
+        width = min(self._console.width - 3, _WIDEST)  # An echoed ^C must not wrap the last line.
         table = Table.grid(padding=(0, 2))
         table.add_column(style="dim", no_wrap=True)
         table.add_column()
@@ -86,7 +86,7 @@ class Dashboard(Lines):
     def _rows(self, steps: int, seconds: float, ended: bool, width: int) -> list[tuple[str, RenderableType]]:
         plan, m = self._plan, self._metrics
         share = max(steps / plan.steps, seconds / plan.seconds if plan.seconds else 0.0)
-        timing = f"{steps:,} of {plan.steps:,} steps   {duration(seconds)} so far"
+        timing = f"{min(share, 1):.0%}   {steps:,} of {plan.steps:,} steps   {duration(seconds)}"
         if not ended and (left := plan.seconds_left(steps, seconds)) is not None:
             timing += f"   {'at most ' * (plan.stop_at_return is not None)}{duration(left)} left"
         rows: list[tuple[str, RenderableType]] = [("progress", ProgressBar(1.0, share, width)), ("", timing)]
@@ -96,15 +96,18 @@ class Dashboard(Lines):
         if m["return_mean"] is not None:
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"
             score = f"{number(m['return_mean'])}   {m['episodes']:,} episodes{target}"
-        busy = "   ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in ("simulators", "predictor", "learner"))
+        busy = ", ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in ("simulators", "predictor", "learner"))
         return [
             *rows,
             ("return", Text(score, style="bold")),
             ("", Text(sparkline(self._returns, width), style="green")),
-            ("speed", f"{m['steps_per_second']:,.0f} steps/s   {m['updates']:,} updates   lag {m['policy_lag']:.1f}"),
-            ("losses", "   ".join(f"{name} {m[key]:.3g}" for name, key in _LOSSES.items() if key in m)),
-            ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f"   (busy: {busy})")),
+            (
+                "speed",
+                f"{m['steps_per_second']:,.0f} steps/s   update {m['updates']:,}   lag {m['policy_lag']:.1f}   lr {m['lr']:.2g}",
+            ),
+            ("losses", "   ".join(f"{name} {m[key]:.2g}" for name, key in _LOSSES.items() if key in m)),
+            ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f" ({busy})")),
         ]
 
 
-_LOSSES = {"policy": "policy_loss", "value": "value_loss", "entropy": "entropy", "KL": "approx_kl", "lr": "lr"}
+_LOSSES = {"policy": "policy_loss", "value": "value_loss", "entropy": "entropy", "KL": "approx_kl"}

@@ -2,12 +2,14 @@
 
 import statistics
 import time
+from collections import deque
 from typing import Any
 
 from simmaster.master.master import SimulatorMaster
 from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.trainer import Trainer
 
+_RATE_SECONDS = 5.0
 _PARTS = ("simulators", "predictor", "learner")
 
 
@@ -18,7 +20,7 @@ class Meter:
         self._trainer, self._scoreboard, self._master = trainer, scoreboard, master
         self._began = time.monotonic()
         self._updates = 0
-        self._last = self._counters()
+        self._history = deque([self._counters()])
 
     @property
     def seconds(self) -> float:
@@ -27,16 +29,20 @@ class Meter:
 
     def since_report(self) -> tuple[float, int]:
         """The seconds and steps since the last report."""
-        return self.seconds - self._last["seconds"], self._trainer.pacing.steps - int(self._last["steps"])
+        last = self._history[-1]
+        return self.seconds - last["seconds"], self._trainer.pacing.steps - int(last["steps"])
 
     def report(self) -> dict[str, Any] | None:
-        """Totals, and rates and mean losses since the last report. None if there has been no update since."""
+        """Totals, recent rates, and mean losses since the last report. None if there has been no update since."""
         pending = self._trainer.learning.metrics
         if not (updates := [pending.popleft() for _ in range(len(pending))]):
             return None
         self._updates += len(updates)
-        last, now = self._last, self._counters()
-        self._last = now
+        now, history = self._counters(), self._history
+        while len(history) > 1 and self._spans_enough(history[1], now):
+            history.popleft()
+        last = history[0]
+        history.append(now)
         rates = {name: (now[name] - last[name]) / (now["seconds"] - last["seconds"]) for name in now}
         busy = {part: min(1.0, max(0.0, rates[part])) for part in _PARTS}
         return {
@@ -54,6 +60,11 @@ class Meter:
             "dropped_messages": self._master.dropped_messages,
             "bottleneck": max(busy, key=busy.__getitem__),
         }
+
+    @staticmethod
+    def _spans_enough(then: dict[str, float], now: dict[str, float]) -> bool:
+        """Over less than this, rates swing with the learner's cycle."""
+        return now["seconds"] - then["seconds"] >= _RATE_SECONDS and now["steps"] > then["steps"]
 
     def _counters(self) -> dict[str, float]:
         peers = list(self._master._exchange.table.peers.values())

@@ -1,5 +1,6 @@
 """Gymnasium environments, stepped one after another."""
 
+import inspect
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -81,8 +82,10 @@ class GymEnvironments:
             raise SimmasterError("it is a vector environment. Return a single one, and set env.count.")
         for name in ("observation_space", "action_space", "reset", "step", "close"):
             if not hasattr(env, name):
-                raise SimmasterError(f"it gave {brief(env)}, which is not a Gymnasium environment: it has no {name}.")
+                raise SimmasterError(f"{brief(env)} has no {name}, which every Gymnasium environment needs.")
         self._envs.append(env)
+        if not _takes(env.reset, seed=0):
+            raise SimmasterError("its reset takes no seed. Write `def reset(self, *, seed=None, options=None)`.")
         spaces = Spaces(env.observation_space, env.action_space)
         if len(self._envs) == 1:
             spaces.describe()  # Refuses those that are not supported.
@@ -99,6 +102,16 @@ class GymEnvironments:
         except Exception as error:
             raise EnvironmentFault(row, "reset") from error
         self._pulse()
+
+
+def _takes(function: Callable[..., Any], **arguments: object) -> bool:
+    try:
+        inspect.signature(function).bind_partial(**arguments)
+    except TypeError:
+        return False
+    except ValueError:  # Native code may have no signature to read.
+        pass
+    return True
 
 
 def _check_result(result: object, method: str, parts: str) -> None:

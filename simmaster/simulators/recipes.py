@@ -1,6 +1,7 @@
 """From `env:` in a config to a recipe that builds those environments in any process."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -12,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_
 from simmaster.config.defaults import for_atari
 from simmaster.config.references import Reference
 from simmaster.config.schema import AtariConfig, Config, EnvConfig
-from simmaster.errors import ConfigError, brief, nearest
+from simmaster.errors import ConfigError, brief, nearest, suggest
 from simmaster.simulators.atari import AtariEnvironments, emulator_options, is_atari
 from simmaster.simulators.environments import Recipe
 from simmaster.simulators.group import Experiment
@@ -34,6 +35,8 @@ def open_recipe(env: EnvConfig) -> Iterator[Recipe]:
         for key, value in env.atari:
             if key not in _FOR_ANY_ENVIRONMENT and value != AtariConfig.model_fields[key].default:
                 raise ConfigError(f"env.atari.{key} is set, but {brief(env.id)} is not one of ale-py's Atari ids.")
+        if not isinstance(found, EnvSpec):
+            _check_kwargs(found, env.kwargs)
         yield partial(GymEnvironments, partial(_make, reference or _portable(found), env.kwargs))
 
 
@@ -44,6 +47,16 @@ def open_experiment(config: Config) -> Iterator[tuple[Config, Experiment]]:
         if isinstance(recipe, partial) and recipe.func is AtariEnvironments:
             config = for_atari(config)
         yield config, Experiment(recipe, config.run.seed, config.env.atari.clip_rewards, config.env.atari.life_loss)
+
+
+def _check_kwargs(factory: Any, kwargs: Mapping[str, Any]) -> None:
+    try:
+        parameters = inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in kwargs.keys() - parameters.keys():
+            raise ConfigError(f"env.kwargs: the environment takes no {name!r}. {suggest(name, parameters)}".strip())
 
 
 def _make(source: Any, kwargs: Mapping[str, Any]) -> Any:

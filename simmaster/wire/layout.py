@@ -97,7 +97,8 @@ class Layout:
 
     def _convert(self, value: object, shape: tuple[int, ...], row: int) -> NDArray[Any]:
         if (given := as_numbers(value)) is None:
-            raise RowError(row, f"the {self._role} is {brief(value)}, not numbers of shape {shape}")
+            hint = "; an array's keys must be msgpack bin, not str" if isinstance(value, dict) and "nd" in value else ""
+            raise RowError(row, f"the {self._role} is {brief(value)}, not numbers of shape {shape}{hint}")
         if given.shape != shape and not given.size == np.prod(shape) == 1:
             raise RowError(row, f"the {self._role} has shape {given.shape}, but its space needs {shape}")
         with np.errstate(invalid="ignore", over="ignore"):

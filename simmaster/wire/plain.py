@@ -49,6 +49,8 @@ def parse(message: list[Any]) -> Request | Feed:
     if (ident := sender_of(message)) is None:
         raise WireError(f"the ident is {brief(message[0])}, not 1 to 255 bytes that start with a non-zero one")
     if len(message) == 4:
+        if type(message[1]) is str and message[1] == "request" and type(message[2]) in (list, dict, np.ndarray):
+            raise WireError('a request needs 5 elements: [ident, "request", state, reward, is_over]')
         return _request(ident, *message[1:], restarts=True)
     kind = message[1].decode(errors="replace") if type(message[1]) is bytes else message[1]
     if type(kind) is str and kind == "request":

@@ -86,6 +86,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(variant):
         ("steps: 5", "unknown key 'steps'. Did you mean 'run.steps'?"),
         ("run:\n  steps: 1,000", "run.steps must be a number such as 0.5, 1e6 or 1_000_000, not '1,000'"),
         ("run:\n  device: gpu", "run.device cannot be 'gpu'"),
+        ("algorithm: impala", "Did you mean algorithm.name: impala?"),
         ("run: 5", "run must be a section"),
         ("simulators:\n  processes: atuo", "Did you mean 'auto'?"),
         ("simulators:\n  processes: -1", "simulators.processes must be greater than or equal to 0, not -1"),

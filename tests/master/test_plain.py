@@ -158,6 +158,7 @@ for _ in range(40):
     ("fields", "cause"),
     [
         (["request", 0], "list of 3 elements"),
+        (["request", [0, 0], None], "a request needs 5 elements"),
         (["ask", 0, 0, False], "has 'ask' second"),
         (["feed", 0, 0, 0], 'a "feed" has 6'),
         (["feed", 1.5, 0, 0, 0], "not a whole number"),

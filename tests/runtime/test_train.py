@@ -34,6 +34,7 @@ def test_the_run_folder_holds_the_whole_story():
     metrics, episodes = lines("out", "metrics"), lines("out", "episodes")
     assert metrics[-1]["steps"] == metrics[-1]["learned_steps"] == result["steps"]
     assert {"seconds", "steps_per_second", "policy_lag", "lr", "value_loss", "bottleneck"} < metrics[0].keys()
+    assert min(line["steps_per_second"] for line in metrics) > 0
     assert [line["steps"] for line in episodes] == sorted(line["steps"] for line in episodes)
     assert result["return_mean"] == statistics.fmean(line["return"] for line in episodes[-7:])
 

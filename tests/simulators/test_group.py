@@ -94,6 +94,11 @@ def test_a_bad_result_names_the_environment_step_and_field(result, message):
             step(group)
 
 
+def test_a_reset_without_a_seed_is_told_its_signature():
+    with pytest.raises(SimmasterError, match="seed=None"), group_of(type("Old", (Toy,), {"reset": lambda self: 0})):
+        pass
+
+
 def test_breakout_loses_five_lives_in_one_game():
     with group_of("ALE/Breakout-v5", env={"atari": {"size": 42}}, clip_rewards=True, life_loss=True) as group:
         frames = group.reset()["observation"][ROOT]
