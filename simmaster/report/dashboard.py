@@ -97,14 +97,12 @@ class Dashboard(Lines):
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"
             score = f"{number(m['return_mean'])}   {m['episodes']:,} episodes{target}"
         busy = ", ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in ("simulators", "predictor", "learner"))
+        learning = f"update {m['updates']:,}   lag {m['policy_lag']:.1f}   lr {m['lr']:.2g}"
         return [
             *rows,
             ("return", Text(score, style="bold")),
             ("", Text(sparkline(self._returns, width), style="green")),
-            (
-                "speed",
-                f"{m['steps_per_second']:,.0f} steps/s   update {m['updates']:,}   lag {m['policy_lag']:.1f}   lr {m['lr']:.2g}",
-            ),
+            ("speed", f"{m['steps_per_second']:,.0f} steps/s   {learning}"),
             ("losses", "   ".join(f"{name} {m[key]:.2g}" for name, key in _LOSSES.items() if key in m)),
             ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f" ({busy})")),
         ]

@@ -81,7 +81,8 @@ def test_a_callbacks_exception_stops_the_master_that_asked(context, pipes):
 def test_a_script_may_end_while_the_predictor_is_inside_torch():
     script = (
         "import simmaster, torch\n"
-        "predictor = simmaster.BatchedPredictor(lambda x: [(torch.ones(300, 300) @ torch.ones(300, 300)).sum(0)[:1]], 1)\n"
+        "big = torch.ones(300, 300)\n"
+        "predictor = simmaster.BatchedPredictor(lambda states: (big @ big)[0, :1], max_batch_size=1)\n"
         "[predictor.put_task([0]) for _ in range(100)][0].result()"
     )
     assert subprocess.run([sys.executable, "-c", script], timeout=200).returncode == 0
