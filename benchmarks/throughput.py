@@ -89,7 +89,7 @@ def main() -> None:
     parser.add_argument("--suite", choices=["training", "requests"], help="run only this one")
     parser.add_argument("--epochs", type=int, nargs="+", default=[1, 4], help="PPO epochs to compare at (1 4)")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each (3)")
-    parser.add_argument("--seconds", type=float, default=24, help="length of one measurement (24)")
+    parser.add_argument("--seconds", type=float, default=18, help="length of one measurement (18)")
     parser.add_argument("--peers", type=Path, default=peers.DEFAULT_HOME, help="where the peer is installed")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     options = parser.parse_args()

@@ -8,12 +8,12 @@ policy:
   network: quick_cnn
 algorithm:
   name: impala
-  lr: [[4e5, 7e-4], [1.5e6, 1e-4]]
+  lr: [[2.5e5, 7e-4], [7e5, 3e-4], [3e6, 1e-4]]
   segment_steps: 16
-  epochs: 3
+  epochs: 2
   c_clip: 0.9
-  value_coef: 0.15
-  entropy_coef: 0.002
+  value_coef: 0.25
+  entropy_coef: 0.008
 run:
-  steps: 2e6
+  steps: 3e6
   return_window: 32

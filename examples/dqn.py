@@ -10,6 +10,7 @@ from simmaster import BatchedPredictor, SimulatorMaster, TransitionExperience, l
 
 GAMMA, N_STEPS, BATCH, CAPACITY = 0.99, 5, 256, 200_000
 STEPS_AN_UPDATE, UPDATES_A_TARGET, EXPLORATION_STEPS = 16, 50, 20_000
+RATES = [20_000, 70_000], [1e-3, 5e-5]  # Steps, and the rate at each.
 
 
 class Replay:
@@ -39,14 +40,14 @@ class Master(SimulatorMaster):
     def __init__(self, pipe_c2s, pipe_s2c, network, predictor, score):
         super().__init__(pipe_c2s, pipe_s2c)
         self.network, self.target, self.predictor, self.score = network, copy.deepcopy(network), predictor, score
-        self.optimizer = torch.optim.Adam(network.parameters(), 1e-3, fused=True)
+        self.optimizer = torch.optim.Adam(network.parameters(), fused=True)
         self.replay, self.rng, self.updates = Replay(), np.random.default_rng(score.options.seed), 0
 
     def _on_state(self, state, ident):
         client = self.clients[ident]
         if len(client.memory) == N_STEPS:
             self.remember_oldest(client, state, GAMMA)
-        explore = self.rng.random() < max(0.01, 1 - self.replay.added / EXPLORATION_STEPS)
+        explore = self.rng.random() < max(0.002, 1 - self.replay.added / EXPLORATION_STEPS)
         guess = int(self.rng.integers(2))
 
         def act(future):
@@ -80,6 +81,7 @@ class Master(SimulatorMaster):
             best = self.network(next_states).argmax(1, keepdim=True)
             targets = returns + discounts * self.target(next_states).gather(1, best).squeeze(1)
         values = self.network(states).gather(1, actions[:, None]).squeeze(1)
+        self.optimizer.param_groups[0]["lr"] = np.interp(self.replay.added, *RATES)
         self.optimizer.zero_grad()
         torch.nn.functional.mse_loss(values, targets).backward()
         self.optimizer.step()

@@ -84,7 +84,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     def reply(self, ident: Any, action: Any) -> None:
         """Answer one client. Given its `ClientState` for `ident`, a late answer to a lost client is dropped."""
-        if isinstance(ident, bytes | str):
+        if isinstance(ident, (bytes, str)):
             client = self.clients.get(ident.encode() if isinstance(ident, str) else ident)
             if client is None:
                 self._exchange.warn("a reply to %s was dropped: there is no such client now", brief(ident))

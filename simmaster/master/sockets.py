@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import zmq
+import zmq.backend
 
 from simmaster.errors import ConfigError
 from simmaster.wire.endpoints import Pipes, open_socket
@@ -20,6 +21,7 @@ _MOST_NOTICES_HELD = 256
 _FIRST_RETRY_SECONDS = 0.002
 # As plain integers: pyzmq's flag types cost more than the calls that take them.
 _DONTWAIT, _MORE_DONTWAIT = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_send_frame = zmq.backend.Socket.send  # Without the wrapper that only serves draft socket types.
 
 
 class _Held(NamedTuple):
@@ -112,12 +114,12 @@ class MasterSockets:
 
     def _try(self, peer: bytes, message: bytes) -> bool:
         try:
-            self._router.send(peer, _MORE_DONTWAIT)
+            _send_frame(self._router, peer, _MORE_DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):  # Not connected, or not reading.
                 return False
             raise
-        self._router.send(message, _DONTWAIT)
+        _send_frame(self._router, message, _DONTWAIT)
         return True
 
     def _hold(self, peer: bytes, message: bytes, seconds: float) -> None:

@@ -3,6 +3,7 @@
 It steps whichever group has its actions, so one group's emulation hides another's round trip.
 """
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -16,6 +17,9 @@ from simmaster.simulators.group import Experiment, Group
 from simmaster.wire import messages
 from simmaster.wire.codec import loads
 from simmaster.wire.endpoints import Pipes, connect
+
+# Where cores are short, the one master and the one learner go first: everything else waits on them.
+_NICENESS = 5
 
 
 class Simulator:
@@ -82,6 +86,7 @@ class Simulator:
 
 def simulate(name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]]) -> None:
     """A simulator process's entry point. It serves until the process is ended."""
+    os.nice(_NICENESS)
     with freed_memory_kept(), closing(Simulator(name, pipes, experiment, groups)) as simulator:
         while True:
             simulator.turn(1.0)

@@ -42,6 +42,8 @@ def dumps(value: Any, *, compress: bool = True) -> bytes:
     NumPy arrays of numbers or booleans keep their dtype and shape. NumPy scalars become plain
     numbers, tuples lists and tensors arrays. Any other object is a `TypeError`.
     """
+    if type(value) is int and 0 <= value < 128:  # The commonest action is its own encoding, and needs no packer.
+        return bytes((value,))
     data: bytes = msgpack.packb(value, default=_pack_numpy)
     if compress and len(data) > COMPRESS_ABOVE_BYTES:
         data = lz4.frame.compress(data)
@@ -142,19 +144,25 @@ def _unpack_array(fields: dict[Any, Any]) -> Any:
     if b"nd" not in fields:
         return fields
     name, shape, buffer = fields.get(b"type"), fields.get(b"shape", []), fields.get(b"data")
-    dtype = _DTYPES.get(name) if isinstance(name, str | bytes) else None
+    dtype = _DTYPES.get(name) if type(name) is str or type(name) is bytes else None
     if dtype is None or fields.get(b"kind"):
         raise WireError(f"an array has dtype {brief(name)}; only numbers and booleans are allowed")
-    if type(shape) is not list or len(shape) > 32 or not all(type(n) is int and n >= 0 for n in shape):
+    if type(shape) is not list or len(shape) > 32 or not _are_sizes(shape):
         raise WireError(f"an array has the shape {brief(shape)}, which is not a list of sizes")
     if type(buffer) is not bytes or len(buffer) != math.prod(shape) * dtype.itemsize:
         raise WireError(f"an array's data does not fill its shape {brief(shape)} of {dtype.name}")
-    # Either way this is a copy: writable, aligned and in this machine's byte order.
+    # Each is a copy: writable, aligned and in this machine's byte order.
     if dtype.kind == "b":
-        array = np.frombuffer(buffer, np.uint8).astype(bool)
+        array = np.ndarray(shape, np.uint8, buffer).astype(bool)
+    elif dtype.isnative:
+        array = np.ndarray(shape, dtype, bytearray(buffer))
     else:
-        array = np.frombuffer(buffer, dtype).astype(dtype if dtype.isnative else dtype.newbyteorder())
-    return array.reshape(shape) if fields[b"nd"] else array.reshape(())[()]
+        array = np.ndarray(shape, dtype, buffer).astype(dtype.newbyteorder())
+    return array if fields[b"nd"] else array.reshape(())[()]
+
+
+def _are_sizes(shape: list[Any]) -> bool:
+    return not shape or (set(map(type, shape)) == {int} and min(shape) >= 0)
 
 
 def _refuse_extension(code: int, data: bytes) -> None:
