@@ -158,7 +158,6 @@ for _ in range(40):
     ("fields", "cause"),
     [
         (["request", 0], "list of 3 elements"),
-        (["request", [0, 0], None], "a request needs 5 elements"),
         (["ask", 0, 0, False], "has 'ask' second"),
         (["feed", 0, 0, 0], 'a "feed" has 6'),
         (["feed", 1.5, 0, 0, 0], "not a whole number"),
@@ -185,6 +184,7 @@ def test_the_sender_of_a_bad_message_is_told_and_may_carry_on(context, pipes, ca
     ("fields", "cause"),
     [
         ([0, float("nan"), True], "the reward is nan"),
+        ([[0, 0], None], "a request needs 5 elements"),
         ([0, 0, "yes"], "is_over is 'yes'"),
         ([0, None, True], "cannot end before its first action"),
         ([None, 0, True, {"truncated": True}], "needs its last state"),
