@@ -8,9 +8,10 @@ from scaffold import addresses, mlp, set_up
 
 from simmaster import BatchedPredictor, SimulatorMaster, TransitionExperience, launch_simulators
 
-GAMMA, N_STEPS, BATCH, CAPACITY = 0.99, 5, 256, 200_000
+GAMMA, N_STEPS, BATCH, CAPACITY = 0.99, 16, 256, 200_000
 STEPS_AN_UPDATE, UPDATES_A_TARGET, EXPLORATION_STEPS = 16, 50, 20_000
-RATES = [20_000, 70_000], [1e-3, 5e-5]  # Steps, and the rate at each.
+REWARD_SCALE = 0.05  # So that values stay near 1.
+RATES = [30_000, 80_000], [1e-3, 1e-4]  # Steps, and the rate at each.
 
 
 class Replay:
@@ -67,7 +68,7 @@ class Master(SimulatorMaster):
             self.stop()
 
     def remember_oldest(self, client, next_state, last_discount):
-        ret = sum(GAMMA**age * step.reward for age, step in enumerate(client.memory))
+        ret = REWARD_SCALE * sum(GAMMA**age * step.reward for age, step in enumerate(client.memory))
         discount = GAMMA ** (len(client.memory) - 1) * last_discount
         oldest = client.memory.pop(0)
         client.score += oldest.reward
