@@ -115,21 +115,35 @@ def test_no_processes_means_the_callers_own_thread():
     assert seen == {(os.getpid(), threading.get_ident())}
 
 
-def test_runs_on_other_threads_get_folders_of_their_own():
+def thread_counts():
+    """Torch's, on this thread and on a new one."""
+    with ThreadPoolExecutor() as pool:
+        return torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
+
+
+def test_runs_on_other_threads_get_folders_of_their_own_and_restore_torchs_threads():
+    before = thread_counts()
     settings = {"env.id": lambda: gymnasium.make("CartPole-v1"), "run.dir": None}
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(train, [SMALL] * 2, [settings] * 2))
     assert len({result["run_dir"] for result in results}) == 2
+    assert thread_counts() == before
 
 
 @pytest.mark.parametrize("processes", [0, 1])
 def test_a_run_leaves_the_process_as_it_was(processes):
     def state():
         generators = (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())  # noqa: NPY002
-        with ThreadPoolExecutor() as pool:
-            threads = torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
+        threads = thread_counts()
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-        return generators, threads, handlers, threading.active_count(), psutil.Process().num_fds(), list(sys.path)
+        return (
+            hash(str(generators)),
+            threads,
+            handlers,
+            threading.active_count(),
+            psutil.Process().num_fds(),
+            list(sys.path),
+        )
 
     before = state()
     train(SMALL, {"env.id": toy("Toy"), "simulators.processes": processes})
