@@ -1,4 +1,5 @@
-# Quick Pong, for a CPU. It reaches +18, as a mean over 32 games, in about 600k to 800k steps.
+# Quick Pong, for a CPU. Two seeds of three reached +18, as a mean over 32 games, in 600k to 800k steps;
+# the third was at +14.6 by then.
 # `env.id=ALE/Breakout-v5` switches the game; Breakout passes 20 in about 450k steps.
 #
 # Protocol: no sticky actions, up to 30 no-ops at the start, 42×42 frames. Learning sees clipped rewards and
