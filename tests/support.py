@@ -1,6 +1,7 @@
 """Waiting on conditions, and reading what a run left."""
 
 import json
+import secrets
 import socket
 import time
 from contextlib import suppress
@@ -32,12 +33,14 @@ def alive(processes):
 
 
 def free_port():
-    """A loopback port that is free, as is the next."""
+    """A loopback port that is free, as is the next. No outgoing connection can take them: they lie below its range."""
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
     while True:
+        port = 10_000 + 2 * secrets.randbelow((max(lowest, 20_000) - 10_000) // 2)
         with socket.socket() as first, socket.socket() as second, suppress(OSError):
-            first.bind(("127.0.0.1", 0))
-            second.bind(("127.0.0.1", first.getsockname()[1] + 1))
-            return first.getsockname()[1]
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port
 
 
 class PlainClient:
