@@ -16,7 +16,7 @@ from work import CONFIG
 from simmaster.config.loading import load_config
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.simulators.recipes import open_recipe
-from simmaster.wire.layout import ROOT
+from simmaster.wire.paths import ROOT
 
 GROUP = 16
 

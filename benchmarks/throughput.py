@@ -2,6 +2,7 @@
 
     training  Pong at equal work: simmaster, Stable-Baselines3 and this machine's limit
     requests  single-state requests: a trivial subclass and a bare pyzmq loop
+    vector    64 CartPoles: MultiprocessingEnv and Gymnasium's vector environments
 
 Run it on an idle machine. Only the ratios within one run mean anything; docs/performance.md has the method.
 """
@@ -18,6 +19,7 @@ from pathlib import Path
 import limit
 import peers
 import requests_served
+import vector_env
 from work import CONFIG, Work
 
 from simmaster.launch.cores import usable_cores
@@ -86,7 +88,7 @@ def note(text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--suite", choices=["training", "requests"], help="run only this one")
+    parser.add_argument("--suite", choices=["training", "requests", "vector"], help="run only this one")
     parser.add_argument("--epochs", type=int, nargs="+", default=[1, 4], help="PPO epochs to compare at (1 4)")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each (3)")
     parser.add_argument("--seconds", type=float, default=18, help="length of one measurement (18)")
@@ -97,12 +99,17 @@ def main() -> None:
         parser.error("--epochs, --rounds and --seconds must be positive")
 
     results = defaultdict(list)
-    if options.suite != "training":
+    if options.suite in (None, "vector"):
+        result = vector_env.compare(2 * options.rounds + 1, options.seconds / 18)
+        results["vector"].append(result)
+        show_rates(f"{vector_env.ENVIRONMENTS} CartPoles, random actions: steps", result, "steps_per_second")
+        print(f"  {vector_env.OURS} makes {result['ratio_to_peer']:.2f}× {vector_env.PEER}", flush=True)
+    if options.suite in (None, "requests"):
         result = requests_served.compare(2 * options.rounds + 1, options.seconds / 12)
         results["requests"].append(result)
         show_rates(f"{requests_served.CLIENTS} clients, one state a message: requests", result, "requests_per_second")
         print(f"  {OURS} serves {result['ratio_to_bare']:.2f}× the bare loop", flush=True)
-    if options.suite != "requests":
+    if options.suite in (None, "training"):
         python = peers.install_sb3(options.peers)
         for epochs in options.epochs:
             results["training"].append(compare(Work.from_config(epochs), python, options.rounds, options.seconds))

@@ -1,7 +1,7 @@
 """Actor-learner reinforcement learning: many simulators, one master, a batched predictor.
 
-The names exported here and by `simmaster.window` are the public Python interface; all else is private.
-They resolve on first use, so that a simulator process never imports torch.
+The names exported here, by `simmaster.window` and by `simulators` are the public Python interface; all else
+is private. They resolve on first use, so that a simulator process never imports torch.
 """
 
 from importlib import import_module
@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "BatchedPredictor": "master.batched_predictor",
     "ConfigError": "errors",
+    "MultiprocessingEnv": "simulators.multiprocessing_env",
     "RunError": "errors",
     "SimulatorMaster": "master.master",
     "SimulatorProcess": "simulators.classic",
@@ -20,8 +21,11 @@ _HOMES = {
     "TrainingMaster": "training.master",
     "TransitionExperience": "master.hooks",
     "dumps": "wire.codec",
+    "evaluate": "tools.evaluation",
     "launch_simulators": "runtime.launching",
+    "load_policy": "runtime.saved_run",
     "loads": "wire.codec",
+    "make_policy": "policy.standalone",
     "train": "runtime.train",
 }
 __all__ = list(_HOMES)

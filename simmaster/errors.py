@@ -1,10 +1,11 @@
 """The errors that users meet, and the wording that they share."""
 
 import difflib
+import importlib.util
 import reprlib
 import signal
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 _OUR_CODE = f"{Path(__file__).parent}/"
@@ -43,6 +44,15 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if match := nearest(word, choices):
         return f"Did you mean {match!r}?"
     return f"Choose from: {', '.join(choices)}." if choices else ""
+
+
+def require(purpose: str, extra: str, packages: Mapping[str, str]) -> None:
+    """Refuse to go on without an optional dependency. `packages` maps its modules to their names for pip."""
+    if not all(map(importlib.util.find_spec, packages)):
+        raise ConfigError(
+            f"{purpose} needs the {extra!r} extra. Install it with\n    pip install {' '.join(packages.values())}\n"
+            f'or, in a clone of simmaster, with\n    pip install ".[{extra}]"'
+        )
 
 
 def brief(value: object) -> str:

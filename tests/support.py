@@ -1,17 +1,24 @@
-"""Waiting on conditions, and reading what a run left."""
+"""Starting small runs, waiting on conditions, and reading what a run left."""
 
 import json
 import secrets
 import socket
+import subprocess
+import sys
 import time
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import safetensors
 import zmq
+from toys import toy
 
-from simmaster import dumps, loads
+from simmaster import dumps, loads, train
+from simmaster.config.loading import load_config
+from simmaster.simulators.group import Experiment, Group
+from simmaster.simulators.recipes import open_recipe
 
 
 def wait_for(condition, seconds=60):
@@ -89,15 +96,37 @@ def checkpoint(run_dir, name=None):
         return {key: file.get_tensor(key) for key in file.keys()}, json.loads(file.metadata()["run"])  # noqa: SIM118
 
 
-def trained_policy(run_dir):
-    """The policy, rebuilt from the latest checkpoint alone."""
-    from simmaster.config.loading import load_config
-    from simmaster.config.yaml_text import Document
-    from simmaster.policy.policy import Policy
-    from simmaster.wire.spaces import Spaces
+def run_toy(name, steps, settings=None, **kwargs):
+    """Train quickly on a toy, or on any `env.id`, in this process unless `settings` says otherwise."""
+    quick = {"env.count": 8, "algorithm.segment_steps": 16, "algorithm.epochs": 4, "algorithm.lr": 5e-3}
+    env = {"id": toy(name) if isinstance(name, str) and name.isidentifier() else name, "kwargs": kwargs}
+    return train({"env": env, "run.steps": steps, "simulators.processes": 0}, {**quick, **(settings or {})})
 
-    tensors, facts = checkpoint(run_dir)
-    config = load_config(Document(facts["config"], "checkpoint").value, {"env.id": "unused"})
-    policy, prefix = Policy(Spaces.build(facts["spaces"]["default"]), config.policy), "default/policy."
-    policy.load_state_dict({key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)})
-    return policy.requires_grad_(False)
+
+def onnx_runner(run_dir):
+    """Export a run, and give a function from named inputs to named outputs."""
+    import onnxruntime
+
+    from simmaster.tools.export import export_onnx
+
+    export_onnx(run_dir, "policy.onnx", {})
+    session = onnxruntime.InferenceSession("policy.onnx")
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
+
+
+@contextmanager
+def group_of(env_id, numbers=(0,), incarnation=0, env=None, **experiment):
+    with (
+        open_recipe(load_config({"env": {"id": env_id, **(env or {})}}).env) as recipe,
+        closing(Group(Experiment(recipe, **experiment), numbers, incarnation)) as group,
+    ):
+        yield group
+
+
+def step(group, action=0):
+    return group.step({"": np.full(group.size, action)})
+
+
+def command(*arguments):
+    return subprocess.run([sys.executable, "-m", "simmaster", *map(str, arguments)], capture_output=True, text=True)

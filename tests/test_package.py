@@ -13,7 +13,18 @@ PROJECT = Path(__file__).parents[1]
 WITHOUT_TORCH = ["cli.main", "config.loading", "launch.process", "master.master", "runtime.train", "wire.messages"]
 
 
-@pytest.mark.parametrize("module", [*WITHOUT_TORCH, "simulators.classic", "simulators.simulator", "window"])
+@pytest.mark.parametrize(
+    "module",
+    [
+        *WITHOUT_TORCH,
+        "simulators.classic",
+        "simulators.multiprocessing_env",
+        "tools.check",
+        "tools.compare",
+        "simulators.simulator",
+        "window",
+    ],
+)
 def test_a_module_imports_first_and_without_torch(module):
     code = f"import sys, simmaster.{module}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
@@ -30,6 +41,8 @@ def test_a_wheel_built_from_the_source_archive_is_whole_and_finds_its_configs(tm
     code = "from simmaster.config.loading import shipped_configs as s; print(*s().values(), sep='\\n')"
     found = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert found == [str(tmp_path / "simmaster" / "configs" / name) for name in shipped_configs()]
+    assert Path("simulators/__init__.py").is_file()
+    assert Path("simmaster/report/page.css").is_file()
     assert [m.name for m in pkgutil.iter_modules(["simmaster"])] == [
         m.name for m in pkgutil.iter_modules(simmaster.__path__)
     ]

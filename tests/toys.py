@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -191,3 +192,104 @@ class Parent(Toy):
 
     def close(self):
         (self.folder / f"closed-{os.getpid()}-{id(self)}").touch()
+
+
+class Lopsided(Toy):
+    """Half its episodes pay 0 and last one step. The others pay 1 for each of 100."""
+
+    def observe(self):
+        if self.t == 0:
+            self.length = self.np_random.choice([1, 100])
+        return super().observe()
+
+    def pay(self, action):
+        return float(self.length == 100)
+
+
+class FewLegal(Toy):
+    """One to three of 1,400 actions are legal, and any other raises. The last state has none."""
+
+    action_space = spaces.Discrete(1400)
+
+    def __init__(self, where, empty_at=None):
+        super().__init__(where=where, empty_at=empty_at)
+        if where == "observation":
+            self.observation_space = spaces.Dict(t=Toy.observation_space, action_mask=spaces.MultiBinary(1400))
+
+    def observe(self):
+        self.mask = np.zeros(1400, np.int8)
+        if self.t < self.length and self.total != self.empty_at:
+            self.mask[self.np_random.integers(1400, size=self.np_random.integers(1, 4))] = 1
+        return {"t": super().observe(), "action_mask": self.mask} if self.where == "observation" else super().observe()
+
+    def pay(self, action):
+        assert self.mask[action], f"{action} is illegal"
+        return float(action % 2)
+
+    def info(self):
+        return {"action_mask": self.mask} if self.where == "info" else {}
+
+
+class FarFromZero(Toy):
+    """Pays for saying which side of 1000 the observation is on."""
+
+    observation_space = spaces.Box(0, 2000, (1,))
+    length = 1
+
+    def observe(self):
+        self.side = int(self.np_random.integers(2))
+        return np.float32([999 + 2 * self.side])
+
+    def pay(self, action):
+        return float(action == self.side)
+
+
+class Untidy(Toy):
+    """NumPy scalars, an observation that is not contiguous, and an info of odds and ends."""
+
+    observation_space = spaces.Box(0, 100, (3, 2), np.int16)
+
+    def step(self, action):
+        observation, _, over, _, info = super().step(action)
+        return observation, np.float32(0.25), np.bool_(over), np.bool_(False), info
+
+    def observe(self):
+        return (np.arange(6, dtype=np.int16).reshape(2, 3) + self.t).T
+
+    def info(self):
+        odd = {0: (1, 2), "lock": threading.Lock(), "name": "x", "nan": np.nan, "rows": np.ones(3)}
+        return {**odd, "success": np.bool_(True), "cost": {"fuel": np.float32(self.t)}}
+
+
+class Anything(Toy):
+    """Samples any observation space, and checks that its actions belong to any action space."""
+
+    def observe(self):
+        return self.observation_space.sample()
+
+
+class Mixed(Toy):
+    """Each part of its action must echo a part of its observation. A perfect episode pays 3."""
+
+    observation_space = spaces.Dict(
+        eye=spaces.Box(0, 255, (16, 16, 1), np.uint8),
+        body=spaces.Tuple([spaces.MultiDiscrete([3, 2]), spaces.Box(-1, 1, (1,))]),
+    )
+    action_space = spaces.Dict(
+        say=spaces.MultiBinary(1),
+        move=spaces.Tuple([spaces.MultiDiscrete([3, 2], start=[1, 1]), spaces.Box(-1, 1, (1,))]),
+    )
+    length = 1
+
+    def observe(self):
+        self.bright, *self.pose, self.side = self.np_random.integers([2, 3, 2, 2])
+        body = (np.array(self.pose), np.float32([2 * self.side - 1]))
+        return {"eye": np.full((16, 16, 1), 200 * self.bright, np.uint8), "body": body}
+
+    def pay(self, action):
+        pose, push = action["move"]
+        return (
+            float(action["say"][0] == self.bright)
+            + float((pose - 1 == self.pose).all())
+            + push[0] * (2 * self.side - 1)
+        )

@@ -18,7 +18,8 @@ from simmaster.errors import ConfigError, brief, nearest, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_REFERENCES = [("env", "id"), ("master", "class")]
+_REFERENCES = [("env", "id"), ("policy", "network"), ("master", "class")]
+_LISTS_OF_REFERENCES = [("env", "wrappers")]
 _VERBATIM = [*_REFERENCES, ("run", "dir")]
 _LARGEST_FILE = 1 << 20
 _SECTION = object()  # Stands for a section's heading, which changes none of its keys.
@@ -77,15 +78,16 @@ def config_name(source: Source) -> str:
     return "run" if isinstance(source, Mapping) else Path(source).stem
 
 
+def config_tree(value: Any) -> Any:
+    """A config or a section of one, as dicts and lists."""
+    if isinstance(value, Section):
+        return {type(value).model_fields[name].alias or name: config_tree(item) for name, item in value}
+    return [config_tree(item) for item in value] if type(value) is list else value
+
+
 def dump_config(config: Config) -> str:
     """The config as YAML that `load_config` takes back."""
-
-    def tree(value: Any) -> Any:
-        if not isinstance(value, Section):
-            return value
-        return {type(value).model_fields[name].alias or name: tree(item) for name, item in value}
-
-    return yaml_text.dump(tree(config))
+    return yaml_text.dump(config_tree(config))
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
@@ -115,10 +117,10 @@ def _read(path: Path) -> str:
 
 
 def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Each setting under its whole key. Sections merge key by key; all else, `kwargs` and spaces too, is set whole."""
+    """Each setting under its whole key. Sections merge key by key; `kwargs`, spaces and lists are set whole."""
     for name, value in given.items():
         key = (*above, *str(name).split("."))
-        if isinstance(value, Mapping) and not any(part.endswith(("kwargs", "_space")) for part in key):
+        if isinstance(value, Mapping) and not any(part.endswith(("kwargs", "_space", "wrappers")) for part in key):
             yield key, _SECTION
             yield from _settings(value, key)
         else:
@@ -132,8 +134,8 @@ def _get(tree: Any, key: Key) -> Any:
 
 
 def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
-    if key in _REFERENCES and isinstance(value, str) and not value.startswith(yaml_text.UNSAVED):
-        value = anchor(value.strip(), base)
+    if key in _REFERENCES or key in _LISTS_OF_REFERENCES:
+        value = _anchored(value, base)
     for depth, part in enumerate(key[:-1], 1):
         if tree.get(part) is None:
             tree[part] = {}
@@ -146,6 +148,16 @@ def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
         tree[key[-1]] = _copy(value)
     elif not isinstance(tree.get(key[-1]), dict):
         tree[key[-1]] = {}
+
+
+def _anchored(value: Any, base: Path) -> Any:
+    """A reference, an `{id: reference}` or a list of those."""
+    if isinstance(value, list | tuple):
+        return [_anchored(item, base) for item in value]
+    if isinstance(value, Mapping):
+        return {name: _anchored(item, base) if name == "id" else item for name, item in value.items()}
+    is_reference = isinstance(value, str) and not value.startswith(yaml_text.UNSAVED)
+    return anchor(value.strip(), base) if is_reference and ":" in value else value
 
 
 def _copy(value: Any) -> Any:

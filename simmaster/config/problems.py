@@ -73,7 +73,8 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
     if key[:-1] == ("algorithm",) and (owners := [n for n, kind in ALGORITHMS.items() if key[-1] in kind.model_fields]):
         return f"{'.'.join(key)} is a key of {' and '.join(owners)} only. Remove it, or change algorithm.name."
     known = list(_keys(section, above, algorithm))
-    siblings = [other[-1] for other in known if other[:-1] == key[:-1]]
+    parent = tuple(part for part in key[:-1] if not part.isdecimal())  # Every item of a list has the same keys.
+    siblings = [other[-1] for other in known if other[:-1] == parent]
     word = _OTHER_NAMES.get(key[-1], key[-1])
     elsewhere = {other[-1]: other for other in known}
     if word not in siblings and word in elsewhere:

@@ -8,13 +8,13 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from simmaster.errors import ConfigError, explain, suggest
+from simmaster.errors import ConfigError, brief, explain, suggest
 
 
 class Reference(NamedTuple):
@@ -30,7 +30,8 @@ class Reference(NamedTuple):
         """Split an anchored reference. `key` is the config key that holds it, for errors."""
         location, _, name = text.rpartition(":")
         if not location or not name:
-            raise ConfigError(f"{key}: {text!r} is not a reference. Write package.module:name or file.py:name.")
+            hint = f" Did you mean {':'.join(text.rsplit('.', 1))}?" if "." in text and not text.endswith(".py") else ""
+            raise ConfigError(f"{key}: {text!r} is not a reference. Write package.module:name or file.py:name.{hint}")
         path = Path(location)
         if path.suffix != ".py":
             return cls(path.parent if path.is_absolute() else None, path.name, name)
@@ -69,24 +70,23 @@ class Reference(NamedTuple):
                 ) from None
             raise ConfigError(f"{key}: importing {self.module} failed.\n{explain(error)}") from error
 
-    def find_in(self, module: ModuleType, key: str) -> object:
-        """What the name stands for."""
+    def find_callable(self, module: ModuleType, key: str) -> Callable[..., Any]:
+        """The class or function that the name stands for."""
         found: object = module
         for part in self.name.split("."):
             if not hasattr(found, part):
                 choices = [name for name in dir(found) if name[0] != "_" and callable(getattr(found, name, None))]
                 raise ConfigError(f"{key}: {self.module} has no {part!r}. {suggest(part, choices)}".strip())
             found = getattr(found, part)
+        if not callable(found):
+            raise ConfigError(f"{key}: {self.name} is {brief(found)}, not a class or function.")
         return found
 
     def _import(self) -> ModuleType:
-        file = self.folder / f"{self.module}.py" if self.folder else None
-        if file is None or not file.is_file():
+        names = (f"{self.module}.py", f"{self.module.replace('.', '/')}.py")
+        files = [self.folder / name for name in names] if self.folder else []
+        if (file := next(filter(Path.is_file, files), None)) is None or _is_found_at(self.module, file):
             return importlib.import_module(self.module)
-        if self.module.isidentifier():
-            module = importlib.import_module(self.module)
-            if getattr(module, "__file__", None) and file.samefile(str(module.__file__)):
-                return module
         # Another module has this name already: a library's, or that of another folder's file.
         alias = f"_simmaster_reference_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
         if alias not in sys.modules:
@@ -100,6 +100,30 @@ class Reference(NamedTuple):
                 del sys.modules[alias]
                 raise
         return sys.modules[alias]
+
+
+def _is_found_at(module: str, file: Path) -> bool:
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ModuleNotFoundError, ValueError):
+        return False
+    return spec is not None and spec.has_location and file.samefile(str(spec.origin))
+
+
+def importable(given: object, key: str) -> AbstractContextManager[None]:
+    """Keep the code that `given` names importable, if it is a reference, without importing it yet."""
+    return Reference.parse(given, key).importable() if isinstance(given, str) and ":" in given else nullcontext()
+
+
+@contextmanager
+def open_callable(given: str | Callable[..., Any], key: str) -> Iterator[Callable[..., Any]]:
+    """What a reference names, or `given` itself. The user's code stays importable until the block ends."""
+    if not isinstance(given, str):
+        yield given
+        return
+    reference = Reference.parse(given, key)
+    with reference.importable():
+        yield reference.find_callable(reference.import_module(key), key)
 
 
 def anchor(text: str, base: Path) -> str:

@@ -4,9 +4,10 @@ Some defaults depend on the environment; `simmaster.config.defaults` fills those
 """
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from simmaster.config.addresses import Address
 from simmaster.config.algorithms import AnyAlgorithm, PPOConfig
@@ -31,6 +32,11 @@ MAX_CLIENTS = 1 << 16
 """The most that one master serves."""
 
 
+def _as_list(value: Any) -> Any:
+    """A list with every item commented out reads as null, and one item may lack its dash."""
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
 class AtariConfig(Section):
     """Preprocessing for ale-py's games. The last two keys work on any environment."""
 
@@ -50,6 +56,20 @@ class AtariConfig(Section):
     """Learn as if a fall in `info["lives"]` ended the episode. The game goes on. On by default for Atari."""
 
 
+class WrapperConfig(Section):
+    """One wrapper. With no arguments, its `id` alone will do."""
+
+    id: NameOrCallable
+    """A reference to a callable that takes an environment and returns one."""
+    kwargs: Kwargs = {}
+    """Its other arguments."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_bare_id(cls, given: Any) -> Any:
+        return {"id": given} if isinstance(given, str) or callable(given) else given
+
+
 class EnvConfig(Section):
     """What is simulated."""
 
@@ -57,6 +77,8 @@ class EnvConfig(Section):
     """A Gymnasium id, or a reference to a callable that returns an environment."""
     kwargs: Kwargs = {}
     """Arguments for the environment."""
+    wrappers: Annotated[list[WrapperConfig], BeforeValidator(_as_list)] = []
+    """Applied in order, so the first is the innermost."""
     count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
     """Environments, over all simulators."""
     atari: AtariConfig = AtariConfig()
@@ -64,6 +86,13 @@ class EnvConfig(Section):
     """With `action_space`, it stands in for `id` when every simulator is an outside one."""
     action_space: dict[str, Any] | None = None
     """As in {type: discrete, n: 2} or {type: box, low: -1, high: 1, shape: [4], dtype: float32}."""
+
+    @property
+    def name(self) -> str:
+        """A short one, to show."""
+        if isinstance(self.id, str):
+            return self.id.rpartition("/")[2] if self.id.startswith("/") else self.id
+        return "outside simulators" if self.id is None else getattr(self.id, "__name__", str(self.id))
 
 
 def _address(value: Any) -> str | None:
@@ -89,15 +118,30 @@ class SimulatorsConfig(Section):
     """Allows `listen` beyond loopback, where anyone who can reach the ports can feed the run."""
 
 
+NETWORKS = ("auto", "mlp", "quick_cnn", "nature_cnn", "impala_resnet")
+
+
+def _network(value: Any) -> Any:
+    if callable(value) or (isinstance(value, str) and ":" in value):
+        return value
+    if str(value).lower() not in NETWORKS:
+        raise ValueError(f"cannot be {brief(value)}. {suggest(str(value), NETWORKS)} Your own is file.py:name")
+    return str(value).lower()
+
+
 class PolicyConfig(Section):
     """The network."""
 
-    network: Annotated[str, one_of("auto", "mlp", "quick_cnn", "nature_cnn")] = "auto"
-    """`auto` is `nature_cnn` for images of 64 pixels a side or more, `quick_cnn` from 16, and otherwise `mlp`."""
+    network: Annotated[str | Callable[..., Any], PlainValidator(_network)] = "auto"
+    """A shipped name or a reference. `auto` is `nature_cnn` from 64 pixels a side, `quick_cnn` from 16, or `mlp`."""
     network_kwargs: Kwargs = {}
-    """`mlp` takes `hidden` (default [64, 64]) and `activation` (tanh or relu); the CNNs take `features`."""
+    """`mlp` takes `hidden` (default [64, 64]) and `activation` (tanh or relu); the CNNs `features` too."""
+    recurrent: Annotated[str, one_of("none", "gru", "lstm")] = "none"
+    """A memory after the network, whose state the master keeps for each client."""
+    recurrent_size: Count = 64
+    """Its number of units."""
     normalize_observations: Annotated[bool | Auto, auto_or(bool)] = "auto"
-    """Standardise each number by its running mean and variance. `auto` does, except under `nature_cnn`."""
+    """Standardise each number by its running mean and variance. `auto` only scales the pixels for a large network."""
     image_layout: Annotated[str, one_of("auto", "channels_first", "channels_last")] = "auto"
     """`auto` takes the shorter of an image's first and last axes for its channels."""
 
@@ -160,8 +204,8 @@ class Config(Section):
             raise ValueError(f"env.id is required, as in env.id=CartPole-v1{other}")
         if env.id is None and spaces < 2:
             raise ValueError("without env.id, both env.observation_space and env.action_space are required")
-        if env.id is None and (env.kwargs or env.atari.model_dump() != AtariConfig().model_dump()):
-            raise ValueError("env.kwargs and env.atari need env.id: outside simulators build their own environments")
+        if env.id is None and (env.kwargs or env.wrappers or env.atari.model_dump() != AtariConfig().model_dump()):
+            raise ValueError("env.kwargs, env.wrappers and env.atari need env.id: outside simulators build their own")
         if simulators.launcher == "none" and simulators.listen is None:
             raise ValueError(
                 "simulators.launcher is none, so simulators.listen is required, as in tcp://127.0.0.1:5555"

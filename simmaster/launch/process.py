@@ -31,10 +31,10 @@ class Process:
     """Calls `entry()` in a new interpreter, with one BLAS thread and the parent's import path.
 
     It is never forked and never imports the parent's `__main__`: `entry` travels by cloudpickle,
-    over a pipe that only the two processes hold.
+    over a pipe that only the two processes hold. The child also gets the `shared` file descriptors.
     """
 
-    def __init__(self, name: str, entry: Callable[[], object]) -> None:
+    def __init__(self, name: str, entry: Callable[[], object], shared: Iterable[int] = ()) -> None:
         try:
             job = pickle_for_child(entry)
         except Exception as error:
@@ -56,7 +56,7 @@ class Process:
             self._child = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, *map(str, descriptors), *map(str, _import_path())],
                 stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
+                pass_fds=(*descriptors, *shared),
                 process_group=self._reaper.pid,
                 env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1")},
             )

@@ -37,7 +37,8 @@ class Steps:
 class Minibatch(Steps):
     """Some of a batch's steps, with the algorithm's targets.
 
-    Unless the algorithm asks for whole segments, steps come shuffled, as segments of length 1.
+    Unless the policy is recurrent or the algorithm asks for whole segments, steps come shuffled,
+    as segments of length 1.
     """
 
     advantage: Tensor

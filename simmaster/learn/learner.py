@@ -27,7 +27,7 @@ class Learner:
         """The rows learned from, which is what schedules follow."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm.settings, rng
         self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
-        self._parameters = list(self._modules.parameters())
+        self._parameters = [parameter for parameter in self._modules.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.Adam(self._parameters, eps=self._settings.adam_epsilon, fused=True)
 
     def update(self, segments: Segments, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
@@ -43,7 +43,8 @@ class Learner:
             self.policy.returns.update(rows.returns[0])
 
         reports: dict[str, list[Tensor]] = defaultdict(list)
-        for minibatch in self._minibatches(batch if self._algorithm.whole_segments else rows, segments.rows):
+        in_order = self._algorithm.whole_segments or self.policy.state_size
+        for minibatch in self._minibatches(batch if in_order else rows, segments.rows):
             before_step()
             for name, value in self._step(minibatch).items():
                 reports[name].append(value.detach())

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.wire.layout import Arrays
-from simmaster.wire.nests import unflatten
+from simmaster.wire.nests import map_arrays, unflatten
 
 
 class Episode(NamedTuple):
@@ -18,6 +18,8 @@ class Episode(NamedTuple):
     score: float
     """The sum of its rewards, before any clipping."""
     length: int
+    info: dict[str, float]
+    """The numbers in its last step's info."""
 
 
 @dataclass
@@ -65,7 +67,7 @@ class Batch:
 
     @property
     def states(self) -> Any:
-        """`observation` as the clients gave it: one array, or for Dict states a dict of arrays."""
+        """`observation` as the clients gave it: one array, or for nested states dicts and tuples of arrays."""
         return unflatten(self.observation)
 
     def fits(self, others: Sequence["Batch"]) -> bool:
@@ -79,7 +81,7 @@ class Batch:
         """The rows where `keep` is true."""
         if keep.all():
             return self
-        columns = {name: _select(getattr(self, name), keep) for name in _COLUMNS}
+        columns = map_arrays(lambda column: column[keep], {name: getattr(self, name) for name in _COLUMNS})
         return Batch(**columns, episodes=tuple(e for e in self.episodes if e.client in columns["client"]))
 
     @staticmethod
@@ -97,12 +99,6 @@ _COLUMNS = [field.name for field in fields(Batch) if field.name != "episodes"]
 
 def _form(arrays: Arrays) -> dict[str, object]:
     return {path: (array.dtype, array.shape[1:]) for path, array in arrays.items()}
-
-
-def _select(column: Any, keep: NDArray[np.bool_]) -> Any:
-    if isinstance(column, dict):
-        return {path: array[keep] for path, array in column.items()}
-    return None if column is None else column[keep]
 
 
 def _join(parts: list[Any], sizes: list[int], filler: bool) -> Any:

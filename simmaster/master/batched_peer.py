@@ -11,7 +11,9 @@ from simmaster.master.batch import Batch, Episode
 from simmaster.master.peer import NotOwed, Numbers, Peer
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
+from simmaster.wire.infos import numbers_in
 from simmaster.wire.layout import Arrays, Layout
+from simmaster.wire.masks import MaskLayout
 from simmaster.wire.spaces import SpaceError, Spaces
 
 
@@ -21,6 +23,8 @@ class _Group:
     serials: Numbers
     action: Arrays
     owed: NDArray[np.bool_]
+    between: NDArray[np.bool_]
+    """The client has no episode under way, so its next state must begin one."""
     sequence: int = -1
     waited: float = 0.0
     """Since its latest states."""
@@ -36,8 +40,15 @@ class BatchedPeer(Peer):
         self.incarnation = incarnation
         self._observations = Layout(spaces.observation, "observation")
         self._actions = Layout(spaces.action, "action")
+        self._masks = MaskLayout(spaces)
         self._groups = [
-            _Group(clients, serials, self._actions.zeros(len(clients)), np.zeros(len(clients), bool))
+            _Group(
+                clients,
+                serials,
+                self._actions.zeros(len(clients)),
+                np.zeros_like(clients, bool),
+                np.ones_like(clients, bool),
+            )
             for clients, serials in groups
         ]
 
@@ -66,12 +77,12 @@ class BatchedPeer(Peer):
         if states.sequence != group.sequence + 1 or group.owed.any():
             raise WireError(f"group {states.group} sent states {states.sequence} out of turn")
         batch = self._to_batch(group, states)
-        if states.sequence == 0 and batch.acted.any():
-            raise WireError("a group's first states must each begin an episode, and end none")
-        if states.sequence > 0 and (batch.first != batch.ended).any():
-            raise WireError("an episode must begin exactly where one ends")
+        if (batch.acted == group.between).any():
+            raise WireError("a client with no episode under way must begin one and end none, and no other client may")
+        if not batch.needs_action.any():
+            raise WireError("every client has ended an episode, so they must begin their next ones in the same states")
         group.sequence, group.stepping, self.quiet_seconds = states.sequence, False, None
-        group.owed[:], group.waited = True, 0.0
+        group.owed[:], group.between, group.waited = batch.needs_action, ~batch.needs_action, 0.0
         self.busy_seconds += states.seconds if 0 < states.seconds < 1e9 else 0.0
         return batch
 
@@ -112,11 +123,16 @@ class BatchedPeer(Peer):
             first=flags & messages.FIRST > 0,
             terminated=flags & messages.TERMINATED > 0,
             truncated=flags & messages.TRUNCATED > 0,
-            needs_action=np.ones(size, bool),
+            needs_action=(flags & messages.FIRST > 0) | (flags & messages.ENDED == 0),
             episodes=tuple(_episode(group, record) for record in states.episodes),
         )
         try:
             self._observations.check(states.observation, size)
+            if (mask := states.action_mask).size:
+                if mask.shape != (size, self._masks.width) or mask.dtype != bool:
+                    raise WireError(f"the action mask is not bool{[size, self._masks.width]}")
+                batch.action_mask = mask
+            self._masks.check(batch.action_mask, states.observation, batch.needs_action)
             if (ended := np.flatnonzero(flags & messages.ENDED)).size:
                 self._observations.check(states.final_observation, ended.size)
                 batch.final_observation = self._observations.zeros(size)
@@ -129,7 +145,7 @@ class BatchedPeer(Peer):
 
 def _episode(group: _Group, record: object) -> Episode:
     match record:
-        case [int(row), float(score) | int(score), int(length)]:
+        case [int(row), float(score) | int(score), int(length), *info] if len(info) < 2:
             if 0 <= row < len(group.clients) and abs(score) < 1e30 and length > 0:
-                return Episode(int(group.clients[int(row)]), float(score), length)
+                return Episode(int(group.clients[int(row)]), float(score), length, numbers_in(info[0]) if info else {})
     raise WireError(f"{brief(record)} is not an episode's [row, return, length]")

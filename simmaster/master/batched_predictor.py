@@ -139,6 +139,8 @@ class BatchedPredictor:
 
 
 def _as_arrays(value: Any) -> Any:
+    if isinstance(value, tuple) and not all(map(np.isscalar, value)):
+        return tuple(map(_as_arrays, value))
     return {key: _as_arrays(item) for key, item in value.items()} if isinstance(value, Mapping) else np.array(value)
 
 

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,8 +17,9 @@ from simmaster.master.peer import Numbers, Peer
 from simmaster.master.plain_peer import PlainPeer
 from simmaster.wire import messages
 from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError
-from simmaster.wire.layout import Arrays
-from simmaster.wire.spaces import SpaceError, Spaces
+from simmaster.wire.layout import Arrays, Layout
+from simmaster.wire.masks import MaskLayout
+from simmaster.wire.spaces import MAX_ELEMENTS, SpaceError, Spaces, elements
 
 
 @dataclass
@@ -131,17 +131,15 @@ class ClientTable:
 
 
 def _build_spaces(description: dict[str, Any], clients: int, expected: Spaces | None) -> Spaces:
-    mismatch = WireError(f"its spaces are {brief(description)}, but this master's are {tuple(expected or ())}")
-    for role, space in ({} if expected is None else expected._asdict()).items():
-        match description.get(role):  # First, since building a box allocates its bounds.
-            case {"shape": list(shape)} if not all(type(n) is int for n in shape) or tuple(shape) != space.shape:
-                raise mismatch
-    try:
-        spaces = Spaces.build(description)
+    try:  # Building a box allocates its bounds, so none may be larger than is expected.
+        spaces = Spaces.build(description, MAX_ELEMENTS if expected is None else max(map(elements, expected)))
+        MaskLayout(spaces)
     except SpaceError as error:
-        raise WireError(str(error)) from None
-    if expected is not None and spaces != expected:
-        raise mismatch
-    if clients * math.prod(spaces.action.shape or ()) * np.dtype(spaces.action.dtype).itemsize > MAX_MESSAGE_BYTES:
+        if expected is None:
+            raise WireError(str(error)) from None
+        spaces = None
+    if spaces is None or (expected is not None and spaces != expected):
+        raise WireError(f"its spaces are {brief(description)}, but this master's are {tuple(expected or ())}")
+    if clients * Layout(spaces.action, "action").row_bytes > MAX_MESSAGE_BYTES:
         raise WireError(f"its clients' actions would take more than {MAX_MESSAGE_BYTES:,} bytes")
     return spaces

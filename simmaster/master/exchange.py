@@ -120,8 +120,8 @@ class Exchange:
         restarted = peer is not None and peer.has_restarted(message)
         if message.is_last and (peer is None or restarted or not peer.can_end()):
             raise (_Unheard if peer is None else WireError)("an episode cannot end before its first action")
-        mask = self._reader.mask(message)
         observation = self._reader.observation(message) if self._batch_plain or self._spaces else {}
+        mask = self._reader.mask(message, observation)
         return partial(self._request, peer, restarted, message, observation, mask, compressed)
 
     def _welcome(self, name: bytes, admission: Admission) -> None:

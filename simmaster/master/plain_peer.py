@@ -3,14 +3,15 @@
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from numpy.typing import NDArray
 
 from simmaster.errors import brief
 from simmaster.master.batch import Batch, Episode
 from simmaster.master.peer import NotOwed, Numbers, Peer
 from simmaster.wire.codec import WireError, dumps
+from simmaster.wire.infos import numbers_in
 from simmaster.wire.layout import Arrays, Layout, as_numbers
+from simmaster.wire.masks import MaskLayout
 from simmaster.wire.nests import flatten, unflatten
 from simmaster.wire.plain import Request
 from simmaster.wire.spaces import SpaceError, Spaces
@@ -76,7 +77,7 @@ class PlainPeer(Peer):
         self._score, self._length = self._score + reward, self._length + self.acted
         if ended:
             batch.final_observation = observation if known else None
-            batch.episodes = (Episode(int(self.clients[0]), self._score, self._length),)
+            batch.episodes = (Episode(int(self.clients[0]), self._score, self._length, numbers_in(request.info)),)
             self._score, self._length = 0.0, 0
         return batch
 
@@ -99,7 +100,7 @@ class Reader:
 
     def __init__(self, expected: Spaces | None) -> None:
         self._layout = None if expected is None else Layout(expected.observation, "state")
-        self._action_space = None if expected is None else expected.action
+        self._masks = None if expected is None else MaskLayout(expected)
 
     def observation(self, request: Request) -> Arrays:
         """The request's state, as one row. A terminal state is never looked at: if nil or unfit, it is left out."""
@@ -118,14 +119,18 @@ class Reader:
         self._layout.check(rows, 1)
         return rows
 
-    def mask(self, request: Request) -> NDArray[np.bool_] | None:
+    def mask(self, request: Request, observation: Arrays) -> NDArray[np.bool_] | None:
         """The request's action mask, as one row."""
-        if (given := request.action_mask) is None or request.is_last:
+        given = request.action_mask
+        if request.is_last or (given is None and self._masks is None):
             return None
-        mask = as_numbers(given)
-        if mask is None or mask.ndim != 1 or not mask.any():
-            raise WireError(f"the action mask is {brief(given)}, not a list of flags with at least one set")
-        space = self._action_space
-        if space is not None and not (isinstance(space, spaces.Discrete) and len(mask) == space.n):
-            raise WireError(f"the action mask has {len(mask)} flags, which does not fit the action space {space}")
-        return mask[None].astype(bool)
+        if self._masks is None:
+            if (flags := as_numbers(given)) is None or flags.ndim != 1 or not flags.any():
+                raise WireError(f"the action mask is {brief(given)}, not a list of flags with at least one set")
+            return flags[None].astype(bool)
+        try:
+            mask = None if given is None else self._masks.to_row(given, 0)[None]
+            self._masks.check(mask, observation)
+        except SpaceError as error:
+            raise WireError(str(error)) from None
+        return mask

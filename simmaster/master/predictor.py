@@ -48,11 +48,10 @@ class Predictor:
     def predict(self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None) -> Prediction:
         """Sample an action for each row."""
         policy = self._refresh()
-        noise = policy.head.noise(self._rng, len(state))
+        noise = policy.heads.noise(self._rng, len(state))
         with torch.inference_mode():
             step = policy.step(*to_device((observation, state, action_mask, noise), policy.device))
-            reply, action, log_prob, value, state = to_numpy((policy.head.decode(step.action), *step))
-        reply = {path: array.astype(policy.action_dtype, copy=False) for path, array in reply.items()}
+            reply, (action, log_prob, value, state) = policy.heads.to_environment(step.action), to_numpy(tuple(step))
         return Prediction(reply, action, log_prob, value, state, self._version)
 
     def value(self, observation: Arrays, state: Floats) -> Floats:

@@ -5,23 +5,34 @@ from typing import Any
 from gymnasium import spaces
 
 from simmaster.config.schema import PolicyConfig
-from simmaster.errors import ConfigError
-from simmaster.policy.inputs import image_size, is_image
+from simmaster.policy.images import Image, as_image
+from simmaster.wire.leaves import leaves
+
+_QUICK_SIDE, _NATURE_SIDE = 16, 64
 
 
 def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyConfig:
-    """The settings with each `auto` that matters for this space decided."""
-    network, layout, side = settings.network, settings.image_layout, 0
-    if is_image(space):
-        assert isinstance(space, spaces.Box)
-        if layout == "auto":
-            layout = "channels_first" if len(space.shape) == 3 and space.shape[0] < space.shape[2] else "channels_last"
-        side = min(image_size(space, layout == "channels_first")[:2])
-    elif network not in ("auto", "mlp"):
-        raise ConfigError(f"policy.network: {network} needs images, but the observations are {space}. Use mlp or auto.")
+    """The settings with each `auto` decided, unless it means different things for different parts of the space."""
+    images, network = images_in(space, settings).values(), settings.network
     if network == "auto":
-        network = "nature_cnn" if side >= 64 else "quick_cnn" if side >= 16 else "mlp"
-    normalize = settings.normalize_observations
-    if normalize == "auto":
-        normalize = network != "nature_cnn"
-    return settings.model_copy(update={"network": network, "image_layout": layout, "normalize_observations": normalize})
+        side = min((image.side for image in images if image.side >= _QUICK_SIDE), default=0)
+        network = "nature_cnn" if side >= _NATURE_SIDE else "quick_cnn" if side else "mlp"
+    settings = settings.model_copy(update={"network": network})
+    boxes = [leaf.space for leaf in leaves(space) if isinstance(leaf.space, spaces.Box)]
+    choices: dict[str, set[Any]] = {
+        "image_layout": {image.layout for image in images},
+        "normalize_observations": {normalizes(settings, box) for box in boxes},
+    }
+    return settings.model_copy(update={key: found.pop() for key, found in choices.items() if len(found) == 1})
+
+
+def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Image]:
+    """By path."""
+    return {leaf.path: image for leaf in leaves(space) if (image := as_image(leaf.space, settings.image_layout))}
+
+
+def normalizes(settings: PolicyConfig, box: spaces.Box) -> bool:
+    """Whether a Box is standardised. Large networks, and the user's, expect pixels that are only scaled."""
+    if settings.normalize_observations != "auto":
+        return settings.normalize_observations
+    return settings.network in ("mlp", "quick_cnn") or as_image(box) is None

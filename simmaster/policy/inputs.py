@@ -1,4 +1,4 @@
-"""From observations in the environment's own dtype to the float batches that a network takes."""
+"""From observations in the environment's own dtypes to the float batches that a network takes."""
 
 from typing import Any
 
@@ -7,7 +7,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from simmaster.config.schema import PolicyConfig
+from simmaster.policy.choices import normalizes
+from simmaster.policy.images import as_image
 from simmaster.policy.normalizers import Normalizer
+from simmaster.policy.tensors import Tensors
+from simmaster.wire.leaves import Choices, Leaf, choices, leaves
+from simmaster.wire.masks import MASK_KEY
 
 _PIXEL_DEVIATION_FLOOR = 5 / 255  # Of the full range, so that a still background does not turn into noise.
 _PIXEL_CLIP = 5.0
@@ -16,89 +22,95 @@ _VECTOR_VARIANCE_FLOOR = 1e-8
 _VECTOR_CLIP = 10.0
 
 
-class Input(nn.Module):
-    """Prepares one array of an observation. `shape` is that of a row of the result."""
+class Inputs(nn.ModuleList):
+    """Prepares each array of an observation. `shapes` are those of one row of the results, by path."""
 
+    def __init__(self, space: spaces.Space[Any], settings: PolicyConfig) -> None:
+        parts = {leaf.path: _build(leaf, settings) for leaf in leaves(space)}
+        super().__init__(parts.values())
+        self._parts = parts
+        self.shapes = {path: part.shape for path, part in parts.items()}
+
+    def forward(self, observation: Tensors) -> Tensors:
+        """[rows, ...] to float32 [rows, *shape]."""
+        return {path: part(observation[path]) for path, part in self._parts.items()}
+
+    def observe(self, observation: Tensors) -> None:
+        """Learn what is normal from [rows, ...]."""
+        for path, part in self._parts.items():
+            part.observe(observation[path])
+
+
+class _Input(nn.Module):
     shape: tuple[int, ...]
 
     def observe(self, observations: Tensor) -> None:
-        """Learn what is normal from a batch."""
+        pass
 
 
-class OneHotInput(Input):
-    """For a Discrete space."""
+class _OneHot(_Input):
+    """Each choice as one flag for each of its values, end to end."""
 
-    def __init__(self, space: spaces.Discrete[Any]) -> None:
+    offsets: Tensor
+
+    def __init__(self, found: Choices) -> None:
         super().__init__()
-        self.shape, self._start = (int(space.n),), int(space.start)
+        counts = found.count.ravel()
+        self.shape = (int(counts.sum()),)
+        offsets = np.cumsum(counts) - counts - found.start.ravel()
+        self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
 
     def forward(self, observations: Tensor) -> Tensor:
-        """[rows] to [rows, n]."""
-        hot = torch.zeros(len(observations), *self.shape, device=observations.device)
-        return hot.scatter_(1, observations.long().unsqueeze(1) - self._start, 1.0)
+        hot = torch.zeros(observations.shape[0], *self.shape, device=observations.device)
+        return hot.scatter_(1, observations.long().reshape(-1, len(self.offsets)) + self.offsets, 1.0)
 
 
-class BoxInput(Input):
-    """For a Box that is not an image."""
-
-    def __init__(self, space: spaces.Box, normalize: bool) -> None:
+class _Numbers(_Input):
+    def __init__(self, shape: tuple[int, ...], normalize: bool) -> None:
         super().__init__()
-        self.shape = space.shape
-        self.normalizer = Normalizer(space.shape, _VECTOR_VARIANCE_FLOOR) if normalize else None
+        self.shape = shape
+        self.normalizer = Normalizer(shape, _VECTOR_VARIANCE_FLOOR) if normalize else None
 
     def forward(self, observations: Tensor) -> Tensor:
-        """[rows, *shape], as float32."""
         if self.normalizer is None:
-            return observations.float()
+            return observations.to(torch.float32, copy=True)  # A user's network may work in place.
         scores: Tensor = self.normalizer(observations)
         return scores.clamp_(-_VECTOR_CLIP, _VECTOR_CLIP)
 
     def observe(self, observations: Tensor) -> None:
-        """Add the batch to the running statistics."""
         if self.normalizer is not None:
             self.normalizer.update(observations)
 
 
-class ImageInput(Input):
-    """For an image. Without normalisation, the space's whole range becomes a range of 1."""
+class _Pixels(_Input):
+    """Without normalisation, the space's whole range becomes a range of 1."""
 
-    def __init__(self, space: spaces.Box, channels_first: bool, normalize: bool) -> None:
+    def __init__(self, space: spaces.Box, normalize: bool) -> None:
         super().__init__()
-        height, width, channels = image_size(space, channels_first)
-        self.shape = (channels, height, width)
-        self._channels_first = channels_first
+        self.shape = space.shape
         extent = float(space.high.max()) - float(space.low.min())
         self._extent = extent if 0 < extent < 2**16 else 1.0
         floor = (_PIXEL_DEVIATION_FLOOR * self._extent) ** 2
         self.normalizer = Normalizer(space.shape, floor, 1 / self._extent) if normalize else None
 
     def forward(self, observations: Tensor) -> Tensor:
-        """[rows, channels, height, width] as float32, and channels-last in memory, which convolutions prefer."""
         if self.normalizer is None:
-            pixels = observations.to(torch.float32, copy=True).mul_(1 / self._extent)
-        else:
-            pixels = self.normalizer(observations).clamp_(-_PIXEL_CLIP, _PIXEL_CLIP)
-        if pixels.dim() == 3:
-            return pixels.unsqueeze(3).permute(0, 3, 1, 2)
-        if self._channels_first:
-            return pixels.contiguous(memory_format=torch.channels_last)
-        return pixels.permute(0, 3, 1, 2)
+            return observations.to(torch.float32, copy=True).mul_(1 / self._extent)
+        scores: Tensor = self.normalizer(observations)
+        return scores.clamp_(-_PIXEL_CLIP, _PIXEL_CLIP)
 
     def observe(self, observations: Tensor) -> None:
-        """Add a sample of the batch to the running statistics: all of it would cost as much as acting."""
+        """Only a sample: the whole batch would cost as much as acting."""
         if self.normalizer is not None:
             stride = max(1, len(observations) // _IMAGES_FOR_STATISTICS) | 1  # Odd, to fall on every client.
             self.normalizer.update(observations[::stride])
 
 
-def is_image(space: spaces.Space[Any]) -> bool:
-    """Any Box with three axes, or a uint8 one with two."""
-    return isinstance(space, spaces.Box) and len(space.shape) in ((2, 3) if space.dtype == np.uint8 else (3,))
-
-
-def image_size(space: spaces.Box, channels_first: bool) -> tuple[int, int, int]:
-    """Height, width and channels."""
-    if len(space.shape) == 2:
-        return (space.shape[0], space.shape[1], 1)
-    a, b, c = space.shape
-    return (b, c, a) if channels_first else (a, b, c)
+def _build(leaf: Leaf, settings: PolicyConfig) -> _Input:
+    if isinstance(leaf.space, spaces.MultiBinary) or (leaf.keys[:1] == (MASK_KEY,) and choices(leaf.space) is None):
+        return _Numbers(leaf.shape, normalize=False)
+    if (found := choices(leaf.space)) is not None:
+        return _OneHot(found)
+    assert isinstance(leaf.space, spaces.Box)
+    normalize = normalizes(settings, leaf.space)
+    return _Pixels(leaf.space, normalize) if as_image(leaf.space) else _Numbers(leaf.shape, normalize)

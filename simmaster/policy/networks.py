@@ -1,42 +1,25 @@
-"""The shipped networks. Each maps a float batch of the given row `shape` to [rows, features]."""
+"""The shipped networks' layers."""
 
 import math
-from typing import Annotated, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor, nn
 from torch.nn import functional
 
-from simmaster.config.problems import describe
-from simmaster.config.section import Section
-from simmaster.config.values import Count, Kwargs, one_of
-from simmaster.errors import ConfigError
+from simmaster.policy.images import ForConvolution, Image
 
 _Layer = TypeVar("_Layer", nn.Linear, nn.Conv2d)
-_Settings = TypeVar("_Settings", bound=Section)
 
-# (filters, kernel, stride) for each convolution, then the dense layer's width.
-_CNNS = {
-    "quick_cnn": ([(32, 6, 3), (32, 3, 2)], 256),
-    "nature_cnn": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),  # Mnih et al. 2015
+# (filters, kernel, stride) for each convolution.
+_CONVOLUTIONS = {
+    "quick_cnn": [(32, 6, 3), (32, 3, 2)],
+    "nature_cnn": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al. 2015
 }
-
-
-class _MLPKwargs(Section):
-    hidden: list[Count] = [64, 64]
-    activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
-
-
-class _CNNKwargs(Section):
-    features: Count | None = None
-
-
-def build_network(name: str, shape: tuple[int, ...], kwargs: Kwargs) -> tuple[nn.Module, int]:
-    """The network and its number of features."""
-    if name == "mlp":
-        return _mlp(shape, _validate(_MLPKwargs, kwargs))
-    return _cnn(name, shape, _validate(_CNNKwargs, kwargs))
+_RESNET_FILTERS = (16, 32, 32)  # Espeholt et al. 2018
+FEATURES = {"quick_cnn": 256, "nature_cnn": 512, "impala_resnet": 256}
+"""The usual width of each CNN's dense layer."""
 
 
 def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
@@ -45,6 +28,41 @@ def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)
     return layer
+
+
+def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
+    """From [rows, inputs] to [rows, the last of `hidden`]."""
+    layers: list[nn.Module] = []
+    for size in hidden:
+        layers += [orthogonal(nn.Linear(inputs, size)), nn.Tanh() if activation == "tanh" else nn.ReLU()]
+        inputs = size
+    return nn.Sequential(*layers)
+
+
+def smallest_side(name: str) -> int:
+    """Of an image that the CNN can take."""
+    side = 1
+    for _, kernel, stride in reversed(_CONVOLUTIONS.get(name, [])):
+        side = (side - 1) * stride + kernel
+    return side
+
+
+def cnn(name: str, image: Image, features: int) -> nn.Sequential:
+    """From images, laid out as their space has them, to [rows, features]."""
+    layers: list[nn.Module] = [ForConvolution(image)]
+    channels, size = image.channels, [image.height, image.width]
+    if name == "impala_resnet":
+        for filters in _RESNET_FILTERS:
+            layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
+            layers += [_Residual(filters), _Residual(filters)]
+            channels, size = filters, [(side + 1) // 2 for side in size]
+        layers.append(nn.ReLU())
+    else:
+        for filters, kernel, stride in _CONVOLUTIONS[name]:
+            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
+            channels, size = filters, [(side - kernel) // stride + 1 for side in size]
+    layers += [orthogonal(Dense(channels, features, (size[0], size[1]))), nn.ReLU()]
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
 class Dense(nn.Conv2d):
@@ -65,41 +83,13 @@ def _flatten_channels_last(tensor: Tensor) -> Tensor:
     return tensor.permute(0, 2, 3, 1).flatten(1)
 
 
-class _Rows(nn.Module):
-    """Flattens rows of any shape, scalars too."""
+class _Residual(nn.Sequential):
+    """It keeps torch's small first weights: with orthogonal ones, each block would double the variance."""
+
+    def __init__(self, filters: int) -> None:
+        first, second = (nn.Conv2d(filters, filters, 3, padding=1) for _ in range(2))
+        super().__init__(nn.ReLU(), first, nn.ReLU(inplace=True), second)
 
     def forward(self, input: Tensor) -> Tensor:
-        return input if input.dim() == 2 else input.reshape(len(input), -1)
-
-
-def _mlp(shape: tuple[int, ...], settings: _MLPKwargs) -> tuple[nn.Module, int]:
-    layers: list[nn.Module] = [_Rows()]
-    width = math.prod(shape)
-    for size in settings.hidden:
-        layers += [orthogonal(nn.Linear(width, size)), nn.Tanh() if settings.activation == "tanh" else nn.ReLU()]
-        width = size
-    return nn.Sequential(*layers), width
-
-
-def _cnn(name: str, shape: tuple[int, ...], settings: _CNNKwargs) -> tuple[nn.Module, int]:
-    convolutions, features = _CNNS[name]
-    features = settings.features or features
-    channels, height, width = shape
-    layers: list[nn.Module] = []
-    for filters, kernel, stride in convolutions:
-        if min(height, width) < kernel:
-            raise ConfigError(
-                f"policy.network: images of {shape[1]}×{shape[2]} pixels are too small for {name}. "
-                "Use auto, or check policy.image_layout."
-            )
-        layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
-        channels, height, width = filters, (height - kernel) // stride + 1, (width - kernel) // stride + 1
-    layers += [orthogonal(Dense(channels, features, (height, width))), nn.ReLU()]
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last), features  # type: ignore[call-overload]
-
-
-def _validate(section: type[_Settings], kwargs: Kwargs) -> _Settings:
-    try:
-        return section.model_validate(kwargs)
-    except ValidationError as error:
-        raise ConfigError(describe(error, {}, section, ("policy", "network_kwargs"))) from None
+        change: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
+        return input + change

@@ -1,19 +1,20 @@
 """The policy: one step for acting, and an evaluation of segments for learning."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy.choices import resolve_policy
-from simmaster.policy.heads import build_head
-from simmaster.policy.inputs import BoxInput, ImageInput, Input, OneHotInput, is_image
-from simmaster.policy.networks import build_network, orthogonal
+from simmaster.policy.encoders import Encoder, build_encoder
+from simmaster.policy.heads import Heads
+from simmaster.policy.inputs import Inputs
+from simmaster.policy.networks import orthogonal
 from simmaster.policy.normalizers import Normalizer
+from simmaster.policy.recurrence import Recurrence
 from simmaster.policy.tensors import Tensors
-from simmaster.wire.layout import ROOT
+from simmaster.wire.masks import MaskLayout
 from simmaster.wire.spaces import Spaces
 
 _RETURN_VARIANCE_FLOOR = 1e-8
@@ -38,28 +39,46 @@ class Evaluation(NamedTuple):
     value: Tensor
     """In units of the return."""
     features: Tensor
-    """What the action head sees."""
+    """What the action heads see."""
+
+
+class Tower(nn.Module):
+    """An encoder, and after it a memory if the policy is recurrent."""
+
+    def __init__(self, encoder: Encoder, settings: PolicyConfig) -> None:
+        super().__init__()
+        self.encoder, self.memory = encoder, None
+        self.features, self.state_size = encoder.features, 0
+        if settings.recurrent != "none":
+            self.memory = Recurrence(settings.recurrent, encoder.features, settings.recurrent_size)
+            self.features, self.state_size = self.memory.features, self.memory.state_size
+
+    def forward(self, inputs: Tensors, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Features and the next state, as `Recurrence` gives them."""
+        features = self.encoder(inputs)
+        return (features, state) if self.memory is None else self.memory(features, state, first)
 
 
 class Policy(nn.Module):
-    """An actor and a critic. They share a CNN; an MLP is cheap, and each learns better with its own.
+    """An actor and a critic. They share any network but an MLP, which is cheap, and where each does better alone.
 
-    Observations come as the environment gave them. A recurrent state is [rows, `state_size`], which
-    is 0 for a feed-forward policy.
+    Observations come as the environment gave them. A recurrent state is [rows, `state_size`], the actor's
+    part first; a feed-forward policy's has no columns. A mask in the observation applies beside `action_mask`.
     """
-
-    state_size = 0
 
     def __init__(self, spaces: Spaces, settings: PolicyConfig) -> None:
         super().__init__()
-        self.action_dtype = spaces.action.dtype
         settings = resolve_policy(settings, spaces.observation)
-        self.input = _build_input(spaces.observation, settings)
-        recipe = (settings.network, self.input.shape, settings.network_kwargs)
-        self.network, features = build_network(*recipe)
-        self.value_network = build_network(*recipe)[0] if settings.network == "mlp" else None
-        self.head = build_head(features, spaces.action)
-        self.value_head = orthogonal(nn.Linear(features, 1), gain=1.0)
+        self.spaces, self.masks = spaces, MaskLayout(spaces)
+        self.inputs = Inputs(spaces.observation, settings)
+
+        def tower() -> Tower:
+            return Tower(build_encoder(spaces.observation, self.inputs.shapes, settings), settings)
+
+        self.actor, self.critic = tower(), tower() if settings.network == "mlp" else None
+        self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
+        self.heads = Heads(self.actor.features, spaces.action)
+        self.value_head = orthogonal(nn.Linear((self.critic or self.actor).features, 1), gain=1.0)
         self.returns = Normalizer((), _RETURN_VARIANCE_FLOOR)
         """The value head predicts standard scores under these statistics. Left alone, they change nothing."""
 
@@ -69,43 +88,50 @@ class Policy(nn.Module):
         return self.value_head.weight.device
 
     def step(self, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor) -> Step:
-        """Act on [rows, ...]. `noise` comes from `head.noise`; zeros give the greedy action."""
-        features, value = self._encode(observation)
-        return Step(*self.head.sample(features, action_mask, noise), value, state)
+        """Act on [rows, ...]. `noise` comes from `heads.noise`; zeros give the greedy action."""
+        features, value, state = self._encode(observation, state)
+        return Step(*self.heads.sample(features, self.legal(observation, action_mask), noise), value, state)
 
     def value(self, observation: Tensors, state: Tensor) -> Tensor:
         """The values of [rows, ...], in units of the return."""
-        return self._encode(observation)[1]
+        return self._encode(observation, state)[1]
 
     def evaluate(
         self, observation: Tensors, state: Tensor, first: Tensor, action_mask: Tensor | None, action: Tensors
     ) -> Evaluation:
         """Judge past actions, [time, segment, ...]. `state` is each segment's first; `first` marks where it resets."""
-        features, value = self._encode(_merge_time(observation))
-        mask = None if action_mask is None else action_mask.flatten(0, 1)
-        log_prob, entropy = self.head.score(features, mask, _merge_time(action))
+        observation = _merge_time(observation)
+        features, value, _ = self._encode(observation, state, first)
+        mask = self.legal(observation, None if action_mask is None else action_mask.flatten(0, 1))
+        log_prob, entropy = self.heads.score(features, mask, _merge_time(action))
         return Evaluation(*(torch.unflatten(column, 0, first.shape) for column in (log_prob, entropy, value, features)))
 
     def observe(self, observation: Tensors) -> None:
         """Add [rows, ...] to the observation statistics, if there are any."""
-        self.input.observe(observation[ROOT])
+        self.inputs.observe(observation)
 
-    def _encode(self, observation: Tensors) -> tuple[Tensor, Tensor]:
-        inputs = self.input(observation[ROOT])
-        features = self.network(inputs)
-        scores = self.value_head(features if self.value_network is None else self.value_network(inputs))
-        return features, self.returns.invert(scores.squeeze(1))
+    def legal(self, observation: Tensors, action_mask: Tensor | None) -> Tensor | None:
+        """The flags that both masks allow, [rows, flags]."""
+        if not self.masks.observed:
+            return action_mask
+        parts = [observation[path] for path in self.masks.observed]
+        observed = torch.cat([part.bool().reshape(part.shape[0], -1) for part in parts], 1)
+        return observed if action_mask is None else observed & action_mask
+
+    def _encode(
+        self, observation: Tensors, state: Tensor, first: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = self.inputs(observation)
+        if self.critic is None:
+            features, state = self.actor(inputs, state, first)
+            judged = features
+        else:
+            states = state.chunk(2, 1) if self.state_size else (state, state)
+            features, acting = self.actor(inputs, states[0], first)
+            judged, judging = self.critic(inputs, states[1], first)
+            state = torch.cat([acting, judging], 1) if self.state_size else state
+        return features, self.returns.invert(self.value_head(judged).squeeze(1)), state
 
 
 def _merge_time(columns: Tensors) -> Tensors:
     return {path: column.flatten(0, 1) for path, column in columns.items()}
-
-
-def _build_input(space: spaces.Space[Any], settings: PolicyConfig) -> Input:
-    if isinstance(space, spaces.Discrete):
-        return OneHotInput(space)
-    assert isinstance(space, spaces.Box)
-    normalize = settings.normalize_observations is True
-    if is_image(space):
-        return ImageInput(space, settings.image_layout == "channels_first", normalize)
-    return BoxInput(space, normalize)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -25,6 +25,12 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def rounded(value: float, figures: int = 3) -> str:
+    """For an axis: 0.25, 1500 as 1.5k, 2e6 as 2M."""
+    size, unit = next(((s, u) for s, u in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if s <= abs(value) < 1e12), (1, ""))
+    return f"{value / size:.{figures}g}{unit}"
 
 
 def sparkline(values: Sequence[float], width: int) -> str:

@@ -9,6 +9,7 @@ from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.cores import usable_cores
+from simmaster.policy.description import describe_policy
 from simmaster.report.display import Display, Plan
 from simmaster.runtime.fleet import Fleet, InlineFleet
 from simmaster.runtime.folder import RunFolder
@@ -58,9 +59,7 @@ def assemble(
         # The saved config leaves out where it lies, so the folder can move and the file can start another run.
         text = dump_config(config.model_copy(update={"run": run.model_copy(update={"dir": None})}))
         folder = resources.enter_context(closing(RunFolder(run.dir, name, text)))
-        layout = "" if config.policy.image_layout == "auto" else f" ({config.policy.image_layout})"
-        seen = f"{spaces.observation.dtype}{list(spaces.observation.shape or ())}{layout}"
-        description = f"{config.algorithm.name}, {config.policy.network} on {device}, observing {seen}"
+        description = f"{config.algorithm.name}, {describe_policy(config.policy, spaces.observation, device)}"
         listening = pipes if config.simulators.listen else None
         display.training(Plan(folder.path, description, run.steps, run.seconds, run.stop_at_return, listening))
-        yield Supervisor(config, setup, master, fleet, Recorder(folder, display, setup, run, text), signals)
+        yield Supervisor(config, setup, master, fleet, Recorder(folder, display, setup, config, text), signals)

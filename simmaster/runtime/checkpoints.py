@@ -8,8 +8,8 @@ from typing import Any
 
 import safetensors.torch
 
+from simmaster.files import write_atomically
 from simmaster.policy.tensors import Tensors
-from simmaster.runtime.files import write_atomically
 
 FORMAT = 1
 _LATEST_KEPT = 3

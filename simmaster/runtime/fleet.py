@@ -1,21 +1,18 @@
 """A run's own simulators, in processes or on the caller's thread."""
 
-import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Protocol
 
-import numpy as np
-
-from simmaster.errors import ConfigError, SimmasterError
+from simmaster.errors import SimmasterError
 from simmaster.launch.process import Process, stop_all
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import Groups
-from simmaster.simulators.simulator import Simulator, probe, simulate
+from simmaster.simulators.seeding import global_generators_kept
+from simmaster.simulators.simulator import Simulator, simulate
 from simmaster.wire.endpoints import Pipes
-from simmaster.wire.spaces import Spaces
 
 
 class SimulatorFailure(SimmasterError):
@@ -26,9 +23,6 @@ class Fleet(Protocol):
     """Simulators that someone must keep an eye on."""
 
     names: list[str]
-
-    def probe(self, check: Callable[[], None]) -> Spaces:
-        """Build one environment to learn its spaces, calling `check` now and then."""
 
     def launch(self, pipes: Pipes) -> None:
         """Start the simulators."""
@@ -44,36 +38,12 @@ class Fleet(Protocol):
 
 
 class ProcessFleet:
-    """A process for each simulator, and one for the probe, which may hang or crash like any environment.
+    """A process for each simulator. With no placement it has none, and needs no experiment."""
 
-    With no placement it has no simulators, and needs an experiment only to probe.
-    """
-
-    def __init__(
-        self, experiment: Experiment | None, placement: list[Groups], startup_seconds: float, prefix: str = "local"
-    ) -> None:
+    def __init__(self, experiment: Experiment | None, placement: list[Groups], prefix: str = "local") -> None:
         self.names = [f"{prefix}-{index}" for index in range(len(placement))]
-        self._experiment, self._placement, self._startup_seconds = experiment, placement, startup_seconds
+        self._experiment, self._placement = experiment, placement
         self._processes: dict[str, Process] = {}
-
-    def probe(self, check: Callable[[], None]) -> Spaces:
-        """See `Fleet`."""
-        assert self._experiment is not None
-        process = Process("the environment", partial(probe, self._experiment))
-        try:
-            deadline = time.monotonic() + self._startup_seconds
-            while not process.wait(0.05):
-                check()
-                if time.monotonic() > deadline:
-                    raise ConfigError(
-                        f"the environment was not built within simulators.startup_seconds ({self._startup_seconds:g})."
-                        f" It is here:\n{process.stack()}"
-                    )
-        finally:
-            stop_all([process])
-        if process.failure is not None:
-            raise ConfigError(f"env.id could not be built: {process.failure}")
-        return Spaces.build(process.result)
 
     def launch(self, pipes: Pipes) -> None:
         """See `Fleet`."""
@@ -104,14 +74,7 @@ class InlineFleet:
         self.names = ["local-0"]
         self._experiment, self._groups = experiment, groups
         self._resources = ExitStack()
-        self._resources.enter_context(_global_generators_kept())
-
-    def probe(self, check: Callable[[], None]) -> Spaces:
-        """See `Fleet`."""
-        try:
-            return Spaces.build(probe(self._experiment))
-        except SimmasterError as error:
-            raise ConfigError(f"env.id could not be built: {error}") from error.__cause__
+        self._resources.enter_context(global_generators_kept())
 
     def launch(self, pipes: Pipes) -> None:
         """See `Fleet`."""
@@ -140,14 +103,3 @@ class InlineFleet:
             yield
         except SimmasterError as error:
             raise SimulatorFailure(f"simulator {self.names[0]} failed: {error}") from error.__cause__
-
-
-@contextmanager
-def _global_generators_kept() -> Iterator[None]:
-    """A simulator seeds the global generators, which here are the caller's."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from simmaster.errors import ConfigError
+from simmaster.files import to_json, write_atomically
+from simmaster.report.page import render_page
 from simmaster.report.tensorboard import EventFile
-from simmaster.runtime.files import to_json, write_atomically
+from simmaster.runtime.logs import read_log
 
 _LOGS = ("metrics.jsonl", "episodes.jsonl")
-_OURS = ("config.yaml", *_LOGS, "summary.json", "checkpoints")
+_OURS = ("config.yaml", *_LOGS, "summary.json", "report.html", "checkpoints")
 
 
 def check_available(folder: str | None) -> None:
@@ -44,6 +46,7 @@ class RunFolder:
 
     def __init__(self, folder: str | None, name: str, config_text: str) -> None:
         check_available(folder)
+        self._config_text = config_text
         try:
             self.path = Path(folder).expanduser().absolute() if folder else _new_default_folder(name)
             self.path.mkdir(parents=True, exist_ok=True)
@@ -77,6 +80,11 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Write `summary.json`."""
         write_atomically(self.path / "summary.json", to_json(summary, indent=2))
+
+    def write_page(self, title: str, summary: Mapping[str, Any]) -> None:
+        """Write `report.html`."""
+        page = render_page(title, summary, read_log(self.path / "metrics.jsonl"), self._config_text)
+        write_atomically(self.path / "report.html", page.encode())
 
     def close(self) -> None:
         """Close the logs. Every line was flushed when written, so a failure here has been reported already."""

@@ -4,14 +4,15 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Literal
 
 from simmaster.config.loading import load_config
 from simmaster.errors import ConfigError, RunError
 from simmaster.launch.cores import usable_cores
 from simmaster.runtime.fleet import ProcessFleet, SimulatorFailure
-from simmaster.simulators.placement import place
+from simmaster.runtime.probing import find_spaces
+from simmaster.simulators.placement import placement_for
 from simmaster.simulators.recipes import open_experiment
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.spaces import Spaces
@@ -38,13 +39,13 @@ def launch_simulators(
     config = load_config({"env": {**section, "count": count}, "simulators.processes": processes, "run.seed": seed})
     if config.simulators.processes == 0:
         raise ConfigError("launch_simulators needs at least one process.")
-    placement = place(config.env.count, config.simulators.processes, "auto", usable_cores())
     prefix = f"local-{secrets.token_hex(2)}"  # Several launches may serve one master.
-    with (
-        open_experiment(config) as (_, experiment),
-        closing(ProcessFleet(experiment, placement, config.simulators.startup_seconds, prefix)) as fleet,
-    ):
-        spaces = fleet.probe(lambda: None)
+    with ExitStack() as resources:
+        config, experiment = resources.enter_context(open_experiment(config))
+        config, spaces = find_spaces(config, experiment)
+        fleet = resources.enter_context(
+            closing(ProcessFleet(experiment, placement_for(config, usable_cores()), prefix))
+        )
         fleet.launch(Pipes(pipe_c2s, pipe_s2c))
         failures: list[str] = []
         leaving = threading.Event()

@@ -53,6 +53,7 @@ class Meter:
             "episodes": self._scoreboard.episodes,
             "steps_per_second": round(rates["steps"], 1),
             "return_mean": self._scoreboard.mean,
+            **{f"info/{name}": mean for name, mean in self._scoreboard.info_means.items()},
             **{name: statistics.fmean(u[name] for u in updates) for name in updates[-1] if name != "learned_steps"},
             "lr": updates[-1]["lr"],
             **{f"{part}_busy": round(share, 3) for part, share in busy.items()},

@@ -1,6 +1,7 @@
-"""Atari games, through ale-py's native vector environment."""
+"""Atari games, through ale-py's native vector environment where it will do."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from pydantic import Field, ValidationError
 from simmaster.config.problems import describe
 from simmaster.config.schema import AtariConfig
 from simmaster.config.section import Section
-from simmaster.config.values import Count
+from simmaster.config.values import OR_NULL, Count, Natural, one_of
 from simmaster.errors import ConfigError
+from simmaster.simulators.atari_game import AtariGame
 from simmaster.simulators.environments import Outcome
-from simmaster.wire.layout import ROOT, Arrays
+from simmaster.wire.layout import Arrays
+from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
 
 _OWN_KEYS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_actions"}
@@ -26,6 +29,31 @@ _OWN_KEYS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_act
 class _Kwargs(Section):
     full_action_space: bool = False
     max_num_frames_per_episode: Annotated[Count, Field(lt=2**31 - 1)] = 108_000
+    mode: Annotated[Natural | None, OR_NULL] = None
+    difficulty: Annotated[Natural | None, OR_NULL] = None
+    render_mode: Annotated[str, one_of("rgb_array", "human")] | None = None
+
+
+@dataclass(frozen=True)
+class AtariGames:
+    """A game and its preprocessing. Called, it builds a single one; `native` is a `Recipe` for a whole group."""
+
+    atari: AtariConfig
+    options: Mapping[str, Any]
+    """For the emulator."""
+
+    @property
+    def can_be_native(self) -> bool:
+        """Whether the vector environment takes all of the options."""
+        return not self.options.keys() & {"mode", "difficulty", "render_mode"}
+
+    def __call__(self) -> AtariGame:
+        """One game, as an ordinary Gymnasium environment."""
+        return AtariGame(self.atari, self.options)
+
+    def native(self, seeds: Sequence[int], pulse: Callable[[], None]) -> "AtariEnvironments":
+        """A game for each seed."""
+        return AtariEnvironments(self.atari, self.options, seeds, pulse)
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -33,8 +61,8 @@ def is_atari(spec: EnvSpec) -> bool:
     return spec.entry_point == "ale_py.env:AtariEnv"
 
 
-def emulator_options(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) -> dict[str, Any]:
-    """The arguments for `AtariVectorEnv` that the config stands for."""
+def atari_games(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) -> AtariGames:
+    """What the config stands for."""
     for name in kwargs.keys() & _OWN_KEYS:
         raise ConfigError(f"env.kwargs.{name}: for Atari, set env.atari.{_OWN_KEYS[name]} instead.")
     try:
@@ -46,23 +74,18 @@ def emulator_options(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfi
     sticky = (
         spec.kwargs.get("repeat_action_probability", 0.25) if atari.sticky_actions is None else atari.sticky_actions
     )
-    return {
-        **dict(given),
-        "game": spec.kwargs["game"],
-        "repeat_action_probability": sticky,
-        "img_height": atari.size,
-        "img_width": atari.size,
-        "stack_num": atari.stack,
-        "frameskip": atari.frame_skip,
-        "maxpool": atari.frame_skip > 1,
-        "noop_max": atari.noop_max,
-    }
+    options = {"game": spec.kwargs["game"], "repeat_action_probability": sticky}
+    return AtariGames(atari, options | given.model_dump(exclude_none=True))
 
 
 class AtariEnvironments:
     """A group of games. Observations are uint8 [height, width, stack], as the first convolution wants them."""
 
-    def __init__(self, options: Mapping[str, Any], seeds: Sequence[int], pulse: Callable[[], None]) -> None:
+    fixed_size = None
+
+    def __init__(
+        self, atari: AtariConfig, options: Mapping[str, Any], seeds: Sequence[int], pulse: Callable[[], None]
+    ) -> None:
         self._seeds, self._pulse = np.array(seeds), pulse
         # ale-py's own clipping would hide the score, its `episodic_life` restarts the whole game and
         # its `life_loss_info` gives wrong final observations. `Group` does all three from raw values.
@@ -73,9 +96,15 @@ class AtariEnvironments:
             reward_clipping=False,
             episodic_life=False,
             life_loss_info=False,
+            img_height=atari.size,
+            img_width=atari.size,
+            stack_num=atari.stack,
+            frameskip=atari.frame_skip,
+            maxpool=atari.frame_skip > 1,
+            noop_max=atari.noop_max,
             **options,
         )
-        shape = (options["img_height"], options["img_width"], options["stack_num"])
+        shape = (atari.size, atari.size, atari.stack)
         self.spaces = Spaces(spaces.Box(0, 255, shape, np.uint8), self._games.single_action_space)
 
     def reset(self) -> Outcome:

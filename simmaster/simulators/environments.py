@@ -1,7 +1,8 @@
 """What a simulator needs from a group of environments, whatever kind they are."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,9 @@ from simmaster.wire.layout import Arrays
 from simmaster.wire.spaces import Spaces
 
 
-class Outcome(NamedTuple):
-    """One step of every environment in a group. One that ended has been reset already."""
+@dataclass(slots=True)
+class Outcome:
+    """One step of every environment in a group. One that ended has been reset already, unless it is `resetting`."""
 
     observation: Arrays
     reward: NDArray[np.float64]
@@ -21,12 +23,22 @@ class Outcome(NamedTuple):
     """Meaningful only in the rows that ended. It may be empty if none did."""
     lives: NDArray[np.integer]
     """In the game that `observation` belongs to; 0 where there is no such thing."""
+    action_mask: NDArray[np.bool_] | None = None
+    """From the infos. None if they hold none."""
+    final_info: dict[int, dict[str, float]] = field(default_factory=dict)
+    """By row, the numbers in the info of the last step that ended an episode."""
+    resetting: NDArray[np.bool_] | None = None
+    """Rows that ended and will spend their next step on the reset, ignoring its action. Never all rows."""
 
 
 class Environments(Protocol):
     """Environments that step together. They may reuse the arrays that they return."""
 
     spaces: Spaces
+
+    @property
+    def fixed_size(self) -> int | None:
+        """How many environments there are, if that does not follow the number of seeds."""
 
     def reset(self) -> Outcome:
         """Start the first episodes, from the seeds given at construction."""
@@ -46,8 +58,18 @@ class Recipe(Protocol):
 
 
 class EnvironmentFault(Exception):
-    """The environment in one row of a group raised, or broke the interface. That exception is the `__cause__`."""
+    """The environment in one row of a group raised, or broke the interface. That exception is the `__cause__`.
 
-    def __init__(self, row: int, doing: str) -> None:
+    The row is None if a vector environment failed as a whole.
+    """
+
+    def __init__(self, row: int | None, doing: str) -> None:
         super().__init__(row, doing)
         self.row, self.doing = row, doing
+
+
+def supported_spaces(observation: Any, action: Any) -> Spaces:
+    """The two spaces, or a `SpaceError` that says what to do about them."""
+    spaces = Spaces(observation, action)
+    spaces.describe()
+    return spaces

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.error import DependencyNotInstalled
+from numpy.typing import NDArray
 
 from simmaster.errors import SimmasterError, explain
 from simmaster.simulators.environments import EnvironmentFault, Outcome, Recipe
 from simmaster.wire.layout import Arrays, Layout, RowError
-from simmaster.wire.messages import FIRST, MAX_REWARD, TERMINATED, TRUNCATED
+from simmaster.wire.masks import MaskLayout
+from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, TERMINATED, TRUNCATED
 
 
 @dataclass(frozen=True)
@@ -29,20 +32,25 @@ class Experiment:
 
 
 class Group:
-    """Steps the environments with the given `numbers`, and gives the fields of their `States` messages."""
+    """Steps the environments with the given `numbers`, and gives the fields of their `States` messages.
+
+    A vector environment of a fixed size has its own `size`, however many numbers it is given.
+    """
 
     def __init__(
-        self, experiment: Experiment, numbers: Sequence[int], incarnation: int, pulse: Callable[[], None]
+        self, experiment: Experiment, numbers: Sequence[int], incarnation: int, pulse: Callable[[], None] = lambda: None
     ) -> None:
         self.steps = 0
         self._experiment, self._numbers = experiment, numbers
         with self._naming_faults():
             self._environments = experiment.recipe([experiment.seed_for(n, incarnation) for n in numbers], pulse)
-        self.spaces = self._environments.spaces
-        self._layout = Layout(self.spaces.observation, "observation")
-        self._returns = np.zeros(len(numbers))
-        self._began = np.zeros(len(numbers), np.int64)
-        self._lives = np.zeros(len(numbers), np.int64)
+        self.spaces, self.fixed_size = self._environments.spaces, self._environments.fixed_size
+        self.size = self.fixed_size or len(numbers)
+        self._layout, self._masks = Layout(self.spaces.observation, "observation"), MaskLayout(self.spaces)
+        self._returns = np.zeros(self.size)
+        self._began = np.zeros(self.size, np.int64)
+        self._lives = np.zeros(self.size, np.int64)
+        self._resetting: NDArray[np.bool_] | None = None
 
     def reset(self) -> dict[str, Any]:
         """The first observations."""
@@ -62,8 +70,18 @@ class Group:
         self._environments.close()
 
     def _report(self, outcome: Outcome) -> dict[str, Any]:
-        observation, reward, terminated, truncated, final, lives = outcome
-        self._layout.check(observation, len(reward))
+        observation, reward, lives = outcome.observation, outcome.reward, outcome.lives
+        terminated, truncated = outcome.terminated, outcome.truncated
+        restarted, self._resetting = self._resetting, outcome.resetting
+        if restarted is not None:  # A step that was spent on a reset is no transition.
+            reward, terminated, truncated = (
+                np.where(restarted, 0, reward),
+                terminated > restarted,
+                truncated > restarted,
+            )
+            self._began[restarted], self._lives[restarted] = self.steps, 0
+        self._layout.check(observation, self.size)
+        self._masks.check(outcome.action_mask, observation, None if self._resetting is None else ~self._resetting)
         if not np.abs(reward).max() <= MAX_REWARD:
             row = int(np.argmin(np.abs(reward) <= MAX_REWARD))
             raise RowError(row, f"the reward is not finite, or is beyond ±{MAX_REWARD:g}: {reward[row]}")
@@ -79,12 +97,19 @@ class Group:
         }
         if (ended := np.flatnonzero(terminated | truncated)).size:
             fields["flags"][ended] = FIRST | terminated[ended] * TERMINATED | truncated[ended] * TRUNCATED
-            fields["final_observation"] = self._final_rows(observation, final, ended.tolist(), game_over.tolist())
-            fields["episodes"] = [self._finish_game(row) for row in ended.tolist() if game_over[row]]
+            fields["final_observation"] = self._final_rows(outcome, ended.tolist(), game_over.tolist())
+            fields["episodes"] = [self._finish_game(row, outcome) for row in ended.tolist() if game_over[row]]
+        if restarted is not None:
+            fields["flags"][restarted] = FIRST
+        if self._resetting is not None:
+            fields["flags"][self._resetting] &= ENDED
+        if outcome.action_mask is not None:
+            fields["action_mask"] = outcome.action_mask
         return fields
 
-    def _final_rows(self, observation: Arrays, final: Arrays, ended: list[int], game_over: list[bool]) -> Arrays:
+    def _final_rows(self, outcome: Outcome, ended: list[int], game_over: list[bool]) -> Arrays:
         """After a lost life the game goes on, so one observation both ends an episode and begins the next."""
+        observation, final = outcome.observation, outcome.final_observation
         rows = {
             path: np.stack([(final if game_over[row] else observation)[path][row] for row in ended])
             for path in observation
@@ -95,10 +120,10 @@ class Group:
             raise RowError(ended[error.row], str(error)) from None
         return rows
 
-    def _finish_game(self, row: int) -> list[Any]:
+    def _finish_game(self, row: int, outcome: Outcome) -> list[Any]:
         record = [row, float(self._returns[row]), self.steps - int(self._began[row])]
         self._returns[row], self._began[row] = 0.0, self.steps
-        return record
+        return [*record, info] if (info := outcome.final_info.get(row)) else record
 
     @contextmanager
     def _naming_faults(self) -> Iterator[None]:
@@ -106,11 +131,18 @@ class Group:
             yield
         except EnvironmentFault as fault:
             cause = fault.__cause__ or fault
-            where = f"environment {self._numbers[fault.row]} failed in {fault.doing}{self._when()}"
+            where = f"{self._who(fault.row)} failed in {fault.doing}{self._when()}"
+            if isinstance(cause, DependencyNotInstalled):  # Its message has the install command.
+                raise SimmasterError(f"{where}: {cause}") from cause
             separator = ": " if isinstance(cause, SimmasterError) else ":\n"
             raise SimmasterError(where + separator + explain(cause)) from cause
         except RowError as error:
-            raise SimmasterError(f"environment {self._numbers[error.row]}{self._when()}: {error}") from None
+            raise SimmasterError(f"{self._who(error.row)}{self._when()}: {error}") from None
+
+    def _who(self, row: int | None) -> str:
+        if row is None:
+            return f"the vector environment that begins with environment {self._numbers[0]}"
+        return f"environment {self._numbers[row] if row < len(self._numbers) else self._numbers[0] + row}"
 
     def _when(self) -> str:
         return f" at its step {self.steps}" if self.steps else ""

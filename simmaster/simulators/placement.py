@@ -1,12 +1,20 @@
 """Which environments go in which group, and which groups in which process."""
 
+import logging
 from typing import Literal
 
 import numpy as np
 
+from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
 
 Groups = list[list[int]]
+
+
+def placement_for(config: Config, cores: int) -> list[Groups]:
+    """The groups of each simulator that the config launches."""
+    settings = config.simulators
+    return [] if settings.launcher == "none" else place(config.env.count, settings.processes, settings.groups, cores)
 
 
 def place(count: int, processes: int | Literal["auto"], groups: int | Literal["auto"], cores: int) -> list[Groups]:
@@ -25,3 +33,27 @@ def place(count: int, processes: int | Literal["auto"], groups: int | Literal["a
     simulators = max(1, min(cores, groups // 2) if processes == "auto" else processes)
     members = [part.tolist() for part in np.array_split(np.arange(count), groups)]
     return [members[index::simulators] for index in range(simulators)]
+
+
+def most_in_one_process(config: Config) -> int:
+    """How many environments are known to be able to share a process: one that is given its own may need it."""
+    processes = config.simulators.processes
+    return max(1, config.env.count // (1 if processes == "auto" else processes or 1))
+
+
+def fit_vector_size(config: Config, size: int | None) -> Config:
+    """The config, with a group for each vector environment if those have a fixed `size`."""
+    if size is None:
+        return config
+    env, simulators = config.env, config.simulators
+    groups = max(-(-env.count // size), 0 if simulators.processes == "auto" else simulators.processes)
+    if simulators.groups not in ("auto", groups):
+        raise ConfigError(
+            f"simulators.groups is {simulators.groups}, but each vector environment of {size} is a group, "
+            f"and env.count needs {groups}. Leave simulators.groups out."
+        )
+    if groups * size != env.count and "count" in env.model_fields_set:
+        message = "env.count becomes %d in place of %d, since each vector environment holds %d."
+        logging.getLogger("simmaster").warning(message, groups * size, env.count, size)
+    env, simulators = env.model_copy(update={"count": groups * size}), simulators.model_copy(update={"groups": groups})
+    return config.model_copy(update={"env": env, "simulators": simulators})

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from simmaster.errors import brief
+from simmaster.simulators.old_gym import modern_reset, modern_step
 
 
 class Move(NamedTuple):
@@ -44,20 +45,14 @@ class _Gym:
         self._env = env
 
     def start(self) -> tuple[Any, Mapping[Any, Any]]:
-        result = self._env.reset()
-        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-        return result if has_info else (result, {})
+        return modern_reset(self._env.reset())
 
     def play(self, action: Any) -> Move:
         space = getattr(self._env, "action_space", None)
         if getattr(space, "shape", None) and getattr(space, "dtype", None) is not None:
             action = np.asarray(action, space.dtype)  # type: ignore[union-attr]
-        result = self._env.step(action)
-        if len(result) == 5:
-            state, reward, terminated, truncated, info = result
-            return Move(state, float(reward), bool(terminated or truncated), bool(truncated and not terminated), info)
-        state, reward, done, info = result
-        return Move(state, float(reward), bool(done), bool(done and info and info.get("TimeLimit.truncated")), info)
+        state, reward, terminated, truncated, info = modern_step(self._env.step(action))
+        return Move(state, float(reward), bool(terminated or truncated), bool(truncated and not terminated), info)
 
 
 class _SelfRestarting:

@@ -92,7 +92,7 @@ def simulate(name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[S
             simulator.turn(1.0)
 
 
-def probe(experiment: Experiment) -> dict[str, Any]:
-    """Build one environment, to learn its spaces."""
-    with closing(Group(experiment, [0], 0, lambda: None)) as group:
-        return group.spaces.describe()
+def probe(experiment: Experiment) -> tuple[dict[str, Any], int | None]:
+    """Build one environment, to learn its spaces and, if it is a vector environment of a fixed size, that size."""
+    with closing(Group(experiment, [0], 0)) as group:
+        return group.spaces.describe(), group.fixed_size

@@ -65,9 +65,11 @@ class TrainingMaster(SimulatorMaster):
     def _on_batch(self, batch: Batch) -> None:
         trainer = self.__setup.trainers[DEFAULT_POLICY]
         trainer.observe(self.__shaped(batch))
-        for client, score, length in batch.episodes:
+        for client, score, length, info in batch.episodes:
             name = self._exchange.table.idents[client].decode(errors="replace")
             record = {"steps": trainer.pacing.steps, "client": name, "return": score, "length": length}
+            if info:
+                record["info"] = info
             self._on_episode(record)
             self.__setup.scoreboard.add(record)
         self.__advance()

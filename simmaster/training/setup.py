@@ -16,7 +16,7 @@ from simmaster.learn.learner import Learner
 from simmaster.learn.ppo import PPO
 from simmaster.master.memory import SegmentMemory
 from simmaster.master.predictor import Predictor
-from simmaster.policy.choices import resolve_policy
+from simmaster.policy.choices import images_in, resolve_policy
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
 from simmaster.training.pacing import Pacing
@@ -43,7 +43,8 @@ class Setup:
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     """The config, with all that follows from the spaces decided."""
     policy = resolve_policy(config.policy, spaces.observation)
-    config = for_spaces(config, images=policy.network != "mlp", continuous=is_continuous(spaces.action))
+    images = policy.network != "mlp" and bool(images_in(spaces.observation, policy))
+    config = for_spaces(config, images=images, continuous=is_continuous(spaces.action))
     algorithm = config.algorithm
     if algorithm.batch_size == "auto":
         algorithm = algorithm.model_copy(update={"batch_size": config.env.count * algorithm.segment_steps})
@@ -69,6 +70,12 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def pool_segments(config: Config) -> int:
+    """An open segment for each client, and the closed ones of the largest batch. Complete batches are copied out."""
+    assert isinstance(config.algorithm.batch_size, int)
+    return config.env.count + 2 * -(-config.algorithm.batch_size // config.algorithm.segment_steps)
+
+
 def build_trainer(config: Config, spaces: Spaces, device: torch.device, cores: Cores) -> Trainer:
     """A new policy and all that trains it, from a resolved config."""
     settings = config.algorithm
@@ -77,12 +84,10 @@ def build_trainer(config: Config, spaces: Spaces, device: torch.device, cores: C
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
         policy, algorithm = Policy(spaces, config.policy).to(device), _ALGORITHMS[settings.name](settings).to(device)
-    # An open segment for each client, and the closed ones of the largest batch. Batches are copied out when complete.
-    segments = config.env.count + 2 * -(-settings.batch_size // settings.segment_steps)
     return Trainer(
         Learner(policy, algorithm, np.random.default_rng(learning)),
         Predictor(policy, np.random.default_rng(acting)),
-        SegmentMemory(settings.segment_steps, segments),
+        SegmentMemory(settings.segment_steps, pool_segments(config)),
         Pacing(settings.batch_size, settings.max_lag, config.run.steps),
         cores,
     )

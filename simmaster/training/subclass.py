@@ -1,10 +1,10 @@
 """Finding the user's subclass of `TrainingMaster`, and refusing one that could not work."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
-from simmaster.config.references import Reference
+from simmaster.config.references import open_callable
 from simmaster.config.schema import MasterConfig
 from simmaster.errors import ConfigError, brief, explain
 from simmaster.training.master import TrainingMaster
@@ -22,12 +22,7 @@ def open_master_factory(settings: MasterConfig | None) -> Iterator[MasterFactory
     if settings is None:
         yield TrainingMaster
         return
-    with ExitStack() as importable:
-        found: object = settings.class_
-        if isinstance(found, str):
-            reference = Reference.parse(found, _KEY)
-            importable.enter_context(reference.importable())
-            found = reference.find_in(reference.import_module(_KEY), _KEY)
+    with open_callable(settings.class_, _KEY) as found:
         if not isinstance(found, type) or not issubclass(found, TrainingMaster):
             raise ConfigError(f"{_KEY}: {brief(found)} is not a subclass of simmaster.TrainingMaster.")
         for hook in _NEVER_CALLED:

@@ -45,6 +45,8 @@ class Trainer:
         """Sees each batch before the learner does, and may drop segments."""
         self.finished = False
         """The budget is spent, and all of it has been learned from."""
+        self.masked = False
+        """Some client has sent an action mask."""
         self._predictor, self._memory = predictor, memory
         self._waiting: list[Batch] = []
         self._submitted = 0
@@ -97,6 +99,7 @@ class Trainer:
 
     def _act(self, batch: Batch, reply: Callable[[Batch, Arrays], None]) -> None:
         state = self._state[batch.client]
+        self.masked |= batch.action_mask is not None
         prediction = self._predictor.predict(batch.observation, state, batch.action_mask)
         reply(batch, prediction.reply)  # First, so that the simulators work while we write.
         self._memory.record_actions(

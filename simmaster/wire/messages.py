@@ -69,7 +69,11 @@ class Pulse:
 
 @dataclass
 class States(Pulse):
-    """One step of one group, a row for each client. An environment that ended has already been reset."""
+    """One step of one group, a row for each client.
+
+    An environment that ended has been reset already if its row is `FIRST` too. If not, the row's next action
+    is ignored, and its next state begins the episode.
+    """
 
     group: int
     sequence: int
@@ -80,7 +84,10 @@ class States(Pulse):
     final_observation: Arrays = field(default_factory=dict)
     """A row for each client that ended, in order."""
     episodes: list[list[Any]] = field(default_factory=list)
-    """[row, return, length] for each whole game that ended, before any reward clipping."""
+    """[row, return, length] for each whole game that ended, before any reward clipping. A fourth element, if
+    there is one, maps names to the numbers in its last info."""
+    action_mask: NDArray[np.bool_] = field(default_factory=lambda: np.ones(0, bool))
+    """A row of flags for each client; or empty, if every action is legal."""
     seconds: float = 0.0
     """How long the step took."""
 
@@ -105,7 +112,8 @@ _FIELD_TYPES = {
 
 def encode(message: Message) -> bytes:
     """The bytes to send."""
-    return dumps({"kind": type(message).__name__.lower(), "version": VERSION, **vars(message)})
+    fields = {name: value for name, value in vars(message).items() if name != "action_mask" or value.size}
+    return dumps({"kind": type(message).__name__.lower(), "version": VERSION, **fields})
 
 
 def refusal_in(reply: object) -> str | None:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from simmaster.errors import brief
-from simmaster.wire.layout import ROOT, Arrays, as_numbers
+from simmaster.wire.layout import Arrays, as_numbers
+from simmaster.wire.paths import ROOT, to_keys, to_path
 from simmaster.wire.spaces import SpaceError
 
 
@@ -23,13 +24,17 @@ def stack(rows: Sequence[Any]) -> Any:
     """Nests of one structure as one nest of arrays, with a row for each."""
     if isinstance(rows[0], dict):
         return {key: stack([row[key] for row in rows]) for key in rows[0]}
+    if isinstance(rows[0], tuple):
+        return tuple(map(stack, zip(*rows, strict=True)))
     return np.array(rows)
 
 
 def flatten(nest: Any, path: str = ROOT) -> Arrays:
-    """Numbers in nested maps, by path. Paths are JSON pointers, so `nest["a"]["b"]` is at "/a/b"."""
-    if isinstance(nest, dict) and nest and all(type(key) is str for key in nest):
-        parts = (flatten(item, f"{path}/{key.replace('~', '~0').replace('/', '~1')}") for key, item in nest.items())
+    """Numbers in nested maps and tuples, by path. A tuple of plain numbers is one array."""
+    if isinstance(nest, tuple) and not all(map(np.isscalar, nest)):
+        nest = dict(enumerate(nest))
+    if isinstance(nest, dict) and nest and all(type(key) in (str, int) for key in nest):
+        parts = (flatten(item, path + to_path([key])) for key, item in nest.items())
         return {path: array for part in parts for path, array in part.items()}
     if (array := as_numbers(nest)) is None:
         raise SpaceError(f"{brief(nest)} is not numbers, or a map from text to numbers")
@@ -47,11 +52,19 @@ def unflatten(arrays: dict[str, Any]) -> Any:
     """The inverse of `flatten`."""
     if ROOT in arrays:
         return arrays[ROOT]
-    nest: dict[str, Any] = {}
+    nest: dict[Any, Any] = {}
     for path, array in arrays.items():
-        *above, last = (key.replace("~1", "/").replace("~0", "~") for key in path.split("/")[1:])
+        *above, last = to_keys(path)
         branch = nest
         for key in above:
             branch = branch.setdefault(key, {})
         branch[last] = array
-    return nest
+    return _with_tuples(nest)
+
+
+def _with_tuples(nest: Any) -> Any:
+    if not isinstance(nest, dict):
+        return nest
+    if nest.keys() == set(range(len(nest))):
+        return tuple(_with_tuples(nest[index]) for index in range(len(nest)))
+    return {key: _with_tuples(item) for key, item in nest.items()}

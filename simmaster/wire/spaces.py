@@ -9,11 +9,23 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from simmaster.errors import SimmasterError, brief, suggest
+from simmaster.wire.leaves import children, leaves
+from simmaster.wire.paths import Keys, spell
 
 MAX_ELEMENTS = 1 << 24
 """The limit on the numbers in one observation or action."""
 
-_KEYS = {"box": {"type", "low", "high", "shape", "dtype"}, "discrete": {"type", "n", "start", "dtype"}}
+_MAX_DEPTH = 12
+_MAX_PARTS = 4096
+_LEAVES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_KEYS = {
+    "box": {"type", "low", "high", "shape", "dtype"},
+    "discrete": {"type", "n", "start", "dtype"},
+    "multi_discrete": {"type", "nvec", "start", "dtype"},
+    "multi_binary": {"type", "n"},
+    "dict": {"type", "spaces"},
+    "tuple": {"type", "spaces"},
+}
 
 
 class SpaceError(SimmasterError, ValueError):
@@ -31,63 +43,144 @@ class Spaces(NamedTuple):
         return {role: describe_space(space, role) for role, space in self._asdict().items()}
 
     @classmethod
-    def build(cls, description: Mapping[str, Any]) -> "Spaces":
+    def build(cls, description: Mapping[str, Any], most: int = MAX_ELEMENTS) -> "Spaces":
         """The inverse of `describe`."""
-        return cls(build_space(description.get("observation")), build_space(description.get("action")))
+        return cls(*(build_space(description.get(role), most) for role in cls._fields))
 
 
 def describe_space(space: object, role: str) -> dict[str, Any]:
     """`space` as plain data. `role` is "observation" or "action", for the error."""
-    if isinstance(space, spaces.Box):
-        bounds = {"low": _describe_bound(space.low), "high": _describe_bound(space.high)}
-        return {"type": "box", **bounds, "shape": list(space.shape), "dtype": str(space.dtype)}
+    if unsupported := _unsupported(space, ()):
+        keys, part = unsupported[0]
+        raise SpaceError(
+            f"the space of the {spell(role, keys)} is {brief(part)}, but it must have a fixed size: a Box, Discrete, "
+            f"MultiDiscrete or MultiBinary, or a Dict or Tuple of those. {_way_out(space, role, unsupported)}"
+        )
+    assert isinstance(space, spaces.Space)
+    if not 0 < (size := elements(space)) <= MAX_ELEMENTS:
+        raise SpaceError(f"the {role} space has {size:,} numbers, but it must have 1 to {MAX_ELEMENTS:,}.")
+    return _describe(space)
+
+
+def build_space(description: object, most: int = MAX_ELEMENTS) -> spaces.Space[Any]:
+    """The space that `description` stands for, if it has at most `most` elements. It may come from anyone."""
+    if not elements(space := _Builder(most).build(description, 0)):
+        raise SpaceError(f"{brief(description)} is not a valid space: it is empty")
+    return space
+
+
+def elements(space: spaces.Space[Any]) -> int:
+    """The numbers in one value."""
+    return sum(math.prod(leaf.shape) for leaf in leaves(space))
+
+
+def _unsupported(space: object, keys: Keys) -> list[tuple[Keys, object]]:
+    if (parts := children(space)) is None:
+        return [] if isinstance(space, _LEAVES) and 0 not in space.shape else [(keys, space)]  # type: ignore[operator]
+    if not all(isinstance(key, str) or type(key) is int for key in parts):
+        raise SpaceError(f"a Dict space has the keys {brief(list(parts))}, but each must be text or a whole number.")
+    return [found for key, part in parts.items() for found in _unsupported(part, (*keys, key))]
+
+
+def _way_out(space: object, role: str, unsupported: list[tuple[Keys, object]]) -> str:
+    spoilt = {keys[0] for keys, _ in unsupported if keys}
+    if role == "observation" and (kept := [key for key in children(space) or () if key not in spoilt]):
+        wrapper = f'{{id: "gymnasium.wrappers:FilterObservation", kwargs: {{filter_keys: {kept}}}}}'
+        return f"To leave that part out, set\n    env.wrappers: [{wrapper}]"
+    return f"Encode it, or pad it to a fixed size, with a gymnasium.{role.title()}Wrapper in env.wrappers."
+
+
+def _describe(space: spaces.Space[Any]) -> dict[str, Any]:
+    if isinstance(space, spaces.Dict):
+        pairs = [(key, _describe(part)) for key, part in space.spaces.items()]
+        return {"type": "dict", "spaces": dict(pairs) if all(type(key) is str for key in space.spaces) else pairs}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "tuple", "spaces": [_describe(part) for part in space.spaces]}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "multi_binary", "n": np.asarray(space.n).tolist()}
+    dtype = {"dtype": str(space.dtype)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "multi_discrete", "nvec": space.nvec.tolist(), "start": _describe_bound(space.start), **dtype}
     if isinstance(space, spaces.Discrete):
-        return {"type": "discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
-    fix = "gymnasium.wrappers.FlattenObservation" if role == "observation" else "gymnasium.wrappers.TransformAction"
-    raise SpaceError(
-        f"the {role} space is {brief(space)}, but only Gymnasium's Box and Discrete are supported. "
-        f"Wrap the environment, with {fix} for example."
-    )
+        return {"type": "discrete", "n": int(space.n), "start": int(space.start), **dtype}
+    assert isinstance(space, spaces.Box)
+    bounds = {"low": _describe_bound(space.low), "high": _describe_bound(space.high)}
+    return {"type": "box", **bounds, "shape": list(space.shape), **dtype}
 
 
-def build_space(description: object) -> spaces.Space[Any]:
-    """The space that `description` stands for. It may come from anyone."""
-    if not isinstance(description, Mapping) or not isinstance(kind := description.get("type"), str):
-        raise SpaceError(f"{brief(description)} is not a space such as {{type: discrete, n: 2}}")
-    if kind not in _KEYS:
-        raise SpaceError(f"{brief(kind)} is not a type of space. {suggest(kind[:100], _KEYS)}")
-    for key in description.keys() - _KEYS[kind]:
-        raise SpaceError(f"a {kind} space has no key {brief(key)}. {suggest(str(key)[:100], _KEYS[kind])}")
-    try:
-        return _build_box(description) if kind == "box" else _build_discrete(description)
-    except KeyError as error:
-        raise SpaceError(f"a {kind} space needs the key {error}") from None
-    except (AssertionError, OverflowError, TypeError, ValueError) as error:
-        raise SpaceError(f"{brief(description)} is not a valid space: {str(error)[:200]}") from None
+def _describe_bound(bound: NDArray[Any]) -> Any:
+    return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
 
 
-def _build_box(description: Mapping[str, Any]) -> spaces.Box:
-    shape = description["shape"]
-    shape = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
-    if not all(type(size) is int for size in shape) or not 0 < math.prod(shape) <= MAX_ELEMENTS:
-        raise ValueError(f"its shape must be whole numbers, for 1 to {MAX_ELEMENTS:,} elements in all")
+class _Builder:
+    """Counts elements and parts before it allocates them."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._elements, self._parts = most, 0, 0
+
+    def build(self, description: object, depth: int) -> spaces.Space[Any]:
+        self._parts += 1
+        if depth > _MAX_DEPTH or self._parts > _MAX_PARTS:
+            raise SpaceError(f"a space may have {_MAX_PARTS:,} parts at most, nested {_MAX_DEPTH} deep at most")
+        if not isinstance(description, Mapping) or not isinstance(kind := description.get("type"), str):
+            raise SpaceError(f"{brief(description)} is not a space such as {{type: discrete, n: 2}}")
+        if kind not in _KEYS:
+            raise SpaceError(f"{brief(kind)} is not a type of space. {suggest(kind[:100], _KEYS)}")
+        for key in description.keys() - _KEYS[kind]:
+            raise SpaceError(f"a {kind} space has no key {brief(key)}. {suggest(str(key)[:100], _KEYS[kind])}")
+        try:
+            return self._nested(description, depth + 1) if "spaces" in _KEYS[kind] else self._leaf(description)
+        except SpaceError:
+            raise
+        except KeyError as error:
+            raise SpaceError(f"a {kind} space needs the key {error}") from None
+        except (AssertionError, OverflowError, TypeError, ValueError) as error:
+            raise SpaceError(f"{brief(description)} is not a valid space: {str(error)[:200]}") from None
+
+    def _nested(self, description: Mapping[str, Any], depth: int) -> spaces.Space[Any]:
+        parts = description["spaces"]
+        if description["type"] == "tuple":
+            return spaces.Tuple([self.build(part, depth) for part in parts])
+        if not all(isinstance(key, str) or type(key) is int for key in dict(parts)):
+            raise ValueError("each key must be text or a whole number")
+        return spaces.Dict([(key, self.build(part, depth)) for key, part in dict(parts).items()])  # Pairs keep order.
+
+    def _leaf(self, description: Mapping[str, Any]) -> spaces.Space[Any]:
+        if description["type"] == "box":
+            return _box(description, self._claim(description["shape"]))
+        if description["type"] == "multi_binary":
+            self._claim(description["n"])
+            return spaces.MultiBinary(description["n"])
+        dtype = _dtype(description.get("dtype", "int64"))
+        count = np.asarray(description["n" if description["type"] == "discrete" else "nvec"], object)
+        shape = self._claim(count.shape)
+        if not all(type(n) is int for n in count.flat) or sum(count.flat) > MAX_ELEMENTS:
+            raise ValueError(f"its sizes must be whole numbers, {MAX_ELEMENTS:,} at most in all")
+        if description["type"] == "discrete":
+            return spaces.Discrete(description["n"], start=description.get("start", 0), dtype=dtype.type)
+        return spaces.MultiDiscrete(count.astype(dtype), dtype, start=_fill(description.get("start", 0), shape, dtype))
+
+    def _claim(self, shape: Any) -> tuple[int, ...]:
+        sizes = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
+        whole = all(type(size) is int and size > 0 for size in sizes)
+        self._elements += math.prod(sizes) if whole else 0
+        if not whole or self._elements > self._most:
+            raise ValueError(f"its shape must be whole numbers, for 1 to {self._most:,} elements in all")
+        return sizes
+
+
+def _box(description: Mapping[str, Any], shape: tuple[int, ...]) -> spaces.Box:
     dtype = _dtype(description.get("dtype", "float32"))
     if dtype.kind == "f":
-        widest: tuple[float, float] = (-math.inf, math.inf)
+        low, high = -math.inf, math.inf
     else:
-        widest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    low, high = (
-        np.broadcast_to(np.asarray(description.get(key, default), dtype), shape).copy()
-        for key, default in zip(("low", "high"), widest, strict=True)
-    )
-    return spaces.Box(low, high, dtype=dtype.type)
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    bounds = (_fill(description.get(key, widest), shape, dtype) for key, widest in (("low", low), ("high", high)))
+    return spaces.Box(next(bounds), next(bounds), dtype=dtype.type)
 
 
-def _build_discrete(description: Mapping[str, Any]) -> spaces.Discrete[Any]:
-    if description["n"] > MAX_ELEMENTS:
-        raise ValueError(f"n must be at most {MAX_ELEMENTS:,}")
-    dtype = _dtype(description.get("dtype", "int64"))
-    return spaces.Discrete(description["n"], start=description.get("start", 0), dtype=dtype.type)
+def _fill(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.broadcast_to(np.asarray(values, dtype), shape).copy()
 
 
 def _dtype(name: object) -> np.dtype[Any]:
@@ -95,7 +188,3 @@ def _dtype(name: object) -> np.dtype[Any]:
     if not isinstance(name, str) or name not in known:
         raise ValueError(f"{brief(name)} is not a dtype. {suggest(brief(name), known)}")
     return np.dtype(str(name))
-
-
-def _describe_bound(bound: NDArray[Any]) -> Any:
-    return bound.flat[0].item() if bound.size and (bound == bound.flat[0]).all() else bound.tolist()

@@ -13,8 +13,8 @@ from simmaster.master.predictor import Predictor
 from simmaster.policy.policy import Policy
 from simmaster.segments import Segments
 from simmaster.training.setup import _ALGORITHMS
-from simmaster.wire.layout import ROOT
 from simmaster.wire.nests import map_arrays
+from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
 
 TIME, SEGMENTS = 8, 4

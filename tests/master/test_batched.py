@@ -12,7 +12,7 @@ from simmaster import ConfigError, SimulatorMaster
 from simmaster.wire import messages
 from simmaster.wire.codec import dumps, loads
 from simmaster.wire.endpoints import connect
-from simmaster.wire.layout import ROOT
+from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
 
 SPACES = Spaces(spaces.Box(0, 9, (1,)), spaces.Discrete(100))
@@ -72,7 +72,7 @@ def test_states_become_a_batch_and_actions_come_back(context, pipes):
         batch = master.next()
     assert (batch.reward.tolist(), batch.truncated.tolist()) == ([3, 4], [False, True])
     assert batch.final_observation[ROOT][1] == 9
-    assert batch.episodes == ((batch.client[1], 4.0, 1),)
+    assert batch.episodes == ((batch.client[1], 4.0, 1, {}),)
 
 
 def test_a_groups_actions_are_gathered_from_separate_replies(context, pipes):
@@ -110,7 +110,7 @@ def test_a_late_reply_does_not_reach_a_restarted_simulator(context, pipes):
         ({"reward": [1, 2]}, "not of type ndarray"),
         ({"reward": np.float32([np.nan, 0])}, "finite"),
         ({"observation": {ROOT: np.zeros((2, 3), np.float32)}}, "float32[2, 3], not float32[2, 1]"),
-        ({"flags": np.uint8([0, 0])}, "must each begin an episode"),
+        ({"flags": np.uint8([0, 0])}, "must begin one and end none"),
         ({"episodes": [[5, 1.0, 1]]}, "not an episode"),
     ],
 )

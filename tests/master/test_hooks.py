@@ -167,7 +167,7 @@ def test_on_batch_gets_the_same_steps_and_episodes_from_every_form(context, pipe
     with Batches(*pipes), playing(form, context, pipes):
         wait_for(lambda: len(episodes) >= 2)
     assert steps[:4] == [(11, False), (21, True), (31, False), (41, True)]
-    assert episodes[:2] == [(32, 2), (72, 2)]
+    assert episodes[:2] == [(32, 2, {}), (72, 2, {})]
 
 
 def test_replies_from_another_thread_serve_a_whole_group(pipes):

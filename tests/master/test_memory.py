@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simmaster.master.memory import SegmentMemory
-from simmaster.wire.layout import ROOT
+from simmaster.wire.paths import ROOT
 
 
 def act(memory, clients, stamps, mask=None):

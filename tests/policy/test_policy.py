@@ -6,14 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Categorical, Normal
 
-from simmaster import ConfigError
+from simmaster import ConfigError, make_policy
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy.choices import resolve_policy
-from simmaster.policy.heads import build_head
+from simmaster.policy.heads import Heads
+from simmaster.policy.images import ForConvolution, as_image
 from simmaster.policy.networks import Dense
 from simmaster.policy.normalizers import Normalizer
 from simmaster.policy.policy import Policy
-from simmaster.wire.layout import ROOT
+from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
 
 
@@ -28,20 +29,30 @@ def sample(head, rows, mask=None):
 
 @pytest.mark.parametrize("legal", [[1, 1, 1, 1], [0, 1, 0, 1]])
 def test_discrete_samples_follow_their_probabilities_and_the_mask(legal):
-    head, mask = build_head(4, spaces.Discrete(4)), torch.tensor(legal).bool()
+    head, mask = Heads(4, spaces.Discrete(4)), torch.tensor(legal).bool()
     features, action, log_prob, entropy = sample(head, 20_000, mask.expand(20_000, 4))
-    reference = Categorical(head.logits(features[0]).softmax(0) * mask)
+    reference = Categorical(head[0].logits(features[0]).softmax(0) * mask)
     assert mask[action].all()
     torch.testing.assert_close(action.bincount(minlength=4) / 20_000, reference.probs, atol=0.015, rtol=0)
     torch.testing.assert_close(log_prob, reference.log_prob(action))
     torch.testing.assert_close(entropy[0], reference.entropy())
 
 
+def test_each_of_several_choices_follows_its_own_logits_and_flags():
+    head, mask = Heads(4, spaces.MultiDiscrete([2, 4, 3])), torch.tensor([1, 1, 0, 1, 1, 1, 0, 0, 1]).bool()
+    features, action, log_prob, entropy = sample(head, 20_000, mask.expand(20_000, 9))
+    parts = [Categorical(logits=x) for x in head[0].logits(features[0]).masked_fill(~mask, -np.inf).split([2, 4, 3])]
+    for part, values in zip(parts, action.T, strict=True):
+        torch.testing.assert_close(values.bincount(minlength=len(part.probs)) / 20_000, part.probs, atol=0.015, rtol=0)
+    torch.testing.assert_close(log_prob, sum(map(Categorical.log_prob, parts, action.T)))
+    torch.testing.assert_close(entropy[0], sum(part.entropy() for part in parts))
+
+
 def test_continuous_samples_are_gaussian():
-    head = build_head(4, spaces.Box(-1, 1, (2,)))
-    head.log_std.data = torch.tensor([-1.0, 0.5])
+    head = Heads(4, spaces.Box(-1, 1, (2,)))
+    head[0].log_std.data = torch.tensor([-1.0, 0.5])
     features, action, log_prob, entropy = sample(head, 20_000)
-    reference = Normal(head.mean(features[0]), head.log_std.exp())
+    reference = Normal(head[0].mean(features[0]), head[0].log_std.exp())
     torch.testing.assert_close(action.std(0), reference.stddev, atol=0, rtol=0.03)
     torch.testing.assert_close(log_prob, reference.log_prob(action).sum(1), atol=1e-4, rtol=0)
     torch.testing.assert_close(entropy[0], reference.entropy().sum())
@@ -58,7 +69,7 @@ def test_continuous_samples_are_gaussian():
     ],
 )
 def test_samples_decode_into_the_box(space, expected):
-    [action] = build_head(4, space).decode({ROOT: torch.tensor([[-9, 0, 0.5]])})[ROOT].numpy().astype(space.dtype)
+    [action] = Heads(4, space).decode({ROOT: torch.tensor([[-9, 0, 0.5]])})[ROOT].numpy().astype(space.dtype)
     assert space.contains(action)
     np.testing.assert_allclose(action, expected)
 
@@ -78,6 +89,45 @@ def test_dense_is_a_matrix_product():
     torch.testing.assert_close(dense(maps), maps.flatten(1) @ dense.weight.flatten(1).T + dense.bias)
 
 
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_a_segment_is_judged_as_it_was_played_and_an_episode_forgets_the_last(kind):
+    torch.manual_seed(0)
+    policy = Policy(Spaces(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))), PolicyConfig(recurrent=kind))
+    seen, first, start = torch.randn(6, 2, 3), torch.zeros(6, 2, dtype=bool), torch.randn(2, policy.state_size)
+    first[3, 0], state, steps = True, start, []
+    for row, begins in zip(seen, first, strict=True):
+        steps.append(policy.step({ROOT: row}, state * ~begins[:, None], None, torch.randn(2, 2)))
+        state = steps[-1].state
+    action = {ROOT: torch.stack([step.action[ROOT] for step in steps])}
+    now = policy.evaluate({ROOT: seen}, start, first, None, action)
+    torch.testing.assert_close(now.log_prob, torch.stack([step.log_prob for step in steps]))
+    torch.testing.assert_close(now.value, torch.stack([step.value for step in steps]))
+    same = policy.evaluate({ROOT: seen}, -start, first, None, action).value == now.value
+    assert same.T.tolist() == [[False] * 3 + [True] * 3, [False] * 6]
+
+
+def test_a_stack_of_colour_frames_reaches_the_convolution_alike_in_either_layout():
+    last = torch.randn(2, 4, 9, 8, 3)
+    first = last.movedim(4, 2)
+    seen = [ForConvolution(as_image(spaces.Box(0, 255, x.shape[1:], np.uint8)))(x) for x in (last, first)]
+    assert torch.equal(seen[0], seen[1])
+    assert torch.equal(seen[0], first.flatten(1, 2))
+
+
+def test_the_users_network_gets_float_batches_nested_as_its_space():
+    class Net(torch.nn.Module):
+        def forward(self, batch):
+            seen.append(batch)
+            return batch["arm"][0]
+
+    seen = []
+    space = spaces.Dict(arm=spaces.Tuple([spaces.Discrete(3, start=5)]), eye=spaces.Box(0, 255, (4, 6, 3), np.uint8))
+    policy = make_policy(space, spaces.Discrete(2), network=lambda given: Net() if given == space else None)
+    policy.act({"arm": (6,), "eye": np.full((4, 6, 3), 51)})
+    assert seen[-1]["arm"][0].tolist() == [[0, 1, 0]]
+    torch.testing.assert_close(seen[-1]["eye"], torch.full((1, 4, 6, 3), 0.2))
+
+
 def test_the_nature_network_has_its_published_size():
     policy = Policy(Spaces(spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(6)), PolicyConfig())
     layers = [8 * 8 * 4 * 32 + 32, 4 * 4 * 32 * 64 + 64, 3 * 3 * 64 * 64 + 64, 3136 * 512 + 512, 513 * (6 + 1)]
@@ -92,6 +142,8 @@ def test_the_nature_network_has_its_published_size():
         ((40, 60), np.uint8, "quick_cnn", "channels_last"),
         ((32, 32, 1), np.float32, "quick_cnn", "channels_last"),
         ((3, 3, 8), np.uint8, "mlp", "channels_first"),
+        ((2, 20, 24, 3), np.uint8, "quick_cnn", "channels_last"),
+        ((2, 3, 20, 24), np.uint8, "quick_cnn", "channels_first"),
         ((40, 60), np.float32, "mlp", "auto"),
         ((), np.uint16, "mlp", "auto"),
     ],
@@ -110,6 +162,14 @@ def test_every_box_gets_a_network_that_runs_and_leaves_its_input_alone(shape, dt
     [
         ((4,), {"network": "quick_cnn"}, "needs images"),
         ((20, 20, 3), {"network": "nature_cnn"}, "20×20 pixels are too small"),
+        ((4,), {"network": lambda space: 3}, "returned 3, not a torch.nn.Module"),
+        (
+            (4,),
+            {"network": lambda space: torch.nn.Linear(5, 2)},
+            r"(?s)failed on float32 batches of shape \[3, 4\].*mat1",
+        ),
+        ((4, 2), {"network": lambda space: torch.nn.Linear(2, 6)}, r"gave shape \[3, 4, 6\], not a tensor of \[3, f"),
+        ((4,), {"network": lambda space: None, "network_kwargs": {"width": 1}}, "unexpected keyword argument 'width'"),
         ((4,), {"network_kwargs": {"hiden": [8]}}, "Did you mean 'policy.network_kwargs.hidden'"),
     ],
 )

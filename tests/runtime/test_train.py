@@ -40,7 +40,7 @@ def test_the_run_folder_holds_the_whole_story():
 
     tensors, facts = checkpoint("out")
     assert (tensors["default/updates"], facts["steps"]) == (result["updates"], result["steps"])
-    assert tensors["default/optimizer.policy.head.logits.weight.exp_avg"].any()
+    assert tensors["default/optimizer.policy.heads.0.logits.weight.exp_avg"].any()
     assert facts["log_bytes"] == {name: Path("out", name).stat().st_size for name in facts["log_bytes"]}
     assert checkpoint("out", "best.safetensors")[1]["return_mean"] == facts["best_return_mean"]
     assert len(list(Path("out/checkpoints").iterdir())) <= 4

@@ -1,30 +1,15 @@
-from contextlib import closing, contextmanager
-
 import numpy as np
 import pytest
+from support import group_of, step
 from toys import Toy, toy
 
 from simmaster.config.loading import load_config
 from simmaster.errors import ConfigError, SimmasterError
-from simmaster.simulators.atari import emulator_options
-from simmaster.simulators.group import Experiment, Group
+from simmaster.simulators.atari import atari_games
 from simmaster.simulators.placement import place
-from simmaster.simulators.recipes import _spec, open_recipe
-from simmaster.wire.layout import ROOT
+from simmaster.simulators.sources import look_up
 from simmaster.wire.messages import FIRST, TERMINATED, TRUNCATED
-
-
-@contextmanager
-def group_of(env_id, numbers=(0,), incarnation=0, env=None, **experiment):
-    with (
-        open_recipe(load_config({"env": {"id": env_id, **(env or {})}}).env) as recipe,
-        closing(Group(Experiment(recipe, **experiment), numbers, incarnation, lambda: None)) as group,
-    ):
-        yield group
-
-
-def step(group, action=0, size=1):
-    return group.step({ROOT: np.full(size, action)})
+from simmaster.wire.paths import ROOT
 
 
 def test_an_ending_carries_the_final_observation_and_the_next_first():
@@ -43,7 +28,7 @@ def test_a_lost_life_ends_learning_but_not_the_game():
         steps = [step(group) for _ in range(30)]
     assert [t for t, fields in enumerate(steps, 1) if fields["flags"][0] & TERMINATED] == [5, 10, 15, 20, 25, 30]
     assert {fields["reward"][0] for fields in steps} == {1.0}
-    assert [episode for fields in steps for episode in fields.get("episodes", [])] == [[0, 150.0, 15]] * 2
+    assert [episode for fields in steps for episode in fields.get("episodes", [])] == [[0, 150.0, 15, {"lives": 0}]] * 2
 
 
 @pytest.mark.parametrize("use_global", [False, True])
@@ -80,7 +65,7 @@ def test_numpy_results_and_any_info_are_taken():
 @pytest.mark.parametrize(
     ("result", "message"),
     [
-        ((np.zeros(1), 0.0, False, {}), "Gymnasium's step returns"),
+        ((np.zeros(1), 0.0, False), "Gymnasium's step returns"),
         ((np.zeros(2), 0.0, False, False, {}), r"has shape \(2,\), but its space needs \(1,\)"),
         ((np.zeros(1), None, False, False, {}), "the reward is None"),
         ((np.zeros(1), np.nan, False, False, {}), "the reward is not finite"),
@@ -92,11 +77,6 @@ def test_a_bad_result_names_the_environment_step_and_field(result, message):
         group.reset()
         with pytest.raises(SimmasterError, match=f"environment 9 .*at its step 1: .*{message}"):
             step(group)
-
-
-def test_a_reset_without_a_seed_is_told_its_signature():
-    with pytest.raises(SimmasterError, match="seed=None"), group_of(type("Old", (Toy,), {"reset": lambda self: 0})):
-        pass
 
 
 def test_breakout_loses_five_lives_in_one_game():
@@ -126,7 +106,7 @@ def test_atari_scores_are_raw_and_its_time_limit_shows_the_final_frames():
 )
 def test_sticky_actions_follow_the_id_unless_set(env_id, setting, chance):
     atari = load_config({"env.id": env_id, "env.atari.sticky_actions": setting}).env.atari
-    assert emulator_options(_spec(env_id), {}, atari)["repeat_action_probability"] == chance
+    assert atari_games(look_up(env_id, ""), {}, atari).options["repeat_action_probability"] == chance
 
 
 def test_each_simulator_has_two_groups_and_one_core_is_left():

@@ -25,7 +25,7 @@ def write(path, text):
 
 def actions(config, overrides=None):
     with open_recipe(load_config(config, overrides).env) as recipe:
-        return probe(Experiment(recipe))["action"]["n"]
+        return probe(Experiment(recipe))[0]["action"]["n"]
 
 
 @pytest.mark.parametrize("reference", ["lab/rig.py:make", "lab.rig:make"])
@@ -63,6 +63,30 @@ def test_a_module_may_register_an_id():
     assert actions({"env.id": "registers:Registered-v0"}) == 5
 
 
+def test_wrappers_apply_in_order_and_are_relative_to_their_config_even_once_saved():
+    write(
+        "lab/sizes.py",
+        "import gymnasium\ndef grow(env, by=1, times=1):\n"
+        "    env.action_space = gymnasium.spaces.Discrete(env.action_space.n * times + by)\n    return env",
+    )
+    write(
+        "lab/my.yaml",
+        "env:\n  id: CartPole-v1\n  wrappers:\n    - sizes.py:grow\n"
+        "    - {id: 'sizes:grow', kwargs: {by: 0, times: 10}}",
+    )
+    write("elsewhere/config.yaml", dump_config(load_config("lab/my.yaml")))
+    assert actions("lab/my.yaml") == actions("elsewhere/config.yaml") == 30
+
+
+@pytest.mark.parametrize(("file", "name"), [("simulators.py", "simulators"), ("simulators/rig.py", "simulators.rig")])
+def test_the_users_own_simulators_module_is_theirs(file, name):
+    import simulators
+
+    write(file, SOURCE.format(n=6))
+    assert actions({"env.id": f"{name}:make"}) == 6
+    assert sys.modules["simulators"] is simulators
+
+
 def test_an_id_without_a_version_is_the_newest():
     assert actions({"env.id": "CartPole"}) == 2
 
@@ -78,9 +102,16 @@ def test_an_id_without_a_version_is_the_newest():
         ({"env.id": "mine.py:mkae"}, "has no 'mkae'. Did you mean 'make'?"),
         ({"env.id": "nowhere.at_all:make"}, "there is no module 'nowhere'"),
         ({"env.id": "broken.py:make"}, 'broken.py", line 1'),
+        (
+            {"env.id": "CartPole-v1", "env.wrappers": ["gymnasium.wrappers.TimeLimit"]},
+            "mean gymnasium.wrappers:TimeLimit?",
+        ),
+        ({"env.id": "CartPole-v1", "env.wrappers": ["gymnasium.wrappers:TimeLimt"]}, "Did you mean 'TimeLimit'?"),
+        ({"env.id": "CartPole-v1", "env.wrappers": [{"id": "mine.py:make", "kwarg": {}}]}, "'env.wrappers.0.kwargs'?"),
+        ({"env.id": "CartPole-v1", "env.wrappers": [{"id": "mine.py:make", "kwargs": {"n": 1}}]}, "make takes no 'n'"),
         ({"env.id": "CartPole-v1", "env.atari.size": 42}, "env.atari.size is set, but"),
         ({"env.id": "ALE/Pong-v5", "env.kwargs.frameskip": 1}, "set env.atari.frame_skip instead"),
-        ({"env.id": "ALE/Pong-v5", "env.kwargs.mode": 1}, "unknown key 'env.kwargs.mode'. The keys there are"),
+        ({"env.id": "ALE/Pong-v5", "env.kwargs.colour": 1}, "unknown key 'env.kwargs.colour'. The keys there are"),
         ({"env.id": "Pong-v4", "env.kwargs.max_num_frames_per_episode": -5}, "greater than or equal to 1"),
     ],
 )

@@ -11,7 +11,7 @@ from toys import toy
 
 from simmaster import ConfigError, RunError, TrainingMaster, train
 from simmaster.learn.learner import Learner
-from simmaster.wire.layout import ROOT
+from simmaster.wire.paths import ROOT
 
 SMALL = {"env": {"id": toy("Offsets"), "count": 8}, "algorithm.segment_steps": 16, "run": {"steps": 500, "dir": "out"}}
 CONTRARY = """
@@ -107,7 +107,7 @@ def test_outside_simulators_are_checked_masked_and_may_vanish(context):
             ([0, 0, 0], {}, "shape (3,)"),
             ([0, float("nan")], {}, "not finite"),
             ("text", {}, "not numbers"),
-            ([0, 0], {"action_mask": [0, 0, 0]}, "at least one set"),
+            ([0, 0], {"action_mask": [0, 0, 0]}, "action_mask is empty"),
             ([0, 0], {"action_mask": [1, 1]}, "does not fit the action space"),
         ]:
             assert cause in client.ask("request", state, None, False, extras)["error"]

@@ -10,7 +10,7 @@ from simmaster.config.loading import load_config
 from simmaster.master.batch import Batch
 from simmaster.training.setup import build_trainer, resolve_for_spaces
 from simmaster.training.trainer import Cores
-from simmaster.wire.layout import ROOT
+from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
 
 SPACES = Spaces(spaces.Box(0, 1, (1,)), spaces.Discrete(2))

@@ -1,9 +1,16 @@
+import json
+
 import numpy as np
 import pytest
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from strategies import any_space
 
 from simmaster.wire.codec import dumps, loads
-from simmaster.wire.layout import ROOT, Layout
+from simmaster.wire.layout import Layout
+from simmaster.wire.nests import unflatten
+from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import SpaceError, build_space, describe_space
 
 BOX = spaces.Box(0, 255, (2,), np.uint8)
@@ -17,10 +24,27 @@ BOX = spaces.Box(0, 255, (2,), np.uint8)
         spaces.Box(np.array([-np.inf, 0, 2]), np.array([np.inf, np.inf, 2]), dtype=np.float64),
         spaces.Box(-1, 1, (), np.float32),
         spaces.Box(0, 1, (3,), np.bool_),
+        spaces.Dict(
+            [("z", spaces.MultiBinary([2, 3])), ("a", spaces.Tuple([spaces.MultiDiscrete([2, 5], start=[1, -1])]))]
+        ),
+        spaces.Dict({3: spaces.MultiBinary(2), 7: spaces.Discrete(2)}),
     ],
 )
 def test_a_space_crosses_the_wire_unchanged(space):
-    assert build_space(loads(dumps(describe_space(space, "observation")))) == space
+    for there_and_back in (lambda value: loads(dumps(value)), lambda value: json.loads(json.dumps(value))):
+        rebuilt = build_space(there_and_back(describe_space(space, "observation")))
+        assert (rebuilt, repr(rebuilt)) == (space, repr(space))
+
+
+@given(any_space(), st.integers(0, 99))
+def test_any_value_survives_its_space_the_layout_and_the_codec(space, seed):
+    space.seed(seed)
+    value, layout = space.sample(), Layout(build_space(loads(dumps(describe_space(space, "action")))), "action")
+    layout.write(rows := layout.zeros(1), 0, value)
+    layout.check(rows := loads(dumps(rows)), 1)
+    assert space.contains(layout.read(rows, 0))
+    np.testing.assert_equal(layout.read(rows, 0), value)
+    np.testing.assert_equal(unflatten({path: array[0] for path, array in rows.items()}), value)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +57,10 @@ def test_a_space_crosses_the_wire_unchanged(space):
         ({"type": "discrete"}, "needs the key 'n'"),
         ({"type": "discrete", "n": 0}, "not a valid space"),
         ([], "is not a space"),
+        ({"type": "tuple", "spaces": []}, "it is empty"),
+        ({"type": "tuple", "spaces": [{"type": "multi_binary", "n": 1 << 23}] * 3}, "elements in all"),
+        ({"type": "multi_discrete", "nvec": [2, 0.5]}, "whole numbers"),
+        ({"type": "dict", "spaces": {"a": {"type": "dicsrete"}}}, "Did you mean 'discrete'"),
     ],
 )
 def test_a_bad_description_is_refused(description, cause):
@@ -40,9 +68,21 @@ def test_a_bad_description_is_refused(description, cause):
         build_space(description)
 
 
-def test_an_unsupported_space_is_named_with_a_way_out():
-    with pytest.raises(SpaceError, match=r"observation space is Text.*FlattenObservation"):
-        describe_space(spaces.Text(5), "observation")
+@pytest.mark.parametrize(
+    ("space", "role", "message"),
+    [
+        (spaces.Text(5), "observation", "observation is Text.*gymnasium.ObservationWrapper"),
+        (
+            spaces.Dict(a=BOX, b=spaces.Tuple([spaces.Sequence(BOX)])),
+            "observation",
+            r"\['b'\]\[0\] is Sequence(.|\n)*keys: \['a'\]",
+        ),
+        (spaces.OneOf([BOX, BOX]), "action", "action is OneOf.*gymnasium.ActionWrapper"),
+    ],
+)
+def test_an_unsupported_space_is_named_with_a_way_out(space, role, message):
+    with pytest.raises(SpaceError, match=message):
+        describe_space(space, role)
 
 
 def test_values_are_cast_into_their_row():
@@ -66,6 +106,7 @@ def test_a_value_is_never_broadcast_rounded_or_wrapped(value, cause):
     ("space", "rows", "cause"),
     [
         (spaces.Box(0, 1, (2,)), np.float32([[0, 0], [0, np.nan]]), r"observation\[1\] is not finite: nan"),
+        (spaces.MultiDiscrete([2, 3]), np.array([[1, 2], [2, 2]]), r"observation\[0\] is outside MultiDiscrete"),
         (spaces.Discrete(2, start=10), np.array([10, 12]), "outside Discrete"),
     ],
 )

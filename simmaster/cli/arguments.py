@@ -1,0 +1,105 @@
+"""Each command's arguments and help."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import simmaster
+from simmaster.errors import ConfigError, nearest, suggest
+
+_COMMANDS = {
+    "train": "train a policy",
+    "check": "validate a config and try its environment",
+    "eval": "play a run's policy, for a score or a video",
+    "export": "write a run's greedy policy as an ONNX file",
+    "compare": "plot several runs' learning curves",
+}
+_EXAMPLES = {
+    "train": [
+        "--config atari.yaml",
+        "--config atari.yaml env.id=ALE/Breakout-v5 run.stop_at_return=null",
+        "env.id=my_env.py:MyEnv run.steps=1e6",
+    ],
+    "check": ["env.id=my_env.py:MyEnv", "--config my.yaml --json"],
+    "eval": ["runs/my-run --episodes 100 --greedy", "runs/my-run --best --video best.gif env.kwargs.size=9"],
+    "export": ["runs/my-run --onnx policy.onnx"],
+    "compare": ["runs/* --out curves.png"],
+}
+_STATUS = "exit status: 0 finished, 1 failed, 2 bad usage, config or environment, 130 and 143 after SIGINT and SIGTERM"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    """The command's name and its options."""
+    if not arguments or arguments[0].startswith("-"):
+        _parse_without_command(arguments)
+    if (command := arguments[0]) not in _COMMANDS:
+        raise ConfigError(f"there is no command {command!r}. {suggest(command, _COMMANDS)}")
+    parser = _parser_for(command)
+    options, unknown = parser.parse_known_intermixed_args(arguments[1:])
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        match = nearest(flag, parser._option_string_actions)
+        keys = "Config keys are set without dashes, as in run.steps=1e6." if command in ("train", "check") else ""
+        hint = f"Did you mean {match}?" if match else keys or f"See `{parser.prog} --help`."
+        raise ConfigError(f"there is no option {flag}. {hint}")
+    return command, options
+
+
+def _parse_without_command(arguments: Sequence[str]) -> NoReturn:
+    parser = _Parser(prog="simmaster", description="Actor-learner reinforcement learning.")
+    parser.add_argument("--version", action="version", version=f"simmaster {simmaster.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, purpose in _COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    if "--config" not in arguments:
+        parser.parse_args(arguments)
+    parser.error("name a command first, as in `simmaster train --config atari.yaml`")
+
+
+def _parser_for(command: str) -> _Parser:
+    examples = "".join(f"  simmaster {command} {example}\n" for example in _EXAMPLES[command])
+    parser = _Parser(
+        prog=f"simmaster {command}",
+        description=f"{_COMMANDS[command][0].upper()}{_COMMANDS[command][1:]}.",
+        epilog=f"examples:\n{examples}\n{_STATUS}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    if command == "compare":
+        add("runs", nargs="+", metavar="RUN", help="run folders; those that differ only in seed become one curve")
+        add("--out", required=True, metavar="FILE", help="a .png, .svg or .csv file")
+        return parser
+    if command in ("train", "check"):
+        add("--config", metavar="FILE", help="a YAML file, or the name of a shipped one")
+    else:
+        add("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+        add("--best", action="store_true", help="take the best checkpoint, not the latest")
+    add("overrides", nargs="*", default=[], metavar="key=value", help="a dotted config key and its value")
+    if command == "eval":
+        add("--episodes", type=_at_least(1), default=10, metavar="N", help="whole games to play (10)")
+        add("--greedy", action="store_true", help="take the likeliest action, not a sample")
+        add("--seed", type=_at_least(0), default=0, metavar="S", help="for the environments and the sampling (0)")
+        add("--video", metavar="FILE", help="record the first episode, as a .gif or .mp4")
+    if command == "export":
+        add("--onnx", required=True, metavar="FILE", help="the file to write")
+    if command in ("check", "eval"):
+        add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _at_least(least: int) -> Callable[[str], Any]:
+    def whole_number(text: str) -> int:
+        try:
+            if (value := int(text) if text.isdecimal() else float(text)) >= least and value == int(value):
+                return int(value)
+        except (ValueError, OverflowError):
+            pass
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
+
+    return whole_number

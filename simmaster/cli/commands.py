@@ -1,0 +1,115 @@
+"""Each command: its options in, its results printed. Each imports only what it needs."""
+
+import json
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import simmaster
+from simmaster.cli.findings import describe_findings
+from simmaster.config.loading import Source, parse_override, shipped_configs
+from simmaster.errors import ConfigError
+from simmaster.report.text import number, printable
+
+_MOST_EPISODES_SHOWN = 50
+
+
+def train(options: Namespace) -> None:
+    """`simmaster train`."""
+    simmaster.train(_config(options), _overrides(options), progress=True)
+
+
+def check(options: Namespace) -> None:
+    """`simmaster check`."""
+    source, overrides = _config(options), _overrides(options)
+    with _output_kept_clean():
+        from simmaster.tools.check import check
+
+        findings = check(source, overrides)
+    _say(json.dumps(findings) if options.json else describe_findings(findings))
+
+
+def evaluate(options: Namespace) -> None:
+    """`simmaster eval`."""
+    overrides = _overrides(options)
+    settings = {name: getattr(options, name) for name in ("episodes", "greedy", "best", "seed", "video")}
+    from simmaster.tools.evaluation import evaluate
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The environments are in this process, and must close.
+    if options.json:
+        with _output_kept_clean():
+            result = evaluate(options.run, overrides, **settings)
+        _say(json.dumps(result))
+        return
+
+    def show(episode: Any) -> None:
+        if options.episodes <= _MOST_EPISODES_SHOWN:
+            _say(f"episode {episode.number + 1}: return {number(episode.score)}, length {episode.length:,}")
+
+    result = evaluate(options.run, overrides, **settings, on_episode=show)
+    played = f"{options.episodes:,} {'greedy' if options.greedy else 'sampled'} episode{'s' * (options.episodes > 1)}"
+    _say(f"Mean return {number(result['return_mean'])} (deviation {number(result['return_std'])}) over {played}")
+    if result["info"]:
+        _say("Mean info: " + ", ".join(f"{name} {number(mean)}" for name, mean in result["info"].items()))
+    _say(f"Checkpoint {result['checkpoint']}" + (f"\nVideo {options.video}" if options.video else ""))
+
+
+def export(options: Namespace) -> None:
+    """`simmaster export`."""
+    overrides = _overrides(options)
+    from simmaster.tools.export import export_onnx
+
+    ports = export_onnx(options.run, options.onnx, overrides, options.best)
+    _say(f"Wrote {options.onnx}")
+    for role, lines in ports.items():
+        _say(f"  {role:<8}" + "\n          ".join(lines))
+
+
+def compare(options: Namespace) -> None:
+    """`simmaster compare`."""
+    from simmaster.tools.compare import compare
+
+    for curve in compare(options.runs, options.out):
+        runs = int(curve.runs.max())
+        last = (curve.runs == runs).nonzero()[0][-1]
+        seeds = f"{runs} seeds" if runs > 1 else "1 run"
+        _say(f"{curve.label}: {seeds}, mean return {number(curve.mean[last])} at {curve.steps[last]:,.0f} steps")
+    _say(f"Wrote {options.out}")
+
+
+def _config(options: Namespace) -> Source:
+    if options.config is None and not any("=" in override for override in options.overrides):
+        if options.overrides:
+            raise ConfigError(f"a config follows --config. Did you mean --config {options.overrides[0]}?")
+        raise ConfigError(f"give --config FILE, or env.id=ID. The shipped configs are: {', '.join(shipped_configs())}.")
+    return {} if options.config is None else str(options.config)
+
+
+def _overrides(options: Namespace) -> dict[str, object]:
+    overrides: dict[str, object] = {}
+    for key, value in map(parse_override, options.overrides):
+        overrides.pop(key, None)  # The last word counts, and counts last.
+        overrides[key] = value
+    return overrides
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+@contextmanager
+def _output_kept_clean() -> Iterator[None]:
+    """Send what an environment prints, from Python, native code or a child process, to standard error."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

@@ -1,0 +1,63 @@
+"""What `check` found, for a person to read."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from simmaster.report.text import number
+
+_INDENT, _WIDTH = 14, 116
+_MEMORY = {
+    "master": "Python and torch",
+    "steps": "stored steps",
+    "weights": "weights",
+    "gradient_step": "a gradient step",
+    "simulators": "simulators",
+}
+
+
+def describe_findings(findings: Mapping[str, Any]) -> str:
+    """A heading on the left, and its lines on the right."""
+    rows = [*_rows(findings), *(("Warning", text[0].upper() + text[1:]) for text in findings["warnings"])]
+    indent, count = " " * _INDENT, len(findings["warnings"])
+    lines = [
+        textwrap.fill(text, _WIDTH, initial_indent=heading.ljust(_INDENT), subsequent_indent=indent)
+        for heading, text in rows
+    ]
+    return "\n".join([*lines, f"Ready to train{f', with {count} warning' if count else ''}{'s' * (count > 1)}."])
+
+
+def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Observations", textwrap.shorten(findings["observation_space"], 600)
+    yield "Actions", textwrap.shorten(findings["action_space"], 600)
+    if findings["environment"]:
+        yield from _environment(findings["environment"])
+    network, memory, algorithm = findings["network"], findings["memory_bytes"], findings["config"]["algorithm"]
+    yield "Network", f"{network['summary']}; {network['parameters']:,} parameters"
+    for part, layers in network["layers"].items():
+        yield "", f"{part}: {', '.join(layers)}"
+    shown = ", ".join(f"{key} {algorithm[key]}" for key in ("lr", "gamma", "batch_size", "minibatch_size", "epochs"))
+    yield "Algorithm", f"{algorithm['name']} on {findings['config']['env']['count']} environments: {shown}"
+    parts = ", ".join(f"{name} {_size(memory[key])}" for key, name in _MEMORY.items() if key in memory)
+    yield "Memory", f"about {_size(memory['total'])} of the {_size(memory['available'])} available: {parts}"
+
+
+def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if found["action_masks"]:
+        yield "Masks", f"in the {found['action_masks']}"
+    low, high = map(number, found["reward_range"])
+    yield "Random play", f"{found['steps']:,} steps, all finite and of the right shape; rewards from {low} to {high}"
+    if found["episodes"]:
+        means = f"mean return {number(found['return_mean'])}, mean length {number(found['length_mean'])}"
+        yield "", f"{found['episodes']:,} episode{'s' * (found['episodes'] > 1)}: {means}"
+    if found["info_numbers"]:
+        yield "", f"logged from each last info: {', '.join(found['info_numbers'])}"
+    other = "another seed differs" if found["seeds_matter"] else "so does another, so play does not depend on the seed"
+    yield "Seeding", f"the same seed repeats, and {other}" if found["repeatable"] else "the same seed does not repeat"
+    seconds = found["step_seconds"]
+    time = f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{number(round(seconds * 1e3, 1))} ms"
+    yield "Step time", f"{time} for one environment alone, or {number(1 / seconds)} steps a second"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{max(0.1, count / 2**20):.{int(count < 2**23)}f} MiB"

@@ -1,0 +1,65 @@
+"""Writing files so that a crash leaves either the old one or the new one."""
+
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from simmaster.errors import ConfigError, RunError
+
+FilePath = str | os.PathLike[str]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace `path` whole, and return only once that is on the disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def to_json(value: Any, indent: int | None = None) -> bytes:
+    """A line, or an indented document, of JSON."""
+    return json.dumps(value, indent=indent, default=_plain).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    """For what a user's hook adds to a record: arrays and tensors as numbers, and anything else as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def check_output(file: FilePath, suffixes: Collection[str] = ()) -> Path:
+    """Refuse, before any work is done, a file that the user asks for but that could not be written."""
+    path = Path(file).expanduser()
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ConfigError(f"{file} must end in {' or '.join(suffixes)}.")
+    if os.path.isdir(path) or os.fspath(file).endswith("/"):  # noqa: PTH112
+        raise ConfigError(f"{file} is a folder. Name a file.")
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ConfigError(f"cannot write {file}: {folder} is not a folder that you may write to.")
+    return path
+
+
+def write_output(path: Path, data: bytes) -> None:
+    """Write a file that the user asked for, and any folders above it."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # A pipe or a device is written to, never replaced.
+            path.write_bytes(data)
+        else:
+            write_atomically(path.resolve(), data)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,48 @@
+"""A policy in a few words."""
+
+from typing import Any
+
+from gymnasium import spaces
+from torch import nn
+
+from simmaster.config.schema import PolicyConfig
+from simmaster.policy.choices import images_in
+from simmaster.policy.networks import Dense
+from simmaster.policy.policy import Policy
+from simmaster.wire.leaves import leaves
+
+_MOST_SHOWN = 4
+
+
+def network_name(settings: PolicyConfig) -> str:
+    """The network, and its memory if it has one."""
+    name = getattr(settings.network, "__name__", str(settings.network).rpartition("/")[2])
+    return name if settings.recurrent == "none" else f"{name} + {settings.recurrent}"
+
+
+def describe_policy(settings: PolicyConfig, space: spaces.Space[Any], device: object) -> str:
+    """The network and what it sees, with the layout that is assumed for each image."""
+    images, parts = images_in(space, settings), []
+    for leaf in leaves(space):
+        layout = f" ({images[leaf.path].layout})" if leaf.path in images else ""
+        parts.append(f"{'.'.join(map(str, leaf.keys))} {leaf.dtype}{list(leaf.shape)}{layout}".strip())
+    more = f" and {len(parts) - _MOST_SHOWN} more" if len(parts) > _MOST_SHOWN else ""
+    return f"{network_name(settings)} on {device}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
+
+
+def list_layers(policy: Policy) -> dict[str, list[str]]:
+    """The layers that have weights, in each part of the policy."""
+    towers = {"actor": policy.actor, "critic": policy.critic} if policy.critic else {"shared": policy.actor}
+    parts: dict[str, nn.Module] = {**towers, "action": policy.heads, "value": policy.value_head}
+    return {name: [text for layer in part.modules() if (text := _layer(layer))] for name, part in parts.items()}
+
+
+def _layer(layer: nn.Module) -> str | None:
+    if isinstance(layer, nn.Linear | Dense):
+        return f"dense {layer.weight[0].numel()}→{len(layer.weight)}"
+    if isinstance(layer, nn.Conv2d):
+        return (
+            f"conv {layer.in_channels}→{layer.out_channels} {'×'.join(map(str, layer.kernel_size))}/{layer.stride[0]}"
+        )
+    has_weights = next(layer.parameters(recurse=False), None) is not None
+    return f"{type(layer).__name__}({layer.extra_repr()})" if has_weights and not any(layer.children()) else None

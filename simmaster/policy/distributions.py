@@ -1,0 +1,142 @@
+"""Heads: from features to a distribution over one leaf of an action, and from its samples to that leaf's values.
+
+Sampling is a pure function of noise that the caller draws, and zero noise gives the greedy action.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from simmaster.policy.networks import orthogonal
+from simmaster.wire.leaves import Choices
+
+_ILLEGAL_LOGIT = -1e9  # Finite, so that 0 × log 0 is 0.
+_LOG_SQRT_TAU = 0.5 * math.log(math.tau)
+_LARGEST_EXACT = 2.0**53
+_WIDEST_SCALED_RANGE = 1e6  # Wider bounds stand in for infinity.
+
+
+class Head(nn.Module, ABC):
+    """The distribution over one leaf. Features are [rows, features]."""
+
+    noise_size: int
+    mask_size = 0
+
+    @abstractmethod
+    def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
+        """The randomness for `sample`."""
+
+    @abstractmethod
+    def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions and their log-probabilities."""
+
+    @abstractmethod
+    def score(self, features: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The actions' log-probabilities, and the distributions' entropies."""
+
+    @abstractmethod
+    def decode(self, action: Tensor) -> Tensor:
+        """Sampled actions as members of the space, exactly representable in its dtype or rounding into it."""
+
+
+class CategoricalHead(Head):
+    """For a Discrete, MultiDiscrete or MultiBinary space: independent choices, with a logit for each value."""
+
+    start: Tensor
+    columns: Tensor
+    padding: Tensor
+
+    def __init__(self, features: int, choices: Choices) -> None:
+        super().__init__()
+        counts = choices.count.reshape(-1, 1)
+        values = np.arange(counts.max())
+        self._shape, self._grid = choices.count.shape, (len(counts), len(values))
+        self._ragged = bool((counts < len(values)).any())
+        self.mask_size, self.noise_size = int(counts.sum()), math.prod(self._grid)
+        self.logits = orthogonal(nn.Linear(features, self.mask_size), gain=0.01)
+        # Choices with fewer values are padded with illegal ones, so that all are handled at once.
+        columns = np.where(values < counts, counts.cumsum(0) - counts + values, 0).ravel()
+        for name, array in {"start": choices.start, "columns": columns, "padding": (values >= counts).ravel()}.items():
+            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+
+    def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
+        """Gumbel noise: the largest noisy logit is a sample."""
+        return rng.gumbel(size=(rows, self.noise_size)).astype(np.float32)
+
+    def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Indices from 0, in the space's shape."""
+        log_probs = self._log_probs(features, mask)
+        index = (log_probs + noise.reshape(log_probs.shape)).argmax(2, keepdim=True)
+        return index.reshape(-1, *self._shape), log_probs.gather(2, index).sum((1, 2))
+
+    def score(self, features: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
+        """Illegal actions add nothing to the entropy."""
+        log_probs = self._log_probs(features, mask)
+        chosen = log_probs.gather(2, action.reshape(len(action), -1, 1))
+        return chosen.sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))
+
+    def decode(self, action: Tensor) -> Tensor:
+        """Count from the space's `start`."""
+        return action + self.start
+
+    def _log_probs(self, features: Tensor, mask: Tensor | None) -> Tensor:
+        """[rows, choice, value]."""
+        logits: Tensor = self.logits(features)
+        if mask is not None:
+            logits = logits.masked_fill(~mask, _ILLEGAL_LOGIT)
+        if self._ragged:
+            logits = logits.index_select(1, self.columns).masked_fill(self.padding, _ILLEGAL_LOGIT)
+        return logits.reshape(-1, *self._grid).log_softmax(2)
+
+
+class GaussianHead(Head):
+    """For a Box: independent Gaussians whose deviations do not depend on the state.
+
+    Samples of −1 to 1 span each bounded dimension. Probabilities are those of the unclipped sample.
+    """
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, features: int, space: spaces.Box) -> None:
+        super().__init__()
+        self._shape, self._whole_numbers = space.shape, np.dtype(space.dtype).kind != "f"
+        self.noise_size = math.prod(space.shape)
+        self.mean = orthogonal(nn.Linear(features, self.noise_size), gain=0.01)
+        self.log_std = nn.Parameter(torch.zeros(self.noise_size))
+        low, high = (torch.from_numpy(bound.astype(np.float64).flatten()) for bound in (space.low, space.high))
+        if self._whole_numbers:  # Past this, float64 would round a bound out of its dtype.
+            low, high = low.clamp(min=-_LARGEST_EXACT), high.clamp(max=_LARGEST_EXACT)
+        bounded = high - low <= _WIDEST_SCALED_RANGE
+        centre = torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high))
+        radius = torch.where(bounded, (high - low) / 2, 1.0)
+        for name, tensor in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
+        """Standard normal noise."""
+        return rng.standard_normal((rows, self.noise_size), np.float32)
+
+    def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Flat rows, unclipped."""
+        return torch.addcmul(self.mean(features), self.log_std.exp(), noise), self._log_density(noise)
+
+    def score(self, features: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The entropy is the same in every row."""
+        log_prob = self._log_density((action - self.mean(features)) / self.log_std.exp())
+        return log_prob, (self.log_std + 0.5 + _LOG_SQRT_TAU).sum().expand_as(log_prob)
+
+    def decode(self, action: Tensor) -> Tensor:
+        """Scale and clip in float64, where every dtype's bounds are exact."""
+        values = torch.addcmul(self.centre, self.radius, action.double()).clamp_(self.low, self.high)
+        return (values.round_() if self._whole_numbers else values).reshape(-1, *self._shape)
+
+    def _log_density(self, deviations: Tensor) -> Tensor:
+        return -(0.5 * deviations.square() + (self.log_std + _LOG_SQRT_TAU)).sum(1)

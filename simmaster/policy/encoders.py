@@ -1,0 +1,135 @@
+"""Encoders: from all of an observation's prepared arrays to one row of features."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import torch
+from gymnasium import spaces
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from simmaster.config.problems import describe
+from simmaster.config.references import open_callable
+from simmaster.config.schema import PolicyConfig
+from simmaster.config.section import Section
+from simmaster.config.values import Count, Kwargs, one_of
+from simmaster.errors import ConfigError, brief, explain
+from simmaster.policy.choices import images_in
+from simmaster.policy.networks import FEATURES, cnn, mlp, smallest_side
+from simmaster.policy.tensors import Tensors
+from simmaster.wire.leaves import nest
+
+Shapes = Mapping[str, tuple[int, ...]]
+_Settings = TypeVar("_Settings", bound=Section)
+_KEY = "policy.network"
+_TRIAL_ROWS = 3
+
+
+class Encoder(nn.Module):
+    """Maps [rows, ...] by path to [rows, `features`]."""
+
+    features: int
+
+
+def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
+    """The network that resolved `settings` name, for inputs of these `shapes`."""
+    if settings.network == "mlp" or settings.network in list(FEATURES):
+        return _Shipped(space, shapes, settings)
+    with open_callable(settings.network, _KEY) as make:
+        return _Users(space, shapes, make, settings.network_kwargs)
+
+
+class _MLPKwargs(Section):
+    hidden: list[Count] = [64, 64]
+    activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
+
+
+class _CNNKwargs(_MLPKwargs):
+    features: Count | None = None
+
+
+class _Shipped(Encoder):
+    """A CNN for each image that is large enough, one MLP for all the rest, and a layer that joins them."""
+
+    def __init__(self, space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> None:
+        super().__init__()
+        name = str(settings.network)
+        kwargs = _validate(_MLPKwargs if name == "mlp" else _CNNKwargs, settings.network_kwargs)
+        found = images_in(space, settings)
+        images = {path: image for path, image in found.items() if name != "mlp" and image.side >= smallest_side(name)}
+        if name != "mlp" and not found:
+            raise ConfigError(f"{_KEY}: {name} needs images, but the observations are {space}. Use mlp or auto.")
+        if name != "mlp" and not images:
+            height, width, *_ = max(found.values())
+            raise ConfigError(
+                f"{_KEY}: images of {height}×{width} pixels are too small for {name}. "
+                "Use auto or impala_resnet, or check policy.image_layout."
+            )
+        self._images = list(images)
+        self._vectors = {path: math.prod(shape) for path, shape in shapes.items() if path not in images}
+        if not self._vectors and (unused := kwargs.model_fields_set & _MLPKwargs.model_fields.keys()):
+            raise ConfigError(f"{_KEY}_kwargs.{unused.pop()} is for an MLP, but {name} sees only images here.")
+        width = getattr(kwargs, "features", None) or FEATURES.get(name, 0)
+        self.cnns = nn.ModuleList(cnn(name, image, width) for image in images.values())
+        sizes = [width] * len(images)
+        if self._vectors:
+            self.mlp = mlp(numbers := sum(self._vectors.values()), kwargs.hidden, kwargs.activation)
+            sizes.append([numbers, *kwargs.hidden][-1])
+        self.join = mlp(sum(sizes), [width], "relu") if len(sizes) > 1 else None
+        self.features = sizes[0]
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        parts = [network(inputs[path]) for path, network in zip(self._images, self.cnns, strict=True)]
+        if self._vectors:
+            parts.append(self.mlp(_side_by_side([inputs[path].reshape(-1, n) for path, n in self._vectors.items()])))
+        features: Tensor = parts[0] if self.join is None else self.join(torch.cat(parts, 1))
+        return features
+
+
+class _Users(Encoder):
+    """The user's module gets batches nested as the space is. It is tried once, to learn its number of features."""
+
+    def __init__(self, space: spaces.Space[Any], shapes: Shapes, make: Callable[..., Any], kwargs: Kwargs) -> None:
+        super().__init__()
+        self._space, name = space, getattr(make, "__name__", brief(make))
+        try:
+            self.module = make(space, **kwargs)
+        except Exception as error:
+            detail = explain(error) if error.__traceback__ and error.__traceback__.tb_next else f"{error}."
+            raise ConfigError(f"{_KEY}: {name}(observation_space, **network_kwargs) failed.\n{detail}") from error
+        if not isinstance(self.module, nn.Module):
+            raise ConfigError(f"{_KEY}: {name} returned {brief(self.module)}, not a torch.nn.Module.")
+        trial = {path: torch.zeros(_TRIAL_ROWS, *shape) for path, shape in shapes.items()}
+        given = nest(space, (list(batch.shape) for batch in trial.values()))
+        modes = {module: module.training for module in self.module.modules()}
+        try:
+            with torch.no_grad():
+                output = self.eval()(trial)
+        except Exception as error:
+            raise ConfigError(
+                f"{_KEY}: {name} failed on float32 batches of shape {given}.\n{explain(error)}"
+            ) from error
+        for module, training in modes.items():
+            module.training = training
+        if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != _TRIAL_ROWS:
+            found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+            raise ConfigError(
+                f"{_KEY}: for batches of shape {given}, {name} gave {found}, not a tensor of [{_TRIAL_ROWS}, features]."
+            )
+        self.features = output.shape[1]
+
+    def forward(self, inputs: Tensors) -> Any:
+        output = self.module(nest(self._space, iter(inputs.values())))
+        return output.float() if isinstance(output, Tensor) else output
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _validate(section: type[_Settings], kwargs: Kwargs) -> _Settings:
+    try:
+        return section.model_validate(kwargs)
+    except ValidationError as error:
+        raise ConfigError(describe(error, {}, section, ("policy", "network_kwargs"))) from None

@@ -1,0 +1,103 @@
+"""A policy for one environment at a time, outside any run."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import ArrayLike, NDArray
+from pydantic import ValidationError
+
+from simmaster.config.problems import describe
+from simmaster.config.schema import PolicyConfig
+from simmaster.errors import ConfigError, brief
+from simmaster.policy.policy import Policy
+from simmaster.policy.tensors import to_device, to_numpy
+from simmaster.wire.layout import Arrays, Layout, as_numbers
+from simmaster.wire.spaces import SpaceError, Spaces
+
+
+class StandalonePolicy:
+    """Takes one observation as the environment gives it, and returns an action that the environment accepts.
+
+    A recurrent one remembers the observations that it has acted on: call `reset` when an episode begins.
+    Acting changes no weight or statistic. An observation or a mask that does not fit is a `ValueError`.
+    """
+
+    def __init__(self, policy: Policy, expects_mask: bool = False) -> None:
+        self.observation_space, self.action_space = policy.spaces
+        self._policy, self._expects_mask = policy.requires_grad_(False).eval(), expects_mask
+        self._observations = Layout(self.observation_space, "observation")
+        self._actions = Layout(self.action_space, "action")
+        self._rng = np.random.default_rng()
+        self._state = np.zeros((1, policy.state_size), np.float32)
+
+    def act(self, observation: Any, greedy: bool = False, action_mask: Any = None) -> Any:
+        """A sampled action, or with `greedy` the likeliest. `action_mask` is as in `info["action_mask"]`."""
+        policy, row = self._policy, self._as_row(observation)
+        mask = None if action_mask is None else policy.masks.to_row(action_mask, 0)[None]
+        policy.masks.check(mask, row)
+        if mask is None and self._expects_mask and not policy.masks.observed:
+            self._expects_mask = False
+            logging.getLogger("simmaster").warning(
+                "this policy was trained with action masks. Pass action_mask=info['action_mask'] to act, "
+                "or it may pick an illegal action."
+            )
+        noise = np.zeros((1, policy.heads.noise_size), np.float32) if greedy else policy.heads.noise(self._rng, 1)
+        with torch.inference_mode():
+            step = policy.step(*to_device((row, self._state, mask, noise), policy.device))
+            action, self._state = policy.heads.to_environment(step.action), to_numpy(step.state)
+        return self._actions.read(action, 0)
+
+    def value(self, observation: Any) -> float:
+        """The discounted return that the critic expects from here. It remembers nothing, so ask before you `act`."""
+        with torch.inference_mode():
+            return float(self._policy.value(*to_device((self._as_row(observation), self._state), self._policy.device)))
+
+    def reset(self, *, seed: int | None = None) -> None:
+        """Forget the episode so far. With a `seed`, the sampling from here on is repeatable."""
+        self._state = np.zeros_like(self._state)
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+
+    def get_weights(self) -> dict[str, NDArray[Any]]:
+        """A copy of every weight and statistic, by name."""
+        return {name: array.copy() for name, array in to_numpy(dict(self._policy.state_dict())).items()}
+
+    def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
+        """Take what `get_weights` gave. If any entry is missing, extra, misshapen or not finite, nothing changes."""
+        ours = self._policy.state_dict()
+        for name in weights.keys() ^ ours.keys():
+            raise ValueError(f"the weights {'lack' if name in ours else 'have the unknown entry'} {brief(name)}")
+        checked = {}
+        for name, tensor in ours.items():
+            array = as_numbers(weights[name])
+            if array is None or array.shape != tuple(tensor.shape):
+                found = brief(weights[name]) if array is None else f"of shape {array.shape}"
+                raise ValueError(f"the weight {name!r} is {found}, not numbers of shape {tuple(tensor.shape)}")
+            checked[name] = torch.from_numpy(array.copy()).to(tensor.dtype)
+            if not checked[name].isfinite().all():
+                raise ValueError(f"the weight {name!r} is not finite")
+        self._policy.load_state_dict(checked)
+
+    def _as_row(self, observation: Any) -> Arrays:
+        row = self._observations.zeros(1)
+        self._observations.write(row, 0, observation)
+        self._observations.check(row, 1)
+        return row
+
+
+def make_policy(
+    observation_space: spaces.Space[Any], action_space: spaces.Space[Any], **policy_keys: Any
+) -> StandalonePolicy:
+    """A policy with fresh weights, from torch's global generator. `policy_keys` are those of `policy:` in a config."""
+    try:
+        both = Spaces(observation_space, action_space)
+        both.describe()
+        return StandalonePolicy(Policy(both, PolicyConfig.model_validate(policy_keys)))
+    except SpaceError as error:
+        raise ConfigError(str(error)) from None
+    except ValidationError as error:
+        raise ConfigError(describe(error, {}, PolicyConfig, ("policy",))) from None

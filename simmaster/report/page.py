@@ -1,0 +1,112 @@
+"""`report.html`: one file with no script and no link, so that it opens anywhere."""
+
+import html
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from simmaster.report.chart import Points, line_chart
+from simmaster.report.text import duration, number, printable
+
+_SMALL, _WIDE = (330, 190), (1050, 280)
+_PARTS = ("simulators", "predictor", "learner")
+_ADVICE = {
+    "simulators": "More simulators.processes, or a faster environment, would help.",
+    "predictor": "A larger env.count, fewer simulators.groups or a GPU would help.",
+    "learner": "Fewer algorithm.epochs, a larger algorithm.minibatch_size or a GPU would help.",
+}
+_SHOWN_ELSEWHERE = {"steps", "seconds", "updates", "learned_steps", "episodes", "return_mean", "steps_per_second"}
+_SHOWN_ELSEWHERE |= {"withheld", "dropped_messages", *(f"{part}_busy" for part in _PARTS)}
+
+
+def render_page(title: str, summary: Mapping[str, Any], metrics: Iterable[Mapping[str, Any]], config: str) -> str:
+    """`summary` is as in `summary.json`, and `metrics` are the lines of `metrics.jsonl`."""
+    series = _series(metrics)
+    infos = [name for name in series if name.startswith("info/")]
+    losses = [name for name in series if name not in _SHOWN_ELSEWHERE and name not in infos]
+    returns = _figure("return_mean", series, _WIDE) if "return_mean" in series else "<p>No episode has ended.</p>"
+    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{_text(title)}: simmaster</title>
+<style>{Path(__file__).with_suffix(".css").read_text()}</style>
+</head>
+<body>
+<h1>{_text(title)}</h1>
+<p>{_text(summary["run_dir"])}</p>
+{_headline(summary)}
+<h2>Returns</h2>
+{returns}
+{_grid(_figure(name, series) for name in infos)}
+<h2>Losses</h2>
+{_grid(_figure(name, series) for name in losses) or "<p>There has been no update.</p>"}
+<h2>Throughput, and where the time went</h2>
+{_time(series) if "steps_per_second" in series else "<p>There has been no update.</p>"}
+<h2>Config</h2>
+<pre>{_text(config)}</pre>
+<p>On {_text(summary["device"])}, with {_text(versions)}. Every chart's horizontal axis is steps.</p>
+</body>
+</html>
+"""
+
+
+def _series(metrics: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
+    points = defaultdict(list)
+    for line in metrics:
+        for name, value in line.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                points[name].append((line["steps"], value))
+    return {name: np.array(pairs, float) for name, pairs in points.items()}
+
+
+def _headline(summary: Mapping[str, Any]) -> str:
+    facts = {
+        f"Status ({summary['stop_reason']})" if summary["stop_reason"] else "Status": summary["status"],
+        "Mean return": number(summary["return_mean"]),
+        "Steps": f"{summary['steps']:,}",
+        "Episodes": f"{summary['episodes']:,}",
+        "Time": duration(summary["seconds"]),
+        "Steps a second": f"{summary['steps_per_second']:,.0f}",
+    }
+    cards = "".join(f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>" for name, value in facts.items())
+    return f"<dl>{cards}</dl>" + (f'<pre class="error">{_text(summary["error"])}</pre>' if summary["error"] else "")
+
+
+def _time(series: Mapping[str, Points]) -> str:
+    busy = {part: series[f"{part}_busy"] * [1, 100] for part in _PARTS}
+    seconds = np.diff(series["seconds"][:, 1], prepend=0) + 1e-9
+    shares = {part: float(np.average(points[:, 1], weights=seconds)) for part, points in busy.items()}
+    bars = "".join(
+        f'<tr><th>{part}</th><td class="s{index}"><div class="bar" style="--share: {share:.0f}%"></div></td>'
+        f"<td>{share:.0f} %</td></tr>"
+        for index, (part, share) in enumerate(shares.items())
+    )
+    busiest = max(shares, key=shares.__getitem__)
+    advice = f"<p>The bottleneck was the {busiest}. {_ADVICE[busiest]}</p>"
+    figures = [
+        _figure("steps_per_second", series, from_zero=True),
+        f"<figure><figcaption>Share of the run spent busy</figcaption><table>{bars}</table>{advice}</figure>",
+        f"<figure><figcaption>The same over time, in %</figcaption>{line_chart(busy, *_SMALL, True)}</figure>",
+    ]
+    return _grid(figures)
+
+
+def _figure(name: str, series: Mapping[str, Points], size: tuple[int, int] = _SMALL, from_zero: bool = False) -> str:
+    caption = f"<figcaption>{_text(name)}<span>last {number(series[name][-1, 1])}</span></figcaption>"
+    kind = ' class="wide"' if size == _WIDE else ""
+    return f"<figure{kind}>{caption}{line_chart({printable(name): series[name]}, *size, from_zero)}</figure>"
+
+
+def _grid(figures: Iterable[str]) -> str:
+    return f'<div class="charts">{inner}</div>' if (inner := "".join(figures)) else ""
+
+
+def _text(value: object) -> str:
+    return html.escape(printable(value))

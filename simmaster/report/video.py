@@ -1,0 +1,118 @@
+"""One episode's frames, as a GIF or an MP4."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from simmaster.errors import ConfigError, RunError, brief, require
+from simmaster.files import FilePath, check_output, write_output
+
+_USUAL_RATE = 30.0
+_FASTEST_GIF = 50  # Frames a second. Browsers slow a faster one down.
+_GIF_PIXELS = 500_000_000  # A GIF is held in memory until its end, at a byte a pixel.
+_SMALLEST_SIDE = 160
+
+
+class Video:
+    """A context manager. The file is written when the block ends, unless by an exception."""
+
+    def __init__(self, file: FilePath) -> None:
+        self._path = check_output(file, (".gif", ".mp4"))
+        if self._path.suffix.lower() == ".mp4":
+            require("An MP4 video", "video", {"imageio_ffmpeg": "imageio-ffmpeg"})
+        self._writer: _Gif | _Mp4 | None = None
+        self._ended = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._writer is not None:
+            data = self._writer.finish()
+            if error is None:
+                write_output(self._path, data)
+
+    def add(self, render: Callable[[], Any], metadata: Mapping[str, Any], ended: bool) -> None:
+        """Add the frame that `render` gives, unless the episode has already `ended`."""
+        if self._ended:
+            return
+        self._ended = ended
+        try:
+            rendered = render()
+        except NotImplementedError:
+            rendered = None
+        if rendered is None and self._writer is not None:
+            return
+        frame = _as_picture(rendered)
+        if self._writer is None:
+            zoom = max(1, _SMALLEST_SIDE // min(frame.size))
+            size = (frame.width * zoom, frame.height * zoom)
+            kind = _Gif if self._path.suffix.lower() == ".gif" else _Mp4
+            self._writer = kind(size, float(metadata.get("render_fps") or _USUAL_RATE))
+        self._writer.add(frame.resize(self._writer.size, Image.Resampling.NEAREST))
+
+
+def _as_picture(rendered: Any) -> Image.Image:
+    frame: NDArray[Any] = np.asarray(rendered)
+    frame = frame[..., 0] if frame.ndim == 3 and frame.shape[2] == 1 else frame
+    if frame.dtype.kind not in "iuf" or frame.ndim < 2 or frame.shape[2:] not in ((), (3,), (4,)):
+        raise ConfigError(
+            f"a video needs render() to give a picture, [height, width, 3], but it gave {brief(rendered)}. "
+            "The environment, or the function that builds it, must take the argument render_mode='rgb_array'."
+        )
+    scaled = frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame
+    return Image.fromarray(scaled.clip(0, 255).astype(np.uint8)).convert("RGB")
+
+
+class _Gif:
+    def __init__(self, size: tuple[int, int], rate: float) -> None:
+        self.size, self._stride = size, math.ceil(rate / _FASTEST_GIF)
+        self._milliseconds = 1000 * self._stride / rate
+        self._room = _GIF_PIXELS // math.prod(size)
+        self._frames: list[Image.Image] = []
+        self._seen = 0
+
+    def add(self, frame: Image.Image) -> None:
+        if self._seen == self._room * self._stride:
+            logging.getLogger("simmaster").warning("the GIF ends after %d steps. An MP4 has no limit.", self._seen)
+        if self._seen % self._stride == 0 and len(self._frames) < self._room:
+            self._frames.append(frame.quantize(method=Image.Quantize.FASTOCTREE))
+        self._seen += 1
+
+    def finish(self) -> bytes:
+        # A GIF counts in hundredths of a second, so round the times, and not each duration.
+        times = np.round(np.arange(len(self._frames) + 1) * self._milliseconds, -1)
+        with tempfile.TemporaryFile() as file:
+            first, *rest = self._frames
+            durations = np.diff(times).tolist() if rest else self._milliseconds
+            first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+            file.seek(0)
+            return file.read()
+
+
+class _Mp4:
+    def __init__(self, size: tuple[int, int], rate: float) -> None:
+        import imageio_ffmpeg
+
+        self.size = (size[0] + size[0] % 2, size[1] + size[1] % 2)  # As H.264 needs.
+        self._folder = tempfile.TemporaryDirectory()
+        self._file = Path(self._folder.name, "video.mp4")
+        self._encoder = imageio_ffmpeg.write_frames(self._file, self.size, fps=rate, quality=7, macro_block_size=2)
+        self._encoder.send(None)
+
+    def add(self, frame: Image.Image) -> None:
+        self._encoder.send(frame.tobytes())
+
+    def finish(self) -> bytes:
+        with self._folder:
+            self._encoder.close()
+            if not self._file.exists():
+                raise RunError("ffmpeg wrote no video.")
+            return self._file.read_bytes()

@@ -1,0 +1,67 @@
+"""Trying the user's environment before a run. It may hang or crash, so that is done in a process of its own."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from simmaster.config.schema import Config, EnvConfig, SimulatorsConfig
+from simmaster.errors import ConfigError, SimmasterError
+from simmaster.launch.process import Process, stop_all
+from simmaster.simulators.group import Experiment
+from simmaster.simulators.placement import fit_vector_size
+from simmaster.simulators.seeding import global_generators_kept
+from simmaster.simulators.simulator import probe
+from simmaster.wire.masks import MaskLayout
+from simmaster.wire.spaces import SpaceError, Spaces, build_space
+
+_Result = TypeVar("_Result")
+
+
+def find_spaces(
+    config: Config, experiment: Experiment | None, check: Callable[[], None] = lambda: None
+) -> tuple[Config, Spaces]:
+    """The config, fitted to the environment, and the spaces. `check` is called now and then, and may raise."""
+    if experiment is None:
+        return config, _declared_spaces(config.env)
+    described, size = try_apart(partial(probe, experiment), config.simulators, "env.id could not be built", check)
+    return fit_vector_size(config, size), Spaces.build(described)
+
+
+def try_apart(
+    trial: Callable[[], _Result], settings: SimulatorsConfig, failure: str, check: Callable[[], None] = lambda: None
+) -> _Result:
+    """What `trial` returns, or a `ConfigError` that begins with `failure`. With `processes: 0` it runs here."""
+    if settings.processes == 0:
+        try:
+            with global_generators_kept():
+                return trial()
+        except SimmasterError as error:
+            raise ConfigError(f"{failure}: {error}") from error.__cause__
+    process = Process("the environment", trial)
+    try:
+        deadline = time.monotonic() + settings.startup_seconds
+        while not process.wait(0.05):
+            check()
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    f"{failure} within simulators.startup_seconds ({settings.startup_seconds:g}). "
+                    f"It is here:\n{process.stack()}"
+                )
+    finally:
+        stop_all([process])
+    if process.failure is not None:
+        raise ConfigError(f"{failure}: {process.failure}")
+    result: _Result = process.result
+    return result
+
+
+def _declared_spaces(env: EnvConfig) -> Spaces:
+    built = []
+    try:
+        for key in ("observation_space", "action_space"):
+            built.append(build_space(getattr(env, key)))
+        MaskLayout(spaces := Spaces(*built))
+    except SpaceError as error:
+        raise ConfigError(f"env.{key}: {error}") from None
+    return spaces

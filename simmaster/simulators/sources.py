@@ -1,0 +1,63 @@
+"""What an environment's name stands for: a registered spec, or a callable."""
+
+import dataclasses
+import sys
+from functools import partial
+from typing import Any
+
+import ale_py
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
+
+from simmaster.config.references import Reference
+from simmaster.errors import ConfigError, brief, nearest
+
+gymnasium.register_envs(ale_py)
+gymnasium.register("simmaster/Recall-v0", "simmaster.simulators.recall:Recall")
+
+
+def look_up(name: Any, key: str) -> Any:
+    """`name` is an id, an importable `Reference` or the thing itself. `key` is where it was given, for errors."""
+    if not isinstance(name, Reference):
+        return _spec(name, key) if isinstance(name, str) else name
+    module = name.import_module(key)
+    if not hasattr(module, name.name) and name.name not in gymnasium.registry and _old_gym_has(name.name):
+        return partial(sys.modules["gym"].make, name.name)
+    is_name = all(part.isidentifier() for part in name.name.split("."))
+    if not is_name or (not hasattr(module, name.name) and name.name in gymnasium.registry):
+        return _spec(name.name, key)
+    return name.find_callable(module, key)
+
+
+def portable(found: Any) -> Any:
+    """A child process has another `__main__`, so an entry point that names ours must travel as an object."""
+    if isinstance(found, EnvSpec) and isinstance(found.entry_point, str) and found.entry_point.startswith("__main__:"):
+        creator: Any = load_env_creator(found.entry_point)
+        return dataclasses.replace(found, entry_point=creator)
+    return found
+
+
+def _old_gym_has(env_id: str) -> bool:
+    registry = getattr(sys.modules.get("gym.envs.registration"), "registry", ())
+    return env_id in getattr(registry, "env_specs", registry)
+
+
+def _spec(env_id: str, key: str) -> EnvSpec:
+    registry = gymnasium.registry
+    if env_id in registry:
+        return registry[env_id]
+    try:
+        namespace, name, version = parse_env_id(env_id)
+    except gymnasium.error.Error:
+        pass
+    else:
+        if version is None and (newest := find_highest_version(namespace, name)) is not None:
+            return registry[f"{env_id}-v{newest}"]
+    hint = f"If a package registers it, put that module in front, as in my_package:{env_id}."
+    if env_id.endswith(".py"):
+        hint = f"Name the class or function in that file, as in {env_id}:MyEnv."
+    elif match := nearest(env_id, registry):
+        hint = f"Did you mean {match!r}? {hint}"
+    else:
+        hint += " For a class or function, write file.py:name."
+    raise ConfigError(f"{key}: there is no environment {brief(env_id)}. {hint}")

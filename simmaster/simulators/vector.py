@@ -1,0 +1,139 @@
+"""A Gymnasium vector environment, in any autoreset mode, as one group."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from numpy.typing import NDArray
+
+from simmaster.errors import SimmasterError, brief
+from simmaster.simulators.environments import EnvironmentFault, Outcome, supported_spaces
+from simmaster.simulators.seeding import seed_globals
+from simmaster.wire.infos import numbers_in
+from simmaster.wire.layout import Arrays, Layout, RowError, as_numbers
+from simmaster.wire.masks import MASK_KEY, MaskLayout
+
+Flags = NDArray[np.bool_]
+
+
+class VectorEnvironments:
+    """`resizable` says that the factory builds any number of environments, not only this one."""
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], seed: int, pulse: Callable[[], None], resizable: bool) -> None:
+        self._env, self._seed, self._pulse, self._size = env, seed, pulse, int(env.num_envs)
+        self.fixed_size = None if resizable else self._size
+        self.spaces = supported_spaces(env.single_observation_space, env.single_action_space)
+        self._observations = Layout(self.spaces.observation, "observation")
+        self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
+        self._mode = autoreset_mode(env)
+
+    def reset(self) -> Outcome:
+        """Start the first episodes."""
+        seed_globals(self._seed, 1)
+        nobody = np.zeros(self._size, bool)
+        outcome = Outcome(self._observations.zeros(self._size), np.zeros(self._size), nobody, nobody, {}, nobody * 0)
+        with _doing("reset"):
+            self._show(outcome, ~nobody, *self._env.reset(seed=self._seed))
+        return outcome
+
+    def step(self, action: Arrays) -> Outcome:
+        """Take one action in each. In next-step mode, a row that ends is left `resetting` if any other goes on."""
+        with _doing("step"):
+            observation, reward, terminated, truncated, info = self._env.step(self._actions.to_batch(action))
+            outcome = Outcome(
+                self._observations.zeros(self._size),
+                self._column(reward, "rewards").astype(np.float64),
+                self._column(terminated, "terminations").astype(bool),
+                self._column(truncated, "truncations").astype(bool),
+                {},
+                np.zeros(self._size, np.int64),
+            )
+            ended = outcome.terminated | outcome.truncated
+            same_step = self._mode == AutoresetMode.SAME_STEP
+            self._show(outcome, ~ended | same_step, observation, info)
+            if ended.any():
+                self._note_endings(outcome, ended, *((None, info) if same_step else (observation, info)))
+        if ended.any() and not same_step:
+            with _doing("reset"):
+                self._restart(outcome, ended, action)
+        self._pulse()
+        return outcome
+
+    def close(self) -> None:
+        """Close the vector environment."""
+        self._env.close()
+
+    def _restart(self, outcome: Outcome, ended: Flags, action: Arrays) -> None:
+        if self._mode == AutoresetMode.DISABLED:
+            self._show(outcome, ended, *self._env.reset(options={"reset_mask": ended.copy()}))
+        elif ended.all():  # Nobody waits for an action, so the step that resets them can be taken now.
+            observation, *_, info = self._env.step(self._actions.to_batch(action))
+            self._show(outcome, ended, observation, info)
+        else:
+            outcome.resetting = ended
+            for path, array in outcome.observation.items():
+                array[ended] = outcome.final_observation[path][ended]
+
+    def _show(self, outcome: Outcome, rows: Flags, observation: Any, info: Any) -> None:
+        """Copy what these rows see now."""
+        for path, array in self._observations.from_batch(observation, self._size).items():
+            np.copyto(outcome.observation[path], array, where=rows.reshape(-1, *[1] * (array.ndim - 1)))
+        if (lives := as_numbers(info.get("lives"))) is not None and lives.shape == rows.shape:
+            outcome.lives[rows] = lives[rows]
+        if info.get(MASK_KEY) is not None:
+            if outcome.action_mask is None:
+                outcome.action_mask = np.ones((self._size, self._masks.width), bool)
+            for row in np.flatnonzero(rows & info.get(f"_{MASK_KEY}", True)).tolist():
+                if (mask := row_of(info[MASK_KEY], row)) is not None:
+                    outcome.action_mask[row] = self._masks.to_row(mask, row)
+
+    def _note_endings(self, outcome: Outcome, ended: Flags, observation: Any, info: Any) -> None:
+        """`observation` holds the final ones, or is None if `info` does."""
+        outcome.final_observation = self._observations.zeros(self._size)
+        if observation is None:
+            observation = info.get("final_obs", info.get("final_observation"))
+            info = info.get("final_info", info)
+        if observation is None and outcome.truncated.any():
+            raise SimmasterError(
+                "it resets in the same step, so a time limit needs the last state in info['final_obs']."
+            )
+        for row in np.flatnonzero(ended).tolist():
+            outcome.final_info[row] = numbers_in(row_of(info, row))
+            if observation is not None:
+                self._observations.write(outcome.final_observation, row, row_of(observation, row))
+            else:  # Nothing follows a death, so any sound observation will do.
+                for path, array in outcome.final_observation.items():
+                    array[row] = outcome.observation[path][row]
+
+    def _column(self, values: object, name: str) -> NDArray[Any]:
+        if (array := as_numbers(values)) is None or array.size != self._size:
+            raise SimmasterError(f"the {name} are {brief(values)}, not {self._size} numbers.")
+        return array.reshape(self._size)
+
+
+def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    """The attribute comes first, since instances may share one `metadata`."""
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+
+def row_of(batch: Any, row: int) -> Any:
+    """One environment's part of a batched observation or info. An info's `_key` says which rows have `key`."""
+    if isinstance(batch, Mapping):
+        marks = {f"_{key}" for key in batch}
+        present = (key for key in batch if key not in marks and (f"_{key}" not in batch or batch[f"_{key}"][row]))
+        return {key: row_of(batch[key], row) for key in present}
+    if isinstance(batch, tuple):
+        return tuple(row_of(part, row) for part in batch)
+    has_rows = isinstance(batch, list) or getattr(batch, "ndim", 0) > 0
+    return batch[row] if has_rows and row < len(batch) else None
+
+
+@contextmanager
+def _doing(method: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise EnvironmentFault(error.row if isinstance(error, RowError) else None, method) from error

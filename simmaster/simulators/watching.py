@@ -1,0 +1,65 @@
+"""Looking over an environment's shoulder, before its results are cast and its episodes restarted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+from simmaster.config.schema import Config, WrapperConfig
+from simmaster.simulators.old_gym import modern_reset, modern_step
+from simmaster.simulators.vector import autoreset_mode, row_of
+
+Watcher = Callable[[Any, Callable[[], Any], dict[str, Any], bool], None]
+"""Gets an observation as it was given, a function that renders it, the metadata, and whether the episode has ended."""
+
+
+def with_watcher(config: Config, watcher: Watcher) -> Config:
+    """The config, with a last wrapper that tells `watcher` of each step of the first environment to be built."""
+    watched: list[Any] = []
+
+    def wrap(env: Any) -> Any:
+        watched.append(env)
+        return env if len(watched) > 1 else (_Vector if isinstance(env, VectorEnv) else _Single)(env, watcher)
+
+    wrappers = [*config.env.wrappers, WrapperConfig(id=wrap)]
+    return config.model_copy(update={"env": config.env.model_copy(update={"wrappers": wrappers})})
+
+
+class _Single(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Any, watcher: Watcher) -> None:
+        super().__init__(env)
+        self._watcher = watcher
+
+    def reset(self, **arguments: Any) -> Any:
+        result = modern_reset(self.env.reset(**arguments))
+        self._watcher(result[0], self.env.render, self.metadata, False)
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = modern_step(self.env.step(action))
+        self._watcher(result[0], self.env.render, self.metadata, bool(result[2] or result[3]))
+        return result
+
+
+class _Vector(VectorWrapper[Any, Any, Any, Any, Any]):
+    def __init__(self, env: Any, watcher: Watcher) -> None:
+        super().__init__(env)
+        self._watcher = watcher
+
+    def reset(self, **arguments: Any) -> Any:
+        result = self.env.reset(**arguments)
+        self._watcher(row_of(result[0], 0), self._render_first, self.metadata, False)
+        return result
+
+    def step(self, actions: Any) -> Any:
+        result = self.env.step(actions)
+        ended = bool(np.ravel(result[2])[0] or np.ravel(result[3])[0])
+        gone = ended and autoreset_mode(self.env) == AutoresetMode.SAME_STEP  # It shows the next episode already.
+        self._watcher(row_of(result[0], 0), (lambda: None) if gone else self._render_first, self.metadata, ended)
+        return result
+
+    def _render_first(self) -> Any:
+        frames = self.env.render()
+        return None if frames is None else frames[0]

@@ -1,0 +1,88 @@
+"""`check`: all that can be learned about a config without training."""
+
+import json
+import statistics
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import psutil
+
+from simmaster.config.loading import Source, dump_config, load_config
+from simmaster.config.references import importable
+from simmaster.config.yaml_text import Document
+from simmaster.launch.cores import usable_cores
+from simmaster.runtime.folder import check_available
+from simmaster.runtime.probing import find_spaces, try_apart
+from simmaster.simulators.placement import fit_vector_size, placement_for
+from simmaster.simulators.recipes import open_experiment
+from simmaster.tools.trial import Trial, try_environment
+from simmaster.wire.spaces import Spaces
+
+
+def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
+    config, trial = load_config(source, overrides), None
+    check_available(config.run.dir)
+    placement_for(config, usable_cores())
+    with ExitStack() as resources:
+        resources.enter_context(importable(config.policy.network, "policy.network"))
+        if config.env.id is None:
+            config, spaces = find_spaces(config, None)
+        else:
+            config, _ = resources.enter_context(open_experiment(config))
+            trial = try_apart(partial(try_environment, config), config.simulators, "the environment did not pass")
+            config, spaces = fit_vector_size(config, trial.fixed_size), Spaces.build(trial.spaces)
+
+        from simmaster.policy.description import describe_policy, list_layers
+        from simmaster.policy.policy import Policy
+        from simmaster.training.footprint import footprint
+        from simmaster.training.setup import choose_device, resolve_for_spaces
+        from simmaster.training.subclass import open_master_factory
+
+        resources.enter_context(open_master_factory(config.master))
+        config, device = resolve_for_spaces(config, spaces), choose_device(config.run.device)
+        memory = {"master": psutil.Process().memory_info().rss}
+        policy = Policy(spaces, config.policy)
+        memory |= footprint(config, policy)
+    if trial is not None and (simulators := len(placement_for(config, usable_cores()))):
+        processes = simulators * trial.process_bytes if config.simulators.processes else 0
+        memory["simulators"] = processes + config.env.count * trial.environment_bytes
+    warnings = list(trial.warnings.values()) if trial else []
+    total, available = sum(memory.values()), psutil.virtual_memory().available + memory["master"]
+    if total > available:
+        warnings.append("the run may not fit in memory. Lower env.count, or the algorithm's batch or minibatch size.")
+    return {
+        "config": _strict(Document(dump_config(config), "the config").value),
+        "observation_space": str(spaces.observation),
+        "action_space": str(spaces.action),
+        "environment": trial and _findings(trial),
+        "network": {
+            "summary": describe_policy(config.policy, spaces.observation, device),
+            "parameters": sum(parameter.numel() for parameter in policy.parameters()),
+            "layers": list_layers(policy),
+        },
+        "memory_bytes": {**memory, "total": total, "available": available},
+        "warnings": warnings,
+    }
+
+
+def _findings(trial: Trial) -> dict[str, Any]:
+    return {
+        "steps": trial.steps,
+        "step_seconds": trial.step_seconds,
+        "episodes": len(trial.returns),
+        "return_mean": statistics.fmean(trial.returns) if trial.returns else None,
+        "length_mean": statistics.fmean(trial.lengths) if trial.lengths else None,
+        "reward_range": list(trial.reward_range),
+        "info_numbers": trial.info_numbers,
+        "action_masks": trial.masks,
+        "repeatable": trial.repeatable,
+        "seeds_matter": trial.seeds_matter,
+    }
+
+
+def _strict(tree: Any) -> Any:
+    """JSON has no infinity, so an infinite bound or argument becomes text."""
+    return json.loads(json.dumps(tree), parse_constant=str)

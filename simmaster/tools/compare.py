@@ -1,0 +1,88 @@
+"""`compare`: several runs' learning curves, with those that differ only in seed as one."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from simmaster.config.yaml_text import Document
+from simmaster.errors import ConfigError
+from simmaster.files import FilePath, check_output, write_output
+from simmaster.report.curves import Curve, as_csv, as_picture, merge
+from simmaster.runtime.logs import find_run, read_log
+
+_Settings = dict[str, Any]
+_NOT_THE_EXPERIMENT = ("run.seed", "run.dir", "run.checkpoint_seconds")
+_MOST_KEYS_IN_A_LABEL = 3
+
+
+def compare(runs: Sequence[FilePath], out: FilePath) -> list[Curve]:
+    """Write a PNG, SVG or CSV of `return_mean` against steps, and give its curves."""
+    path = check_output(out, (".png", ".svg", ".csv"))
+    groups: list[tuple[_Settings, list[Path]]] = []
+    for folder in dict.fromkeys(find_run(run).resolve() for run in runs):
+        settings = _settings_of(folder)
+        if (same := next((members for theirs, members in groups if theirs == settings), None)) is None:
+            groups.append((settings, same := []))
+        same.append(folder)
+    labels = _labels(groups)
+    curves = [merge(label, [_points(run) for run in runs]) for label, (_, runs) in zip(labels, groups, strict=True)]
+    kind = path.suffix.lower()[1:]
+    environments = {_short(settings.get("env.id")) for settings, _ in groups}
+    title = environments.pop() if len(environments) == 1 else ""
+    write_output(path, as_csv(curves) if kind == "csv" else as_picture(curves, title, kind))
+    return curves
+
+
+def _settings_of(run: Path) -> _Settings:
+    try:
+        tree = Document((run / "config.yaml").read_text(encoding="utf-8"), str(run / "config.yaml")).value
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read {run / 'config.yaml'}: {error}.") from None
+    return {key: value for key, value in _flat(tree, "") if key not in _NOT_THE_EXPERIMENT}
+
+
+def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(tree, dict):
+        yield above[:-1], tree
+        return
+    for key, value in tree.items():
+        yield from _flat(value, f"{above}{key}.")
+
+
+def _points(run: Path) -> np.ndarray[Any, Any]:
+    """[report, (steps, return_mean)]."""
+    points = [(line.get("steps"), line.get("return_mean")) for line in read_log(run / "metrics.jsonl")]
+    if not (points := [point for point in points if all(isinstance(number, int | float) for number in point)]):
+        raise ConfigError(f"{run} has no return to show yet, since no episode has ended. Leave it out.")
+    return np.array(points, float)
+
+
+def _labels(groups: list[tuple[_Settings, list[Path]]]) -> list[str]:
+    """The few keys that tell the groups apart, or else their folders' names."""
+    every = [settings for settings, _ in groups]
+    keys = list(dict.fromkeys(key for settings in every for key in settings))
+    keys.sort(key=lambda key: key not in ("env.id", "algorithm.name"))
+    telling: list[str] = []
+    for key in keys:
+        if _kinds(every, [*telling, key]) > _kinds(every, telling):
+            telling.append(key)
+    if 0 < len(telling) <= _MOST_KEYS_IN_A_LABEL:
+        labels = [", ".join(f"{key}={_short(settings.get(key))}" for key in telling) for settings in every]
+        if len(set(labels)) == len(labels):
+            return labels
+    names = [runs[0].name for _, runs in groups]
+    if len(groups) == 1 and len(groups[0][1]) > 1:
+        return [_short(every[0].get("algorithm.name"))]
+    return names if len(set(names)) == len(names) else [str(runs[0]) for _, runs in groups]
+
+
+def _kinds(every: list[_Settings], keys: list[str]) -> int:
+    return len({repr([settings.get(key) for key in keys]) for settings in every})
+
+
+def _short(value: Any) -> str:
+    text = "null" if value is None else str(value)
+    text = text.rpartition("/")[2] if text.startswith("/") else text
+    return text if len(text) <= 40 else f"{text[:39]}…"

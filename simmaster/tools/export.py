@@ -1,0 +1,123 @@
+"""`export`: a saved policy's greedy actions, as one ONNX file."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from simmaster.errors import ConfigError, require
+from simmaster.files import FilePath, check_output, write_output
+from simmaster.policy.policy import Policy
+from simmaster.runtime.saved_run import SavedRun
+from simmaster.wire.layout import Arrays, Layout
+from simmaster.wire.leaves import Leaf, choices, leaves
+
+_OPSET = 18
+_EXAMPLE_ROWS = 2  # The exporter takes a size of 1 for a constant.
+
+
+class _Greedy(nn.Module):
+    """Takes an array for each leaf of the observation, then any mask, then any state. It has no critic."""
+
+    def __init__(self, policy: Policy, masked: bool) -> None:
+        super().__init__()
+        self.policy, self._masked = policy, masked
+
+    def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
+        policy, given = self.policy, iter(arrays)
+        observation = {path: _computable(next(given)) for path in policy.inputs.shapes}
+        mask = policy.legal(observation, next(given) if self._masked else None)
+        features, state = policy.actor(policy.inputs(observation), next(given, None))
+        action, _ = policy.heads.sample(features, mask, features.new_zeros(features.shape[0], policy.heads.noise_size))
+        dtypes = {path: getattr(torch, dtype.name) for path, dtype in policy.heads.dtypes.items()}
+        outputs = [values.to(dtypes[path]) for path, values in policy.heads.decode(action).items()]
+        return (*outputs, state) if policy.actor.state_size else tuple(outputs)
+
+
+def export_onnx(
+    run: FilePath, file: FilePath, overrides: Mapping[str, Any], best: bool = False
+) -> dict[str, list[str]]:
+    """Write the file, and give a line about each of its inputs and outputs."""
+    require("Exporting to ONNX", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"})
+    for key in overrides.keys() - {"policy.network"}:
+        raise ConfigError(f"{key} has no effect on an export. Only policy.network may be given again.")
+    path, saved = check_output(file), SavedRun.open(run, best)
+    name = saved.choose(None)
+    policy, masked = saved.policy(name, overrides), saved.facts["masked"][name]
+    inputs, outputs = _examples(policy.spaces.observation, "observation"), _examples(policy.spaces.action, "action")
+    if masked:
+        inputs["action_mask"] = np.ones((_EXAMPLE_ROWS, policy.masks.width), bool)
+    if policy.actor.state_size:
+        inputs["state"] = outputs["next_state"] = np.zeros((_EXAMPLE_ROWS, policy.actor.state_size), np.float32)
+    model = _trace(_Greedy(policy, masked).eval(), inputs, list(outputs))
+    model.metadata_props.add(key="spaces", value=json.dumps(saved.facts["spaces"][name]))
+    write_output(path, model.SerializeToString())
+    return {
+        role: [
+            f"{key}: {array.dtype}[{', '.join(map(str, ['batch', *array.shape[1:]]))}]" for key, array in arrays.items()
+        ]
+        for role, arrays in (("inputs", inputs), ("outputs", outputs))
+    }
+
+
+def _examples(space: Any, role: str) -> Arrays:
+    """Sound rows for each leaf, by its name in the file."""
+    arrays, named = Layout(space, role).zeros(_EXAMPLE_ROWS), {}
+    for leaf in leaves(space):
+        if (found := choices(leaf.space)) is not None:
+            arrays[leaf.path][:] = found.start
+        if (name := _name(role, leaf)) in named:
+            raise ConfigError(f"two parts of the {role} would both be named {name!r}. Rename a key that holds a dot.")
+        named[name] = arrays[leaf.path]
+    return named
+
+
+def _name(role: str, leaf: Leaf) -> str:
+    return ".".join(map(str, [role, *leaf.keys]))
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    """As `to_device` has it."""
+    return tensor.double() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+
+
+def _trace(module: nn.Module, inputs: Arrays, outputs: list[str]) -> Any:
+    batch = torch.export.Dim("batch")
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                module,
+                tuple(map(torch.from_numpy, inputs.values())),
+                input_names=list(inputs),
+                output_names=outputs,
+                dynamic_shapes=(tuple({0: batch} for _ in inputs),),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise ConfigError(f"torch cannot export this network: {str(error.__cause__ or error)[:2000]}") from error
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:  # The exporter's notes hold stack traces, with this machine's paths.
+        del node.metadata_props[:]
+    return model
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of libraries that we do not use."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

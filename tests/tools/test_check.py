@@ -1,0 +1,86 @@
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from support import command
+from toys import Doubles, Faulty, FewLegal, Mixed, Toy, toy
+
+from simmaster import ConfigError
+from simmaster.cli.findings import describe_findings
+from simmaster.config.loading import load_config, shipped_configs
+from simmaster.tools.check import check
+
+
+def findings(env, **overrides):
+    return check({"env.id": env, "simulators.processes": 0}, overrides)
+
+
+def test_json_has_the_resolved_config_and_nothing_is_written():
+    result = command("check", "--config", "cartpole.yaml", "run.seed=4", "--json")
+    found = json.loads(result.stdout)
+    config = load_config(found["config"])
+    assert (config.run.seed, config.policy.network, config.algorithm.batch_size) == (4, "mlp", 512)
+    assert found["network"]["parameters"] == 2 * (4 * 64 + 64 + 64 * 64 + 64) + 65 * 3
+    assert found["environment"]["repeatable"] is found["environment"]["seeds_matter"] is True
+    assert (result.returncode, found["warnings"], list(Path().iterdir())) == (0, [], [])
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_every_shipped_config_passes(name, monkeypatch):
+    monkeypatch.setattr("simmaster.tools.trial._SECONDS", 0.05)
+    assert describe_findings(check(name, {"simulators.processes": 0})).endswith("Ready to train.")
+
+
+class Unseeded(Toy):
+    def observe(self):
+        return np.float32([random.SystemRandom().random()])
+
+
+@pytest.mark.parametrize(
+    ("env", "warning"),
+    [
+        (lambda: Doubles("float32"), "declared as float32[1], but comes as float64[1]"),
+        (lambda: Toy(observation_space=spaces.Box(0, 2, (1,))), "observation[0] was 3, outside its bounds of 0 to 2"),
+        (Unseeded, "the same seed and actions gave different results"),
+        (lambda: Toy(length=None), "no episode ended in 2,000 steps"),
+    ],
+)
+def test_a_doubt_is_a_warning(env, warning):
+    [found] = findings(env)["warnings"]
+    assert warning in found
+
+
+def test_random_play_keeps_to_the_masks_and_the_spaces():
+    assert findings(lambda: FewLegal("info"))["environment"]["action_masks"] == "info"
+    text = describe_findings(findings(Mixed))
+    assert "eye uint8[16, 16, 1] (channels_last)" in " ".join(text.split())
+    assert "conv 1→32 6×6/3" in text
+
+
+def test_memory_follows_the_observations_and_too_much_is_a_warning():
+    found = findings(toy("Pictures"), **{"env.kwargs.shape": [100, 100, 3], "algorithm.batch_size": 10**9})
+    assert 1.2e14 < found["memory_bytes"]["steps"] < 1.21e14  # Two batches in the pool and two outside, of 30 kB a row.
+    assert "may not fit in memory" in found["warnings"][-1]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (lambda: Faulty("nan", 100), r"environment 0 at its step 100: the observation\[0\] is not finite"),
+        (lambda: Toy(observation_space=spaces.Box(0, 9, (2,))), r"has shape \(1,\), but its space needs \(2,\)"),
+        (lambda: Toy(observation_space=spaces.Dict(a=spaces.Discrete(2))), "needs the entry 'a'"),
+        (lambda: Toy(action_space=spaces.Text(2)), "the space of the action is Text"),
+    ],
+)
+def test_what_would_fail_a_run_is_an_error(env, message):
+    with pytest.raises(ConfigError, match=message):
+        findings(env)
+
+
+def test_an_environment_that_crashes_is_reported_with_status_2():
+    result = command("check", f"env.id={toy('Faulty')}", "env.kwargs={fault: exit, at: 5}")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "exited with code 7" in result.stderr

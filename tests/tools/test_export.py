@@ -1,0 +1,89 @@
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from support import command, run_toy
+from toys import Anything
+
+from simmaster import ConfigError, load_policy
+from simmaster.tools.export import export_onnx
+from simmaster.wire.nests import flatten
+from simmaster.wire.paths import to_keys
+
+ELSEWHERE = """
+import pickle, sys, numpy, onnxruntime
+session, outputs = onnxruntime.InferenceSession("out/policy.onnx"), []
+names = [port.name for port in session.get_outputs()]
+state = {p.name: numpy.zeros((5, p.shape[1]), "float32") for p in session.get_inputs() if p.name == "state"}
+for inputs in pickle.load(sys.stdin.buffer):
+    outputs.append(dict(zip(names, session.run(names, inputs | state))))
+    state = {"state": outputs[-1].pop("next_state")} if state else {}
+assert not {"simmaster", "torch"} & sys.modules.keys()
+pickle.dump(outputs, sys.stdout.buffer)
+"""
+IMAGE, VECTOR = spaces.Box(0, 255, (36, 40, 3), np.uint8), spaces.Box(-3, 3, (4,))
+NESTED = spaces.Dict(
+    eye=spaces.Box(0, 255, (2, 16, 16), np.uint8),
+    body=spaces.Tuple(
+        [spaces.MultiDiscrete([3, 2]), spaces.Box(0, 9, (), np.uint16), spaces.Box(0, 1, (2,), np.float64)]
+    ),
+)
+MIXED = spaces.Tuple(
+    [spaces.MultiDiscrete([2, 5], start=[1, -2]), spaces.MultiBinary(2), spaces.Box(0, 9, (2,), np.int8)]
+)
+
+
+def named(role, values):
+    rows = [flatten(value) for value in values]
+    return {".".join(map(str, [role, *to_keys(path)])): np.stack([row[path] for row in rows]) for path in rows[0]}
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "policy"),
+    [
+        (IMAGE, spaces.Discrete(6), {"network": "nature_cnn"}),
+        (NESTED, MIXED, {"recurrent": "lstm", "network": "impala_resnet"}),
+        (VECTOR, spaces.Box(np.float32([-2, 0, -np.inf]), np.float32([2, 50, np.inf])), {"recurrent": "gru"}),
+    ],
+    ids=["image", "nested-lstm", "continuous-gru"],
+)
+def test_onnx_runtime_alone_picks_the_loaded_policys_greedy_actions(observations, actions, policy):
+    def make():
+        return Anything(observation_space=observations, action_space=actions, pay=lambda action: np.random.random())  # noqa: NPY002
+
+    run_dir = run_toy(make, 256, {"policy": policy, "algorithm.lr": 1e-3})["run_dir"]
+    export_onnx(run_dir, "out/policy.onnx", {})
+    assert [path.name for path in Path("out").iterdir()] == ["policy.onnx"]
+    assert str(Path(sys.prefix)).encode() not in Path("out/policy.onnx").read_bytes()
+    observations.seed(0)
+    seen, policies = (
+        [[observations.sample() for _ in range(5)] for _ in range(8)],
+        [load_policy(run_dir) for _ in range(5)],
+    )
+    feed = pickle.dumps([named("observation", rows) for rows in seen])
+    found = pickle.loads(subprocess.check_output([sys.executable, "-c", ELSEWHERE], input=feed))
+    for rows, outputs in zip(seen, found, strict=True):
+        expected = named("action", [each.act(row, greedy=True) for each, row in zip(policies, rows, strict=True)])
+        assert outputs.keys() == expected.keys()
+        for name, array in expected.items():
+            np.testing.assert_allclose(outputs[name], array, atol=1e-4, strict=True)
+
+
+def test_the_command_lists_the_files_inputs_and_outputs():
+    result = command("export", run_toy("FewLegal", 50, where="info")["run_dir"], "--onnx", "p.onnx")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.split("\n")[1:4] == [
+        "  inputs  observation: float32[batch, 1]",
+        "          action_mask: bool[batch, 1400]",
+        "  outputs action: int64[batch]",
+    ]
+
+
+def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(ConfigError, match="pip install onnx onnxscript"):
+        export_onnx("anywhere", "p.onnx", {})
