@@ -9,6 +9,7 @@ train: $(READY)
 	$(BIN)/python -m simmaster.run --config $(CONFIG) $(ARGS)
 
 test: $(READY)
+	$(BIN)/python -m compileall -q simmaster # The tests start hundreds of interpreters.
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(READY)

@@ -147,7 +147,8 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each environment's result of that method, or its attribute of that name."""
-        return tuple(self._started().ask("call", dict.fromkeys(range(self.num_envs), (name, args, kwargs))).values())
+        results = self._started().ask("call", dict.fromkeys(range(self.num_envs), (name, args, kwargs)))
+        return tuple(result for (result,) in results.values())
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Each environment's attribute of that name."""

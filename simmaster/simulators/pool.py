@@ -13,7 +13,7 @@ import numpy as np
 
 from simmaster.launch.pickling import pickle_for_child
 from simmaster.launch.process import Process, stop_all
-from simmaster.simulators.share import Fault, serve
+from simmaster.simulators.share import Fault, Table, serve
 
 _WATCH_SECONDS = 0.2
 
@@ -43,7 +43,7 @@ class Pool:
             raise RuntimeError("the workers have ended, after a close, a crash or an interrupt; make a new environment")
         dumps = pickle.dumps if method == "step" else pickle_for_child  # Only actions are sure to hold no code.
         shares = [(worker, {i: calls[i] for i in worker.indices if i in calls}) for worker in self._workers]
-        requests = [(worker, dumps((method, share))) for worker, share in shares if share]
+        requests = [(worker, dumps((method, Table.of(share)))) for worker, share in shares if share]
         try:
             for worker, request in requests:
                 with suppress(ConnectionError):  # A worker that has died is reported below.
@@ -56,7 +56,7 @@ class Pool:
         for answer in map(pickle.loads, answers):
             if isinstance(answer, Fault):
                 raise _rebuild(answer, method)
-            results |= answer
+            results |= answer.rows()
         return results
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 _CELL_PIXELS = 48
 
 
-class Recall(gymnasium.Env[NDArray[np.float32], int]):
+class Recall(gymnasium.Env[Any, Any]):
     """One of `cues` lamps is lit at the start. `delay` steps later a last lamp asks which. The answer pays 1."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
@@ -41,5 +41,5 @@ class Recall(gymnasium.Env[NDArray[np.float32], int]):
         return np.kron(colours, cell).astype(np.uint8)
 
     def _light(self, lamp: int | None) -> NDArray[np.float32]:
-        self._lamps = (np.arange(self._cues + 1) == lamp).astype(np.float32)
+        self._lamps: NDArray[np.float32] = (np.arange(self._cues + 1) == lamp).astype(np.float32)
         return self._lamps.copy()

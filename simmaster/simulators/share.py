@@ -1,13 +1,15 @@
 """A worker of `MultiprocessingEnv`: it builds and steps a contiguous share of the environments."""
 
+import copy
 import pickle
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import cloudpickle
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from simmaster.errors import explain
@@ -24,12 +26,38 @@ class Fault(NamedTuple):
     """The exception, if it can travel."""
 
 
+class Table(NamedTuple):
+    """Tuples by index, turned into columns: one array pickles many times faster than its rows do."""
+
+    indices: list[int]
+    columns: list[Any]
+
+    @classmethod
+    def of(cls, rows: Mapping[int, Sequence[Any]]) -> "Table":
+        """`rows` are equally long."""
+        return cls(list(rows), [_packed(column) for column in zip(*rows.values(), strict=True)])
+
+    def rows(self) -> dict[int, tuple[Any, ...]]:
+        """The inverse of `of`."""
+        return {row[0]: row[1:] for row in zip(self.indices, *self.columns, strict=True)}
+
+
+def _packed(column: Sequence[Any]) -> Any:
+    """An array, if iterating over one would give the same values back."""
+    first = column[0]
+    numeric = isinstance(first, np.number) or (type(first) is np.ndarray and first.ndim and first.dtype.kind in "biuf")
+    alike = numeric and all(
+        type(x) is type(first) and x.dtype == first.dtype and x.shape == first.shape for x in column
+    )
+    return np.array(column) if alike else column
+
+
 def serve(descriptor: int) -> None:
-    """A worker's entry point. It answers (method, {index: arguments}) with {index: result} or a `Fault`."""
+    """A worker's entry point. It answers (method, a table of arguments) with a table of results, or a `Fault`."""
     with closing(Connection(descriptor)) as parent, closing(_Share()) as share, suppress(EOFError, ConnectionError):
         while True:
             method, calls = pickle.loads(parent.recv_bytes())
-            parent.send_bytes(_answer(getattr(share, method), calls))
+            parent.send_bytes(_answer(getattr(share, method), calls.rows()))
 
 
 def _answer(method: Any, calls: Mapping[int, Iterable[Any]]) -> bytes:
@@ -38,11 +66,11 @@ def _answer(method: Any, calls: Mapping[int, Iterable[Any]]) -> bytes:
         for index, arguments in calls.items():
             results[index] = method(index, *arguments)
         try:
-            return bytes(cloudpickle.dumps(results))
+            return pickle.dumps(Table.of(results))
         except Exception:
-            for index in results:  # To find whose result it is that cannot travel.
+            for index in results:  # One by one first, to know whose result it is if one cannot travel.
                 cloudpickle.dumps(results[index])
-            raise
+            return bytes(cloudpickle.dumps(Table.of(results)))
     except Exception as error:
         pickled = None
         with suppress(Exception):
@@ -51,6 +79,8 @@ def _answer(method: Any, calls: Mapping[int, Iterable[Any]]) -> bytes:
 
 
 class _Share:
+    """Each method takes an environment's index, and returns a tuple."""
+
     def __init__(self) -> None:
         self._envs: dict[int, gymnasium.Env[Any, Any]] = {}
 
@@ -64,7 +94,7 @@ class _Share:
             _hide(env)
         return env.observation_space, env.action_space, dict(env.metadata), render_mode
 
-    def reset(self, index: int, seed: int | None, options: dict[str, Any] | None) -> Any:
+    def reset(self, index: int, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, ...]:
         return self._envs[index].reset(seed=seed, options=options)
 
     def step(self, index: int, action: Any, restarts: bool, reset_if_over: bool) -> tuple[Any, ...]:
@@ -76,20 +106,22 @@ class _Share:
         observation, reward, terminated, truncated, info = env.step(action)
         final = None
         if reset_if_over and (terminated or truncated):
-            final = cloudpickle.loads(cloudpickle.dumps((observation, info)))  # The reset may reuse their memory.
+            final = copy.deepcopy((observation, info))  # The reset may reuse their memory.
             observation, info = env.reset()
         return observation, float(reward), bool(terminated), bool(truncated), info, final
 
-    def call(self, index: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, index: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any]:
         found = self._envs[index].get_wrapper_attr(name)
-        return found(*args, **kwargs) if callable(found) else found
+        return (found(*args, **kwargs) if callable(found) else found,)
 
-    def set_attr(self, index: int, name: str, value: Any) -> None:
+    def set_attr(self, index: int, name: str, value: Any) -> tuple[()]:
         self._envs[index].set_wrapper_attr(name, value)
+        return ()
 
-    def close_one(self, index: int) -> None:
+    def close_one(self, index: int) -> tuple[()]:
         if index in self._envs:
             self._envs.pop(index).close()
+        return ()
 
     def close(self) -> None:
         with ExitStack() as closings:

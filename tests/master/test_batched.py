@@ -111,6 +111,7 @@ def test_a_late_reply_does_not_reach_a_restarted_simulator(context, pipes):
         ({"reward": np.float32([np.nan, 0])}, "finite"),
         ({"observation": {ROOT: np.zeros((2, 3), np.float32)}}, "float32[2, 3], not float32[2, 1]"),
         ({"flags": np.uint8([0, 0])}, "must begin one and end none"),
+        ({"action_mask": np.ones((2, 99), bool)}, "the action mask is not bool[2, "),
         ({"episodes": [[5, 1.0, 1]]}, "not an episode"),
     ],
 )
