@@ -29,6 +29,7 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: Iterable[Mappin
     infos = [name for name in series if name.startswith("info/")]
     losses = [name for name in series if name not in _SHOWN_ELSEWHERE and name not in infos]
     returns = _figure("return_mean", series, _WIDE) if "return_mean" in series else "<p>No episode has ended.</p>"
+    ending = f" (stop reason: {summary['stop_reason']})" if summary["stop_reason"] else ""
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
     return f"""<!doctype html>
 <html lang="en">
@@ -40,7 +41,7 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: Iterable[Mappin
 </head>
 <body>
 <h1>{_text(title)}</h1>
-<p>{_text(summary["run_dir"])}</p>
+<p>{_text(summary["run_dir"])}{_text(ending)}</p>
 {_headline(summary)}
 <h2>Returns</h2>
 {returns}
@@ -68,7 +69,7 @@ def _series(metrics: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
 
 def _headline(summary: Mapping[str, Any]) -> str:
     facts = {
-        f"Status ({summary['stop_reason']})" if summary["stop_reason"] else "Status": summary["status"],
+        "Status": summary["status"],
         "Mean return": number(summary["return_mean"]),
         "Steps": f"{summary['steps']:,}",
         "Episodes": f"{summary['episodes']:,}",

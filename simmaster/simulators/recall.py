@@ -41,5 +41,5 @@ class Recall(gymnasium.Env[Any, Any]):
         return np.kron(colours, cell).astype(np.uint8)
 
     def _light(self, lamp: int | None) -> NDArray[np.float32]:
-        self._lamps: NDArray[np.float32] = (np.arange(self._cues + 1) == lamp).astype(np.float32)
-        return self._lamps.copy()
+        self._lamps = (np.arange(self._cues + 1) == lamp).astype(np.float32)
+        return np.array(self._lamps)

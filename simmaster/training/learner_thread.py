@@ -13,10 +13,9 @@ from simmaster.learn.learner import Learner
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
+from simmaster.training.sharing import CoreSharing
 from simmaster.training.stopwatch import Stopwatch
 from simmaster.training.threads import prepare_thread
-
-_WORTH_SHARING_SECONDS = 0.015  # A shorter gradient step gains nothing from more cores.
 
 
 class LearnerThread(threading.Thread):
@@ -39,7 +38,7 @@ class LearnerThread(threading.Thread):
         self._jobs: queue.SimpleQueue[Segments | Future[Tensors] | None] = queue.SimpleQueue()
         self._stopping = False
         self._step_began: float | None = None
-        self._shortest_step = float("inf")
+        self._sharing = CoreSharing()
 
     def submit(self, segments: Segments) -> None:
         """Queue a batch."""
@@ -78,8 +77,8 @@ class LearnerThread(threading.Thread):
 
     def _before_step(self) -> None:
         now, threads = time.monotonic(), torch.get_num_threads()
-        if self._step_began is not None and threads == 1:
-            self._shortest_step = min(self._shortest_step, now - self._step_began)
+        if self._step_began is not None:
+            self._sharing.note(threads, now - self._step_began)
         self._step_began = now
-        if _WORTH_SHARING_SECONDS < self._shortest_step < float("inf") and (free := self._free_cores()) != threads:
-            torch.set_num_threads(free)
+        if (chosen := self._sharing.threads(self._free_cores())) != threads:
+            torch.set_num_threads(chosen)

@@ -1,0 +1,30 @@
+"""Whether a gradient step gains from more cores. Arithmetic only."""
+
+_WORTH_SHARING_SECONDS = 0.015  # A shorter step gains nothing.
+_TOLERANCE = 1.25
+_PENALTY = 30.0
+"""Seconds on one core for each second that sharing has lost, so that trying again costs 3 % at most."""
+
+
+class CoreSharing:
+    """Threads spin while they wait for each other, so many small operations, as a recurrent policy has, or
+    another job on the machine can make sharing several times slower than one core.
+    """
+
+    def __init__(self) -> None:
+        self._alone: float | None = None
+        self._shortest_alone = float("inf")
+        self._penalty = 0.0
+
+    def note(self, threads: int, seconds: float) -> None:
+        """A step has taken this long."""
+        if threads == 1:
+            self._alone = seconds if self._alone is None else 0.8 * self._alone + 0.2 * seconds
+            self._shortest_alone = min(self._shortest_alone, seconds)
+            self._penalty = max(0.0, self._penalty - seconds)
+        elif self._alone is not None and seconds > _TOLERANCE * self._alone:
+            self._penalty += _PENALTY * (seconds - self._alone)
+
+    def threads(self, free_cores: int) -> int:
+        """For the next step."""
+        return free_cores if _WORTH_SHARING_SECONDS < self._shortest_alone < float("inf") and not self._penalty else 1
