@@ -15,6 +15,7 @@ from work import CONFIG
 
 from simmaster.config.loading import load_config
 from simmaster.launch.allocator import freed_memory_kept
+from simmaster.simulators.environments import Context
 from simmaster.simulators.recipes import open_recipe
 from simmaster.wire.paths import ROOT
 
@@ -64,7 +65,7 @@ def _time_parts(together, seconds: float) -> Parts:
     rng = np.random.default_rng(0)
     config = load_config(CONFIG, {"algorithm.epochs": 1})
     with freed_memory_kept(), open_recipe(config.env) as recipe:
-        games = recipe(range(GROUP), lambda: None)
+        games = recipe([Context(n, n, "train") for n in range(GROUP)], lambda: None)
         config = resolve_for_spaces(config, games.spaces)
         policy = Policy(games.spaces, config.policy)
         predictor, learner = Predictor(policy, rng), Learner(policy, PPO(config.algorithm), rng)

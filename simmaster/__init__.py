@@ -10,9 +10,11 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Algorithm": "learn.algorithm",
     "BatchedPredictor": "master.batched_predictor",
     "ConfigError": "errors",
     "MultiprocessingEnv": "simulators.multiprocessing_env",
+    "PPO": "learn.ppo",
     "RunError": "errors",
     "SimulatorMaster": "master.master",
     "SimulatorProcess": "simulators.classic",

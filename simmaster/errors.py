@@ -6,6 +6,7 @@ import reprlib
 import signal
 import traceback
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 _OUR_CODE = f"{Path(__file__).parent}/"
@@ -62,6 +63,13 @@ def brief(value: object) -> str:
     return shortener.repr(value)
 
 
+def name_of(given: object) -> str:
+    """A short name for a class, a function, an object to call or a reference to one."""
+    if isinstance(given, str):
+        return given.rpartition("/")[2] if given.startswith("/") else given
+    return name_of(given.func) if isinstance(given, partial) else getattr(given, "__name__", type(given).__name__)
+
+
 def explain(error: BaseException) -> str:
     """Our own errors as their message; any other as a traceback that starts in the user's code."""
     if isinstance(error, SimmasterError):
@@ -71,3 +79,8 @@ def explain(error: BaseException) -> str:
     if theirs:  # With no frame of theirs the fault is ours, and the whole stack is wanted.
         report.stack = traceback.StackSummary.from_list(theirs)
     return "".join(report.format()).rstrip()
+
+
+def explain_call(error: BaseException) -> str:
+    """The same for an error caught around a call; but if the call could not even be made, just its message."""
+    return explain(error) if error.__traceback__ and error.__traceback__.tb_next else f"{error}."

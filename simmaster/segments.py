@@ -22,6 +22,8 @@ class Segments:
     """By path, as sampled: before the shift, scale and clip that make it the environment's action."""
     action_mask: NDArray[np.bool_] | None
     """The legal actions, or None if no client has ever sent a mask."""
+    info: dict[str, NDArray[np.float32]]
+    """The entries in `env.info_keys`, from the info that came with the reward; 0 where it lacked them."""
     first: NDArray[np.bool_]
     """The observation begins an episode."""
     reward: NDArray[np.float32]

@@ -1,3 +1,4 @@
+import os
 import statistics
 import subprocess
 import sys
@@ -25,6 +26,28 @@ def test_the_minimal_master_balances_the_pole():
 @pytest.mark.parametrize("name", ["actor_critic", "sliding_window", "dqn"])
 def test_a_learning_example_clearly_beats_random_play(name):
     assert float(run(EXAMPLES / f"{name}.py", "--target", "60")[-1].split()[-1]) >= 60
+
+
+def test_the_auxiliary_heads_error_falls():
+    errors = [float(line.split()[1]) for line in run(EXAMPLES / "auxiliary_loss.py")]
+    assert errors[-1] < errors[0] / 3
+
+
+@pytest.mark.parametrize(("flags", "outcome"), [([], "opened"), (["--without"], "still shut")])
+def test_the_lock_is_learned_only_with_the_curriculum(flags, outcome):
+    assert run(EXAMPLES / "curriculum.py", *flags)[-1] == f"The whole lock is {outcome}"
+
+
+def test_the_sweep_prunes_a_poor_trial():
+    good, poor, best = run(EXAMPLES / "optuna_sweep.py", "--trials", "2", "--steps", "10000")
+    assert (good.split()[0], poor.split()[0], best) == ("complete", "pruned", "best {'lr': 0.003, 'epochs': 8}")
+
+
+def test_weights_and_biases_gets_the_metrics_and_the_config_offline(tmp_path):
+    folders = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
+    subprocess.run([sys.executable, EXAMPLES / "wandb_logging.py"], env=os.environ | folders, check=True, timeout=220)
+    [record] = Path("wandb").glob("offline-run-*/*.wandb")
+    assert all(word in record.read_bytes() for word in (b"policy_loss", b"CartPole-v1", b"weights_sha256"))
 
 
 @pytest.mark.parametrize("language", ["python", "c"])

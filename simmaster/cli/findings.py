@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from simmaster.errors import name_of
 from simmaster.report.text import number
 
 _INDENT, _WIDTH = 14, 116
@@ -13,6 +14,7 @@ _MEMORY = {
     "weights": "weights",
     "gradient_step": "a gradient step",
     "simulators": "simulators",
+    "evaluation": "evaluation",
 }
 
 
@@ -37,7 +39,7 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for part, layers in network["layers"].items():
         yield "", f"{part}: {', '.join(layers)}"
     shown = ", ".join(f"{key} {algorithm[key]}" for key in ("lr", "gamma", "batch_size", "minibatch_size", "epochs"))
-    yield "Algorithm", f"{algorithm['name']} on {findings['config']['env']['count']} environments: {shown}"
+    yield "Algorithm", f"{name_of(algorithm['name'])} on {findings['config']['env']['count']} environments: {shown}"
     parts = ", ".join(f"{name} {_size(memory[key])}" for key, name in _MEMORY.items() if key in memory)
     yield "Memory", f"about {_size(memory['total'])} of the {_size(memory['available'])} available: {parts}"
 

@@ -1,22 +1,48 @@
 """The keys of `algorithm:`, which depend on its `name`."""
 
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PlainValidator, create_model
 
+from simmaster.config.references import open_callable
 from simmaster.config.section import Section
-from simmaster.config.values import Auto, Count, Fraction, Natural, NonNegative, Positive, Schedule, auto_or, one_of
+from simmaster.config.values import (
+    OR_NULL,
+    Auto,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Real,
+    Scheduled,
+    auto_or,
+    is_reference,
+    scheduled,
+    shipped_or_reference,
+)
+from simmaster.errors import ConfigError, brief
+
+_Rate = Annotated[Scheduled, scheduled(NonNegative)]
+_Fraction = Annotated[Scheduled, scheduled(Fraction)]
+_Limit = Annotated[Scheduled, scheduled(Positive)]
 
 
 class AlgorithmConfig(Section):
-    """What every algorithm that learns from segments has."""
+    """What every algorithm that learns from segments has. Each rate and coefficient also takes a schedule."""
 
-    name: Annotated[str, one_of("ppo", "impala", "ba3c")] = "ppo"
-    lr: Schedule = 5e-4
-    """Adam's rate: a number, or [[step, value], ...] with straight lines between the points."""
+    chosen: ClassVar[frozenset[str]] = frozenset()
+    """The keys whose defaults a user's class has set, so that no preset may."""
+
+    name: Annotated[str | Callable[..., Any], shipped_or_reference("ppo", "impala", "ba3c")] = "ppo"
+    lr: _Rate = 5e-4
+    """Adam's rate."""
+    kl_target: Annotated[_Limit | None, OR_NULL] = None
+    """Raise and lower the rate to keep `approx_kl` near this."""
     adam_epsilon: Positive = 1e-5
     """Added to the denominator of Adam's step."""
-    gamma: Fraction = 0.99
+    gamma: _Fraction = 0.99
     """The discount."""
     segment_steps: Count = 32
     """Consecutive steps of one client that are learned from together."""
@@ -28,11 +54,11 @@ class AlgorithmConfig(Section):
     """Passes over each batch."""
     max_lag: Natural = 1
     """Complete batches that may wait to be learned while acting goes on. 0 takes turns with the learner."""
-    entropy_coef: NonNegative = 0.01
+    entropy_coef: _Rate = 0.01
     """The weight of the entropy bonus."""
-    value_coef: NonNegative = 0.5
+    value_coef: _Rate = 0.5
     """The weight of the value's squared error."""
-    max_grad_norm: Positive = 0.5
+    max_grad_norm: _Limit = 0.5
     """The whole gradient is scaled down to this norm."""
     normalize_returns: bool = True
     """Learn values in units of the returns' running deviation. Off by default when rewards are clipped."""
@@ -42,31 +68,31 @@ class PPOConfig(AlgorithmConfig):
     """Proximal policy optimisation."""
 
     epochs: Count = 3
-    gae_lambda: Fraction = 0.95
+    gae_lambda: _Fraction = 0.95
     """0 trusts the value function fully, 1 not at all."""
-    clip: Positive = 0.2
+    clip: _Rate = 0.2
     """The probability ratio gains nothing beyond 1 ± this."""
 
 
 class ImpalaConfig(AlgorithmConfig):
     """An actor-critic with V-trace."""
 
-    lr: Schedule = 1e-3
+    lr: _Rate = 1e-3
     segment_steps: Count = 16
-    rho_clip: Positive = 1.0
+    rho_clip: _Limit = 1.0
     """The largest importance weight on a step's own error."""
-    c_clip: Positive = 1.0
+    c_clip: _Limit = 1.0
     """The largest importance weight on the trace."""
 
 
 class BA3CConfig(AlgorithmConfig):
     """Batched A3C, with tensorpack's settings."""
 
-    lr: Schedule = 1e-3
+    lr: _Rate = 1e-3
     adam_epsilon: Positive = 1e-3
     segment_steps: Count = 5
     minibatch_size: Count = 128
-    rho_clip: Positive = 10.0
+    rho_clip: _Limit = 10.0
     """The largest importance weight on the policy's gradient."""
 
 
@@ -74,8 +100,41 @@ ALGORITHMS: dict[str, type[AlgorithmConfig]] = {"ppo": PPOConfig, "impala": Impa
 
 
 def section_for(given: Any) -> type[AlgorithmConfig]:
-    """The keys that go with the `name` in `given`. A wrong name is left for validation to report."""
-    return ALGORITHMS.get(str(given.get("name") if isinstance(given, dict) else None).lower(), PPOConfig)
+    """The keys that go with the `name` in `given`, which is imported if it is the user's.
+
+    A misspelt name is left for validation to report.
+    """
+    name = given.get("name") if isinstance(given, dict) else None
+    if not is_reference(name):
+        return ALGORITHMS.get(str(name).lower(), PPOConfig)
+    with open_callable(name, "algorithm.name") as found:
+        keys = getattr(found, "_keys", None)
+    if not (isinstance(found, type) and isinstance(keys, type) and issubclass(keys, AlgorithmConfig)):
+        raise ConfigError(f"algorithm.name: {brief(found)} is not a subclass of simmaster.PPO or simmaster.Algorithm.")
+    return keys
 
 
 AnyAlgorithm = Annotated[AlgorithmConfig, BeforeValidator(lambda given: section_for(given).model_validate(given))]
+
+
+def extend_keys(
+    base: type[AlgorithmConfig], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> type[AlgorithmConfig]:
+    """`base`, with a key for each of the `hints`, and with `defaults` for those and for its own."""
+    fields: dict[str, Any] = {key: (_user_type(hint), defaults.get(key, ...)) for key, hint in hints.items()}
+    for key, field in base.model_fields.items():  # One of ours keeps its type.
+        fields.pop(key, None)
+        if key in defaults and key != "name":
+            fields[key] = (field.rebuild_annotation(), defaults[key])
+    keys = create_model(f"{name}Keys", __base__=base, __cls_kwargs__={"validate_default": True}, **fields)
+    keys.chosen = base.chosen | fields.keys()
+    return keys
+
+
+def _user_type(hint: Any) -> Any:
+    """A float also takes a schedule."""
+    kind, *limits = get_args(hint) if get_origin(hint) is Annotated else (hint,)
+    if kind is not float:
+        return hint
+    validator: PlainValidator = scheduled(Annotated[Real, *limits] if limits else Real)
+    return Annotated[Scheduled, validator]

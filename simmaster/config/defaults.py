@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from simmaster.config.algorithms import PPOConfig
 from simmaster.config.schema import Config
 from simmaster.config.section import Section
 
@@ -20,8 +21,9 @@ def for_atari(config: Config) -> Config:
 
 def for_spaces(config: Config, *, images: bool, continuous: bool) -> Config:
     """Fill in the algorithm's settings that the user left out."""
-    preset = {} if images or config.algorithm.name != "ppo" else _CONTINUOUS if continuous else _DISCRETE
-    algorithm = _unless_set(config.algorithm, {**preset, "normalize_returns": not config.env.atari.clip_rewards})
+    preset = {} if images or not isinstance(config.algorithm, PPOConfig) else _CONTINUOUS if continuous else _DISCRETE
+    preset = {**preset, "normalize_returns": not config.env.atari.clip_rewards}
+    algorithm = _unless_set(config.algorithm, {k: v for k, v in preset.items() if k not in config.algorithm.chosen})
     return config.model_copy(update={"algorithm": algorithm})
 
 

@@ -1,5 +1,6 @@
 """A name, a path or a dict, plus dotted overrides, to a validated `Config`."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,15 +12,15 @@ from simmaster.config import yaml_text
 from simmaster.config.algorithms import section_for
 from simmaster.config.problems import describe
 from simmaster.config.references import anchor
-from simmaster.config.schema import Config
+from simmaster.config.schema import Config, EnvConfig
 from simmaster.config.section import Section
 from simmaster.config.yaml_text import Document, Key
 from simmaster.errors import ConfigError, brief, nearest, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_REFERENCES = [("env", "id"), ("policy", "network"), ("master", "class")]
-_LISTS_OF_REFERENCES = [("env", "wrappers")]
+_REFERENCES = [("env", "id"), ("eval", "env", "id"), ("policy", "network"), ("algorithm", "name"), ("master", "class")]
+_LISTS_OF_REFERENCES = [("env", "wrappers"), ("eval", "env", "wrappers"), ("run", "callbacks")]
 _VERBATIM = [*_REFERENCES, ("run", "dir")]
 _LARGEST_FILE = 1 << 20
 _SECTION = object()  # Stands for a section's heading, which changes none of its keys.
@@ -55,10 +56,30 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
             origins[key] = "override"
         _put(tree, key, value, Path.cwd())
     _refuse_unsaved(tree, ())
+    algorithm = section_for(tree.get("algorithm"))
     try:
-        return Config.model_validate({"env": None, **tree})
+        config = Config.model_validate({"env": None, **tree})
     except ValidationError as error:
-        raise ConfigError(describe(error, origins, algorithm=section_for(tree.get("algorithm")))) from None
+        raise ConfigError(describe(error, origins, algorithm=algorithm)) from None
+    try:
+        eval_env(config)
+    except ValidationError as error:
+        raise ConfigError(describe(error, origins, EnvConfig, ("eval", "env"))) from None
+    return config
+
+
+def eval_env(config: Config) -> EnvConfig:
+    """`env`, with the changes in `eval.env`. Dicts merge key by key, but another `id` starts with no `kwargs`."""
+
+    def merged(base: Any, changes: Any) -> Any:
+        if not isinstance(base, dict) or not isinstance(changes, dict):
+            return changes
+        return base | {name: merged(base.get(name), change) for name, change in changes.items()}
+
+    base, changes = config_tree(config.env), config.eval.env if config.eval else {}
+    if changes.get("id", base["id"]) != base["id"]:
+        base |= {"kwargs": {}, "observation_space": None, "action_space": None}
+    return EnvConfig.model_validate(merged(base, changes))
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -88,6 +109,11 @@ def config_tree(value: Any) -> Any:
 def dump_config(config: Config) -> str:
     """The config as YAML that `load_config` takes back."""
     return yaml_text.dump(config_tree(config))
+
+
+def plain_config(config: Config) -> dict[str, Any]:
+    """The same as strict JSON data: an infinite number becomes text."""
+    return dict(json.loads(json.dumps(Document(dump_config(config), "the config").value), parse_constant=str))
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
@@ -120,7 +146,9 @@ def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, 
     """Each setting under its whole key. Sections merge key by key; `kwargs`, spaces and lists are set whole."""
     for name, value in given.items():
         key = (*above, *str(name).split("."))
-        if isinstance(value, Mapping) and not any(part.endswith(("kwargs", "_space", "wrappers")) for part in key):
+        if isinstance(value, Mapping) and not any(
+            part.endswith(("kwargs", "_space", "wrappers", "callbacks")) for part in key
+        ):
             yield key, _SECTION
             yield from _settings(value, key)
         else:

@@ -15,6 +15,7 @@ from simmaster.errors import brief, nearest
 _MAIN_KEYS = {"algorithm": "name", "env": "id", "master": "class", "policy": "network"}
 _OTHER_NAMES = {  # What other frameworks call our keys.
     "clip_range": "clip",
+    "desired_kl": "kl_target",
     "ent_coef": "entropy_coef",
     "lambda": "gae_lambda",
     "learning_rate": "lr",

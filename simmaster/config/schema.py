@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from simmaster.config.addresses import Address
 from simmaster.config.algorithms import AnyAlgorithm, PPOConfig
 from simmaster.config.section import Section
 from simmaster.config.values import (
+    AS_LIST,
     OR_NULL,
     Auto,
     Count,
@@ -25,16 +26,13 @@ from simmaster.config.values import (
     Text,
     auto_or,
     one_of,
+    shipped_or_reference,
 )
-from simmaster.errors import brief, suggest
+from simmaster.errors import brief, name_of, suggest
 
 MAX_CLIENTS = 1 << 16
 """The most that one master serves."""
-
-
-def _as_list(value: Any) -> Any:
-    """A list with every item commented out reads as null, and one item may lack its dash."""
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+MAX_INFO_NAMES = 64
 
 
 class AtariConfig(Section):
@@ -56,13 +54,13 @@ class AtariConfig(Section):
     """Learn as if a fall in `info["lives"]` ended the episode. The game goes on. On by default for Atari."""
 
 
-class WrapperConfig(Section):
-    """One wrapper. With no arguments, its `id` alone will do."""
+class CallConfig(Section):
+    """A wrapper or a callback. With no arguments, its `id` alone will do."""
 
     id: NameOrCallable
-    """A reference to a callable that takes an environment and returns one."""
+    """A reference to it."""
     kwargs: Kwargs = {}
-    """Its other arguments."""
+    """Its arguments, beside those that it is always given."""
 
     @model_validator(mode="before")
     @classmethod
@@ -77,11 +75,13 @@ class EnvConfig(Section):
     """A Gymnasium id, or a reference to a callable that returns an environment."""
     kwargs: Kwargs = {}
     """Arguments for the environment."""
-    wrappers: Annotated[list[WrapperConfig], BeforeValidator(_as_list)] = []
+    wrappers: Annotated[list[CallConfig], AS_LIST] = []
     """Applied in order, so the first is the innermost."""
     count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
     """Environments, over all simulators."""
     atari: AtariConfig = AtariConfig()
+    info_keys: Annotated[list[Text], AS_LIST, Field(max_length=MAX_INFO_NAMES)] = []
+    """Numeric entries of each step's info, to keep in segments."""
     observation_space: dict[str, Any] | None = None
     """With `action_space`, it stands in for `id` when every simulator is an outside one."""
     action_space: dict[str, Any] | None = None
@@ -90,9 +90,7 @@ class EnvConfig(Section):
     @property
     def name(self) -> str:
         """A short one, to show."""
-        if isinstance(self.id, str):
-            return self.id.rpartition("/")[2] if self.id.startswith("/") else self.id
-        return "outside simulators" if self.id is None else getattr(self.id, "__name__", str(self.id))
+        return "outside simulators" if self.id is None else name_of(self.id)
 
 
 def _address(value: Any) -> str | None:
@@ -118,21 +116,13 @@ class SimulatorsConfig(Section):
     """Allows `listen` beyond loopback, where anyone who can reach the ports can feed the run."""
 
 
-NETWORKS = ("auto", "mlp", "quick_cnn", "nature_cnn", "impala_resnet")
-
-
-def _network(value: Any) -> Any:
-    if callable(value) or (isinstance(value, str) and ":" in value):
-        return value
-    if str(value).lower() not in NETWORKS:
-        raise ValueError(f"cannot be {brief(value)}. {suggest(str(value), NETWORKS)} Your own is file.py:name")
-    return str(value).lower()
+_NETWORKS = ("auto", "mlp", "quick_cnn", "nature_cnn", "impala_resnet")
 
 
 class PolicyConfig(Section):
     """The network."""
 
-    network: Annotated[str | Callable[..., Any], PlainValidator(_network)] = "auto"
+    network: Annotated[str | Callable[..., Any], shipped_or_reference(*_NETWORKS)] = "auto"
     """A shipped name or a reference. `auto` is `nature_cnn` from 64 pixels a side, `quick_cnn` from 16, or `mlp`."""
     network_kwargs: Kwargs = {}
     """`mlp` takes `hidden` (default [64, 64]) and `activation` (tanh or relu); the CNNs `features` too."""
@@ -142,6 +132,8 @@ class PolicyConfig(Section):
     """Its number of units."""
     normalize_observations: Annotated[bool | Auto, auto_or(bool)] = "auto"
     """Standardise each number by its running mean and variance. `auto` only scales the pixels for a large network."""
+    critic_only: Annotated[list[str | int], AS_LIST] = []
+    """Keys of a Dict observation that the value sees and the actor does not."""
     image_layout: Annotated[str, one_of("auto", "channels_first", "channels_last")] = "auto"
     """`auto` takes the shorter of an image's first and last axes for its channels."""
 
@@ -153,6 +145,21 @@ class MasterConfig(Section):
     """A reference to it."""
     kwargs: Kwargs = {}
     """Arguments for its constructor."""
+
+
+class EvalConfig(Section):
+    """Periodic evaluation, beside training and on environments of its own."""
+
+    every_steps: Count = 100_000
+    """The steps between evaluations. There is one more at the end."""
+    episodes: Count = 10
+    """Whole games in each."""
+    greedy: bool = False
+    """Take the likeliest action, not a sample."""
+    max_steps: Count = 100_000
+    """An episode that lasts this long is scored as it stands."""
+    env: dict[str, Any] = {}
+    """Changes to `env`."""
 
 
 def _device(value: Any) -> str:
@@ -180,6 +187,10 @@ class RunConfig(Section):
     """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is CUDA when present."""
     checkpoint_seconds: Positive = 60.0
     """The time between checkpoints."""
+    keep_every_steps: Annotated[Count | None, OR_NULL] = None
+    """Write a checkpoint that is never deleted, this often."""
+    callbacks: Annotated[list[CallConfig], AS_LIST] = []
+    """Each is called with `(run, metrics)` at each report."""
 
 
 class Config(Section):
@@ -190,6 +201,7 @@ class Config(Section):
     policy: PolicyConfig = PolicyConfig()
     algorithm: AnyAlgorithm = PPOConfig()
     master: Annotated[MasterConfig | None, OR_NULL] = None
+    eval: Annotated[EvalConfig | None, OR_NULL] = None
     run: RunConfig = RunConfig()
 
     @model_validator(mode="after")
@@ -206,6 +218,8 @@ class Config(Section):
             raise ValueError("without env.id, both env.observation_space and env.action_space are required")
         if env.id is None and (env.kwargs or env.wrappers or env.atari.model_dump() != AtariConfig().model_dump()):
             raise ValueError("env.kwargs, env.wrappers and env.atari need env.id: outside simulators build their own")
+        if self.eval is not None and self.eval.env.get("id", env.id) is None:
+            raise ValueError("eval needs an environment of its own. Set eval.env.id")
         if simulators.launcher == "none" and simulators.listen is None:
             raise ValueError(
                 "simulators.launcher is none, so simulators.listen is required, as in tcp://127.0.0.1:5555"

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeGuard
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
@@ -66,6 +66,30 @@ def one_of(*choices: str) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
+def is_reference(value: Any) -> TypeGuard[str | Callable[..., Any]]:
+    """Whether it stands for the user's code."""
+    return callable(value) or (isinstance(value, str) and ":" in value)
+
+
+def shipped_or_reference(*names: str) -> PlainValidator:
+    """Validates one of our names, a reference or a callable."""
+
+    def validate(value: Any) -> Any:
+        if not is_reference(value) and str(value).lower() not in names:
+            raise ValueError(f"cannot be {brief(value)}. {suggest(str(value), names)} Your own is file.py:name")
+        return value if is_reference(value) else str(value).lower()
+
+    return PlainValidator(validate)
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+AS_LIST = BeforeValidator(_as_list)
+"""A list with every item commented out reads as null, and one item may lack its dash."""
+
+
 def _text(value: Any) -> Any:
     if isinstance(value, str) and not value.strip():
         raise ValueError("must not be empty")
@@ -99,30 +123,35 @@ def _refuse_ambiguity(value: Any, path: str = "") -> Any:
 Kwargs = Annotated[dict[str, Any], AfterValidator(_refuse_ambiguity)]
 """Arguments for the user's code. No type says what they mean, so nothing about them is guessed."""
 
-_CONSTANT = TypeAdapter[float](NonNegative)
-_POINTS = TypeAdapter(list[tuple[Natural, NonNegative]])
+
+class Schedule(list[tuple[int, float]]):
+    """[[step, value], ...], with straight lines between the points and constant beyond them."""
 
 
-def _schedule(value: Any) -> float | list[tuple[int, float]]:
-    if not isinstance(value, list | tuple):
-        return _CONSTANT.validate_python(value)
-    try:
-        points = _POINTS.validate_python(value)
-    except ValueError:
-        points = []
-    if not points or any(a[0] >= b[0] for a, b in itertools.pairwise(points)):
-        raise ValueError(
-            f"must be a number, or [[step, value], ...] with rising steps and no negative value, not {brief(value)}"
-        )
-    return points
+Scheduled = float | list[tuple[int, float]]
 
 
-Schedule = Annotated[float | list[tuple[int, float]], PlainValidator(_schedule)]
+def scheduled(kind: Any) -> PlainValidator:
+    """Validates a number of that `kind`, or a schedule of them."""
+    constant, step = TypeAdapter(kind).validate_python, TypeAdapter[int](Natural).validate_python
+
+    def validate(value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return constant(value)
+        try:
+            steps = [step(at) for at, _ in value]
+        except (TypeError, ValueError):
+            steps = []
+        if not steps or any(a >= b for a, b in itertools.pairwise(steps)):
+            raise ValueError(f"must be a number, or [[step, value], ...] with rising steps, not {brief(value)}")
+        return Schedule((at, constant(number)) for at, (_, number) in zip(steps, value, strict=True))
+
+    return PlainValidator(validate)
 
 
-def value_at(schedule: Schedule, step: int) -> float:
-    """A schedule's value: linear between its points, and constant beyond them."""
-    if not isinstance(schedule, list):
-        return schedule
-    steps, values = zip(*schedule, strict=True)
+def value_at(setting: Any, step: int) -> Any:
+    """A schedule's value at that step. Any other setting is itself."""
+    if not isinstance(setting, Schedule):
+        return setting
+    steps, values = zip(*setting, strict=True)
     return float(np.interp(step, steps, values))

@@ -1,67 +1,50 @@
-"""What the learner asks of an algorithm, and the minibatch that it gives it."""
+"""What the learner asks of an algorithm. The shipped ones use nothing that the user's cannot."""
 
+import inspect
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any, ClassVar, get_origin, get_type_hints
 
 import torch
 from torch import Tensor, nn
 
-from simmaster.config.algorithms import AlgorithmConfig
+from simmaster.config.algorithms import AlgorithmConfig, extend_keys
+from simmaster.config.values import value_at
+from simmaster.learn.minibatch import Minibatch, Steps
 from simmaster.learn.returns import gae
-from simmaster.policy.policy import Evaluation, Policy
-from simmaster.policy.tensors import Tensors
+from simmaster.policy.policy import Policy
 
 LARGEST_LOG_RATIO = 20.0  # Beyond this, only overflow is left to gain.
-
-
-@dataclass(frozen=True)
-class Steps:
-    """The columns of `Segments` as tensors, [time, segment, ...]."""
-
-    observation: Tensors
-    action: Tensors
-    action_mask: Tensor | None
-    first: Tensor
-    reward: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    log_prob: Tensor
-    value: Tensor
-    next_value: Tensor
-    version: Tensor
-    valid: Tensor
-    state: Tensor
-
-
-@dataclass(frozen=True)
-class Minibatch(Steps):
-    """Some of a batch's steps, with the algorithm's targets.
-
-    Unless the policy is recurrent or the algorithm asks for whole segments, steps come shuffled,
-    as segments of length 1.
-    """
-
-    advantage: Tensor
-    returns: Tensor
-
-    def evaluate(self, policy: Policy) -> Evaluation:
-        """What the policy now makes of these steps."""
-        return policy.evaluate(self.observation, self.state, self.first, self.action_mask, self.action)
-
-    def mean(self, column: Tensor) -> Tensor:
-        """The mean of a [time, segment] column over the valid rows."""
-        return column.mean() if len(column) == 1 else (column * self.valid).sum() / self.valid.sum()
+Loss = tuple[Tensor, Mapping[str, Tensor | float]]
 
 
 class Algorithm(nn.Module, ABC):
-    """Targets and a loss. Any parameters of its own are trained and checkpointed with the policy's."""
+    """Targets and a loss. Parameters that `setup` adds are trained and checkpointed with the policy's.
 
-    whole_segments = False
+    An annotated class attribute, such as `aux_coef: float = 0.5`, is a key of `algorithm:`. Every key is
+    an attribute of the instance, and one with a schedule has its value for the current update.
+    """
+
+    whole_segments: ClassVar[bool] = False
     """Whether the loss needs consecutive steps."""
+    _keys: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
+
+    gamma: float
+    entropy_coef: float
+    value_coef: float
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_keys" not in vars(cls):  # The shipped keys lie in `config`, to be checked before torch is imported.
+            cls._keys = extend_keys(cls._keys, cls.__name__, _declared_keys(cls), vars(cls))
 
     def __init__(self, settings: AlgorithmConfig) -> None:
         super().__init__()
-        self.settings = settings
+        self._settings = settings
+        self._advance_to(0)
+
+    def setup(self, policy: Policy) -> None:
+        """Add modules and parameters. It is called once, before training."""
 
     def targets(self, steps: Steps) -> tuple[Tensor, Tensor]:
         """Advantages and returns for a whole batch, worked out once. By default, n-step ones to each segment's end."""
@@ -69,21 +52,34 @@ class Algorithm(nn.Module, ABC):
         return advantages, advantages + steps.value
 
     @abstractmethod
-    def loss(self, policy: Policy, batch: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, policy: Policy, batch: Minibatch) -> Loss:
         """The scalar to minimise, and scalars to report."""
 
     def discounts(self, steps: Steps) -> tuple[Tensor, Tensor]:
         """Each step's discount, and whether the next row carries on its episode."""
         followed = torch.cat([steps.valid[1:], torch.zeros_like(steps.valid[:1])])
-        return self.settings.gamma * ~steps.terminated, followed & ~(steps.terminated | steps.truncated)
+        return self.gamma * ~steps.terminated, followed & ~(steps.terminated | steps.truncated)
 
-    def actor_critic_loss(
-        self, policy: Policy, batch: Minibatch, now: Evaluation, policy_loss: Tensor, returns: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def actor_critic_loss(self, batch: Minibatch, policy_loss: Tensor, returns: Tensor) -> Loss:
         """`policy_loss`, plus the value's squared error from `returns`, less an entropy bonus."""
-        value_loss = batch.mean(((now.value - returns) * policy.returns.scale).square())
-        entropy = batch.mean(now.entropy)
-        log_ratio = (now.log_prob.detach() - batch.log_prob).clamp(max=LARGEST_LOG_RATIO)
-        approx_kl = batch.mean(log_ratio.expm1() - log_ratio)
-        loss = policy_loss + self.settings.value_coef * value_loss - self.settings.entropy_coef * entropy
-        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "approx_kl": approx_kl}
+        value_loss = batch.mean(((batch.now.value - returns) * batch.return_scale).square())
+        entropy = batch.mean(batch.now.entropy)
+        loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+
+    def _advance_to(self, steps: int) -> None:
+        vars(self).update({key: value_at(value, steps) for key, value in self._settings})
+
+
+def _declared_keys(kind: type[Algorithm]) -> dict[str, Any]:
+    """The class's own annotations, but for private ones, class variables, modules and tensors."""
+    own = inspect.get_annotations(kind)
+    alone = type("_", (), {"__annotations__": own, "__module__": kind.__module__})
+    keys = {}
+    for name, hint in get_type_hints(alone, include_extras=True).items():
+        is_state = isinstance(hint, type) and issubclass(hint, nn.Module | Tensor)
+        if name[0] != "_" and name != "whole_segments" and get_origin(hint) is not ClassVar and not is_state:
+            if name in ("name", "training") or hasattr(Algorithm, name):
+                raise TypeError(f"{kind.__name__} cannot have the key {name!r}, which every algorithm uses already")
+            keys[name] = hint
+    return keys

@@ -1,10 +1,10 @@
 """IMPALA (Espeholt et al. 2018): an actor-critic whose lag V-trace corrects."""
 
 import torch
-from torch import Tensor
 
 from simmaster.config.algorithms import ImpalaConfig
-from simmaster.learn.algorithm import Algorithm, Minibatch
+from simmaster.learn.algorithm import Algorithm, Loss
+from simmaster.learn.minibatch import Minibatch
 from simmaster.learn.returns import vtrace
 from simmaster.policy.policy import Policy
 
@@ -12,18 +12,20 @@ from simmaster.policy.policy import Policy
 class Impala(Algorithm):
     """Learns from whole segments, with targets worked out afresh from the current policy at each step."""
 
-    settings: ImpalaConfig
+    _keys = ImpalaConfig
+    rho_clip: float
+    c_clip: float
     whole_segments = True
 
-    def loss(self, policy: Policy, batch: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, policy: Policy, batch: Minibatch) -> Loss:
         """The policy gradient with V-trace's advantages, and the value's error from its returns."""
-        now = batch.evaluate(policy)
+        now = batch.now
         with torch.no_grad():
             discounts, continues = self.discounts(batch)
             # Within an episode the next row has a fresh value. At its end, or the segment's, only the actor's is known.
             next_values = torch.where(continues, now.value.roll(-1, 0), batch.next_value)
             ratios = (now.log_prob - batch.log_prob).exp()
-            clips = self.settings.rho_clip, self.settings.c_clip
+            clips = self.rho_clip, self.c_clip
             returns, advantages = vtrace(batch.reward, now.value, next_values, discounts, continues, ratios, *clips)
-        policy_loss = -batch.mean(now.log_prob * advantages * policy.returns.scale)
-        return self.actor_critic_loss(policy, batch, now, policy_loss, returns)
+        policy_loss = -batch.mean(now.log_prob * advantages * batch.return_scale)
+        return self.actor_critic_loss(batch, policy_loss, returns)

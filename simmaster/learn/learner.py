@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,11 +11,18 @@ from torch import Tensor
 
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
-from simmaster.learn.algorithm import Algorithm, Minibatch, Steps
+from simmaster.learn.algorithm import LARGEST_LOG_RATIO, Algorithm
+from simmaster.learn.minibatch import Minibatch, Steps, by_path
+from simmaster.learn.rate import Rate
+from simmaster.learn.vetting import vet_loss, vet_targets, whose
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, to_device
 from simmaster.segments import Segments
+from simmaster.wire.leaves import leaves, nest
 from simmaster.wire.nests import map_arrays
+
+_Columns = dict[str, Any]
+"""The fields of `Steps`, and the two targets."""
 
 
 class Learner:
@@ -25,39 +33,46 @@ class Learner:
         self.updates = 0
         self.steps = 0
         """The rows learned from, which is what schedules follow."""
-        self._algorithm, self._settings, self._rng = algorithm, algorithm.settings, rng
+        self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
+        self._rate = Rate(self._settings.lr, self._settings.kl_target)
         self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
+        self._known = set(self._modules.parameters())
         self._parameters = [parameter for parameter in self._modules.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.Adam(self._parameters, eps=self._settings.adam_epsilon, fused=True)
 
     def update(self, segments: Segments, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Learn from one batch, and give its metrics. `before_step` runs before each gradient step."""
-        self._optimizer.param_groups[0]["lr"] = lr = value_at(self._settings.lr, self.steps)
-        steps = Steps(**to_device(vars(segments), self.policy.device))
-        advantages, returns = self._algorithm.targets(steps)
-        batch = Minibatch(**vars(steps), advantage=advantages, returns=returns)
+        self._algorithm._advance_to(self.steps)
+        self._optimizer.param_groups[0]["lr"] = lr = self._rate.at(self.steps)
+        batch = self._with_targets(segments)
         rows = _as_rows(batch)
-        if not rows.returns.isfinite().all():  # Before they reach the statistics.
-            raise RunError(f"the returns in update {self.updates + 1} are not finite. Scale the rewards down.")
+        if not rows["returns"].isfinite().all():  # Before they reach the statistics.
+            raise RunError(
+                f"the returns in update {self.updates + 1}, from {whose(self._algorithm.targets)}, are not finite. "
+                "Scale the rewards down."
+            )
         if self._settings.normalize_returns:
-            self.policy.returns.update(rows.returns[0])
+            self.policy.returns.update(rows["returns"][0])
 
         reports: dict[str, list[Tensor]] = defaultdict(list)
         in_order = self._algorithm.whole_segments or self.policy.state_size
         for minibatch in self._minibatches(batch if in_order else rows, segments.rows):
             before_step()
             for name, value in self._step(minibatch).items():
-                reports[name].append(value.detach())
+                reports[name].append(value)
+        if not self._known.issuperset(self._modules.parameters()):
+            raise RunError(f"{whose(self._algorithm.loss)} added parameters, too late to train. Add them in setup.")
         # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
-        self.policy.observe({path: column[0] for path, column in rows.observation.items()})
+        self.policy.observe(by_path(self.policy.spaces.observation, map_arrays(lambda c: c[0], rows["observation"])))
 
         metrics = {
             **{name: torch.stack(values).mean().item() for name, values in reports.items()},
-            "explained_variance": _explained_variance(rows.value, rows.returns),
-            "policy_lag": self.updates - float(rows.version.double().mean()),
+            "explained_variance": _explained_variance(rows["value"], rows["returns"]),
+            "policy_lag": self.updates - float(rows["version"].double().mean()),
             "lr": lr,
             "learned_steps": self.steps + segments.rows,
         }
+        self._rate.adapt(metrics["approx_kl"], self.steps)
         self.updates += 1
         self.steps += segments.rows
         return metrics
@@ -70,42 +85,56 @@ class Learner:
                 f"optimizer.{name}.{key}": value for key, value in self._optimizer.state.get(parameter, {}).items()
             }
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
+        state["lr_factor"] = torch.tensor(self._rate.factor, dtype=torch.float64)
         return {name: value.to("cpu", copy=True).contiguous() for name, value in state.items()}
 
-    def _minibatches(self, batch: Minibatch, rows: int) -> Iterator[Minibatch]:
+    def _with_targets(self, segments: Segments) -> _Columns:
+        columns: _Columns = to_device(vars(segments), self.policy.device)
+        for role, space in self.policy.spaces._asdict().items():
+            columns[role] = nest(space, iter([columns[role][leaf.path] for leaf in leaves(space)]))
+        with torch.no_grad():
+            targets = self._algorithm.targets(Steps(**columns))
+        advantage, returns = vet_targets(targets, columns["valid"].shape, self._algorithm.targets)
+        return {**columns, "advantage": advantage, "returns": returns}
+
+    def _minibatches(self, batch: _Columns, rows: int) -> Iterator[_Columns]:
         """Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence."""
-        segments = len(batch.state)
+        segments = len(batch["state"])
         parts = min(segments, max(1, round(rows / self._settings.minibatch_size)))
         for _ in range(self._settings.epochs):
             order = torch.from_numpy(self._rng.permutation(segments)).to(self.policy.device)
             for index in order.tensor_split(parts):
-                yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch.state[index])
+                yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch["state"][index])
 
-    def _step(self, minibatch: Minibatch) -> dict[str, Tensor]:
-        loss, metrics = self._algorithm.loss(self.policy, minibatch)
+    def _step(self, columns: _Columns) -> dict[str, Tensor]:
+        steps = Steps(**{name: column for name, column in columns.items() if name not in ("advantage", "returns")})
+        batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=steps.evaluate(self.policy))
+        loss, metrics = vet_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
         self._optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self._settings.max_grad_norm, foreach=True)
-        if not norm.isfinite():  # Before the step, so that the weights stay finite.
-            terms = ", ".join(f"{name} {value.item():.3g}" for name, value in metrics.items())
+        most = value_at(self._settings.max_grad_norm, self.steps)
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, most, foreach=True)
+        if not (norm + loss.detach()).isfinite():  # Before the step, so that the weights stay finite.
+            terms = "".join(f", {name} {value.item():.3g}" for name, value in metrics.items())
             raise RunError(
-                f"the gradient in update {self.updates + 1} is not finite ({terms}). "
-                "Try a lower algorithm.lr, or smaller rewards and observations."
+                f"the loss or its gradient in update {self.updates + 1} is not finite: {whose(self._algorithm.loss)} "
+                f"gave {loss.item():.3g}{terms}. Try a lower algorithm.lr, or smaller rewards and observations."
             )
         self._optimizer.step()
-        return {**metrics, "grad_norm": norm}
+        log_ratio = (batch.now.log_prob.detach() - batch.log_prob).clamp(max=LARGEST_LOG_RATIO)
+        return {**metrics, "approx_kl": batch.mean(log_ratio.expm1() - log_ratio), "grad_norm": norm}
 
 
-def _as_rows(batch: Minibatch) -> Minibatch:
+def _as_rows(batch: _Columns) -> _Columns:
     """Each valid step as a segment of its own. Without padding, nothing is copied."""
-    rows, padded = int(batch.valid.sum()), not batch.valid.all()
-    no_state = batch.state.new_zeros(rows, 0)
-    return _transform(batch, lambda c: (c[batch.valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)
+    valid = batch["valid"]
+    no_state, padded = batch["state"].new_zeros(int(valid.sum()), 0), not valid.all()
+    return _transform(batch, lambda c: (c[valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)
 
 
-def _transform(batch: Minibatch, function: Callable[[Tensor], Tensor], state: Tensor) -> Minibatch:
+def _transform(batch: _Columns, function: Callable[[Tensor], Tensor], state: Tensor) -> _Columns:
     """Apply `function` to every [time, segment, ...] column."""
-    return Minibatch(**{**map_arrays(function, {**vars(batch), "state": None}), "state": state})
+    return {**map_arrays(function, {**batch, "state": None}), "state": state}
 
 
 def _explained_variance(values: Tensor, returns: Tensor) -> float:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from simmaster.config.algorithms import PPOConfig
-from simmaster.learn.algorithm import LARGEST_LOG_RATIO, Algorithm, Minibatch, Steps
+from simmaster.learn.algorithm import LARGEST_LOG_RATIO, Algorithm, Loss
+from simmaster.learn.minibatch import Minibatch, Steps
 from simmaster.learn.returns import gae
 from simmaster.policy.policy import Policy
 
@@ -12,19 +13,20 @@ from simmaster.policy.policy import Policy
 class PPO(Algorithm):
     """The clipped objective. Its ratio is to the policy that acted, so the clip bounds the effect of lag too."""
 
-    settings: PPOConfig
+    _keys = PPOConfig
+    gae_lambda: float
+    clip: float
 
     def targets(self, steps: Steps) -> tuple[Tensor, Tensor]:
         """GAE from the acting policy's values, with the advantages standardised over the batch."""
-        advantages = gae(steps.reward, steps.value, steps.next_value, *self.discounts(steps), self.settings.gae_lambda)
+        advantages = gae(steps.reward, steps.value, steps.next_value, *self.discounts(steps), self.gae_lambda)
         deviation, mean = torch.std_mean(advantages[steps.valid].double(), correction=0)
         return ((advantages - mean) / (deviation + 1e-8)).float(), advantages + steps.value
 
-    def loss(self, policy: Policy, batch: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, policy: Policy, batch: Minibatch) -> Loss:
         """The clipped surrogate."""
-        now = batch.evaluate(policy)
-        ratio = (now.log_prob - batch.log_prob).clamp(max=LARGEST_LOG_RATIO).exp()
-        clipped = ratio.clamp(1 - self.settings.clip, 1 + self.settings.clip)
+        ratio = (batch.now.log_prob - batch.log_prob).clamp(max=LARGEST_LOG_RATIO).exp()
+        clipped = ratio.clamp(1 - self.clip, 1 + self.clip)
         policy_loss = -batch.mean(torch.minimum(ratio * batch.advantage, clipped * batch.advantage))
-        loss, metrics = self.actor_critic_loss(policy, batch, now, policy_loss, batch.returns)
+        loss, metrics = self.actor_critic_loss(batch, policy_loss, batch.returns)
         return loss, {**metrics, "clip_fraction": batch.mean((ratio != clipped).float())}

@@ -50,6 +50,8 @@ class Batch:
     """The ended episode's last observation, in the rows that ended. None if no row did."""
     action_mask: NDArray[np.bool_] | None = None
     """The legal actions. None if all are, in every row."""
+    info: Arrays | None = None
+    """The entries in `env.info_keys`, from the last action's info. None if no row has any."""
     episodes: tuple[Episode, ...] = ()
 
     def __len__(self) -> int:
@@ -107,7 +109,8 @@ def _join(parts: list[Any], sizes: list[int], filler: bool) -> Any:
     if like is None:
         return None
     if isinstance(like, dict):
-        return {path: _join([part and part[path] for part in parts], sizes, filler) for path in like}
+        paths = dict.fromkeys(path for part in parts for path in part or ())
+        return {path: _join([(part or {}).get(path) for part in parts], sizes, filler) for path in paths}
     return np.concatenate(
         [
             np.full((size, *like.shape[1:]), filler, like.dtype) if part is None else part

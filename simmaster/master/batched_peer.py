@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from simmaster.master.batch import Batch, Episode
 from simmaster.master.peer import NotOwed, Numbers, Peer
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
-from simmaster.wire.infos import numbers_in
+from simmaster.wire.infos import InfoColumns, numbers_in
 from simmaster.wire.layout import Arrays, Layout
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.spaces import SpaceError, Spaces
@@ -35,9 +36,18 @@ class _Group:
 class BatchedPeer(Peer):
     """Checks each group's states, and gathers its actions until all are there."""
 
-    def __init__(self, name: bytes, incarnation: int, spaces: Spaces, groups: Sequence[tuple[Numbers, Numbers]]):
+    def __init__(
+        self,
+        name: bytes,
+        incarnation: int,
+        spaces: Spaces,
+        groups: Sequence[tuple[Numbers, Numbers]],
+        infos: InfoColumns,
+    ):
         super().__init__(name, np.concatenate([clients for clients, _ in groups]))
-        self.incarnation = incarnation
+        self.incarnation, self._infos = incarnation, infos
+        self.new_params: dict[str, Any] = {}
+        """To go with its next actions."""
         self._observations = Layout(spaces.observation, "observation")
         self._actions = Layout(spaces.action, "action")
         self._masks = MaskLayout(spaces)
@@ -107,7 +117,8 @@ class BatchedPeer(Peer):
             return None
         self._actions.check(group.action, len(group.clients))
         group.stepping, self.quiet_seconds = True, None
-        return messages.encode(messages.Actions(self.incarnation, index, group.sequence, group.action))
+        params, self.new_params = self.new_params, {}
+        return messages.encode(messages.Actions(self.incarnation, index, group.sequence, group.action, params))
 
     def _to_batch(self, group: _Group, states: messages.States) -> Batch:
         size, reward, flags = len(group.clients), states.reward, states.flags
@@ -124,10 +135,12 @@ class BatchedPeer(Peer):
             terminated=flags & messages.TERMINATED > 0,
             truncated=flags & messages.TRUNCATED > 0,
             needs_action=(flags & messages.FIRST > 0) | (flags & messages.ENDED == 0),
+            info=states.info or None,
             episodes=tuple(_episode(group, record) for record in states.episodes),
         )
         try:
             self._observations.check(states.observation, size)
+            self._infos.check(states.info, size)
             if (mask := states.action_mask).size:
                 if mask.shape != (size, self._masks.width) or mask.dtype != bool:
                     raise WireError(f"the action mask is not bool{[size, self._masks.width]}")

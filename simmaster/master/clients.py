@@ -17,6 +17,7 @@ from simmaster.master.peer import Numbers, Peer
 from simmaster.master.plain_peer import PlainPeer
 from simmaster.wire import messages
 from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError
+from simmaster.wire.infos import InfoColumns
 from simmaster.wire.layout import Arrays, Layout
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.spaces import MAX_ELEMENTS, SpaceError, Spaces, elements
@@ -43,6 +44,10 @@ class ClientTable:
         """Each client's name, by number."""
         self.places: dict[bytes, tuple[Peer, int, int]] = {}
         """Each client's peer, group and row, by name."""
+        self.infos = InfoColumns()
+        """Shared by every peer, so that their columns can be joined. Its keys are those taken from plain requests."""
+        self.params: dict[str, Any] = {}
+        """The options for each environment's resets."""
         self._free: list[int] = []
         self._serials = itertools.count(1)
         # The same for arrays of clients: the serial (0 once lost), the number of the group's first client, and the row.
@@ -66,7 +71,7 @@ class ClientTable:
     def admit(self, name: bytes, admission: Admission) -> BatchedPeer:
         """Add a simulator whose name is free."""
         groups = [self._enrol(idents) for idents in admission.groups]
-        peer = self.peers[name] = BatchedPeer(name, admission.incarnation, admission.spaces, groups)
+        peer = self.peers[name] = BatchedPeer(name, admission.incarnation, admission.spaces, groups, self.infos)
         for group, idents in enumerate(admission.groups):
             self.places |= {ident: (peer, group, row) for row, ident in enumerate(idents)}
         return peer
@@ -86,6 +91,13 @@ class ClientTable:
         peer = self.peers[ident] = PlainPeer(ident, *self._enrol([ident]))
         self.places[ident] = peer, 0, 0
         return peer
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Send these to each simulator of the batched form, present or to come."""
+        self.params = params
+        for peer in self.peers.values():
+            if isinstance(peer, BatchedPeer):
+                peer.new_params = params
 
     def remove(self, peer: Peer) -> None:
         """Forget a peer and its clients."""

@@ -122,13 +122,17 @@ class Exchange:
             raise (_Unheard if peer is None else WireError)("an episode cannot end before its first action")
         observation = self._reader.observation(message) if self._batch_plain or self._spaces else {}
         mask = self._reader.mask(message, observation)
-        return partial(self._request, peer, restarted, message, observation, mask, compressed)
+        info: Arrays = {}
+        self.table.infos.write(info, 0, 1, message.info)
+        return partial(self._request, peer, restarted, message, observation, mask, info, compressed)
 
     def _welcome(self, name: bytes, admission: Admission) -> None:
         if name in self.table.peers:
             self._lose(self.table.peers[name], "it started again")
         self._listener._peer_joined(self.table.admit(name, admission))
-        self._sockets.send(name, messages.encode(messages.Welcome(self.table.run, admission.incarnation)))
+        self._sockets.send(
+            name, messages.encode(messages.Welcome(self.table.run, admission.incarnation, self.table.params))
+        )
 
     def _request(
         self,
@@ -137,6 +141,7 @@ class Exchange:
         request: plain.Request,
         observation: Arrays,
         mask: Any,
+        info: Arrays,
         compressed: bool,
     ) -> None:
         if peer is not None and restarted:
@@ -152,7 +157,7 @@ class Exchange:
         if peer.name in self._plain_arrived:  # An ending and the next first state. No batch has a client twice.
             self._deliver()
         peer.receive(request)
-        self._arrive(peer.to_batch(request, observation, mask))
+        self._arrive(peer.to_batch(request, observation, mask, info))
         self._plain_arrived.add(peer.name)
 
     def _feed(self, peer: PlainPeer, feed: plain.Feed) -> None:

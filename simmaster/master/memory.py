@@ -43,7 +43,7 @@ class SegmentMemory:
     the caller, who takes the closed segments or stops acting.
     """
 
-    def __init__(self, segment_steps: int, segments: int) -> None:
+    def __init__(self, segment_steps: int, segments: int, info_keys: Iterable[str] = ()) -> None:
         self.closed_rows = 0
         """Valid rows in the segments that wait to be taken."""
         self._steps = segment_steps
@@ -51,6 +51,8 @@ class SegmentMemory:
         self._scalars: Arrays = {name: np.zeros(segments * segment_steps, dtype) for name, dtype in _SCALARS.items()}
         self._observation: Arrays = {}
         self._action: Arrays = {}
+        self._info_keys = list(info_keys)
+        self._info: Arrays = {}
         self._mask: Flags | None = None
         self._state: Floats | None = None
         self._valid_rows = np.zeros(segments, np.int64)
@@ -64,6 +66,11 @@ class SegmentMemory:
     def capacity(self) -> int:
         """The segments in the pool, free or not."""
         return len(self._valid_rows)
+
+    @property
+    def unseen_info_keys(self) -> list[str]:
+        """Those that no info has had."""
+        return [key for key in self._info_keys if key not in self._info]
 
     def record_actions(
         self,
@@ -95,10 +102,22 @@ class SegmentMemory:
         self._write(rows, first=first, log_prob=log_prob, value=value, version=version)
 
     def record_outcomes(
-        self, clients: Clients, *, reward: Floats, terminated: Flags, truncated: Flags, final_value: Floats
+        self,
+        clients: Clients,
+        *,
+        reward: Floats,
+        terminated: Flags,
+        truncated: Flags,
+        final_value: Floats,
+        info: Arrays | None = None,
     ) -> None:
         """Add what each client's action led to. `final_value` matters only where the episode was truncated."""
-        self._write(self._rows(clients), reward=reward, terminated=terminated, truncated=truncated)
+        self._write(rows := self._rows(clients), reward=reward, terminated=terminated, truncated=truncated)
+        for key in self._info_keys:
+            if (given := (info or {}).get(key)) is not None and key not in self._info:
+                self._info[key] = self._column_like(given)
+            if key in self._info:
+                self._info[key][rows] = 0 if given is None else given
         self._wants_value[clients] = True
         if (ended := terminated | truncated).any():
             self.bootstrap(clients[ended], np.where(terminated, 0, final_value)[ended])
@@ -141,6 +160,10 @@ class SegmentMemory:
             observation={path: pool[index] for path, pool in self._observation.items()},
             action={path: pool[index] for path, pool in self._action.items()},
             action_mask=None if self._mask is None else self._mask[index],
+            info={
+                key: self._info[key][index] if key in self._info else np.zeros(index.shape, np.float32)
+                for key in self._info_keys
+            },
             valid=time < lengths,
             state=self._state[segments],
             **{name: pool[index] for name, pool in self._scalars.items()},
@@ -173,7 +196,7 @@ class SegmentMemory:
 
     def _double_pool(self) -> None:
         self._free += range(self.capacity, 2 * self.capacity)
-        for pool in (self._scalars, self._observation, self._action):
+        for pool in (self._scalars, self._observation, self._action, self._info):
             pool.update(zip(list(pool), _doubled(pool.values()), strict=True))
         self._valid_rows, self._state, self._mask = _doubled([self._valid_rows, self._state, self._mask])
 

@@ -65,7 +65,7 @@ class PlainPeer(Peer):
         if self._owed:
             self._sends_arrays = type(request.state) is np.ndarray
 
-    def to_batch(self, request: Request, observation: Arrays, mask: NDArray[np.bool_] | None) -> Batch:
+    def to_batch(self, request: Request, observation: Arrays, mask: NDArray[np.bool_] | None, info: Arrays) -> Batch:
         """The request just received, as a batch of one row."""
         reward, ended = (request.reward or 0.0, request.is_over) if self.acted else (0.0, False)
         first = self._owed and (ended or not self.acted)
@@ -73,7 +73,7 @@ class PlainPeer(Peer):
         known = request.is_last and bool(observation)
         self._last = observation = observation or self._last  # A final state that was left out still needs a row.
         batch = Batch(self.clients, self._serials, observation, np.array([reward], np.float32), *flags)
-        batch.action_mask = mask
+        batch.action_mask, batch.info = mask, info or None
         self._score, self._length = self._score + reward, self._length + self.acted
         if ended:
             batch.final_observation = observation if known else None

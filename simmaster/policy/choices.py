@@ -5,8 +5,10 @@ from typing import Any
 from gymnasium import spaces
 
 from simmaster.config.schema import PolicyConfig
+from simmaster.errors import ConfigError, brief, suggest
 from simmaster.policy.images import Image, as_image
 from simmaster.wire.leaves import leaves
+from simmaster.wire.masks import MASK_KEY
 
 _QUICK_SIDE, _NATURE_SIDE = 16, 64
 
@@ -24,6 +26,22 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
         "normalize_observations": {normalizes(settings, box) for box in boxes},
     }
     return settings.model_copy(update={key: found.pop() for key, found in choices.items() if len(found) == 1})
+
+
+def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Space[Any]:
+    """What the actor sees of an observation."""
+    if not settings.critic_only:
+        return space
+    if not isinstance(space, spaces.Dict):
+        raise ConfigError(f"policy.critic_only names keys of a Dict, but the observations are {brief(space)}.")
+    for key in settings.critic_only:
+        if key not in space.spaces:
+            hint = suggest(str(key), map(str, space.spaces))
+            raise ConfigError(f"policy.critic_only: the observation has no key {key!r}. {hint}")
+    seen = [(key, part) for key, part in space.spaces.items() if key not in settings.critic_only]
+    if not seen or MASK_KEY in settings.critic_only:
+        raise ConfigError(f"policy.critic_only must leave the actor something to see, and any {MASK_KEY!r}.")
+    return spaces.Dict(seen)
 
 
 def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Image]:

@@ -6,6 +6,7 @@ from gymnasium import spaces
 from torch import nn
 
 from simmaster.config.schema import PolicyConfig
+from simmaster.errors import name_of
 from simmaster.policy.choices import images_in
 from simmaster.policy.networks import Dense
 from simmaster.policy.policy import Policy
@@ -16,7 +17,7 @@ _MOST_SHOWN = 4
 
 def network_name(settings: PolicyConfig) -> str:
     """The network, and its memory if it has one."""
-    name = getattr(settings.network, "__name__", str(settings.network).rpartition("/")[2])
+    name = name_of(settings.network)
     return name if settings.recurrent == "none" else f"{name} + {settings.recurrent}"
 
 

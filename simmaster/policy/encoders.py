@@ -14,11 +14,11 @@ from simmaster.config.references import open_callable
 from simmaster.config.schema import PolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.values import Count, Kwargs, one_of
-from simmaster.errors import ConfigError, brief, explain
+from simmaster.errors import ConfigError, brief, explain, explain_call, name_of
 from simmaster.policy.choices import images_in
 from simmaster.policy.networks import FEATURES, cnn, mlp, smallest_side
 from simmaster.policy.tensors import Tensors
-from simmaster.wire.leaves import nest
+from simmaster.wire.leaves import leaves, nest
 
 Shapes = Mapping[str, tuple[int, ...]]
 _Settings = TypeVar("_Settings", bound=Section)
@@ -33,9 +33,10 @@ class Encoder(nn.Module):
 
 
 def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
-    """The network that resolved `settings` name, for inputs of these `shapes`."""
+    """The network that resolved `settings` name, for the inputs of these `shapes` that lie in `space`."""
+    whole, shapes = len(shapes) == len(leaves(space)), {leaf.path: shapes[leaf.path] for leaf in leaves(space)}
     if settings.network == "mlp" or settings.network in list(FEATURES):
-        return _Shipped(space, shapes, settings)
+        return _Shipped(space, shapes, settings, whole)
     with open_callable(settings.network, _KEY) as make:
         return _Users(space, shapes, make, settings.network_kwargs)
 
@@ -50,17 +51,20 @@ class _CNNKwargs(_MLPKwargs):
 
 
 class _Shipped(Encoder):
-    """A CNN for each image that is large enough, one MLP for all the rest, and a layer that joins them."""
+    """A CNN for each image that is large enough, one MLP for all the rest, and a layer that joins them.
 
-    def __init__(self, space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> None:
+    Settings that have nothing to work on are refused, if `space` is the `whole` observation.
+    """
+
+    def __init__(self, space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig, whole: bool) -> None:
         super().__init__()
         name = str(settings.network)
         kwargs = _validate(_MLPKwargs if name == "mlp" else _CNNKwargs, settings.network_kwargs)
         found = images_in(space, settings)
         images = {path: image for path, image in found.items() if name != "mlp" and image.side >= smallest_side(name)}
-        if name != "mlp" and not found:
+        if whole and name != "mlp" and not found:
             raise ConfigError(f"{_KEY}: {name} needs images, but the observations are {space}. Use mlp or auto.")
-        if name != "mlp" and not images:
+        if whole and name != "mlp" and not images:
             height, width, *_ = max(found.values())
             raise ConfigError(
                 f"{_KEY}: images of {height}×{width} pixels are too small for {name}. "
@@ -68,7 +72,7 @@ class _Shipped(Encoder):
             )
         self._images = list(images)
         self._vectors = {path: math.prod(shape) for path, shape in shapes.items() if path not in images}
-        if not self._vectors and (unused := kwargs.model_fields_set & _MLPKwargs.model_fields.keys()):
+        if whole and not self._vectors and (unused := kwargs.model_fields_set & _MLPKwargs.model_fields.keys()):
             raise ConfigError(f"{_KEY}_kwargs.{unused.pop()} is for an MLP, but {name} sees only images here.")
         width = getattr(kwargs, "features", None) or FEATURES.get(name, 0)
         self.cnns = nn.ModuleList(cnn(name, image, width) for image in images.values())
@@ -92,12 +96,13 @@ class _Users(Encoder):
 
     def __init__(self, space: spaces.Space[Any], shapes: Shapes, make: Callable[..., Any], kwargs: Kwargs) -> None:
         super().__init__()
-        self._space, name = space, getattr(make, "__name__", brief(make))
+        self._space, self._paths, name = space, list(shapes), name_of(make)
         try:
             self.module = make(space, **kwargs)
         except Exception as error:
-            detail = explain(error) if error.__traceback__ and error.__traceback__.tb_next else f"{error}."
-            raise ConfigError(f"{_KEY}: {name}(observation_space, **network_kwargs) failed.\n{detail}") from error
+            raise ConfigError(
+                f"{_KEY}: {name}(observation_space, **network_kwargs) failed.\n{explain_call(error)}"
+            ) from error
         if not isinstance(self.module, nn.Module):
             raise ConfigError(f"{_KEY}: {name} returned {brief(self.module)}, not a torch.nn.Module.")
         trial = {path: torch.zeros(_TRIAL_ROWS, *shape) for path, shape in shapes.items()}
@@ -120,7 +125,7 @@ class _Users(Encoder):
         self.features = output.shape[1]
 
     def forward(self, inputs: Tensors) -> Any:
-        output = self.module(nest(self._space, iter(inputs.values())))
+        output = self.module(nest(self._space, (inputs[path] for path in self._paths)))
         return output.float() if isinstance(output, Tensor) else output
 
 

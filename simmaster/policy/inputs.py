@@ -32,8 +32,8 @@ class Inputs(nn.ModuleList):
         self.shapes = {path: part.shape for path, part in parts.items()}
 
     def forward(self, observation: Tensors) -> Tensors:
-        """[rows, ...] to float32 [rows, *shape]."""
-        return {path: part(observation[path]) for path, part in self._parts.items()}
+        """[rows, ...] to float32 [rows, *shape], for the paths that are given."""
+        return {path: part(observation[path]) for path, part in self._parts.items() if path in observation}
 
     def observe(self, observation: Tensors) -> None:
         """Learn what is normal from [rows, ...]."""

@@ -1,12 +1,13 @@
 """The policy: one step for acting, and an evaluation of segments for learning."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
 
 from simmaster.config.schema import PolicyConfig
-from simmaster.policy.choices import resolve_policy
+from simmaster.policy.choices import actor_space, resolve_policy
 from simmaster.policy.encoders import Encoder, build_encoder
 from simmaster.policy.heads import Heads
 from simmaster.policy.inputs import Inputs
@@ -60,7 +61,7 @@ class Tower(nn.Module):
 
 
 class Policy(nn.Module):
-    """An actor and a critic. They share any network but an MLP, which is cheap, and where each does better alone.
+    """An actor and a critic. They share a network, unless they see different things or it is an MLP.
 
     Observations come as the environment gave them. A recurrent state is [rows, `state_size`], the actor's
     part first; a feed-forward policy's has no columns. A mask in the observation applies beside `action_mask`.
@@ -72,10 +73,14 @@ class Policy(nn.Module):
         self.spaces, self.masks = spaces, MaskLayout(spaces)
         self.inputs = Inputs(spaces.observation, settings)
 
-        def tower() -> Tower:
-            return Tower(build_encoder(spaces.observation, self.inputs.shapes, settings), settings)
+        self.actor_space = actor_space(spaces.observation, settings)
 
-        self.actor, self.critic = tower(), tower() if settings.network == "mlp" else None
+        def tower(space: Space[Any]) -> Tower:
+            return Tower(build_encoder(space, self.inputs.shapes, settings), settings)
+
+        self.actor = tower(self.actor_space)
+        self.critic = tower(spaces.observation) if settings.network == "mlp" or settings.critic_only else None
+        self.feature_size = self.actor.features
         self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
         self.heads = Heads(self.actor.features, spaces.action)
         self.value_head = orthogonal(nn.Linear((self.critic or self.actor).features, 1), gain=1.0)

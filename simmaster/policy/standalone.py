@@ -16,6 +16,7 @@ from simmaster.errors import ConfigError, brief
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device, to_numpy
 from simmaster.wire.layout import Arrays, Layout, as_numbers
+from simmaster.wire.leaves import children
 from simmaster.wire.spaces import SpaceError, Spaces
 
 
@@ -31,11 +32,18 @@ class StandalonePolicy:
         self._policy, self._expects_mask = policy.requires_grad_(False).eval(), expects_mask
         self._observations = Layout(self.observation_space, "observation")
         self._actions = Layout(self.action_space, "action")
+        self._stand_ins: dict[Any, Any] = {}
+        """Sound values for what only the critic sees, since a deployed policy may not have it."""
+        if policy.actor_space is not self.observation_space:
+            blank = self._observations.read(self._observations.blanks(1), 0)
+            self._stand_ins = {key: blank[key] for key in blank if key not in (children(policy.actor_space) or ())}
         self._rng = np.random.default_rng()
         self._state = np.zeros((1, policy.state_size), np.float32)
 
     def act(self, observation: Any, greedy: bool = False, action_mask: Any = None) -> Any:
         """A sampled action, or with `greedy` the likeliest. `action_mask` is as in `info["action_mask"]`."""
+        if self._stand_ins and isinstance(observation, Mapping):
+            observation = {**self._stand_ins, **observation}
         policy, row = self._policy, self._as_row(observation)
         mask = None if action_mask is None else policy.masks.to_row(action_mask, 0)[None]
         policy.masks.check(mask, row)

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from simmaster.report.display import Plan
-from simmaster.report.lines import Lines
+from simmaster.report.lines import Lines, describe_evaluation
 from simmaster.report.text import duration, number, printable, sparkline
 
 _REFRESH_SECONDS = 0.5
@@ -32,6 +32,7 @@ class Dashboard(Lines):
         self._returns: list[float] = []
         self._reports, self._reports_a_point = 0, 1
         self._next_refresh = 0.0
+        self._evaluation: list[tuple[str, RenderableType]] = []
 
     def starting(self, env: str, what: str) -> None:
         """See `Display`."""
@@ -60,6 +61,10 @@ class Dashboard(Lines):
         self._reports += 1
         if len(self._returns) >= _MOST_POINTS:
             self._returns, self._reports_a_point = self._returns[::2], 2 * self._reports_a_point
+
+    def evaluated(self, record: Mapping[str, Any]) -> None:
+        """See `Display`."""
+        self._evaluation = [("evaluation", f"{describe_evaluation(record)}, at {record['steps']:,} steps")]
 
     def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
         """See `Display`."""
@@ -102,6 +107,7 @@ class Dashboard(Lines):
             *rows,
             ("return", Text(score, style="bold")),
             ("", Text(sparkline(self._returns, width), style="green")),
+            *self._evaluation,
             ("speed", f"{m['steps_per_second']:,.0f} steps/s   {learning}"),
             ("losses", "   ".join(f"{name} {m[key]:.2g}" for name, key in _LOSSES.items() if key in m)),
             ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f" ({busy})")),

@@ -39,6 +39,9 @@ class Display:
     def report(self, metrics: Mapping[str, Any]) -> None:
         """A new line of `metrics.jsonl`."""
 
+    def evaluated(self, record: Mapping[str, Any]) -> None:
+        """A new line of `eval.jsonl`."""
+
     def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
         """The run has been saved."""
 

@@ -14,6 +14,7 @@ _REASONS = {
     "steps": "run.steps reached",
     "seconds": "run.seconds reached",
     "stop_at_return": "run.stop_at_return reached",
+    "callback": "a callback stopped it",
     "stopped": "the master stopped",
 }
 
@@ -46,9 +47,15 @@ class Lines(Display):
             f"{duration(seconds)}  steps {metrics['steps']:,} ({metrics['steps'] / self._plan.steps:.0%})"
             f"  left {'-' if left is None else duration(left)}  {metrics['steps_per_second']:,.0f}/s"
             f"  return {number(metrics['return_mean'])}"
-            + "".join(f"  {name} {metrics[name]:.3g}" for name in ("policy_loss", "value_loss", "entropy"))
+            + "".join(
+                f"  {name} {metrics[name]:.3g}" for name in ("policy_loss", "value_loss", "entropy") if name in metrics
+            )
             + f"  lag {metrics['policy_lag']:.1f}  bottleneck {metrics['bottleneck']}"
         )
+
+    def evaluated(self, record: Mapping[str, Any]) -> None:
+        """See `Display`."""
+        self._print(f"Evaluation at {record['steps']:,} steps: {describe_evaluation(record)}")
 
     def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
         """See `Display`."""
@@ -67,6 +74,11 @@ class Lines(Display):
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         with suppress(OSError):  # A closed pipe or terminal is no reason to lose a run.
             print(printable(line).encode(encoding, "replace").decode(encoding), flush=True)
+
+
+def describe_evaluation(record: Mapping[str, Any]) -> str:
+    """Its score, in a few words."""
+    return f"return {number(record['return_mean'])} over {len(record['returns']):,} episodes"
 
 
 def _short(path: Path) -> Path:

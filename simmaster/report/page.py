@@ -12,6 +12,7 @@ import numpy as np
 from simmaster.report.chart import Points, line_chart
 from simmaster.report.text import duration, number, printable
 
+_Lines = Iterable[Mapping[str, Any]]
 _SMALL, _WIDE = (330, 190), (1050, 280)
 _PARTS = ("simulators", "predictor", "learner")
 _ADVICE = {
@@ -20,13 +21,14 @@ _ADVICE = {
     "learner": "Fewer algorithm.epochs, a larger algorithm.minibatch_size or a GPU would help.",
 }
 _SHOWN_ELSEWHERE = {"steps", "seconds", "updates", "learned_steps", "episodes", "return_mean", "steps_per_second"}
-_SHOWN_ELSEWHERE |= {"withheld", "dropped_messages", *(f"{part}_busy" for part in _PARTS)}
+_SHOWN_ELSEWHERE |= {"eval_return_mean", "withheld", "dropped_messages", *(f"{part}_busy" for part in _PARTS)}
 
 
-def render_page(title: str, summary: Mapping[str, Any], metrics: Iterable[Mapping[str, Any]], config: str) -> str:
-    """`summary` is as in `summary.json`, and `metrics` are the lines of `metrics.jsonl`."""
-    series = _series(metrics)
-    infos = [name for name in series if name.startswith("info/")]
+def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluations: _Lines, config: str) -> str:
+    """From the contents of `summary.json`, `metrics.jsonl`, `eval.jsonl` and `config.yaml`."""
+    scores = ({"steps": line["steps"], "eval/return_mean": line["return_mean"]} for line in evaluations)
+    series = _series(scores) | _series(metrics)
+    infos = [name for name in series if name.startswith(("eval/", "info/"))]
     losses = [name for name in series if name not in _SHOWN_ELSEWHERE and name not in infos]
     returns = _figure("return_mean", series, _WIDE) if "return_mean" in series else "<p>No episode has ended.</p>"
     ending = f" (stop reason: {summary['stop_reason']})" if summary["stop_reason"] else ""
@@ -46,7 +48,7 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: Iterable[Mappin
 <h2>Returns</h2>
 {returns}
 {_grid(_figure(name, series) for name in infos)}
-<h2>Losses</h2>
+<h2>Losses and other metrics</h2>
 {_grid(_figure(name, series) for name in losses) or "<p>There has been no update.</p>"}
 <h2>Throughput, and where the time went</h2>
 {_time(series) if "steps_per_second" in series else "<p>There has been no update.</p>"}
@@ -58,7 +60,7 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: Iterable[Mappin
 """
 
 
-def _series(metrics: Iterable[Mapping[str, Any]]) -> dict[str, Points]:
+def _series(metrics: _Lines) -> dict[str, Points]:
     points = defaultdict(list)
     for line in metrics:
         for name, value in line.items():

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,43 +16,62 @@ FORMAT = 1
 _LATEST_KEPT = 3
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """A run between two updates."""
+
+    steps: int
+    states: Mapping[str, Tensors]
+    """The learners', by policy name."""
+    facts: Mapping[str, Any]
+    """The rest of what a run needs to carry on."""
+
+    def weights(self, name: str) -> Tensors:
+        """One policy's weights and statistics, as its `state_dict` names them."""
+        return {key.removeprefix("policy."): t for key, t in self.states[name].items() if key.startswith("policy.")}
+
+    def weights_sha256(self) -> str:
+        """A digest of every policy's weights and statistics."""
+        digest = hashlib.sha256()
+        for name in sorted(self.states):
+            for key, tensor in sorted(self.weights(name).items()):
+                digest.update(f"{name}/policy.{key}".encode())
+                digest.update(tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+
 class Checkpoints:
-    """Keeps the latest few, and the one with the best score."""
+    """Keeps the latest few, the one with the best score, and any that it is told to."""
 
     def __init__(self, folder: Path) -> None:
         self.latest: Path | None = None
         self._folder = folder
         self._best: float | None = None
 
-    def save(self, states: Mapping[str, Tensors], steps: int, score: float | None, facts: Mapping[str, Any]) -> None:
-        """Write the learners' `states`, by policy name. `facts` is the rest of what a run needs to carry on.
-
-        Until there is a `score` to judge by, the latest is the best.
-        """
-        is_best = self._best is None or (score is not None and score > self._best)
-        if is_best:
-            self._best = score
-        run = {"steps": steps, "best_return_mean": self._best, **facts}
-        data = safetensors.torch.save(_flatten(states), {"format": str(FORMAT), "run": json.dumps(run)})
-        self._folder.mkdir(exist_ok=True)
-        path = self._folder / f"step-{steps:012}.safetensors"
-        write_atomically(path, data)
-        self.latest = path
-        if is_best:
-            write_atomically(self._folder / "best.safetensors", data)
+    def save(self, snapshot: Snapshot, score: float | None) -> None:
+        """Write the latest checkpoint. Until there is a `score` to judge by, that is the best too."""
+        if score is not None:
+            self.offer(snapshot, score)
+        elif self._best is None:
+            self._write("best", snapshot)
+        self.latest = self._write(f"step-{snapshot.steps:012}", snapshot)
         for old in sorted(self._folder.glob("step-*.safetensors"))[:-_LATEST_KEPT]:
             old.unlink()
 
+    def offer(self, snapshot: Snapshot, score: float) -> None:
+        """Make it the best checkpoint, if no score so far is higher."""
+        if self._best is None or score >= self._best:
+            self._best = score
+            self._write("best", snapshot)
 
-def weights_sha256(states: Mapping[str, Tensors]) -> str:
-    """A digest of every policy's weights and statistics, leaving out the optimisers."""
-    digest = hashlib.sha256()
-    for name, tensor in sorted(_flatten(states).items()):
-        if name.rpartition("/")[2].startswith("policy."):
-            digest.update(name.encode())
-            digest.update(tensor.numpy().tobytes())
-    return digest.hexdigest()
+    def keep(self, snapshot: Snapshot) -> Path:
+        """Write a checkpoint that is never deleted."""
+        return self._write(f"kept-{snapshot.steps:012}", snapshot)
 
-
-def _flatten(states: Mapping[str, Tensors]) -> Tensors:
-    return {f"{policy}/{name}": tensor for policy, state in states.items() for name, tensor in state.items()}
+    def _write(self, stem: str, snapshot: Snapshot) -> Path:
+        run = {"steps": snapshot.steps, "best_return_mean": self._best, **snapshot.facts}
+        tensors = {f"{name}/{key}": tensor for name, state in snapshot.states.items() for key, tensor in state.items()}
+        self._folder.mkdir(exist_ok=True)
+        path = self._folder / f"{stem}.safetensors"
+        write_atomically(path, safetensors.torch.save(tensors, {"format": str(FORMAT), "run": json.dumps(run)}))
+        return path

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -15,7 +16,7 @@ from simmaster.report.page import render_page
 from simmaster.report.tensorboard import EventFile
 from simmaster.runtime.logs import read_log
 
-_LOGS = ("metrics.jsonl", "episodes.jsonl")
+_LOGS = ("metrics.jsonl", "episodes.jsonl", "eval.jsonl")
 _OURS = ("config.yaml", *_LOGS, "summary.json", "report.html", "checkpoints")
 
 
@@ -44,9 +45,9 @@ def _never_trained(path: Path) -> bool:
 class RunFolder:
     """A folder that this run alone writes to. Without a `folder`, it is `runs/<name>-<time>`."""
 
-    def __init__(self, folder: str | None, name: str, config_text: str) -> None:
+    def __init__(self, folder: str | None, name: str, config_text: str, evaluates: bool) -> None:
         check_available(folder)
-        self._config_text = config_text
+        self.config_text = config_text
         try:
             self.path = Path(folder).expanduser().absolute() if folder else _new_default_folder(name)
             self.path.mkdir(parents=True, exist_ok=True)
@@ -55,21 +56,32 @@ class RunFolder:
                     (self.path / stale).unlink(missing_ok=True)
             with (self.path / "config.yaml").open("x", encoding="utf-8") as file:  # Of two runs, one gets it.
                 file.write(config_text)
+            logs = [log for log in _LOGS if evaluates or log != "eval.jsonl"]
             with ExitStack() as files:
-                self._logs = {log: files.enter_context((self.path / log).open("wb")) for log in _LOGS}
+                self._logs = {log: files.enter_context((self.path / log).open("wb")) for log in logs}
                 self._events = files.enter_context(closing(EventFile(self.path)))
                 self._files = files.pop_all()
         except OSError as error:
             raise ConfigError(f"cannot create {error.filename}: {error.strerror}. Set another run.dir.") from None
 
-    def log_episodes(self, records: Iterable[Mapping[str, Any]]) -> None:
-        """Append to `episodes.jsonl`."""
-        self._append("episodes.jsonl", records)
+    def log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        """Append to `<name>.jsonl`."""
+        if lines := b"".join(map(to_json, records)):
+            self._logs[f"{name}.jsonl"].write(lines)
+            self._logs[f"{name}.jsonl"].flush()
 
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
-        """Append to `metrics.jsonl` and to TensorBoard's events."""
-        self._append("metrics.jsonl", [metrics])
+        """Append to `metrics.jsonl`, where a number that is not finite is null, and to TensorBoard's events."""
+        self.log(
+            "metrics", [{k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}]
+        )
         self._events.write(metrics["steps"], metrics)
+
+    def log_evaluation(self, record: Mapping[str, Any]) -> None:
+        """Append to `eval.jsonl` and to TensorBoard's events."""
+        self.log("eval", [record])
+        numbers = {"return_mean": record["return_mean"], **{f"info/{k}": v for k, v in record["info"].items()}}
+        self._events.write(record["steps"], {f"eval/{name}": value for name, value in numbers.items()})
 
     def sync_logs(self) -> dict[str, int]:
         """Put the logs on the disk, and give each one's length in bytes."""
@@ -83,18 +95,14 @@ class RunFolder:
 
     def write_page(self, title: str, summary: Mapping[str, Any]) -> None:
         """Write `report.html`."""
-        page = render_page(title, summary, read_log(self.path / "metrics.jsonl"), self._config_text)
+        evaluations = read_log(self.path / "eval.jsonl") if "eval.jsonl" in self._logs else ()
+        page = render_page(title, summary, read_log(self.path / "metrics.jsonl"), evaluations, self.config_text)
         write_atomically(self.path / "report.html", page.encode())
 
     def close(self) -> None:
         """Close the logs. Every line was flushed when written, so a failure here has been reported already."""
         with suppress(OSError):
             self._files.close()
-
-    def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        if lines := b"".join(map(to_json, records)):
-            self._logs[name].write(lines)
-            self._logs[name].flush()
 
 
 def _new_default_folder(name: str) -> Path:

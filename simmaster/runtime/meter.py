@@ -1,6 +1,5 @@
 """Turning a run's counters into the lines of `metrics.jsonl`."""
 
-import statistics
 import time
 from collections import deque
 from typing import Any
@@ -45,7 +44,7 @@ class Meter:
         history.append(now)
         rates = {name: (now[name] - last[name]) / (now["seconds"] - last["seconds"]) for name in now}
         busy = {part: min(1.0, max(0.0, rates[part])) for part in _PARTS}
-        return {
+        metrics = {
             "steps": int(now["steps"]),
             "seconds": round(now["seconds"], 3),
             "updates": self._updates,
@@ -54,13 +53,16 @@ class Meter:
             "steps_per_second": round(rates["steps"], 1),
             "return_mean": self._scoreboard.mean,
             **{f"info/{name}": mean for name, mean in self._scoreboard.info_means.items()},
-            **{name: statistics.fmean(u[name] for u in updates) for name in updates[-1] if name != "learned_steps"},
             "lr": updates[-1]["lr"],
             **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
             "withheld": round(min(1.0, rates["withheld"]), 3),
             "dropped_messages": self._master.dropped_messages,
             "bottleneck": max(busy, key=busy.__getitem__),
         }
+        for name in dict.fromkeys(name for update in updates for name in update if name not in ("lr", "learned_steps")):
+            values = [update[name] for update in updates if name in update]
+            metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(values)  # Ours keep their names.
+        return metrics
 
     @staticmethod
     def _spans_enough(then: dict[str, float], now: dict[str, float]) -> bool:

@@ -1,8 +1,9 @@
 """Playing whole episodes with a policy that does not learn."""
 
 import logging
-from collections.abc import Iterator
-from typing import NamedTuple
+import statistics
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,11 @@ import torch
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device, to_numpy
 from simmaster.simulators.group import Group
+from simmaster.wire.infos import mean_infos
 from simmaster.wire.messages import FIRST
 
+EVAL_INCARNATION = 1 << 32
+"""No simulator has this one, so no training episode shares an evaluation's seeds."""
 _SUSPICIOUS_STEPS = 100_000
 
 
@@ -24,11 +28,13 @@ class Played(NamedTuple):
     info: dict[str, float]
 
 
-def play(policy: Policy, group: Group, episodes: int, rng: np.random.Generator | None) -> Iterator[Played]:
+def play(
+    policy: Policy, group: Group, episodes: int, rng: np.random.Generator | None, max_steps: int | None = None
+) -> Iterator[Played]:
     """Each episode as it ends; greedily if there is no `rng`.
 
     Of n environments, the i-th plays numbers i, i + n, i + 2n… Taking whichever episodes ended first
-    would favour the short ones.
+    would favour the short ones. An episode of `max_steps` is scored as it stands, and is its environment's last.
     """
     numbers, waited = np.arange(group.size), 0
     state = np.zeros((group.size, policy.state_size), np.float32)
@@ -47,8 +53,25 @@ def play(policy: Policy, group: Group, episodes: int, rng: np.random.Generator |
             if numbers[row] < episodes:
                 yield Played(int(numbers[row]), score, length, info[0] if info else {})
                 numbers[row], waited = numbers[row] + group.size, 0
-        if waited == _SUSPICIOUS_STEPS:
+        if max_steps is not None and group.steps >= max_steps:
+            scores, lengths = group.so_far()
+            for row in np.flatnonzero((lengths >= max_steps) & (numbers < episodes)).tolist():
+                yield Played(int(numbers[row]), float(scores[row]), max_steps, {})
+                numbers[row] = episodes
+        elif max_steps is None and waited == _SUSPICIOUS_STEPS:
             logging.getLogger("simmaster").warning(
                 "an episode has lasted %s steps. If it cannot end, add gymnasium.wrappers:TimeLimit to env.wrappers.",
                 f"{waited:,}",
             )
+
+
+def tally(played: Iterable[Played]) -> dict[str, Any]:
+    """The scores in the order of their numbers, and their means."""
+    _, returns, lengths, infos = zip(*sorted(played, key=lambda episode: episode.number), strict=True)
+    return {
+        "return_mean": statistics.fmean(returns),
+        "return_std": statistics.pstdev(returns),
+        "returns": list(returns),
+        "lengths": list(lengths),
+        "info": mean_infos(infos),
+    }

@@ -1,18 +1,22 @@
-"""What a run leaves behind, and when: logs, checkpoints and the summary."""
+"""What a run tells of itself, and when: its logs, its callbacks, its page and its summary."""
 
 import logging
 import platform
 import time
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import simmaster
+from simmaster.config.loading import plain_config
 from simmaster.config.schema import Config
-from simmaster.errors import ConfigError
-from simmaster.policy.tensors import Tensors
+from simmaster.errors import ConfigError, name_of
 from simmaster.report.display import Display
-from simmaster.runtime.checkpoints import Checkpoints, weights_sha256
+from simmaster.runtime.archivist import Archivist
+from simmaster.runtime.callbacks import Callback, Run
+from simmaster.runtime.eval_envs import periodic_numbers
+from simmaster.runtime.evaluator import Evaluator
 from simmaster.runtime.folder import RunFolder
 from simmaster.runtime.meter import Meter
 from simmaster.training.setup import DEFAULT_POLICY, Setup
@@ -23,64 +27,84 @@ _FEWEST_REPORTS = 100  # So that a run of a few seconds still has a curve.
 
 
 class Recorder:
-    """Used by the caller's thread alone, so the master and the learner never wait for a disk or a terminal."""
+    """Used by the caller's thread alone, so the master and the learner never wait for a disk, terminal or callback."""
 
-    def __init__(self, folder: RunFolder, display: Display, setup: Setup, config: Config, config_text: str):
-        self._checkpoints = Checkpoints(folder.path / "checkpoints")
-        self._folder, self._display, self._setup, self._settings = folder, display, setup, config.run
-        self._config, self._config_text = config, config_text
-        self._trainer = setup.trainers[DEFAULT_POLICY]
+    def __init__(
+        self,
+        config: Config,
+        setup: Setup,
+        folder: RunFolder,
+        display: Display,
+        evaluator: Evaluator | None,
+        callbacks: Sequence[Callback],
+        send_params: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self.archivist = Archivist(folder.path / "checkpoints", setup, config, evaluator, self._facts)
+        self.run = Run(folder.path, plain_config(config), partial(self.archivist.save_now, keep=True), send_params)
+        self._config, self._setup, self._folder, self._display = config, setup, folder, display
+        self._callbacks, self._trainer = callbacks, setup.trainers[DEFAULT_POLICY]
         self._meter: Meter | None = None
-        self._updates = 0
-        self._snapshots: dict[str, Future[Tensors]] = {}
-        self._digest: str | None = None
-        self._last_save = self._next_page = 0.0
+        self._updates, self._next_page = 0, 0.0
+        self._ended_at: float | None = None
+        self._evaluated: dict[str, float | None] = {} if evaluator is None else {"eval_return_mean": None}
 
     @property
     def seconds(self) -> float:
         """How long training has gone on."""
-        return self._meter.seconds if self._meter else 0.0
+        return self._ended_at or (self._meter.seconds if self._meter else 0.0)
 
     def begin(self, meter: Meter) -> None:
         """Start the clock."""
-        self._meter, self._last_save = meter, time.monotonic()
+        self._meter = meter
 
     def tick(self) -> None:
         """Write whatever is due."""
         assert self._meter is not None
-        self._folder.log_episodes(self._setup.scoreboard.take())
+        self._folder.log("episodes", self._setup.scoreboard.take())
+        self.log_evaluations()
         seconds, steps = self._meter.since_report()
-        due = not self._updates or seconds >= _REPORT_SECONDS or steps >= self._settings.steps / _FEWEST_REPORTS
+        due = not self._updates or seconds >= _REPORT_SECONDS or steps >= self._config.run.steps / _FEWEST_REPORTS
         updates = self._trainer.learning.updates
         if due and updates > self._updates:  # Just after an update, so that rates cover whole cycles.
-            self._report()
+            self._report(self._callbacks)
         self._updates = updates
         self._display.progress(self._trainer.pacing.steps, self.seconds)
-        if not self._snapshots and time.monotonic() - self._last_save >= self._settings.checkpoint_seconds:
-            self._snapshots = {name: trainer.learning.snapshot() for name, trainer in self._setup.trainers.items()}
-        if self._snapshots and all(snapshot.done() for snapshot in self._snapshots.values()):
-            snapshots, self._snapshots = self._snapshots, {}
-            self._save({name: snapshot.result() for name, snapshot in snapshots.items()})
-            if time.monotonic() >= self._next_page:
-                self._write_page(self._summary("running", None, None))
+        if self.archivist.tick() and time.monotonic() >= self._next_page:
+            self._write_page(self._summary("running", None, None))
 
-    def save_at_rest(self) -> None:
-        """Write a checkpoint, and any report still owed, before the master has started or after it has ended."""
-        self._report()
-        self._save(self._states())
+    def end(self, with_callbacks: bool) -> None:
+        """Stop the clock, once the master has ended, and write any report still owed."""
+        self._ended_at = self.seconds
+        self._report(self._callbacks if with_callbacks else ())
+
+    def log_evaluations(self) -> None:
+        """Write those that have finished."""
+        for record in self.archivist.evaluations():
+            self._evaluated["eval_return_mean"] = record["return_mean"]
+            self._folder.log_evaluation(record)
+            self._display.evaluated(record)
 
     def summarise(self, status: str, reason: str, error: str | None = None) -> dict[str, Any]:
         """Write `summary.json` and the page, show the summary, and give it."""
         summary = self._summary(status, reason, error)
         self._folder.write_summary(summary)
         self._write_page(summary)
-        self._display.ended(summary, self._checkpoints.latest)
+        self._display.ended(summary, self.archivist.checkpoints.latest)
         return summary
 
+    def _report(self, callbacks: Sequence[Callback]) -> None:
+        if self._meter is not None and (metrics := self._meter.report()):
+            metrics |= self._evaluated
+            try:
+                self.run._report(callbacks, metrics)
+            finally:
+                self._folder.log_metrics(metrics)
+            self._display.report(metrics)
+
     def _write_page(self, summary: dict[str, Any]) -> None:
-        began = time.monotonic()
+        began, name = time.monotonic(), name_of(self._config.algorithm.name)
         try:
-            self._folder.write_page(f"{self._config.algorithm.name.upper()} on {self._config.env.name}", summary)
+            self._folder.write_page(f"{name} on {self._config.env.name}", summary)
         except (OSError, ConfigError) as error:  # A page is not worth a run.
             logging.getLogger("simmaster").warning("report.html was not written: %s", error)
         self._next_page = began + (time.monotonic() - began) / _PAGE_SHARE
@@ -99,9 +123,10 @@ class Recorder:
             "updates": learner.updates,
             "episodes": self._setup.scoreboard.episodes,
             "return_mean": self._setup.scoreboard.mean,
+            **self._evaluated,
             "restarts": 0,  # A simulator's failure ends the run.
             "device": str(learner.policy.device),
-            "weights_sha256": self._digest,
+            "weights_sha256": self.archivist.digest,
             "versions": {
                 "simmaster": simmaster.__version__,
                 "python": platform.python_version(),
@@ -109,26 +134,17 @@ class Recorder:
             },
         }
 
-    def _report(self) -> None:
-        if self._meter is not None and (metrics := self._meter.report()):
-            self._folder.log_metrics(metrics)
-            self._display.report(metrics)
-
-    def _states(self) -> dict[str, Tensors]:
-        return {name: trainer.learning.learner.state_dict() for name, trainer in self._setup.trainers.items()}
-
-    def _save(self, states: dict[str, Tensors]) -> None:
-        scoreboard = self._setup.scoreboard
-        self._folder.log_episodes(scoreboard.take())
-        facts = {
+    def _facts(self) -> dict[str, Any]:
+        scoreboard, trainers = self._setup.scoreboard, self._setup.trainers
+        self._folder.log("episodes", scoreboard.take())
+        return {
             "seconds": self.seconds,
             "episodes": scoreboard.episodes,
-            "return_mean": (mean := scoreboard.mean),
+            "return_mean": scoreboard.mean,
             "log_bytes": self._folder.sync_logs(),
-            "spaces": dict.fromkeys(states, self._setup.spaces.describe()),
-            "masked": {name: trainer.masked for name, trainer in self._setup.trainers.items()},
-            "config": self._config_text,
+            "spaces": dict.fromkeys(trainers, self._setup.spaces.describe()),
+            "masked": {name: trainer.masked for name, trainer in trainers.items()},
+            "environments": periodic_numbers(self._config).stop,
+            "env_params": self.run._env_params,
+            "config": self._folder.config_text,
         }
-        score = mean if scoreboard.episodes >= self._settings.return_window else None  # Not on a lucky few.
-        self._checkpoints.save(states, self._trainer.pacing.steps, score, facts)
-        self._digest, self._last_save = weights_sha256(states), time.monotonic()

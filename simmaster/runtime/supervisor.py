@@ -10,6 +10,7 @@ from typing import Any
 
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, Interrupted, RunError, SimmasterError, explain
+from simmaster.runtime.callbacks import CallbackFailure
 from simmaster.runtime.fleet import Fleet, SimulatorFailure
 from simmaster.runtime.meter import Meter
 from simmaster.runtime.recorder import Recorder
@@ -39,17 +40,21 @@ class Supervisor:
     def run(self) -> dict[str, Any]:
         """Give the summary, or raise what ended the run once it has been saved."""
         try:
-            self.recorder.save_at_rest()
+            self.recorder.archivist.save_now()
             self._launched = time.monotonic()
             self.master.start()
             self._await_first_simulator()
             reason = self._await_stop()
             self._halt()
             self._raise_thread_errors()
-            self.recorder.save_at_rest()
+            self.recorder.end(with_callbacks=True)
+            self._conclude(evaluate=reason != "callback")
             return self.recorder.summarise("finished", reason)
         except KeyboardInterrupt as interruption:
             self._abort("interrupted", interruption.signal.name if isinstance(interruption, Interrupted) else "SIGINT")
+            raise
+        except SystemExit:
+            self._abort("interrupted", "SystemExit")
             raise
         except Exception as error:
             self._halt()
@@ -71,6 +76,8 @@ class Supervisor:
             self._watch(_TICK_SECONDS)
             self.recorder.tick()
             stopped = not self.master.is_alive()
+            if self.recorder.run._stopping:
+                return "callback"
             if self.setup.scoreboard.reached:
                 return "stop_at_return"
             if all(trainer.finished for trainer in self.setup.trainers.values()):
@@ -79,6 +86,14 @@ class Supervisor:
                 return "seconds"
             if stopped:
                 return "stopped"
+
+    def _conclude(self, evaluate: bool) -> None:
+        """Write the last checkpoint, and wait for its evaluation and any others that are owed."""
+        self.recorder.archivist.save_now(evaluate=evaluate)
+        while evaluate and self.recorder.archivist.evaluating:
+            self.signals.check()
+            self.recorder.log_evaluations()
+            time.sleep(_TICK_SECONDS / 5)
 
     def _watch(self, seconds: float) -> None:
         """Let the simulators work, then raise whatever has gone wrong."""
@@ -123,17 +138,22 @@ class Supervisor:
 
     def _failure(self, error: Exception) -> SimmasterError:
         began = any(trainer.pacing.steps or trainer.pacing.in_flight for trainer in self.setup.trainers.values())
+        if isinstance(error, CallbackFailure):
+            return error
         if isinstance(error, SimmasterError) and not began:
             return ConfigError(str(error))
         if isinstance(error, OSError) and error not in self._thread_errors():
             return RunError(f"cannot write to the run folder: {error.strerror}.")
-        where = "the master failed:\n" if error is self.master.error and not isinstance(error, SimmasterError) else ""
-        return RunError(where + explain(error))
+        if isinstance(error, SimmasterError) or error not in self._thread_errors():
+            return RunError(explain(error))
+        return RunError(f"the {'master' if error is self.master.error else 'learner'} failed:\n{explain(error)}")
 
     def _abort(self, status: str, reason: str, error: str | None = None) -> None:
         """Save what can be saved. If the disk or the GPU refuses, the first cause is still the one to report."""
         self._halt()
         with suppress(Exception):
-            self.recorder.save_at_rest()
+            self.recorder.end(with_callbacks=False)
+        with suppress(Exception):
+            self.recorder.archivist.save_now()
         with suppress(OSError):
             self.recorder.summarise(status, reason, error)

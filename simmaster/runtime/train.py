@@ -4,7 +4,7 @@ Torch takes seconds to import, so nothing here does that until the config has be
 simulators are starting.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -16,6 +16,8 @@ from simmaster.errors import ConfigError
 from simmaster.launch.cores import usable_cores
 from simmaster.report.display import Display
 from simmaster.report.terminal import open_display
+from simmaster.runtime.callbacks import Callback, CallbackFailure, open_callbacks
+from simmaster.runtime.eval_envs import open_eval_experiment
 from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure
 from simmaster.runtime.folder import check_available
 from simmaster.runtime.probing import find_spaces
@@ -26,22 +28,42 @@ from simmaster.simulators.recipes import open_experiment
 from simmaster.wire.endpoints import Pipes, private_pipes
 
 
-def train(config: Source, overrides: Mapping[str, Any] | None = None, *, progress: bool = False) -> dict[str, Any]:
+def train(
+    config: Source,
+    overrides: Mapping[str, Any] | None = None,
+    callbacks: Iterable[Callback] | Callback = (),
+    *,
+    progress: bool = False,
+) -> dict[str, Any]:
     """Train, and return the run's summary.
 
     `config` is a path, the name of a shipped config or a nested dict. `overrides` maps dotted keys
-    to values, as in `{"run.steps": 1e6}`. With `progress`, the run is shown on standard output.
+    to values, as in `{"run.steps": 1e6}`. Each callback gets `(run, metrics)` at each report, on this
+    thread. With `progress`, the run is shown on standard output.
 
     Raises `ConfigError` before training begins, `RunError` after, and `KeyboardInterrupt` on SIGINT
-    or SIGTERM; in each case after saving what there is and ending every process.
+    or SIGTERM; in each case after saving what there is and ending every process. An exception from
+    one of `callbacks` is then raised as it is.
     """
-    settings = load_config(config, overrides)
+    given = [callbacks] if callable(callbacks) else list(callbacks or ())
+    try:
+        return _train(load_config(config, overrides), config_name(config), given, progress)
+    except CallbackFailure as failure:
+        if failure.__cause__ is None or not any(failure.callback is callback for callback in given):
+            raise
+        error = failure.__cause__
+    raise error  # Out here, so that its traceback is the user's alone.
+
+
+def _train(settings: Config, name: str, given: Sequence[Callback], progress: bool) -> dict[str, Any]:
     check_available(settings.run.dir)
     with ExitStack() as resources:
         experiment = None
         if settings.env.id is not None:
             settings, experiment = resources.enter_context(open_experiment(settings))
         resources.enter_context(importable(settings.policy.network, "policy.network"))
+        resources.enter_context(importable(settings.algorithm.name, "algorithm.name"))
+        callbacks = resources.enter_context(open_callbacks(settings.run.callbacks, given))
         make_master = None
         if settings.master is not None:
             from simmaster.training.subclass import open_master_factory
@@ -55,14 +77,16 @@ def train(config: Source, overrides: Mapping[str, Any] | None = None, *, progres
         display = resources.enter_context(closing(open_display(live) if progress else Display()))
         display.starting(settings.env.name, _plan(settings))
         settings, spaces = find_spaces(settings, experiment, signals.check)
+        eval_experiment = resources.enter_context(open_eval_experiment(settings, spaces, signals.check))
         fleet = resources.enter_context(closing(_fleet(settings, experiment)))
         if listen is None:  # Otherwise not before the address is ours: these simulators could reach another master.
             _launch(fleet, pipes)
 
-        from simmaster.runtime.assembly import assemble
+        from simmaster.runtime.assembly import UserCode, assemble
 
         signals.check()
-        with assemble(settings, config_name(config), spaces, pipes, make_master, fleet, display, signals) as supervisor:
+        code = UserCode(make_master, callbacks, eval_experiment)
+        with assemble(settings, name, spaces, pipes, code, fleet, display, signals) as supervisor:
             if listen is not None:
                 _launch(fleet, Pipes(*Address.parse(listen).local_pair))
             return supervisor.run()

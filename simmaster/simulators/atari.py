@@ -16,9 +16,9 @@ from simmaster.config.problems import describe
 from simmaster.config.schema import AtariConfig
 from simmaster.config.section import Section
 from simmaster.config.values import OR_NULL, Count, Natural, one_of
-from simmaster.errors import ConfigError
+from simmaster.errors import ConfigError, SimmasterError
 from simmaster.simulators.atari_game import AtariGame
-from simmaster.simulators.environments import Outcome
+from simmaster.simulators.environments import Context, Outcome
 from simmaster.wire.layout import Arrays
 from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
@@ -51,9 +51,9 @@ class AtariGames:
         """One game, as an ordinary Gymnasium environment."""
         return AtariGame(self.atari, self.options)
 
-    def native(self, seeds: Sequence[int], pulse: Callable[[], None]) -> "AtariEnvironments":
-        """A game for each seed."""
-        return AtariEnvironments(self.atari, self.options, seeds, pulse)
+    def native(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> "AtariEnvironments":
+        """A game for each context."""
+        return AtariEnvironments(self.atari, self.options, [context.seed for context in contexts], pulse)
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -120,6 +120,10 @@ class AtariEnvironments:
         final = _channels_last(info["final_obs"]) if "final_obs" in info else {}
         self._pulse()
         return Outcome(_channels_last(frames), reward.astype(np.float64), terminated, truncated, final, info["lives"])
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Always refused."""
+        raise SimmasterError("an Atari game takes no params. Add a wrapper whose reset reads its options.")
 
     def close(self) -> None:
         """Stop the emulator's thread."""

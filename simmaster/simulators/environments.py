@@ -2,13 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.wire.layout import Arrays
 from simmaster.wire.spaces import Spaces
+
+Mode = Literal["train", "eval", "probe"]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a factory with a parameter named `context` is told. `context["index"]` works too."""
+
+    index: int
+    """Unique among the run's environments that are alive at once."""
+    seed: int
+    """What its first reset will get."""
+    mode: Mode
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
 
 
 @dataclass(slots=True)
@@ -27,6 +43,8 @@ class Outcome:
     """From the infos. None if they hold none."""
     final_info: dict[int, dict[str, float]] = field(default_factory=dict)
     """By row, the numbers in the info of the last step that ended an episode."""
+    info: Arrays = field(default_factory=dict)
+    """The entries in `env.info_keys`, from the infos that came with the rewards."""
     resetting: NDArray[np.bool_] | None = None
     """Rows that ended and will spend their next step on the reset, ignoring its action. Never all rows."""
 
@@ -38,13 +56,16 @@ class Environments(Protocol):
 
     @property
     def fixed_size(self) -> int | None:
-        """How many environments there are, if that does not follow the number of seeds."""
+        """How many environments there are, if that does not follow the number of contexts."""
 
     def reset(self) -> Outcome:
-        """Start the first episodes, from the seeds given at construction."""
+        """Start new episodes, from the seeds given at construction."""
 
     def step(self, action: Arrays) -> Outcome:
         """Take one action in each."""
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Give these options to every reset from now on."""
 
     def close(self) -> None:
         """Free what the environments hold."""
@@ -53,8 +74,8 @@ class Environments(Protocol):
 class Recipe(Protocol):
     """How to build environments. It is picklable, and holds none itself."""
 
-    def __call__(self, seeds: Sequence[int], pulse: Callable[[], None]) -> Environments:
-        """One environment for each seed. `pulse` is to be called after each piece of work that may be slow."""
+    def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments:
+        """One environment for each context. `pulse` is to be called after each piece of work that may be slow."""
 
 
 class EnvironmentFault(Exception):

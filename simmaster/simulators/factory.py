@@ -1,21 +1,22 @@
 """Building the user's environments, in whichever process will step them."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from simmaster.config.signatures import names_parameter
 from simmaster.errors import SimmasterError, brief
-from simmaster.simulators.environments import EnvironmentFault, Environments
+from simmaster.simulators.environments import Context, EnvironmentFault, Environments
 from simmaster.simulators.gym import GymEnvironments
 from simmaster.simulators.old_gym import modernise
 from simmaster.simulators.seeding import seed_globals
 from simmaster.simulators.sources import look_up
 from simmaster.simulators.vector import VectorEnvironments
+from simmaster.wire.infos import InfoColumns
 
 Maker = tuple[Any, Mapping[str, Any]]
 """Anything that `look_up` takes, and its arguments. A reference is looked up again where it is needed, which
@@ -28,25 +29,27 @@ class Factory:
 
     source: Maker
     wrappers: Sequence[Maker] = ()
+    info_keys: Sequence[str] = ()
 
-    def __call__(self, seeds: Sequence[int], pulse: Callable[[], None]) -> Environments:
-        """A single environment for each seed, or one vector environment for all."""
+    def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments:
+        """A single environment for each context, or one vector environment for all."""
         source, kwargs = look_up(self.source[0], "env.id"), self.source[1]
-        resizable = _takes_num_envs(source) and "num_envs" not in kwargs
+        wanted, infos = _wanted_by(source) - kwargs.keys(), InfoColumns(self.info_keys)
         envs: list[Any] = []
         with ExitStack() as closing:
-            for row, seed in enumerate(seeds):
+            for row, context in enumerate(contexts):
+                offered = {"context": context, "num_envs": len(contexts)}
                 try:
-                    seed_globals(seed, 0)
-                    envs.append(self._build(source, {**kwargs, "num_envs": len(seeds)} if resizable else kwargs))
+                    seed_globals(context.seed, 0)
+                    envs.append(self._build(source, {**kwargs, **{name: offered[name] for name in wanted}}))
                 except Exception as error:
                     raise EnvironmentFault(row, "its constructor") from error
                 closing.callback(envs[-1].close)
                 if isinstance(envs[-1], gymnasium.vector.VectorEnv):
-                    group: Environments = VectorEnvironments(envs[-1], seed, pulse, resizable)
+                    group: Environments = VectorEnvironments(envs[-1], context.seed, pulse, infos, "num_envs" in wanted)
                     break
             else:
-                group = GymEnvironments(envs, seeds, pulse)
+                group = GymEnvironments(envs, [context.seed for context in contexts], pulse, infos)
             closing.pop_all()
         return group
 
@@ -68,10 +71,11 @@ class Factory:
         return env
 
 
-def _takes_num_envs(source: Any) -> bool:
-    if isinstance(source, EnvSpec):
-        return source.entry_point is None
-    try:
-        return "num_envs" in inspect.signature(source).parameters
-    except (TypeError, ValueError):
-        return False
+def _wanted_by(source: Any) -> set[str]:
+    """The arguments that a factory asks for by naming them."""
+    if not isinstance(source, EnvSpec):
+        return {name for name in ("context", "num_envs") if names_parameter(source, name)}
+    entry, wanted = source.entry_point or source.vector_entry_point, set() if source.entry_point else {"num_envs"}
+    with suppress(Exception):  # If it cannot be imported, building it will say so.
+        wanted |= _wanted_by(load_env_creator(entry) if isinstance(entry, str) else entry) & {"context"}
+    return wanted - source.kwargs.keys()

@@ -10,7 +10,7 @@ from gymnasium.error import DependencyNotInstalled
 from numpy.typing import NDArray
 
 from simmaster.errors import SimmasterError, explain
-from simmaster.simulators.environments import EnvironmentFault, Outcome, Recipe
+from simmaster.simulators.environments import Context, EnvironmentFault, Mode, Outcome, Recipe
 from simmaster.wire.layout import Arrays, Layout, RowError
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, TERMINATED, TRUNCATED
@@ -24,6 +24,7 @@ class Experiment:
     seed: int = 0
     clip_rewards: bool = False
     life_loss: bool = False
+    mode: Mode = "train"
 
     def seed_for(self, environment: int, incarnation: int) -> int:
         """A seed that depends on neither the groups nor the processes. It has 31 bits, as ale-py needs."""
@@ -42,8 +43,9 @@ class Group:
     ) -> None:
         self.steps = 0
         self._experiment, self._numbers = experiment, numbers
+        contexts = [Context(n, experiment.seed_for(n, incarnation), experiment.mode) for n in numbers]
         with self._naming_faults():
-            self._environments = experiment.recipe([experiment.seed_for(n, incarnation) for n in numbers], pulse)
+            self._environments = experiment.recipe(contexts, pulse)
         self.spaces, self.fixed_size = self._environments.spaces, self._environments.fixed_size
         self.size = self.fixed_size or len(numbers)
         self._layout, self._masks = Layout(self.spaces.observation, "observation"), MaskLayout(self.spaces)
@@ -53,7 +55,9 @@ class Group:
         self._resetting: NDArray[np.bool_] | None = None
 
     def reset(self) -> dict[str, Any]:
-        """The first observations."""
+        """The first observations. Any episodes under way are forgotten."""
+        self.steps, self._resetting = 0, None
+        self._returns[:], self._began[:], self._lives[:] = 0, 0, 0
         with self._naming_faults():
             fields = self._report(self._environments.reset())
         fields["flags"] |= FIRST
@@ -64,6 +68,14 @@ class Group:
         self.steps += 1
         with self._naming_faults():
             return self._report(self._environments.step(action))
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Give these options to every reset from now on."""
+        self._environments.set_params(params)
+
+    def so_far(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """The return and length of each episode under way."""
+        return self._returns.copy(), self.steps - self._began
 
     def close(self) -> None:
         """Close the environments."""
@@ -105,6 +117,8 @@ class Group:
             fields["flags"][self._resetting] &= ENDED
         if outcome.action_mask is not None:
             fields["action_mask"] = outcome.action_mask
+        if outcome.info:
+            fields["info"] = outcome.info
         return fields
 
     def _final_rows(self, outcome: Outcome, ended: list[int], game_over: list[bool]) -> Arrays:

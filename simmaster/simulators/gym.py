@@ -1,5 +1,6 @@
 """Single Gymnasium environments, stepped one after another."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,7 +12,7 @@ from simmaster.errors import SimmasterError, brief
 from simmaster.simulators.environments import EnvironmentFault, Outcome, supported_spaces
 from simmaster.simulators.old_gym import modern_reset, modern_step
 from simmaster.simulators.seeding import seed_globals
-from simmaster.wire.infos import numbers_in
+from simmaster.wire.infos import InfoColumns, numbers_in
 from simmaster.wire.layout import Arrays, Layout
 from simmaster.wire.masks import MASK_KEY, MaskLayout
 
@@ -22,9 +23,15 @@ class GymEnvironments:
     fixed_size = None
 
     def __init__(
-        self, envs: Sequence[gymnasium.Env[Any, Any]], seeds: Sequence[int], pulse: Callable[[], None]
+        self,
+        envs: Sequence[gymnasium.Env[Any, Any]],
+        seeds: Sequence[int],
+        pulse: Callable[[], None],
+        infos: InfoColumns,
     ) -> None:
         self._envs, self._seeds, self._pulse = list(envs), seeds, pulse
+        self._infos = infos
+        self._params: dict[str, Any] = {}
         self.spaces = supported_spaces(envs[0].observation_space, envs[0].action_space)
         for env in envs:
             if (theirs := (env.observation_space, env.action_space)) != self.spaces:
@@ -43,6 +50,9 @@ class GymEnvironments:
 
     def reset(self) -> Outcome:
         """Start the first episodes. Environments that draw from a global generator or a space get seeds too."""
+        outcome = self._outcome
+        outcome.reward[:], outcome.terminated[:], outcome.truncated[:] = 0, False, False
+        outcome.action_mask, outcome.info = None, {}
         for row, (env, seed) in enumerate(zip(self._envs, self._seeds, strict=True)):
             seed_globals(seed, 1)
             env.observation_space.seed(seed + 1)
@@ -53,8 +63,7 @@ class GymEnvironments:
     def step(self, action: Arrays) -> Outcome:
         """Take one action in each, and reset those that end."""
         outcome, read, write = self._outcome, self._actions.read, self._observations.write
-        if outcome.action_mask is not None:
-            outcome.action_mask[:] = True
+        outcome.action_mask, outcome.info = None, {}
         for row, env in enumerate(self._envs):
             try:
                 result = env.step(read(action, row))
@@ -63,6 +72,7 @@ class GymEnvironments:
                 observation, reward, terminated, truncated, info = result
                 outcome.reward[row] = reward if type(reward) is float else _as_number(reward)
                 outcome.terminated[row], outcome.truncated[row] = bool(terminated), bool(truncated)
+                self._infos.write(outcome.info, row, len(self._envs), info)
                 if terminated or truncated:
                     write(outcome.final_observation, row, observation)
                     outcome.final_info[row] = numbers_in(info)
@@ -76,15 +86,21 @@ class GymEnvironments:
                 self._reset(row)
         return outcome
 
+    def set_params(self, params: dict[str, Any]) -> None:
+        """See `Environments`."""
+        self._params = params
+
     def close(self) -> None:
         """Close every environment, even if one raises."""
         with ExitStack() as closing:
             while self._envs:
                 closing.callback(self._envs.pop().close)
 
-    def _reset(self, row: int, **seed: Any) -> None:
+    def _reset(self, row: int, **arguments: Any) -> None:
+        if self._params:
+            arguments["options"] = copy.deepcopy(self._params)  # An environment may take them apart.
         try:
-            observation, info = modern_reset(self._envs[row].reset(**seed))
+            observation, info = modern_reset(self._envs[row].reset(**arguments))
             self._observations.write(self._outcome.observation, row, observation)
             self._outcome.lives[row] = 0
             self._read_info(row, info)

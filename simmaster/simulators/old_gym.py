@@ -74,6 +74,8 @@ class _OldGym(gymnasium.Env[Any, Any]):
                 self._env.seed(seed)
             elif isinstance(self._env, gymnasium.Env):
                 self._env.np_random = self.np_random
+        if options and "options" not in self._reset_takes:
+            raise SimmasterError(f"its reset takes no options, so it cannot be given {brief(options)}.")
         given = {"seed": seed, "options": options}
         return modern_reset(self._env.reset(**{k: given[k] for k in self._reset_takes if given[k] is not None}))
 

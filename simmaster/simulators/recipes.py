@@ -1,7 +1,6 @@
 """From `env:` in a config to a recipe that builds those environments in any process."""
 
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,7 +9,8 @@ from gymnasium.envs.registration import EnvSpec
 from simmaster.config.defaults import for_atari
 from simmaster.config.references import Reference, open_callable
 from simmaster.config.schema import AtariConfig, Config, EnvConfig
-from simmaster.errors import ConfigError, brief, suggest
+from simmaster.config.signatures import check_keywords
+from simmaster.errors import ConfigError, brief
 from simmaster.simulators.atari import AtariGames, atari_games, is_atari
 from simmaster.simulators.environments import Recipe
 from simmaster.simulators.factory import Factory, Maker
@@ -33,20 +33,21 @@ def open_recipe(env: EnvConfig) -> Iterator[Recipe]:
         wrappers: list[Maker] = []
         for index, wrapper in enumerate(env.wrappers):
             key = f"env.wrappers.{index}"
-            _check_kwargs(importable.enter_context(open_callable(wrapper.id, f"{key}.id")), wrapper.kwargs, key)
+            check_keywords(importable.enter_context(open_callable(wrapper.id, f"{key}.id")), wrapper.kwargs, key)
             wrappers.append(
                 (Reference.parse(wrapper.id, key) if isinstance(wrapper.id, str) else wrapper.id, wrapper.kwargs)
             )
         if isinstance(found, EnvSpec) and is_atari(found):
             games = atari_games(found, env.kwargs, env.atari)
-            yield games.native if games.can_be_native and not wrappers else Factory((games, {}), wrappers)
+            native = games.can_be_native and not wrappers and not env.info_keys
+            yield games.native if native else Factory((games, {}), wrappers, env.info_keys)
             return
         for key, value in env.atari:
             if key not in _FOR_ANY_ENVIRONMENT and value != AtariConfig.model_fields[key].default:
                 raise ConfigError(f"env.atari.{key} is set, but {brief(env.id)} is not one of ale-py's Atari ids.")
         if not isinstance(found, EnvSpec):
-            _check_kwargs(found, env.kwargs, "env")
-        yield Factory((name if isinstance(name, Reference) else portable(found), env.kwargs), wrappers)
+            check_keywords(found, env.kwargs, "env")
+        yield Factory((name if isinstance(name, Reference) else portable(found), env.kwargs), wrappers, env.info_keys)
 
 
 @contextmanager
@@ -63,14 +64,3 @@ def can_take(env: EnvConfig, argument: str) -> bool:
     with open_recipe(env) as recipe:
         source = look_up(recipe.source[0], _KEY) if isinstance(recipe, Factory) else None
     return source is None or isinstance(source, EnvSpec | AtariGames) or takes(source, argument)
-
-
-def _check_kwargs(function: Any, kwargs: Mapping[str, Any], key: str) -> None:
-    try:
-        parameters = inspect.signature(function).parameters
-    except (TypeError, ValueError):
-        return
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in kwargs.keys() - parameters.keys():
-            who = getattr(function, "__name__", "it")
-            raise ConfigError(f"{key}.kwargs: {who} takes no {name!r}. {suggest(name, parameters)}".strip())

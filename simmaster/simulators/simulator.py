@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import zmq
@@ -19,7 +20,7 @@ from simmaster.wire.codec import loads
 from simmaster.wire.endpoints import Pipes, connect
 
 # Where cores are short, the one master and the one learner go first: everything else waits on them.
-_NICENESS = 5
+NICENESS = 5
 
 
 class Simulator:
@@ -55,6 +56,7 @@ class Simulator:
             return
         match messages.parse(loads(self._dealer.recv())):
             case messages.Actions(incarnation=self._incarnation) as actions:
+                self._set_params(actions.params)
                 group = self._groups[actions.group]
                 if actions.sequence == group.steps:
                     self._last_sent = began = time.monotonic()
@@ -62,6 +64,9 @@ class Simulator:
                     self._send_states(actions.group, {**fields, "seconds": time.monotonic() - began})
             case messages.Welcome(incarnation=self._incarnation) as welcome if self._run is None:
                 self._run = welcome.run
+                if welcome.params:  # It joins late, so its first episodes must begin again with them.
+                    self._set_params(welcome.params)
+                    self._first_states = [group.reset() for group in self._groups]
                 for index, fields in enumerate(self._first_states):
                     self._send_states(index, fields)
             case messages.Refusal(error):
@@ -70,6 +75,10 @@ class Simulator:
     def close(self) -> None:
         """Close the sockets and the environments."""
         self._resources.close()
+
+    def _set_params(self, params: dict[str, Any]) -> None:
+        for group in self._groups if params else ():
+            group.set_params(params)
 
     def _send_states(self, index: int, fields: dict[str, Any]) -> None:
         assert self._run is not None
@@ -86,7 +95,7 @@ class Simulator:
 
 def simulate(name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]]) -> None:
     """A simulator process's entry point. It serves until the process is ended."""
-    os.nice(_NICENESS)
+    os.nice(NICENESS)
     with freed_memory_kept(), closing(Simulator(name, pipes, experiment, groups)) as simulator:
         while True:
             simulator.turn(1.0)
@@ -94,5 +103,5 @@ def simulate(name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[S
 
 def probe(experiment: Experiment) -> tuple[dict[str, Any], int | None]:
     """Build one environment, to learn its spaces and, if it is a vector environment of a fixed size, that size."""
-    with closing(Group(experiment, [0], 0)) as group:
+    with closing(Group(replace(experiment, mode="probe"), [0], 0)) as group:
         return group.spaces.describe(), group.fixed_size

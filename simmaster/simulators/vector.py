@@ -1,5 +1,6 @@
 """A Gymnasium vector environment, in any autoreset mode, as one group."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from simmaster.errors import SimmasterError, brief
 from simmaster.simulators.environments import EnvironmentFault, Outcome, supported_spaces
 from simmaster.simulators.seeding import seed_globals
-from simmaster.wire.infos import numbers_in
+from simmaster.wire.infos import InfoColumns, numbers_in
 from simmaster.wire.layout import Arrays, Layout, RowError, as_numbers
 from simmaster.wire.masks import MASK_KEY, MaskLayout
 
@@ -21,8 +22,12 @@ Flags = NDArray[np.bool_]
 class VectorEnvironments:
     """`resizable` says that the factory builds any number of environments, not only this one."""
 
-    def __init__(self, env: VectorEnv[Any, Any, Any], seed: int, pulse: Callable[[], None], resizable: bool) -> None:
+    def __init__(
+        self, env: VectorEnv[Any, Any, Any], seed: int, pulse: Callable[[], None], infos: InfoColumns, resizable: bool
+    ) -> None:
         self._env, self._seed, self._pulse, self._size = env, seed, pulse, int(env.num_envs)
+        self._infos = infos
+        self._params: dict[str, Any] = {}
         self.fixed_size = None if resizable else self._size
         self.spaces = supported_spaces(env.single_observation_space, env.single_action_space)
         self._observations = Layout(self.spaces.observation, "observation")
@@ -35,7 +40,7 @@ class VectorEnvironments:
         nobody = np.zeros(self._size, bool)
         outcome = Outcome(self._observations.zeros(self._size), np.zeros(self._size), nobody, nobody, {}, nobody * 0)
         with _doing("reset"):
-            self._show(outcome, ~nobody, *self._env.reset(seed=self._seed))
+            self._show(outcome, ~nobody, *self._env.reset(seed=self._seed, options=copy.deepcopy(self._params) or None))
         return outcome
 
     def step(self, action: Arrays) -> Outcome:
@@ -53,6 +58,9 @@ class VectorEnvironments:
             ended = outcome.terminated | outcome.truncated
             same_step = self._mode == AutoresetMode.SAME_STEP
             self._show(outcome, ~ended | same_step, observation, info)
+            for row in range(self._size) if self._infos.keys else ():
+                source = info.get("final_info", info) if same_step and ended[row] else info
+                self._infos.write(outcome.info, row, self._size, row_of(source, row))
             if ended.any():
                 self._note_endings(outcome, ended, *((None, info) if same_step else (observation, info)))
         if ended.any() and not same_step:
@@ -61,13 +69,23 @@ class VectorEnvironments:
         self._pulse()
         return outcome
 
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Only possible if the resets are ours to make."""
+        if self._mode != AutoresetMode.DISABLED:
+            raise SimmasterError(
+                "set_env_params cannot reach a vector environment that resets itself. Use AutoresetMode.DISABLED."
+            )
+        self._params = params
+
     def close(self) -> None:
         """Close the vector environment."""
         self._env.close()
 
     def _restart(self, outcome: Outcome, ended: Flags, action: Arrays) -> None:
         if self._mode == AutoresetMode.DISABLED:
-            self._show(outcome, ended, *self._env.reset(options={"reset_mask": ended.copy()}))
+            self._show(
+                outcome, ended, *self._env.reset(options={**copy.deepcopy(self._params), "reset_mask": ended.copy()})
+            )
         elif ended.all():  # Nobody waits for an action, so the step that resets them can be taken now.
             observation, *_, info = self._env.step(self._actions.to_batch(action))
             self._show(outcome, ended, observation, info)

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from simmaster.config.schema import Config, WrapperConfig
+from simmaster.config.schema import CallConfig, Config
 from simmaster.simulators.old_gym import modern_reset, modern_step
 from simmaster.simulators.vector import autoreset_mode, row_of
 
@@ -23,7 +23,7 @@ def with_watcher(config: Config, watcher: Watcher) -> Config:
         watched.append(env)
         return env if len(watched) > 1 else (_Vector if isinstance(env, VectorEnv) else _Single)(env, watcher)
 
-    wrappers = [*config.env.wrappers, WrapperConfig(id=wrap)]
+    wrappers = [*config.env.wrappers, CallConfig(id=wrap)]
     return config.model_copy(update={"env": config.env.model_copy(update={"wrappers": wrappers})})
 
 

@@ -1,6 +1,5 @@
 """`check`: all that can be learned about a config without training."""
 
-import json
 import statistics
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -9,10 +8,12 @@ from typing import Any
 
 import psutil
 
-from simmaster.config.loading import Source, dump_config, load_config
+from simmaster.config.loading import Source, load_config, plain_config
 from simmaster.config.references import importable
-from simmaster.config.yaml_text import Document
+from simmaster.config.schema import Config, RunConfig
 from simmaster.launch.cores import usable_cores
+from simmaster.runtime.callbacks import open_callbacks
+from simmaster.runtime.eval_envs import open_eval_experiment
 from simmaster.runtime.folder import check_available
 from simmaster.runtime.probing import find_spaces, try_apart
 from simmaster.simulators.placement import fit_vector_size, placement_for
@@ -28,24 +29,30 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
     placement_for(config, usable_cores())
     with ExitStack() as resources:
         resources.enter_context(importable(config.policy.network, "policy.network"))
+        resources.enter_context(open_callbacks(config.run.callbacks, ()))
         if config.env.id is None:
             config, spaces = find_spaces(config, None)
         else:
             config, _ = resources.enter_context(open_experiment(config))
-            trial = try_apart(partial(try_environment, config), config.simulators, "the environment did not pass")
+            alone = Config(env=config.env, simulators=config.simulators, run=RunConfig(seed=config.run.seed))
+            trial = try_apart(partial(try_environment, alone), config.simulators, "the environment did not pass")
             config, spaces = fit_vector_size(config, trial.fixed_size), Spaces.build(trial.spaces)
+        resources.enter_context(open_eval_experiment(config, spaces, lambda: None))
 
         from simmaster.policy.description import describe_policy, list_layers
         from simmaster.policy.policy import Policy
         from simmaster.training.footprint import footprint
-        from simmaster.training.setup import choose_device, resolve_for_spaces
+        from simmaster.training.setup import build_algorithm, choose_device, resolve_for_spaces
         from simmaster.training.subclass import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
         config, device = resolve_for_spaces(config, spaces), choose_device(config.run.device)
         memory = {"master": psutil.Process().memory_info().rss}
         policy = Policy(spaces, config.policy)
+        build_algorithm(config.algorithm, policy)
         memory |= footprint(config, policy)
+        if config.eval is not None and config.simulators.processes:
+            memory["evaluation"] = memory["master"]
     if trial is not None and (simulators := len(placement_for(config, usable_cores()))):
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
         memory["simulators"] = processes + config.env.count * trial.environment_bytes
@@ -54,7 +61,7 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if total > available:
         warnings.append("the run may not fit in memory. Lower env.count, or the algorithm's batch or minibatch size.")
     return {
-        "config": _strict(Document(dump_config(config), "the config").value),
+        "config": plain_config(config),
         "observation_space": str(spaces.observation),
         "action_space": str(spaces.action),
         "environment": trial and _findings(trial),
@@ -81,8 +88,3 @@ def _findings(trial: Trial) -> dict[str, Any]:
         "repeatable": trial.repeatable,
         "seeds_matter": trial.seeds_matter,
     }
-
-
-def _strict(tree: Any) -> Any:
-    """JSON has no infinity, so an infinite bound or argument becomes text."""
-    return json.loads(json.dumps(tree), parse_constant=str)

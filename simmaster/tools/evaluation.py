@@ -1,6 +1,5 @@
 """`evaluate`: a score for a saved policy, and a video of it."""
 
-import statistics
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -12,21 +11,15 @@ from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, RunError, SimmasterError
 from simmaster.files import FilePath
 from simmaster.report.video import Video
-from simmaster.runtime.playing import Played, play
+from simmaster.runtime.eval_envs import check_fit, how_many
+from simmaster.runtime.playing import EVAL_INCARNATION, Played, play, tally
 from simmaster.runtime.saved_run import SavedRun
 from simmaster.simulators.group import Group
-from simmaster.simulators.placement import most_in_one_process
 from simmaster.simulators.recipes import can_take, open_experiment
 from simmaster.simulators.seeding import global_generators_kept
 from simmaster.simulators.watching import with_watcher
 from simmaster.training.setup import choose_device
 from simmaster.training.threads import one_thread
-from simmaster.wire.infos import mean_infos
-from simmaster.wire.leaves import leaves
-from simmaster.wire.spaces import Spaces
-
-_MOST_AT_ONCE = 16
-_INCARNATION = 1 << 32  # No simulator has this one, so no training episode shares these seeds.
 
 
 def evaluate(
@@ -58,9 +51,13 @@ def evaluate(
         policy = saved.policy(saved.choose(None), given).to(choose_device(config.run.device))
         _, experiment = resources.enter_context(open_experiment(config))
         try:
-            numbers = range(min(episodes, _MOST_AT_ONCE, most_in_one_process(config)))
-            group = resources.enter_context(closing(Group(replace(experiment, seed=seed), numbers, _INCARNATION)))
-            _check_fit(group.spaces, policy.spaces)
+            first = saved.facts["environments"]  # The run may still be using the numbers below this.
+            numbers, experiment = (
+                range(first, first + how_many(config, episodes)),
+                replace(experiment, seed=seed, mode="eval"),
+            )
+            group = resources.enter_context(closing(Group(experiment, numbers, EVAL_INCARNATION)))
+            check_fit(group.spaces, policy.spaces)
         except SimmasterError as error:
             raise ConfigError(str(error)) from error.__cause__
         played = []
@@ -70,16 +67,7 @@ def evaluate(
                 on_episode(episode)
         except SimmasterError as error:
             raise (RunError if group.steps else ConfigError)(str(error)) from error.__cause__
-    _, returns, lengths, infos = zip(*sorted(played, key=lambda episode: episode.number), strict=True)
-    return {
-        "return_mean": statistics.fmean(returns),
-        "return_std": statistics.pstdev(returns),
-        "returns": list(returns),
-        "lengths": list(lengths),
-        "info": mean_infos(infos),
-        "checkpoint": str(saved.path),
-        "steps": saved.facts["steps"],
-    }
+    return {**tally(played), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
 
 
 def _playable(saved: SavedRun, overrides: dict[str, Any], film: Video | None) -> Config:
@@ -99,19 +87,3 @@ def _playable(saved: SavedRun, overrides: dict[str, Any], film: Video | None) ->
         env = config.env.model_copy(update={"kwargs": {**config.env.kwargs, "render_mode": "rgb_array"}})
         config = config.model_copy(update={"env": env})
     return with_watcher(config, lambda observation, render, metadata, ended: film.add(render, metadata, ended))
-
-
-def _check_fit(found: Spaces, trained: Spaces) -> None:
-    """Another variant of a task may have other bounds, but nothing else."""
-
-    def form(spaces: Spaces) -> list[Any]:
-        return [
-            {
-                leaf.path: (leaf.shape, leaf.dtype) if hasattr(leaf.space, "low") else leaf.space
-                for leaf in leaves(space)
-            }
-            for space in spaces
-        ]
-
-    if form(found) != form(trained):
-        raise ConfigError(f"the environment's spaces are {tuple(found)}, but the policy's are {tuple(trained)}.")

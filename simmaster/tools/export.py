@@ -17,22 +17,23 @@ from simmaster.files import FilePath, check_output, write_output
 from simmaster.policy.policy import Policy
 from simmaster.runtime.saved_run import SavedRun
 from simmaster.wire.layout import Arrays, Layout
-from simmaster.wire.leaves import Leaf, choices, leaves
+from simmaster.wire.leaves import Leaf, leaves
 
 _OPSET = 18
 _EXAMPLE_ROWS = 2  # The exporter takes a size of 1 for a constant.
 
 
 class _Greedy(nn.Module):
-    """Takes an array for each leaf of the observation, then any mask, then any state. It has no critic."""
+    """Takes an array for each leaf that the actor sees, then any mask, then any state."""
 
     def __init__(self, policy: Policy, masked: bool) -> None:
         super().__init__()
         self.policy, self._masked = policy, masked
+        self._paths = [leaf.path for leaf in leaves(policy.actor_space)]
 
     def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
         policy, given = self.policy, iter(arrays)
-        observation = {path: _computable(next(given)) for path in policy.inputs.shapes}
+        observation = {path: _computable(next(given)) for path in self._paths}
         mask = policy.legal(observation, next(given) if self._masked else None)
         features, state = policy.actor(policy.inputs(observation), next(given, None))
         action, _ = policy.heads.sample(features, mask, features.new_zeros(features.shape[0], policy.heads.noise_size))
@@ -51,7 +52,7 @@ def export_onnx(
     path, saved = check_output(file), SavedRun.open(run, best)
     name = saved.choose(None)
     policy, masked = saved.policy(name, overrides), saved.facts["masked"][name]
-    inputs, outputs = _examples(policy.spaces.observation, "observation"), _examples(policy.spaces.action, "action")
+    inputs, outputs = _examples(policy.actor_space, "observation"), _examples(policy.spaces.action, "action")
     if masked:
         inputs["action_mask"] = np.ones((_EXAMPLE_ROWS, policy.masks.width), bool)
     if policy.actor.state_size:
@@ -69,10 +70,8 @@ def export_onnx(
 
 def _examples(space: Any, role: str) -> Arrays:
     """Sound rows for each leaf, by its name in the file."""
-    arrays, named = Layout(space, role).zeros(_EXAMPLE_ROWS), {}
+    arrays, named = Layout(space, role).blanks(_EXAMPLE_ROWS), {}
     for leaf in leaves(space):
-        if (found := choices(leaf.space)) is not None:
-            arrays[leaf.path][:] = found.start
         if (name := _name(role, leaf)) in named:
             raise ConfigError(f"two parts of the {role} would both be named {name!r}. Rename a key that holds a dot.")
         named[name] = arrays[leaf.path]

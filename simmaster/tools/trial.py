@@ -59,7 +59,7 @@ def try_environment(config: Config) -> Trial:
         native = not isinstance(
             plain.recipe, Factory
         )  # Its observations are our own work, and a wrapper would slow it.
-        return _try(config, plain if native else watched, inspector)
+        return _try(config, replace(plain if native else watched, mode="probe"), inspector)
 
 
 def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Trial:

@@ -8,7 +8,6 @@ from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device
 from simmaster.training.setup import pool_segments
 from simmaster.wire.layout import Layout
-from simmaster.wire.leaves import choices
 
 _SCALAR_BYTES = 32  # A row's reward, values, flags and version.
 _WEIGHT_COPIES = 7  # The learner's, the gradient, Adam's two moments, the predictor's, one in transit and a checkpoint.
@@ -31,11 +30,7 @@ def footprint(config: Config, policy: Policy) -> dict[str, int]:
 
 def _saved_for_backward(policy: Policy) -> int:
     """The bytes that autograd keeps for each row."""
-    layout = Layout(policy.spaces.observation, "observation")
-    observation = layout.zeros(_TRIAL_ROWS)
-    for leaf in layout.leaves:
-        if (found := choices(leaf.space)) is not None:
-            observation[leaf.path][:] = found.start
+    observation = Layout(policy.spaces.observation, "observation").blanks(_TRIAL_ROWS)
     storages: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

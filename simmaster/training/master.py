@@ -3,6 +3,8 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,6 +33,7 @@ class TrainingMaster(SimulatorMaster):
         self._is_supervised: Callable[[bytes, str], bool] = lambda name, reason: False
         """Told of each lost simulator. True means that whoever launched it will deal with it."""
         self.__setup = setup
+        self._exchange.table.infos.keys = setup.info_keys
         for trainer in setup.trainers.values():
             trainer.learning.on_update = lambda: self.call_soon(self.__advance)
             if type(self)._on_segment is not TrainingMaster._on_segment:
@@ -82,6 +85,9 @@ class TrainingMaster(SimulatorMaster):
         else:
             super()._peer_lost(peer, reason)
         self.call_soon(self.__advance)  # A barrier may have been waiting for these clients alone.
+
+    def _set_env_params(self, params: dict[str, Any]) -> None:
+        self.call_soon(partial(self._exchange.table.set_params, params))
 
     def _report_error(self, error: BaseException) -> None:
         """`train` raises it."""

@@ -1,14 +1,18 @@
 """Building the parts of training from a config."""
 
+import inspect
 import logging
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
+from simmaster.config.algorithms import AlgorithmConfig
 from simmaster.config.defaults import for_spaces
+from simmaster.config.references import open_callable
 from simmaster.config.schema import Config
-from simmaster.errors import ConfigError
+from simmaster.errors import ConfigError, explain_call, name_of
 from simmaster.learn.algorithm import Algorithm
 from simmaster.learn.ba3c import BA3C
 from simmaster.learn.impala import Impala
@@ -38,6 +42,7 @@ class Setup:
     """By policy name."""
     scoreboard: Scoreboard
     timeout_seconds: float
+    info_keys: list[str]
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
@@ -76,6 +81,25 @@ def pool_segments(config: Config) -> int:
     return config.env.count + 2 * -(-config.algorithm.batch_size // config.algorithm.segment_steps)
 
 
+def build_algorithm(settings: AlgorithmConfig, policy: Policy) -> Algorithm:
+    """The algorithm that `settings` name, set up for this policy."""
+    with open_callable(_ALGORITHMS.get(str(settings.name), settings.name), "algorithm.name") as kind:
+        if inspect.isabstract(kind):
+            raise ConfigError(f"algorithm.name: {name_of(kind)} needs the method loss(self, policy, batch).")
+        try:
+            algorithm: Algorithm = kind(settings)
+            if "_settings" not in vars(algorithm):
+                raise TypeError("its __init__ must call super().__init__(*args)")
+            algorithm.setup(policy)
+        except Exception as error:
+            raise ConfigError(f"algorithm.name: building {name_of(kind)} failed.\n{explain_call(error)}") from error
+    if any(map(is_lazy, algorithm.parameters())):
+        raise ConfigError(
+            f"algorithm.name: {name_of(kind)} has a lazy module. Size it in setup, by policy.feature_size."
+        )
+    return algorithm
+
+
 def build_trainer(config: Config, spaces: Spaces, device: torch.device, cores: Cores) -> Trainer:
     """A new policy and all that trains it, from a resolved config."""
     settings = config.algorithm
@@ -83,11 +107,12 @@ def build_trainer(config: Config, spaces: Spaces, device: torch.device, cores: C
     weights, acting, learning = np.random.SeedSequence(config.run.seed, spawn_key=(_OUR_STREAM,)).spawn(3)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
-        policy, algorithm = Policy(spaces, config.policy).to(device), _ALGORITHMS[settings.name](settings).to(device)
+        policy = Policy(spaces, config.policy).to(device)
+        algorithm = build_algorithm(settings, policy).to(device)
     return Trainer(
         Learner(policy, algorithm, np.random.default_rng(learning)),
         Predictor(policy, np.random.default_rng(acting)),
-        SegmentMemory(settings.segment_steps, pool_segments(config)),
+        SegmentMemory(settings.segment_steps, pool_segments(config), config.env.info_keys),
         Pacing(settings.batch_size, settings.max_lag, config.run.steps),
         cores,
     )

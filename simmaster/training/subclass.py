@@ -6,7 +6,7 @@ from functools import partial
 
 from simmaster.config.references import open_callable
 from simmaster.config.schema import MasterConfig
-from simmaster.errors import ConfigError, brief, explain
+from simmaster.errors import ConfigError, brief, explain_call
 from simmaster.training.master import TrainingMaster
 from simmaster.training.setup import Setup
 
@@ -45,8 +45,8 @@ def _construct(kind: type[TrainingMaster], kwargs: dict[str, object], *arguments
             master.stop()
         if isinstance(error, ConfigError):
             raise
-        detail = explain(error) if error.__traceback__ and error.__traceback__.tb_next else f"{error}."
         raise ConfigError(
-            f"{_KEY}: {kind.__name__}(*args, **master.kwargs) failed. Its __init__ must pass *args on.\n{detail}"
+            f"{_KEY}: {kind.__name__}(*args, **master.kwargs) failed. Its __init__ must pass *args on.\n"
+            + explain_call(error)
         ) from error
     return master

@@ -1,5 +1,6 @@
 """One policy in training: its predictor, its memory and its learner."""
 
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from simmaster.training.learner_thread import LearnerThread
 from simmaster.training.pacing import Pacing
 from simmaster.training.stopwatch import Stopwatch
 from simmaster.wire.layout import Arrays
+
+log = logging.getLogger("simmaster")
 
 
 class Cores(NamedTuple):
@@ -63,6 +66,7 @@ class Trainer:
                     terminated=acted.terminated,
                     truncated=acted.truncated,
                     final_value=self._final_values(acted),
+                    info=acted.info,
                 )
                 self._in_flight[acted.client] = False
                 self.pacing.in_flight -= len(acted)
@@ -137,6 +141,8 @@ class Trainer:
         self.pacing.pass_barrier()
 
     def _hand_over(self, rows: int) -> None:
+        if not self.pacing.handed_over and (unseen := self._memory.unseen_info_keys):
+            log.warning("env.info_keys names %s, which no info in the first batch has. It is 0 where missing.", unseen)
         segments = self._memory.take(rows)
         self.pacing.handed_over += segments.rows
         if (segments := self.sift(segments)).rows:

@@ -71,6 +71,13 @@ class Layout:
         """Room for `rows` values."""
         return {leaf.path: np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves}
 
+    def blanks(self, rows: int) -> Arrays:
+        """`rows` values that are safe to compute with."""
+        arrays = self.zeros(rows)
+        for path, (start, _) in self._ranges.items():
+            arrays[path][:] = start
+        return arrays
+
     def write(self, arrays: Arrays, row: int, value: object) -> None:
         """Copy one value, as an environment gives it, into a row."""
         for leaf in self.leaves:

@@ -49,6 +49,8 @@ class Welcome:
 
     run: str
     incarnation: int
+    params: dict[str, Any] = field(default_factory=dict)
+    """The options for each reset, if the run has set any."""
 
 
 @dataclass
@@ -88,6 +90,8 @@ class States(Pulse):
     there is one, maps names to the numbers in its last info."""
     action_mask: NDArray[np.bool_] = field(default_factory=lambda: np.ones(0, bool))
     """A row of flags for each client; or empty, if every action is legal."""
+    info: Arrays = field(default_factory=dict)
+    """By key, float32 rows of chosen entries from the infos that came with the rewards."""
     seconds: float = 0.0
     """How long the step took."""
 
@@ -100,10 +104,13 @@ class Actions:
     group: int
     sequence: int
     action: Arrays
+    params: dict[str, Any] = field(default_factory=dict)
+    """New options for every reset in the simulator from now on. Empty if they have not changed."""
 
 
 Message = Hello | Welcome | Refusal | Pulse | States | Actions
 
+_RARE = ("action_mask", "info", "params")  # Left out when empty.
 _KINDS = {kind.__name__.lower(): kind for kind in (Hello, Welcome, Refusal, Pulse, States, Actions)}
 _FIELD_TYPES = {
     kind: {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()} for kind in _KINDS.values()
@@ -112,7 +119,7 @@ _FIELD_TYPES = {
 
 def encode(message: Message) -> bytes:
     """The bytes to send."""
-    fields = {name: value for name, value in vars(message).items() if name != "action_mask" or value.size}
+    fields = {name: value for name, value in vars(message).items() if name not in _RARE or len(value)}
     return dumps({"kind": type(message).__name__.lower(), "version": VERSION, **fields})
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from simmaster import ConfigError
 from simmaster.config.algorithms import ALGORITHMS
 from simmaster.config.loading import dump_config, load_config, parse_override, shipped_configs
-from simmaster.config.values import value_at
+from simmaster.config.values import Schedule, value_at
 
 CLEAN = """\
 env:
@@ -191,13 +191,13 @@ def test_a_callable_is_marked_in_the_saved_config_and_must_be_given_again():
 
 
 def test_a_schedule_is_linear_between_its_points_and_flat_beyond():
-    assert [value_at([(10, 1.0), (20, 0.0)], step) for step in (0, 15, 99)] == [1.0, 0.5, 0.0]
+    assert [value_at(Schedule([(10, 1.0), (20, 0.0)]), step) for step in (0, 15, 99)] == [1.0, 0.5, 0.0]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_manual_names_every_key(algorithm):
     manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
-    config = load_config({"env.id": "A-v0", "algorithm.name": algorithm, "master.class": "a:A"})
+    config = load_config({"env.id": "A-v0", "algorithm.name": algorithm, "master.class": "a:A", "eval": {}})
     for name, section in config:
         table = manual.partition(f"### {name}\n")[2].partition("###")[0]
         keys = [f"{key}.{inner}" if inner else key for key, value in section for inner in _inner_keys(value)]

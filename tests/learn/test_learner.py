@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from simmaster import RunError
+from simmaster import PPO, RunError
 from simmaster.config.algorithms import ALGORITHMS
 from simmaster.config.schema import PolicyConfig
 from simmaster.learn.learner import Learner
@@ -49,6 +49,7 @@ def play(predictor, both=VECTORS):
         "truncated": never,
         "valid": ~never,
         "action_mask": None,
+        "info": {},
     }
     columns = map_arrays(lambda column: column.reshape(TIME, SEGMENTS, *column.shape[1:]), columns)
     return Segments(**columns, state=np.zeros((SEGMENTS, 0), np.float32))
@@ -126,6 +127,38 @@ def test_the_actor_critics_losses_are_their_formulas(name, ratio, weight):
     assert metrics["value_loss"] == pytest.approx((advantage**2).mean(), rel=1e-4)
 
 
+@pytest.mark.parametrize("both", [VECTORS, IMAGES])
+def test_a_users_restatement_of_ppos_loss_gives_the_same_update(both, monkeypatch):
+    class Restated(PPO):
+        def loss(self, policy, batch):
+            ratio = torch.exp(batch.now.log_prob - batch.log_prob)
+            gain = torch.min(ratio * batch.advantage, ratio.clamp(1 - self.clip, 1 + self.clip) * batch.advantage)
+            error = ((batch.now.value - batch.returns) * batch.return_scale) ** 2
+            return batch.mean(-gain + self.value_coef * error - self.entropy_coef * batch.now.entropy), {}
+
+    def update():
+        learner, predictor = build(both, lr=0.01, minibatch_size=8)
+        before, metrics = learner.state_dict(), learner.update(play(predictor, both))
+        assert not torch.equal(before["policy.value_head.weight"], learner.state_dict()["policy.value_head.weight"])
+        return learner.state_dict(), metrics
+
+    ours, metrics = update()
+    monkeypatch.setitem(_ALGORITHMS, "ppo", Restated)
+    assert metrics["clip_fraction"] > 0
+    torch.testing.assert_close(update()[0], ours, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("lr", [1e-5, 1e-2])
+def test_the_adapted_rate_brings_the_kl_near_its_target_from_either_side(lr):
+    (learner, predictor), history = build(lr=lr, kl_target=0.003, epochs=4), []
+    for update in range(1, 26):
+        history.append(learner.update(play(predictor)))
+        predictor.publish(learner.policy, update)
+    assert not 0.001 < history[0]["approx_kl"] < 0.009
+    assert 0.001 < np.median([metrics["approx_kl"] for metrics in history[-8:]]) < 0.009
+    assert 1e-5 < learner.state_dict()["lr_factor"] * lr < 1e-2
+
+
 def test_the_rate_follows_the_rows_learned():
     learner, predictor = build(lr=[[0, 1e-3], [2 * TIME * SEGMENTS, 0]])
     assert [learner.update(play(predictor))["lr"] for _ in range(3)] == [1e-3, 5e-4, 0]
@@ -137,6 +170,6 @@ def test_an_overflow_is_refused_before_it_reaches_the_weights_or_statistics(norm
     learner, predictor = build(normalize_returns=normalize)
     segments = play(predictor)
     segments.reward[:, 0] = reward
-    with pytest.raises(RunError, match=f"{what} in update 1 .* not finite"):
+    with pytest.raises(RunError, match=f"{what} in update 1.* not finite"):
         learner.update(segments)
     assert all(tensor.isfinite().all() for tensor in learner.state_dict().values())

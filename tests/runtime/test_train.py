@@ -52,7 +52,7 @@ def test_the_run_folder_holds_the_whole_story():
 def test_only_the_latest_few_checkpoints_and_the_best_are_kept():
     store = checkpoints.Checkpoints(Path("checkpoints"))
     for steps, score in enumerate([None, 5.0, 9.0, 1.0, 2.0, 3.0]):
-        store.save({"default": {"policy.w": torch.tensor(steps)}}, steps, score, {})
+        store.save(checkpoints.Snapshot(steps, {"default": {"policy.w": torch.tensor(steps)}}, {}), score)
     assert [path.stem[-1] for path in sorted(Path("checkpoints").glob("step-*"))] == ["3", "4", "5"]
     assert checkpoint(".", "best.safetensors")[0]["default/policy.w"] == 2
 
