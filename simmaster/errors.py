@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 _OUR_CODE = f"{Path(__file__).parent}/"
+_PLUMBING = ("/torch/nn/modules/module.py", "/torch/nn/modules/container.py")
 
 
 class SimmasterError(Exception):
@@ -76,6 +77,7 @@ def explain(error: BaseException) -> str:
         return str(error)
     report = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in report.stack if not frame.filename.startswith((_OUR_CODE, "<frozen", "<string>"))]
+    theirs = [frame for frame in theirs if not frame.filename.endswith(_PLUMBING)]
     if theirs:  # With no frame of theirs the fault is ours, and the whole stack is wanted.
         report.stack = traceback.StackSummary.from_list(theirs)
     return "".join(report.format()).rstrip()

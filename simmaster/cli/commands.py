@@ -1,5 +1,6 @@
 """Each command: its options in, its results printed. Each imports only what it needs."""
 
+import itertools
 import json
 import os
 import signal
@@ -46,9 +47,12 @@ def evaluate(options: Namespace) -> None:
         _say(json.dumps(result))
         return
 
+    ended = itertools.count(1)
+
     def show(episode: Any) -> None:
         if options.episodes <= _MOST_EPISODES_SHOWN:
-            _say(f"episode {episode.number + 1}: return {number(episode.score)}, length {episode.length:,}")
+            score = number(round(episode.score, 9))
+            _say(f"{next(ended)} of {options.episodes}: return {score}, length {episode.length:,}")
 
     result = evaluate(options.run, overrides, **settings, on_episode=show)
     played = f"{options.episodes:,} {'greedy' if options.greedy else 'sampled'} episode{'s' * (options.episodes > 1)}"

@@ -54,7 +54,7 @@ def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"{found['episodes']:,} episode{'s' * (found['episodes'] > 1)}: {means}"
     if found["info_numbers"]:
         yield "", f"logged from each last info: {', '.join(found['info_numbers'])}"
-    other = "another seed differs" if found["seeds_matter"] else "so does another, so play does not depend on the seed"
+    other = "another gives other results" if found["seeds_matter"] else "another gives the same results"
     yield "Seeding", f"the same seed repeats, and {other}" if found["repeatable"] else "the same seed does not repeat"
     seconds = found["step_seconds"]
     time = f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{number(round(seconds * 1e3, 1))} ms"

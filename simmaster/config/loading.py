@@ -86,7 +86,9 @@ def parse_override(text: str) -> tuple[str, Any]:
     """`key=value` from a command line. The value is YAML."""
     name, equals, value = text.partition("=")
     if not equals or not name.strip():
-        raise ConfigError(f"{text!r} is not an override. Write key=value with no spaces, as in run.steps=1e6.")
+        hint = "Write key=value, as in run.steps=1e6, and quote the whole if it has spaces."
+        hint = f"Did you mean --config {text}?" if text.endswith((".yaml", ".yml")) else hint
+        raise ConfigError(f"{text!r} is not an override. {hint}")
     if not value.strip():
         raise ConfigError(f"the override {text!r} has no value. For no value at all, write {text}null.")
     if tuple(name.strip().split(".")) in _VERBATIM and value[0] not in "'\"":

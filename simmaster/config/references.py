@@ -65,9 +65,8 @@ class Reference(NamedTuple):
             return self._import()
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{self.module}.".startswith(f"{error.name}."):
-                raise ConfigError(
-                    f"{key}: there is no module {error.name!r}, installed or beside the config."
-                ) from None
+                hint = f" Did you mean {self.module.replace('-', '_')!r}?" if "-" in self.module else ""
+                raise ConfigError(f"{key}: there is no module {error.name!r}, installed or local.{hint}") from None
             raise ConfigError(f"{key}: importing {self.module} failed.\n{explain(error)}") from error
 
     def find_callable(self, module: ModuleType, key: str) -> Callable[..., Any]:

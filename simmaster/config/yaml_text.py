@@ -4,6 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -174,4 +175,6 @@ def _plain(value: Any) -> Any:
         return str.__str__(value)
     if value is None or type(value) in (bool, int, float):
         return value
-    return f"{UNSAVED}: {getattr(value, '__qualname__', type(value).__qualname__)}>"
+    code = getattr(value, "__code__", None)  # Its line tells one lambda from another.
+    where = f", line {code.co_firstlineno} of {Path(code.co_filename).name}" if code else ""
+    return f"{UNSAVED}: {getattr(value, '__qualname__', type(value).__qualname__)}{where}>"

@@ -50,7 +50,9 @@ def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Ima
 
 
 def normalizes(settings: PolicyConfig, box: spaces.Box) -> bool:
-    """Whether a Box is standardised. Large networks, and the user's, expect pixels that are only scaled."""
+    """Whether a Box is standardised. Large networks, and the user's, expect a photo's pixels only to be scaled."""
     if settings.normalize_observations != "auto":
         return settings.normalize_observations
-    return settings.network in ("mlp", "quick_cnn") or as_image(box) is None
+    image = as_image(box, settings.image_layout)
+    is_photo = image is not None and image.side >= _QUICK_SIDE and float(box.high.max()) - float(box.low.min()) <= 255
+    return settings.network in ("mlp", "quick_cnn") or not is_photo

@@ -23,7 +23,7 @@ from simmaster.wire.leaves import leaves, nest
 Shapes = Mapping[str, tuple[int, ...]]
 _Settings = TypeVar("_Settings", bound=Section)
 _KEY = "policy.network"
-_TRIAL_ROWS = 3
+_TRIAL_ROWS = 5
 
 
 class Encoder(nn.Module):
@@ -101,26 +101,26 @@ class _Users(Encoder):
             self.module = make(space, **kwargs)
         except Exception as error:
             raise ConfigError(
-                f"{_KEY}: {name}(observation_space, **network_kwargs) failed.\n{explain_call(error)}"
+                f"{_KEY}: {name}(observation_space, **network_kwargs) failed for {space}.\n{explain_call(error)}"
             ) from error
         if not isinstance(self.module, nn.Module):
             raise ConfigError(f"{_KEY}: {name} returned {brief(self.module)}, not a torch.nn.Module.")
         trial = {path: torch.zeros(_TRIAL_ROWS, *shape) for path, shape in shapes.items()}
-        given = nest(space, (list(batch.shape) for batch in trial.values()))
+        given = nest(space, ([_TRIAL_ROWS, *shape] for shape in shapes.values()))
         modes = {module: module.training for module in self.module.modules()}
         try:
             with torch.no_grad():
                 output = self.eval()(trial)
         except Exception as error:
-            raise ConfigError(
-                f"{_KEY}: {name} failed on float32 batches of shape {given}.\n{explain(error)}"
-            ) from error
+            hint = " An image's axes are in the environment's order." if max(map(len, shapes.values())) > 2 else ""
+            problem = f"{_KEY}: {name} failed on float32 batches of shape {given}, rows first.{hint}"
+            raise ConfigError(f"{problem}\n{explain(error)}") from error
         for module, training in modes.items():
             module.training = training
         if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != _TRIAL_ROWS:
             found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ConfigError(
-                f"{_KEY}: for batches of shape {given}, {name} gave {found}, not a tensor of [{_TRIAL_ROWS}, features]."
+                f"{_KEY}: for {_TRIAL_ROWS} rows, {name} gave {found}, not a tensor of [{_TRIAL_ROWS}, features]."
             )
         self.features = output.shape[1]
 

@@ -90,7 +90,8 @@ class _Pixels(_Input):
         self.shape = space.shape
         extent = float(space.high.max()) - float(space.low.min())
         self._extent = extent if 0 < extent < 2**16 else 1.0
-        floor = (_PIXEL_DEVIATION_FLOOR * self._extent) ** 2
+        # Any other dtype's bounds may be loose, and must not drown its signal.
+        floor = (_PIXEL_DEVIATION_FLOOR * (self._extent if space.dtype == np.uint8 else min(self._extent, 1))) ** 2
         self.normalizer = Normalizer(space.shape, floor, 1 / self._extent) if normalize else None
 
     def forward(self, observations: Tensor) -> Tensor:
@@ -113,4 +114,5 @@ def _build(leaf: Leaf, settings: PolicyConfig) -> _Input:
         return _OneHot(found)
     assert isinstance(leaf.space, spaces.Box)
     normalize = normalizes(settings, leaf.space)
-    return _Pixels(leaf.space, normalize) if as_image(leaf.space) else _Numbers(leaf.shape, normalize)
+    is_pixels = as_image(leaf.space) and (leaf.dtype == np.uint8 or settings.network != "mlp")
+    return _Pixels(leaf.space, normalize) if is_pixels else _Numbers(leaf.shape, normalize)

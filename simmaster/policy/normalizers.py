@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+_FINER = (torch.float64, torch.int64, torch.int32)  # Than float32.
+
 
 class Normalizer(nn.Module):
     """Standardises each number by the mean and variance of all that `update` has seen.
@@ -28,8 +30,8 @@ class Normalizer(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         """Standard float32 scores, in a new tensor."""
-        if values.dtype == torch.float64:  # Centre first, or a large offset would swallow the detail.
-            return (values - self.mean).float().mul_(self.scale)
+        if values.dtype in _FINER:  # Centre first, or a large offset would swallow the detail.
+            return (values.double() - self.mean).float().mul_(self.scale)
         return values.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)
 
     def invert(self, scores: Tensor) -> Tensor:

@@ -92,7 +92,12 @@ class StandalonePolicy:
 
     def _as_row(self, observation: Any) -> Arrays:
         row = self._observations.zeros(1)
-        self._observations.write(row, 0, observation)
+        try:
+            self._observations.write(row, 0, observation)
+        except SpaceError as error:
+            is_pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
+            hint = "Of what reset returns, pass the first" if is_pair else "Apply the run's env.wrappers too"
+            raise SpaceError(f"{error}. {hint}.") from None
         self._observations.check(row, 1)
         return row
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from simmaster.report.text import printable, rounded
 Floats = NDArray[np.float64]
 _MOST_POINTS = 500
 _COLOURS = 10
+_LEGEND_WIDTH = 80
 
 
 class Curve(NamedTuple):
@@ -68,6 +70,6 @@ def as_picture(curves: Sequence[Curve], title: str, kind: str) -> bytes:
     legend = figure.legend(lines, ["run"] * len(lines), loc="outside lower center", frameon=False)
     for text, curve in zip(legend.get_texts(), curves, strict=True):  # Set afterwards, so that no label is special.
         seeds = f" (mean and range of {curve.runs.max()} seeds)" if curve.runs.max() > 1 else ""
-        text.set(text=printable(curve.label) + seeds, parse_math=False)
+        text.set(text=textwrap.fill(printable(curve.label) + seeds, _LEGEND_WIDTH), parse_math=False)
     figure.savefig(file := io.BytesIO(), format=kind)
     return file.getvalue()

@@ -90,8 +90,8 @@ class Dashboard(Lines):
 
     def _rows(self, steps: int, seconds: float, ended: bool, width: int) -> list[tuple[str, RenderableType]]:
         plan, m = self._plan, self._metrics
-        share = max(steps / plan.steps, seconds / plan.seconds if plan.seconds else 0.0)
-        timing = f"{min(share, 1):.0%}   {steps:,} of {plan.steps:,} steps   {duration(seconds)}"
+        share = plan.share_done(steps, seconds)
+        timing = f"{share:.0%}   {steps:,} of {plan.steps:,} steps   {duration(seconds)}"
         if not ended and (left := plan.seconds_left(steps, seconds)) is not None:
             timing += f"   {'at most ' * (plan.stop_at_return is not None)}{duration(left)} left"
         rows: list[tuple[str, RenderableType]] = [("progress", ProgressBar(1.0, share, width)), ("", timing)]

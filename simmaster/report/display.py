@@ -16,6 +16,10 @@ class Plan(NamedTuple):
     listening: tuple[str, str] | None = None
     """Where outside simulators may connect."""
 
+    def share_done(self, steps: int, seconds: float) -> float:
+        """Of the steps or of the time, whichever is further on."""
+        return min(1.0, max(steps / self.steps, seconds / self.seconds if self.seconds else 0.0))
+
     def seconds_left(self, steps: int, seconds: float) -> float | None:
         """Until the steps or the time run out, at the mean rate so far."""
         limits = [] if self.seconds is None else [self.seconds - seconds]

@@ -23,7 +23,7 @@ class Lines(Display):
     """One line every few seconds."""
 
     def __init__(self) -> None:
-        self._next_line = 0.0
+        self._next_line = self._next_sign = 0.0
 
     def starting(self, env: str, what: str) -> None:
         """See `Display`."""
@@ -37,15 +37,19 @@ class Lines(Display):
         if plan.listening is not None:
             self._print("Listening for simulators: PUSH to {}, DEALER to {}".format(*plan.listening))
 
+    def progress(self, steps: int, seconds: float) -> None:
+        """A slow environment's first update may be minutes away."""
+        if seconds > self._next_line + 2 * _LINE_SECONDS and seconds > self._next_sign:
+            self._next_sign = seconds + 3 * _LINE_SECONDS
+            self._print(f"{self._position(steps, seconds)}  {steps / seconds:,.0f}/s  waiting for an update")
+
     def report(self, metrics: Mapping[str, Any]) -> None:
         """See `Display`."""
         if (seconds := metrics["seconds"]) < self._next_line:
             return
         self._next_line = seconds + _LINE_SECONDS
-        left = self._plan.seconds_left(metrics["steps"], seconds)
         self._print(
-            f"{duration(seconds)}  steps {metrics['steps']:,} ({metrics['steps'] / self._plan.steps:.0%})"
-            f"  left {'-' if left is None else duration(left)}  {metrics['steps_per_second']:,.0f}/s"
+            f"{self._position(metrics['steps'], seconds)}  {metrics['steps_per_second']:,.0f}/s"
             f"  return {number(metrics['return_mean'])}"
             + "".join(
                 f"  {name} {metrics[name]:.3g}" for name in ("policy_loss", "value_loss", "entropy") if name in metrics
@@ -69,6 +73,11 @@ class Lines(Display):
         )
         if checkpoint is not None:
             self._print(f"Checkpoint {_short(checkpoint)}")
+
+    def _position(self, steps: int, seconds: float) -> str:
+        left = self._plan.seconds_left(steps, seconds)
+        done = f"steps {steps:,} ({self._plan.share_done(steps, seconds):.0%})"
+        return f"{duration(seconds)}  {done}  left {'-' if left is None else duration(left)}"
 
     def _print(self, line: str) -> None:
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"

@@ -65,7 +65,8 @@ def _as_picture(rendered: Any) -> Image.Image:
     if frame.dtype.kind not in "iuf" or frame.ndim < 2 or frame.shape[2:] not in ((), (3,), (4,)):
         raise ConfigError(
             f"a video needs render() to give a picture, [height, width, 3], but it gave {brief(rendered)}. "
-            "The environment, or the function that builds it, must take the argument render_mode='rgb_array'."
+            "The environment, or the function that builds it, must take the argument render_mode='rgb_array'. "
+            "If it cannot draw, leave the video out."
         )
     scaled = frame * 255 if frame.dtype.kind == "f" and frame.max() <= 1 else frame
     return Image.fromarray(scaled.clip(0, 255).astype(np.uint8)).convert("RGB")

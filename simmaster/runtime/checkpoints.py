@@ -50,23 +50,26 @@ class Checkpoints:
 
     def save(self, snapshot: Snapshot, score: float | None) -> None:
         """Write the latest checkpoint. Until there is a `score` to judge by, that is the best too."""
-        if score is not None:
-            self.offer(snapshot, score)
-        elif self._best is None:
-            self._write("best", snapshot)
+        is_best = self._best is None if score is None else self._beats(score)
         self.latest = self._write(f"step-{snapshot.steps:012}", snapshot)
+        if is_best:
+            self._write("best", snapshot)
         for old in sorted(self._folder.glob("step-*.safetensors"))[:-_LATEST_KEPT]:
             old.unlink()
 
     def offer(self, snapshot: Snapshot, score: float) -> None:
         """Make it the best checkpoint, if no score so far is higher."""
-        if self._best is None or score >= self._best:
-            self._best = score
+        if self._beats(score):
             self._write("best", snapshot)
 
     def keep(self, snapshot: Snapshot) -> Path:
         """Write a checkpoint that is never deleted."""
         return self._write(f"kept-{snapshot.steps:012}", snapshot)
+
+    def _beats(self, score: float) -> bool:
+        """A tie goes to the later weights."""
+        self._best = score if self._best is None else max(score, self._best)
+        return score == self._best
 
     def _write(self, stem: str, snapshot: Snapshot) -> Path:
         run = {"steps": snapshot.steps, "best_return_mean": self._best, **snapshot.facts}

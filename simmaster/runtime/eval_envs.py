@@ -55,12 +55,12 @@ def open_eval_experiment(config: Config, spaces: Spaces, check: Callable[[], Non
 
 
 def check_fit(found: Spaces, trained: Spaces) -> None:
-    """Another variant of a task may have other bounds on a Box, but nothing else."""
+    """Another variant of a task may have other bounds on its observations, but nothing else."""
 
     def form(space: Any) -> dict[str, Any]:
         return {
             each.path: (each.shape, each.dtype) if isinstance(each.space, Box) else each.space for each in leaves(space)
         }
 
-    if list(map(form, found)) != list(map(form, trained)):
+    if form(found.observation) != form(trained.observation) or found.action != trained.action:
         raise ConfigError(f"the environment's spaces are {tuple(found)}, but the policy's are {tuple(trained)}.")

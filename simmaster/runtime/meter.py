@@ -19,6 +19,7 @@ class Meter:
         self._trainer, self._scoreboard, self._master = trainer, scoreboard, master
         self._began = time.monotonic()
         self._updates = 0
+        self._latest: list[dict[str, float]] = []
         self._history = deque([self._counters()])
 
     @property
@@ -31,18 +32,23 @@ class Meter:
         last = self._history[-1]
         return self.seconds - last["seconds"], self._trainer.pacing.steps - int(last["steps"])
 
-    def report(self) -> dict[str, Any] | None:
-        """Totals, recent rates, and mean losses since the last report. None if there has been no update since."""
+    def report(self, last: bool = False) -> dict[str, Any] | None:
+        """Totals, recent rates, and mean losses since the last report. None if there has been no update since.
+
+        The `last` is also due if there have only been steps since, and then repeats the latest update's losses.
+        """
         pending = self._trainer.learning.metrics
-        if not (updates := [pending.popleft() for _ in range(len(pending))]):
-            return None
+        updates = [pending.popleft() for _ in range(len(pending))]
         self._updates += len(updates)
+        if not (updates := updates or (self._latest if last and self.since_report()[1] else [])):
+            return None
+        self._latest = updates[-1:]
         now, history = self._counters(), self._history
         while len(history) > 1 and self._spans_enough(history[1], now):
             history.popleft()
-        last = history[0]
+        then = history[0]
         history.append(now)
-        rates = {name: (now[name] - last[name]) / (now["seconds"] - last["seconds"]) for name in now}
+        rates = {name: (now[name] - then[name]) / (now["seconds"] - then["seconds"]) for name in now}
         busy = {part: min(1.0, max(0.0, rates[part])) for part in _PARTS}
         metrics = {
             "steps": int(now["steps"]),

@@ -75,7 +75,7 @@ class Recorder:
     def end(self, with_callbacks: bool) -> None:
         """Stop the clock, once the master has ended, and write any report still owed."""
         self._ended_at = self.seconds
-        self._report(self._callbacks if with_callbacks else ())
+        self._report(self._callbacks if with_callbacks else (), last=True)
 
     def log_evaluations(self) -> None:
         """Write those that have finished."""
@@ -92,8 +92,8 @@ class Recorder:
         self._display.ended(summary, self.archivist.checkpoints.latest)
         return summary
 
-    def _report(self, callbacks: Sequence[Callback]) -> None:
-        if self._meter is not None and (metrics := self._meter.report()):
+    def _report(self, callbacks: Sequence[Callback], last: bool = False) -> None:
+        if self._meter is not None and (metrics := self._meter.report(last)):
             metrics |= self._evaluated
             try:
                 self.run._report(callbacks, metrics)

@@ -57,7 +57,8 @@ class SavedRun:
         """The policy of that name, or the only one."""
         names = list(self.facts["spaces"])
         if (name is None and len(names) > 1) or (name is not None and name not in names):
-            raise ConfigError(f"the run has no policy {name!r}. {suggest(name or '', names)}")
+            hint = "For the best checkpoint, pass best=True." if name == "best" else suggest(name or "", names)
+            raise ConfigError(f"the run has no policy {name!r}. {hint}")
         return name or str(names[0])
 
     def policy(self, name: str, overrides: Mapping[str, Any]) -> Policy:

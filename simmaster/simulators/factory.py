@@ -1,20 +1,20 @@
 """Building the user's environments, in whichever process will step them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from simmaster.config.signatures import names_parameter
 from simmaster.errors import SimmasterError, brief
 from simmaster.simulators.environments import Context, EnvironmentFault, Environments
 from simmaster.simulators.gym import GymEnvironments
-from simmaster.simulators.old_gym import modernise
+from simmaster.simulators.old_gym import as_expected_by, modernise
 from simmaster.simulators.seeding import seed_globals
-from simmaster.simulators.sources import look_up
+from simmaster.simulators.sources import creator_of, look_up
 from simmaster.simulators.vector import VectorEnvironments
 from simmaster.wire.infos import InfoColumns
 
@@ -47,6 +47,8 @@ class Factory:
                 closing.callback(envs[-1].close)
                 if isinstance(envs[-1], gymnasium.vector.VectorEnv):
                     group: Environments = VectorEnvironments(envs[-1], context.seed, pulse, infos, "num_envs" in wanted)
+                    if "num_envs" in wanted and envs[-1].num_envs != len(contexts):
+                        raise SimmasterError(f"it was given num_envs={len(contexts)}, but built {envs[-1].num_envs}.")
                     break
             else:
                 group = GymEnvironments(envs, [context.seed for context in contexts], pulse, infos)
@@ -64,7 +66,8 @@ class Factory:
         with ExitStack() as closing:
             closing.callback(env.close)
             for index, (name, arguments) in enumerate(self.wrappers):
-                if (env := look_up(name, key := f"env.wrappers.{index}.id")(env, **arguments)) is None:
+                wrapper = look_up(name, key := f"env.wrappers.{index}.id")
+                if (env := wrapper(as_expected_by(wrapper, env), **arguments)) is None:
                     raise SimmasterError(f"{key} returned {brief(env)}, not an environment.")
                 env = modernise(env)
             closing.pop_all()
@@ -75,7 +78,5 @@ def _wanted_by(source: Any) -> set[str]:
     """The arguments that a factory asks for by naming them."""
     if not isinstance(source, EnvSpec):
         return {name for name in ("context", "num_envs") if names_parameter(source, name)}
-    entry, wanted = source.entry_point or source.vector_entry_point, set() if source.entry_point else {"num_envs"}
-    with suppress(Exception):  # If it cannot be imported, building it will say so.
-        wanted |= _wanted_by(load_env_creator(entry) if isinstance(entry, str) else entry) & {"context"}
-    return wanted - source.kwargs.keys()
+    wanted = (_wanted_by(creator_of(source)) & {"context"}) - source.kwargs.keys()
+    return wanted if source.entry_point else wanted | {"num_envs"}

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.error import DependencyNotInstalled
 from numpy.typing import NDArray
 
-from simmaster.errors import SimmasterError, explain
+from simmaster.errors import ConfigError, SimmasterError, explain
 from simmaster.simulators.environments import Context, EnvironmentFault, Mode, Outcome, Recipe
 from simmaster.wire.layout import Arrays, Layout, RowError
 from simmaster.wire.masks import MaskLayout
@@ -145,6 +145,8 @@ class Group:
             yield
         except EnvironmentFault as fault:
             cause = fault.__cause__ or fault
+            if isinstance(cause, ConfigError):  # It says where the fault lies, which is not in the environment.
+                raise cause from cause.__cause__
             where = f"{self._who(fault.row)} failed in {fault.doing}{self._when()}"
             if isinstance(cause, DependencyNotInstalled):  # Its message has the install command.
                 raise SimmasterError(f"{where}: {cause}") from cause

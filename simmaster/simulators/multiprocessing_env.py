@@ -17,8 +17,7 @@ from simmaster.config.references import Reference, anchor
 from simmaster.launch.cores import usable_cores
 from simmaster.simulators.pool import Pool
 from simmaster.simulators.sources import look_up, portable
-
-Flags = NDArray[np.bool_]
+from simmaster.wire.masks import Flags
 
 
 class _FromWorkers:
@@ -60,11 +59,14 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         self._source: Any
         if isinstance(env, str) and ":" in env:
             self._source = Reference.parse(anchor(env, Path.cwd()), "env")
+            with self._source.importable():  # Here too, so that its objects and exceptions can come back.
+                look_up(self._source, "env")
         elif isinstance(env, str) or callable(env):
             self._source = portable(look_up(env, "env"))
         else:
             raise TypeError(f"env must be an id or a callable that builds an environment, not {env!r}")
         self.autoreset_mode = AutoresetMode(autoreset_mode)
+        self._seeds: Sequence[int | None] | None = None
         self.pool_size: int | None = None
         self.episode_limit: int | None = None
         self.configure(n, pool_size, episode_limit)
@@ -79,7 +81,6 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
         self.num_envs = int(n or self.num_envs)
         self.pool_size, self.episode_limit = pool_size or self.pool_size, episode_limit or self.episode_limit
-        self._seeds: Sequence[int | None] | None = None
         self._observations: dict[int, Any] = {}
         self._masked, self._over = np.zeros((2, self.num_envs), bool)
         self._episodes_left = np.zeros(self.num_envs)

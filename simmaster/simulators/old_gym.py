@@ -7,7 +7,9 @@ from typing import Any
 import gymnasium
 from gymnasium import spaces
 
+from simmaster.config.signatures import names_parameter
 from simmaster.errors import SimmasterError, brief
+from simmaster.wire.leaves import children
 
 Step = tuple[Any, Any, Any, Any, Any]
 
@@ -21,6 +23,12 @@ def modernise(env: Any) -> Any:
             raise SimmasterError(f"{brief(env)} has no {name}, which every environment needs.")
     ours = isinstance(env.observation_space, spaces.Space) and isinstance(env.action_space, spaces.Space)
     return env if isinstance(env, gymnasium.Env) and ours and takes(env.reset, "seed") else _OldGym(env)
+
+
+def as_expected_by(wrapper: Any, env: Any) -> Any:
+    """A wrapper class that is not Gymnasium's gets an old environment as it was."""
+    is_old = isinstance(wrapper, type) and not issubclass(wrapper, gymnasium.Env)
+    return env._env if is_old and isinstance(env, _OldGym) else env
 
 
 def modern_reset(result: Any) -> tuple[Any, Any]:
@@ -77,14 +85,25 @@ class _OldGym(gymnasium.Env[Any, Any]):
         if options and "options" not in self._reset_takes:
             raise SimmasterError(f"its reset takes no options, so it cannot be given {brief(options)}.")
         given = {"seed": seed, "options": options}
-        return modern_reset(self._env.reset(**{k: given[k] for k in self._reset_takes if given[k] is not None}))
+        result = self._env.reset(**{k: given[k] for k in self._reset_takes if given[k] is not None})
+        last = (children(self.observation_space) or {}).get(1)
+        if isinstance(last, spaces.Dict) and isinstance(result[1], Mapping) and result[1].keys() == last.spaces.keys():
+            return result, {}  # What looks like an info is a part of the observation.
+        return modern_reset(result)
 
     def step(self, action: Any) -> Step:
         return modern_step(self._env.step(action))
 
     def render(self) -> Any:
         render: Any = getattr(self._env, "render", lambda: None)
-        return render(mode="rgb_array") if self.render_mode is None and takes(render, "mode") else render()
+        takes_mode = names_parameter(getattr(_innermost(self._env), "render", render), "mode")
+        return render(mode="rgb_array") if self.render_mode is None and takes_mode else render()
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        owner = next((env for env in (_innermost(self._env), self._env) if hasattr(env, name)), None)
+        if owner is not None or force:
+            setattr(self._env if owner is None else owner, name, value)
+        return owner is not None or force
 
     def close(self) -> None:
         getattr(self._env, "close", lambda: None)()

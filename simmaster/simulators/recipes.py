@@ -16,7 +16,7 @@ from simmaster.simulators.environments import Recipe
 from simmaster.simulators.factory import Factory, Maker
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.old_gym import takes
-from simmaster.simulators.sources import look_up, portable
+from simmaster.simulators.sources import creator_of, look_up, portable
 
 _KEY = "env.id"
 _FOR_ANY_ENVIRONMENT = {"clip_rewards", "life_loss"}
@@ -60,7 +60,7 @@ def open_experiment(config: Config) -> Iterator[tuple[Config, Experiment]]:
 
 
 def can_take(env: EnvConfig, argument: str) -> bool:
-    """Whether `env.kwargs` may hold that argument. A registered environment is assumed to take any."""
+    """Whether `env.kwargs` may hold that argument."""
     with open_recipe(env) as recipe:
-        source = look_up(recipe.source[0], _KEY) if isinstance(recipe, Factory) else None
-    return source is None or isinstance(source, EnvSpec | AtariGames) or takes(source, argument)
+        source = creator_of(look_up(recipe.source[0], _KEY)) if isinstance(recipe, Factory) else None
+    return source is None or isinstance(source, AtariGames) or takes(source, argument)

@@ -10,6 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
 from simmaster.config.references import Reference
+from simmaster.config.signatures import names_parameter
 from simmaster.errors import ConfigError, brief, nearest
 
 gymnasium.register_envs(ale_py)
@@ -21,12 +22,24 @@ def look_up(name: Any, key: str) -> Any:
     if not isinstance(name, Reference):
         return _spec(name, key) if isinstance(name, str) else name
     module = name.import_module(key)
-    if not hasattr(module, name.name) and name.name not in gymnasium.registry and _old_gym_has(name.name):
-        return partial(sys.modules["gym"].make, name.name)
+    if _old_gym_has(name.name) and (name.module.partition(".")[0] == "gym" or name.name not in gymnasium.registry):
+        make = sys.modules["gym"].make  # Its checker fails under NumPy 2, and we make the same checks.
+        return partial(make, name.name, **{key: True for key in ["disable_env_checker"] if names_parameter(make, key)})
     is_name = all(part.isidentifier() for part in name.name.split("."))
     if not is_name or (not hasattr(module, name.name) and name.name in gymnasium.registry):
         return _spec(name.name, key)
     return name.find_callable(module, key)
+
+
+def creator_of(source: Any) -> Any:
+    """The callable that a spec names, or None if it cannot be imported, which building it will explain."""
+    if not isinstance(source, EnvSpec):
+        return source
+    try:
+        entry = source.entry_point or source.vector_entry_point
+        return load_env_creator(entry) if isinstance(entry, str) else entry
+    except Exception:
+        return None
 
 
 def portable(found: Any) -> Any:

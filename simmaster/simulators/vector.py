@@ -14,9 +14,7 @@ from simmaster.simulators.environments import EnvironmentFault, Outcome, support
 from simmaster.simulators.seeding import seed_globals
 from simmaster.wire.infos import InfoColumns, numbers_in
 from simmaster.wire.layout import Arrays, Layout, RowError, as_numbers
-from simmaster.wire.masks import MASK_KEY, MaskLayout
-
-Flags = NDArray[np.bool_]
+from simmaster.wire.masks import MASK_KEY, Flags, MaskLayout
 
 
 class VectorEnvironments:
@@ -59,8 +57,7 @@ class VectorEnvironments:
             same_step = self._mode == AutoresetMode.SAME_STEP
             self._show(outcome, ~ended | same_step, observation, info)
             for row in range(self._size) if self._infos.keys else ():
-                source = info.get("final_info", info) if same_step and ended[row] else info
-                self._infos.write(outcome.info, row, self._size, row_of(source, row))
+                self._infos.write(outcome.info, row, self._size, _last_info(info, row))
             if ended.any():
                 self._note_endings(outcome, ended, *((None, info) if same_step else (observation, info)))
         if ended.any() and not same_step:
@@ -104,7 +101,7 @@ class VectorEnvironments:
             if outcome.action_mask is None:
                 outcome.action_mask = np.ones((self._size, self._masks.width), bool)
             for row in np.flatnonzero(rows & info.get(f"_{MASK_KEY}", True)).tolist():
-                if (mask := row_of(info[MASK_KEY], row)) is not None:
+                if (mask := part_for(info[MASK_KEY], row)) is not None:
                     outcome.action_mask[row] = self._masks.to_row(mask, row)
 
     def _note_endings(self, outcome: Outcome, ended: Flags, observation: Any, info: Any) -> None:
@@ -112,15 +109,14 @@ class VectorEnvironments:
         outcome.final_observation = self._observations.zeros(self._size)
         if observation is None:
             observation = info.get("final_obs", info.get("final_observation"))
-            info = info.get("final_info", info)
         if observation is None and outcome.truncated.any():
             raise SimmasterError(
                 "it resets in the same step, so a time limit needs the last state in info['final_obs']."
             )
         for row in np.flatnonzero(ended).tolist():
-            outcome.final_info[row] = numbers_in(row_of(info, row))
+            outcome.final_info[row] = numbers_in(_last_info(info, row))
             if observation is not None:
-                self._observations.write(outcome.final_observation, row, row_of(observation, row))
+                self._observations.write(outcome.final_observation, row, part_for(observation, row))
             else:  # Nothing follows a death, so any sound observation will do.
                 for path, array in outcome.final_observation.items():
                     array[row] = outcome.observation[path][row]
@@ -131,20 +127,28 @@ class VectorEnvironments:
         return array.reshape(self._size)
 
 
+def _last_info(infos: Any, row: int) -> Any:
+    """The info of a row's step. After a same-step reset, the top level is the reset's, but for episode statistics."""
+    info = part_for(infos, row)
+    if not isinstance(final := info.pop("final_info", None), Mapping):
+        return {key: value for key, value in info.items() if key not in ("final_obs", "final_observation")}
+    return {"episode": info.get("episode"), **final}
+
+
 def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
     """The attribute comes first, since instances may share one `metadata`."""
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
 
-def row_of(batch: Any, row: int) -> Any:
+def part_for(batch: Any, row: int) -> Any:
     """One environment's part of a batched observation or info. An info's `_key` says which rows have `key`."""
     if isinstance(batch, Mapping):
         marks = {f"_{key}" for key in batch}
         present = (key for key in batch if key not in marks and (f"_{key}" not in batch or batch[f"_{key}"][row]))
-        return {key: row_of(batch[key], row) for key in present}
+        return {key: part_for(batch[key], row) for key in present}
     if isinstance(batch, tuple):
-        return tuple(row_of(part, row) for part in batch)
+        return tuple(part_for(part, row) for part in batch)
     has_rows = isinstance(batch, list) or getattr(batch, "ndim", 0) > 0
     return batch[row] if has_rows and row < len(batch) else None
 

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from simmaster.config.schema import CallConfig, Config
 from simmaster.simulators.old_gym import modern_reset, modern_step
-from simmaster.simulators.vector import autoreset_mode, row_of
+from simmaster.simulators.vector import autoreset_mode, part_for
 
 Watcher = Callable[[Any, Callable[[], Any], dict[str, Any], bool], None]
 """Gets an observation as it was given, a function that renders it, the metadata, and whether the episode has ended."""
@@ -50,14 +50,14 @@ class _Vector(VectorWrapper[Any, Any, Any, Any, Any]):
 
     def reset(self, **arguments: Any) -> Any:
         result = self.env.reset(**arguments)
-        self._watcher(row_of(result[0], 0), self._render_first, self.metadata, False)
+        self._watcher(part_for(result[0], 0), self._render_first, self.metadata, False)
         return result
 
     def step(self, actions: Any) -> Any:
         result = self.env.step(actions)
         ended = bool(np.ravel(result[2])[0] or np.ravel(result[3])[0])
         gone = ended and autoreset_mode(self.env) == AutoresetMode.SAME_STEP  # It shows the next episode already.
-        self._watcher(row_of(result[0], 0), (lambda: None) if gone else self._render_first, self.metadata, ended)
+        self._watcher(part_for(result[0], 0), (lambda: None) if gone else self._render_first, self.metadata, ended)
         return result
 
     def _render_first(self) -> Any:

@@ -21,6 +21,8 @@ from simmaster.simulators.recipes import open_experiment
 from simmaster.tools.trial import Trial, try_environment
 from simmaster.wire.spaces import Spaces
 
+_SLOW_STEP_SECONDS = 0.02
+
 
 def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
@@ -57,6 +59,13 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
         memory["simulators"] = processes + config.env.count * trial.environment_bytes
     warnings = list(trial.warnings.values()) if trial else []
+    if trial is not None and trial.step_seconds > _SLOW_STEP_SECONDS:
+        processes = max(1, len(placement_for(config, usable_cores())))
+        hours = config.run.steps * trial.step_seconds / processes / 3600
+        warnings.append(
+            f"at this step time, run.steps takes at least {hours:.2g} hours with simulators.processes={processes}. "
+            "More processes will help if there are cores for them, or if the environment mostly waits."
+        )
     total, available = sum(memory.values()), psutil.virtual_memory().available + memory["master"]
     if total > available:
         warnings.append("the run may not fit in memory. Lower env.count, or the algorithm's batch or minibatch size.")

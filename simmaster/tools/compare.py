@@ -1,13 +1,14 @@
 """`compare`: several runs' learning curves, with those that differ only in seed as one."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from simmaster.config.yaml_text import Document
-from simmaster.errors import ConfigError
+from simmaster.config.yaml_text import UNSAVED, Document
+from simmaster.errors import ConfigError, name_of
 from simmaster.files import FilePath, check_output, write_output
 from simmaster.report.curves import Curve, as_csv, as_picture, merge
 from simmaster.runtime.logs import find_run, read_log
@@ -15,17 +16,13 @@ from simmaster.runtime.logs import find_run, read_log
 _Settings = dict[str, Any]
 _NOT_THE_EXPERIMENT = ("run.seed", "run.dir", "run.checkpoint_seconds")
 _MOST_KEYS_IN_A_LABEL = 3
+_LONGEST_LABEL = 80
 
 
 def compare(runs: Sequence[FilePath], out: FilePath) -> list[Curve]:
     """Write a PNG, SVG or CSV of `return_mean` against steps, and give its curves."""
     path = check_output(out, (".png", ".svg", ".csv"))
-    groups: list[tuple[_Settings, list[Path]]] = []
-    for folder in dict.fromkeys(find_run(run).resolve() for run in runs):
-        settings = _settings_of(folder)
-        if (same := next((members for theirs, members in groups if theirs == settings), None)) is None:
-            groups.append((settings, same := []))
-        same.append(folder)
+    groups = _group(dict.fromkeys(find_run(run).resolve() for run in runs))
     labels = _labels(groups)
     curves = [merge(label, [_points(run) for run in runs]) for label, (_, runs) in zip(labels, groups, strict=True)]
     kind = path.suffix.lower()[1:]
@@ -35,12 +32,25 @@ def compare(runs: Sequence[FilePath], out: FilePath) -> list[Curve]:
     return curves
 
 
+def _group(runs: Iterable[Path]) -> list[tuple[_Settings, list[Path]]]:
+    """A Python object is saved only by name, so where there is one, a repeated seed is taken for another experiment."""
+    groups: dict[tuple[str, int], tuple[_Settings, list[Path]]] = {}
+    repeats: Counter[tuple[str, Any]] = Counter()
+    for run in runs:
+        settings = _settings_of(run)
+        shared = {key: value for key, value in settings.items() if key not in _NOT_THE_EXPERIMENT}
+        seeded = (text := repr(sorted(shared.items())), settings.get("run.seed"))
+        groups.setdefault((text, repeats[seeded]), (shared, []))[1].append(run)
+        repeats[seeded] += UNSAVED in text
+    return list(groups.values())
+
+
 def _settings_of(run: Path) -> _Settings:
     try:
         tree = Document((run / "config.yaml").read_text(encoding="utf-8"), str(run / "config.yaml")).value
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"cannot read {run / 'config.yaml'}: {error}.") from None
-    return {key: value for key, value in _flat(tree, "") if key not in _NOT_THE_EXPERIMENT}
+    return dict(_flat(tree, ""))
 
 
 def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
@@ -70,7 +80,7 @@ def _labels(groups: list[tuple[_Settings, list[Path]]]) -> list[str]:
             telling.append(key)
     if 0 < len(telling) <= _MOST_KEYS_IN_A_LABEL:
         labels = [", ".join(f"{key}={_short(settings.get(key))}" for key in telling) for settings in every]
-        if len(set(labels)) == len(labels):
+        if len(set(labels)) == len(labels) and max(map(len, labels)) <= _LONGEST_LABEL:
             return labels
     names = [runs[0].name for _, runs in groups]
     if len(groups) == 1 and len(groups[0][1]) > 1:
@@ -83,6 +93,9 @@ def _kinds(every: list[_Settings], keys: list[str]) -> int:
 
 
 def _short(value: Any) -> str:
-    text = "null" if value is None else str(value)
-    text = text.rpartition("/")[2] if text.startswith("/") else text
-    return text if len(text) <= 40 else f"{text[:39]}…"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_short, value))}]"
+    if isinstance(value, dict) and isinstance(value.get("id"), str):  # A wrapper or a callback.
+        arguments = ", ".join(f"{name}={_short(item)}" for name, item in (value.get("kwargs") or {}).items())
+        return str(value["id"].rpartition(":")[2]) + (f"({arguments})" if arguments else "")
+    return "null" if value is None else name_of(str(value))

@@ -72,7 +72,7 @@ def evaluate(
 
 def _playable(saved: SavedRun, overrides: dict[str, Any], film: Video | None) -> Config:
     for key in overrides:
-        if not key.startswith(("env", "policy", "run.device")):
+        if not key.startswith(("env", "policy.network", "run.device")):
             hint = "Use --seed." if key == "run.seed" else "It takes keys of env, and policy.network and run.device."
             raise ConfigError(f"{key} has no effect on an evaluation. {hint}")
     changes = {"run.device": "cpu"} | {key: value for key, value in overrides.items() if not key.startswith("policy")}

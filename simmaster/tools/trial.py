@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import math
+import signal
 import statistics
 import time
 from contextlib import closing
@@ -14,7 +15,7 @@ import psutil
 from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
-from simmaster.config.schema import Config
+from simmaster.config.schema import Config, SimulatorsConfig
 from simmaster.simulators.factory import Factory
 from simmaster.simulators.group import Experiment, Group
 from simmaster.simulators.placement import most_in_one_process
@@ -63,11 +64,12 @@ def try_environment(config: Config) -> Trial:
 
 
 def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Trial:
-    process = psutil.Process()
-    with closing(Group(experiment, [0], 0)) as group:
+    process, deadline = psutil.Process(), _Deadline(config.simulators)
+    with closing(Group(experiment, [0], 0, deadline.restart)) as group:
         trial = Trial(group.spaces.describe(), group.fixed_size, warnings=inspector.warnings)
         inspector.layout = Layout(group.spaces.observation, "observation")
-        actions, digests = _play(group, trial, inspector)
+        with deadline:
+            actions, digests = _play(group, trial, inspector)
         trial.process_bytes = process.memory_info().rss
         if most_in_one_process(config) > group.size:
             with closing(Group(experiment, [1], 0)) as second:
@@ -140,6 +142,29 @@ def _replays(experiment: Experiment, actions: list[Arrays], digests: list[bytes]
             _digest(group.step(copy.deepcopy(action))) == digest
             for action, digest in zip(actions, digests[1:], strict=False)
         )
+
+
+class _Deadline:
+    """A run's time limit on each step and reset, as an alarm. As in a run, `processes: 0` has none."""
+
+    def __init__(self, settings: SimulatorsConfig) -> None:
+        self._seconds = min(settings.timeout_seconds, 1e6) if settings.processes != 0 else 0
+
+    def __enter__(self) -> None:
+        if self._seconds:
+            signal.signal(signal.SIGALRM, self._ring)
+        self.restart()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._seconds:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def restart(self) -> None:
+        if self._seconds:
+            signal.setitimer(signal.ITIMER_REAL, self._seconds)
+
+    def _ring(self, *_: object) -> None:
+        raise TimeoutError(f"it was still here after {self._seconds:g} s (simulators.timeout_seconds)")
 
 
 class _Inspector:

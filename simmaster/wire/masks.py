@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from simmaster.errors import brief
 from simmaster.wire.layout import Arrays, RowError, as_numbers
 from simmaster.wire.leaves import children, choices, leaves
-from simmaster.wire.paths import spell
+from simmaster.wire.paths import Keys, spell, to_path
 from simmaster.wire.spaces import SpaceError, Spaces
 
 Flags = NDArray[np.bool_]
@@ -36,22 +36,18 @@ class MaskLayout:
                 self._names += [f"{spell('action', leaf.keys)}{list(at) or ''}" for at in np.ndindex(leaf.shape)]
         self._starts = np.cumsum([0, *counts])[:-1]
         self.width = sum(counts)
-        parts = [leaf for leaf in leaves(both.observation) if leaf.keys[:1] == (MASK_KEY,)] if self.width else []
-        self.observed = [leaf.path for leaf in parts]
-        """The paths of an observation that are a mask, end to end."""
-        if parts and (size := sum(math.prod(leaf.shape) for leaf in parts)) != self.width:
-            raise SpaceError(f"the observation[{MASK_KEY!r}] {self._wrong_size(size)}.")
+        given = (children(both.observation) or {}).get(MASK_KEY) if self.width else None
+        self.observed = [] if given is None else list(_observed(both.action, given, (MASK_KEY,)))
+        """The paths of an observation that are a mask, in the order of the flags."""
 
     def to_row(self, given: object, row: int) -> Flags:
         """A mask as users give it: flat, or nested as the action is, with None for a part that is all legal."""
-        flat = as_numbers(given)
-        try:
-            mask = flat.ravel() if flat is not None else np.concatenate([[], *_parts(self._space, given)])
-        except (LookupError, TypeError, ValueError):
-            raise RowError(row, f"the action mask is {brief(given)}, not flags for {brief(self._space)}") from None
-        if len(mask) != self.width:
-            raise RowError(row, f"the action mask {self._wrong_size(len(mask))}")
-        return _as_flags(mask[None], row)[0]  # type: ignore[no-any-return]
+        if (mask := as_numbers(given)) is None or mask.size != self.width or not self.width:
+            try:
+                mask = np.concatenate([[], *_given(self._space, given, ())])
+            except SpaceError as error:
+                raise RowError(row, str(error)) from None
+        return _as_flags(mask.reshape(1, -1), row)[0]  # type: ignore[no-any-return]
 
     def combine(self, given: Flags | None, observation: Arrays) -> Flags | None:
         """The rows that apply, from those `given` in infos and those in the observations."""
@@ -71,12 +67,6 @@ class MaskLayout:
                 row, f"the {MASK_KEY} is empty: it allows no {self._names[choice]}, although the episode is not over"
             )
 
-    def _wrong_size(self, size: int) -> str:
-        return (
-            f"has {size} flags, which does not fit the action space {brief(self._space)}: "
-            f"that needs {self.width}, one for each value of each discrete choice"
-        )
-
 
 def _as_flags(rows: NDArray[Any], first_row: int) -> Flags:
     flags: Flags = rows.astype(bool)
@@ -86,21 +76,53 @@ def _as_flags(rows: NDArray[Any], first_row: int) -> Flags:
     return flags
 
 
-def _parts(space: spaces.Space[Any], given: Any) -> Iterator[NDArray[Any]]:
-    if (parts := children(space)) is not None:
-        if isinstance(given, Mapping) and given.keys() - parts.keys():
-            raise KeyError
-        for key, part in parts.items():
-            yield from _parts(part, given.get(key) if isinstance(given, Mapping) else given and given[key])
-    elif (found := choices(space)) is not None:
-        yield from [np.ones(found.count.sum())] if given is None else _ragged(given)
+def _observed(action: spaces.Space[Any], mask: spaces.Space[Any], keys: Keys) -> Iterator[str]:
+    """Where both spaces are nested, their parts are matched by key, since two Dicts may differ in order."""
+    actions, masks = children(action), children(mask)
+    if actions is None or masks is None:
+        _check_size(sum(math.prod(leaf.shape) for leaf in leaves(mask)), action, spell("observation", keys))
+        yield from (to_path((*keys, *leaf.keys)) for leaf in leaves(mask))
+        return
+    for key in (key for key, part in actions.items() if _width(part)):
+        if key not in masks:
+            raise SpaceError(f"the {spell('observation', keys)} has no entry {key!r}, although the action has")
+        yield from _observed(actions[key], masks[key], (*keys, key))
 
 
-def _ragged(given: Any) -> Iterator[NDArray[Any]]:
-    if (array := as_numbers(given)) is not None:
-        yield array.ravel()
-    elif isinstance(given, list | tuple):
-        for item in given:
-            yield from _ragged(item)
+def _given(action: spaces.Space[Any], mask: Any, keys: Keys) -> Iterator[NDArray[Any]]:
+    name, actions = spell("action mask", keys), children(action)
+    is_sequence = isinstance(mask, list | tuple) and as_numbers(mask) is None
+    if mask is None:
+        yield np.ones(_width(action))
+    elif actions is not None and (is_sequence or isinstance(mask, Mapping)):
+        masks = dict(enumerate(mask)) if is_sequence else mask
+        if masks.keys() - actions.keys():
+            raise SpaceError(f"the {name} is {brief(mask)}, not flags for {brief(action)}")
+        for key, part in actions.items():
+            yield from _given(part, masks.get(key), (*keys, key))
     else:
-        raise TypeError
+        flags = np.concatenate([[], *_ragged(mask, name)])
+        _check_size(len(flags), action, name)
+        yield flags
+
+
+def _ragged(mask: Any, name: str) -> Iterator[NDArray[Any]]:
+    if (array := as_numbers(mask)) is not None:
+        yield array.ravel()
+    elif isinstance(mask, list | tuple):
+        for item in mask:
+            yield from _ragged(item, name)
+    else:
+        raise SpaceError(f"the {name} holds {brief(mask)}, not flags")
+
+
+def _check_size(size: int, action: spaces.Space[Any], name: str) -> None:
+    if size != (width := _width(action)) or not width:
+        raise SpaceError(
+            f"the {name} has {size} flags, which does not fit the action space {brief(action)}: "
+            f"that needs {width}, one for each value of each discrete choice"
+        )
+
+
+def _width(action: spaces.Space[Any]) -> int:
+    return sum(int(found.count.sum()) for leaf in leaves(action) if (found := choices(leaf.space)) is not None)

@@ -1,6 +1,8 @@
 """Gymnasium spaces as plain data, for messages and checkpoints."""
 
+import json
 import math
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -85,8 +87,9 @@ def _unsupported(space: object, keys: Keys) -> list[tuple[Keys, object]]:
 def _way_out(space: object, role: str, unsupported: list[tuple[Keys, object]]) -> str:
     spoilt = {keys[0] for keys, _ in unsupported if keys}
     if role == "observation" and (kept := [key for key in children(space) or () if key not in spoilt]):
-        wrapper = f'{{id: "gymnasium.wrappers:FilterObservation", kwargs: {{filter_keys: {kept}}}}}'
-        return f"To leave that part out, set\n    env.wrappers: [{wrapper}]"
+        wrappers = f'[{{id: "gymnasium.wrappers:FilterObservation", kwargs: {{filter_keys: {json.dumps(kept)}}}}}]'
+        override = shlex.quote(f"env.wrappers={wrappers}")
+        return f"To leave that part out, add this to the command, or the same to the config:\n    {override}"
     return f"Encode it, or pad it to a fixed size, with a gymnasium.{role.title()}Wrapper in env.wrappers."
 
 

@@ -84,6 +84,21 @@ def test_merged_statistics_are_those_of_all_the_data(sizes):
     torch.testing.assert_close(normalizer(data), expected.float(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("space", "centre"),
+    [
+        (spaces.Box(-1e4, 1e4, (2, 2, 1)), 0),
+        (spaces.Box(-1e4, 1e4, (64, 64, 1)), 0),
+        (spaces.Box(0, 2**40, (1,), np.int64), 10**9),
+    ],
+)
+def test_a_small_signal_survives_loose_bounds_and_a_large_offset(space, centre):
+    inputs = Policy(Spaces(space, spaces.Discrete(2)), PolicyConfig()).inputs
+    seen = {ROOT: torch.from_numpy(np.stack([np.full(space.shape, centre + side, space.dtype) for side in (-1, 1)]))}
+    inputs.observe(seen)
+    assert inputs(seen)[ROOT].flatten(1)[:, 0].tolist() == pytest.approx([-1, 1], abs=0.01)
+
+
 def test_dense_is_a_matrix_product():
     dense, maps = Dense(3, 5, (4, 2)), torch.randn(6, 3, 4, 2)
     torch.testing.assert_close(dense(maps), maps.flatten(1) @ dense.weight.flatten(1).T + dense.bias)
@@ -166,9 +181,9 @@ def test_every_box_gets_a_network_that_runs_and_leaves_its_input_alone(shape, dt
         (
             (4,),
             {"network": lambda space: torch.nn.Linear(5, 2)},
-            r"(?s)failed on float32 batches of shape \[3, 4\].*mat1",
+            r"(?s)failed on float32 batches of shape \[5, 4\].*mat1",
         ),
-        ((4, 2), {"network": lambda space: torch.nn.Linear(2, 6)}, r"gave shape \[3, 4, 6\], not a tensor of \[3, f"),
+        ((4, 2), {"network": lambda space: torch.nn.Linear(2, 6)}, r"gave shape \[5, 4, 6\], not a tensor of \[5, f"),
         ((4,), {"network": lambda space: None, "network_kwargs": {"width": 1}}, "unexpected keyword argument 'width'"),
         ((4,), {"network_kwargs": {"hiden": [8]}}, "Did you mean 'policy.network_kwargs.hidden'"),
     ],

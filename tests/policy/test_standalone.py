@@ -73,12 +73,23 @@ def test_a_mask_may_be_flat_or_nested(mask, legal):
         (ARM, [1, 1, 0, 0, 0, 1, 1], r"allows no action\['a'\]\[1\]"),
         (ARM, [1, 1], "has 2 flags.*needs 7"),
         (ARM, [0, -np.inf, 0, 0, 0, 0, 0], "holds -inf"),
+        (ARM, {"a": [1] * 4, "c": [1] * 3}, r"mask\['a'\] has 4 flags"),
+        ((ARM, {}), None, "Of what reset returns, pass the first"),
         (ARM, {"z": [1]}, "not flags for"),
     ],
 )
 def test_what_does_not_fit_is_named(observation, mask, message):
     with pytest.raises(ValueError, match=message):
         make_policy(SEEN, MIXED).act(observation, action_mask=mask)
+
+
+def test_a_nested_mask_in_the_observation_is_matched_by_key():
+    actions = spaces.Dict([("move", spaces.Discrete(3)), ("attack", spaces.Discrete(3))])
+    masks = spaces.Dict([("attack", spaces.MultiBinary(3)), ("move", spaces.MultiBinary(3))])
+    policy = make_policy(spaces.Dict(action_mask=masks), actions)
+    assert policy.act({"action_mask": {"move": [1, 0, 0], "attack": [0, 0, 1]}}) == {"move": 0, "attack": 2}
+    with pytest.raises(ConfigError, match="has no entry 'attack'"):
+        make_policy(spaces.Dict(action_mask=spaces.Dict(move=spaces.MultiBinary(3))), actions)
 
 
 def test_a_wrong_key_or_space_is_named():

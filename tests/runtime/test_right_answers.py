@@ -25,6 +25,7 @@ def learned(monkeypatch):
 @pytest.mark.parametrize(("time_limit", "low", "high"), [(True, 9.7, 10.3), (False, 2.3, 3.3)])
 def test_a_time_limit_is_not_a_death(time_limit, low, high, normalize):
     settings = {"algorithm.gamma": 0.9, "algorithm.normalize_returns": normalize, "algorithm.lr": 0.01}
+    settings |= {"env.count": 25, "algorithm.segment_steps": 5}
     policy = load_policy(run_toy("Constant", 12_000, settings, time_limit=time_limit)["run_dir"])
     assert low < policy.value([1]) < high
 
@@ -32,6 +33,7 @@ def test_a_time_limit_is_not_a_death(time_limit, low, high, normalize):
 @pytest.mark.parametrize("name", ["impala", "ba3c"])
 def test_the_other_algorithms_bootstrap_time_limits_and_learn(name):
     settings = {"algorithm.name": name, "algorithm.gamma": 0.9, "algorithm.lr": 0.01}
+    settings |= {"env.count": 25, "algorithm.segment_steps": 5}
     policy = load_policy(run_toy("Constant", 12_000, settings)["run_dir"])
     assert 9.5 < policy.value([1]) < 10.5
     assert run_toy("Offsets", 4000, settings)["return_mean"] > 0.9
@@ -69,8 +71,13 @@ def test_scores_are_whole_games_unclipped(learned):
 def test_every_environment_and_seed_starts_differently_and_a_rerun_the_same(use_global):
     def firsts(seed, processes):
         settings = {"env.count": 4, "run.seed": seed, "simulators.processes": processes, "simulators.groups": 4}
-        episodes = lines(run_toy("RandomStart", 4000, settings, use_global=use_global)["run_dir"], "episodes")
-        return {line["client"].rpartition("/")[2]: line["return"] for line in reversed(episodes)}
+        settings |= {"algorithm.segment_steps": 4, "algorithm.epochs": 1, "run.steps": 20_000}
+        env = {"id": toy("RandomStart"), "kwargs": {"use_global": use_global}}
+        result = train({"env": env}, settings, lambda run, metrics: len(first_returns(run.dir)) == 4 and run.stop())
+        return first_returns(result["run_dir"])
+
+    def first_returns(run_dir):
+        return {line["client"].rpartition("/")[2]: line["return"] for line in reversed(lines(run_dir, "episodes"))}
 
     zero, one = firsts(0, 1), firsts(1, 1)
     assert len({*zero.values(), *one.values()}) == 8

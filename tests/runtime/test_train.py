@@ -75,6 +75,7 @@ def test_a_run_stops_on_time():
 def test_a_run_stops_at_its_return_only_on_a_full_window():
     result = train(SMALL, {"run.steps": 1e9, "run.stop_at_return": 1, "run.return_window": 50})
     assert (result["stop_reason"], result["episodes"], len(lines("out", "episodes"))) == ("stop_at_return", 50, 50)
+    assert [line["return_mean"] for line in lines("out", "metrics")[-1:]] == [result["return_mean"]]
 
 
 def test_a_budget_under_one_batch_is_still_learned_from():

@@ -13,6 +13,7 @@ from toys import FewLegal, Toy
 
 from simmaster import RunError, evaluate
 from simmaster.learn.learner import Learner
+from simmaster.simulators.old_gym import modernise
 from simmaster.wire.messages import FIRST, TERMINATED, TRUNCATED
 from simmaster.wire.paths import ROOT
 
@@ -60,9 +61,26 @@ def test_a_gymnasium_subclass_may_keep_the_old_results():
 
 def test_an_id_in_old_gyms_registry_is_made_by_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "gym", types.SimpleNamespace(make=lambda name: Old()))
-    monkeypatch.setitem(sys.modules, "gym.envs.registration", types.SimpleNamespace(registry={"Old-v0": None}))
-    with group_of("json:Old-v0") as group:
-        assert group.spaces.action == gymnasium.spaces.Discrete(2)
+    monkeypatch.setitem(
+        sys.modules, "gym.envs.registration", types.SimpleNamespace(registry={"Old-v0": None, "Acrobot-v1": None})
+    )
+    for name, actions in {"json:Old-v0": 2, "gym:Acrobot-v1": 2, "json:Acrobot-v1": 3}.items():
+        with group_of(name) as group:
+            assert group.spaces.action.n == actions
+
+
+def test_an_old_wrapper_gets_the_old_environment_and_attributes_reach_it():
+    class OldWrapper:
+        def __init__(self, env):
+            self.unwrapped, self.observation_space, self.action_space = env, env.observation_space, env.action_space
+            self.seed, self.step, self.reset = env.seed, env.step, lambda: [env.reset()[0] + 5]
+
+    with group_of(Old, env={"wrappers": [OldWrapper]}) as group:
+        assert 5 < group.reset()["observation"][ROOT].item() < 6
+    env = gymnasium.Wrapper(modernise(old := Old()))
+    env.reset(seed=0)
+    env.set_wrapper_attr("t", 7)
+    assert old.t == 7
 
 
 class Counting(Toy):

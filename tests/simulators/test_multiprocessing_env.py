@@ -139,6 +139,17 @@ def test_mistakes_are_named_and_leave_it_usable():
         env.reset()
 
 
+def test_a_files_own_exception_comes_back_as_itself(tmp_path):
+    (tmp_path / "sub").mkdir()
+    source = "import toys\nclass Jam(KeyError): pass\nclass Env(toys.Toy):\n    def pay(self, action): raise Jam"
+    (tmp_path / "sub" / "jamming.py").write_text(source)
+    with MultiprocessingEnv("sub/jamming.py:Env") as env:
+        env.reset()
+        with pytest.raises(KeyError, match="environment 0") as error:
+            env.step([0])
+    assert type(error.value).__name__ == "Jam"
+
+
 def test_a_worker_that_dies_or_cannot_build_is_named():
     with MultiprocessingEnv(partial(Faulty, "exit", 1), 2, 1) as env:
         env.reset()

@@ -80,6 +80,11 @@ def test_what_would_fail_a_run_is_an_error(env, message):
         findings(env)
 
 
+def test_a_step_has_the_time_limit_that_it_has_in_a_run():
+    with pytest.raises(ConfigError, match=r"(?s)at its step 5.*in misbehave.*simulators\.timeout_seconds"):
+        findings(lambda: Faulty("hang", 5), simulators={"processes": 1, "timeout_seconds": 1})
+
+
 def test_an_environment_that_crashes_is_reported_with_status_2():
     result = command("check", f"env.id={toy('Faulty')}", "env.kwargs={fault: exit, at: 5}")
     assert (result.returncode, result.stdout) == (2, "")

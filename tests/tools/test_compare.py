@@ -37,6 +37,12 @@ def test_runs_that_differ_only_in_seed_are_one_curve():
     ]
 
 
+def test_python_objects_that_may_differ_are_not_taken_for_seeds():
+    makers = [lambda n=n: n for n in range(2)]
+    runs = [run(f"r{n}s{seed}", [(1, n)], **{"env.id": makers[n], "run.seed": seed}) for n in (0, 1) for seed in (0, 1)]
+    assert [(curve.runs[0], curve.mean[0]) for curve in compare(runs, "out.csv")] == [(2, 0), (2, 1)]
+
+
 def test_a_name_stays_text_in_a_picture_and_in_a_table():
     odd = run(r"=_$\frac$<b>", [(1, 1), (2, 2)])
     for kind in ("png", "svg", "csv"):

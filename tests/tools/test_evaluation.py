@@ -88,7 +88,8 @@ def test_an_mp4_has_a_frame_for_each_step(env, monkeypatch):
         ({"video": "film.mp4"}, "pip install imageio-ffmpeg"),
         ({"overrides": {"algorithm.lr": 1}}, "algorithm.lr has no effect"),
         ({"overrides": {"env.kwargs.cues": 3}}, "the environment's spaces are"),
-        ({"overrides": {"policy.recurrent": "gru"}}, "do not fit the network"),
+        ({"overrides": {"policy.recurrent": "gru"}}, "policy.recurrent has no effect"),
+        ({"overrides": {"policy.network_kwargs.hidden": [3]}}, "do not fit the network"),
         (
             {
                 "overrides": {"env.wrappers": [lambda env: setattr(env, "render", lambda: None) or env]},
@@ -106,11 +107,25 @@ def test_a_mistake_is_named_and_writes_nothing(run, arguments, message, monkeypa
     assert list(Path().iterdir()) == []
 
 
+def test_other_bounds_are_taken_for_observations_but_not_for_actions():
+    wide, narrow = gymnasium.spaces.Box(0, 10, (1,)), gymnasium.spaces.Box(0, 5, (1,))
+    run_dir = run_toy(lambda: Toy(action_space=wide), 50)["run_dir"]
+    assert evaluate(run_dir, {"env.id": lambda: Toy(action_space=wide, observation_space=narrow)})["return_mean"] == 3
+    with pytest.raises(ConfigError, match="the environment's spaces are"):
+        evaluate(run_dir, {"env.id": lambda: Toy(action_space=narrow)})
+
+
+def test_a_registered_environment_that_cannot_draw_is_told_so(monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Dark-v0", gymnasium.envs.registration.EnvSpec("Dark-v0", lambda: Toy()))
+    with pytest.raises(ConfigError, match=r"^a video needs render"):
+        evaluate(run_toy("Dark-v0", 50)["run_dir"], video="a.gif")
+
+
 def test_a_fault_in_play_names_the_step(run):
     def jam(env):
         return gymnasium.wrappers.TransformReward(env, lambda reward: 1 / 0)
 
-    with pytest.raises(RunError, match=r"(?s)environment 0 failed in step at its step 1.*ZeroDivisionError"):
+    with pytest.raises(RunError, match=r"(?s)environment 8 failed in step at its step 1.*ZeroDivisionError"):
         evaluate(run, {"env.wrappers": [jam]})
 
 

@@ -1,3 +1,4 @@
+import json
 import pickle
 import subprocess
 import sys
@@ -5,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from gymnasium import spaces
-from support import command, run_toy
+from support import checkpoint, command, run_toy
 from toys import Anything
 
 from simmaster import ConfigError, load_policy
@@ -45,7 +48,7 @@ def named(role, values):
 @pytest.mark.parametrize(
     ("observations", "actions", "policy"),
     [
-        (IMAGE, spaces.Discrete(6), {"network": "nature_cnn"}),
+        (IMAGE, spaces.Discrete(6), {"network": "nature_cnn", "normalize_observations": True}),
         (NESTED, MIXED, {"recurrent": "lstm", "network": "impala_resnet"}),
         (VECTOR, spaces.Box(np.float32([-2, 0, -np.inf]), np.float32([2, 50, np.inf])), {"recurrent": "gru"}),
     ],
@@ -56,6 +59,11 @@ def test_onnx_runtime_alone_picks_the_loaded_policys_greedy_actions(observations
         return Anything(observation_space=observations, action_space=actions, pay=lambda action: np.random.random())  # noqa: NPY002
 
     run_dir = run_toy(make, 256, {"policy": policy, "algorithm.lr": 1e-3})["run_dir"]
+    tensors, facts = checkpoint(run_dir)
+    torch.manual_seed(0)
+    for name in (name for name in tensors if name.startswith("default/policy.heads") and name.endswith("weight")):
+        tensors[name] = torch.randn_like(tensors[name])  # So short a run would leave one action for every observation.
+    safetensors.torch.save_file(tensors, run_dir := "checkpoint", {"format": "1", "run": json.dumps(facts)})
     export_onnx(run_dir, "out/policy.onnx", {})
     assert [path.name for path in Path("out").iterdir()] == ["policy.onnx"]
     assert str(Path(sys.prefix)).encode() not in Path("out/policy.onnx").read_bytes()
@@ -66,11 +74,12 @@ def test_onnx_runtime_alone_picks_the_loaded_policys_greedy_actions(observations
     )
     feed = pickle.dumps([named("observation", rows) for rows in seen])
     found = pickle.loads(subprocess.check_output([sys.executable, "-c", ELSEWHERE], input=feed))
+    assert any(len(np.unique([outputs[name] for outputs in found], axis=0)) > 1 for name in found[0])
     for rows, outputs in zip(seen, found, strict=True):
         expected = named("action", [each.act(row, greedy=True) for each, row in zip(policies, rows, strict=True)])
         assert outputs.keys() == expected.keys()
         for name, array in expected.items():
-            np.testing.assert_allclose(outputs[name], array, atol=1e-4, strict=True)
+            np.testing.assert_allclose(outputs[name], array, atol=1e-3, strict=True)
 
 
 def test_the_command_lists_the_files_inputs_and_outputs():

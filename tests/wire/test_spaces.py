@@ -75,7 +75,7 @@ def test_a_bad_description_is_refused(description, cause):
         (
             spaces.Dict(a=BOX, b=spaces.Tuple([spaces.Sequence(BOX)])),
             "observation",
-            r"\['b'\]\[0\] is Sequence(.|\n)*keys: \['a'\]",
+            r"\['b'\]\[0\] is Sequence(.|\n)*keys: \[.a.\]",
         ),
         (spaces.OneOf([BOX, BOX]), "action", "action is OneOf.*gymnasium.ActionWrapper"),
     ],
