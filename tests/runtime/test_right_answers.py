@@ -166,6 +166,7 @@ def test_statistics_travel_with_the_checkpoint_and_the_export_and_playing_leaves
 @pytest.mark.parametrize(("name", "recurrent"), [("ppo", "gru"), ("ppo", "lstm"), ("impala", "gru"), ("ppo", "none")])
 def test_a_cue_is_repeated_five_steps_later_with_a_memory_and_by_chance_without(name, recurrent):
     settings = {"algorithm.name": name, "policy.recurrent": recurrent, "env.count": 32, "algorithm.epochs": 2}
+    settings |= {"algorithm.lr": 2e-3, "algorithm.entropy_coef": 0.05}  # Or IMPALA may settle on one answer first.
     steps, settings["run.stop_at_return"] = 20_000 if recurrent == "none" else 200_000, 0.97
     run_dir = run_toy("simmaster/Recall-v0", steps, settings, cues=2, delay=5)["run_dir"]
     score = evaluate(run_dir, episodes=300, greedy=True)["return_mean"]
