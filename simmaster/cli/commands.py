@@ -59,7 +59,10 @@ def evaluate(options: Namespace) -> None:
     _say(f"Mean return {number(result['return_mean'])} (deviation {number(result['return_std'])}) over {played}")
     if result["info"]:
         _say("Mean info: " + ", ".join(f"{name} {number(mean)}" for name, mean in result["info"].items()))
-    _say(f"Checkpoint {result['checkpoint']}" + (f"\nVideo {options.video}" if options.video else ""))
+    _say(
+        f"Checkpoint {result['checkpoint']}, at {result['steps']:,} steps"
+        + (f"\nVideo {options.video}" if options.video else "")
+    )
 
 
 def export(options: Namespace) -> None:

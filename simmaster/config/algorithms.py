@@ -39,7 +39,7 @@ class AlgorithmConfig(Section):
     lr: _Rate = 5e-4
     """Adam's rate."""
     kl_target: Annotated[_Limit | None, OR_NULL] = None
-    """Raise and lower the rate to keep `approx_kl` near this."""
+    """Raise and lower the rate to keep `final_kl` near this."""
     adam_epsilon: Positive = 1e-5
     """Added to the denominator of Adam's step."""
     gamma: _Fraction = 0.99
@@ -118,16 +118,17 @@ AnyAlgorithm = Annotated[AlgorithmConfig, BeforeValidator(lambda given: section_
 
 
 def extend_keys(
-    base: type[AlgorithmConfig], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
+    bases: tuple[type[AlgorithmConfig], ...], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> type[AlgorithmConfig]:
-    """`base`, with a key for each of the `hints`, and with `defaults` for those and for its own."""
+    """The keys of `bases` and one for each of the `hints`, with new `defaults` for any of them."""
     fields: dict[str, Any] = {key: (_user_type(hint), defaults.get(key, ...)) for key, hint in hints.items()}
-    for key, field in base.model_fields.items():  # One of ours keeps its type.
+    inherited = {key: field for base in reversed(bases) for key, field in base.model_fields.items()}
+    for key, field in inherited.items():  # An inherited key keeps its type.
         fields.pop(key, None)
         if key in defaults and key != "name":
             fields[key] = (field.rebuild_annotation(), defaults[key])
-    keys = create_model(f"{name}Keys", __base__=base, __cls_kwargs__={"validate_default": True}, **fields)
-    keys.chosen = base.chosen | fields.keys()
+    keys = create_model(f"{name}Keys", __base__=bases, __cls_kwargs__={"validate_default": True}, **fields)
+    keys.chosen = frozenset(fields).union(*(base.chosen for base in bases))
     return keys
 
 

@@ -69,17 +69,21 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
 
 
 def eval_env(config: Config) -> EnvConfig:
-    """`env`, with the changes in `eval.env`. Dicts merge key by key, but another `id` starts with no `kwargs`."""
+    """The environment that the config evaluates on."""
+    return EnvConfig.model_validate(changed_env(config_tree(config.env), config.eval.env if config.eval else {}))
 
-    def merged(base: Any, changes: Any) -> Any:
-        if not isinstance(base, dict) or not isinstance(changes, dict):
-            return changes
-        return base | {name: merged(base.get(name), change) for name, change in changes.items()}
 
-    base, changes = config_tree(config.env), config.eval.env if config.eval else {}
-    if changes.get("id", base["id"]) != base["id"]:
-        base |= {"kwargs": {}, "observation_space": None, "action_space": None}
-    return EnvConfig.model_validate(merged(base, changes))
+def changed_env(env: dict[str, Any], changes: dict[str, Any]) -> Any:
+    """`env`, less its params, with `eval.env`. Dicts merge key by key, but another `id` starts with no `kwargs`."""
+
+    def merged(base: Any, change: Any) -> Any:
+        if not isinstance(base, dict) or not isinstance(change, dict):
+            return change
+        return base | {name: merged(base.get(name), item) for name, item in change.items()}
+
+    if changes.get("id", env["id"]) != env["id"]:
+        env = env | {"kwargs": {}, "observation_space": None, "action_space": None}
+    return merged(env | {"params": {}}, changes)
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -197,7 +201,9 @@ def _copy(value: Any) -> Any:
 
 def _refuse_unsaved(value: Any, key: Key) -> None:
     if isinstance(value, str) and value.startswith(yaml_text.UNSAVED):
-        raise ConfigError(f"{'.'.join(key)} was a Python object, which a file cannot hold: {value}. Give it again.")
+        raise ConfigError(
+            f"{'.'.join(key)} was a Python object, which a file cannot hold: {value}. Give it again, as an override."
+        )
     if type(value) in (dict, list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             _refuse_unsaved(item, (*key, str(name)))

@@ -85,7 +85,9 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
     elif match := nearest(word, elsewhere, cutoff=0.75):
         meant = elsewhere[match]
     else:
-        return f"unknown key {'.'.join(key)!r}. The keys there are: {', '.join(siblings)}."
+        is_users = key[:-1] == ("algorithm",) and algorithm not in ALGORITHMS.values()
+        hint = f" To add one, annotate it in the class: `{key[-1]}: float = 1.0`." if is_users else ""
+        return f"unknown key {'.'.join(key)!r}. The keys there are: {', '.join(siblings)}.{hint}"
     return f"unknown key {'.'.join(key)!r}. Did you mean {'.'.join(meant)!r}?"
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from simmaster.config.addresses import Address
 from simmaster.config.algorithms import AnyAlgorithm, PPOConfig
@@ -80,6 +80,8 @@ class EnvConfig(Section):
     count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
     """Environments, over all simulators."""
     atari: AtariConfig = AtariConfig()
+    params: dict[str, JsonValue] = {}
+    """The options for each reset, until a callback changes them."""
     info_keys: Annotated[list[Text], AS_LIST, Field(max_length=MAX_INFO_NAMES)] = []
     """Numeric entries of each step's info, to keep in segments."""
     observation_space: dict[str, Any] | None = None

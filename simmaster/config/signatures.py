@@ -15,7 +15,9 @@ def check_keywords(function: Callable[..., Any], kwargs: Mapping[str, Any], key:
         raise ConfigError(f"{key}.kwargs: {name_of(function)} takes no {name!r}. {suggest(name, parameters)}".strip())
 
 
-def check_call(function: Callable[..., Any], arguments: Sequence[str], kwargs: Mapping[str, Any], key: str) -> None:
+def check_call(
+    function: Callable[..., Any], arguments: Sequence[str], kwargs: Mapping[str, Any], key: str, hint: str = ""
+) -> None:
     """Refuse a call with these positional `arguments` that could not be made."""
     check_keywords(function, kwargs, key)
     try:
@@ -23,7 +25,7 @@ def check_call(function: Callable[..., Any], arguments: Sequence[str], kwargs: M
             inspect.signature(function).bind(*arguments, **kwargs)
     except TypeError as error:
         call = ", ".join([*arguments, *(f"{name}=…" for name in kwargs)])
-        raise ConfigError(f"{key}: {name_of(function)}({call}) cannot be called: {error}.") from None
+        raise ConfigError(f"{key}: {name_of(function)}({call}) cannot be called: {error}.{hint}") from None
 
 
 def names_parameter(function: Callable[..., Any], name: str) -> bool:

@@ -3,13 +3,13 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, get_origin, get_type_hints
+from typing import Any, ClassVar, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor, nn
 
 from simmaster.config.algorithms import AlgorithmConfig, extend_keys
-from simmaster.config.values import value_at
+from simmaster.config.values import Schedule, value_at
 from simmaster.learn.minibatch import Minibatch, Steps
 from simmaster.learn.returns import gae
 from simmaster.policy.policy import Policy
@@ -36,12 +36,13 @@ class Algorithm(nn.Module, ABC):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "_keys" not in vars(cls):  # The shipped keys lie in `config`, to be checked before torch is imported.
-            cls._keys = extend_keys(cls._keys, cls.__name__, _declared_keys(cls), vars(cls))
+            bases = tuple(dict.fromkeys(base._keys for base in cls.__bases__ if issubclass(base, Algorithm)))
+            cls._keys = extend_keys(bases, cls.__name__, _declared_keys(cls), vars(cls))
 
     def __init__(self, settings: AlgorithmConfig) -> None:
         super().__init__()
         self._settings = settings
-        self._advance_to(0)
+        vars(self).update({key: value_at(value, 0) for key, value in settings})
 
     def setup(self, policy: Policy) -> None:
         """Add modules and parameters. It is called once, before training."""
@@ -68,7 +69,7 @@ class Algorithm(nn.Module, ABC):
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
     def _advance_to(self, steps: int) -> None:
-        vars(self).update({key: value_at(value, steps) for key, value in self._settings})
+        vars(self).update({key: value_at(value, steps) for key, value in self._settings if isinstance(value, Schedule)})
 
 
 def _declared_keys(kind: type[Algorithm]) -> dict[str, Any]:
@@ -77,7 +78,9 @@ def _declared_keys(kind: type[Algorithm]) -> dict[str, Any]:
     alone = type("_", (), {"__annotations__": own, "__module__": kind.__module__})
     keys = {}
     for name, hint in get_type_hints(alone, include_extras=True).items():
-        is_state = isinstance(hint, type) and issubclass(hint, nn.Module | Tensor)
+        is_state = any(
+            isinstance(part, type) and issubclass(part, nn.Module | Tensor) for part in (hint, *get_args(hint))
+        )
         if name[0] != "_" and name != "whole_segments" and get_origin(hint) is not ClassVar and not is_state:
             if name in ("name", "training") or hasattr(Algorithm, name):
                 raise TypeError(f"{kind.__name__} cannot have the key {name!r}, which every algorithm uses already")

@@ -15,12 +15,13 @@ from simmaster.learn.algorithm import LARGEST_LOG_RATIO, Algorithm
 from simmaster.learn.minibatch import Minibatch, Steps, by_path
 from simmaster.learn.rate import Rate
 from simmaster.learn.vetting import vet_loss, vet_targets, whose
-from simmaster.policy.policy import Policy
+from simmaster.policy.policy import Evaluation, Policy
 from simmaster.policy.tensors import Tensors, to_device
 from simmaster.segments import Segments
 from simmaster.wire.leaves import leaves, nest
 from simmaster.wire.nests import map_arrays
 
+_OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "policy_lag", "lr", "learned_steps"}
 _Columns = dict[str, Any]
 """The fields of `Steps`, and the two targets."""
 
@@ -62,6 +63,9 @@ class Learner:
                 reports[name].append(value)
         if not self._known.issuperset(self._modules.parameters()):
             raise RunError(f"{whose(self._algorithm.loss)} added parameters, too late to train. Add them in setup.")
+        if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
+            with torch.no_grad():
+                reports["final_kl"].append(_approx_kl(steps := _as_steps(minibatch), steps.evaluate(self.policy)))
         # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
         self.policy.observe(by_path(self.policy.spaces.observation, map_arrays(lambda c: c[0], rows["observation"])))
 
@@ -72,7 +76,7 @@ class Learner:
             "lr": lr,
             "learned_steps": self.steps + segments.rows,
         }
-        self._rate.adapt(metrics["approx_kl"], self.steps)
+        self._rate.adapt(metrics.get("final_kl", 0.0), self.steps)
         self.updates += 1
         self.steps += segments.rows
         return metrics
@@ -107,22 +111,35 @@ class Learner:
                 yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch["state"][index])
 
     def _step(self, columns: _Columns) -> dict[str, Tensor]:
-        steps = Steps(**{name: column for name, column in columns.items() if name not in ("advantage", "returns")})
-        batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=steps.evaluate(self.policy))
+        now = _as_steps(columns).evaluate(self.policy)
+        batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=now)
         loss, metrics = vet_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
         self._optimizer.zero_grad()
-        loss.backward()  # type: ignore[no-untyped-call]
+        try:
+            loss.backward()  # type: ignore[no-untyped-call]
+        except RuntimeError as error:  # The loss is no longer on the stack.
+            raise RunError(f"torch cannot differentiate {whose(self._algorithm.loss)}: {error}") from error
         most = value_at(self._settings.max_grad_norm, self.steps)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, most, foreach=True)
         if not (norm + loss.detach()).isfinite():  # Before the step, so that the weights stay finite.
             terms = "".join(f", {name} {value.item():.3g}" for name, value in metrics.items())
             raise RunError(
                 f"the loss or its gradient in update {self.updates + 1} is not finite: {whose(self._algorithm.loss)} "
-                f"gave {loss.item():.3g}{terms}. Try a lower algorithm.lr, or smaller rewards and observations."
+                f"gave {loss.item():.3g}{terms}. If its terms are sound, lower algorithm.lr or the rewards."
             )
         self._optimizer.step()
-        log_ratio = (batch.now.log_prob.detach() - batch.log_prob).clamp(max=LARGEST_LOG_RATIO)
-        return {**metrics, "approx_kl": batch.mean(log_ratio.expm1() - log_ratio), "grad_norm": norm}
+        theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in metrics.items()}
+        return {**theirs, "approx_kl": _approx_kl(batch, now), "grad_norm": norm}
+
+
+def _as_steps(columns: _Columns) -> Steps:
+    return Steps(**{name: column for name, column in columns.items() if name not in ("advantage", "returns")})
+
+
+def _approx_kl(steps: Steps, now: Evaluation) -> Tensor:
+    """From the policy that acted to the current one."""
+    log_ratio = (now.log_prob.detach() - steps.log_prob).clamp(max=LARGEST_LOG_RATIO)
+    return steps.mean(log_ratio.expm1() - log_ratio)
 
 
 def _as_rows(batch: _Columns) -> _Columns:

@@ -13,7 +13,12 @@ from simmaster.policy.tensors import Tensors
 from simmaster.wire.leaves import leaves
 
 
-@dataclass(frozen=True)
+class _Info(Tensors):
+    def __missing__(self, key: str) -> Tensor:
+        raise KeyError(f"{key!r} is not in env.info_keys, which is {list(self)}")
+
+
+@dataclass
 class Steps:
     """The columns of `Segments` as tensors, [time, segment, ...]. The first two are nested as their spaces are."""
 
@@ -32,6 +37,9 @@ class Steps:
     valid: Tensor
     state: Tensor
 
+    def __post_init__(self) -> None:
+        self.info = _Info(self.info)
+
     def evaluate(self, policy: Policy, observation: Any = None) -> Evaluation:
         """What the policy now makes of these steps, or of their actions given other observations."""
         seen = by_path(policy.spaces.observation, self.observation if observation is None else observation)
@@ -39,11 +47,16 @@ class Steps:
         return policy.evaluate(seen, self.state, self.first, self.action_mask, action)
 
     def mean(self, column: Tensor) -> Tensor:
-        """The mean of a [time, segment, ...] column over the valid rows."""
+        """The mean of a [time, segment] column over the valid rows. Any other shape may be a slip in broadcasting."""
+        if column.shape != self.valid.shape:
+            raise ValueError(
+                f"mean takes one number for each row, {list(self.valid.shape)}, not {list(column.shape)}. "
+                "Squeeze a head's output before you subtract, and sum over any other axes."
+            )
         return column.mean() if len(self.valid) == 1 else column[self.valid].mean()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Minibatch(Steps):
     """Some of a batch's steps, with their targets and with what the policy now makes of them.
 

@@ -43,7 +43,9 @@ def vet_targets(result: Any, shape: torch.Size, method: Callable[..., Any]) -> t
     columns = result if isinstance(result, tuple | list) else [result]
     if len(columns) != 2 or any(not isinstance(column, Tensor) or column.shape != shape for column in columns):
         found = " and ".join(map(_kind, columns))
-        raise RunError(f"{whose(method)} returned {found}, not advantages and returns of shape {list(shape)}.")
+        raise RunError(
+            f"{whose(method)} returned {found}, not a pair (advantages, returns), each of shape {list(shape)}."
+        )
     return columns[0].detach(), columns[1].detach()
 
 

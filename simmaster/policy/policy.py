@@ -71,6 +71,7 @@ class Policy(nn.Module):
         super().__init__()
         settings = resolve_policy(settings, spaces.observation)
         self.spaces, self.masks = spaces, MaskLayout(spaces)
+        self.observation_space, self.action_space = spaces
         self.inputs = Inputs(spaces.observation, settings)
 
         self.actor_space = actor_space(spaces.observation, settings)

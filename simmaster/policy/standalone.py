@@ -97,6 +97,8 @@ class StandalonePolicy:
         except SpaceError as error:
             is_pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
             hint = "Of what reset returns, pass the first" if is_pair else "Apply the run's env.wrappers too"
+            if isinstance(observation, Mapping) and self._stand_ins.keys() - observation.keys():
+                hint = "A value needs the entries in policy.critic_only too"
             raise SpaceError(f"{error}. {hint}.") from None
         self._observations.check(row, 1)
         return row

@@ -2,10 +2,10 @@
 
 import concurrent.futures
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from simmaster.config.schema import Config
 from simmaster.policy.tensors import Tensors
@@ -20,12 +20,20 @@ class _Every:
     def __init__(self, steps: int | None) -> None:
         self._steps, self._passed = steps, 0
 
-    def due(self, steps: int) -> bool:
-        return self._steps is not None and steps // self._steps > self._passed
-
     def take(self, steps: int) -> bool:
-        due, self._passed = self.due(steps), steps // (self._steps or 1)
-        return due
+        before, self._passed = self._passed, steps // self._steps if self._steps else 0
+        return self._passed > before
+
+
+class _Order(NamedTuple):
+    """A snapshot to come. It waits only behind batches of earlier steps, so its facts are taken at once."""
+
+    steps: int
+    facts: dict[str, Any]
+    states: dict[str, Future[Tensors]]
+    save: bool
+    keep: bool
+    evaluate: bool
 
 
 class Archivist:
@@ -45,46 +53,40 @@ class Archivist:
         self._setup, self._settings, self._evaluator, self._facts = setup, config.run, evaluator, facts
         self._keeping = _Every(config.run.keep_every_steps)
         self._evaluating = _Every(config.eval.every_steps if config.eval else None)
-        self._asked: dict[str, Future[Tensors]] = {}
+        self._pending: _Order | None = None
         self._last_save, self._last_evaluated = time.monotonic(), -1
 
     def tick(self) -> bool:
-        """Ask the learners for a snapshot if one is due, and deal with it once it comes. True if it was saved."""
-        saving = time.monotonic() - self._last_save >= self._settings.checkpoint_seconds
-        if not self._asked and (saving or self._keeping.due(self._steps) or self._evaluating.due(self._steps)):
-            self._asked = self._ask()
-        if not self._asked or not all(future.done() for future in self._asked.values()):
+        """Order a snapshot if one is due, and deal with it once it comes. True if that wrote the latest checkpoint."""
+        if self._pending is None:
+            save = time.monotonic() - self._last_save >= self._settings.checkpoint_seconds
+            steps = self._steps
+            keep, evaluate = self._keeping.take(steps), self._evaluating.take(steps)
+            if save or keep or evaluate:
+                self._pending = self._order(steps, save, keep, evaluate)
+        if (order := self._pending) is None or not all(future.done() for future in order.states.values()):
             return False
-        snapshot, self._asked = self._snapshot({name: future.result() for name, future in self._asked.items()}), {}
-        if self._keeping.take(snapshot.steps):
-            self.checkpoints.keep(snapshot)
-        if self._evaluating.take(snapshot.steps):
-            self._evaluate(snapshot)
-        if saving:
-            self._save(snapshot)
-        return saving
+        self._pending = None
+        self._fulfil(order)
+        return order.save
 
     def save_now(self, keep: bool = False, evaluate: bool = False) -> Path:
         """Write a checkpoint as soon as the learners are between updates."""
-        states = {}
-        for name, future in self._ask().items():
-            learning = self._setup.trainers[name].learning
-            while learning.is_alive() and not future.done():
-                concurrent.futures.wait([future], 0.05)
-            states[name] = future.result() if future.done() else learning.learner.state_dict()
-        self._save(snapshot := self._snapshot(states))
-        if evaluate:
-            self._evaluate(snapshot)
-        if self._keeping.take(snapshot.steps) or keep:
-            return self.checkpoints.keep(snapshot)
-        assert self.checkpoints.latest is not None
-        return self.checkpoints.latest
+        if (earlier := self._pending) is not None:
+            self._pending = None
+            self._fulfil(earlier)
+        steps = self._steps
+        path = self._fulfil(self._order(steps, True, self._keeping.take(steps) or keep, evaluate))
+        assert path is not None
+        return path
 
-    def evaluations(self) -> Iterator[dict[str, Any]]:
-        """A line of `eval.jsonl` for each that has finished. The best one's snapshot is the best checkpoint."""
-        for snapshot, scores in self._evaluator.poll() if self._evaluator else ():
-            self.checkpoints.offer(snapshot, scores["return_mean"])
-            yield {"steps": snapshot.steps, "updates": _updates(snapshot), **scores}
+    def evaluation(self) -> dict[str, Any] | None:
+        """A line of `eval.jsonl`, if one has finished. The best one's snapshot is the best checkpoint."""
+        if self._evaluator is None or (finished := self._evaluator.poll()) is None:
+            return None
+        snapshot, scores = finished
+        self.checkpoints.offer(snapshot, scores["return_mean"])
+        return {"steps": snapshot.steps, "updates": _updates(snapshot), **scores}
 
     @property
     def evaluating(self) -> bool:
@@ -95,22 +97,29 @@ class Archivist:
     def _steps(self) -> int:
         return self._setup.trainers[DEFAULT_POLICY].pacing.steps
 
-    def _ask(self) -> dict[str, Future[Tensors]]:
-        return {name: trainer.learning.snapshot() for name, trainer in self._setup.trainers.items()}
+    def _order(self, steps: int, save: bool, keep: bool, evaluate: bool) -> _Order:
+        states = {name: trainer.learning.snapshot() for name, trainer in self._setup.trainers.items()}
+        return _Order(steps, self._facts(), states, save, keep, evaluate)
 
-    def _snapshot(self, states: dict[str, Tensors]) -> Snapshot:
-        return Snapshot(self._steps, states, self._facts())
-
-    def _save(self, snapshot: Snapshot) -> None:
-        # Evaluations choose the best if there are any. Otherwise the training returns do, but not a lucky few.
-        judged = self._evaluator is None and snapshot.facts["episodes"] >= self._settings.return_window
-        self.checkpoints.save(snapshot, snapshot.facts["return_mean"] if judged else None)
-        self.digest, self._last_save = snapshot.weights_sha256(), time.monotonic()
-
-    def _evaluate(self, snapshot: Snapshot) -> None:
-        if self._evaluator is not None and _updates(snapshot) > self._last_evaluated:
+    def _fulfil(self, order: _Order) -> Path | None:
+        """Wait for the snapshot and deal with it. Gives the checkpoint that will last longest."""
+        states = {name: self._await(name, future) for name, future in order.states.items()}
+        snapshot, path = Snapshot(order.steps, states, order.facts), None
+        if order.save:
+            # Evaluations choose the best if there are any. Otherwise the training returns do, but not a lucky few.
+            judged = self._evaluator is None and order.facts["episodes"] >= self._settings.return_window
+            self.checkpoints.save(snapshot, order.facts["return_mean"] if judged else None)
+            path, self.digest, self._last_save = self.checkpoints.latest, snapshot.weights_sha256(), time.monotonic()
+        if order.evaluate and self._evaluator is not None and _updates(snapshot) > self._last_evaluated:
             self._last_evaluated = _updates(snapshot)
             self._evaluator.submit(snapshot)
+        return self.checkpoints.keep(snapshot) if order.keep else path
+
+    def _await(self, name: str, future: Future[Tensors]) -> Tensors:
+        learning = self._setup.trainers[name].learning
+        while learning.is_alive() and not future.done():
+            concurrent.futures.wait([future], 0.05)
+        return future.result() if future.done() else learning.learner.state_dict()
 
 
 def _updates(snapshot: Snapshot) -> int:

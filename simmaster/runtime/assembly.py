@@ -13,7 +13,7 @@ from simmaster.launch.cores import usable_cores
 from simmaster.policy.description import describe_policy
 from simmaster.report.display import Display, Plan
 from simmaster.runtime.callbacks import Callback
-from simmaster.runtime.eval_envs import periodic_numbers
+from simmaster.runtime.eval_envs import EvalEnvs
 from simmaster.runtime.evaluator import Evaluator
 from simmaster.runtime.fleet import Fleet, InlineFleet
 from simmaster.runtime.folder import RunFolder
@@ -21,12 +21,11 @@ from simmaster.runtime.judging import Brief
 from simmaster.runtime.recorder import Recorder
 from simmaster.runtime.signals import Signals
 from simmaster.runtime.supervisor import Supervisor
-from simmaster.simulators.group import Experiment
 from simmaster.training.master import TrainingMaster
 from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.setup import DEFAULT_POLICY, Setup, build_trainer, choose_device, resolve_for_spaces
 from simmaster.training.subclass import MasterFactory
-from simmaster.training.threads import one_thread
+from simmaster.training.threads import torch_borrowed
 from simmaster.training.trainer import Cores
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.spaces import Spaces
@@ -37,7 +36,7 @@ class UserCode(NamedTuple):
 
     make_master: MasterFactory | None
     callbacks: Sequence[Callback]
-    eval_experiment: Experiment | None
+    eval_envs: EvalEnvs | None
 
 
 @contextmanager
@@ -55,7 +54,7 @@ def assemble(
     config, device = resolve_for_spaces(config, spaces), choose_device(config.run.device)
     run, cores = config.run, usable_cores()
     with ExitStack() as resources:
-        resources.enter_context(one_thread())
+        resources.enter_context(torch_borrowed(run.seed))
         resources.enter_context(freed_memory_kept())
         try:
             trainer = build_trainer(config, spaces, device, Cores(max(1, cores - len(fleet.names) - 1), cores))
@@ -75,9 +74,9 @@ def assemble(
         master = (code.make_master or TrainingMaster)(pipes.c2s, pipes.s2c, setup)
         resources.callback(master.stop)
         evaluator = None
-        if config.eval is not None and code.eval_experiment is not None:
-            brief = Brief(code.eval_experiment, periodic_numbers(config), spaces.describe(), config.policy, config.eval)
-            evaluator = resources.enter_context(closing(Evaluator(brief, config.simulators)))
+        if config.eval is not None and code.eval_envs is not None:
+            brief = Brief(*code.eval_envs, spaces.describe(), config.policy, config.eval)
+            evaluator = resources.enter_context(closing(Evaluator(brief, config.simulators, signals.check)))
         signals.check()
 
         # The saved config leaves out where it lies, so the folder can move and the file can start another run.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium.spaces import Box
 
@@ -27,31 +27,29 @@ def how_many(config: Config, episodes: int) -> int:
     return min(episodes, _MOST_AT_ONCE, most_in_one_process(config))
 
 
-def periodic_numbers(config: Config) -> range:
-    """The numbers of the periodic evaluation's environments, which follow those of training."""
-    if config.eval is None:
-        return range(config.env.count, config.env.count)
-    count = eval_env(config).count if "count" in config.eval.env else how_many(config, config.eval.episodes)
-    return range(config.env.count, config.env.count + count)
+class EvalEnvs(NamedTuple):
+    """The periodic evaluation's environments. Their numbers follow those of training."""
+
+    experiment: Experiment
+    numbers: range
 
 
 @contextmanager
-def open_eval_experiment(config: Config, spaces: Spaces, check: Callable[[], None]) -> Iterator[Experiment | None]:
-    """What the periodic evaluation plays, if there is one. If `eval.env` changes anything, it is tried first."""
+def open_eval_envs(config: Config, spaces: Spaces, check: Callable[[], None]) -> Iterator[EvalEnvs | None]:
+    """None if the config has no `eval`. One environment is built first, so that a mistake shows before the run."""
     if config.eval is None:
         yield None
         return
     with ExitStack() as importable:
+        env = eval_env(config)
         try:
-            _, experiment = importable.enter_context(
-                open_experiment(config.model_copy(update={"env": eval_env(config)}))
-            )
-            if config.eval.env:
-                found, _ = try_apart(partial(probe, experiment), config.simulators, "it could not be built", check)
-                check_fit(Spaces.build(found), spaces)
+            _, experiment = importable.enter_context(open_experiment(config.model_copy(update={"env": env})))
+            found, size = try_apart(partial(probe, experiment), config.simulators, "it could not be built", check)
+            check_fit(Spaces.build(found), spaces)
         except ConfigError as error:
             raise ConfigError(f"eval.env: {error}") from error.__cause__
-        yield replace(experiment, mode="eval")
+        count = size or (env.count if "count" in config.eval.env else how_many(config, config.eval.episodes))
+        yield EvalEnvs(replace(experiment, mode="eval"), range(config.env.count, config.env.count + count))
 
 
 def check_fit(found: Spaces, trained: Spaces) -> None:

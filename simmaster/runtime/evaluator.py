@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
@@ -26,8 +26,9 @@ _MOST_WAITING = 8
 class Evaluator:
     """Training never waits for it. If too many snapshots do, the oldest is skipped."""
 
-    def __init__(self, brief: Brief, settings: SimulatorsConfig) -> None:
-        self._judge: _Channel = _Here(brief) if settings.processes == 0 else _Apart(brief, settings)
+    def __init__(self, brief: Brief, settings: SimulatorsConfig, check: Callable[[], None]) -> None:
+        self.numbers = brief.numbers
+        self._judge: _Channel = _Here(brief, check) if settings.processes == 0 else _Apart(brief, settings)
         self._waiting: deque[Snapshot] = deque(maxlen=_MOST_WAITING)
         self._playing: Snapshot | None = None
         self._warned = False
@@ -46,18 +47,19 @@ class Evaluator:
             )
         self._waiting.append(snapshot)
 
-    def poll(self) -> Iterator[tuple[Snapshot, Scores]]:
-        """Any scores that have come. A failure is a `RunError`."""
+    def poll(self) -> tuple[Snapshot, Scores] | None:
+        """Scores, if any have come; or else start on the next snapshot. A failure is a `RunError`."""
         try:
             if (scores := self._judge.receive()) is not None:
                 assert self._playing is not None
                 played, self._playing = self._playing, None
-                yield played, scores
+                return played, scores
             if self._waiting and self._judge.idle:
                 self._playing = self._waiting.popleft()
                 self._judge.send(to_numpy(self._playing.weights(DEFAULT_POLICY)))
         except SimmasterError as error:
             raise RunError(f"the evaluation failed: {error}") from error.__cause__
+        return None
 
     def close(self) -> None:
         """Close its environments."""
@@ -111,17 +113,17 @@ class _Apart:
 
 
 class _Here:
-    """A judge on the caller's thread, for a debugger. The training environments wait for it."""
+    """A judge on the caller's thread, for a debugger. The training environments wait for it, and it calls `check`."""
 
     idle = True
 
-    def __init__(self, brief: Brief) -> None:
+    def __init__(self, brief: Brief, check: Callable[[], None]) -> None:
         with global_generators_kept():
-            self._judge = Judge(brief, lambda: None)
+            self._judge = Judge(brief, check)
         self._scores: Scores | None = None
 
     def send(self, weights: Arrays) -> None:
-        with global_generators_kept():
+        with global_generators_kept(*self._judge.spaces):
             self._scores = self._judge.judge(weights)
 
     def receive(self) -> Scores | None:

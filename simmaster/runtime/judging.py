@@ -44,6 +44,7 @@ class Judge:
         with torch.random.fork_rng(devices=[]):
             self._policy = Policy(Spaces.build(brief.spaces), brief.policy).requires_grad_(False).eval()
         self._group = Group(brief.experiment, brief.numbers, EVAL_INCARNATION, pulse)
+        self.spaces = self._group.spaces
 
     def judge(self, weights: Arrays) -> dict[str, Any]:
         """Play the episodes, and give their scores."""

@@ -17,6 +17,7 @@ from simmaster.wire.messages import FIRST
 EVAL_INCARNATION = 1 << 32
 """No simulator has this one, so no training episode shares an evaluation's seeds."""
 _SUSPICIOUS_STEPS = 100_000
+_log = logging.getLogger("simmaster")
 
 
 class Played(NamedTuple):
@@ -57,9 +58,11 @@ def play(
             scores, lengths = group.so_far()
             for row in np.flatnonzero((lengths >= max_steps) & (numbers < episodes)).tolist():
                 yield Played(int(numbers[row]), float(scores[row]), max_steps, {})
+                if numbers[row] + group.size < episodes:
+                    _log.warning("an episode reached eval.max_steps, so fewer than eval.episodes are played.")
                 numbers[row] = episodes
         elif max_steps is None and waited == _SUSPICIOUS_STEPS:
-            logging.getLogger("simmaster").warning(
+            _log.warning(
                 "an episode has lasted %s steps. If it cannot end, add gymnasium.wrappers:TimeLimit to env.wrappers.",
                 f"{waited:,}",
             )

@@ -14,10 +14,10 @@ from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, name_of
 from simmaster.report.display import Display
 from simmaster.runtime.archivist import Archivist
-from simmaster.runtime.callbacks import Callback, Run
-from simmaster.runtime.eval_envs import periodic_numbers
+from simmaster.runtime.callbacks import Callback, call_back
 from simmaster.runtime.evaluator import Evaluator
 from simmaster.runtime.folder import RunFolder
+from simmaster.runtime.handle import Requests, Run
 from simmaster.runtime.meter import Meter
 from simmaster.training.setup import DEFAULT_POLICY, Setup
 
@@ -40,7 +40,9 @@ class Recorder:
         send_params: Callable[[dict[str, Any]], None],
     ) -> None:
         self.archivist = Archivist(folder.path / "checkpoints", setup, config, evaluator, self._facts)
-        self.run = Run(folder.path, plain_config(config), partial(self.archivist.save_now, keep=True), send_params)
+        self.requests = Requests(partial(self.archivist.save_now, keep=True), send_params, config.env.params)
+        self._run = Run(folder.path, plain_config(config), self.requests)
+        self._environments = evaluator.numbers.stop if evaluator else config.env.count
         self._config, self._setup, self._folder, self._display = config, setup, folder, display
         self._callbacks, self._trainer = callbacks, setup.trainers[DEFAULT_POLICY]
         self._meter: Meter | None = None
@@ -75,11 +77,11 @@ class Recorder:
     def end(self, with_callbacks: bool) -> None:
         """Stop the clock, once the master has ended, and write any report still owed."""
         self._ended_at = self.seconds
-        self._report(self._callbacks if with_callbacks else (), last=True)
+        self._report(self._callbacks if with_callbacks and not self.requests.stopping else (), last=True)
 
     def log_evaluations(self) -> None:
-        """Write those that have finished."""
-        for record in self.archivist.evaluations():
+        """Write one, if it has finished."""
+        if (record := self.archivist.evaluation()) is not None:
             self._evaluated["eval_return_mean"] = record["return_mean"]
             self._folder.log_evaluation(record)
             self._display.evaluated(record)
@@ -96,7 +98,7 @@ class Recorder:
         if self._meter is not None and (metrics := self._meter.report(last)):
             metrics |= self._evaluated
             try:
-                self.run._report(callbacks, metrics)
+                call_back(callbacks, self._run, self.requests, metrics)
             finally:
                 self._folder.log_metrics(metrics)
             self._display.report(metrics)
@@ -144,7 +146,7 @@ class Recorder:
             "log_bytes": self._folder.sync_logs(),
             "spaces": dict.fromkeys(trainers, self._setup.spaces.describe()),
             "masked": {name: trainer.masked for name, trainer in trainers.items()},
-            "environments": periodic_numbers(self._config).stop,
-            "env_params": self.run._env_params,
+            "environments": self._environments,
+            "env_params": self.requests.env_params,
             "config": self._folder.config_text,
         }

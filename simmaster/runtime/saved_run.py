@@ -10,7 +10,7 @@ from typing import Any
 import safetensors
 import torch
 
-from simmaster.config.loading import load_config
+from simmaster.config.loading import changed_env, load_config
 from simmaster.config.schema import Config
 from simmaster.config.yaml_text import Document
 from simmaster.errors import ConfigError, suggest
@@ -49,8 +49,12 @@ class SavedRun:
         return cls(path, facts, tensors)
 
     def config(self, sections: set[str], overrides: Mapping[str, Any]) -> Config:
-        """The run's config with only these sections, so that the code which the others name is not needed."""
+        """The run's config with only these sections, so that the code which the others name is not needed.
+
+        Its `env` is the one that the run evaluates on.
+        """
         saved = Document(self.facts["config"], str(self.path)).value
+        saved["env"] = changed_env(saved["env"], saved["eval"]["env"] if saved["eval"] else {})
         return load_config({"env": {"id": "unused"}} | {name: saved[name] for name in sections}, overrides)
 
     def choose(self, name: str | None) -> str:

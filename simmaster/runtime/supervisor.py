@@ -48,7 +48,7 @@ class Supervisor:
             self._halt()
             self._raise_thread_errors()
             self.recorder.end(with_callbacks=True)
-            self._conclude(evaluate=reason != "callback")
+            self._conclude()
             return self.recorder.summarise("finished", reason)
         except KeyboardInterrupt as interruption:
             self._abort("interrupted", interruption.signal.name if isinstance(interruption, Interrupted) else "SIGINT")
@@ -76,7 +76,7 @@ class Supervisor:
             self._watch(_TICK_SECONDS)
             self.recorder.tick()
             stopped = not self.master.is_alive()
-            if self.recorder.run._stopping:
+            if self.recorder.requests.stopping:
                 return "callback"
             if self.setup.scoreboard.reached:
                 return "stop_at_return"
@@ -87,10 +87,10 @@ class Supervisor:
             if stopped:
                 return "stopped"
 
-    def _conclude(self, evaluate: bool) -> None:
+    def _conclude(self) -> None:
         """Write the last checkpoint, and wait for its evaluation and any others that are owed."""
-        self.recorder.archivist.save_now(evaluate=evaluate)
-        while evaluate and self.recorder.archivist.evaluating:
+        self.recorder.archivist.save_now(evaluate=True)
+        while self.recorder.archivist.evaluating:
             self.signals.check()
             self.recorder.log_evaluations()
             time.sleep(_TICK_SECONDS / 5)

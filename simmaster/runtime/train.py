@@ -17,7 +17,7 @@ from simmaster.launch.cores import usable_cores
 from simmaster.report.display import Display
 from simmaster.report.terminal import open_display
 from simmaster.runtime.callbacks import Callback, CallbackFailure, open_callbacks
-from simmaster.runtime.eval_envs import open_eval_experiment
+from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure
 from simmaster.runtime.folder import check_available
 from simmaster.runtime.probing import find_spaces
@@ -77,7 +77,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
         display = resources.enter_context(closing(open_display(live) if progress else Display()))
         display.starting(settings.env.name, _plan(settings))
         settings, spaces = find_spaces(settings, experiment, signals.check)
-        eval_experiment = resources.enter_context(open_eval_experiment(settings, spaces, signals.check))
+        eval_envs = resources.enter_context(open_eval_envs(settings, spaces, signals.check))
         fleet = resources.enter_context(closing(_fleet(settings, experiment)))
         if listen is None:  # Otherwise not before the address is ours: these simulators could reach another master.
             _launch(fleet, pipes)
@@ -85,7 +85,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
         from simmaster.runtime.assembly import UserCode, assemble
 
         signals.check()
-        code = UserCode(make_master, callbacks, eval_experiment)
+        code = UserCode(make_master, callbacks, eval_envs)
         with assemble(settings, name, spaces, pipes, code, fleet, display, signals) as supervisor:
             if listen is not None:
                 _launch(fleet, Pipes(*Address.parse(listen).local_pair))

@@ -34,7 +34,7 @@ class Factory:
     def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments:
         """A single environment for each context, or one vector environment for all."""
         source, kwargs = look_up(self.source[0], "env.id"), self.source[1]
-        wanted, infos = _wanted_by(source) - kwargs.keys(), InfoColumns(self.info_keys)
+        wanted, infos = wanted_by(source) - kwargs.keys(), InfoColumns(self.info_keys)
         envs: list[Any] = []
         with ExitStack() as closing:
             for row, context in enumerate(contexts):
@@ -74,9 +74,9 @@ class Factory:
         return env
 
 
-def _wanted_by(source: Any) -> set[str]:
+def wanted_by(source: Any) -> set[str]:
     """The arguments that a factory asks for by naming them."""
     if not isinstance(source, EnvSpec):
         return {name for name in ("context", "num_envs") if names_parameter(source, name)}
-    wanted = (_wanted_by(creator_of(source)) & {"context"}) - source.kwargs.keys()
+    wanted = (wanted_by(creator_of(source)) & {"context"}) - source.kwargs.keys()
     return wanted if source.entry_point else wanted | {"num_envs"}

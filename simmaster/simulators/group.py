@@ -1,8 +1,8 @@
 """A group of environments as the master sees it: checked, scored, and shaped for learning."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class Experiment:
     seed: int = 0
     clip_rewards: bool = False
     life_loss: bool = False
+    params: dict[str, Any] = field(default_factory=dict)
     mode: Mode = "train"
 
     def seed_for(self, environment: int, incarnation: int) -> int:
@@ -53,6 +54,10 @@ class Group:
         self._began = np.zeros(self.size, np.int64)
         self._lives = np.zeros(self.size, np.int64)
         self._resetting: NDArray[np.bool_] | None = None
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.set_params(experiment.params)
+            on_failure.pop_all()
 
     def reset(self) -> dict[str, Any]:
         """The first observations. Any episodes under way are forgotten."""
@@ -70,8 +75,9 @@ class Group:
             return self._report(self._environments.step(action))
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Give these options to every reset from now on."""
-        self._environments.set_params(params)
+        """Give these options, if there are any, to every reset from now on."""
+        if params:
+            self._environments.set_params(params)
 
     def so_far(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """The return and length of each episode under way."""

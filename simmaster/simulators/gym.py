@@ -10,7 +10,7 @@ import numpy as np
 
 from simmaster.errors import SimmasterError, brief
 from simmaster.simulators.environments import EnvironmentFault, Outcome, supported_spaces
-from simmaster.simulators.old_gym import modern_reset, modern_step
+from simmaster.simulators.old_gym import modern_reset, modern_step, takes
 from simmaster.simulators.seeding import seed_globals
 from simmaster.wire.infos import InfoColumns, numbers_in
 from simmaster.wire.layout import Arrays, Layout
@@ -88,6 +88,8 @@ class GymEnvironments:
 
     def set_params(self, params: dict[str, Any]) -> None:
         """See `Environments`."""
+        if not takes(self._envs[0].reset, "options"):
+            raise SimmasterError("to be given params, an environment needs reset(self, *, seed=None, options=None).")
         self._params = params
 
     def close(self) -> None:

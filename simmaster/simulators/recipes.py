@@ -9,16 +9,17 @@ from gymnasium.envs.registration import EnvSpec
 from simmaster.config.defaults import for_atari
 from simmaster.config.references import Reference, open_callable
 from simmaster.config.schema import AtariConfig, Config, EnvConfig
-from simmaster.config.signatures import check_keywords
+from simmaster.config.signatures import check_call, check_keywords
 from simmaster.errors import ConfigError, brief
 from simmaster.simulators.atari import AtariGames, atari_games, is_atari
 from simmaster.simulators.environments import Recipe
-from simmaster.simulators.factory import Factory, Maker
+from simmaster.simulators.factory import Factory, Maker, wanted_by
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.old_gym import takes
 from simmaster.simulators.sources import creator_of, look_up, portable
 
 _KEY = "env.id"
+_CALL_HINT = " Set its arguments in env.kwargs. Only `context` and `num_envs` are filled in for it."
 _FOR_ANY_ENVIRONMENT = {"clip_rewards", "life_loss"}
 
 
@@ -46,7 +47,7 @@ def open_recipe(env: EnvConfig) -> Iterator[Recipe]:
             if key not in _FOR_ANY_ENVIRONMENT and value != AtariConfig.model_fields[key].default:
                 raise ConfigError(f"env.atari.{key} is set, but {brief(env.id)} is not one of ale-py's Atari ids.")
         if not isinstance(found, EnvSpec):
-            check_keywords(found, env.kwargs, "env")
+            check_call(found, [], dict.fromkeys(wanted_by(found)) | env.kwargs, "env", _CALL_HINT)
         yield Factory((name if isinstance(name, Reference) else portable(found), env.kwargs), wrappers, env.info_keys)
 
 
@@ -56,7 +57,8 @@ def open_experiment(config: Config) -> Iterator[tuple[Config, Experiment]]:
     with open_recipe(config.env) as recipe:
         if not isinstance(recipe, Factory) or isinstance(recipe.source[0], AtariGames):
             config = for_atari(config)
-        yield config, Experiment(recipe, config.run.seed, config.env.atari.clip_rewards, config.env.atari.life_loss)
+        env = config.env
+        yield config, Experiment(recipe, config.run.seed, env.atari.clip_rewards, env.atari.life_loss, env.params)
 
 
 def can_take(env: EnvConfig, argument: str) -> bool:

@@ -3,8 +3,12 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+from gymnasium import Space
+
+from simmaster.wire.leaves import leaves
 
 
 def seed_globals(seed: int, stream: int) -> None:
@@ -14,11 +18,14 @@ def seed_globals(seed: int, stream: int) -> None:
 
 
 @contextmanager
-def global_generators_kept() -> Iterator[None]:
-    """For environments in the caller's own process, whose generators are not ours to change."""
+def global_generators_kept(*shared: Space[Any]) -> Iterator[None]:
+    """For environments in a process whose generators are not theirs alone. A class's spaces are `shared` too."""
+    spaces = [(part, part._np_random) for space in shared for part in (space, *(leaf.space for leaf in leaves(space)))]
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
         yield
     finally:
+        for part, generator in spaces:  # Seeding a space gives it another generator, and leaves this one as it was.
+            part._np_random = generator
         random.setstate(python)
         np.random.set_state(numpy)  # noqa: NPY002

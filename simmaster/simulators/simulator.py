@@ -77,7 +77,7 @@ class Simulator:
         self._resources.close()
 
     def _set_params(self, params: dict[str, Any]) -> None:
-        for group in self._groups if params else ():
+        for group in self._groups:
             group.set_params(params)
 
     def _send_states(self, index: int, fields: dict[str, Any]) -> None:

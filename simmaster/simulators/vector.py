@@ -70,7 +70,7 @@ class VectorEnvironments:
         """Only possible if the resets are ours to make."""
         if self._mode != AutoresetMode.DISABLED:
             raise SimmasterError(
-                "set_env_params cannot reach a vector environment that resets itself. Use AutoresetMode.DISABLED."
+                "params cannot reach a vector environment that resets itself. Use AutoresetMode.DISABLED."
             )
         self._params = params
 

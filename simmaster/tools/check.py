@@ -13,7 +13,7 @@ from simmaster.config.references import importable
 from simmaster.config.schema import Config, RunConfig
 from simmaster.launch.cores import usable_cores
 from simmaster.runtime.callbacks import open_callbacks
-from simmaster.runtime.eval_envs import open_eval_experiment
+from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.folder import check_available
 from simmaster.runtime.probing import find_spaces, try_apart
 from simmaster.simulators.placement import fit_vector_size, placement_for
@@ -39,7 +39,7 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
             alone = Config(env=config.env, simulators=config.simulators, run=RunConfig(seed=config.run.seed))
             trial = try_apart(partial(try_environment, alone), config.simulators, "the environment did not pass")
             config, spaces = fit_vector_size(config, trial.fixed_size), Spaces.build(trial.spaces)
-        resources.enter_context(open_eval_experiment(config, spaces, lambda: None))
+        resources.enter_context(open_eval_envs(config, spaces, lambda: None))
 
         from simmaster.policy.description import describe_policy, list_layers
         from simmaster.policy.policy import Policy

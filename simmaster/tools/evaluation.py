@@ -19,7 +19,7 @@ from simmaster.simulators.recipes import can_take, open_experiment
 from simmaster.simulators.seeding import global_generators_kept
 from simmaster.simulators.watching import with_watcher
 from simmaster.training.setup import choose_device
-from simmaster.training.threads import one_thread
+from simmaster.training.threads import torch_borrowed
 
 
 def evaluate(
@@ -45,7 +45,7 @@ def evaluate(
         film = resources.enter_context(Video(video)) if video is not None else None
         saved = SavedRun.open(run_dir, best)
         config = _playable(saved, overrides, film)
-        resources.enter_context(one_thread())
+        resources.enter_context(torch_borrowed(seed))
         resources.enter_context(global_generators_kept())
         given = {key: value for key, value in overrides.items() if key.startswith("policy")}
         policy = saved.policy(saved.choose(None), given).to(choose_device(config.run.device))
@@ -73,8 +73,8 @@ def evaluate(
 def _playable(saved: SavedRun, overrides: dict[str, Any], film: Video | None) -> Config:
     for key in overrides:
         if not key.startswith(("env", "policy.network", "run.device")):
-            hint = "Use --seed." if key == "run.seed" else "It takes keys of env, and policy.network and run.device."
-            raise ConfigError(f"{key} has no effect on an evaluation. {hint}")
+            hint = "Use --seed." if key == "run.seed" else "Give keys of env, or policy.network or run.device."
+            raise ConfigError(f"{key} has no effect here. {hint}")
     changes = {"run.device": "cpu"} | {key: value for key, value in overrides.items() if not key.startswith("policy")}
     if "env.id" in changes:
         changes |= {"env.observation_space": None, "env.action_space": None}

@@ -83,6 +83,7 @@ def pool_segments(config: Config) -> int:
 
 def build_algorithm(settings: AlgorithmConfig, policy: Policy) -> Algorithm:
     """The algorithm that `settings` name, set up for this policy."""
+    names = policy.state_dict().keys()
     with open_callable(_ALGORITHMS.get(str(settings.name), settings.name), "algorithm.name") as kind:
         if inspect.isabstract(kind):
             raise ConfigError(f"algorithm.name: {name_of(kind)} needs the method loss(self, policy, batch).")
@@ -92,7 +93,14 @@ def build_algorithm(settings: AlgorithmConfig, policy: Policy) -> Algorithm:
                 raise TypeError("its __init__ must call super().__init__(*args)")
             algorithm.setup(policy)
         except Exception as error:
-            raise ConfigError(f"algorithm.name: building {name_of(kind)} failed.\n{explain_call(error)}") from error
+            hint = " It needs no __init__: keys are annotated, and modules go in setup." * ("__init__" in vars(kind))
+            raise ConfigError(
+                f"algorithm.name: building {name_of(kind)} failed.{hint}\n{explain_call(error)}"
+            ) from error
+    if policy.state_dict().keys() != names:
+        raise ConfigError(
+            f"algorithm.name: {name_of(kind)} changed the policy, which could then not be loaded. Add to self."
+        )
     if any(map(is_lazy, algorithm.parameters())):
         raise ConfigError(
             f"algorithm.name: {name_of(kind)} has a lazy module. Size it in setup, by policy.feature_size."

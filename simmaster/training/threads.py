@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 _lock = threading.Lock()
-_counts_before: list[int] = []  # One for each run under way.
+_before: list[tuple[int, torch.Tensor]] = []  # One for each run under way.
 
 
 def prepare_thread() -> None:
@@ -18,15 +18,21 @@ def prepare_thread() -> None:
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """Compute on one core, then restore the count: any thread's setting is also the default for new threads."""
+def torch_borrowed(seed: int) -> Iterator[None]:
+    """Compute on one core and seed the CPU's generator, for the user's modules; then restore both.
+
+    The generator is the whole process's, and any thread's count is also the default for new threads.
+    """
     with _lock:
-        # While another run is under way, the count that this thread sees may be that run's doing.
-        before = _counts_before[0] if _counts_before else torch.get_num_threads()
-        _counts_before.append(before)
+        # While another run is under way, what this thread sees may be that run's doing.
+        _before.append(_before[0] if _before else (torch.get_num_threads(), torch.get_rng_state()))
         torch.set_num_threads(1)
+        torch.default_generator.manual_seed(seed % 2**63)
     try:
         yield
     finally:
         with _lock:
-            torch.set_num_threads(_counts_before.pop())
+            threads, generator = _before.pop()
+            torch.set_num_threads(threads)
+            if not _before:
+                torch.set_rng_state(generator)

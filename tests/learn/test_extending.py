@@ -29,7 +29,7 @@ class Keyed(PPO):
 
     def loss(self, policy, batch):
         loss, metrics = super().loss(policy, batch)
-        seen = {"weight": self.weight, "clip": self.clip, "sizes": sum(self.sizes), "steps": -1}
+        seen = {"lr": 7, "sizes": sum(self.sizes), "steps": -1}
         return loss + self.head(batch.features).square().mean(), {**metrics, **seen}
 
 
@@ -57,12 +57,25 @@ def test_its_keys_are_validated(changes, message):
 
 
 def test_schedules_reach_the_loss_and_its_parameters_are_trained_and_saved():
-    changes = {"name": Keyed, "weight": [[0, 2], [512, 0]], "clip": [[0, 0.3], [512, 0.1]], "max_lag": 0}
-    run_dir = run_toy("Toy", 768, {"algorithm": changes, "env.count": 8, "simulators.groups": 1})["run_dir"]
-    metrics = lines(run_dir, "metrics")
-    assert metrics[0]["weight"] > 1
-    assert (metrics[-1]["weight"] < 0.5, metrics[-1]["clip"] < 0.15) == (True, True)
-    assert (metrics[-1]["sizes"], metrics[-1]["steps"], metrics[-1]["loss/steps"]) == (3, 768, -1)
+    seen = []
+
+    class Noting(PPO):
+        count: int = 0
+        spare: torch.nn.Linear | None = None
+
+        def targets(self, steps):
+            self.count += 1
+            seen.append((self.count, self.weight, self.clip))
+            return super().targets(steps)
+
+    class Both(Keyed, Noting):
+        pass
+
+    changes = {"name": Both, "count": 10, "weight": [[0, 2], [256, 0]], "clip": [[0, 0.3], [256, 0.1]], "max_lag": 0}
+    run_dir = run_toy("Toy", 512, {"algorithm": changes, "env.count": 8, "simulators.groups": 1})["run_dir"]
+    np.testing.assert_allclose(seen, [(11, 2, 0.3), (12, 1, 0.2), (13, 0, 0.1), (14, 0, 0.1)])
+    last = lines(run_dir, "metrics")[-1]
+    assert [last[name] for name in ("sizes", "steps", "loss/steps", "loss/lr")] == [3, 512, -1, 7]
     first, last = (checkpoint(run_dir, name)[0] for name in ("step-000000000000.safetensors", None))
     assert not torch.equal(first["default/algorithm.head.weight"], last["default/algorithm.head.weight"])
     assert last["default/optimizer.algorithm.head.weight.exp_avg"].any()
@@ -111,6 +124,15 @@ def test_the_batch_is_nested_as_the_spaces_are_and_its_info_lines_up_with_the_re
     assert run_toy(Telling, 256, changes)["updates"] > 0
 
 
+def test_targets_may_be_worked_out_from_another_reward():
+    class Penalised(PPO):
+        def targets(self, steps):
+            steps.reward = steps.reward - 2 * (steps.action == 0)
+            return super().targets(steps)
+
+    assert run_toy("Offsets", 2500, {"algorithm.name": Penalised})["return_mean"] < 0.1
+
+
 def test_an_info_key_that_never_comes_is_a_warning_and_one_that_is_no_number_an_error(caplog):
     run_toy("Toy", 100, {"env.info_keys": ["cots"]})
     assert "env.info_keys names ['cots']" in caplog.text
@@ -129,6 +151,9 @@ def test_an_info_key_that_never_comes_is_a_warning_and_one_that_is_no_number_an_
         (lambda self, loss, batch: loss, r"Spoilt.loss .*not \(loss, a dict of metrics\)"),
         (lambda self, loss, batch: (loss.detach(), {}), "Spoilt.loss .*no gradient"),
         (lambda self, loss, batch: (loss, {"all": batch.reward}), "Spoilt.loss .*the metric 'all'"),
+        (lambda self, loss, batch: (batch.features.exp().add_(1).sum(), {}), "cannot differentiate .*Spoilt.loss"),
+        (lambda self, loss, batch: batch.mean(batch.features[..., :1] - batch.reward), "Squeeze a head's output"),
+        (lambda self, loss, batch: batch.info["cost"], "'cost' is not in env.info_keys"),
         (lambda self, loss, batch: 1 / 0, "(?s)the learner failed.*in loss.*ZeroDivisionError"),
         (lambda self, loss, batch: setattr(self, "late", torch.nn.Linear(1, 1)) or (loss, {}), "Add them in setup"),
     ],
@@ -148,6 +173,7 @@ def test_a_bad_loss_is_named_and_leaves_a_finite_checkpoint(spoil, message):
 @pytest.mark.parametrize(
     ("base", "methods", "message"),
     [
+        (PPO, {"setup": lambda self, policy: policy.add_module("a", torch.nn.Linear(1, 1))}, "changed the policy"),
         (Algorithm, {}, r"needs the method loss\(self, policy, batch\)"),
         (PPO, {"__init__": lambda self: None}, "building Mine failed"),
         (PPO, {"setup": lambda self, policy: policy.size}, "(?s)building Mine failed.*no attribute 'size'"),

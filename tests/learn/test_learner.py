@@ -148,14 +148,14 @@ def test_a_users_restatement_of_ppos_loss_gives_the_same_update(both, monkeypatc
     torch.testing.assert_close(update()[0], ours, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("lr", [1e-5, 1e-2])
-def test_the_adapted_rate_brings_the_kl_near_its_target_from_either_side(lr):
-    (learner, predictor), history = build(lr=lr, kl_target=0.003, epochs=4), []
+@pytest.mark.parametrize(("lr", "epochs"), [(1e-5, 4), (1e-2, 4), (1e-2, 1)])
+def test_the_adapted_rate_brings_the_kl_near_its_target_from_either_side(lr, epochs):
+    (learner, predictor), history = build(lr=lr, kl_target=0.003, epochs=epochs), []
     for update in range(1, 26):
         history.append(learner.update(play(predictor)))
         predictor.publish(learner.policy, update)
-    assert not 0.001 < history[0]["approx_kl"] < 0.009
-    assert 0.001 < np.median([metrics["approx_kl"] for metrics in history[-8:]]) < 0.009
+    assert not 0.001 < history[0]["final_kl"] < 0.009
+    assert 0.001 < np.median([metrics["final_kl"] for metrics in history[-8:]]) < 0.009
     assert 1e-5 < learner.state_dict()["lr_factor"] * lr < 1e-2
 
 

@@ -30,7 +30,7 @@ def test_a_callback_sees_every_report_on_the_callers_thread_and_may_add_to_it():
     seen = []
 
     def first(run, metrics):
-        run.log({"double": np.int64(2) * metrics["steps"], "odd": float("nan")})
+        run.log({"double": np.int64(2) * metrics["steps"], "odd": [float("nan")]})
         metrics.clear()
 
     def second(run, metrics):
@@ -40,7 +40,7 @@ def test_a_callback_sees_every_report_on_the_callers_thread_and_may_add_to_it():
         pool.submit(train, SMALL, None, [first, second]).result()
     metrics = lines("out", "metrics")
     assert seen == [("mine_0", 2 * line["steps"], "out", 4) for line in metrics]
-    assert [(line["double"], line["odd"]) for line in metrics] == [(2 * line["steps"], None) for line in metrics]
+    assert [(line["double"], line["odd"]) for line in metrics] == [(2 * line["steps"], [None]) for line in metrics]
 
 
 def test_a_callback_may_save_and_stop():
@@ -94,6 +94,9 @@ def test_a_callbacks_exception_is_raised_after_a_checkpoint_as_it_is_or_by_name(
         (lambda metrics: None, ConfigError, r"<lambda>\(run, metrics\) cannot be called"),
         ("hooks.py:tag", ConfigError, "is not a function"),
         (lambda run, metrics: run.log({"steps": 1}), ValueError, "cannot replace the run's own metric 'steps'"),
+        (lambda run, metrics: run.set_env_params({"w": {0: 1}}), TypeError, "dicts with text keys"),
+        (lambda run, metrics: run.set_env_params({"seed": 2**100}), TypeError, "set_env_params takes a dict"),
+        (lambda run, metrics: (yield), ConfigError, "would never run"),
         (lambda run, metrics: run.set_env_params({"f": print}), TypeError, "set_env_params takes a dict"),
     ],
 )
@@ -128,6 +131,19 @@ def test_params_reach_each_next_episode_add_up_and_are_checkpointed(make):
     assert checkpoint("out")[1]["env_params"] == {"level": 2, "bonus": 1}
 
 
+def test_the_config_has_the_first_params_and_an_evaluation_has_only_its_own():
+    changes = {"env.id": Levelled, "env.params": {"level": 1, "bonus": 1}, "run.steps": 50}
+    result = train(SMALL, {**changes, "eval.env.params": {"level": 5, "bonus": 0}})
+    assert (result["return_mean"], result["eval_return_mean"]) == (6, 15)
+    assert train(SMALL, {**changes, "eval": {}, "run.dir": "plain"})["eval_return_mean"] == 0
+
+
+def test_a_run_that_a_callback_stops_is_evaluated_and_calls_back_no_more():
+    calls = []
+    result = train(SMALL, {"run.steps": 1e9, "eval": {}}, lambda run, metrics: calls.append(run.stop()))
+    assert (len(calls), result["eval_return_mean"]) == (1, 3)
+
+
 def test_a_simulator_that_joins_late_has_the_params_from_its_first_episode():
     def make(context):
         while context.index == 1 and not Path("set").exists():
@@ -156,7 +172,7 @@ def test_params_that_cannot_arrive_are_an_error():
 def test_thirty_runs_however_they_end_leave_the_process_as_it_was():
     class NotANumber(PPO):
         def loss(self, policy, batch):
-            return batch.now.value.mean() * np.nan, {}
+            return batch.now.value.mean() * torch.rand(()) * np.nan, {}
 
     def state():
         gc.collect()
@@ -168,7 +184,9 @@ def test_thirty_runs_however_they_end_leave_the_process_as_it_was():
             "policies": sum(type(thing) is Policy for thing in gc.get_objects()),
             "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()),
             "denormals": (torch.tensor(1e-39) * 1).item(),
-            "generators": hash(str((torch.get_rng_state().tolist(), random.getstate()))),
+            "generators": hash(
+                str((torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()))  # noqa: NPY002
+            ),
             "path": list(sys.path),
         }
 

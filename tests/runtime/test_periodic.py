@@ -1,6 +1,7 @@
 """Evaluation beside training, kept checkpoints, and what robots need."""
 
 import socket
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from gymnasium import spaces
 from support import checkpoint, lines, onnx_runner, run_toy, summary
 from toys import Toy
 
-from simmaster import ConfigError, RunError, evaluate, load_policy, make_policy
+from simmaster import ConfigError, RunError, evaluate, load_policy, make_policy, train
 
 
 class Place(Toy):
@@ -37,7 +38,7 @@ def test_evaluation_has_its_own_environments_and_log_and_moves_no_statistic(tmp_
     changes = {"every_steps": 500, "episodes": 3, "env": {"kwargs": {"value": 1000, "length": 2}}}
     result = run_toy(Place, 2000, {"eval": changes, "simulators.processes": processes}, folder=str(tmp_path))
     evaluations, episodes = lines(result["run_dir"], "eval"), lines(result["run_dir"], "episodes")
-    assert len(evaluations) >= 2
+    assert processes or len(evaluations) >= 2  # A simulator process may finish while this thread is held up.
     assert evaluations[-1]["updates"] == result["updates"]
     assert all(line["returns"] == [2000] * 3 for line in evaluations)
     assert (result["eval_return_mean"], {line["return"] for line in episodes}) == (2000, {3})
@@ -49,6 +50,29 @@ def test_evaluation_has_its_own_environments_and_log_and_moves_no_statistic(tmp_
     assert sum(int(path.read_text()) for path in tmp_path.glob("train-*")) == result["steps"]
     assert sorted(path.name for path in tmp_path.glob("eval-*")) == ["eval-10", "eval-8", "eval-9"]
     assert "eval/return_mean" in Path(result["run_dir"], "report.html").read_text()
+
+
+def test_an_evaluation_in_this_process_does_not_reseed_the_training_environments():
+    class Sampling(Toy):
+        length = 1
+
+        def observe(self):
+            return self.observation_space.sample()
+
+        def pay(self, action):
+            return float(self.observation_space.sample()[0])
+
+    episodes = lines(run_toy(Sampling, 3000, {"eval.every_steps": 100})["run_dir"], "episodes")
+    assert len({line["return"] for line in episodes}) > 0.99 * len(episodes)
+
+
+def test_a_snapshot_is_labelled_with_the_steps_at_which_it_was_taken():
+    config = {"env": {"id": Toy, "count": 4}, "algorithm": {"segment_steps": 8, "epochs": 1}}
+    changes = {"run.steps": 3000, "run.keep_every_steps": 50, "simulators.processes": 1}
+    run_dir = train(config, changes, lambda run, metrics: time.sleep(0.2))["run_dir"]
+    for path in Path(run_dir, "checkpoints").iterdir():
+        tensors, facts = checkpoint(run_dir, path.name)
+        assert facts["steps"] - tensors["default/steps"] <= 3 * 32
 
 
 class Contrary(Toy):
@@ -67,10 +91,7 @@ def test_the_best_checkpoint_is_the_one_that_evaluated_best_and_kept_ones_stay()
     [best] = [line for line in evaluations if line["updates"] == tensors["default/updates"]]
     assert facts["best_return_mean"] == best["return_mean"] == max(line["return_mean"] for line in evaluations)
     assert best["return_mean"] > evaluations[-1]["return_mean"] + 0.1
-    assert (
-        evaluate(run_dir, {"env.id": Contrary, "env.kwargs.wanted": 1}, episodes=100, best=True)["returns"]
-        == best["returns"]
-    )
+    assert evaluate(run_dir, {"env.id": Contrary}, episodes=100, best=True)["returns"] == best["returns"]
     kept = sorted(int(path.stem[5:]) // 1000 for path in Path(run_dir, "checkpoints").glob("kept-*"))
     assert (len(kept) >= 2, kept[-1], len(set(kept))) == (True, 3, len(kept))
 

@@ -97,6 +97,7 @@ def test_an_id_without_a_version_is_the_newest():
         ({"env.id": "CartPol-v1"}, "there is no environment 'CartPol-v1'. Did you mean 'CartPole-v1'?"),
         ({"env.id": "ALE/breakout-v5"}, "Did you mean 'ALE/Breakout-v5'?"),
         ({"env.id": lambda size=1: None, "env.kwargs.sise": 3}, "takes no 'sise'. Did you mean 'size'?"),
+        ({"env.id": lambda ctx: None}, "argument: 'ctx'. Set its arguments in env.kwargs. Only `context`"),
         ({"env.id": "mine.py"}, "as in mine.py:MyEnv"),
         ({"env.id": "mien.py:make"}, "Did you mean 'mine.py'?"),
         ({"env.id": "mine.py:mkae"}, "has no 'mkae'. Did you mean 'make'?"),

@@ -86,9 +86,9 @@ def test_an_mp4_has_a_frame_for_each_step(env, monkeypatch):
         ({"run_dir": "."}, "is not a run folder"),
         ({"video": "film.avi"}, "must end in .gif or .mp4"),
         ({"video": "film.mp4"}, "pip install imageio-ffmpeg"),
-        ({"overrides": {"algorithm.lr": 1}}, "algorithm.lr has no effect"),
+        ({"overrides": {"algorithm.lr": 1}}, "algorithm.lr has no effect here"),
         ({"overrides": {"env.kwargs.cues": 3}}, "the environment's spaces are"),
-        ({"overrides": {"policy.recurrent": "gru"}}, "policy.recurrent has no effect"),
+        ({"overrides": {"policy.recurrent": "gru"}}, "policy.recurrent has no effect here"),
         ({"overrides": {"policy.network_kwargs.hidden": [3]}}, "do not fit the network"),
         (
             {
