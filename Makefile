@@ -3,13 +3,14 @@ PYTHON ?= python3
 CONFIG ?= atari.yaml
 BIN := .venv/bin
 READY := .venv/.installed
+# Only what is imported gets compiled, and then once: the tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test lint bench
 train: $(READY)
 	$(BIN)/python -m simmaster.run --config $(CONFIG) $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m compileall -q simmaster # The tests start hundreds of interpreters.
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(READY)
@@ -24,5 +25,5 @@ bench: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "simmaster needs Python 3.11 or later. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	@touch $@

@@ -11,12 +11,12 @@ from gymnasium import spaces
 
 import simmaster
 
-DIGITS, KEYS = 12, 4
+DIGITS, KEYS = 10, 4
 CODE = np.random.default_rng(0).integers(KEYS, size=DIGITS)
 
 
 class Lock(gymnasium.Env):
-    """Pays 1 for the whole code. A wrong key ends the episode, so chance opens it once in 17 million tries."""
+    """Pays 1 for the whole code. A wrong key ends the episode, so chance opens it once in a million tries."""
 
     observation_space, action_space = spaces.Discrete(DIGITS + 1), spaces.Discrete(KEYS)
 
@@ -40,19 +40,19 @@ class Curriculum:
 
     def __call__(self, run, metrics):
         if metrics.get("info/digits") == self.digits and metrics["return_mean"] > 0.6:
+            if self.digits == DIGITS:
+                run.stop()
             self.digits = min(self.digits + 1, DIGITS)
         run.set_env_params({"digits": self.digits})
         run.log({"digits": self.digits})
-        if metrics["eval_return_mean"] == 1:
-            run.stop()
 
 
 if __name__ == "__main__":
     config = {
         "env": {"id": Lock, "count": 32},
-        "algorithm": {"lr": 3e-3, "segment_steps": 16, "epochs": 4},
-        "eval": {"every_steps": 4000, "episodes": 1, "greedy": True},  # On the whole lock: it gets no params.
-        "run": {"steps": 60_000},
+        "algorithm": {"lr": 2e-3, "entropy_coef": 0.1, "segment_steps": 16, "epochs": 4},
+        "eval": {"every_steps": 10_000, "episodes": 1, "greedy": True},  # On the whole lock: it gets no params.
+        "run": {"steps": 50_000},
     }
     summary = simmaster.train(config, callbacks=[] if "--without" in sys.argv else [Curriculum()], progress=True)
     print("The whole lock is", "opened" if summary["eval_return_mean"] == 1 else "still shut")

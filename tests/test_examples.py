@@ -63,7 +63,7 @@ def test_an_outside_simulators_task_is_learned(language):
         for _ in range(8):
             simulator = simulators.enter_context(subprocess.Popen([*command, str(port)]))
             simulators.callback(simulator.kill)
-        overrides = [f"simulators.listen=tcp://127.0.0.1:{port}", "run.dir=out"]
+        overrides = [f"simulators.listen=tcp://127.0.0.1:{port}", "run.dir=out", "run.stop_at_return=-5.5"]
         run("-m", "simmaster", "train", "--config", EXAMPLES / "outside.yaml", *overrides)
     returns = [line["return"] for line in lines("out", "episodes")]
     assert statistics.fmean(returns[:30]) < -10 < -6 < statistics.fmean(returns[-100:])

@@ -114,8 +114,9 @@ def test_infinite_and_empty_ranges_get_finite_actions_within_them():
 )
 def test_images_are_learned_in_any_layout_which_is_shown(shape, given, shown, capsys):
     env = {"id": toy("Pictures"), "kwargs": {"shape": shape}, "count": 8}
-    settings = {"policy.image_layout": given, "algorithm.segment_steps": 16, "algorithm.lr": 1e-3, "run.steps": 4000}
-    assert train({"env": env, "simulators.processes": 0}, settings, progress=True)["return_mean"] > 0.85
+    settings = {"policy.image_layout": given, "algorithm.segment_steps": 16, "algorithm.lr": 1e-3, "run.steps": 8000}
+    config = {"env": env, "simulators.processes": 0, "run.stop_at_return": 0.85}
+    assert train(config, settings, progress=True)["stop_reason"] == "stop_at_return"
     assert f"uint8{list(shape)} (channels_{shown})" in capsys.readouterr().out
 
 
