@@ -38,7 +38,7 @@ def evaluate(options: Namespace) -> None:
     """`simmaster eval`."""
     overrides = _overrides(options)
     settings = {name: getattr(options, name) for name in ("episodes", "greedy", "best", "seed", "video")}
-    from simmaster.tools.evaluation import evaluate
+    from simmaster.tools.evaluation import evaluate, play_saved
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The environments are in this process, and must close.
     if options.json:
@@ -54,7 +54,7 @@ def evaluate(options: Namespace) -> None:
             score = number(round(episode.score, 9))
             _say(f"{next(ended)} of {options.episodes}: return {score}, length {episode.length:,}")
 
-    result = evaluate(options.run, overrides, **settings, on_episode=show)
+    result = play_saved(options.run, overrides, **settings, on_episode=show)
     played = f"{options.episodes:,} {'greedy' if options.greedy else 'sampled'} episode{'s' * (options.episodes > 1)}"
     _say(f"Mean return {number(result['return_mean'])} (deviation {number(result['return_std'])}) over {played}")
     if result["info"]:

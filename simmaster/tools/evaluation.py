@@ -31,16 +31,28 @@ def evaluate(
     best: bool = False,
     seed: int = 0,
     video: FilePath | None = None,
-    on_episode: Callable[[Played], None] = lambda episode: None,
 ) -> dict[str, Any]:
     """Play whole games with a run's latest or `best` checkpoint, in this process. Nothing in the run folder changes.
 
     `overrides` changes the environment, as in `{"env.kwargs.size": 9}`. `video` is a GIF or MP4 file for the
     first episode. The result has `return_mean`, `return_std`, `returns`, `lengths` and the means of `info`.
     """
+    return play_saved(run_dir, dict(overrides or {}), episodes, greedy, best, seed, video, lambda episode: None)
+
+
+def play_saved(
+    run_dir: FilePath,
+    overrides: dict[str, Any],
+    episodes: int,
+    greedy: bool,
+    best: bool,
+    seed: int,
+    video: FilePath | None,
+    on_episode: Callable[[Played], None],
+) -> dict[str, Any]:
+    """`evaluate`, telling of each episode as it ends."""
     if episodes < 1 or seed < 0:
         raise ConfigError(f"episodes must be at least 1 and the seed at least 0, not {episodes} and {seed}.")
-    overrides = dict(overrides or {})
     with ExitStack() as resources:
         film = resources.enter_context(Video(video)) if video is not None else None
         saved = SavedRun.open(run_dir, best)
@@ -52,11 +64,10 @@ def evaluate(
         _, experiment = resources.enter_context(open_experiment(config))
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
-            numbers, experiment = (
-                range(first, first + how_many(config, episodes)),
-                replace(experiment, seed=seed, mode="eval"),
-            )
+            numbers = range(first, first + how_many(config, episodes))
+            experiment = replace(experiment, seed=seed, mode="eval")
             group = resources.enter_context(closing(Group(experiment, numbers, EVAL_INCARNATION)))
+            resources.enter_context(global_generators_kept(*group.spaces))
             check_fit(group.spaces, policy.spaces)
         except SimmasterError as error:
             raise ConfigError(str(error)) from error.__cause__

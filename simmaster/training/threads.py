@@ -27,7 +27,8 @@ def torch_borrowed(seed: int) -> Iterator[None]:
         # While another run is under way, what this thread sees may be that run's doing.
         _before.append(_before[0] if _before else (torch.get_num_threads(), torch.get_rng_state()))
         torch.set_num_threads(1)
-        torch.default_generator.manual_seed(seed % 2**63)
+        if len(_before) == 1:  # Or an evaluation in a callback would make the run's draws start again.
+            torch.default_generator.manual_seed(seed % 2**63)
     try:
         yield
     finally:

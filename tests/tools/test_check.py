@@ -80,6 +80,13 @@ def test_what_would_fail_a_run_is_an_error(env, message):
         findings(env)
 
 
+def test_a_missing_simulator_is_named_with_its_install_command():
+    Path("mujoco.py").write_text("raise ImportError")  # The command finds this first.
+    result = command("check", "--config", "mujoco.yaml")
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert 'pip install "gymnasium[mujoco]"' in result.stderr
+
+
 def test_a_step_has_the_time_limit_that_it_has_in_a_run():
     with pytest.raises(ConfigError, match=r"(?s)at its step 5.*in misbehave.*simulators\.timeout_seconds"):
         findings(lambda: Faulty("hang", 5), simulators={"processes": 1, "timeout_seconds": 1})
