@@ -54,7 +54,7 @@ class SavedRun:
         Its `env` is the one that the run evaluates on.
         """
         saved = Document(self.facts["config"], str(self.path)).value
-        saved["env"] = changed_env(saved["env"], saved["eval"]["env"] if saved["eval"] else {})
+        saved["env"] = changed_env(saved["env"], saved["eval"]["env"] if saved.get("eval") else {})
         return load_config({"env": {"id": "unused"}} | {name: saved[name] for name in sections}, overrides)
 
     def choose(self, name: str | None) -> str:
