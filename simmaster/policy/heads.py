@@ -26,8 +26,10 @@ class Heads(nn.ModuleList):
         self.dtypes = {leaf.path: leaf.dtype for leaf in leaves(space)}
         self.noise_size = sum(head.noise_size for head in parts.values())
 
-    def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
-        """The randomness for `sample`."""
+    def noise(self, rng: np.random.Generator | None, rows: int) -> NDArray[np.float32]:
+        """The randomness for `sample`. Without an `rng` it is zeros, which give the greedy action."""
+        if rng is None:
+            return np.zeros((rows, self.noise_size), np.float32)
         return np.concatenate([head.noise(rng, rows) for head in self._parts.values()], axis=1)
 
     def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensors, Tensor]:

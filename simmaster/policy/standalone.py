@@ -53,7 +53,7 @@ class StandalonePolicy:
                 "this policy was trained with action masks. Pass action_mask=info['action_mask'] to act, "
                 "or it may pick an illegal action."
             )
-        noise = np.zeros((1, policy.heads.noise_size), np.float32) if greedy else policy.heads.noise(self._rng, 1)
+        noise = policy.heads.noise(None if greedy else self._rng, 1)
         with torch.inference_mode():
             step = policy.step(*to_device((row, self._state, mask, noise), policy.device))
             action, self._state = policy.heads.to_environment(step.action), to_numpy(step.state)

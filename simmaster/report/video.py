@@ -1,5 +1,6 @@
 """One episode's frames, as a GIF or an MP4."""
 
+import io
 import logging
 import math
 import tempfile
@@ -90,12 +91,10 @@ class _Gif:
     def finish(self) -> bytes:
         # A GIF counts in hundredths of a second, so round the times, and not each duration.
         times = np.round(np.arange(len(self._frames) + 1) * self._milliseconds, -1)
-        with tempfile.TemporaryFile() as file:
-            first, *rest = self._frames
-            durations = np.diff(times).tolist() if rest else self._milliseconds
-            first.save(file, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
-            file.seek(0)
-            return file.read()
+        first, *rest = self._frames
+        durations = np.diff(times).tolist() if rest else self._milliseconds
+        first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+        return file.getvalue()
 
 
 class _Mp4:

@@ -51,30 +51,34 @@ class Checkpoints:
     def save(self, snapshot: Snapshot, score: float | None) -> None:
         """Write the latest checkpoint. Until there is a `score` to judge by, that is the best too."""
         is_best = self._best is None if score is None else self._beats(score)
-        self.latest = self._write(f"step-{snapshot.steps:012}", snapshot)
+        data = self._encode(snapshot)
+        self.latest = self._write(f"step-{snapshot.steps:012}", data)
         if is_best:
-            self._write("best", snapshot)
+            self._write("best", data)
         for old in sorted(self._folder.glob("step-*.safetensors"))[:-_LATEST_KEPT]:
             old.unlink()
 
     def offer(self, snapshot: Snapshot, score: float) -> None:
         """Make it the best checkpoint, if no score so far is higher."""
         if self._beats(score):
-            self._write("best", snapshot)
+            self._write("best", self._encode(snapshot))
 
     def keep(self, snapshot: Snapshot) -> Path:
         """Write a checkpoint that is never deleted."""
-        return self._write(f"kept-{snapshot.steps:012}", snapshot)
+        return self._write(f"kept-{snapshot.steps:012}", self._encode(snapshot))
 
     def _beats(self, score: float) -> bool:
         """A tie goes to the later weights."""
         self._best = score if self._best is None else max(score, self._best)
         return score == self._best
 
-    def _write(self, stem: str, snapshot: Snapshot) -> Path:
+    def _encode(self, snapshot: Snapshot) -> bytes:
         run = {"steps": snapshot.steps, "best_return_mean": self._best, **snapshot.facts}
         tensors = {f"{name}/{key}": tensor for name, state in snapshot.states.items() for key, tensor in state.items()}
+        return safetensors.torch.save(tensors, {"format": str(FORMAT), "run": json.dumps(run)})
+
+    def _write(self, stem: str, data: bytes) -> Path:
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"{stem}.safetensors"
-        write_atomically(path, safetensors.torch.save(tensors, {"format": str(FORMAT), "run": json.dumps(run)}))
+        write_atomically(path, data)
         return path

@@ -42,8 +42,7 @@ def play(
     fields = group.reset()
     while (numbers < episodes).any():
         state[fields["flags"] & FIRST > 0] = 0
-        greedy = np.zeros((group.size, policy.heads.noise_size), np.float32)
-        noise = greedy if rng is None else policy.heads.noise(rng, group.size)
+        noise = policy.heads.noise(rng, group.size)
         with torch.inference_mode():
             step = policy.step(
                 *to_device((fields["observation"], state, fields.get("action_mask"), noise), policy.device)

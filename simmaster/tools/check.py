@@ -55,12 +55,13 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
         memory |= footprint(config, policy)
         if config.eval is not None and config.simulators.processes:
             memory["evaluation"] = memory["master"]
-    if trial is not None and (simulators := len(placement_for(config, usable_cores()))):
+    simulators = len(placement_for(config, usable_cores()))
+    if trial is not None and simulators:
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
         memory["simulators"] = processes + config.env.count * trial.environment_bytes
     warnings = list(trial.warnings.values()) if trial else []
     if trial is not None and trial.step_seconds > _SLOW_STEP_SECONDS:
-        processes = max(1, len(placement_for(config, usable_cores())))
+        processes = max(1, simulators)
         hours = config.run.steps * trial.step_seconds / processes / 3600
         warnings.append(
             f"at this step time, run.steps takes at least {hours:.2g} hours with simulators.processes={processes}. "

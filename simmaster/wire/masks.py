@@ -28,12 +28,8 @@ class MaskLayout:
 
     def __init__(self, both: Spaces) -> None:
         self._space = both.action
-        self._names: list[str] = []
-        counts: list[int] = []
-        for leaf in leaves(both.action):
-            if (found := choices(leaf.space)) is not None:
-                counts += found.count.ravel().tolist()
-                self._names += [f"{spell('action', leaf.keys)}{list(at) or ''}" for at in np.ndindex(leaf.shape)]
+        self._leaves = [(leaf, found) for leaf in leaves(both.action) if (found := choices(leaf.space)) is not None]
+        counts = [count for _, found in self._leaves for count in found.count.ravel().tolist()]
         self._starts = np.cumsum([0, *counts])[:-1]
         self.width = sum(counts)
         given = (children(both.observation) or {}).get(MASK_KEY) if self.width else None
@@ -63,9 +59,9 @@ class MaskLayout:
         stuck = ~np.logical_or.reduceat(mask, self._starts, axis=1)
         if (stuck := stuck if live is None else stuck & live[:, None]).any():
             row, choice = np.argwhere(stuck)[0].tolist()
-            raise RowError(
-                row, f"the {MASK_KEY} is empty: it allows no {self._names[choice]}, although the episode is not over"
-            )
+            keys, at = [(leaf.keys, at) for leaf, _ in self._leaves for at in np.ndindex(leaf.shape)][choice]
+            name = f"{spell('action', keys)}{list(at) or ''}"
+            raise RowError(row, f"the {MASK_KEY} is empty: it allows no {name}, although the episode is not over")
 
 
 def _as_flags(rows: NDArray[Any], first_row: int) -> Flags:
