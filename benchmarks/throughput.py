@@ -1,8 +1,9 @@
 """How fast simmaster is, beside what it could be replaced with.
 
-    training  Pong at equal work: simmaster, Stable-Baselines3 and this machine's limit
-    requests  single-state requests: a trivial subclass and a bare pyzmq loop
-    vector    64 CartPoles: MultiprocessingEnv and Gymnasium's vector environments
+    training       Pong at equal work: simmaster, Stable-Baselines3 and this machine's limit
+    deterministic  Pong with run.deterministic and without
+    requests       single-state requests: a trivial subclass and a bare pyzmq loop
+    vector         64 CartPoles: MultiprocessingEnv and Gymnasium's vector environments
 
 Run it on an idle machine. Only the ratios within one run mean anything; docs/performance.md has the method.
 """
@@ -22,17 +23,18 @@ import requests_served
 import vector_env
 from work import CONFIG, Work
 
-from simmaster.launch.cores import usable_cores
+from simmaster.launch.limits import usable_cores
 
 OURS, PEER, LIMIT = "simmaster", "Stable-Baselines3", "limit"
+SUITES = ("training", "deterministic", "requests", "vector")
 WARM_UP_UPDATES = 2
 
 
-def measure_simmaster(work: Work, seconds: float) -> float:
+def measure_simmaster(seconds: float, config: str, *overrides: str) -> float:
     """Steps learned from each second by the real command, between two updates after the warm-up."""
     with tempfile.TemporaryDirectory() as folder:
-        overrides = [f"algorithm.epochs={work.epochs}", f"run.seconds={seconds}", f"run.dir={folder}", "run.device=cpu"]
-        command = [sys.executable, "-m", "simmaster.run", "--config", CONFIG, *overrides]
+        ours = [f"run.seconds={seconds}", f"run.dir={folder}", "run.device=cpu"]
+        command = [sys.executable, "-m", "simmaster.run", "--config", config, *overrides, *ours]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         reports = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     steady = [report for report in reports[:-1] if report["updates"] >= WARM_UP_UPDATES]  # The last is at the stop.
@@ -50,7 +52,7 @@ def compare(work: Work, python: Path, rounds: int, seconds: float) -> dict:
     best = max(trials, key=trials.get)
     rates, parts = defaultdict(list), []
     for index in range(rounds):
-        rates[OURS].append(measure_simmaster(work, seconds))
+        rates[OURS].append(measure_simmaster(seconds, CONFIG, f"algorithm.epochs={work.epochs}"))
         rates[PEER].append(peers.measure_sb3(python, work, best, seconds))
         parts.append(limit.measure_parts(usable_cores(), seconds / 10))
         rates[LIMIT].append(parts[-1].steps_per_second(usable_cores(), work.epochs))
@@ -67,6 +69,17 @@ def compare(work: Work, python: Path, rounds: int, seconds: float) -> dict:
             name: 1e6 * statistics.median(getattr(part, name) for part in parts) for name in limit.Parts._fields
         },
     }
+
+
+def compare_modes(arguments: list[str], rounds: int, seconds: float) -> dict:
+    """One config, with and without `run.deterministic`, in turn."""
+    rates = defaultdict(list)
+    for _ in range(rounds):
+        for mode in ("normal", "deterministic"):
+            rates[mode].append(measure_simmaster(seconds, *arguments, f"run.deterministic={mode != 'normal'}"))
+    medians = {mode: statistics.median(values) for mode, values in rates.items()}
+    share = medians["deterministic"] / medians["normal"]
+    return {"config": " ".join(arguments), "steps_per_second": rates, "medians": medians, "share_of_normal": share}
 
 
 def show_rates(title: str, result: dict, key: str) -> None:
@@ -88,7 +101,7 @@ def note(text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--suite", choices=["training", "requests", "vector"], help="run only this one")
+    parser.add_argument("--suite", choices=SUITES, help="run only this one")
     parser.add_argument("--epochs", type=int, nargs="+", default=[1, 4], help="PPO epochs to compare at (1 4)")
     parser.add_argument("--rounds", type=int, default=3, help="measurements of each (3)")
     parser.add_argument("--seconds", type=float, default=18, help="length of one measurement (18)")
@@ -109,6 +122,12 @@ def main() -> None:
         results["requests"].append(result)
         show_rates(f"{requests_served.CLIENTS} clients, one state a message: requests", result, "requests_per_second")
         print(f"  {OURS} serves {result['ratio_to_bare']:.2f}× the bare loop", flush=True)
+    if options.suite in (None, "deterministic"):
+        for arguments in (["atari.yaml"], *([CONFIG, f"algorithm.epochs={epochs}"] for epochs in options.epochs)):
+            result = compare_modes(arguments, options.rounds, options.seconds)
+            results["deterministic"].append(result)
+            show_rates(f"{result['config']}: steps", result, "steps_per_second")
+            print(f"  a deterministic run keeps {result['share_of_normal']:.0%} of the speed", flush=True)
     if options.suite in (None, "training"):
         python = peers.install_sb3(options.peers)
         for epochs in options.epochs:

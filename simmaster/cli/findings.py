@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from simmaster.errors import name_of
-from simmaster.report.text import number
+from simmaster.report.text import number, size
 
 _INDENT, _WIDTH = 14, 116
 _MEMORY = {
@@ -40,8 +40,8 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"{part}: {', '.join(layers)}"
     shown = ", ".join(f"{key} {algorithm[key]}" for key in ("lr", "gamma", "batch_size", "minibatch_size", "epochs"))
     yield "Algorithm", f"{name_of(algorithm['name'])} on {findings['config']['env']['count']} environments: {shown}"
-    parts = ", ".join(f"{name} {_size(memory[key])}" for key, name in _MEMORY.items() if key in memory)
-    yield "Memory", f"about {_size(memory['total'])} of the {_size(memory['available'])} available: {parts}"
+    parts = ", ".join(f"{name} {size(memory[key])}" for key, name in _MEMORY.items() if key in memory)
+    yield "Memory", f"about {size(memory['total'])} of the {size(memory['available'])} available: {parts}"
 
 
 def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -59,7 +59,3 @@ def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     seconds = found["step_seconds"]
     time = f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{number(round(seconds * 1e3, 1))} ms"
     yield "Step time", f"{time} for one environment alone, or {number(1 / seconds)} steps a second"
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{max(0.1, count / 2**20):.{int(count < 2**23)}f} MiB"

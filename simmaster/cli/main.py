@@ -12,10 +12,17 @@ from simmaster.cli.arguments import parse
 from simmaster.errors import ConfigError, Interrupted, SimmasterError
 
 
+class _Warnings(logging.Handler):
+    """It looks standard error up each time, since the dashboard stands in for it to keep its panel whole."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _tell(self.format(record))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
     signal.signal(signal.SIGINT, _exit_at_once)  # A run takes over the first Ctrl-C, to stop in good order.
-    logging.basicConfig(format="simmaster: %(message)s")
+    logging.basicConfig(handlers=[_Warnings()], format="%(message)s")
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except Interrupted as interruption:
@@ -39,11 +46,15 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _fail(error: BaseException, status: int) -> int:
+    _tell(error)
+    return status
+
+
+def _tell(message: object) -> None:
     from simmaster.report.text import printable
 
     with suppress(OSError):
-        print(f"simmaster: {printable(error)}", file=sys.stderr)
-    return status
+        print(f"simmaster: {printable(message)}", file=sys.stderr, flush=True)
 
 
 def _exit_at_once(number: int, frame: FrameType | None) -> None:

@@ -21,7 +21,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _REFERENCES = [("env", "id"), ("eval", "env", "id"), ("policy", "network"), ("algorithm", "name"), ("master", "class")]
 _LISTS_OF_REFERENCES = [("env", "wrappers"), ("eval", "env", "wrappers"), ("run", "callbacks")]
-_VERBATIM = [*_REFERENCES, ("run", "dir")]
+_VERBATIM = [*_REFERENCES, ("run", "dir"), ("policy", "load")]
 _LARGEST_FILE = 1 << 20
 _SECTION = object()  # Stands for a section's heading, which changes none of its keys.
 
@@ -170,6 +170,8 @@ def _get(tree: Any, key: Key) -> Any:
 def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
     if key in _REFERENCES or key in _LISTS_OF_REFERENCES:
         value = _anchored(value, base)
+    elif key == ("policy", "load"):
+        value = _located(value, base)
     for depth, part in enumerate(key[:-1], 1):
         if tree.get(part) is None:
             tree[part] = {}
@@ -192,6 +194,14 @@ def _anchored(value: Any, base: Path) -> Any:
         return {name: _anchored(item, base) if name == "id" else item for name, item in value.items()}
     is_reference = isinstance(value, str) and not value.startswith(yaml_text.UNSAVED)
     return anchor(value.strip(), base) if is_reference and ":" in value else value
+
+
+def _located(value: Any, base: Path) -> Any:
+    """A path as `run.dir` would mean it, unless only the config's own folder has it."""
+    if not isinstance(value, str | os.PathLike) or str(value).strip().lower() in ("", "none"):
+        return value
+    here, beside = (folder / os.path.expanduser(value) for folder in (Path.cwd(), base))  # noqa: PTH111
+    return str(beside if os.path.lexists(beside) and not os.path.lexists(here) else here)
 
 
 def _copy(value: Any) -> Any:

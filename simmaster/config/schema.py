@@ -110,6 +110,8 @@ class SimulatorsConfig(Section):
     """The limit on one environment's step or reset."""
     startup_seconds: Positive = 300.0
     """The limit on starting a simulator and building its environments."""
+    max_restarts: Natural = 3
+    """Of one simulator in a row, before the run fails. A completed segment clears the count."""
     launcher: Annotated[str, one_of("local", "none")] = "local"
     """`none` starts no simulators, and waits for outside ones at `listen`."""
     listen: Annotated[str | None, BeforeValidator(_address), OR_NULL] = None
@@ -138,6 +140,8 @@ class PolicyConfig(Section):
     """Keys of a Dict observation that the value sees and the actor does not."""
     image_layout: Annotated[str, one_of("auto", "channels_first", "channels_last")] = "auto"
     """`auto` takes the shorter of an image's first and last axes for its channels."""
+    load: Annotated[Text | None, OR_NULL] = None
+    """A run folder, or one of its checkpoints, to take the first weights and statistics from."""
 
 
 class MasterConfig(Section):
@@ -174,19 +178,21 @@ class RunConfig(Section):
     """Where a run lives and when it stops. The first rule to be met stops it."""
 
     dir: Annotated[Text | None, OR_NULL] = None
-    """The run folder. By default `runs/<config name>-<time>`."""
+    """The run folder. By default `runs/<config name>-<time>`. One that holds a run is resumed."""
     seed: Natural = 0
     """Seeds the environments, the first weights and the sampling."""
     steps: Count = 1_000_000
-    """Stop after this many agent steps."""
+    """Stop after this many agent steps, those before a resume included."""
     seconds: Annotated[Positive | None, OR_NULL] = None
-    """Stop after training for this long. Start-up is not counted."""
+    """Stop after training for this long. Neither start-up nor the time before a resume is counted."""
     stop_at_return: Annotated[Real | None, OR_NULL] = None
     """Stop once the mean over a full window of episodes reaches this."""
     return_window: Count = 100
     """Episodes in `return_mean`."""
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is CUDA when present."""
+    deterministic: bool = False
+    """Make the same seed give the same weights, to the bit, whatever the timing and the number of processes."""
     checkpoint_seconds: Positive = 60.0
     """The time between checkpoints."""
     keep_every_steps: Annotated[Count | None, OR_NULL] = None
@@ -225,6 +231,11 @@ class Config(Section):
         if simulators.launcher == "none" and simulators.listen is None:
             raise ValueError(
                 "simulators.launcher is none, so simulators.listen is required, as in tcp://127.0.0.1:5555"
+            )
+        if self.run.deterministic and simulators.listen:
+            raise ValueError(
+                "run.deterministic cannot be kept with outside simulators, which come and go as they like. "
+                "Leave out either it or simulators.listen"
             )
         if simulators.listen and not simulators.insecure and not Address.parse(simulators.listen).is_loopback:
             raise ValueError(

@@ -94,7 +94,7 @@ class Process:
             if (text := self._read_stacks()) and text == previous:
                 break
             previous = text
-        return previous
+        return previous or "(it gave no stack, so it is stopped, or waits inside the kernel)"
 
     def terminate(self) -> None:
         """Ask the child to end. Its `finally` blocks run."""
@@ -116,7 +116,8 @@ class Process:
         with suppress(ProcessLookupError):
             os.killpg(self._reaper.pid, signal.SIGKILL)
         self._child.kill()  # It may have left the group.
-        self._child.wait()
+        with suppress(subprocess.TimeoutExpired):  # Not even SIGKILL ends a wait for a dead disk or driver.
+            self._child.wait(_GRACE_SECONDS)
         self._reaper.communicate()
         self._pipe.close()
         self._stacks.close()

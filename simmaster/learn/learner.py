@@ -11,6 +11,7 @@ from torch import Tensor
 
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
+from simmaster.learn.adam import Adam
 from simmaster.learn.algorithm import LARGEST_LOG_RATIO, Algorithm
 from simmaster.learn.minibatch import Minibatch, Steps, by_path
 from simmaster.learn.rate import Rate
@@ -21,7 +22,8 @@ from simmaster.segments import Segments
 from simmaster.wire.leaves import leaves, nest
 from simmaster.wire.nests import map_arrays
 
-_OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "policy_lag", "lr", "learned_steps"}
+_OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "policy_lag", "lr"}
+_OUR_METRICS |= {"learned_steps", "updates"}
 _Columns = dict[str, Any]
 """The fields of `Steps`, and the two targets."""
 
@@ -33,18 +35,20 @@ class Learner:
         self.policy = policy
         self.updates = 0
         self.steps = 0
-        """The rows learned from, which is what schedules follow."""
+        """The rows learned from."""
+        self.skipped = 0
+        """Rows that were lost when the run was last stopped."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
         self._rate = Rate(self._settings.lr, self._settings.kl_target)
         self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
         self._known = set(self._modules.parameters())
-        self._parameters = [parameter for parameter in self._modules.parameters() if parameter.requires_grad]
-        self._optimizer = torch.optim.Adam(self._parameters, eps=self._settings.adam_epsilon, fused=True)
+        trained = {name: parameter for name, parameter in self._modules.named_parameters() if parameter.requires_grad}
+        self._optimizer = Adam(trained, self._settings.adam_epsilon)
 
     def update(self, segments: Segments, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Learn from one batch, and give its metrics. `before_step` runs before each gradient step."""
-        self._algorithm._advance_to(self.steps)
-        self._optimizer.param_groups[0]["lr"] = lr = self._rate.at(self.steps)
+        self._algorithm._advance_to(self.position)
+        lr = self._rate.at(self.position)
         batch = self._with_targets(segments)
         rows = _as_rows(batch)
         if not rows["returns"].isfinite().all():  # Before they reach the statistics.
@@ -59,7 +63,7 @@ class Learner:
         in_order = self._algorithm.whole_segments or self.policy.state_size
         for minibatch in self._minibatches(batch if in_order else rows, segments.rows):
             before_step()
-            for name, value in self._step(minibatch).items():
+            for name, value in self._step(minibatch, lr).items():
                 reports[name].append(value)
         if not self._known.issuperset(self._modules.parameters()):
             raise RunError(f"{whose(self._algorithm.loss)} added parameters, too late to train. Add them in setup.")
@@ -76,7 +80,7 @@ class Learner:
             "lr": lr,
             "learned_steps": self.steps + segments.rows,
         }
-        self._rate.adapt(metrics.get("final_kl", 0.0), self.steps)
+        self._rate.adapt(metrics.get("final_kl", 0.0), self.position)
         self.updates += 1
         self.steps += segments.rows
         return metrics
@@ -84,13 +88,23 @@ class Learner:
     def state_dict(self) -> Tensors:
         """A copy, on the CPU, of all that learning has changed: weights, statistics, Adam's moments and counters."""
         state = dict(self._modules.state_dict())
-        for name, parameter in self._modules.named_parameters():
-            state |= {
-                f"optimizer.{name}.{key}": value for key, value in self._optimizer.state.get(parameter, {}).items()
-            }
+        state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
         state["lr_factor"] = torch.tensor(self._rate.factor, dtype=torch.float64)
         return {name: value.to("cpu", copy=True).contiguous() for name, value in state.items()}
+
+    def load_state_dict(self, state: Tensors) -> None:
+        """The inverse of `state_dict`. Weights that do not fit are a `RuntimeError`."""
+        self._modules.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
+        self._optimizer.load_state_dict({name.removeprefix("optimizer."): value for name, value in state.items()})
+        self.updates, self.steps = int(state["updates"]), int(state["steps"])
+        if self._settings.kl_target is not None:
+            self._rate.factor = float(state["lr_factor"])
+
+    @property
+    def position(self) -> int:
+        """The step that schedules have reached."""
+        return self.steps + self.skipped
 
     def _with_targets(self, segments: Segments) -> _Columns:
         columns: _Columns = to_device(vars(segments), self.policy.device)
@@ -110,7 +124,7 @@ class Learner:
             for index in order.tensor_split(parts):
                 yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch["state"][index])
 
-    def _step(self, columns: _Columns) -> dict[str, Tensor]:
+    def _step(self, columns: _Columns, lr: float) -> dict[str, Tensor]:
         now = _as_steps(columns).evaluate(self.policy)
         batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=now)
         loss, metrics = vet_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
@@ -119,15 +133,15 @@ class Learner:
             loss.backward()  # type: ignore[no-untyped-call]
         except RuntimeError as error:  # The loss is no longer on the stack.
             raise RunError(f"torch cannot differentiate {whose(self._algorithm.loss)}: {error}") from error
-        most = value_at(self._settings.max_grad_norm, self.steps)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, most, foreach=True)
+        most = value_at(self._settings.max_grad_norm, self.position)
+        norm = torch.nn.utils.clip_grad_norm_(self._optimizer.parameters.values(), most, foreach=True)
         if not (norm + loss.detach()).isfinite():  # Before the step, so that the weights stay finite.
             terms = "".join(f", {name} {value.item():.3g}" for name, value in metrics.items())
             raise RunError(
                 f"the loss or its gradient in update {self.updates + 1} is not finite: {whose(self._algorithm.loss)} "
                 f"gave {loss.item():.3g}{terms}. If its terms are sound, lower algorithm.lr or the rewards."
             )
-        self._optimizer.step()
+        self._optimizer.step(lr)
         theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in metrics.items()}
         return {**theirs, "approx_kl": _approx_kl(batch, now), "grad_norm": norm}
 

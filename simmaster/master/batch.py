@@ -81,10 +81,17 @@ class Batch:
 
     def select(self, keep: NDArray[np.bool_]) -> "Batch":
         """The rows where `keep` is true."""
-        if keep.all():
-            return self
-        columns = map_arrays(lambda column: column[keep], {name: getattr(self, name) for name in _COLUMNS})
-        return Batch(**columns, episodes=tuple(e for e in self.episodes if e.client in columns["client"]))
+        return self if keep.all() else self._rows(keep)
+
+    def by_client(self) -> "Batch":
+        """The same rows and episodes, in the order of their clients' numbers."""
+        return self if (self.client[1:] > self.client[:-1]).all() else self._rows(np.argsort(self.client))
+
+    def _rows(self, index: NDArray[Any]) -> "Batch":
+        columns = map_arrays(lambda column: column[index], {name: getattr(self, name) for name in _COLUMNS})
+        games = {episode.client: episode for episode in self.episodes}
+        kept = [games[client] for client in columns["client"].tolist() if client in games] if games else []
+        return Batch(**columns, episodes=tuple(kept))
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":

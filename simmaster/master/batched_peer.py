@@ -67,6 +67,11 @@ class BatchedPeer(Peer):
         """Also before its first states."""
         return any(group.stepping or group.sequence < 0 for group in self._groups)
 
+    @property
+    def steps(self) -> int:
+        """The most that any of its clients has taken."""
+        return max(group.sequence for group in self._groups)
+
     def overlooked(self, seconds: float, patience: float) -> list[int]:
         """Each group has its own wait: another's traffic must not hide one that is stuck."""
         clients = []

@@ -29,8 +29,8 @@ class Admission:
 
     incarnation: int
     spaces: Spaces
-    groups: list[list[bytes]]
-    """The idents of each group's clients."""
+    groups: list[dict[bytes, int]]
+    """For each group, its clients' idents and their environments' numbers."""
 
 
 class ClientTable:
@@ -48,6 +48,11 @@ class ClientTable:
         """Shared by every peer, so that their columns can be joined. Its keys are those taken from plain requests."""
         self.params: dict[str, Any] = {}
         """The options for each environment's resets."""
+        self.reserved: frozenset[bytes] = frozenset()
+        """The names of a run's own simulators. No plain client may take one, or a client's, while it restarts."""
+        self.fixed_numbers = False
+        """A client's number is its environment's, whenever it joins. Only for a run with no outside simulators."""
+        self.most_clients = MAX_CLIENTS
         self._free: list[int] = []
         self._serials = itertools.count(1)
         # The same for arrays of clients: the serial (0 once lost), the number of the group's first client, and the row.
@@ -58,8 +63,8 @@ class ClientTable:
         groups, replaced = hello.groups, self.peers.get(name)
         if not groups or not all(type(g) is list and g and all(type(n) is int for n in g) for g in groups):
             raise WireError(f"the groups are {brief(groups)}, not lists of environment numbers")
-        self._check_room(count := sum(map(len, groups)), replaced)
-        idents = [[b"%s/%d" % (name, number) for number in group] for group in groups]
+        self._check_room(count := sum(map(len, groups)), replaced, name in self.reserved)
+        idents = [{b"%s/%d" % (name, number): number for number in group} for group in groups]
         everyone = set(itertools.chain(*idents))
         if len(everyone) != count:
             raise WireError("the groups name an environment twice")
@@ -81,14 +86,14 @@ class ClientTable:
         peer = self.peers.get(ident)
         if isinstance(peer, PlainPeer):
             return peer
-        if peer is not None or ident in self.places:
+        if peer is not None or ident in self.places or ident.partition(b"/")[0] in self.reserved:
             raise WireError(f"the name {brief(ident)} belongs to a simulator of the batched form")
         self._check_room(1, None)
         return None
 
     def admit_plain(self, ident: bytes) -> PlainPeer:
         """Add a plain client whose name is free."""
-        peer = self.peers[ident] = PlainPeer(ident, *self._enrol([ident]))
+        peer = self.peers[ident] = PlainPeer(ident, *self._enrol({ident: 0}))
         self.places[ident] = peer, 0, 0
         return peer
 
@@ -105,7 +110,13 @@ class ClientTable:
         self._serial[peer.clients] = 0
         for client in peer.clients.tolist():
             del self.places[self.idents.pop(client)]
-            heapq.heappush(self._free, client)
+            if not self.fixed_numbers:
+                heapq.heappush(self._free, client)
+
+    def is_last_word(self, message: messages.Pulse) -> bool:
+        """Whether it was on its way when one of the run's own simulators was given up on."""
+        current = getattr(self.peers.get(message.simulator), "incarnation", None)
+        return message.incarnation != current and message.simulator in self.reserved and message.run == self.run
 
     def sender(self, message: messages.Pulse) -> BatchedPeer:
         """The simulator that sent a pulse or states. One of an earlier run or incarnation is a `WireError`."""
@@ -126,15 +137,19 @@ class ClientTable:
                 if message := peer.answer(group, self._row[clients[start:stop]], part):
                     yield peer.name, message
 
-    def _check_room(self, count: int, replaced: Peer | None) -> None:
-        if len(self.idents) + count - (0 if replaced is None else len(replaced.clients)) > MAX_CLIENTS:
-            raise WireError(f"the master serves at most {MAX_CLIENTS:,} clients")
+    def _check_room(self, count: int, replaced: Peer | None, reserved: bool = False) -> None:
+        most = MAX_CLIENTS if reserved else self.most_clients
+        if len(self.idents) + count - (0 if replaced is None else len(replaced.clients)) > most:
+            reason = "" if most == MAX_CLIENTS else ", since it has no memory for more"
+            raise WireError(f"the master serves at most {most:,} clients{reason}")
 
-    def _enrol(self, idents: list[bytes]) -> tuple[Numbers, Numbers]:
+    def _enrol(self, idents: dict[bytes, int]) -> tuple[Numbers, Numbers]:
         numbers = []
-        for ident in idents:
-            numbers.append(heapq.heappop(self._free) if self._free else len(self.idents))
-            self.idents[numbers[-1]] = ident
+        for ident, number in idents.items():
+            if not self.fixed_numbers:
+                number = heapq.heappop(self._free) if self._free else len(self.idents)
+            self.idents[number] = ident
+            numbers.append(number)
         clients = np.array(numbers, np.int64)
         self._serial[clients] = serials = np.fromiter(self._serials, np.int64, len(idents))
         self._leader[clients], self._row[clients] = clients[0], np.arange(len(clients))

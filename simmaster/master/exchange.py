@@ -53,16 +53,17 @@ class Exchange:
         self._leaving: Peer | None = None
         self._arrived: list[Batch] = []
         self._plain_arrived: set[bytes] = set()
-        self._last_tick = time.monotonic()
+        self.last_tick = time.monotonic()
+        """It moves on at least once a second, unless a hook is stuck."""
 
     def turn(self, patience: float) -> None:
         """Wait briefly, then deal with all that has come. A state unanswered for `patience` seconds gets a warning."""
         for sender, data in self._sockets.receive(_TICK_SECONDS):
             self._handle(sender, data)
         # Nobody is late whose message is only waiting to be read: under a flood, the clock runs slow.
-        elapsed, drained = time.monotonic() - self._last_tick, self._sockets.drained
+        elapsed, drained = time.monotonic() - self.last_tick, self._sockets.drained
         if elapsed >= (_TICK_SECONDS if drained else _MOST_SECONDS_A_TURN):
-            self._last_tick += elapsed
+            self.last_tick += elapsed
             self._check_deadlines(min(elapsed, _MOST_SECONDS_A_TURN) if drained else _TICK_SECONDS, patience)
         self._deliver()
 
@@ -84,6 +85,11 @@ class Exchange:
                 self._send(name, message)
         except NotOwed:
             raise ValueError("reply_batch was given a row that had been answered already") from None
+
+    def dismiss(self, peer: Peer) -> None:
+        """Give up on a simulator that is known to have ended, unless that has been done."""
+        if self.table.peers.get(peer.name) is peer:
+            self._lose(peer, "it has ended")
 
     def _send(self, name: bytes, reply: bytes) -> None:
         if self._leaving is None or self._leaving.name != name:
@@ -108,7 +114,7 @@ class Exchange:
             return partial(self._welcome, sender, self.table.check(sender, message, self._spaces))
         if not isinstance(message, messages.Pulse) or sender is not None:
             raise WireError(f"a {type(message).__name__.lower()} message does not belong on this socket")
-        batch = self.table.sender(message).receive(message)
+        batch = None if self.table.is_last_word(message) else self.table.sender(message).receive(message)
         return (lambda: None) if batch is None else partial(self._arrive, batch)
 
     def _check_plain(self, message: plain.Request | plain.Feed, compressed: bool) -> Callable[[], None]:
@@ -189,7 +195,7 @@ class Exchange:
         for peer in list(self.table.peers.values()):
             quiet = peer.count_quiet(seconds)
             if peer.awaited and quiet > self._timeout + messages.PULSE_SECONDS:
-                self._lose(peer, f"it was silent for {self._timeout:g} s after it was sent actions")
+                self._lose(peer, f"it was silent for {self._timeout:g} s while it owed a state")
             elif waiting := peer.overlooked(seconds, patience):
                 names = brief([self.table.idents[client] for client in waiting])
                 self.warn("no reply for %g s to %s: every state needs one, from reply or reply_batch", patience, names)
@@ -199,12 +205,14 @@ class Exchange:
         value = [first_of_list(data)] if value is None else value
         if type(value) is list:
             ident = plain.sender_of(value)
-            return None if isinstance(self.table.peers.get(ident or b""), BatchedPeer) else ident
+            is_batched = ident in self.table.reserved or isinstance(self.table.peers.get(ident or b""), BatchedPeer)
+            return None if is_batched else ident
         if type(value) is not dict or (name := plain.sender_of([value.get("simulator")])) is None:
             return None
         peer, run, incarnation = self.table.peers.get(name), value.get("run"), value.get("incarnation")
         genuine = type(run) is str and run == self.table.run and type(incarnation) is int
-        return name if peer is None or (genuine and getattr(peer, "incarnation", None) == incarnation) else None
+        unknown = peer is None and name not in self.table.reserved
+        return name if unknown or (genuine and getattr(peer, "incarnation", None) == incarnation) else None
 
     def _drop(self, sender: bytes | None, value: object, error: Exception) -> None:
         if isinstance(peer := self.table.peers.get(sender or b""), PlainPeer) and plain.claims_ending(value):

@@ -207,4 +207,9 @@ class SegmentMemory:
 
 
 def _doubled(arrays: Iterable[Any]) -> list[Any]:
-    return [None if array is None else np.concatenate([array, np.zeros_like(array)]) for array in arrays]
+    def doubled(array: NDArray[Any]) -> NDArray[Any]:
+        larger = np.zeros((2 * len(array), *array.shape[1:]), array.dtype)  # Its new half takes no memory until used.
+        larger[: len(array)] = array
+        return larger
+
+    return [None if array is None else doubled(array) for array in arrays]

@@ -1,6 +1,7 @@
 """The predictor: a policy's acting copy, which turns a batch of observations into actions."""
 
 import copy
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -30,24 +31,31 @@ class Prediction(NamedTuple):
 class Predictor:
     """Acts with its own copy of the weights, which changes only between batches, and then whole.
 
-    One thread predicts. Any thread may `publish`.
+    One thread predicts, and another may `publish`. Only the latest offer waits, unless it is to `keep_all`.
     """
 
-    def __init__(self, policy: Policy, rng: np.random.Generator) -> None:
+    def __init__(self, policy: Policy, rng: np.random.Generator, version: int = 0, keep_all: bool = False) -> None:
         self.state_size = policy.state_size
         self._policy = copy.deepcopy(policy).requires_grad_(False).eval()
         self._weights = list(self._policy.state_dict().values())
         self._rng = rng
-        self._version = 0
-        self._published: tuple[int, list[torch.Tensor]] = (0, [])
+        self._version = version
+        self._published: deque[tuple[int, list[torch.Tensor]]] = deque(maxlen=None if keep_all else 1)
 
     def publish(self, policy: Policy, version: int) -> None:
-        """Offer a copy of the policy's weights, for the next batch."""
-        self._published = version, [tensor.clone() for tensor in policy.state_dict().values()]
+        """Offer a copy of the policy's weights."""
+        self._published.append((version, [tensor.clone() for tensor in policy.state_dict().values()]))
+
+    def catch_up(self, version: int | None = None) -> None:
+        """Take the weights on offer, up to that version or to the latest."""
+        while self._published and (version is None or self._version < version):
+            self._version, weights = self._published.popleft()
+            for ours, theirs in zip(self._weights, weights, strict=True):
+                ours.copy_(theirs)
 
     def predict(self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None) -> Prediction:
         """Sample an action for each row."""
-        policy = self._refresh()
+        policy = self._policy
         noise = policy.heads.noise(self._rng, len(state))
         with torch.inference_mode():
             step = policy.step(*to_device((observation, state, action_mask, noise), policy.device))
@@ -56,15 +64,6 @@ class Predictor:
 
     def value(self, observation: Arrays, state: Floats) -> Floats:
         """Each row's value alone, in units of the return."""
-        policy = self._refresh()
         with torch.inference_mode():
-            value: Floats = to_numpy(policy.value(*to_device((observation, state), policy.device)))
+            value: Floats = to_numpy(self._policy.value(*to_device((observation, state), self._policy.device)))
         return value
-
-    def _refresh(self) -> Policy:
-        version, weights = self._published
-        if version != self._version:
-            for ours, theirs in zip(self._weights, weights, strict=True):
-                ours.copy_(theirs)
-            self._version = version
-        return self._policy

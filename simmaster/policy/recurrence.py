@@ -24,7 +24,8 @@ class Recurrence(nn.Module):
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
         """Features and the last state. Without `first`, one step of [rows, ...]; with it, [time × segment, ...]."""
         if first is None:
-            memory, state = self._step(inputs, state)
+            # The copy is aligned, as NumPy's arrays may not be, and a product's last bits depend on that.
+            memory, state = self._step(inputs, state.clone())
         else:
             memories = []
             for row, goes_on in zip(torch.split(inputs, len(state)), (~first).unsqueeze(2).float(), strict=True):

@@ -108,6 +108,8 @@ def make_policy(
     observation_space: spaces.Space[Any], action_space: spaces.Space[Any], **policy_keys: Any
 ) -> StandalonePolicy:
     """A policy with fresh weights, from torch's global generator. `policy_keys` are those of `policy:` in a config."""
+    if policy_keys.get("load") is not None:
+        raise ConfigError("make_policy gives fresh weights, so it takes no `load`. For a run's, use load_policy.")
     try:
         both = Spaces(observation_space, action_space)
         both.describe()

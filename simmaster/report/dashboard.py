@@ -1,5 +1,6 @@
 """A run as a live panel in a terminal."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,7 @@ class Dashboard(Lines):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
-        self._live = Live(console=console, auto_refresh=False)
+        self._live = Live(console=console, auto_refresh=False, redirect_stderr=os.isatty(2))
         self._metrics: Mapping[str, Any] = {}
         self._returns: list[float] = []
         self._reports, self._reports_a_point = 0, 1
@@ -43,7 +44,7 @@ class Dashboard(Lines):
         """See `Display`."""
         super().training(plan)
         self._live.start()
-        self._draw(0, 0.0)
+        self._draw(*(plan.resumed or (0, 0.0))[:2])
 
     def progress(self, steps: int, seconds: float) -> None:
         """See `Display`."""
@@ -96,7 +97,8 @@ class Dashboard(Lines):
             timing += f"   {'at most ' * (plan.stop_at_return is not None)}{duration(left)} left"
         rows: list[tuple[str, RenderableType]] = [("progress", ProgressBar(1.0, share, width)), ("", timing)]
         if not m:
-            return [*rows, ("", "waiting for the first update" if steps else "waiting for the simulators")]
+            awaited = "the first update" if plan.this_time(steps, seconds)[0] else "the simulators"
+            return rows if ended else [*rows, ("", f"waiting for {awaited}")]
         score = "no episode has ended yet"
         if m["return_mean"] is not None:
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"
@@ -111,6 +113,7 @@ class Dashboard(Lines):
             ("speed", f"{m['steps_per_second']:,.0f} steps/s   {learning}"),
             ("losses", "   ".join(f"{name} {m[key]:.2g}" for name, key in _LOSSES.items() if key in m)),
             ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f" ({busy})")),
+            *([("restarts", f"{m['restarts']:,}, with their causes in restarts.jsonl")] if m["restarts"] else []),
         ]
 
 

@@ -5,6 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
+class Resumed(NamedTuple):
+    """Where a run carries on from."""
+
+    steps: int
+    seconds: float
+    changes: list[str]
+
+
 class Plan(NamedTuple):
     """What is about to be trained, and until when."""
 
@@ -15,16 +23,23 @@ class Plan(NamedTuple):
     stop_at_return: float | None
     listening: tuple[str, str] | None = None
     """Where outside simulators may connect."""
+    resumed: Resumed | None = None
+
+    def this_time(self, steps: int, seconds: float) -> tuple[int, float]:
+        """The same, less what came before the resume."""
+        return (steps - self.resumed.steps, seconds - self.resumed.seconds) if self.resumed else (steps, seconds)
 
     def share_done(self, steps: int, seconds: float) -> float:
         """Of the steps or of the time, whichever is further on."""
-        return min(1.0, max(steps / self.steps, seconds / self.seconds if self.seconds else 0.0))
+        _, spent = self.this_time(steps, seconds)
+        return min(1.0, max(steps / self.steps, spent / self.seconds if self.seconds else 0.0))
 
     def seconds_left(self, steps: int, seconds: float) -> float | None:
         """Until the steps or the time run out, at the mean rate so far."""
-        limits = [] if self.seconds is None else [self.seconds - seconds]
-        if steps:
-            limits.append((self.steps - steps) * seconds / steps)
+        taken, spent = self.this_time(steps, seconds)
+        limits = [] if self.seconds is None else [self.seconds - spent]
+        if taken:
+            limits.append((self.steps - steps) * spent / taken)
         return max(0.0, min(limits)) if limits else None
 
 

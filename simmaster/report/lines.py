@@ -34,6 +34,10 @@ class Lines(Display):
         self._plan = plan
         self._print(f"Training {plan.description}")
         self._print(f"Run folder {_short(plan.folder)}")
+        if plan.resumed is not None:
+            changes = f", changing {'; '.join(plan.resumed.changes)}" if plan.resumed.changes else ""
+            self._print(f"Resuming at {plan.resumed.steps:,} steps{changes}")
+            self._next_line = plan.resumed.seconds
         if plan.listening is not None:
             self._print("Listening for simulators: PUSH to {}, DEALER to {}".format(*plan.listening))
 
@@ -70,7 +74,11 @@ class Lines(Display):
         self._print(
             f"{outcome} after {summary['steps']:,} steps in {duration(summary['seconds'])}, "
             f"{summary['steps_per_second']:,.0f} a second: {score}"
+            + f"; {summary['restarts']:,} restart{'s' * (summary['restarts'] > 1)}"
+            * bool(summary["restarts"])
         )
+        if self._plan.resumed and self._plan.resumed.steps == summary["steps"] and summary["status"] == "finished":
+            self._print(f"There was nothing left to do. To go on, raise run.{summary['stop_reason']}.")
         if checkpoint is not None:
             self._print(f"Checkpoint {_short(checkpoint)}")
 

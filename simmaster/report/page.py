@@ -14,6 +14,7 @@ from simmaster.report.text import duration, number, printable
 
 _Lines = Iterable[Mapping[str, Any]]
 _SMALL, _WIDE = (330, 190), (1050, 280)
+_MOST_SAMPLES = 1600
 _PARTS = ("simulators", "predictor", "learner")
 _ADVICE = {
     "simulators": "More simulators.processes, or a faster environment, would help.",
@@ -21,7 +22,13 @@ _ADVICE = {
     "learner": "Fewer algorithm.epochs, a larger algorithm.minibatch_size or a GPU would help.",
 }
 _SHOWN_ELSEWHERE = {"steps", "seconds", "updates", "learned_steps", "episodes", "return_mean", "steps_per_second"}
-_SHOWN_ELSEWHERE |= {"eval_return_mean", "withheld", "dropped_messages", *(f"{part}_busy" for part in _PARTS)}
+_SHOWN_ELSEWHERE |= {
+    "eval_return_mean",
+    "withheld",
+    "dropped_messages",
+    "restarts",
+    *(f"{part}_busy" for part in _PARTS),
+}
 
 
 def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluations: _Lines, config: str) -> str:
@@ -60,13 +67,31 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluat
 """
 
 
+class _Samples:
+    """Evenly spaced points of a series, and its last, in bounded memory however long the run."""
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[float, float]] = []
+        self._count, self._stride = 0, 1
+
+    def add(self, point: tuple[float, float]) -> None:
+        if self._count % self._stride == 0:
+            self._kept.append(point)
+        if len(self._kept) > _MOST_SAMPLES:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+        self._count, self._last = self._count + 1, point
+
+    def points(self) -> Points:
+        return np.array(self._kept + [self._last] * bool((self._count - 1) % self._stride), float)
+
+
 def _series(metrics: _Lines) -> dict[str, Points]:
-    points = defaultdict(list)
+    series: dict[str, _Samples] = defaultdict(_Samples)
     for line in metrics:
         for name, value in line.items():
             if isinstance(value, int | float) and math.isfinite(value):
-                points[name].append((line["steps"], value))
-    return {name: np.array(pairs, float) for name, pairs in points.items()}
+                series[name].add((line["steps"], value))
+    return {name: samples.points() for name, samples in series.items()}
 
 
 def _headline(summary: Mapping[str, Any]) -> str:
@@ -78,6 +103,8 @@ def _headline(summary: Mapping[str, Any]) -> str:
         "Time": duration(summary["seconds"]),
         "Steps a second": f"{summary['steps_per_second']:,.0f}",
     }
+    if summary.get("restarts"):
+        facts["Restarts"] = f"{summary['restarts']:,}"
     cards = "".join(f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>" for name, value in facts.items())
     return f"<dl>{cards}</dl>" + (f'<pre class="error">{_text(summary["error"])}</pre>' if summary["error"] else "")
 

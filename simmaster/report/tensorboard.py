@@ -1,6 +1,5 @@
 """Scalars for TensorBoard."""
 
-import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +7,18 @@ from typing import Any
 
 
 class EventFile:
-    """One file of events in `folder`, written as they come, with no thread of its own."""
+    """One file of events in `folder`, written as they come, with no thread of its own.
 
-    def __init__(self, folder: Path) -> None:
+    It tells TensorBoard to forget what earlier files say of anything beyond `steps`.
+    """
+
+    def __init__(self, folder: Path, steps: int) -> None:
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        path = folder / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
+        path = folder / f"events.out.tfevents.{time.time():.6f}"  # Files are read in the order of their names.
         self._records = RecordWriter(path.open("wb"))
         self._write(file_version="brain.Event:2")
+        self._write(step=steps + 1, session_log={"status": "START"})
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Record each number in `metrics`."""

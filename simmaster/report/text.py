@@ -27,6 +27,11 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+def size(count: int) -> str:
+    """Bytes, as MiB or GiB."""
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{max(0.1, count / 2**20):.{int(count < 2**23)}f} MiB"
+
+
 def rounded(value: float, figures: int = 3) -> str:
     """For an axis: 0.25, 1500 as 1.5k, 2e6 as 2M."""
     size, unit = next(((s, u) for s, u in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if s <= abs(value) < 1e12), (1, ""))

@@ -1,6 +1,5 @@
 """When snapshots are taken, and what becomes of them: checkpoints, and evaluations."""
 
-import concurrent.futures
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,14 +10,17 @@ from simmaster.config.schema import Config
 from simmaster.policy.tensors import Tensors
 from simmaster.runtime.checkpoints import Checkpoints, Snapshot
 from simmaster.runtime.evaluator import Evaluator
+from simmaster.runtime.folder import RunFolder
+from simmaster.runtime.watchdog import Watchdog
 from simmaster.training.setup import DEFAULT_POLICY, Setup
 
 
 class _Every:
     """True once for each multiple of `steps` that is passed. Never, if that is None."""
 
-    def __init__(self, steps: int | None) -> None:
+    def __init__(self, steps: int | None, start: int) -> None:
         self._steps, self._passed = steps, 0
+        self.take(start)
 
     def take(self, steps: int) -> bool:
         before, self._passed = self._passed, steps // self._steps if self._steps else 0
@@ -41,20 +43,23 @@ class Archivist:
 
     def __init__(
         self,
-        folder: Path,
+        folder: RunFolder,
         setup: Setup,
         config: Config,
         evaluator: Evaluator | None,
         facts: Callable[[], dict[str, Any]],
+        watchdog: Watchdog,
     ) -> None:
-        self.checkpoints = Checkpoints(folder)
+        self.checkpoints = Checkpoints(folder.path / "checkpoints")
         self.digest: str | None = None
         """Of the latest checkpoint's weights."""
         self._setup, self._settings, self._evaluator, self._facts = setup, config.run, evaluator, facts
-        self._keeping = _Every(config.run.keep_every_steps)
-        self._evaluating = _Every(config.eval.every_steps if config.eval else None)
+        self._folder, self._watchdog = folder, watchdog
+        self._keeping = _Every(config.run.keep_every_steps, self._steps)
+        self._evaluating = _Every(config.eval.every_steps if config.eval else None, self._steps)
         self._pending: _Order | None = None
-        self._last_save, self._last_evaluated = time.monotonic(), -1
+        self._last_save = time.monotonic()
+        self._last_evaluated = max((line["updates"] for line in folder.evaluations()), default=-1)
 
     def tick(self) -> bool:
         """Order a snapshot if one is due, and deal with it once it comes. True if that wrote the latest checkpoint."""
@@ -63,7 +68,7 @@ class Archivist:
             steps = self._steps
             keep, evaluate = self._keeping.take(steps), self._evaluating.take(steps)
             if save or keep or evaluate:
-                self._pending = self._order(steps, save, keep, evaluate)
+                self._pending = self._order(save, keep, evaluate)
         if (order := self._pending) is None or not all(future.done() for future in order.states.values()):
             return False
         self._pending = None
@@ -75,8 +80,7 @@ class Archivist:
         if (earlier := self._pending) is not None:
             self._pending = None
             self._fulfil(earlier)
-        steps = self._steps
-        path = self._fulfil(self._order(steps, True, self._keeping.take(steps) or keep, evaluate))
+        path = self._fulfil(self._order(True, self._keeping.take(self._steps) or keep, evaluate))
         assert path is not None
         return path
 
@@ -97,14 +101,17 @@ class Archivist:
     def _steps(self) -> int:
         return self._setup.trainers[DEFAULT_POLICY].pacing.steps
 
-    def _order(self, steps: int, save: bool, keep: bool, evaluate: bool) -> _Order:
+    def _order(self, save: bool, keep: bool, evaluate: bool) -> _Order:
+        """The steps are read last, so that nothing in the logs or the weights lies beyond them."""
+        facts = self._facts()
         states = {name: trainer.learning.snapshot() for name, trainer in self._setup.trainers.items()}
-        return _Order(steps, self._facts(), states, save, keep, evaluate)
+        return _Order(self._steps, facts, states, save, keep, evaluate)
 
     def _fulfil(self, order: _Order) -> Path | None:
         """Wait for the snapshot and deal with it. Gives the checkpoint that will last longest."""
         states = {name: self._await(name, future) for name, future in order.states.items()}
         snapshot, path = Snapshot(order.steps, states, order.facts), None
+        self._folder.sync_logs()
         if order.save:
             # Evaluations choose the best if there are any. Otherwise the training returns do, but not a lucky few.
             judged = self._evaluator is None and order.facts["episodes"] >= self._settings.return_window
@@ -117,8 +124,7 @@ class Archivist:
 
     def _await(self, name: str, future: Future[Tensors]) -> Tensors:
         learning = self._setup.trainers[name].learning
-        while learning.is_alive() and not future.done():
-            concurrent.futures.wait([future], 0.05)
+        self._watchdog.wait(learning, future.done)
         return future.result() if future.done() else learning.learner.state_dict()
 
 

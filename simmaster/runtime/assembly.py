@@ -5,28 +5,44 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
+import torch
+
 from simmaster.config.loading import dump_config
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, name_of
 from simmaster.launch.allocator import freed_memory_kept
-from simmaster.launch.cores import usable_cores
 from simmaster.policy.description import describe_policy
-from simmaster.report.display import Display, Plan
+from simmaster.report.display import Display, Plan, Resumed
 from simmaster.runtime.callbacks import Callback
+from simmaster.runtime.capacity import check_room, most_clients, weights_kept_within_memory
+from simmaster.runtime.changes import compare, same_measure
 from simmaster.runtime.eval_envs import EvalEnvs
 from simmaster.runtime.evaluator import Evaluator
-from simmaster.runtime.fleet import Fleet, InlineFleet
+from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet
 from simmaster.runtime.folder import RunFolder
 from simmaster.runtime.judging import Brief
+from simmaster.runtime.keeper import Keeper
+from simmaster.runtime.outset import Outset
 from simmaster.runtime.recorder import Recorder
+from simmaster.runtime.restarts import Restarts
+from simmaster.runtime.restoring import restore
 from simmaster.runtime.signals import Signals
 from simmaster.runtime.supervisor import Supervisor
+from simmaster.runtime.watchdog import STUCK_SECONDS, Watchdog
+from simmaster.simulators.placement import teams
+from simmaster.training.footprint import footprint
 from simmaster.training.master import TrainingMaster
 from simmaster.training.scoreboard import Scoreboard
-from simmaster.training.setup import DEFAULT_POLICY, Setup, build_trainer, choose_device, resolve_for_spaces
+from simmaster.training.setup import (
+    DEFAULT_POLICY,
+    Setup,
+    build_learner,
+    build_trainer,
+    choose_device,
+    resolve_for_spaces,
+)
 from simmaster.training.subclass import MasterFactory
-from simmaster.training.threads import torch_borrowed
-from simmaster.training.trainer import Cores
+from simmaster.training.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.spaces import Spaces
 
@@ -42,7 +58,7 @@ class UserCode(NamedTuple):
 @contextmanager
 def assemble(
     config: Config,
-    name: str,
+    outset: Outset,
     spaces: Spaces,
     pipes: Pipes,
     code: UserCode,
@@ -50,40 +66,66 @@ def assemble(
     display: Display,
     signals: Signals,
 ) -> Iterator[Supervisor]:
-    """The policy, the master and then the run folder, so that a mistake in the first two leaves no folder."""
+    """The policy, the master and then the run folder, so that a mistake in the first two changes no file."""
     config, device = resolve_for_spaces(config, spaces), choose_device(config.run.device)
-    run, cores = config.run, usable_cores()
+    run, simulators, earlier = config.run, config.simulators, outset.checkpoint
+    changes = [] if earlier is None else compare(config, earlier)
     with ExitStack() as resources:
-        resources.enter_context(torch_borrowed(run.seed))
+        resources.enter_context(torch_borrowed(run.seed + (outset.resumes << 32)))
         resources.enter_context(freed_memory_kept())
-        try:
-            trainer = build_trainer(config, spaces, device, Cores(max(1, cores - len(fleet.names) - 1), cores))
-        except (MemoryError, RuntimeError) as error:
-            raise ConfigError(
-                f"cannot build the policy and its memory on {device}: {error}\n"
-                "Check algorithm.batch_size, policy.network_kwargs and run.device."
-            ) from error
-        timeout = math.inf if isinstance(fleet, InlineFleet) else config.simulators.timeout_seconds
-        setup = Setup(
-            spaces,
-            {DEFAULT_POLICY: trainer},
-            Scoreboard(run.return_window, run.stop_at_return),
-            timeout,
-            config.env.info_keys,
-        )
+        if run.deterministic and device.type == "cuda":
+            resources.enter_context(repeatable_on_gpu())
+        limitless = isinstance(fleet, InlineFleet)  # For a debugger.
+        setup = _set_up(config, outset, spaces, device, math.inf if limitless else simulators.timeout_seconds)
         master = (code.make_master or TrainingMaster)(pipes.c2s, pipes.s2c, setup)
         resources.callback(master.stop)
-        evaluator = None
+        restarts, evaluator = Restarts(simulators.max_restarts, outset.restarts), None
+        keeper = Keeper(fleet, master, config, restarts) if isinstance(fleet, ProcessFleet) else None
+        watchdog = Watchdog(math.inf if limitless else max(STUCK_SECONDS, simulators.timeout_seconds))
         if config.eval is not None and code.eval_envs is not None:
             brief = Brief(*code.eval_envs, spaces.describe(), config.policy, config.eval)
-            evaluator = resources.enter_context(closing(Evaluator(brief, config.simulators, signals.check)))
+            evaluator = resources.enter_context(closing(Evaluator(brief, simulators, restarts, signals.check)))
         signals.check()
 
         # The saved config leaves out where it lies, so the folder can move and the file can start another run.
         text = dump_config(config.model_copy(update={"run": run.model_copy(update={"dir": None})}))
-        folder = resources.enter_context(closing(RunFolder(run.dir, name, text, evaluator is not None)))
+        folder = resources.enter_context(closing(RunFolder(outset.folder, text, earlier)))
+        send_params = master._set_env_params
+        recorder = Recorder(
+            config, setup, outset, folder, display, evaluator, code.callbacks, send_params, restarts, watchdog
+        )
+        if earlier is not None:
+            recorder.archivist.checkpoints.carry_on(earlier, same_measure(config, changes))
         description = f"{name_of(config.algorithm.name)}, {describe_policy(config.policy, spaces.observation, device)}"
-        listening = pipes if config.simulators.listen else None
-        display.training(Plan(folder.path, description, run.steps, run.seconds, run.stop_at_return, listening))
-        recorder = Recorder(config, setup, folder, display, evaluator, code.callbacks, master._set_env_params)
-        yield Supervisor(config, setup, master, fleet, recorder, signals)
+        resumed = Resumed(earlier.facts["steps"], outset.seconds, list(map(str, changes))) if earlier else None
+        listening = pipes if simulators.listen else None
+        display.training(Plan(folder.path, description, run.steps, run.seconds, run.stop_at_return, listening, resumed))
+        yield Supervisor(config, setup, master, fleet, keeper, watchdog, recorder, signals)
+
+
+def _set_up(config: Config, outset: Outset, spaces: Spaces, device: torch.device, timeout: float) -> Setup:
+    try:
+        with weights_kept_within_memory():
+            learner = build_learner(config, spaces, device, outset.resumes)
+        needs = footprint(config, learner.policy)
+        spare = check_room(needs if device.type == "cpu" else {"steps": needs["steps"]})
+        restore(learner, config, outset.checkpoint)
+        trainer = build_trainer(config, learner, outset.resumes)
+    except (MemoryError, RuntimeError) as error:
+        raise ConfigError(
+            f"cannot build the policy and its memory on {device}: {error}\n"
+            "Check algorithm.batch_size, policy.network_kwargs and run.device."
+        ) from error
+    scoreboard = Scoreboard(config.run.return_window, config.run.stop_at_return)
+    if outset.checkpoint is not None:
+        scoreboard.restore(outset.checkpoint.facts)
+        trainer.masked = outset.checkpoint.facts["masked"][DEFAULT_POLICY]
+    return Setup(
+        spaces,
+        {DEFAULT_POLICY: trainer},
+        scoreboard,
+        timeout,
+        config.env.info_keys,
+        most_clients(config, spaces, spare),
+        teams(config.env.count, config.simulators.groups) if config.run.deterministic else None,
+    )

@@ -1,19 +1,22 @@
-"""Checkpoints: one safetensors file each. `docs/run-folder.md` gives the format."""
+"""Writing checkpoints, and choosing which to keep. `checkpoint_file` reads them."""
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 
 from simmaster.files import write_atomically
 from simmaster.policy.tensors import Tensors
+from simmaster.runtime.checkpoint_file import BEST, FORMAT, Checkpoint, Damaged, checksum, newest_first
 
-FORMAT = 1
 _LATEST_KEPT = 3
+_log = logging.getLogger("simmaster")
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Snapshot:
         for name in sorted(self.states):
             for key, tensor in sorted(self.weights(name).items()):
                 digest.update(f"{name}/policy.{key}".encode())
-                digest.update(tensor.numpy().tobytes())
+                digest.update(_bytes_of(tensor))
         return digest.hexdigest()
 
 
@@ -47,6 +50,29 @@ class Checkpoints:
         self.latest: Path | None = None
         self._folder = folder
         self._best: float | None = None
+
+    def carry_on(self, resumed: Checkpoint, same_measure: bool) -> None:
+        """Set aside the newer ones, which are damaged, and take up the best score unless it is measured anew."""
+        for path in newest_first(self._folder):
+            if path == resumed.path:
+                break
+            path.rename(path.with_name(f"damaged-{path.name}"))
+        for partial in self._folder.glob(".*.partial"):
+            _log.warning("the run ended while it was saving a checkpoint, so it resumes from %s.", resumed.path.name)
+            partial.unlink()
+        if not (path := self._folder / BEST).exists():
+            return
+        try:
+            best = Checkpoint.read(path).facts
+        except Damaged as problem:
+            _log.warning("%s The best checkpoint is chosen anew from here on.", problem)
+            return
+        if same_measure:
+            self._best = best["best_return_mean"]
+        elif best["best_return_mean"] is not None:
+            kept = self._folder / f"former-best-{best['steps']:012}.safetensors"
+            path.rename(kept)
+            _log.warning("scores are measured differently from here on, so the best so far is now %s.", kept.name)
 
     def save(self, snapshot: Snapshot, score: float | None) -> None:
         """Write the latest checkpoint. Until there is a `score` to judge by, that is the best too."""
@@ -75,10 +101,15 @@ class Checkpoints:
     def _encode(self, snapshot: Snapshot) -> bytes:
         run = {"steps": snapshot.steps, "best_return_mean": self._best, **snapshot.facts}
         tensors = {f"{name}/{key}": tensor for name, state in snapshot.states.items() for key, tensor in state.items()}
-        return safetensors.torch.save(tensors, {"format": str(FORMAT), "run": json.dumps(run)})
+        crc = checksum(text := json.dumps(run), {name: _bytes_of(tensor) for name, tensor in tensors.items()})
+        return safetensors.torch.save(tensors, {"format": str(FORMAT), "run": text, "crc32": crc})
 
     def _write(self, stem: str, data: bytes) -> Path:
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"{stem}.safetensors"
         write_atomically(path, data)
         return path
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data

@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -10,11 +11,13 @@ from functools import partial
 from typing import Any, Protocol
 
 from simmaster.config.schema import SimulatorsConfig
-from simmaster.errors import RunError, SimmasterError
+from simmaster.errors import SimmasterError
+from simmaster.launch.countdown import Countdown
 from simmaster.launch.process import Process, stop_all
 from simmaster.policy.tensors import to_numpy
 from simmaster.runtime.checkpoints import Snapshot
 from simmaster.runtime.judging import PULSE, READY, Brief, Judge, serve
+from simmaster.runtime.restarts import Restarts
 from simmaster.simulators.seeding import global_generators_kept
 from simmaster.training.setup import DEFAULT_POLICY
 from simmaster.wire.layout import Arrays
@@ -26,8 +29,11 @@ _MOST_WAITING = 8
 class Evaluator:
     """Training never waits for it. If too many snapshots do, the oldest is skipped."""
 
-    def __init__(self, brief: Brief, settings: SimulatorsConfig, check: Callable[[], None]) -> None:
+    def __init__(self, brief: Brief, settings: SimulatorsConfig, restarts: Restarts, check: Callable[[], None]) -> None:
         self.numbers = brief.numbers
+        self._brief, self._settings, self._restarts, self._check = brief, settings, restarts, check
+        self._has_scored = False
+        self._restart_at: float | None = None
         self._judge: _Channel = _Here(brief, check) if settings.processes == 0 else _Apart(brief, settings)
         self._waiting: deque[Snapshot] = deque(maxlen=_MOST_WAITING)
         self._playing: Snapshot | None = None
@@ -48,17 +54,26 @@ class Evaluator:
         self._waiting.append(snapshot)
 
     def poll(self) -> tuple[Snapshot, Scores] | None:
-        """Scores, if any have come; or else start on the next snapshot. A failure is a `RunError`."""
+        """Scores, if any have come; or else start on the next snapshot. Its process is restarted as a simulator is."""
+        if self._restart_at is not None:
+            if time.monotonic() < self._restart_at:
+                return None
+            self._judge, self._restart_at = _Apart(self._brief, self._settings), None
         try:
             if (scores := self._judge.receive()) is not None:
                 assert self._playing is not None
-                played, self._playing = self._playing, None
+                played, self._playing, self._has_scored = self._playing, None, True
                 return played, scores
-            if self._waiting and self._judge.idle:
-                self._playing = self._waiting.popleft()
+            if self.busy and self._judge.idle:
+                self._playing = self._playing or self._waiting.popleft()
                 self._judge.send(to_numpy(self._playing.weights(DEFAULT_POLICY)))
         except SimmasterError as error:
-            raise RunError(f"the evaluation failed: {error}") from error.__cause__
+            if self._settings.processes == 0:
+                raise SimmasterError(f"the evaluation failed: {error}") from error.__cause__
+            self._check()
+            pause = self._restarts.allow("the evaluation", str(error), self._has_scored)
+            self._judge.close()
+            self._restart_at, self._has_scored = time.monotonic() + pause, False
         return None
 
     def close(self) -> None:
@@ -82,34 +97,46 @@ class _Apart:
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = Process("the evaluation", partial(serve, brief, theirs.fileno()), [theirs.fileno()])
-        self._quiet, self._last_look = 0.0, time.monotonic()
+        self._silence = Countdown(settings.startup_seconds)
+        self._sender: threading.Thread | None = None
 
     def send(self, weights: Arrays) -> None:
-        self.idle, self._quiet = False, 0.0
-        with suppress(ConnectionError):  # `receive` says why.
-            self._pipe.send(weights)
+        self.idle, self._silence = False, Countdown(self._settings.timeout_seconds)
+        # Weights may not fit in the pipe, and a process that has been stopped would never read them.
+        self._sender = threading.Thread(target=self._send, args=(weights,), name="simmaster-sender", daemon=True)
+        self._sender.start()
 
     def receive(self) -> Scores | None:
-        now = time.monotonic()  # As in the master, Ctrl-Z or a slow callback counts for a second at most.
-        self._quiet, self._last_look = self._quiet + min(now - self._last_look, 1.0), now
         with suppress(EOFError, ConnectionError):
             while self._pipe.poll():
-                message, self._quiet = self._pipe.recv(), 0.0
+                message = self._pipe.recv()
+                self._silence = Countdown(self._limit[1])
                 if message != PULSE:
                     self.idle = self._started = True
                     return None if message == READY else dict(message)
         if self._process.wait():
             raise SimmasterError(self._process.failure)
-        key = "timeout_seconds" if self._started else "startup_seconds"
-        if not self.idle and self._quiet > (limit := getattr(self._settings, key)):
+        if not self.idle and self._silence.expired():
+            key, seconds = self._limit
             raise SimmasterError(
-                f"it was silent for {limit:g} s (simulators.{key}). It is here:\n{self._process.stack()}"
+                f"it was silent for {seconds:g} s (simulators.{key}). It is here:\n{self._process.stack()}"
             )
         return None
 
     def close(self) -> None:
         stop_all([self._process])
+        if self._sender is not None:
+            self._sender.join(1)
         self._pipe.close()
+
+    @property
+    def _limit(self) -> tuple[str, float]:
+        key = "timeout_seconds" if self._started else "startup_seconds"
+        return key, getattr(self._settings, key)
+
+    def _send(self, weights: Arrays) -> None:
+        with suppress(OSError):  # `receive` says why.
+            self._pipe.send(weights)
 
 
 class _Here:

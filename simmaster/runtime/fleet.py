@@ -1,7 +1,7 @@
 """A run's own simulators, in processes or on the caller's thread."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Protocol
@@ -16,11 +16,11 @@ from simmaster.wire.endpoints import Pipes
 
 
 class SimulatorFailure(SimmasterError):
-    """A simulator raised, ended or fell silent."""
+    """A simulator could not be started, or failed on the caller's thread."""
 
 
 class Fleet(Protocol):
-    """Simulators that someone must keep an eye on."""
+    """Simulators that start and end with a run."""
 
     names: list[str]
 
@@ -28,10 +28,7 @@ class Fleet(Protocol):
         """Start the simulators."""
 
     def work(self, seconds: float) -> None:
-        """Let them work for a moment. Raises `SimulatorFailure` if one has failed."""
-
-    def whereabouts(self, name: str) -> str:
-        """What a silent simulator is doing."""
+        """Let them work for a moment."""
 
     def close(self) -> None:
         """End them all."""
@@ -41,26 +38,41 @@ class ProcessFleet:
     """A process for each simulator. With no placement it has none, and needs no experiment."""
 
     def __init__(self, experiment: Experiment | None, placement: list[Groups], prefix: str = "local") -> None:
-        self.names = [f"{prefix}-{index}" for index in range(len(placement))]
-        self._experiment, self._placement = experiment, placement
+        self._placement = {f"{prefix}-{index}": groups for index, groups in enumerate(placement)}
+        self.names = list(self._placement)
+        self._experiment = experiment
         self._processes: dict[str, Process] = {}
 
     def launch(self, pipes: Pipes) -> None:
         """See `Fleet`."""
-        for name, groups in zip(self.names, self._placement, strict=True):
-            assert self._experiment is not None
-            self._processes[name] = Process(name, partial(simulate, name, pipes, self._experiment, groups))
+        self._pipes = pipes
+        for name in self.names:
+            self.start(name, 0)
+
+    def start(self, name: str, incarnation: int) -> None:
+        """Start one that is not running."""
+        assert self._experiment is not None
+        entry = partial(simulate, name, self._pipes, self._experiment, self._placement[name], incarnation)
+        try:
+            self._processes[name] = Process(name, entry)
+        except OSError as error:
+            raise SimulatorFailure(f"simulator {name} could not be started: {error.strerror}.") from None
 
     def work(self, seconds: float) -> None:
         """See `Fleet`."""
         time.sleep(seconds)
-        for name, process in self._processes.items():
-            if process.wait():
-                raise SimulatorFailure(f"simulator {name} failed: {process.failure}")
+
+    def failures(self) -> dict[str, str]:
+        """What ended each one that has ended, until it is stopped."""
+        return {name: str(process.failure) for name, process in self._processes.items() if process.wait()}
 
     def whereabouts(self, name: str) -> str:
-        """See `Fleet`."""
+        """What a silent one is doing."""
         return self._processes[name].stack()
+
+    def stop(self, names: Iterable[str]) -> None:
+        """End these, and all that they started."""
+        stop_all([self._processes.pop(name) for name in names])
 
     def close(self) -> None:
         """See `Fleet`."""
@@ -68,7 +80,7 @@ class ProcessFleet:
 
 
 class InlineFleet:
-    """One simulator on the caller's thread, where a debugger works. It still speaks through the sockets."""
+    """One simulator on the caller's thread, where a debugger works. It has no time limits, and is never restarted."""
 
     def __init__(self, experiment: Experiment, groups: Groups) -> None:
         self.names = ["local-0"]
@@ -88,10 +100,6 @@ class InlineFleet:
         with self._naming_failures():
             while (left := deadline - time.monotonic()) > 0:
                 self._simulator.turn(left)
-
-    def whereabouts(self, name: str) -> str:
-        """Never needed: under a debugger nothing has a time limit."""
-        return ""
 
     def close(self) -> None:
         """See `Fleet`."""

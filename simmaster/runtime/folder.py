@@ -1,74 +1,54 @@
-"""The run folder: claiming it, and its logs."""
+"""Writing a run folder: its config, logs, summary and page."""
 
-import itertools
 import json
+import logging
 import math
 import os
-import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from simmaster.errors import ConfigError
 from simmaster.files import to_json, write_atomically
 from simmaster.report.page import render_page
 from simmaster.report.tensorboard import EventFile
-from simmaster.runtime.logs import read_log
-
-_LOGS = ("metrics.jsonl", "episodes.jsonl", "eval.jsonl")
-_OURS = ("config.yaml", *_LOGS, "summary.json", "report.html", "checkpoints")
-
-
-def check_available(folder: str | None) -> None:
-    """Refuse a `run.dir` where a new run would overwrite something, or could not be written."""
-    if folder is None:
-        return
-    path = Path(folder).expanduser().absolute()
-    nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
-    if not nearest.is_dir():
-        raise ConfigError(f"run.dir is {folder}, but {nearest} is not a folder.")
-    if not os.access(nearest, os.W_OK):
-        raise ConfigError(f"run.dir is {folder}, but {nearest} is not writable.")
-    if (taken := [name for name in _OURS if os.path.lexists(path / name)]) and not _never_trained(path):
-        raise ConfigError(f"run.dir is {folder}, which already holds {taken[0]}. Choose another, or leave it out.")
-
-
-def _never_trained(path: Path) -> bool:
-    """Whether the folder holds only a run that ended before its first step, which a second try may replace."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        summary = json.loads((path / "summary.json").read_bytes())
-        return bool(summary["steps"] == 0 and "simmaster" in summary["versions"])
-    return False
+from simmaster.runtime.checkpoint_file import Checkpoint
+from simmaster.runtime.logs import LOGS, read_log
 
 
 class RunFolder:
-    """A folder that this run alone writes to. Without a `folder`, it is `runs/<name>-<time>`."""
+    """A folder that has been claimed. Its logs carry on from where they were at `checkpoint`."""
 
-    def __init__(self, folder: str | None, name: str, config_text: str, evaluates: bool) -> None:
-        check_available(folder)
-        self.config_text = config_text
+    def __init__(self, path: Path, config_text: str, checkpoint: Checkpoint | None) -> None:
+        self.path, self.config_text = path, config_text
+        self._logs: dict[str, BinaryIO] = {}
+        steps, lengths = (checkpoint.facts["steps"], checkpoint.facts["log_bytes"]) if checkpoint else (0, {})
         try:
-            self.path = Path(folder).expanduser().absolute() if folder else _new_default_folder(name)
-            self.path.mkdir(parents=True, exist_ok=True)
-            if _never_trained(self.path):
-                for stale in ("summary.json", "config.yaml"):
-                    (self.path / stale).unlink(missing_ok=True)
-            with (self.path / "config.yaml").open("x", encoding="utf-8") as file:  # Of two runs, one gets it.
-                file.write(config_text)
-            logs = [log for log in _LOGS if evaluates or log != "eval.jsonl"]
-            with ExitStack() as files:
-                self._logs = {log: files.enter_context((self.path / log).open("wb")) for log in logs}
-                self._events = files.enter_context(closing(EventFile(self.path)))
-                self._files = files.pop_all()
+            with ExitStack() as self._files:
+                cut = [name for name in LOGS if _cut_back(path / name, lengths.get(name, 0), steps)]
+                for name in LOGS:  # First, since two empty logs mark a folder whose config may be replaced.
+                    if name in LOGS[:2] or (path / name).exists():
+                        self._open(name)
+                write_atomically(path / "config.yaml", config_text.encode())
+                (path / "summary.json").unlink(missing_ok=True)
+                self._events = self._files.enter_context(closing(EventFile(path, steps)))
+                self._files = self._files.pop_all()
         except OSError as error:
-            raise ConfigError(f"cannot create {error.filename}: {error.strerror}. Set another run.dir.") from None
+            raise ConfigError(f"cannot write to {path}: {error.strerror}.") from None
+        if cut and checkpoint is not None:
+            logging.getLogger("simmaster").warning(
+                "the run had gone on beyond %s, so it goes back to step %s, and so do its logs.",
+                checkpoint.path.name,
+                f"{steps:,}",
+            )
 
     def log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         """Append to `<name>.jsonl`."""
         if lines := b"".join(map(to_json, records)):
-            self._logs[f"{name}.jsonl"].write(lines)
-            self._logs[f"{name}.jsonl"].flush()
+            file = self._logs.get(f"{name}.jsonl") or self._open(f"{name}.jsonl")
+            file.write(lines)
+            file.flush()
 
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
         """Append to `metrics.jsonl`, where a number that is not finite is null, and to TensorBoard's events."""
@@ -83,11 +63,18 @@ class RunFolder:
         numbers = {"return_mean": record["return_mean"], **{f"info/{k}": v for k, v in record["info"].items()}}
         self._events.write(record["steps"], {f"eval/{name}": value for name, value in numbers.items()})
 
-    def sync_logs(self) -> dict[str, int]:
-        """Put the logs on the disk, and give each one's length in bytes."""
+    def evaluations(self) -> Iterable[dict[str, Any]]:
+        """The lines of `eval.jsonl`."""
+        return read_log(self.path / "eval.jsonl") if "eval.jsonl" in self._logs else ()
+
+    def log_bytes(self) -> dict[str, int]:
+        """Each log's length."""
+        return {name: file.tell() for name, file in self._logs.items()}
+
+    def sync_logs(self) -> None:
+        """Put the logs on the disk."""
         for file in self._logs.values():
             os.fsync(file.fileno())
-        return {name: file.tell() for name, file in self._logs.items()}
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Write `summary.json`."""
@@ -95,8 +82,7 @@ class RunFolder:
 
     def write_page(self, title: str, summary: Mapping[str, Any]) -> None:
         """Write `report.html`."""
-        evaluations = read_log(self.path / "eval.jsonl") if "eval.jsonl" in self._logs else ()
-        page = render_page(title, summary, read_log(self.path / "metrics.jsonl"), evaluations, self.config_text)
+        page = render_page(title, summary, read_log(self.path / "metrics.jsonl"), self.evaluations(), self.config_text)
         write_atomically(self.path / "report.html", page.encode())
 
     def close(self) -> None:
@@ -104,13 +90,34 @@ class RunFolder:
         with suppress(OSError):
             self._files.close()
 
+    def _open(self, name: str) -> BinaryIO:
+        self._logs[name] = self._files.enter_context((self.path / name).open("ab"))
+        return self._logs[name]
 
-def _new_default_folder(name: str) -> Path:
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    Path("runs").mkdir(exist_ok=True)
-    for attempt in itertools.count(1):
-        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").absolute()
-        with suppress(FileExistsError):
-            path.mkdir()
-            break
-    return path
+
+def _cut_back(log: Path, length: int, steps: int) -> bool:
+    """Keep the whole lines within `length` bytes, and say whether there was more.
+
+    An evaluation is logged some time after its snapshot, so there the lines up to `steps` stay too.
+    """
+    if not log.exists():
+        return False
+    with log.open("r+b") as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(max(0, min(length, end) - 1))
+        kept = file.tell() if length and file.read(1) == b"\n" else 0  # Or it has been edited, and is read whole.
+        file.seek(kept)
+        for line in file:
+            fits = kept + len(line) <= length or (log.name == "eval.jsonl" and _steps_of(line) <= steps)
+            if not fits or not line.endswith(b"\n"):
+                break
+            kept += len(line)
+        file.truncate(kept)
+    return kept < end
+
+
+def _steps_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["steps"])
+    except (ValueError, LookupError, TypeError):
+        return math.inf

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from simmaster.config.loading import load_config
 from simmaster.errors import ConfigError, RunError
-from simmaster.launch.cores import usable_cores
-from simmaster.runtime.fleet import ProcessFleet, SimulatorFailure
+from simmaster.launch.limits import usable_cores
+from simmaster.runtime.fleet import ProcessFleet
 from simmaster.runtime.probing import find_spaces
 from simmaster.simulators.placement import placement_for
 from simmaster.simulators.recipes import open_experiment
@@ -65,11 +65,10 @@ def launch_simulators(
 def _watch(
     fleet: ProcessFleet, leaving: threading.Event, failures: list[str], on_failure: Callable[[], object] | None
 ) -> None:
-    try:
-        while not leaving.is_set():
-            fleet.work(0.05)
-    except SimulatorFailure as failure:
-        failures.append(str(failure))
-        logging.getLogger("simmaster").error("%s", failure)
-        if on_failure is not None:
-            on_failure()
+    while not leaving.wait(0.05):
+        for name, cause in fleet.failures().items():
+            failures.append(f"simulator {name} failed: {cause}")
+            logging.getLogger("simmaster").error("%s", failures[0])
+            if on_failure is not None:
+                on_failure()
+            return

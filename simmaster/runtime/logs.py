@@ -10,6 +10,9 @@ from typing import Any
 from simmaster.errors import ConfigError, nearest
 from simmaster.files import FilePath
 
+LOGS = ("metrics.jsonl", "episodes.jsonl", "eval.jsonl", "restarts.jsonl")
+"""Every run has the first two."""
+
 
 def find_run(run: FilePath) -> Path:
     """The folder, if it holds a run."""

@@ -9,16 +9,16 @@ from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.trainer import Trainer
 
 _RATE_SECONDS = 5.0
+_LATEST = ("lr", "learned_steps", "updates")
 _PARTS = ("simulators", "predictor", "learner")
 
 
 class Meter:
-    """Measures from the run's first step."""
+    """Measures from now. The run had trained for `seconds` before."""
 
-    def __init__(self, trainer: Trainer, scoreboard: Scoreboard, master: SimulatorMaster) -> None:
+    def __init__(self, trainer: Trainer, scoreboard: Scoreboard, master: SimulatorMaster, seconds: float) -> None:
         self._trainer, self._scoreboard, self._master = trainer, scoreboard, master
-        self._began = time.monotonic()
-        self._updates = 0
+        self._began = time.monotonic() - seconds
         self._latest: list[dict[str, float]] = []
         self._history = deque([self._counters()])
 
@@ -39,7 +39,6 @@ class Meter:
         """
         pending = self._trainer.learning.metrics
         updates = [pending.popleft() for _ in range(len(pending))]
-        self._updates += len(updates)
         if not (updates := updates or (self._latest if last and self.since_report()[1] else [])):
             return None
         self._latest = updates[-1:]
@@ -53,7 +52,7 @@ class Meter:
         metrics = {
             "steps": int(now["steps"]),
             "seconds": round(now["seconds"], 3),
-            "updates": self._updates,
+            "updates": int(updates[-1]["updates"]),
             "learned_steps": int(updates[-1]["learned_steps"]),
             "episodes": self._scoreboard.episodes,
             "steps_per_second": round(rates["steps"], 1),
@@ -65,7 +64,7 @@ class Meter:
             "dropped_messages": self._master.dropped_messages,
             "bottleneck": max(busy, key=busy.__getitem__),
         }
-        for name in dict.fromkeys(name for update in updates for name in update if name not in ("lr", "learned_steps")):
+        for name in dict.fromkeys(name for update in updates for name in update if name not in _LATEST):
             values = [update[name] for update in updates if name in update]
             metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(values)  # Ours keep their names.
         return metrics

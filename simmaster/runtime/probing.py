@@ -1,12 +1,12 @@
 """Trying the user's environment before a run. It may hang or crash, so that is done in a process of its own."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from simmaster.config.schema import Config, EnvConfig, SimulatorsConfig
 from simmaster.errors import ConfigError, SimmasterError
+from simmaster.launch.countdown import Countdown
 from simmaster.launch.process import Process, stop_all
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import fit_vector_size
@@ -40,10 +40,10 @@ def try_apart(
             raise ConfigError(f"{failure}: {error}") from error.__cause__
     process = Process("the environment", trial)
     try:
-        deadline = time.monotonic() + settings.startup_seconds
+        countdown = Countdown(settings.startup_seconds)
         while not process.wait(0.05):
             check()
-            if time.monotonic() > deadline:
+            if countdown.expired():
                 raise ConfigError(
                     f"{failure} within simulators.startup_seconds ({settings.startup_seconds:g}). "
                     f"It is here:\n{process.stack()}"

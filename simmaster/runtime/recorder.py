@@ -3,6 +3,7 @@
 import logging
 import platform
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
@@ -12,6 +13,7 @@ import simmaster
 from simmaster.config.loading import plain_config
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, name_of
+from simmaster.master.master import SimulatorMaster
 from simmaster.report.display import Display
 from simmaster.runtime.archivist import Archivist
 from simmaster.runtime.callbacks import Callback, call_back
@@ -19,6 +21,9 @@ from simmaster.runtime.evaluator import Evaluator
 from simmaster.runtime.folder import RunFolder
 from simmaster.runtime.handle import Requests, Run
 from simmaster.runtime.meter import Meter
+from simmaster.runtime.outset import Outset
+from simmaster.runtime.restarts import Restarts
+from simmaster.runtime.watchdog import Watchdog
 from simmaster.training.setup import DEFAULT_POLICY, Setup
 
 _REPORT_SECONDS = 2.0
@@ -33,39 +38,52 @@ class Recorder:
         self,
         config: Config,
         setup: Setup,
+        outset: Outset,
         folder: RunFolder,
         display: Display,
         evaluator: Evaluator | None,
         callbacks: Sequence[Callback],
         send_params: Callable[[dict[str, Any]], None],
+        restarts: Restarts,
+        watchdog: Watchdog,
     ) -> None:
-        self.archivist = Archivist(folder.path / "checkpoints", setup, config, evaluator, self._facts)
-        self.requests = Requests(partial(self.archivist.save_now, keep=True), send_params, config.env.params)
+        self.archivist = Archivist(folder, setup, config, evaluator, self._facts, watchdog)
+        self.requests = Requests(partial(self.archivist.save_now, keep=True), send_params, outset.env_params)
+        self._outset, self._restarts = outset, restarts
         self._run = Run(folder.path, plain_config(config), self.requests)
         self._environments = evaluator.numbers.stop if evaluator else config.env.count
         self._config, self._setup, self._folder, self._display = config, setup, folder, display
         self._callbacks, self._trainer = callbacks, setup.trainers[DEFAULT_POLICY]
         self._meter: Meter | None = None
-        self._updates, self._next_page = 0, 0.0
+        self._updates, self._reported, self._next_page = self._trainer.learning.updates, False, 0.0
         self._ended_at: float | None = None
-        self._evaluated: dict[str, float | None] = {} if evaluator is None else {"eval_return_mean": None}
+        self._evaluated: dict[str, float | None] = {}
+        if evaluator is not None:
+            scores = deque((line["return_mean"] for line in folder.evaluations()), maxlen=1)
+            self._evaluated["eval_return_mean"] = scores[0] if scores else None
 
     @property
     def seconds(self) -> float:
-        """How long training has gone on."""
-        return self._ended_at or (self._meter.seconds if self._meter else 0.0)
+        """How long training has gone on, before any resume too."""
+        return self._ended_at or (self._meter.seconds if self._meter else self._outset.seconds)
 
-    def begin(self, meter: Meter) -> None:
+    @property
+    def seconds_this_time(self) -> float:
+        """The same since the last resume."""
+        return self.seconds - self._outset.seconds
+
+    def begin(self, master: SimulatorMaster) -> None:
         """Start the clock."""
-        self._meter = meter
+        self._meter = Meter(self._trainer, self._setup.scoreboard, master, self._outset.seconds)
 
     def tick(self) -> None:
         """Write whatever is due."""
         assert self._meter is not None
         self._folder.log("episodes", self._setup.scoreboard.take())
+        self._log_restarts()
         self.log_evaluations()
         seconds, steps = self._meter.since_report()
-        due = not self._updates or seconds >= _REPORT_SECONDS or steps >= self._config.run.steps / _FEWEST_REPORTS
+        due = not self._reported or seconds >= _REPORT_SECONDS or steps >= self._config.run.steps / _FEWEST_REPORTS
         updates = self._trainer.learning.updates
         if due and updates > self._updates:  # Just after an update, so that rates cover whole cycles.
             self._report(self._callbacks)
@@ -89,6 +107,7 @@ class Recorder:
     def summarise(self, status: str, reason: str, error: str | None = None) -> dict[str, Any]:
         """Write `summary.json` and the page, show the summary, and give it."""
         summary = self._summary(status, reason, error)
+        self._log_restarts()
         self._folder.write_summary(summary)
         self._write_page(summary)
         self._display.ended(summary, self.archivist.checkpoints.latest)
@@ -96,12 +115,17 @@ class Recorder:
 
     def _report(self, callbacks: Sequence[Callback], last: bool = False) -> None:
         if self._meter is not None and (metrics := self._meter.report(last)):
-            metrics |= self._evaluated
+            self._reported = True
+            metrics |= {"restarts": self._restarts.total, **self._evaluated}
             try:
                 call_back(callbacks, self._run, self.requests, metrics)
             finally:
                 self._folder.log_metrics(metrics)
             self._display.report(metrics)
+
+    def _log_restarts(self) -> None:
+        when = {"steps": self._trainer.pacing.steps, "seconds": round(self.seconds, 3)}
+        self._folder.log("restarts", (when | record for record in self._restarts.take()))
 
     def _write_page(self, summary: dict[str, Any]) -> None:
         began, name = time.monotonic(), name_of(self._config.algorithm.name)
@@ -126,7 +150,7 @@ class Recorder:
             "episodes": self._setup.scoreboard.episodes,
             "return_mean": self._setup.scoreboard.mean,
             **self._evaluated,
-            "restarts": 0,  # A simulator's failure ends the run.
+            "restarts": self._restarts.total,
             "device": str(learner.policy.device),
             "weights_sha256": self.archivist.digest,
             "versions": {
@@ -137,13 +161,15 @@ class Recorder:
         }
 
     def _facts(self) -> dict[str, Any]:
-        scoreboard, trainers = self._setup.scoreboard, self._setup.trainers
-        self._folder.log("episodes", scoreboard.take())
+        trainers, (episodes, scores) = self._setup.trainers, self._setup.scoreboard.take_with_state()
+        self._folder.log("episodes", episodes)
+        self._log_restarts()
         return {
             "seconds": self.seconds,
-            "episodes": scoreboard.episodes,
-            "return_mean": scoreboard.mean,
-            "log_bytes": self._folder.sync_logs(),
+            **scores,
+            "restarts": self._restarts.total,
+            "resumes": self._outset.resumes,
+            "log_bytes": self._folder.log_bytes(),
             "spaces": dict.fromkeys(trainers, self._setup.spaces.describe()),
             "masked": {name: trainer.masked for name, trainer in trainers.items()},
             "environments": self._environments,

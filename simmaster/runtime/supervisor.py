@@ -1,9 +1,8 @@
 """Watching a run from its first step to its end, on the caller's thread."""
 
+import logging
 import math
-import threading
 import time
-from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +10,13 @@ from typing import Any
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, Interrupted, RunError, SimmasterError, explain
 from simmaster.runtime.callbacks import CallbackFailure
-from simmaster.runtime.fleet import Fleet, SimulatorFailure
-from simmaster.runtime.meter import Meter
+from simmaster.runtime.fleet import Fleet
+from simmaster.runtime.keeper import Keeper
 from simmaster.runtime.recorder import Recorder
 from simmaster.runtime.signals import Signals
+from simmaster.runtime.watchdog import Watchdog
 from simmaster.training.master import TrainingMaster
-from simmaster.training.setup import DEFAULT_POLICY, Setup
+from simmaster.training.setup import Setup
 
 _TICK_SECONDS = 0.05
 
@@ -29,22 +29,24 @@ class Supervisor:
     setup: Setup
     master: TrainingMaster
     fleet: Fleet
+    keeper: Keeper | None
+    watchdog: Watchdog
     recorder: Recorder
     signals: Signals
 
     def __post_init__(self) -> None:
-        self._starting = list(self.fleet.names)
-        self._lost: deque[tuple[str, str]] = deque()
-        self.master._is_supervised = self._claim
+        self.watchdog.watch(self.master, "master", lambda: self.master._exchange.last_tick)
+        for trainer in self.setup.trainers.values():
+            self.watchdog.watch(trainer.learning, "learner", trainer.learning.progress)
 
     def run(self) -> dict[str, Any]:
         """Give the summary, or raise what ended the run once it has been saved."""
         try:
             self.recorder.archivist.save_now()
-            self._launched = time.monotonic()
-            self.master.start()
-            self._await_first_simulator()
-            reason = self._await_stop()
+            if (reason := self._rule_met()) is None:  # A resumed run may have finished already.
+                self.master.start()
+                self._await_first_step()
+                reason = self._await_stop()
             self._halt()
             self._raise_thread_errors()
             self.recorder.end(with_callbacks=True)
@@ -62,30 +64,35 @@ class Supervisor:
             self._abort("failed", "error", str(failure))
             raise failure from (error.__cause__ if isinstance(error, SimmasterError) else error)
 
-    def _await_first_simulator(self) -> None:
+    @property
+    def _began(self) -> bool:
+        return any(trainer.began for trainer in self.setup.trainers.values())
+
+    def _await_first_step(self) -> None:
         limit = math.inf if self.fleet.names else self.config.run.seconds or math.inf  # Outside ones may never come.
-        while not self.master.clients and self.master.is_alive():
-            if time.monotonic() - self._launched >= limit:
+        deadline = time.monotonic() + limit
+        while not self._began and self.master.is_alive():
+            if time.monotonic() >= deadline:
                 raise RunError(f"no simulator came to {self.config.simulators.listen} within run.seconds ({limit:g}).")
             self._watch(_TICK_SECONDS / 10)
-        self.recorder.begin(Meter(self.setup.trainers[DEFAULT_POLICY], self.setup.scoreboard, self.master))
+        self.recorder.begin(self.master)
 
     def _await_stop(self) -> str:
-        limit = self.config.run.seconds
         while True:
             self._watch(_TICK_SECONDS)
             self.recorder.tick()
             stopped = not self.master.is_alive()
-            if self.recorder.requests.stopping:
-                return "callback"
-            if self.setup.scoreboard.reached:
-                return "stop_at_return"
-            if all(trainer.finished for trainer in self.setup.trainers.values()):
-                return "steps"
-            if limit is not None and self.recorder.seconds >= limit:
-                return "seconds"
-            if stopped:
-                return "stopped"
+            if reason := self._rule_met() or stopped * "stopped":
+                return reason
+
+    def _rule_met(self) -> str | None:
+        if self.recorder.requests.stopping:
+            return "callback"
+        if self.setup.scoreboard.reached:
+            return "stop_at_return"
+        if all(trainer.finished for trainer in self.setup.trainers.values()):
+            return "steps"
+        return "seconds" if self.recorder.seconds_this_time >= (self.config.run.seconds or math.inf) else None
 
     def _conclude(self) -> None:
         """Write the last checkpoint, and wait for its evaluation and any others that are owed."""
@@ -96,36 +103,17 @@ class Supervisor:
             time.sleep(_TICK_SECONDS / 5)
 
     def _watch(self, seconds: float) -> None:
-        """Let the simulators work, then raise whatever has gone wrong."""
+        """Let the simulators work, then deal with whatever has gone wrong."""
         self.signals.check()
-        try:
-            self.fleet.work(seconds)
-        except SimulatorFailure:
-            self.signals.check()  # A scheduler signals every process of a job at once.
-            raise
+        self.fleet.work(seconds)
         self._raise_thread_errors()
-        for name, reason in list(self._lost):
-            where = self.fleet.whereabouts(name)
-            raise SimulatorFailure(
-                f"simulator {name} failed: {reason} (simulators.timeout_seconds). It is here:\n{where}"
-            )
-        limit = self.config.simulators.startup_seconds
-        self._starting = [name for name in self._starting if name.encode() not in self.master._exchange.table.peers]
-        if self._starting and self.config.simulators.processes != 0 and time.monotonic() - self._launched > limit:
-            raise SimulatorFailure(
-                f"simulator {self._starting[0]} did not start within simulators.startup_seconds ({limit:g}). "
-                f"It is here:\n{self.fleet.whereabouts(self._starting[0])}"
-            )
-
-    def _claim(self, identity: bytes, reason: str) -> bool:
-        """Called by the master when it loses a simulator. Outside ones may come and go, but ours may not."""
-        if ours := (name := identity.decode(errors="replace")) in self.fleet.names:
-            self._lost.append((name, reason))
-        return ours
+        if self.keeper is not None:
+            self.keeper.tick(self.signals.check)
 
     def _raise_thread_errors(self) -> None:
         for error in self._thread_errors():
             raise error if isinstance(error, Exception) else RunError(explain(error))
+        self.watchdog.check()
 
     def _thread_errors(self) -> list[BaseException]:
         errors = (self.master.error, *(trainer.learning.error for trainer in self.setup.trainers.values()))
@@ -133,14 +121,16 @@ class Supervisor:
 
     def _halt(self) -> None:
         self.master.stop()
-        if self.master.ident is not None:
-            threading.Thread.join(self.master)  # Its own `join` would raise its error.
+        self.watchdog.wait(self.master)
+        for trainer in self.setup.trainers.values():
+            if self.master.is_alive():  # It is stuck, and cannot do this itself.
+                trainer.learning.stop()
+            self.watchdog.wait(trainer.learning)
 
     def _failure(self, error: Exception) -> SimmasterError:
-        began = any(trainer.pacing.steps or trainer.pacing.in_flight for trainer in self.setup.trainers.values())
         if isinstance(error, CallbackFailure):
             return error
-        if isinstance(error, SimmasterError) and not began:
+        if isinstance(error, SimmasterError) and not self._began:
             return ConfigError(str(error))
         if isinstance(error, OSError) and error not in self._thread_errors():
             return RunError(f"cannot write to the run folder: {error.strerror}.")
@@ -153,7 +143,11 @@ class Supervisor:
         self._halt()
         with suppress(Exception):
             self.recorder.end(with_callbacks=False)
-        with suppress(Exception):
+        try:
             self.recorder.archivist.save_now()
+        except Exception as refusal:
+            cause = refusal.strerror if isinstance(refusal, OSError) else refusal
+            message = "the last checkpoint could not be written (%s), so a resume will go back to the one before."
+            logging.getLogger("simmaster").warning(message, cause)
         with suppress(OSError):
             self.recorder.summarise(status, reason, error)

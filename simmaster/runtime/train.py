@@ -6,6 +6,7 @@ simulators are starting.
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from simmaster.config.addresses import Address
@@ -13,13 +14,15 @@ from simmaster.config.loading import Source, config_name, load_config
 from simmaster.config.references import importable
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
-from simmaster.launch.cores import usable_cores
+from simmaster.launch.limits import usable_cores
 from simmaster.report.display import Display
 from simmaster.report.terminal import open_display
 from simmaster.runtime.callbacks import Callback, CallbackFailure, open_callbacks
+from simmaster.runtime.capacity import check_room_to_launch
+from simmaster.runtime.claim import claim
 from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure
-from simmaster.runtime.folder import check_available
+from simmaster.runtime.outset import Outset, carried_on
 from simmaster.runtime.probing import find_spaces
 from simmaster.runtime.signals import Signals
 from simmaster.simulators.group import Experiment
@@ -39,7 +42,7 @@ def train(
 
     `config` is a path, the name of a shipped config or a nested dict. `overrides` maps dotted keys
     to values, as in `{"run.steps": 1e6}`. Each callback gets `(run, metrics)` at each report, on this
-    thread. With `progress`, the run is shown on standard output.
+    thread. With `progress`, the run is shown on standard output. A `run.dir` that holds a run is resumed.
 
     Raises `ConfigError` before training begins, `RunError` after, and `KeyboardInterrupt` on SIGINT
     or SIGTERM; in each case after saving what there is and ending every process. An exception from
@@ -56,7 +59,6 @@ def train(
 
 
 def _train(settings: Config, name: str, given: Sequence[Callback], progress: bool) -> dict[str, Any]:
-    check_available(settings.run.dir)
     with ExitStack() as resources:
         experiment = None
         if settings.env.id is not None:
@@ -71,13 +73,17 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
             make_master = resources.enter_context(open_master_factory(settings.master))
 
         signals = resources.enter_context(Signals())
+        outset = Outset.find(resources.enter_context(claim(settings.run.dir, name)), settings)
+        settings = carried_on(settings, outset.checkpoint)
         listen = settings.simulators.listen
         pipes = Pipes(*Address.parse(listen).pair) if listen else resources.enter_context(private_pipes())
         live = settings.simulators.processes != 0  # A dashboard would draw over a debugger.
         display = resources.enter_context(closing(open_display(live) if progress else Display()))
         display.starting(settings.env.name, _plan(settings))
         settings, spaces = find_spaces(settings, experiment, signals.check)
+        check_room_to_launch(settings, spaces)
         eval_envs = resources.enter_context(open_eval_envs(settings, spaces, signals.check))
+        experiment = experiment and replace(experiment, resumes=outset.resumes, params=outset.env_params)
         fleet = resources.enter_context(closing(_fleet(settings, experiment)))
         if listen is None:  # Otherwise not before the address is ours: these simulators could reach another master.
             _launch(fleet, pipes)
@@ -86,7 +92,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
 
         signals.check()
         code = UserCode(make_master, callbacks, eval_envs)
-        with assemble(settings, name, spaces, pipes, code, fleet, display, signals) as supervisor:
+        with assemble(settings, outset, spaces, pipes, code, fleet, display, signals) as supervisor:
             if listen is not None:
                 _launch(fleet, Pipes(*Address.parse(listen).local_pair))
             return supervisor.run()

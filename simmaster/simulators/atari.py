@@ -81,7 +81,7 @@ def atari_games(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) ->
 class AtariEnvironments:
     """A group of games. Observations are uint8 [height, width, stack], as the first convolution wants them."""
 
-    fixed_size = None
+    fixed_size, is_vector = None, True
 
     def __init__(
         self, atari: AtariConfig, options: Mapping[str, Any], seeds: Sequence[int], pulse: Callable[[], None]

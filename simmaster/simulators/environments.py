@@ -53,6 +53,8 @@ class Environments(Protocol):
     """Environments that step together. They may reuse the arrays that they return."""
 
     spaces: Spaces
+    is_vector: bool
+    """They are stepped and reset by one call, with no pulse in between."""
 
     @property
     def fixed_size(self) -> int | None:

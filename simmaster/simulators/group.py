@@ -26,10 +26,11 @@ class Experiment:
     life_loss: bool = False
     params: dict[str, Any] = field(default_factory=dict)
     mode: Mode = "train"
+    resumes: int = 0
 
     def seed_for(self, environment: int, incarnation: int) -> int:
         """A seed that depends on neither the groups nor the processes. It has 31 bits, as ale-py needs."""
-        sequence = np.random.SeedSequence(self.seed, spawn_key=(environment, incarnation))
+        sequence = np.random.SeedSequence([self.seed, self.resumes], spawn_key=(environment, incarnation))
         return int(sequence.generate_state(1)[0] >> 1)
 
 
@@ -48,6 +49,7 @@ class Group:
         with self._naming_faults():
             self._environments = experiment.recipe(contexts, pulse)
         self.spaces, self.fixed_size = self._environments.spaces, self._environments.fixed_size
+        self.is_vector = self._environments.is_vector
         self.size = self.fixed_size or len(numbers)
         self._layout, self._masks = Layout(self.spaces.observation, "observation"), MaskLayout(self.spaces)
         self._returns = np.zeros(self.size)

@@ -20,7 +20,7 @@ from simmaster.wire.masks import MASK_KEY, MaskLayout
 class GymEnvironments:
     """A group of environments, each with its own seed. It closes them."""
 
-    fixed_size = None
+    fixed_size, is_vector = None, False
 
     def __init__(
         self,

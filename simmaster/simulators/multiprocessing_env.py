@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from numpy.typing import NDArray
 
 from simmaster.config.references import Reference, anchor
-from simmaster.launch.cores import usable_cores
+from simmaster.launch.limits import usable_cores
 from simmaster.simulators.pool import Pool
 from simmaster.simulators.sources import look_up, portable
 from simmaster.wire.masks import Flags

@@ -23,16 +23,26 @@ def place(count: int, processes: int | Literal["auto"], groups: int | Literal["a
     asked = 0 if processes == "auto" else processes
     if asked > count:
         raise ConfigError(f"simulators.processes is {asked}, but env.count is only {count}. Each needs an environment.")
-    if groups == "auto":
-        groups = min(count, 2 * (cores if processes == "auto" else max(1, processes)))
-    elif not asked <= groups <= count:
+    if groups == "auto":  # However many there are, none straddles the middle: see `teams`.
+        wanted = cores if processes == "auto" else max(1, processes)
+        parts = [part for half in np.array_split(np.arange(count), 2) for part in np.array_split(half, wanted)]
+    elif asked <= groups <= count:
+        parts = np.array_split(np.arange(count), groups)
+    else:
         raise ConfigError(
             f"simulators.groups is {groups}. It must be at least simulators.processes ({processes}) "
             f"and at most env.count ({count})."
         )
-    simulators = max(1, min(cores, groups // 2) if processes == "auto" else processes)
-    members = [part.tolist() for part in np.array_split(np.arange(count), groups)]
+    members = [part.tolist() for part in parts if len(part)]
+    simulators = max(1, min(cores, len(members) // 2) if processes == "auto" else processes)
     return [members[index::simulators] for index in range(simulators)]
+
+
+def teams(count: int, groups: int | Literal["auto"]) -> list[range]:
+    """The environments in two halves, each of whole groups, that do not depend on the processes or the cores."""
+    [members] = place(count, 0, groups, 1)
+    middle = members[(len(members) - 1) // 2][-1] + 1
+    return [team for team in (range(middle), range(middle, count)) if team]
 
 
 def most_in_one_process(config: Config) -> int:

@@ -21,6 +21,7 @@ from simmaster.simulators.sources import creator_of, look_up, portable
 _KEY = "env.id"
 _CALL_HINT = " Set its arguments in env.kwargs. Only `context` and `num_envs` are filled in for it."
 _FOR_ANY_ENVIRONMENT = {"clip_rewards", "life_loss"}
+_DETERMINISTIC_VECTORS = 8
 
 
 @contextmanager
@@ -57,8 +58,18 @@ def open_experiment(config: Config) -> Iterator[tuple[Config, Experiment]]:
     with open_recipe(config.env) as recipe:
         if not isinstance(recipe, Factory) or isinstance(recipe.source[0], AtariGames):
             config = for_atari(config)
-        env = config.env
+        env, simulators = config.env, config.simulators
+        if config.run.deterministic and simulators.groups == "auto" and _is_sized_by_its_group(recipe):
+            fixed = simulators.model_copy(update={"groups": min(env.count, _DETERMINISTIC_VECTORS)})
+            config = config.model_copy(update={"simulators": fixed})
         yield config, Experiment(recipe, config.run.seed, env.atari.clip_rewards, env.atari.life_loss, env.params)
+
+
+def _is_sized_by_its_group(recipe: Recipe) -> bool:
+    """Such a vector environment has one seed for all its rows, so other groups would play other games."""
+    return isinstance(recipe, Factory) and "num_envs" in (
+        wanted_by(look_up(recipe.source[0], _KEY)) - recipe.source[1].keys()
+    )
 
 
 def can_take(env: EnvConfig, argument: str) -> bool:

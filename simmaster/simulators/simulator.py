@@ -30,28 +30,41 @@ class Simulator:
         self, name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]], incarnation: int = 0
     ) -> None:
         self._identity, self._incarnation = name.encode(), incarnation
-        self._run: str | None = None
-        self._last_sent = 0.0
+        self._welcome: messages.Welcome | None = None
+        self._listening, self._last_sent = False, 0.0
         with ExitStack() as resources:
             self._groups = [
                 resources.enter_context(closing(Group(experiment, numbers, incarnation, self._pulse)))
                 for numbers in groups
             ]
-            self._first_states = [group.reset() for group in self._groups]
             spaces = self._groups[0].spaces
             for group in self._groups:
                 if group.spaces != spaces:
                     raise SimmasterError(f"the environments' spaces differ: {tuple(spaces)} and {tuple(group.spaces)}.")
+            # After the hello the limit on one reset applies. A vector's first is many, and for Atari loads each ROM.
+            early = [group.reset() if group.is_vector else None for group in self._groups]
             context: zmq.Context[Any] = zmq.Context()
             resources.callback(context.destroy)
             self._push, self._dealer = connect(context, pipes, self._identity)
             # The hello goes by the DEALER: once it is answered, the master has a route for its replies.
             hello = messages.Hello(incarnation, [list(numbers) for numbers in groups], spaces.describe())
             self._dealer.send(messages.encode(hello))
+            self._listening = True
+            self._first_states = [fields or group.reset() for fields, group in zip(early, self._groups, strict=True)]
             self._resources = resources.pop_all()
 
     def turn(self, seconds: float) -> None:
         """Wait up to `seconds` for one message from the master, and act on it."""
+        if self._welcome is None or not self._first_states:
+            self._receive(seconds)
+        if self._welcome is not None and self._first_states:
+            self._begin(self._welcome.params)
+
+    def close(self) -> None:
+        """Close the sockets and the environments."""
+        self._resources.close()
+
+    def _receive(self, seconds: float) -> None:
         if not self._dealer.poll(int(seconds * 1000)):
             return
         match messages.parse(loads(self._dealer.recv())):
@@ -62,41 +75,45 @@ class Simulator:
                     self._last_sent = began = time.monotonic()
                     fields = group.step(actions.action)
                     self._send_states(actions.group, {**fields, "seconds": time.monotonic() - began})
-            case messages.Welcome(incarnation=self._incarnation) as welcome if self._run is None:
-                self._run = welcome.run
-                if welcome.params:  # It joins late, so its first episodes must begin again with them.
-                    self._set_params(welcome.params)
-                    self._first_states = [group.reset() for group in self._groups]
-                for index, fields in enumerate(self._first_states):
-                    self._send_states(index, fields)
+            case messages.Welcome(incarnation=self._incarnation) as welcome if self._welcome is None:
+                self._welcome = welcome
             case messages.Refusal(error):
                 raise SimmasterError(f"the master refused it: {error}")
 
-    def close(self) -> None:
-        """Close the sockets and the environments."""
-        self._resources.close()
+    def _begin(self, params: dict[str, Any]) -> None:
+        if params:  # It joins late, so its first episodes must begin again with them.
+            self._set_params(params)
+            self._first_states = [group.reset() for group in self._groups]
+        for index, fields in enumerate(self._first_states):
+            self._send_states(index, fields)
+        self._first_states = []
 
     def _set_params(self, params: dict[str, Any]) -> None:
         for group in self._groups:
             group.set_params(params)
 
     def _send_states(self, index: int, fields: dict[str, Any]) -> None:
-        assert self._run is not None
+        assert self._welcome is not None
         sequence = self._groups[index].steps
-        states = messages.States(self._identity, self._run, self._incarnation, index, sequence, **fields)
+        states = messages.States(self._identity, self._welcome.run, self._incarnation, index, sequence, **fields)
         self._push.send(messages.encode(states))
 
     def _pulse(self) -> None:
         """Sent by the stepping thread, so the time limit holds for each environment and a hung one falls silent."""
-        if self._run is not None and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
+        if self._listening and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
             self._last_sent = now
-            self._push.send(messages.encode(messages.Pulse(self._identity, self._run, self._incarnation)))
+            if self._welcome is None:
+                self._receive(0)
+            if self._welcome is not None:
+                self._push.send(messages.encode(messages.Pulse(self._identity, self._welcome.run, self._incarnation)))
 
 
-def simulate(name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]]) -> None:
+def simulate(
+    name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]], incarnation: int
+) -> None:
     """A simulator process's entry point. It serves until the process is ended."""
     os.nice(NICENESS)
-    with freed_memory_kept(), closing(Simulator(name, pipes, experiment, groups)) as simulator:
+    with freed_memory_kept(), closing(Simulator(name, pipes, experiment, groups, incarnation)) as simulator:
         while True:
             simulator.turn(1.0)
 

@@ -20,6 +20,8 @@ from simmaster.wire.masks import MASK_KEY, Flags, MaskLayout
 class VectorEnvironments:
     """`resizable` says that the factory builds any number of environments, not only this one."""
 
+    is_vector = True
+
     def __init__(
         self, env: VectorEnv[Any, Any, Any], seed: int, pulse: Callable[[], None], infos: InfoColumns, resizable: bool
     ) -> None:

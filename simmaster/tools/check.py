@@ -11,10 +11,13 @@ import psutil
 from simmaster.config.loading import Source, load_config, plain_config
 from simmaster.config.references import importable
 from simmaster.config.schema import Config, RunConfig
-from simmaster.launch.cores import usable_cores
+from simmaster.launch.limits import free_memory, usable_cores
 from simmaster.runtime.callbacks import open_callbacks
+from simmaster.runtime.capacity import check_room, check_room_to_launch, weights_kept_within_memory
+from simmaster.runtime.changes import compare
+from simmaster.runtime.claim import writable
 from simmaster.runtime.eval_envs import open_eval_envs
-from simmaster.runtime.folder import check_available
+from simmaster.runtime.outset import Outset, carried_on
 from simmaster.runtime.probing import find_spaces, try_apart
 from simmaster.simulators.placement import fit_vector_size, placement_for
 from simmaster.simulators.recipes import open_experiment
@@ -27,7 +30,8 @@ _SLOW_STEP_SECONDS = 0.02
 def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
     config, trial = load_config(source, overrides), None
-    check_available(config.run.dir)
+    earlier = Outset.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
+    config = carried_on(config, earlier)
     placement_for(config, usable_cores())
     with ExitStack() as resources:
         resources.enter_context(importable(config.policy.network, "policy.network"))
@@ -39,20 +43,26 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
             alone = Config(env=config.env, simulators=config.simulators, run=RunConfig(seed=config.run.seed))
             trial = try_apart(partial(try_environment, alone), config.simulators, "the environment did not pass")
             config, spaces = fit_vector_size(config, trial.fixed_size), Spaces.build(trial.spaces)
+        check_room_to_launch(config, spaces)
         resources.enter_context(open_eval_envs(config, spaces, lambda: None))
 
         from simmaster.policy.description import describe_policy, list_layers
-        from simmaster.policy.policy import Policy
+        from simmaster.runtime.restoring import restore
         from simmaster.training.footprint import footprint
-        from simmaster.training.setup import build_algorithm, choose_device, resolve_for_spaces
+        from simmaster.training.setup import build_learner, choose_device, resolve_for_spaces
         from simmaster.training.subclass import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
         config, device = resolve_for_spaces(config, spaces), choose_device(config.run.device)
         memory = {"master": psutil.Process().memory_info().rss}
-        policy = Policy(spaces, config.policy)
-        build_algorithm(config.algorithm, policy)
-        memory |= footprint(config, policy)
+        if earlier is not None:
+            compare(config, earlier)
+        with weights_kept_within_memory():
+            learner = build_learner(config, spaces, choose_device("cpu"))
+        memory |= (needs := footprint(config, policy := learner.policy))
+        if device.type == "cpu":
+            check_room(needs)
+        restore(learner, config, earlier)
         if config.eval is not None and config.simulators.processes:
             memory["evaluation"] = memory["master"]
     simulators = len(placement_for(config, usable_cores()))
@@ -67,7 +77,7 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
             f"at this step time, run.steps takes at least {hours:.2g} hours with simulators.processes={processes}. "
             "More processes will help if there are cores for them, or if the environment mostly waits."
         )
-    total, available = sum(memory.values()), psutil.virtual_memory().available + memory["master"]
+    total, available = sum(memory.values()), free_memory() + memory["master"]
     if total > available:
         warnings.append("the run may not fit in memory. Lower env.count, or the algorithm's batch or minibatch size.")
     return {

@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,32 +12,33 @@ from simmaster.learn.learner import Learner
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
-from simmaster.training.sharing import CoreSharing
 from simmaster.training.stopwatch import Stopwatch
 from simmaster.training.threads import prepare_thread
+
+_MOST_UNREPORTED = 10_000
 
 
 class LearnerThread(threading.Thread):
     """Learns from batches in the order given. After each it calls `publish`, then `on_update`.
 
-    `free_cores` says how many cores nothing else needs just now.
+    `choose_threads` is asked before each gradient step, and told how many steps the update has taken so far.
     """
 
-    def __init__(self, learner: Learner, publish: Callable[[Policy, int], None], free_cores: Callable[[], int]) -> None:
+    def __init__(
+        self, learner: Learner, publish: Callable[[Policy, int], None], choose_threads: Callable[[int], int]
+    ) -> None:
         super().__init__(name="simmaster-learner", daemon=True)
         self.learner = learner
         self.error: BaseException | None = None
-        self.metrics: deque[dict[str, float]] = deque()
-        """One entry for each update, until someone takes it."""
-        self.updates = 0
+        self.metrics: deque[dict[str, float]] = deque(maxlen=_MOST_UNREPORTED)
+        """One entry for each of the latest updates, until someone takes it."""
+        self.updates = learner.updates
         """Updates finished and published."""
         self.busy = Stopwatch()
         self.on_update: Callable[[], None] = lambda: None
-        self._publish, self._free_cores = publish, free_cores
+        self._publish, self._choose_threads = publish, choose_threads
         self._jobs: queue.SimpleQueue[Segments | Future[Tensors] | None] = queue.SimpleQueue()
-        self._stopping = False
-        self._step_began: float | None = None
-        self._sharing = CoreSharing()
+        self._stopping, self._gradient_steps = False, 0
 
     def submit(self, segments: Segments) -> None:
         """Queue a batch."""
@@ -50,9 +50,13 @@ class LearnerThread(threading.Thread):
         self._jobs.put(future)
         return future
 
-    def stop(self) -> None:
-        """End after the current update, dropping the batches that wait."""
-        self._stopping = True
+    def progress(self) -> object:
+        """Something that changes with each gradient step, and all the time while there is no work."""
+        return (self.updates, self._gradient_steps) if self.busy.running else object()
+
+    def stop(self, drain: bool = False) -> None:
+        """End after the current update, or with `drain` after the batches that wait."""
+        self._stopping = not drain
         self._jobs.put(None)
 
     def run(self) -> None:
@@ -68,17 +72,14 @@ class LearnerThread(threading.Thread):
             self.error = error
 
     def _learn(self, segments: Segments) -> None:
-        self._step_began = None
+        self._gradient_steps = 0
         with self.busy:
-            self.metrics.append(self.learner.update(segments, self._before_step))
+            self.metrics.append(self.learner.update(segments, self._before_step) | {"updates": self.learner.updates})
             self._publish(self.learner.policy, self.learner.updates)
         self.updates += 1  # After the weights, so that the clients whom this releases get them.
         self.on_update()
 
     def _before_step(self) -> None:
-        now, threads = time.monotonic(), torch.get_num_threads()
-        if self._step_began is not None:
-            self._sharing.note(threads, now - self._step_began)
-        self._step_began = now
-        if (chosen := self._sharing.threads(self._free_cores())) != threads:
-            torch.set_num_threads(chosen)
+        if (threads := self._choose_threads(self._gradient_steps)) != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        self._gradient_steps += 1

@@ -17,6 +17,7 @@ from simmaster.segments import Segments
 from simmaster.training.scoreboard import Record
 from simmaster.training.setup import DEFAULT_POLICY, Setup
 from simmaster.training.threads import prepare_thread
+from simmaster.training.turns import Turns
 
 
 class TrainingMaster(SimulatorMaster):
@@ -30,10 +31,14 @@ class TrainingMaster(SimulatorMaster):
 
     def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup) -> None:
         super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds, spaces=setup.spaces)
-        self._is_supervised: Callable[[bytes, str], bool] = lambda name, reason: False
+        self._is_supervised: Callable[[Peer, str], bool] = lambda peer, reason: False
         """Told of each lost simulator. True means that whoever launched it will deal with it."""
         self.__setup = setup
-        self._exchange.table.infos.keys = setup.info_keys
+        self.__turns = None if setup.teams is None else Turns(setup.teams)
+        table = self._exchange.table
+        table.infos.keys, table.most_clients = setup.info_keys, setup.most_clients
+        table.fixed_numbers = setup.teams is not None
+        setup.scoreboard.on_room = lambda: self.call_soon(self.__advance)
         for trainer in setup.trainers.values():
             trainer.learning.on_update = lambda: self.call_soon(self.__advance)
             if type(self)._on_segment is not TrainingMaster._on_segment:
@@ -61,26 +66,22 @@ class TrainingMaster(SimulatorMaster):
         for learner in learners:
             learner.start()
         super().run()
-        for learner in learners:
-            learner.stop()
-            learner.join()
+        for learner in learners:  # Whether a batch that waits at the target is learned must not depend on timing.
+            learner.stop(drain=self.__turns is not None and self.__setup.scoreboard.reached)
 
     def _on_batch(self, batch: Batch) -> None:
-        trainer = self.__setup.trainers[DEFAULT_POLICY]
-        trainer.observe(self.__shaped(batch))
-        for client, score, length, info in batch.episodes:
-            name = self._exchange.table.idents[client].decode(errors="replace")
-            record = {"steps": trainer.pacing.steps, "client": name, "return": score, "length": length}
-            if info:
-                record["info"] = info
-            self._on_episode(record)
-            self.__setup.scoreboard.add(record)
+        if self.__turns is None:
+            self.__hear(batch)
+        else:
+            self.__turns.add(batch)
         self.__advance()
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:
         for trainer in self.__setup.trainers.values():
             trainer.forget(peer.clients)
-        if self._is_supervised(peer.name, reason):
+        if self.__turns is not None:
+            self.__turns.forget(peer.clients)
+        if self._is_supervised(peer, reason):
             self._forget_clients(peer)
         else:
             super()._peer_lost(peer, reason)
@@ -92,12 +93,29 @@ class TrainingMaster(SimulatorMaster):
     def _report_error(self, error: BaseException) -> None:
         """`train` raises it."""
 
+    def __hear(self, batch: Batch) -> None:
+        trainer = self.__setup.trainers[DEFAULT_POLICY]
+        trainer.observe(self.__shaped(batch))
+        for client, score, length, info in batch.episodes:
+            name = self._exchange.table.idents[client].decode(errors="replace")
+            record = {"steps": trainer.pacing.steps, "client": name, "return": score, "length": length}
+            if info:
+                record["info"] = info
+            self._on_episode(record)
+            self.__setup.scoreboard.add(record)
+
     def __advance(self) -> None:
-        if self.__setup.scoreboard.reached:
+        scoreboard, trainers = self.__setup.scoreboard, self.__setup.trainers.values()
+        while not scoreboard.reached and not scoreboard.full:
+            for trainer in trainers:
+                trainer.advance(self._exchange.reply_batch)
+            if self.__turns is None or any(trainer.withholding.running for trainer in trainers):
+                return
+            if (batch := self.__turns.take()) is None:
+                return
+            self.__hear(batch)
+        if scoreboard.reached:
             self.stop()
-            return
-        for trainer in self.__setup.trainers.values():
-            trainer.advance(self._exchange.reply_batch)
 
     def __shaped(self, batch: Batch) -> Batch:
         if type(self)._shape_rewards is TrainingMaster._shape_rewards:

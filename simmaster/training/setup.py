@@ -13,6 +13,7 @@ from simmaster.config.defaults import for_spaces
 from simmaster.config.references import open_callable
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, explain_call, name_of
+from simmaster.launch.limits import usable_cores
 from simmaster.learn.algorithm import Algorithm
 from simmaster.learn.ba3c import BA3C
 from simmaster.learn.impala import Impala
@@ -23,9 +24,12 @@ from simmaster.master.predictor import Predictor
 from simmaster.policy.choices import images_in, resolve_policy
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
+from simmaster.simulators.placement import placement_for
 from simmaster.training.pacing import Pacing
 from simmaster.training.scoreboard import Scoreboard
-from simmaster.training.trainer import Cores, Trainer
+from simmaster.training.sharing import opportunistic, planned
+from simmaster.training.storage import batch_rows, pool_segments
+from simmaster.training.trainer import Trainer
 from simmaster.wire.spaces import Spaces
 
 DEFAULT_POLICY = "default"
@@ -43,6 +47,9 @@ class Setup:
     scoreboard: Scoreboard
     timeout_seconds: float
     info_keys: list[str]
+    most_clients: int
+    teams: list[range] | None
+    """In a deterministic run, the clients that take turns."""
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
@@ -52,7 +59,7 @@ def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     config = for_spaces(config, images=images, continuous=is_continuous(spaces.action))
     algorithm = config.algorithm
     if algorithm.batch_size == "auto":
-        algorithm = algorithm.model_copy(update={"batch_size": config.env.count * algorithm.segment_steps})
+        algorithm = algorithm.model_copy(update={"batch_size": batch_rows(config)})
     elif (
         algorithm.max_lag
         and (at_once := config.env.count * algorithm.segment_steps // algorithm.batch_size) > algorithm.max_lag + 1
@@ -73,12 +80,6 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
         raise ConfigError(f"run.device is {name}, but torch {torch.__version__} finds {found} GPUs. Use auto or cpu.")
     return device
-
-
-def pool_segments(config: Config) -> int:
-    """An open segment for each client, and the closed ones of the largest batch. Complete batches are copied out."""
-    assert isinstance(config.algorithm.batch_size, int)
-    return config.env.count + 2 * -(-config.algorithm.batch_size // config.algorithm.segment_steps)
 
 
 def build_algorithm(settings: AlgorithmConfig, policy: Policy) -> Algorithm:
@@ -108,19 +109,34 @@ def build_algorithm(settings: AlgorithmConfig, policy: Policy) -> Algorithm:
     return algorithm
 
 
-def build_trainer(config: Config, spaces: Spaces, device: torch.device, cores: Cores) -> Trainer:
-    """A new policy and all that trains it, from a resolved config."""
-    settings = config.algorithm
-    assert isinstance(settings.batch_size, int)
-    weights, acting, learning = np.random.SeedSequence(config.run.seed, spawn_key=(_OUR_STREAM,)).spawn(3)
+def build_learner(config: Config, spaces: Spaces, device: torch.device, resumes: int = 0) -> Learner:
+    """A new policy and its learner, from a resolved config."""
+    weights, _, learning = _seeds(config, resumes)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
         policy = Policy(spaces, config.policy).to(device)
-        algorithm = build_algorithm(settings, policy).to(device)
+        algorithm = build_algorithm(config.algorithm, policy).to(device)
+    return Learner(policy, algorithm, np.random.default_rng(learning))
+
+
+def build_trainer(config: Config, learner: Learner, resumes: int = 0) -> Trainer:
+    """All that feeds the learner, from the step that it has reached."""
+    settings, deterministic, cores = config.algorithm, config.run.deterministic, usable_cores()
+    rng, rows, steps = np.random.default_rng(_seeds(config, resumes)[1]), batch_rows(config), learner.position
+    if deterministic:
+        threads = planned(cores, 0, max(1, round(rows / settings.minibatch_size)))
+    else:
+        threads = opportunistic(cores, len(placement_for(config, cores)))
     return Trainer(
-        Learner(policy, algorithm, np.random.default_rng(learning)),
-        Predictor(policy, np.random.default_rng(acting)),
+        learner,
+        Predictor(learner.policy, rng, learner.updates, keep_all=deterministic),
         SegmentMemory(settings.segment_steps, pool_segments(config), config.env.info_keys),
-        Pacing(settings.batch_size, settings.max_lag, config.run.steps),
-        cores,
+        Pacing(rows, settings.max_lag, config.run.steps, steps, handed_over=steps),
+        threads,
+        deterministic,
     )
+
+
+def _seeds(config: Config, resumes: int) -> list[np.random.SeedSequence]:
+    """For the first weights, for acting and for learning."""
+    return np.random.SeedSequence([config.run.seed, resumes], spawn_key=(_OUR_STREAM,)).spawn(3)

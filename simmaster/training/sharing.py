@@ -1,4 +1,10 @@
-"""Whether a gradient step gains from more cores. Arithmetic only."""
+"""How many threads a gradient step gets."""
+
+import time
+from collections.abc import Callable
+
+Threads = Callable[[int, bool], int]
+"""Asked before each gradient step, with the number that the update has taken and whether acting waits for it."""
 
 _WORTH_SHARING_SECONDS = 0.015  # A shorter step gains nothing.
 _TOLERANCE = 1.25
@@ -28,3 +34,25 @@ class CoreSharing:
     def threads(self, free_cores: int) -> int:
         """For the next step."""
         return free_cores if _WORTH_SHARING_SECONDS < self._shortest_alone < float("inf") and not self._penalty else 1
+
+
+def opportunistic(cores: int, simulators: int) -> Threads:
+    """Take the cores that nothing else needs just now, for as long as that proves faster."""
+    sharing, threads, began = CoreSharing(), 1, 0.0
+
+    def choose(step: int, withholding: bool) -> int:
+        nonlocal threads, began
+        if step:
+            sharing.note(threads, time.monotonic() - began)
+        threads, began = sharing.threads(cores if withholding else max(1, cores - simulators - 1)), time.monotonic()
+        return threads
+
+    return choose
+
+
+def planned(cores: int, step_flops: float, steps_an_epoch: int) -> Threads:
+    """For a deterministic run, whose results would vary with the threads: they follow from the work alone."""
+    import os
+
+    alone = float(os.environ.get("ALONE", 0))
+    return lambda step, withholding: cores if step >= alone * steps_an_epoch else 1

@@ -1,11 +1,13 @@
 """Torch's settings for the threads that we own, leaving the caller's alone."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 _lock = threading.Lock()
 _before: list[tuple[int, torch.Tensor]] = []  # One for each run under way.
 
@@ -37,3 +39,20 @@ def torch_borrowed(seed: int) -> Iterator[None]:
             torch.set_num_threads(threads)
             if not _before:
                 torch.set_rng_state(generator)
+
+
+@contextmanager
+def repeatable_on_gpu() -> Iterator[None]:
+    """Make CUDA choose kernels whose results repeat, or warn where it has none; then restore the settings."""
+    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    tunes, workspace = torch.backends.cudnn.benchmark, os.environ.get(_WORKSPACE)
+    os.environ.setdefault(_WORKSPACE, ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(strict, warn_only=warns)
+        torch.backends.cudnn.benchmark = tunes
+        if workspace is None:
+            os.environ.pop(_WORKSPACE, None)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,44 +14,46 @@ from simmaster.master.predictor import Predictor
 from simmaster.segments import Segments
 from simmaster.training.learner_thread import LearnerThread
 from simmaster.training.pacing import Pacing
+from simmaster.training.sharing import Threads
 from simmaster.training.stopwatch import Stopwatch
 from simmaster.wire.layout import Arrays
 
 log = logging.getLogger("simmaster")
 
 
-class Cores(NamedTuple):
-    """How many cores the learner may take."""
-
-    beside_acting: int
-    while_withholding: int
-
-
 class Trainer:
     """Takes its clients' rows, answers them when the pacing allows, and feeds the learner.
 
     The master's thread calls every method. It must `advance` again after each of the learner's updates.
+
+    A `deterministic` one acts with the oldest weights that the pacing allows, and not the latest, so that nothing
+    depends on when an update ends.
     """
 
     def __init__(
-        self, learner: Learner, predictor: Predictor, memory: SegmentMemory, pacing: Pacing, cores: Cores
+        self,
+        learner: Learner,
+        predictor: Predictor,
+        memory: SegmentMemory,
+        pacing: Pacing,
+        threads: Threads,
+        deterministic: bool,
     ) -> None:
         self.pacing = pacing
         self.acting, self.withholding = Stopwatch(), Stopwatch()
-        self.learning = LearnerThread(
-            learner,
-            predictor.publish,
-            lambda: cores.while_withholding if self.withholding.running else cores.beside_acting,
-        )
+        self.learning = LearnerThread(learner, predictor.publish, lambda step: threads(step, self.withholding.running))
         self.sift: Callable[[Segments], Segments] = lambda segments: segments
         """Sees each batch before the learner does, and may drop segments."""
-        self.finished = False
+        self.began = False
+        """Some client has been sent an action."""
+        self.finished = pacing.at_barrier
         """The budget is spent, and all of it has been learned from."""
         self.masked = False
         """Some client has sent an action mask."""
         self._predictor, self._memory = predictor, memory
         self._waiting: list[Batch] = []
-        self._submitted = 0
+        self._submitted, self._is_first_batch = learner.updates, True
+        self._deterministic = deterministic
         self._state = np.zeros((MAX_CLIENTS, predictor.state_size), np.float32)
         self._in_flight = np.zeros(MAX_CLIENTS, bool)
 
@@ -82,6 +83,7 @@ class Trainer:
             if self.pacing.at_barrier:
                 self._cross_barrier()
             if self._waiting and self.pacing.may_act(self._backlog):
+                self._predictor.catch_up(self._submitted - self.pacing.max_lag if self._deterministic else None)
                 self._act(Batch.join(self._waiting), reply)
                 self._waiting = []
             while self.pacing.batch_is_due(self._memory.closed_rows):
@@ -103,6 +105,7 @@ class Trainer:
 
     def _act(self, batch: Batch, reply: Callable[[Batch, Arrays], None]) -> None:
         state = self._state[batch.client]
+        self.began = True
         self.masked |= batch.action_mask is not None
         prediction = self._predictor.predict(batch.observation, state, batch.action_mask)
         reply(batch, prediction.reply)  # First, so that the simulators work while we write.
@@ -141,8 +144,9 @@ class Trainer:
         self.pacing.pass_barrier()
 
     def _hand_over(self, rows: int) -> None:
-        if not self.pacing.handed_over and (unseen := self._memory.unseen_info_keys):
+        if self._is_first_batch and (unseen := self._memory.unseen_info_keys):
             log.warning("env.info_keys names %s, which no info in the first batch has. It is 0 where missing.", unseen)
+        self._is_first_batch = False
         segments = self._memory.take(rows)
         self.pacing.handed_over += segments.rows
         if (segments := self.sift(segments)).rows:

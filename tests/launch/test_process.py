@@ -10,7 +10,7 @@ import pytest
 from support import alive, wait_for
 
 from simmaster import ConfigError
-from simmaster.launch.cores import usable_cores
+from simmaster.launch.limits import usable_cores
 from simmaster.launch.process import Process, stop_all
 
 

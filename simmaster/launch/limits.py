@@ -1,0 +1,56 @@
+"""The cores and the memory that this process may really use."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# The limit, the use, and the entry of `memory.stat` for file pages that can be dropped: in cgroup v2, and in v1.
+_MEMORY_FILES = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+}
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores in our affinity mask, or fewer under a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """The bytes that could still be taken without swapping, or fewer under a container's or a job's limit."""
+    free = [psutil.virtual_memory().available]
+    for controller, (limit, used, cached) in _MEMORY_FILES.items():
+        for folder in _control_groups(root, controller):
+            with suppress(OSError, ValueError):  # "max" is no limit
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                free.append(room + sum(int(statistics.get(name, 0)) for name in cached))
+    return max(0, min(free))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    for folder in _control_groups(root, "cpu"):
+        with suppress(OSError, ValueError):
+            quota, period = (int((folder / f"cpu.cfs_{name}_us").read_text()) for name in ("quota", "period"))
+            if quota > 0:
+                yield quota / period
+    for folder in _control_groups(root, ""):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, (folder / "cpu.max").read_text().split())
+            yield quota / period
+
+
+def _control_groups(root: Path, controller: str) -> list[Path]:
+    """Ours and each one above it, under a controller of cgroup v1, or with none under v2."""
+    group = Path()
+    with suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+    return [root / "sys/fs/cgroup" / controller / folder for folder in (group, *group.parents)]

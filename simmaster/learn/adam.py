@@ -1,0 +1,65 @@
+"""Adam's state, around torch's fused step. Building a `torch.optim.Adam` imports the compiler, which takes seconds."""
+
+from collections.abc import Mapping
+
+import torch
+from torch.optim.adam import adam
+
+from simmaster.policy.tensors import Tensors
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Adam:
+    """Kingma and Ba 2015, with their two decay rates. A parameter with no gradient is left alone."""
+
+    def __init__(self, parameters: Mapping[str, torch.nn.Parameter], epsilon: float) -> None:
+        self.parameters = dict(parameters)
+        self._epsilon = epsilon
+        self._state: dict[str, Tensors] = {}
+
+    def zero_grad(self) -> None:
+        """Drop the gradients."""
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        """Move the parameters by their gradients."""
+        gradients = {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
+        states = [self._state_of(name) for name in gradients]
+        averages, squares, steps = ([state[key] for state in states] for key in (*_MOMENTS, "step"))
+        adam(
+            [self.parameters[name] for name in gradients],
+            list(gradients.values()),
+            averages,
+            squares,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=0.0,
+            eps=self._epsilon,
+            maximize=False,
+        )
+
+    def state_dict(self) -> Tensors:
+        """As `<parameter>.exp_avg`, `.exp_avg_sq` and `.step`."""
+        return {f"{name}.{key}": value for name, state in self._state.items() for key, value in state.items()}
+
+    def load_state_dict(self, saved: Tensors) -> None:
+        """The inverse of `state_dict`."""
+        for name in self.parameters:
+            if f"{name}.step" in saved:
+                for key, value in self._state_of(name).items():
+                    value.copy_(saved[f"{name}.{key}"])
+
+    def _state_of(self, name: str) -> Tensors:
+        if name not in self._state:  # The fused step needs the moments laid out as their parameter is.
+            parameter = self.parameters[name]
+            step = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            self._state[name] = {"step": step, **{key: torch.zeros_like(parameter) for key in _MOMENTS}}
+        return self._state[name]

@@ -1,0 +1,67 @@
+"""Refusing a run that could not fit in memory, before it has taken any."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from simmaster.config.schema import MAX_CLIENTS, Config
+from simmaster.errors import ConfigError
+from simmaster.launch.limits import free_memory, usable_cores
+from simmaster.report.text import size
+from simmaster.simulators.placement import placement_for
+from simmaster.training.storage import WEIGHT_COPIES, row_bytes, stored_bytes
+from simmaster.wire.spaces import Spaces
+
+_PROCESS_BYTES = 40 << 20  # What a simulator shares with no other, before it builds an environment.
+_GROWTH = 6  # A client's segment in a pool that has doubled, in the one that it replaces, and in the batches.
+_PARTS = {
+    "steps": ("stored steps", "Lower env.count, algorithm.segment_steps, algorithm.batch_size or algorithm.max_lag."),
+    "simulators": ("simulator processes", "Lower simulators.processes."),
+    "weights": ("the weights and their copies", "Choose a smaller network."),
+    "gradient_step": ("a gradient step", "Lower algorithm.minibatch_size."),
+}
+
+
+def check_room(needs: Mapping[str, int]) -> int:
+    """Refuse these needs, in bytes by part, if they pass the free memory. Gives what would be left."""
+    total, free = sum(needs.values()), free_memory()
+    if total > free:
+        largest = max(needs, key=needs.__getitem__)
+        name, advice = _PARTS[largest]
+        raise ConfigError(
+            f"the run needs at least {size(total)} of memory, {size(needs[largest])} of it for {name}, "
+            f"but {size(free)} is available. {advice}"
+        )
+    return free - total
+
+
+def check_room_to_launch(config: Config, spaces: Spaces) -> None:
+    """The needs that are known without torch."""
+    processes = len(placement_for(config, usable_cores())) if config.simulators.processes else 0
+    check_room({"steps": stored_bytes(config, spaces), "simulators": processes * _PROCESS_BYTES})
+
+
+def most_clients(config: Config, spaces: Spaces, spare_bytes: int) -> int:
+    """How many clients the master can hold segments for, since outside ones may come in any number."""
+    more = spare_bytes // (_GROWTH * config.algorithm.segment_steps * row_bytes(spaces))
+    return min(MAX_CLIENTS, config.env.count + more)
+
+
+@contextmanager
+def weights_kept_within_memory() -> Iterator[None]:
+    """Refuse a network that this thread builds as soon as it is too large: before its last layer is filled in."""
+    from torch.nn.modules.module import register_module_parameter_registration_hook
+    from torch.nn.parameter import is_lazy
+
+    builder, total, free = threading.get_ident(), 0, free_memory()
+
+    def count(module: Any, name: str, parameter: Any) -> None:
+        nonlocal total
+        if threading.get_ident() == builder and parameter is not None and not is_lazy(parameter):
+            total += parameter.nbytes
+            if total > free / 2:
+                check_room({"weights": WEIGHT_COPIES * total})
+
+    with register_module_parameter_registration_hook(count):
+        yield

@@ -1,0 +1,89 @@
+"""Comparing a resumed run's config with the one that it had. No torch."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from simmaster.config.loading import dump_config
+from simmaster.config.schema import Config
+from simmaster.config.yaml_text import UNSAVED, Document
+from simmaster.errors import ConfigError, brief
+from simmaster.runtime.checkpoint_file import Checkpoint
+
+# These, and all beneath them, say what the weights, the values or the logged scores mean. The rest may change.
+_FIXED = ("env", "policy", "master", "algorithm.name", "algorithm.gamma", "algorithm.normalize_returns", "run.seed")
+_FREE = ("env.count", "env.params", "env.info_keys")
+_OPEN = ("kwargs", "network_kwargs", "params", "env")  # Their keys are the user's, not the schema's.
+
+
+class Change(NamedTuple):
+    """One key's two values."""
+
+    key: str
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} from {_shown(self.was)} to {_shown(self.now)}"
+
+    def is_under(self, *keys: str) -> bool:
+        """Whether it is one of these keys, or lies beneath one."""
+        return f"{self.key}.".startswith(tuple(f"{key}." for key in keys))
+
+
+def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
+    """The harmless changes in a resolved config. Any other is refused."""
+    changes = _changes(config, checkpoint)
+    if refused := [change for change in changes if change.is_under(*_FIXED) and not change.is_under(*_FREE)]:
+        folder = checkpoint.path.parents[1]
+        raise ConfigError(
+            f"{folder} holds a run that cannot be resumed with this config, which changes "
+            f"{'; '.join(map(str, refused))}.\nChange that back, or choose another run.dir. "
+            "There, policy.load can start from this run's weights."
+        )
+    return changes
+
+
+def same_measure(config: Config, changes: list[Change]) -> bool:
+    """Whether scores from here on can be set against the best so far."""
+    measure = ("eval",) if config.eval else ("eval", "run.return_window")
+    return not any(change.is_under(*measure) and change.key != "eval.every_steps" for change in changes)
+
+
+def policy_changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
+    """How a resolved config's network differs from the checkpoint's."""
+    return [each for each in _changes(config, checkpoint) if each.is_under("policy") and each.key != "policy.load"]
+
+
+def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
+    was, now = checkpoint.config, Document(dump_config(config), "the config").value
+    now["run"]["dir"], now["policy"]["load"] = None, now["policy"]["load"] or was["policy"]["load"]
+    return list(_differences(was, now, ()))
+
+
+def _differences(was: Any, now: Any, key: tuple[str, ...]) -> Iterator[Change]:
+    if isinstance(was, dict) and isinstance(now, dict):
+        # A key of ours that only one side has is from another release, or from another algorithm.
+        is_open = any(part in _OPEN or part.endswith("_space") for part in key[1:])
+        for name in was | now:
+            if is_open or (name in was and name in now):
+                yield from _differences(was.get(name), now.get(name), (*key, str(name)))
+    elif _placeless(was, key) != _placeless(now, key):
+        yield Change(".".join(key), was, now)
+
+
+def _placeless(value: Any, key: tuple[str, ...]) -> Any:
+    """Code and runs may move, and a function may be on another line."""
+    if isinstance(value, list):
+        return [_placeless(item, key) for item in value]
+    if isinstance(value, dict):
+        return {name: _placeless(item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, str) and value.startswith(UNSAVED):
+        return re.sub(r", line \d+ of .*", ">", value)
+    if isinstance(value, str) and value.startswith("/") and (":" in value or key == ("policy", "load")):
+        return value.rpartition("/")[2]
+    return value if value == value else "nan"
+
+
+def _shown(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else "null" if value is None else brief(value)

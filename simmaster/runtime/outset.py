@@ -1,0 +1,65 @@
+"""Where a run starts from: nothing, or the checkpoint that an earlier invocation left. No torch."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from simmaster.config.schema import Config
+from simmaster.errors import ConfigError
+from simmaster.runtime.checkpoint_file import Checkpoint, newest_first, read_newest
+from simmaster.runtime.logs import LOGS
+
+_OURS = ("config.yaml", *LOGS, "summary.json", "report.html", "checkpoints")
+
+
+@dataclass(frozen=True)
+class Outset:
+    """What a run has behind it."""
+
+    folder: Path
+    env_params: dict[str, Any]
+    checkpoint: Checkpoint | None = None
+    seconds: float = 0.0
+    restarts: int = 0
+    resumes: int = 0
+    """This one included."""
+
+    @classmethod
+    def find(cls, folder: Path, config: Config) -> "Outset":
+        """A folder is refused if it has no checkpoint, but something that a new run would overwrite."""
+        taken = [name for name in _OURS if os.path.lexists(folder / name)]
+        checkpoint = read_newest(folder / "checkpoints") if taken else None
+        if not taken or _never_trained(folder, checkpoint):
+            return cls(folder, config.env.params)
+        if checkpoint is None:
+            raise ConfigError(
+                f"run.dir is {config.run.dir}, which holds {taken[0]} but no checkpoint to resume from. "
+                "Choose another, or leave it out."
+            )
+        facts = checkpoint.facts
+        params = _changed(facts["env_params"], checkpoint.config["env"]["params"], config.env.params)
+        return cls(folder, params, checkpoint, facts["seconds"], facts["restarts"], facts["resumes"] + 1)
+
+
+def carried_on(config: Config, checkpoint: Checkpoint | None) -> Config:
+    """The config, with what a run decides once and for all as it was decided."""
+    if checkpoint is None or config.algorithm.batch_size != "auto":
+        return config
+    algorithm = config.algorithm.model_copy(update={"batch_size": checkpoint.config["algorithm"]["batch_size"]})
+    return config.model_copy(update={"algorithm": algorithm})
+
+
+def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
+    """Whether all that is there is a run that ended before its first step, which another try may replace."""
+    if not all((log := folder / name).is_file() and log.stat().st_size == 0 for name in LOGS[:2]):
+        return False
+    return checkpoint is None or (
+        checkpoint.facts["steps"] == 0 and checkpoint.path == newest_first(folder / "checkpoints")[0]
+    )
+
+
+def _changed(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The params that callbacks had left, but for any that `env.params` has changed since."""
+    kept = {name: value for name, value in params.items() if name in now or name not in was}
+    return kept | {name: value for name, value in now.items() if name not in was or was[name] != value}

@@ -1,0 +1,48 @@
+"""Noticing that the master's or a learner's thread is stuck, as a deadlock in a hook or a loss would leave it."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from simmaster.errors import RunError
+from simmaster.launch.countdown import Countdown
+
+STUCK_SECONDS = 600.0
+_LOOK_SECONDS = 0.005
+
+
+class _Watched:
+    def __init__(self, name: str, progress: Callable[[], object], seconds: float) -> None:
+        self.name, self.seconds, self._progress = name, seconds, progress
+        self._last, self._countdown = progress(), Countdown(seconds)
+
+    def is_stuck(self) -> bool:
+        if (now := self._progress()) != self._last:
+            self._last, self._countdown = now, Countdown(self.seconds)
+        return self._countdown.expired()
+
+
+class Watchdog:
+    """A thread cannot be killed, so one that is stuck is named and left behind."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._watched: dict[threading.Thread, _Watched] = {}
+
+    def watch(self, thread: threading.Thread, name: str, progress: Callable[[], object]) -> None:
+        """It is stuck if `progress` gives the same for too long."""
+        self._watched[thread] = _Watched(name, progress, self._seconds)
+
+    def check(self) -> None:
+        """Raise a `RunError`, with its stack, if a thread is stuck."""
+        for thread, watched in self._watched.items():
+            if thread.is_alive() and watched.is_stuck() and (frame := sys._current_frames().get(thread.ident or 0)):
+                stack = "".join(traceback.format_stack(frame)).rstrip()
+                raise RunError(f"the {watched.name} has been stuck for {watched.seconds:g} s. It is here:\n{stack}")
+
+    def wait(self, thread: threading.Thread, done: Callable[[], bool] = lambda: False) -> None:
+        """Until `done`, or until the thread has ended or is stuck."""
+        while thread.is_alive() and not done() and not self._watched[thread].is_stuck():
+            time.sleep(_LOOK_SECONDS)
