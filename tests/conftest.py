@@ -30,3 +30,18 @@ def context():
 def pipes():
     with private_pipes() as addresses:
         yield addresses
+
+
+@pytest.fixture
+def learned(monkeypatch):
+    """The batches that reach the learner."""
+    from simmaster.learn.learner import Learner
+
+    batches, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda self, s, *rest: batches.append(s) or update(self, s, *rest))
+    return batches
+
+
+@pytest.fixture
+def frequent_reports(monkeypatch):
+    monkeypatch.setattr("simmaster.runtime.recorder._REPORT_SECONDS", 0.05)

@@ -96,11 +96,22 @@ def checkpoint(run_dir, name=None):
         return {key: file.get_tensor(key) for key in file.keys()}, json.loads(file.metadata()["run"])  # noqa: SIM118
 
 
-def run_toy(name, steps, settings=None, **kwargs):
+def run_toy(name, steps, settings=None, callbacks=(), **kwargs):
     """Train quickly on a toy, or on any `env.id`, in this process unless `settings` says otherwise."""
     quick = {"env.count": 8, "algorithm.segment_steps": 16, "algorithm.epochs": 4, "algorithm.lr": 5e-3}
     env = {"id": toy(name) if isinstance(name, str) and name.isidentifier() else name, "kwargs": kwargs}
-    return train({"env": env, "run.steps": steps, "simulators.processes": 0}, {**quick, **(settings or {})})
+    return train({"env": env, "run.steps": steps, "simulators.processes": 0}, {**quick, **(settings or {})}, callbacks)
+
+
+def until(condition):
+    """A callback that stops the run once the condition holds."""
+
+    def callback(run, metrics):
+        assert metrics["seconds"] < 120, "waited in vain"
+        if condition():
+            run.stop()
+
+    return callback
 
 
 def onnx_runner(run_dir):
@@ -126,6 +137,19 @@ def group_of(env_id, numbers=(0,), incarnation=0, env=None, **experiment):
 
 def step(group, action=0):
     return group.step({"": np.full(group.size, action)})
+
+
+@contextmanager
+def running(*overrides, **options):
+    """The real command, training in `out` for ever on environments that have children of their own."""
+    endless = [f"env.id={toy('Parent')}", "env.kwargs.folder=.", "env.count=4", "run.steps=1e9", "run.dir=out"]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    with psutil.Popen([sys.executable, "-m", "simmaster.run", *endless, *overrides], **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def command(*arguments):

@@ -15,13 +15,17 @@ _TRIAL_ROWS = 4
 
 def footprint(config: Config, policy: Policy) -> dict[str, int]:
     """Bytes for the steps in store, the weights, and one gradient step, under a resolved config."""
-    observation = Layout(policy.spaces.observation, "").row_bytes
     minibatch = min(config.algorithm.minibatch_size, batch_rows(config))
     return {
         "steps": stored_bytes(config, policy.spaces),
         "weights": WEIGHT_COPIES * sum(tensor.nbytes for tensor in policy.state_dict().values()),
-        "gradient_step": minibatch * (observation + 2 * _saved_for_backward(policy)),  # Values, and their gradients.
+        "gradient_step": minibatch * gradient_row_bytes(policy),
     }
+
+
+def gradient_row_bytes(policy: Policy) -> int:
+    """What a gradient step needs for each row: its observation, each layer's values, and their gradients."""
+    return Layout(policy.spaces.observation, "").row_bytes + 2 * _saved_for_backward(policy)
 
 
 def _saved_for_backward(policy: Policy) -> int:

@@ -25,6 +25,7 @@ from simmaster.policy.choices import images_in, resolve_policy
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
 from simmaster.simulators.placement import placement_for
+from simmaster.training.footprint import gradient_row_bytes
 from simmaster.training.pacing import Pacing
 from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.sharing import opportunistic, planned
@@ -124,7 +125,9 @@ def build_trainer(config: Config, learner: Learner, resumes: int = 0) -> Trainer
     settings, deterministic, cores = config.algorithm, config.run.deterministic, usable_cores()
     rng, rows, steps = np.random.default_rng(_seeds(config, resumes)[1]), batch_rows(config), learner.position
     if deterministic:
-        threads = planned(cores, 0, max(1, round(rows / settings.minibatch_size)))
+        threads = planned(
+            cores, gradient_row_bytes(learner.policy), rows, settings.minibatch_size, settings.max_lag > 0
+        )
     else:
         threads = opportunistic(cores, len(placement_for(config, cores)))
     return Trainer(

@@ -10,6 +10,9 @@ _WORTH_SHARING_SECONDS = 0.015  # A shorter step gains nothing.
 _TOLERANCE = 1.25
 _PENALTY = 30.0
 """Seconds on one core for each second that sharing has lost, so that trying again costs 3 % at most."""
+_BYTES_A_THREAD = 4 << 20
+_INFERENCE = 1 / 3  # Of a forward and a backward pass.
+_EMULATION_BYTES = 200_000  # Learning from a row of this size takes about as long as an Atari step.
 
 
 class CoreSharing:
@@ -50,9 +53,13 @@ def opportunistic(cores: int, simulators: int) -> Threads:
     return choose
 
 
-def planned(cores: int, step_flops: float, steps_an_epoch: int) -> Threads:
-    """For a deterministic run, whose results would vary with the threads: they follow from the work alone."""
-    import os
+def planned(cores: int, row_bytes: int, rows: int, minibatch_size: int, overlapping: bool) -> Threads:
+    """For a deterministic run, whose results would vary with the threads: they follow from the work alone.
 
-    alone = float(os.environ.get("ALONE", 0))
-    return lambda step, withholding: cores if step >= alone * steps_an_epoch else 1
+    An update keeps to one thread for about as long as the next batch takes to act, if that is `overlapping`.
+    `row_bytes`, the memory that a gradient step needs for each row, stands in for the time that it takes.
+    """
+    threads = max(1, min(cores, row_bytes * min(rows, minibatch_size) // _BYTES_A_THREAD))
+    epochs_of_acting = overlapping * (_INFERENCE + _EMULATION_BYTES / (row_bytes * max(1, cores - 1)))
+    alone = round(epochs_of_acting * rows / minibatch_size)
+    return lambda step, withholding: threads if step >= alone else 1

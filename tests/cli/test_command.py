@@ -1,16 +1,13 @@
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
-from support import alive, checkpoint, lines, summary, wait_for
-from toys import toy
+from support import running, summary
 
 TRAIN = [sys.executable, "-m", "simmaster.run"]
 SMALL = ["env.id=CartPole-v1", "env.count=4", "run.steps=1000", "run.dir=out"]
@@ -18,18 +15,6 @@ SMALL = ["env.id=CartPole-v1", "env.count=4", "run.steps=1000", "run.dir=out"]
 
 def run(*command):
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
-
-
-@contextmanager
-def running(*overrides, **options):
-    command = [*TRAIN, *SMALL, f"env.id={toy('Parent')}", "env.kwargs.folder=.", "run.steps=1e9", *overrides]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-    with psutil.Popen(command, **options) as process:
-        try:
-            yield process
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
 
 
 def test_the_main_command_trains_on_pong_in_plain_lines():
@@ -65,53 +50,6 @@ def test_a_mistake_gets_status_2_and_one_message_before_any_process_starts(argum
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
     assert list(Path().iterdir()) == []
-
-
-def test_a_crash_gets_status_1_and_the_users_traceback_alone():
-    result = run(*TRAIN, *SMALL, f"env.id={toy('Faulty')}", "env.kwargs={fault: raise, at: 50}")
-    assert result.returncode == 1
-    assert {Path(file).name for file in re.findall(r'File "(.*)"', result.stderr)} == {"toys.py"}
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_one_message_a_checkpoint_and_no_process(number):
-    with running(process_group=0) as process:
-        wait_for(lambda: lines("out", "metrics"))
-        family = process.children(recursive=True)
-        os.killpg(process.pid, number)  # As a terminal does.
-        _, errors = process.communicate(timeout=60)
-    assert (process.returncode, errors) == (128 + number, f"simmaster: interrupted by {number.name}\n")
-    assert (summary("out")["status"], summary("out")["stop_reason"]) == ("interrupted", number.name)
-    assert checkpoint("out")[1]["steps"] == summary("out")["steps"] > 0
-    wait_for(lambda: not alive(family), 5)
-
-
-def test_ctrl_c_during_start_up_leaves_nothing():
-    with running() as process:
-        assert process.stdout.readline().startswith("Starting")
-        family = wait_for(lambda: process.children(recursive=True))
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=60)
-    assert (process.returncode, errors) == (130, "simmaster: interrupted by SIGINT\n")
-    assert not alive(family)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_second_signal_exits_even_from_a_hang(number):
-    hang = [f"env.id={toy('Faulty')}", "env.kwargs={fault: hang, at: 0}", "simulators.processes=0"]
-    with running(*hang) as process:
-        process.stdout.readline()
-        wait_for(lambda: process.poll() is not None or process.send_signal(number))
-    assert process.returncode in (128 + number, -number)  # A third may come once the handlers are gone.
-
-
-def test_nothing_outlives_a_killed_master():
-    with running() as process:
-        wait_for(lambda: lines("out", "metrics"))
-        family = process.children(recursive=True)
-        assert [member.name() for member in family].count("sleep") == 4
-        process.kill()
-        wait_for(lambda: not alive(family), 5)
 
 
 def test_a_closed_pipe_does_not_end_the_run():

@@ -10,7 +10,6 @@ import pytest
 from support import alive, wait_for
 
 from simmaster import ConfigError
-from simmaster.launch.limits import usable_cores
 from simmaster.launch.process import Process, stop_all
 
 
@@ -56,21 +55,3 @@ def test_a_child_that_ignores_the_request_to_end_is_killed_with_its_children():
     assert "in stubborn" in process.stack()
     stop_all([process])
     wait_for(lambda: not alive(family), 5)
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 64),
-        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 64),
-        ({"sys/fs/cgroup/cpu.max": "200000 100000"}, 2),
-        ({"proc/self/cgroup": "0::/job/step", "sys/fs/cgroup/job/cpu.max": "350000 100000"}, 4),
-        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 1),
-    ],
-)
-def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    for name, text in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
-    assert usable_cores(tmp_path) == cores

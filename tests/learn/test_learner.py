@@ -64,6 +64,7 @@ def test_without_lag_the_first_ratio_is_one_even_as_the_statistics_move(both, de
         assert metrics["approx_kl"] == pytest.approx(0, abs=1e-6)
         assert (metrics["clip_fraction"], metrics["policy_lag"]) == (0, 0)
         predictor.publish(learner.policy, update)
+        predictor.catch_up()
     stale = play(predictor, both)
     learner.update(stale)
     metrics = learner.update(stale)
@@ -80,6 +81,8 @@ def test_the_predictor_changes_only_when_given_weights_and_keeps_its_own():
     published = learner.policy.value(*map_arrays(torch.from_numpy, rows)).item()
     predictor.publish(learner.policy, 1)
     learner.policy.value_head.bias.data += 100
+    assert predictor.value(*rows) == first
+    predictor.catch_up()
     assert predictor.value(*rows) == pytest.approx(published)
     assert published != first
 
@@ -154,6 +157,7 @@ def test_the_adapted_rate_brings_the_kl_near_its_target_from_either_side(lr, epo
     for update in range(1, 26):
         history.append(learner.update(play(predictor)))
         predictor.publish(learner.policy, update)
+        predictor.catch_up()
     assert not 0.001 < history[0]["final_kl"] < 0.009
     assert 0.001 < np.median([metrics["final_kl"] for metrics in history[-8:]]) < 0.009
     assert 1e-5 < learner.state_dict()["lr_factor"] * lr < 1e-2

@@ -104,6 +104,7 @@ def test_an_episode_that_never_ends_is_scored_as_it_stands():
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "gearbox"), ("hang", "(?s)silent for 3 s.*in misbehave")])
 def test_a_failed_evaluation_is_named_and_leaves_a_checkpoint(fault, cause):
     changes = {"eval.env.kwargs": {"fault": fault, "at": 2}, "simulators": {"processes": 1, "timeout_seconds": 3}}
+    changes["simulators.max_restarts"] = 0
     with pytest.raises(RunError, match=cause):
         run_toy("Faulty", 100, {**changes, "run.dir": "out"}, fault="none", at=-1)
     assert summary("out")["error"].startswith("the evaluation failed")

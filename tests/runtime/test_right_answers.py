@@ -9,16 +9,7 @@ from support import checkpoint, command, lines, onnx_runner, run_toy
 from toys import FewLegal, toy
 
 from simmaster import RunError, evaluate, load_policy, train
-from simmaster.learn.learner import Learner
 from simmaster.wire.paths import ROOT
-
-
-@pytest.fixture
-def learned(monkeypatch):
-    """The batches that reach the learner."""
-    batches, update = [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, s, *rest: batches.append(s) or update(self, s, *rest))
-    return batches
 
 
 @pytest.mark.parametrize("normalize", [True, False])

@@ -17,7 +17,7 @@ from support import checkpoint, lines, summary
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import toy
 
-from simmaster import ConfigError, RunError, train
+from simmaster import ConfigError, train
 from simmaster.learn.learner import Learner
 from simmaster.runtime import checkpoints
 from simmaster.runtime.fleet import ProcessFleet
@@ -122,6 +122,7 @@ def thread_counts():
         return torch.get_num_threads(), pool.submit(torch.get_num_threads).result()
 
 
+@pytest.mark.faults
 def test_runs_on_other_threads_get_folders_of_their_own_and_restore_torchs_threads():
     before = thread_counts()
     settings = {"env.id": lambda: gymnasium.make("CartPole-v1"), "run.dir": None}
@@ -151,28 +152,6 @@ def test_a_run_leaves_the_process_as_it_was(processes):
     assert state() == before
 
 
-@pytest.mark.parametrize(
-    ("fault", "causes"),
-    [
-        ("raise", ["failed in step at its step 50", "in misbehave", "ValueError: the gearbox jammed"]),
-        ("exit", ["exited with code 7"]),
-        ("abort", ["signal 6", "in misbehave"]),
-        ("hang", ["silent for 2 s", "simulators.timeout_seconds", "in misbehave"]),
-        ("nan", ["at its step 50: the observation[0] is not finite"]),
-        ("inf", ["at its step 50: the reward is not finite"]),
-    ],
-)
-def test_a_simulators_failure_is_named_and_leaves_a_checkpoint(fault, causes):
-    settings = {"env.id": toy("Faulty"), "env.kwargs": {"fault": fault, "at": 50}, "simulators.timeout_seconds": 2}
-    with pytest.raises(RunError, match="simulator local-0 failed") as error:
-        train(SMALL, {**settings, "simulators.processes": 1})
-    assert [cause for cause in causes if cause not in str(error.value)] == []
-    assert (summary("out")["status"], summary("out")["error"]) == ("failed", str(error.value))
-    tensors, facts = checkpoint("out")
-    assert facts["steps"] > 0
-    assert all(tensor.isfinite().all() for tensor in tensors.values())
-
-
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "gearbox"), ("exit", "code 7"), ("hang", "in misbehave")])
 def test_an_environment_that_cannot_be_built_is_a_config_error(fault, cause):
     settings = {"env.id": toy("Faulty"), "env.kwargs": {"fault": fault, "at": 0}, "simulators.startup_seconds": 5}
@@ -184,28 +163,8 @@ def test_an_environment_that_cannot_be_built_is_a_config_error(fault, cause):
 @pytest.mark.parametrize("processes", [0, 1])
 def test_a_failure_before_the_first_step_does_not_use_up_the_folder(processes):
     with pytest.raises(ConfigError, match="no licence"):
-        train(SMALL, {"env.id": toy("BrokenReset"), "simulators.processes": processes})
+        train(SMALL, {"env.id": toy("BrokenReset"), "simulators": {"processes": processes, "max_restarts": 0}})
     assert train(SMALL)["status"] == "finished"
-
-
-def test_the_learners_failure_ends_the_run(monkeypatch):
-    monkeypatch.setattr(Learner, "update", lambda *arguments: 1 / 0)
-    with pytest.raises(RunError, match="ZeroDivisionError"):
-        train(SMALL)
-    assert checkpoint("out")[1]["steps"] == summary("out")["steps"] > 0
-
-
-def test_a_full_disk_fails_the_run_and_spares_the_last_checkpoint(monkeypatch):
-    write = checkpoints.write_atomically
-
-    def once(path, data):
-        monkeypatch.setattr(checkpoints, "write_atomically", lambda *_: Path("/dev/full").write_bytes(data))
-        write(path, data)
-
-    monkeypatch.setattr(checkpoints, "write_atomically", once)
-    with pytest.raises(RunError, match="No space left"):
-        train(SMALL)
-    assert checkpoint("out")[1]["steps"] == 0
 
 
 @pytest.mark.parametrize("name", ["out", "out/config.yaml", "out/metrics.jsonl"])
@@ -218,7 +177,7 @@ def test_nothing_is_ever_overwritten(name):
 
 
 def test_a_network_too_large_to_build_is_refused():
-    with pytest.raises(ConfigError, match="cannot build the policy"):
+    with pytest.raises(ConfigError, match="cannot build the policy|needs at least"):
         train(SMALL, {"policy.network_kwargs.hidden": [1e15]})
 
 

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from simmaster.config.loading import load_config
 from simmaster.master.batch import Batch
-from simmaster.training.setup import build_trainer, resolve_for_spaces
-from simmaster.training.trainer import Cores
+from simmaster.training.setup import build_learner, build_trainer, resolve_for_spaces
 from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
 
@@ -20,7 +19,7 @@ class Table:
     def __init__(self, clients, steps, **algorithm):
         tree = {"env": {"id": "unused", "count": clients}, "algorithm": algorithm, "run.steps": steps}
         config = resolve_for_spaces(load_config(tree, {"policy.network_kwargs.hidden": []}), SPACES)
-        self.trainer = build_trainer(config, SPACES, torch.device("cpu"), Cores(1, 1))
+        self.trainer = build_trainer(config, build_learner(config, SPACES, torch.device("cpu")))
         self.batches, self.may_speak, self.started = [], set(range(clients)), set()
         self.trainer.learning.submit = self.batches.append
 

@@ -1,0 +1,74 @@
+import os
+import random
+import time
+from pathlib import Path
+
+import gymnasium
+import pytest
+from support import checkpoint, lines, run_toy, wait_for
+
+from simmaster import ConfigError, TrainingMaster, train
+from simmaster.learn.learner import Learner
+
+EXACT = {"run.deterministic": True, "env.count": 6, "algorithm.epochs": 2, "algorithm.minibatch_size": 32}
+
+
+class Erratic(gymnasium.Wrapper):
+    """Its delays differ in every run."""
+
+    def step(self, action):
+        time.sleep(random.SystemRandom().choice([0] * 12 + [0.0005, 0.004]))
+        return super().step(action)
+
+
+def outcome(env, processes, settings, steps=700):
+    erratic = {"env.wrappers": [{"id": Erratic}], "simulators.processes": processes}
+    result = run_toy(env, steps, {**EXACT, **erratic, **settings}, max_episode_steps=20)
+    episodes = [(line["steps"], line["return"]) for line in lines(result["run_dir"], "episodes")]
+    return result["weights_sha256"], result["steps"], episodes
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("CartPole-v1", {}),
+        ("CartPole-v1", {"algorithm.max_lag": 0, "policy.recurrent": "gru", "env.count": 5}),
+        ("Pendulum-v1", {"algorithm.max_lag": 2, "algorithm.name": "impala", "algorithm.batch_size": 80}),
+        ("CartPole-v1", {"run.stop_at_return": 1, "run.return_window": 30}),
+    ],
+)
+def test_the_weights_follow_from_the_seed_and_not_from_timing_or_processes(monkeypatch, env, settings):
+    update, chance = Learner.update, random.SystemRandom()
+    monkeypatch.setattr(Learner, "update", lambda *given: time.sleep(chance.choice([0, 0, 0.1])) or update(*given))
+    first = outcome(env, 0, settings)
+    assert outcome(env, 1, settings) == outcome(env, 2, settings) == first
+    assert outcome(env, 0, {**settings, "run.seed": 1})[0] != first[0]
+
+
+def test_pong_repeats_with_a_learner_on_several_threads(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(2))
+    settings = {"run.deterministic": True, "run.steps": 768, "env.count": 2, "algorithm.segment_steps": 128}
+    digests = {train("atari.yaml", {**settings, "simulators.processes": n})["weights_sha256"] for n in (0, 2)}
+    assert len(digests) == 1
+
+
+def test_acting_goes_on_during_an_update(monkeypatch):
+    heard, update = [], Learner.update
+
+    class Listening(TrainingMaster):
+        def _shape_rewards(self, batch):
+            heard.extend(batch.client[batch.acted])
+
+    def patient(self, *given):
+        wait_for(lambda: len(heard) >= min(500, 96 * (self.updates + 2) - 6))  # The whole of the next batch.
+        return update(self, *given)
+
+    monkeypatch.setattr(Learner, "update", patient)
+    result = run_toy("Toy", 500, {**EXACT, "master.class": Listening})
+    assert checkpoint(result["run_dir"])[0]["default/steps"] == result["steps"] >= 500
+
+
+def test_outside_simulators_are_refused():
+    with pytest.raises(ConfigError, match=r"run\.deterministic .* simulators\.listen"):
+        run_toy("Toy", 10, {**EXACT, "simulators.listen": "tcp://127.0.0.1:5555"})
+    assert not Path("runs").exists()
