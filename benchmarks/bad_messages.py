@@ -6,26 +6,19 @@ It exits with status 1 if the run dies, stalls, or does not count every message 
 """
 
 import argparse
-import json
 import pickle
 import random
 import resource
-import signal
-import socket
 import struct
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 import lz4.frame
 import msgpack
 import numpy as np
-import psutil
 import zmq
+from live_run import LiveRun
 
 from simmaster import dumps
 
@@ -77,52 +70,26 @@ def bad_messages(rng: random.Random) -> Iterator[bytes]:
         yield rng.choice(bombs) if rng.random() < 1e-4 else rng.choice(common)()
 
 
-class Run:
-    """CartPole, with its own simulators, listening on loopback too."""
-
-    def __init__(self, folder: str) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.address = f"tcp://127.0.0.1:{probe.getsockname()[1] % 10_000 + 20_000}"
-        overrides = [f"run.dir={folder}", "run.steps=1e9", f"simulators.listen={self.address}"]
-        command = [sys.executable, "-m", "simmaster.run", "--config", "cartpole.yaml", *overrides]
-        self.process, self._folder = psutil.Popen(command, stdout=subprocess.DEVNULL), Path(folder)
-
-    def reports(self) -> list[dict]:
-        with suppress(FileNotFoundError):
-            return [json.loads(line) for line in (self._folder / "metrics.jsonl").read_text().split("\n")[:-1]]
-        return []
-
-    def wait_for(self, condition) -> list[dict]:
-        deadline = time.monotonic() + 120
-        while not condition(reports := self.reports()):
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"the run died or stopped counting; its last report was {reports[-1:]}")
-            time.sleep(0.2)
-        return reports
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--messages", type=int, default=200_000)
     parser.add_argument("--headroom-mb", type=int, default=512, help="address space allowed beyond the warmed-up run's")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, zmq.Context() as context, context.socket(zmq.PUSH) as push:
-        run = Run(folder)
-        try:
-            calm = run.wait_for(lambda reports: len(reports) >= 3)
-            before = run.process.memory_info()
-            run.process.rlimit(resource.RLIMIT_AS, (before.vms + (options.headroom_mb << 20),) * 2)
-            push.linger, push.sndtimeo = 0, STALL_SECONDS * 1000
-            push.connect(run.address)
-            for _, message in zip(range(options.messages), bad_messages(random.Random(0)), strict=False):
-                push.send(message)
-            reports = run.wait_for(lambda reports: reports[-1]["dropped_messages"] >= options.messages)
-            after = run.process.memory_info()
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                run.process.send_signal(signal.SIGINT)
-            run.process.wait()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        zmq.Context() as context,
+        context.socket(zmq.PUSH) as push,
+        LiveRun(folder) as run,
+    ):
+        calm = run.wait_for(lambda reports: len(reports) >= 3)
+        before = run.process.memory_info()
+        run.process.rlimit(resource.RLIMIT_AS, (before.vms + (options.headroom_mb << 20),) * 2)
+        push.linger, push.sndtimeo = 0, STALL_SECONDS * 1000
+        push.connect(run.address)
+        for _, message in zip(range(options.messages), bad_messages(random.Random(0)), strict=False):
+            push.send(message)
+        reports = run.wait_for(lambda reports: reports[-1]["dropped_messages"] >= options.messages)
+        after = run.process.memory_info()
     storm = reports[len(calm) - 1 :]
     gap = max(np.diff([report["seconds"] for report in storm]))
     seconds, steps = (storm[-1][key] - storm[0][key] for key in ("seconds", "steps"))

@@ -72,7 +72,6 @@ def test_clients_that_vanish_and_an_episode_that_never_ends_keep_memory_flat(con
         assert run_toy("Slow", 1e9, settings, until(haunt), length=None, seconds=0.003)["episodes"] == 0
     finally:
         tracemalloc.stop()
-    print(sizes)
     assert sizes[3] - max(sizes[1:3]) < 200_000
 
 

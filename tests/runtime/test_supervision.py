@@ -102,6 +102,7 @@ def test_a_simulator_killed_between_its_state_and_its_action_is_served_again(lea
             killed.append(int(ours[0, 1]))
             os.kill(killed[0], signal.SIGKILL)
             return True
+        return False
 
     class Killer(TrainingMaster):
         joined = threading.Semaphore(0)

@@ -177,7 +177,7 @@ def test_nothing_is_ever_overwritten(name):
 
 
 def test_a_network_too_large_to_build_is_refused():
-    with pytest.raises(ConfigError, match="cannot build the policy|needs at least"):
+    with pytest.raises(ConfigError, match=r"cannot build the policy|needs at least"):
         train(SMALL, {"policy.network_kwargs.hidden": [1e15]})
 
 
