@@ -1,6 +1,7 @@
 """Small environments with known answers. Configs name them by reference, as users name theirs."""
 
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -167,6 +168,36 @@ class Faulty(Toy):
             case "hang":
                 time.sleep(3600)
         return np.inf if self.fault == "inf" else 1.0
+
+
+class Unlucky(Faulty):
+    """Shows its number, its process and its steps. Only number 0 misbehaves, and only in its first life."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
+    length = None
+
+    def __init__(self, context, fault="none", at=-1):
+        self.index, lived = context.index, Path(f"{context.mode}-{context.index}")
+        first = lived.name == "train-0" and not lived.exists()
+        lived.touch()
+        super().__init__(fault if first else "none", at)
+
+    def reset(self, **keys):
+        if self.at == "reset":
+            self.misbehave()
+        return super().reset(**keys)
+
+    def observe(self):
+        time.sleep(0.001)
+        return np.float32([self.index, os.getpid(), *super().observe()])
+
+
+class Erratic(gymnasium.Wrapper):
+    """Its delays differ in every run."""
+
+    def step(self, action):
+        time.sleep(random.SystemRandom().choice([0] * 12 + [0.0005, 0.004]))
+        return super().step(action)
 
 
 class BrokenReset(Toy):

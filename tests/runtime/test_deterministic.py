@@ -3,22 +3,14 @@ import random
 import time
 from pathlib import Path
 
-import gymnasium
 import pytest
 from support import checkpoint, lines, run_toy, wait_for
+from toys import Erratic
 
 from simmaster import ConfigError, TrainingMaster, train
 from simmaster.learn.learner import Learner
 
 EXACT = {"run.deterministic": True, "env.count": 6, "algorithm.epochs": 2, "algorithm.minibatch_size": 32}
-
-
-class Erratic(gymnasium.Wrapper):
-    """Its delays differ in every run."""
-
-    def step(self, action):
-        time.sleep(random.SystemRandom().choice([0] * 12 + [0.0005, 0.004]))
-        return super().step(action)
 
 
 def outcome(env, processes, settings, steps=700):

@@ -3,15 +3,12 @@
 import os
 import signal
 import threading
-import time
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pytest
-from gymnasium import spaces
 from support import checkpoint, lines, run_toy, summary, until
-from toys import Faulty, RandomStart, Toy
+from toys import RandomStart, Toy, Unlucky
 
 from simmaster import RunError, TrainingMaster
 from simmaster.errors import SimmasterError
@@ -23,28 +20,6 @@ from simmaster.wire.paths import ROOT
 
 pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("frequent_reports")]
 TWO = {"env.count": 4, "simulators.processes": 2, "algorithm.epochs": 1, "run.dir": "out"}
-
-
-class Unlucky(Faulty):
-    """Shows its number, its process and its steps. Only number 0 misbehaves, and only in its first life."""
-
-    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float32)
-    length = None
-
-    def __init__(self, context, fault="none", at=-1):
-        self.index, lived = context.index, Path(f"{context.mode}-{context.index}")
-        first = lived.name == "train-0" and not lived.exists()
-        lived.touch()
-        super().__init__(fault if first else "none", at)
-
-    def reset(self, **keys):
-        if self.at == "reset":
-            self.misbehave()
-        return super().reset(**keys)
-
-    def observe(self):
-        time.sleep(0.001)
-        return np.float32([self.index, os.getpid(), *super().observe()])
 
 
 def lives(batches):
@@ -192,6 +167,6 @@ def test_a_failed_or_stuck_thread_is_named_and_leaves_a_checkpoint(monkeypatch, 
         released.set()
         for thread in threading.enumerate():
             if isinstance(thread, TrainingMaster) or thread.name == "simmaster-learner":
-                thread.join()
+                threading.Thread.join(thread)  # The master's own would raise its error.
     assert summary("out")["status"] == "failed"
     assert checkpoint("out")[1]["steps"] == summary("out")["steps"] > 0
