@@ -30,8 +30,14 @@ FAULTS = (*SIGNALS, "hang", "raise", "exit", "abort", "nan")
 MESSAGES_A_FAULT = 100
 PERIODS = 6
 LEARNED, MOST_GROWTH = 400, 0.05
-_CALM_SECONDS = 10  # At each end: first to measure the undisturbed rate, and last to let a restart finish.
-_SETTINGS = ("simulators.processes=2", "simulators.timeout_seconds=2", "algorithm.lr=1e-3", "run.checkpoint_seconds=10")
+_CALM_SECONDS = 15  # At each end: first to measure the undisturbed rate, and last to let a restart finish.
+_SETTINGS = (
+    "simulators.processes=2",
+    "simulators.timeout_seconds=2",
+    "algorithm.lr=1e-3",
+    "algorithm.entropy_coef=0.03",  # A policy that is sure of itself takes very long to unlearn.
+    "run.checkpoint_seconds=10",
+)
 
 
 class Sample(NamedTuple):
@@ -113,8 +119,8 @@ def judge(faults: Counter, periods: list[dict], reports: list[dict], summary: di
         print("".join(f"{value:>15,.{int(name == 'minute')}f}" for name, value in row.items()))
     print(f"{summary['restarts']} restarts for {faults.total()} faults: {dict(faults.most_common())}")
     print(f"{last['dropped_messages']:,} messages dropped, for {sent:,} bad ones")
-    print(f"steps lost: {last['steps'] - last['learned_steps']:,} of {last['steps']:,} were never learned from")
-    print(f"speed: {rate(reports) / calm:.0%} of that before the first fault")
+    print(f"steps lost: {1 - rate(reports) / calm:.0%} of those that the rate before the first fault would have made")
+    print(f"steps never learned from: {last['steps'] - last['learned_steps']:,} of {last['steps']:,}")
     print(f"memory: {growth:+.1%} from the first row to the last")
     marks = {
         f"the run {summary['status']}: {summary['error']}": summary["status"] == "finished",

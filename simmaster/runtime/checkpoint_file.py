@@ -47,7 +47,7 @@ class Checkpoint:
         try:
             metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
             version = int(metadata["format"])
-            sound = version > FORMAT or metadata["crc32"] == checksum(metadata["run"], tensors)
+            sound = version > FORMAT or metadata.get("crc32") in (None, checksum(metadata["run"], tensors))
         except (KeyError, TypeError, ValueError):
             raise Damaged(f"{path} is not a checkpoint of simmaster's.") from None
         if version > FORMAT:

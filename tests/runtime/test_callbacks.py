@@ -196,7 +196,7 @@ def test_thirty_runs_however_they_end_leave_the_process_as_it_was():
             ({"run.steps": 100, "eval": {"every_steps": 50}}, []),
             (endless, stop),
             (endless, [trouble]),
-            ({"env.id": toy("Faulty"), "env.kwargs": {"fault": "raise", "at": 9}}, []),
+            ({"env.id": toy("Faulty"), "env.kwargs": {"fault": "raise", "at": 9}, "simulators.max_restarts": 0}, []),
             ({"algorithm.name": NotANumber}, []),
         ][index % 5]
         with suppress(RunError, KeyError):

@@ -1,5 +1,6 @@
 """Evaluation beside training, kept checkpoints, and what robots need."""
 
+import os
 import socket
 import time
 from pathlib import Path
@@ -109,6 +110,23 @@ def test_a_failed_evaluation_is_named_and_leaves_a_checkpoint(fault, cause):
         run_toy("Faulty", 100, {**changes, "run.dir": "out"}, fault="none", at=-1)
     assert summary("out")["error"].startswith("the evaluation failed")
     assert checkpoint("out")[1]["steps"] >= 100
+
+
+def test_a_failed_evaluation_is_played_again_in_a_new_process():
+    class Fragile(Toy):
+        def __init__(self, context):
+            super().__init__(mode=context.mode)
+
+        def pay(self, action):
+            if self.mode == "eval" and not Path("died").exists():
+                Path("died").touch()
+                os._exit(7)
+            return 1
+
+    result = run_toy(Fragile, 100, {"eval.episodes": 1, "simulators.processes": 1, "run.dir": "out"})
+    [restart] = lines("out", "restarts")
+    assert (restart["process"], restart["cause"]) == ("the evaluation", "it exited with code 7")
+    assert (result["status"], result["restarts"], result["eval_return_mean"]) == ("finished", 1, 3)
 
 
 @pytest.mark.parametrize(

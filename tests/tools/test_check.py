@@ -60,10 +60,11 @@ def test_random_play_keeps_to_the_masks_and_the_spaces():
     assert "conv 1→32 6×6/3" in text
 
 
-def test_memory_follows_the_observations_and_too_much_is_a_warning():
-    found = findings(toy("Pictures"), **{"env.kwargs.shape": [100, 100, 3], "algorithm.batch_size": 10**9})
-    assert 1.2e14 < found["memory_bytes"]["steps"] < 1.21e14  # Two batches in the pool and two outside, of 30 kB a row.
-    assert "may not fit in memory" in found["warnings"][-1]
+def test_memory_follows_the_observations_and_too_much_is_refused():
+    found = findings(toy("Pictures"), **{"env.kwargs.shape": [100, 100, 3], "algorithm.batch_size": 4096})
+    assert 4.9e8 < found["memory_bytes"]["steps"] < 5.3e8  # Two batches in the pool and two outside, of 30 kB a row.
+    with pytest.raises(ConfigError, match=r"at least 111,9\d\d.\d GiB of memory"):
+        findings(toy("Pictures"), **{"env.kwargs.shape": [100, 100, 3], "algorithm.batch_size": 10**9})
 
 
 @pytest.mark.parametrize(
