@@ -35,7 +35,8 @@ _SETTINGS = (
     "simulators.processes=2",
     "simulators.timeout_seconds=2",
     "algorithm.lr=1e-3",
-    "algorithm.entropy_coef=0.03",  # A policy that is sure of itself takes very long to unlearn.
+    "algorithm.epochs=4",
+    "algorithm.entropy_coef=0.1",  # A policy that is sure of itself takes very long to unlearn.
     "run.checkpoint_seconds=10",
 )
 
