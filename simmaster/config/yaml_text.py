@@ -3,7 +3,9 @@
 import codecs
 import io
 import re
+import zlib
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -175,6 +177,15 @@ def _plain(value: Any) -> Any:
         return str.__str__(value)
     if value is None or type(value) in (bool, int, float):
         return value
-    code = getattr(value, "__code__", None)  # Its line tells one lambda from another.
+    return f"{UNSAVED}: {_describe(value)}>"
+
+
+def _describe(value: object) -> str:
+    """Enough to tell one lambda, partial or array from another."""
+    if isinstance(value, partial):
+        return f"partial {_plain([value.func, *value.args, value.keywords])}"
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return f"ndarray {value.dtype}{list(value.shape)} with CRC {zlib.crc32(value.tobytes()):08x}"
+    code = getattr(value, "__code__", None)
     where = f", line {code.co_firstlineno} of {Path(code.co_filename).name}" if code else ""
-    return f"{UNSAVED}: {getattr(value, '__qualname__', type(value).__qualname__)}{where}>"
+    return f"{getattr(value, '__qualname__', type(value).__qualname__)}{where}"

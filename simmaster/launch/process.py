@@ -8,8 +8,9 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,17 @@ _REAPER = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.01
+_reapers: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
+
+
+def _release_reapers() -> None:
+    """A fork of the parent, such as a worker of the user's pool, must not keep their input open."""
+    for reaper in _reapers:
+        if reaper.stdin is not None:
+            reaper.stdin.close()
+
+
+os.register_at_fork(after_in_child=_release_reapers)
 
 
 class Process:
@@ -48,18 +60,22 @@ class Process:
         self.failure: str | None = None
         """What ended the process, unless `entry` returned."""
         self._ended, self._lock = False, threading.Lock()
-        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
-        self._pipe, theirs = multiprocessing.Pipe()
-        self._reaper = subprocess.Popen(["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, process_group=0)
-        with theirs:
+        with ExitStack() as undo:
+            self._stacks = undo.enter_context(tempfile.TemporaryFile())
+            self._pipe, theirs = map(undo.enter_context, multiprocessing.Pipe())
+            reaper = subprocess.Popen(["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, process_group=0)
+            self._reaper = undo.enter_context(reaper)
+            _reapers.add(reaper)
             descriptors = (theirs.fileno(), self._stacks.fileno())
             self._child = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, *map(str, descriptors), *map(str, _import_path())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(*descriptors, *shared),
-                process_group=self._reaper.pid,
+                process_group=reaper.pid,
                 env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1")},
             )
+            undo.pop_all()
+        theirs.close()
         with suppress(ConnectionError):  # A child that died at once is reported by `wait`.
             self._pipe.send_bytes(job)
 

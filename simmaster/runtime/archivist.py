@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from simmaster.config.schema import Config
 from simmaster.policy.tensors import Tensors
+from simmaster.runtime.checkpoint_file import Checkpoint
 from simmaster.runtime.checkpoints import Checkpoints, Snapshot
 from simmaster.runtime.evaluator import Evaluator
 from simmaster.runtime.folder import RunFolder
@@ -53,13 +54,22 @@ class Archivist:
         self.checkpoints = Checkpoints(folder.path / "checkpoints")
         self.digest: str | None = None
         """Of the latest checkpoint's weights."""
+        self.scores: dict[str, float | None] = {} if evaluator is None else {"eval_return_mean": None}
+        """The latest evaluation's, as reports name it."""
         self._setup, self._settings, self._evaluator, self._facts = setup, config.run, evaluator, facts
         self._folder, self._watchdog = folder, watchdog
         self._keeping = _Every(config.run.keep_every_steps, self._steps)
         self._evaluating = _Every(config.eval.every_steps if config.eval else None, self._steps)
         self._pending: _Order | None = None
         self._last_save = time.monotonic()
-        self._last_evaluated = max((line["updates"] for line in folder.evaluations()), default=-1)
+        self._last_evaluated = -1
+
+    def carry_on(self, resumed: Checkpoint, same_measure: bool) -> None:
+        """Take up the best score and the last evaluation, unless scores are measured anew."""
+        self.checkpoints.carry_on(resumed, same_measure)
+        if same_measure and self._evaluator is not None:
+            for line in self._folder.evaluations():
+                self._last_evaluated, self.scores["eval_return_mean"] = line["updates"], line["return_mean"]
 
     def tick(self) -> bool:
         """Order a snapshot if one is due, and deal with it once it comes. True if that wrote the latest checkpoint."""
@@ -90,6 +100,7 @@ class Archivist:
             return None
         snapshot, scores = finished
         self.checkpoints.offer(snapshot, scores["return_mean"])
+        self.scores["eval_return_mean"] = scores["return_mean"]
         return {"steps": snapshot.steps, "updates": _updates(snapshot), **scores}
 
     @property
@@ -114,7 +125,7 @@ class Archivist:
         self._folder.sync_logs()
         if order.save:
             # Evaluations choose the best if there are any. Otherwise the training returns do, but not a lucky few.
-            judged = self._evaluator is None and order.facts["episodes"] >= self._settings.return_window
+            judged = self._evaluator is None and len(order.facts["returns"]) >= self._settings.return_window
             self.checkpoints.save(snapshot, order.facts["return_mean"] if judged else None)
             path, self.digest, self._last_save = self.checkpoints.latest, snapshot.weights_sha256(), time.monotonic()
         if order.evaluate and self._evaluator is not None and _updates(snapshot) > self._last_evaluated:

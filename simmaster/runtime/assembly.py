@@ -95,7 +95,7 @@ def assemble(
             config, setup, outset, folder, display, evaluator, code.callbacks, send_params, restarts, watchdog
         )
         if earlier is not None:
-            recorder.archivist.checkpoints.carry_on(earlier, same_measure(config, changes))
+            recorder.archivist.carry_on(earlier, same_measure(config, changes))
         description = f"{name_of(config.algorithm.name)}, {describe_policy(config.policy, spaces.observation, device)}"
         resumed = Resumed(earlier.facts["steps"], outset.seconds, list(map(str, changes))) if earlier else None
         listening = pipes if simulators.listen else None

@@ -13,7 +13,7 @@ from simmaster.runtime.checkpoint_file import Checkpoint
 # These, and all beneath them, say what the weights, the values or the logged scores mean. The rest may change.
 _FIXED = ("env", "policy", "master", "algorithm.name", "algorithm.gamma", "algorithm.normalize_returns", "run.seed")
 _FREE = ("env.count", "env.params", "env.info_keys")
-_OPEN = ("kwargs", "network_kwargs", "params", "env")  # Their keys are the user's, not the schema's.
+_USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is the user's, not the schema's.
 
 
 class Change(NamedTuple):
@@ -64,7 +64,7 @@ def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
 def _differences(was: Any, now: Any, key: tuple[str, ...]) -> Iterator[Change]:
     if isinstance(was, dict) and isinstance(now, dict):
         # A key of ours that only one side has is from another release, or from another algorithm.
-        is_open = any(part in _OPEN or part.endswith("_space") for part in key[1:])
+        is_open = any(part in (*_USERS, "env") or part.endswith("_space") for part in key[1:])
         for name in was | now:
             if is_open or (name in was and name in now):
                 yield from _differences(was.get(name), now.get(name), (*key, str(name)))
@@ -79,9 +79,9 @@ def _placeless(value: Any, key: tuple[str, ...]) -> Any:
     if isinstance(value, dict):
         return {name: _placeless(item, (*key, name)) for name, item in value.items()}
     if isinstance(value, str) and value.startswith(UNSAVED):
-        return re.sub(r", line \d+ of .*", ">", value)
-    if isinstance(value, str) and value.startswith("/") and (":" in value or key == ("policy", "load")):
-        return value.rpartition("/")[2]
+        return re.sub(r", line \d+ of [^>]*", "", value)
+    if isinstance(value, str) and value.startswith("/") and not set(key) & set(_USERS):
+        return value.rpartition("/")[2] if ":" in value or key == ("policy", "load") else value
     return value if value == value else "nan"
 
 

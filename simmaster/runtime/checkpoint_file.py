@@ -1,13 +1,15 @@
-"""Reading checkpoints, and finding a run's newest sound one. No torch. `docs/run-folder.md` gives the format."""
+"""The checkpoint format of `docs/run-folder.md`, and finding a run's newest sound file. No torch until tensors."""
 
+import io
 import json
 import logging
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import safetensors
 
@@ -20,6 +22,10 @@ if TYPE_CHECKING:
 FORMAT = 1
 BEST = "best.safetensors"
 _NUMBERED = re.compile(r"(kept|step)-(\d+)\.safetensors")
+_CRC, _BLANK = re.compile(rb'(?<="crc32":")[0-9a-f]{8}'), "00000000"
+_FACTS = {"steps", "seconds", "episodes", "restarts", "resumes", "returns", "return_mean", "best_return_mean"}
+_FACTS |= {"spaces", "masked", "env_params", "environments", "config", "log_bytes"}
+_LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
 class Damaged(ConfigError):
@@ -39,22 +45,20 @@ class Checkpoint:
         """Raises `Damaged`, or for a later release's format a plain `ConfigError`."""
         try:
             data = path.read_bytes()
-            tensors = {name: entry["data"] for name, entry in safetensors.deserialize(data)}  # type: ignore[no-untyped-call]
+            metadata = _metadata(path, io.BytesIO(data))
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
-        except safetensors.SafetensorError as error:
-            raise Damaged(f"{path} is damaged, or is no checkpoint: {error}.") from None
-        try:
-            metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-            version = int(metadata["format"])
-            sound = version > FORMAT or metadata.get("crc32") in (None, checksum(metadata["run"], tensors))
-        except (KeyError, TypeError, ValueError):
-            raise Damaged(f"{path} is not a checkpoint of simmaster's.") from None
-        if version > FORMAT:
+        if (version := metadata["format"]) > FORMAT:
             raise ConfigError(f"{path} has format {version}, but this simmaster reads up to {FORMAT}. Upgrade it.")
-        if not sound:
+        if "crc32" in metadata and metadata["crc32"] != _checksum(data):
             raise Damaged(f"{path} is damaged: its contents do not match its checksum.")
-        return cls(path, json.loads(metadata["run"]), data)
+        if missing := _FACTS - metadata["run"].keys():
+            raise Damaged(f"{path} is damaged: its metadata lacks {', '.join(sorted(missing))}.")
+        try:
+            safetensors.deserialize(data)  # type: ignore[no-untyped-call]
+        except safetensors.SafetensorError as error:
+            raise Damaged(f"{path} is damaged: {error}.") from None
+        return cls(path, metadata["run"], data)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -69,18 +73,37 @@ class Checkpoint:
         return {name.removeprefix(prefix): tensor for name, tensor in found.items() if name.startswith(prefix)}
 
 
-def checksum(facts: str, tensors: Mapping[str, Any]) -> str:
-    """Of the facts' text, and then of each tensor's bytes in the order of their names."""
-    crc = zlib.crc32(facts.encode())
-    for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name], crc)
-    return str(crc)
+def encode(facts: Mapping[str, Any], tensors: "Tensors") -> bytes:
+    """The bytes of a checkpoint."""
+    import safetensors.torch
+
+    data = safetensors.torch.save(tensors, {"format": str(FORMAT), "run": json.dumps(facts), "crc32": _BLANK})
+    return _CRC.sub(_checksum(data).encode(), data, count=1)
+
+
+def _checksum(data: bytes) -> str:
+    """Of the whole file, with zeros in the checksum's place."""
+    start, end = found.span() if (found := _CRC.search(data)) else (0, 0)
+    return f"{zlib.crc32(memoryview(data)[end:], zlib.crc32(data[:start] + _BLANK.encode())):08x}"
+
+
+def _metadata(path: Path, file: BinaryIO) -> dict[str, Any]:
+    """From the header alone."""
+    try:
+        length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
+        metadata = json.loads(file.read(length))["__metadata__"]
+        return dict(metadata, format=int(metadata["format"]), run=dict(json.loads(metadata.get("run", "{}"))))
+    except (KeyError, TypeError, ValueError):
+        raise Damaged(f"{path} is damaged, or is not a checkpoint of simmaster's.") from None
 
 
 def newest_first(folder: Path) -> list[Path]:
-    """A run's checkpoints by their steps, and last the best one, whose name does not tell."""
-    numbered = [(int(match[2]), path) for path in folder.glob("*") if (match := _NUMBERED.fullmatch(path.name))]
-    return [*(path for _, path in sorted(numbered, reverse=True)), *folder.glob(BEST)]
+    """A run's checkpoints by their steps. Among equals the best one is last."""
+    found = [(int(match[2]), path) for path in folder.glob("*") if (match := _NUMBERED.fullmatch(path.name))]
+    with suppress(OSError, Damaged, KeyError), (best := folder / BEST).open("rb") as file:
+        found.append((_metadata(best, file)["run"]["steps"], best))
+    ordered = [path for _, path in sorted(found, reverse=True)]
+    return [*ordered, *(path for path in folder.glob(BEST) if path not in ordered)]
 
 
 def read_newest(folder: Path) -> Checkpoint | None:

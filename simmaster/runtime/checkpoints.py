@@ -1,19 +1,17 @@
-"""Writing checkpoints, and choosing which to keep. `checkpoint_file` reads them."""
+"""Writing checkpoints, and choosing which to keep."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from simmaster.files import write_atomically
 from simmaster.policy.tensors import Tensors
-from simmaster.runtime.checkpoint_file import BEST, FORMAT, Checkpoint, Damaged, checksum, newest_first
+from simmaster.runtime.checkpoint_file import BEST, Checkpoint, Damaged, encode, newest_first
 
 _LATEST_KEPT = 3
 _log = logging.getLogger("simmaster")
@@ -39,7 +37,7 @@ class Snapshot:
         for name in sorted(self.states):
             for key, tensor in sorted(self.weights(name).items()):
                 digest.update(f"{name}/policy.{key}".encode())
-                digest.update(_bytes_of(tensor))
+                digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
 
@@ -101,15 +99,10 @@ class Checkpoints:
     def _encode(self, snapshot: Snapshot) -> bytes:
         run = {"steps": snapshot.steps, "best_return_mean": self._best, **snapshot.facts}
         tensors = {f"{name}/{key}": tensor for name, state in snapshot.states.items() for key, tensor in state.items()}
-        crc = checksum(text := json.dumps(run), {name: _bytes_of(tensor) for name, tensor in tensors.items()})
-        return safetensors.torch.save(tensors, {"format": str(FORMAT), "run": text, "crc32": crc})
+        return encode(run, tensors)
 
     def _write(self, stem: str, data: bytes) -> Path:
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"{stem}.safetensors"
         write_atomically(path, data)
         return path
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data

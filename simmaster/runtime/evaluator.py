@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from simmaster.config.schema import SimulatorsConfig
-from simmaster.errors import SimmasterError
+from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.countdown import Countdown
 from simmaster.launch.process import Process, stop_all
 from simmaster.policy.tensors import to_numpy
@@ -55,11 +55,11 @@ class Evaluator:
 
     def poll(self) -> tuple[Snapshot, Scores] | None:
         """Scores, if any have come; or else start on the next snapshot. Its process is restarted as a simulator is."""
-        if self._restart_at is not None:
-            if time.monotonic() < self._restart_at:
-                return None
-            self._judge, self._restart_at = _Apart(self._brief, self._settings), None
+        if self._restart_at is not None and time.monotonic() < self._restart_at:
+            return None
         try:
+            if self._restart_at is not None:
+                self._judge, self._restart_at = _Apart(self._brief, self._settings), None
             if (scores := self._judge.receive()) is not None:
                 assert self._playing is not None
                 played, self._playing, self._has_scored = self._playing, None, True
@@ -94,9 +94,12 @@ class _Apart:
 
     def __init__(self, brief: Brief, settings: SimulatorsConfig) -> None:
         self.idle, self._started, self._settings = False, False, settings
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
-            self._process = Process("the evaluation", partial(serve, brief, theirs.fileno()), [theirs.fileno()])
+        try:
+            self._pipe, theirs = multiprocessing.Pipe()
+            with theirs:
+                self._process = Process("the evaluation", partial(serve, brief, theirs.fileno()), [theirs.fileno()])
+        except OSError as error:
+            raise ConfigError(f"the evaluation's process could not be started: {error.strerror}.") from None
         self._silence = Countdown(settings.startup_seconds)
         self._sender: threading.Thread | None = None
 

@@ -47,16 +47,16 @@ class ProcessFleet:
         """See `Fleet`."""
         self._pipes = pipes
         for name in self.names:
-            self.start(name, 0)
+            try:
+                self.start(name, 0)
+            except OSError as error:
+                raise SimulatorFailure(f"simulator {name} could not be started: {error.strerror}.") from None
 
     def start(self, name: str, incarnation: int) -> None:
         """Start one that is not running."""
         assert self._experiment is not None
         entry = partial(simulate, name, self._pipes, self._experiment, self._placement[name], incarnation)
-        try:
-            self._processes[name] = Process(name, entry)
-        except OSError as error:
-            raise SimulatorFailure(f"simulator {name} could not be started: {error.strerror}.") from None
+        self._processes[name] = Process(name, entry)
 
     def work(self, seconds: float) -> None:
         """See `Fleet`."""

@@ -46,14 +46,24 @@ class Keeper:
             if life.peer is not None:
                 self._master.call_soon(partial(self._master._exchange.dismiss, life.peer))
             completed = life.peer is not None and life.peer.steps >= self._segment_steps
-            pause = self._restarts.allow(f"simulator {name}", failures[name], completed)
-            self._due[name] = time.monotonic() + pause, life.incarnation + 1
+            self._plan_restart(name, life.incarnation, failures[name], completed)
         self._fleet.stop(failures)
         for name, (when, incarnation) in list(self._due.items()):
             if when <= time.monotonic():
-                del self._due[name]
-                self._fleet.start(name, incarnation)
-                self._lives[name] = _Life(incarnation, Countdown(self._settings.startup_seconds))
+                self._restart(name, incarnation)
+
+    def _plan_restart(self, name: str, incarnation: int, cause: str, made_progress: bool) -> None:
+        pause = self._restarts.allow(f"simulator {name}", cause, made_progress)
+        self._due[name] = time.monotonic() + pause, incarnation + 1
+
+    def _restart(self, name: str, incarnation: int) -> None:
+        try:
+            self._fleet.start(name, incarnation)
+        except OSError as error:  # The machine may be short of memory or processes only for a moment.
+            self._plan_restart(name, incarnation, f"it could not be started: {error.strerror}", False)
+        else:
+            del self._due[name]
+            self._lives[name] = _Life(incarnation, Countdown(self._settings.startup_seconds))
 
     def _find_failures(self) -> dict[str, str]:
         failures, silent = self._fleet.failures(), {}

@@ -3,7 +3,6 @@
 import logging
 import platform
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.metadata import version
@@ -57,10 +56,6 @@ class Recorder:
         self._meter: Meter | None = None
         self._updates, self._reported, self._next_page = self._trainer.learning.updates, False, 0.0
         self._ended_at: float | None = None
-        self._evaluated: dict[str, float | None] = {}
-        if evaluator is not None:
-            scores = deque((line["return_mean"] for line in folder.evaluations()), maxlen=1)
-            self._evaluated["eval_return_mean"] = scores[0] if scores else None
 
     @property
     def seconds(self) -> float:
@@ -100,7 +95,6 @@ class Recorder:
     def log_evaluations(self) -> None:
         """Write one, if it has finished."""
         if (record := self.archivist.evaluation()) is not None:
-            self._evaluated["eval_return_mean"] = record["return_mean"]
             self._folder.log_evaluation(record)
             self._display.evaluated(record)
 
@@ -116,7 +110,7 @@ class Recorder:
     def _report(self, callbacks: Sequence[Callback], last: bool = False) -> None:
         if self._meter is not None and (metrics := self._meter.report(last)):
             self._reported = True
-            metrics |= {"restarts": self._restarts.total, **self._evaluated}
+            metrics |= {"restarts": self._restarts.total, **self.archivist.scores}
             try:
                 call_back(callbacks, self._run, self.requests, metrics)
             finally:
@@ -149,7 +143,7 @@ class Recorder:
             "updates": learner.updates,
             "episodes": self._setup.scoreboard.episodes,
             "return_mean": self._setup.scoreboard.mean,
-            **self._evaluated,
+            **self.archivist.scores,
             "restarts": self._restarts.total,
             "device": str(learner.policy.device),
             "weights_sha256": self.archivist.digest,
@@ -175,4 +169,5 @@ class Recorder:
             "environments": self._environments,
             "env_params": self.requests.env_params,
             "config": self._folder.config_text,
+            "simmaster": simmaster.__version__,
         }

@@ -19,6 +19,8 @@ from simmaster.training.master import TrainingMaster
 from simmaster.training.setup import Setup
 
 _TICK_SECONDS = 0.05
+_PARTING_SECONDS = 10.0  # A scheduler's SIGKILL follows its SIGTERM after about 30 s.
+_log = logging.getLogger("simmaster")
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Supervisor:
         self.watchdog.watch(self.master, "master", lambda: self.master._exchange.last_tick)
         for trainer in self.setup.trainers.values():
             self.watchdog.watch(trainer.learning, "learner", trainer.learning.progress)
+        self._resumed = any(trainer.pacing.steps for trainer in self.setup.trainers.values())
+        self._updates_before = self._updates
 
     def run(self) -> dict[str, Any]:
         """Give the summary, or raise what ended the run once it has been saved."""
@@ -68,6 +72,10 @@ class Supervisor:
     def _began(self) -> bool:
         return any(trainer.began for trainer in self.setup.trainers.values())
 
+    @property
+    def _updates(self) -> int:
+        return sum(trainer.learning.updates for trainer in self.setup.trainers.values())
+
     def _await_first_step(self) -> None:
         limit = math.inf if self.fleet.names else self.config.run.seconds or math.inf  # Outside ones may never come.
         deadline = time.monotonic() + limit
@@ -97,10 +105,12 @@ class Supervisor:
     def _conclude(self) -> None:
         """Write the last checkpoint, and wait for its evaluation and any others that are owed."""
         self.recorder.archivist.save_now(evaluate=True)
-        while self.recorder.archivist.evaluating:
-            self.signals.check()
-            self.recorder.log_evaluations()
-            time.sleep(_TICK_SECONDS / 5)
+        if self.recorder.archivist.evaluating:
+            while self.recorder.archivist.evaluating:
+                self.signals.check()
+                self.recorder.log_evaluations()
+                time.sleep(_TICK_SECONDS / 5)
+            self.recorder.archivist.save_now()  # With the best score, and any restart, that those brought.
 
     def _watch(self, seconds: float) -> None:
         """Let the simulators work, then deal with whatever has gone wrong."""
@@ -113,7 +123,8 @@ class Supervisor:
     def _raise_thread_errors(self) -> None:
         for error in self._thread_errors():
             raise error if isinstance(error, Exception) else RunError(explain(error))
-        self.watchdog.check()
+        for stack in self.watchdog.stuck():
+            raise RunError(stack)
 
     def _thread_errors(self) -> list[BaseException]:
         errors = (self.master.error, *(trainer.learning.error for trainer in self.setup.trainers.values()))
@@ -140,14 +151,21 @@ class Supervisor:
 
     def _abort(self, status: str, reason: str, error: str | None = None) -> None:
         """Save what can be saved. If the disk or the GPU refuses, the first cause is still the one to report."""
+        if status == "interrupted":
+            self.watchdog.shorten(_PARTING_SECONDS)
         self._halt()
+        if status == "interrupted":
+            for stack in self.watchdog.stuck():
+                _log.warning("%s", stack)
         with suppress(Exception):
             self.recorder.end(with_callbacks=False)
         try:
-            self.recorder.archivist.save_now()
+            # Otherwise a job that is requeued would spend its steps, and its earlier checkpoints, on failing again.
+            if not (status == "failed" and self._resumed and self._updates == self._updates_before):
+                self.recorder.archivist.save_now()
         except Exception as refusal:
             cause = refusal.strerror if isinstance(refusal, OSError) else refusal
             message = "the last checkpoint could not be written (%s), so a resume will go back to the one before."
-            logging.getLogger("simmaster").warning(message, cause)
+            _log.warning(message, cause)
         with suppress(OSError):
             self.recorder.summarise(status, reason, error)

@@ -4,9 +4,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from simmaster.errors import RunError
 from simmaster.launch.countdown import Countdown
 
 STUCK_SECONDS = 600.0
@@ -15,11 +14,11 @@ _LOOK_SECONDS = 0.005
 
 class _Watched:
     def __init__(self, name: str, progress: Callable[[], object], seconds: float) -> None:
-        self.name, self.seconds, self._progress = name, seconds, progress
+        self.name, self.seconds, self.progress = name, seconds, progress
         self._last, self._countdown = progress(), Countdown(seconds)
 
     def is_stuck(self) -> bool:
-        if (now := self._progress()) != self._last:
+        if (now := self.progress()) != self._last:
             self._last, self._countdown = now, Countdown(self.seconds)
         return self._countdown.expired()
 
@@ -35,12 +34,18 @@ class Watchdog:
         """It is stuck if `progress` gives the same for too long."""
         self._watched[thread] = _Watched(name, progress, self._seconds)
 
-    def check(self) -> None:
-        """Raise a `RunError`, with its stack, if a thread is stuck."""
+    def shorten(self, seconds: float) -> None:
+        """From now on, allow no thread longer than this."""
+        for thread, watched in list(self._watched.items()):
+            if seconds < watched.seconds:
+                self._watched[thread] = _Watched(watched.name, watched.progress, seconds)
+
+    def stuck(self) -> Iterator[str]:
+        """A message, with its stack, for each thread that is stuck."""
         for thread, watched in self._watched.items():
             if thread.is_alive() and watched.is_stuck() and (frame := sys._current_frames().get(thread.ident or 0)):
                 stack = "".join(traceback.format_stack(frame)).rstrip()
-                raise RunError(f"the {watched.name} has been stuck for {watched.seconds:g} s. It is here:\n{stack}")
+                yield f"the {watched.name} has been stuck for {watched.seconds:g} s. It is here:\n{stack}"
 
     def wait(self, thread: threading.Thread, done: Callable[[], bool] = lambda: False) -> None:
         """Until `done`, or until the thread has ended or is stuck."""

@@ -60,7 +60,13 @@ def open_experiment(config: Config) -> Iterator[tuple[Config, Experiment]]:
             config = for_atari(config)
         env, simulators = config.env, config.simulators
         if config.run.deterministic and simulators.groups == "auto" and _is_sized_by_its_group(recipe):
-            fixed = simulators.model_copy(update={"groups": min(env.count, _DETERMINISTIC_VECTORS)})
+            groups = min(env.count, _DETERMINISTIC_VECTORS)
+            if simulators.processes != "auto" and groups < simulators.processes <= env.count:
+                raise ConfigError(
+                    f"run.deterministic makes {groups} vector environments, too few for simulators.processes "
+                    f"({simulators.processes}). Set simulators.groups, and keep it for the runs that should agree."
+                )
+            fixed = simulators.model_copy(update={"groups": groups})
             config = config.model_copy(update={"simulators": fixed})
         yield config, Experiment(recipe, config.run.seed, env.atari.clip_rewards, env.atari.life_loss, env.params)
 

@@ -11,14 +11,16 @@ from simmaster.training.storage import WEIGHT_COPIES, batch_rows, stored_bytes
 from simmaster.wire.layout import Layout
 
 _TRIAL_ROWS = 4
+_SNAPSHOT_COPIES = 3  # What is being evaluated keeps Adam's moments too, since it may become the best checkpoint.
 
 
 def footprint(config: Config, policy: Policy) -> dict[str, int]:
     """Bytes for the steps in store, the weights, and one gradient step, under a resolved config."""
     minibatch = min(config.algorithm.minibatch_size, batch_rows(config))
+    copies = WEIGHT_COPIES + _SNAPSHOT_COPIES * (config.eval is not None)
     return {
         "steps": stored_bytes(config, policy.spaces),
-        "weights": WEIGHT_COPIES * sum(tensor.nbytes for tensor in policy.state_dict().values()),
+        "weights": copies * sum(tensor.nbytes for tensor in policy.state_dict().values()),
         "gradient_step": minibatch * gradient_row_bytes(policy),
     }
 

@@ -76,6 +76,27 @@ def test_nothing_outlives_a_killed_master_and_the_same_config_carries_on_at_once
     assert logged == sorted(logged)
 
 
+def test_a_fork_of_a_killed_master_keeps_neither_its_simulators_nor_its_folder():
+    Path("forking.py").write_text(
+        "import os, pathlib, time\n"
+        "def fork(run, metrics):\n"
+        "    if (pid := os.fork()) == 0:\n"
+        "        time.sleep(200)\n"
+        "        os._exit(0)\n"
+        "    pathlib.Path(f'fork-{pid}').touch()\n"
+        "    time.sleep(200)\n"
+    )
+    with running("run.callbacks=[forking.py:fork]") as process:
+        [mark] = wait_for(lambda: list(Path().glob("fork-*")))
+        fork, family = int(mark.name[5:]), process.children(recursive=True)
+        try:
+            process.kill()
+            wait_for(lambda: [member.pid for member in alive(family)] == [fork], 5)
+            assert train(AGAIN, {"run.steps": 50, "simulators.processes": 1})["status"] == "finished"
+        finally:
+            os.kill(fork, signal.SIGKILL)
+
+
 def test_a_master_killed_while_saving_goes_back_to_the_checkpoint_before(caplog):
     Path("sabotage.py").write_text(
         "import os, pathlib\n"

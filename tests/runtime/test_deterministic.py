@@ -3,6 +3,7 @@ import random
 import time
 from pathlib import Path
 
+import gymnasium
 import pytest
 from support import checkpoint, lines, run_toy, wait_for
 from toys import Erratic
@@ -64,3 +65,9 @@ def test_outside_simulators_are_refused():
     with pytest.raises(ConfigError, match=r"run\.deterministic .* simulators\.listen"):
         run_toy("Toy", 10, {**EXACT, "simulators.listen": "tcp://127.0.0.1:5555"})
     assert not Path("runs").exists()
+
+
+def test_more_processes_than_its_own_choice_of_vectors_is_refused_in_those_words():
+    settings = {"run.deterministic": True, "env.count": 16, "simulators.processes": 9}
+    with pytest.raises(ConfigError, match=r"run\.deterministic makes 8 vector environments"):
+        run_toy(lambda num_envs: gymnasium.make_vec("CartPole-v1", num_envs), 100, settings)

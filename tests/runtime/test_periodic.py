@@ -127,6 +127,7 @@ def test_a_failed_evaluation_is_played_again_in_a_new_process():
     [restart] = lines("out", "restarts")
     assert (restart["process"], restart["cause"]) == ("the evaluation", "it exited with code 7")
     assert (result["status"], result["restarts"], result["eval_return_mean"]) == ("finished", 1, 3)
+    assert checkpoint("out")[1]["restarts"] == 1
 
 
 @pytest.mark.parametrize(

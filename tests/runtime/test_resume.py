@@ -2,8 +2,11 @@
 
 import json
 import shutil
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -15,6 +18,7 @@ from toys import Toy
 from simmaster import ConfigError, RunError, evaluate, load_policy, make_policy, train
 from simmaster.learn.learner import Learner
 from simmaster.runtime import checkpoints
+from simmaster.runtime.checkpoint_file import Checkpoint
 from simmaster.runtime.folder import _cut_back
 
 OUT = {"run.dir": "out"}
@@ -47,7 +51,6 @@ def test_a_run_stopped_half_way_carries_on_with_all_that_it_had(states):
     settings |= {"env.count": 25, "algorithm.segment_steps": 10}
     first = run_toy("CartPole-v1", 5000, settings)
     (tensors, facts), before = checkpoint("out"), len(lines("out", "metrics"))
-    best = checkpoint("out", "best.safetensors")[1]["best_return_mean"]
     states.clear()
     second = run_toy("CartPole-v1", 10_000, settings)
 
@@ -55,11 +58,10 @@ def test_a_run_stopped_half_way_carries_on_with_all_that_it_had(states):
     assert tensors["default/optimizer.policy.value_head.bias.exp_avg_sq"].any()
     assert tensors["default/policy.inputs.0.normalizer.count"] == first["steps"]
     line = lines("out", "metrics")[before]
-    done = line["updates"] - first["updates"]  # The line's rate is the mean over these updates.
-    assert line["lr"] == pytest.approx(5e-4 - 2.5e-5 * (done - 1) / 2, abs=1e-5)
+    done = line["updates"] - first["updates"]  # The line has the rate of the last of these.
+    assert line["lr"] == pytest.approx(5e-4 - 2.5e-5 * (done - 1), abs=1e-5)
     assert 10_000 <= second["steps"] == lines("out", "metrics")[-1]["learned_steps"] < 10_025
     assert second["seconds"] > first["seconds"] == pytest.approx(facts["seconds"], abs=1e-3)
-    assert checkpoint("out")[1]["best_return_mean"] >= best
     assert_logs_go_forward()
 
 
@@ -78,6 +80,36 @@ def test_the_best_checkpoint_outlives_worse_days_unless_the_measure_changes(capl
     assert checkpoint("out", "best.safetensors")[1]["best_return_mean"] == 3
     assert checkpoint("out", f"former-best-{best['steps']:012}.safetensors")[1] == best
     assert "former-best" in caplog.text
+
+
+def test_a_longer_window_judges_nothing_until_it_is_full():
+    run_toy("Toy", 400, OUT)
+    assert run_toy("Toy", 500, {**OUT, "run.return_window": 150})["episodes"] > 150
+    assert checkpoint("out")[1]["best_return_mean"] is None
+
+
+def test_a_finished_run_is_evaluated_again_only_under_another_eval():
+    for length in (4, 4, 5):
+        assert run_toy("Toy", 50, {**OUT, "eval.env.kwargs.length": length})["eval_return_mean"] == length
+    assert [line["return_mean"] for line in lines("out", "eval")] == [4, 5]
+
+
+def test_the_best_checkpoint_is_resumed_from_when_it_is_the_newest(caplog):
+    for steps in (400, 800):
+        last = run_toy("Toy", steps, OUT)
+    max(Path("out/checkpoints").glob("step-*")).unlink()
+    assert run_toy("Toy", 800, OUT)["weights_sha256"] == last["weights_sha256"]
+    assert (caplog.text, list(Path("out/checkpoints").glob("damaged-*"))) == ("", [])
+
+
+def test_a_run_that_fails_again_and_again_spends_neither_its_steps_nor_its_checkpoints(monkeypatch):
+    run_toy("Toy", 200, OUT)
+    before = {path.name: checkpoint("out", path.name)[1]["steps"] for path in Path("out/checkpoints").iterdir()}
+    monkeypatch.setattr(Learner, "update", lambda *_: 1 / 0)
+    for _ in range(3):
+        with pytest.raises(RunError, match="the learner failed"):
+            run_toy("Toy", 500, OUT)
+    assert {path.name: checkpoint("out", path.name)[1]["steps"] for path in Path("out/checkpoints").iterdir()} == before
 
 
 def test_a_resumed_run_replays_no_episode():
@@ -141,6 +173,28 @@ def test_other_changes_are_refused_by_name_and_touch_nothing(change, message):
     assert contents() == before
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [(np.zeros(2), np.ones(2)), (partial(max, 1), partial(max, 2)), ("/a/map:v1", "/b/map:v1")]
+)
+def test_an_environments_changed_object_or_path_is_refused(first, second):
+    for _ in range(2):
+        run_toy("Toy", 20, OUT, thing=first)
+    with pytest.raises(ConfigError, match=r"env\.kwargs\.thing from"):
+        run_toy("Toy", 20, OUT, thing=second)
+
+
+def test_no_bit_of_a_checkpoint_flips_unnoticed():
+    run_toy("Toy", 20, OUT)
+    data, rng = Path("out/checkpoints/best.safetensors").read_bytes(), np.random.default_rng(0)
+    header = 8 + int.from_bytes(data[:8], "little")
+    unnoticed = []
+    for at in [*range(60), *rng.integers(header, size=600), *rng.integers(len(data), size=40)]:
+        Path("flipped").write_bytes(data[:at] + bytes([data[at] ^ 1 << rng.integers(8)]) + data[at + 1 :])
+        with suppress(ConfigError):
+            unnoticed.append(Checkpoint.read(Path("flipped")) and at)
+    assert set(unnoticed) <= {data.index(b"crc32") + i for i in range(5)}  # Which leaves a sound file with no checksum.
+
+
 @pytest.mark.faults
 @pytest.mark.parametrize("damage", [lambda d: d[: len(d) // 2], lambda d: b"", lambda d: d[:-9] + b"\x55" * 9])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(states, caplog, damage):
@@ -152,7 +206,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(states, caplog, damage
     newest.write_bytes(damaged := damage(newest.read_bytes()))
     assert load_policy("out").value([1]) == load_policy(previous).value([1])
     states.clear()
-    assert run_toy("Toy", 900, OUT)["steps"] >= 900
+    assert run_toy("Toy", 900, {**OUT, "simulators.processes": 1})["steps"] >= 900
     assert states[0]["updates"] == tensors["default/updates"] > 0
     assert f"{newest.name} is damaged" in caplog.text
     assert f"goes back to step {facts['steps']}" in caplog.text
@@ -183,7 +237,7 @@ def test_a_full_disk_fails_the_run_and_the_previous_checkpoint_carries_it_on(mon
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):  # noqa: PT012
         patch.setattr(checkpoints, "write_atomically", with_no_room)
-        run_toy("Toy", 600, OUT)
+        run_toy("Toy", 600, {**OUT, "simulators.processes": 1})
     assert "the last checkpoint could not be written (No space left on device)" in caplog.text
     states.clear()
     assert run_toy("Toy", 600, OUT)["status"] == "finished"

@@ -1,9 +1,13 @@
 """Simulators that fail, in real processes, and what the run does about it."""
 
 import os
+import re
 import signal
+import subprocess
+import sys
 import threading
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +18,7 @@ from simmaster import RunError, TrainingMaster
 from simmaster.errors import SimmasterError
 from simmaster.learn.learner import Learner
 from simmaster.master.predictor import Predictor
-from simmaster.runtime import assembly
+from simmaster.runtime import assembly, supervisor
 from simmaster.runtime.restarts import Restarts
 from simmaster.wire.paths import ROOT
 
@@ -46,7 +50,7 @@ def lives(batches):
     ],
 )
 def test_a_failure_is_named_and_restarted_and_its_trajectories_are_closed(learned, caplog, fault, causes):
-    done = until(lambda: len(lives(learned)[0]) == 2 and len(lives(learned)[1]))
+    done = until(lambda: len(lives(learned)[0]) >= 2 and len(lives(learned)[1]))
     result = run_toy(Unlucky, 1e9, TWO, done, fault=fault, at=50)
     [restart] = lines("out", "restarts")
     assert [cause for cause in causes if cause not in restart["cause"]] == []
@@ -61,7 +65,7 @@ def test_a_failure_is_named_and_restarted_and_its_trajectories_are_closed(learne
     ("at", "limit", "seconds"), [(50, "timeout_seconds", 2), ("reset", "timeout_seconds", 2), (0, "startup_seconds", 9)]
 )
 def test_a_hang_shows_its_stack_and_is_replaced_while_the_others_go_on(learned, at, limit, seconds):
-    done = until(lambda: len(lives(learned)[0]) == 1 + (at == 50))
+    done = until(lambda: len(lives(learned)[0]) >= 1 + (at == 50))
     run_toy(Unlucky, 1e9, {**TWO, f"simulators.{limit}": seconds}, done, fault="hang", at=at)
     [restart] = [line for line in lines("out", "restarts") if "in misbehave" in line["cause"]]
     assert (restart["process"], f"simulators.{limit}" in restart["cause"]) == ("simulator local-0", True)
@@ -98,7 +102,7 @@ def test_a_simulator_killed_between_its_state_and_its_action_is_served_again(lea
 
     monkeypatch.setattr(Learner, "update", slow_update)
     settings = {**TWO, "master.class": Killer, "algorithm.max_lag": 0}
-    run_toy(Unlucky, 1e9, settings, until(lambda: len(lives(learned)[0]) == 2))
+    run_toy(Unlucky, 1e9, settings, until(lambda: len(lives(learned)[0]) >= 2))
     assert ["signal 9" in line["cause"] for line in lines("out", "restarts")] == [True]
     assert lines("out", "metrics")[-1]["dropped_messages"] == 0
 
@@ -119,8 +123,44 @@ def test_a_restarted_simulator_replays_nothing_and_progress_clears_its_count():
 
 
 def test_a_deterministic_run_outlives_a_failure(learned):
-    done = until(lambda: len(lives(learned)[0]) == 2)
+    done = until(lambda: len(lives(learned)[0]) >= 2)
     assert run_toy(Unlucky, 1e9, {**TWO, "run.deterministic": True}, done, fault="exit", at=50)["restarts"] == 1
+
+
+def test_a_restart_that_the_system_refuses_is_tried_again(learned, monkeypatch):
+    popen, refusals = subprocess.Popen.__init__, [BlockingIOError(11, "No more processes")]
+
+    def refusing(self, command, **options):
+        if command[0] == sys.executable and Path("train-0").exists() and refusals:
+            raise refusals.pop()
+        popen(self, command, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", refusing)
+    done = until(lambda: len(lives(learned)[0]) >= 2)
+    run_toy(Unlucky, 1e9, {**TWO, "simulators.processes": 1}, done, fault="exit", at=50)
+    causes = [line["cause"] for line in lines("out", "restarts")]
+    assert causes == ["it exited with code 7", "it could not be started: No more processes"]
+
+
+def test_sigterm_does_not_wait_long_for_a_stuck_hook(monkeypatch, caplog):
+    released, masters = threading.Event(), []
+
+    class Stuck(TrainingMaster):
+        def _on_episode(self, record):
+            if not masters:
+                masters.append(self)
+                os.kill(os.getpid(), signal.SIGTERM)
+                released.wait(200)
+
+    monkeypatch.setattr(supervisor, "_PARTING_SECONDS", 0.5)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_toy("Toy", 1e9, {"master.class": Stuck, "run.dir": "out"})
+    finally:
+        released.set()
+        threading.Thread.join(masters[0])
+    assert re.search(r"(?s)the master has been stuck for 0\.5 s.*in _on_episode", caplog.text)
+    assert checkpoint("out")[1]["steps"] == summary("out")["steps"] > 0
 
 
 def test_restarts_in_a_row_wait_longer_and_are_counted_for_each_process():
