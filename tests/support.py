@@ -1,12 +1,13 @@
 """Starting small runs, waiting on conditions, and reading what a run left."""
 
 import json
+import os
 import secrets
 import socket
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -96,11 +97,25 @@ def checkpoint(run_dir, name=None):
         return {key: file.get_tensor(key) for key in file.keys()}, json.loads(file.metadata()["run"])  # noqa: SIM118
 
 
+@contextmanager
+def on_one_core():
+    """This test worker's own. Threads that pass the interpreter lock between cores take half as long again."""
+    cores, worker = sorted(os.sched_getaffinity(0)), os.environ.get("PYTEST_XDIST_WORKER", "gw0")
+    os.sched_setaffinity(0, [cores[int(worker[2:]) % len(cores)]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def run_toy(name, steps, settings=None, callbacks=(), **kwargs):
     """Train quickly on a toy, or on any `env.id`, in this process unless `settings` says otherwise."""
     quick = {"env.count": 8, "algorithm.segment_steps": 16, "algorithm.epochs": 4, "algorithm.lr": 5e-3}
     env = {"id": toy(name) if isinstance(name, str) and name.isidentifier() else name, "kwargs": kwargs}
-    return train({"env": env, "run.steps": steps, "simulators.processes": 0}, {**quick, **(settings or {})}, callbacks)
+    alone = not any(key.startswith(("simulators", "run.deterministic")) for key in settings or {})
+    with on_one_core() if alone else nullcontext():
+        config = {"env": env, "run.steps": steps, "simulators.processes": 0}
+        return train(config, {**quick, **(settings or {})}, callbacks)
 
 
 def until(condition):

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support import free_port, lines
+from support import free_port, lines, on_one_core
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 def run(*command):
-    result = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=220)
+    with on_one_core():
+        result = subprocess.run([sys.executable, *command], capture_output=True, text=True, timeout=220)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout.splitlines()
 

@@ -1,0 +1,43 @@
+"""Run folders of every format, as they were written. They are never edited or made anew."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support import checkpoint, lines, summary
+
+from simmaster import evaluate, load_policy, train
+from simmaster.learn.learner import Learner
+from simmaster.runtime.checkpoint_file import FORMAT
+from simmaster.tools.compare import compare
+
+LOGS = ("metrics", "episodes", "eval", "restarts")
+VALUES = {1: (87.6208, 42.8359)}
+"""What the latest and the best weights made of a cart at rest, when they were written."""
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def version(request):
+    shutil.copytree(Path(__file__).with_name(str(request.param)), "old")
+    return request.param
+
+
+def test_its_policies_load_play_and_compare(version):
+    values = tuple(load_policy("old", best=best).value([0, 0, 0, 0]) for best in (False, True))
+    assert values == pytest.approx(VALUES[version], abs=1e-3)
+    assert evaluate("old", episodes=10)["return_mean"] > 60
+    [curve] = compare(["old"], "curve.csv")
+    assert curve.mean[-1] == summary("old")["return_mean"]
+
+
+@pytest.mark.usefixtures("version")
+def test_it_resumes_whole(monkeypatch, caplog):
+    before, logs, (tensors, facts) = summary("old"), {log: lines("old", log) for log in LOGS}, checkpoint("old")
+    states, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda self, *rest: states.append(self.state_dict()) or update(self, *rest))
+    result = train("old/config.yaml", {"run.dir": "old", "run.steps": before["steps"] + 200, "simulators.processes": 0})
+    assert [key for key, tensor in tensors.items() if not tensor.equal(states[0][key.removeprefix("default/")])] == []
+    assert (result["updates"], result["restarts"]) == (before["updates"] + len(states), before["restarts"])
+    assert {log: lines("old", log)[: len(logs[log])] for log in LOGS} == logs
+    assert checkpoint("old")[1]["best_return_mean"] >= facts["best_return_mean"]
+    assert caplog.text == ""
