@@ -18,8 +18,6 @@ from simmaster.learn.learner import Learner
 from simmaster.runtime import capacity
 from simmaster.training import scoreboard
 
-MEGABYTE = 1 << 20
-
 
 @pytest.mark.faults
 @pytest.mark.usefixtures("frequent_reports")
@@ -27,14 +25,20 @@ def test_instant_frames_and_a_slow_learner_keep_memory_flat_and_the_lag_bounded(
     sizes, update = [], Learner.update
 
     def slow(*given):
+        # The master's resident size would show only the allocator's high-water mark.
+        theirs = sum(child.memory_info().rss for child in psutil.Process().children())
+        sizes.append(tracemalloc.get_traced_memory()[0] + theirs)
+        tracemalloc.start()
         time.sleep(1)
-        sizes.append(sum(each.memory_info().rss for each in (psutil.Process(), *psutil.Process().children())))
         return update(*given)
 
     monkeypatch.setattr(Learner, "update", slow)
     settings = {"simulators.processes": 1, "policy.network": "quick_cnn", "algorithm.epochs": 1}
-    metrics = lines(run_toy("Pictures", 6 * 128, settings, shape=[84, 84, 4])["run_dir"], "metrics")
-    assert max(sizes[3:]) - sizes[2] < 40 * MEGABYTE  # Unchecked, a second's frames would be more.
+    try:
+        metrics = lines(run_toy("Pictures", 8 * 128, settings, shape=[84, 84, 4])["run_dir"], "metrics")
+    finally:
+        tracemalloc.stop()
+    assert max(sizes) - sizes[0] < 4.5 * 128 * 84 * 84 * 4  # In batches. Unchecked, six more would wait.
     assert max(line["steps"] - line["learned_steps"] for line in metrics) <= 3 * 128
     assert max(line["policy_lag"] for line in metrics) <= 2
 
