@@ -195,7 +195,7 @@ class Exchange:
         for peer in list(self.table.peers.values()):
             quiet = peer.count_quiet(seconds)
             if peer.awaited and quiet > self._timeout + messages.PULSE_SECONDS:
-                self._lose(peer, f"it was silent for {self._timeout:g} s while it owed a state")
+                self._lose(peer, f"it was silent for {self._timeout:g} s when it should have been stepping")
             elif waiting := peer.overlooked(seconds, patience):
                 names = brief([self.table.idents[client] for client in waiting])
                 self.warn("no reply for %g s to %s: every state needs one, from reply or reply_batch", patience, names)

@@ -69,7 +69,8 @@ class Lines(Display):
         """See `Display`."""
         if not summary["steps"]:
             return
-        outcome = f"Finished ({_REASONS[summary['stop_reason']]})" if summary["status"] == "finished" else "Stopped"
+        outcome = {"interrupted": "Stopped", "failed": "Failed"}.get(summary["status"])
+        outcome = outcome or f"Finished ({_REASONS[summary['stop_reason']]})"
         score = "no episode ended" if summary["return_mean"] is None else f"return {number(summary['return_mean'])}"
         self._print(
             f"{outcome} after {summary['steps']:,} steps in {duration(summary['seconds'])}, "

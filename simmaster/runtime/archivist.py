@@ -62,18 +62,19 @@ class Archivist:
         self._evaluating = _Every(config.eval.every_steps if config.eval else None, self._steps)
         self._pending: _Order | None = None
         self._last_save = time.monotonic()
-        self._last_evaluated = -1
+        self._last_evaluated = self._updates_at_resume = -1
 
     def carry_on(self, resumed: Checkpoint, same_measure: bool) -> None:
         """Take up the best score and the last evaluation, unless scores are measured anew."""
         self.checkpoints.carry_on(resumed, same_measure)
+        self._updates_at_resume = self._updates
         if same_measure and self._evaluator is not None:
             for line in self._folder.evaluations():
                 self._last_evaluated, self.scores["eval_return_mean"] = line["updates"], line["return_mean"]
 
     def tick(self) -> bool:
         """Order a snapshot if one is due, and deal with it once it comes. True if that wrote the latest checkpoint."""
-        if self._pending is None:
+        if self._pending is None and self.worth_saving:
             save = time.monotonic() - self._last_save >= self._settings.checkpoint_seconds
             steps = self._steps
             keep, evaluate = self._keeping.take(steps), self._evaluating.take(steps)
@@ -107,6 +108,15 @@ class Archivist:
     def evaluating(self) -> bool:
         """Whether an evaluation has yet to finish."""
         return self._evaluator is not None and self._evaluator.busy
+
+    @property
+    def worth_saving(self) -> bool:
+        """Not until a resumed run makes an update: a requeued job would spend its steps and checkpoints on failing."""
+        return self._updates > self._updates_at_resume
+
+    @property
+    def _updates(self) -> int:
+        return sum(trainer.learning.updates for trainer in self._setup.trainers.values())
 
     @property
     def _steps(self) -> int:

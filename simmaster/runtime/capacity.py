@@ -16,7 +16,7 @@ from simmaster.wire.spaces import Spaces
 _PROCESS_BYTES = 40 << 20  # What a simulator shares with no other, before it builds an environment.
 _GROWTH = 6  # A client's segment in a pool that has doubled, in the one that it replaces, and in the batches.
 _PARTS = {
-    "steps": ("stored steps", "Lower env.count, algorithm.segment_steps, algorithm.batch_size or algorithm.max_lag."),
+    "steps": ("stored steps", "Lower algorithm.batch_size, env.count, algorithm.segment_steps or algorithm.max_lag."),
     "simulators": ("simulator processes", "Lower simulators.processes."),
     "weights": ("the weights and their copies", "Choose a smaller network."),
     "gradient_step": ("a gradient step", "Lower algorithm.minibatch_size."),

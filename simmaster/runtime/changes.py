@@ -86,4 +86,4 @@ def _placeless(value: Any, key: tuple[str, ...]) -> Any:
 
 
 def _shown(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else "null" if value is None else brief(value)
+    return str(value).lower() if isinstance(value, bool) else "unset" if value is None else brief(value)

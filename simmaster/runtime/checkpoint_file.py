@@ -119,5 +119,8 @@ def read_newest(folder: Path) -> Checkpoint | None:
                 logging.getLogger("simmaster").warning("%s Using %s in its place.", text, path.name)
             return checkpoint
     if problems:
-        raise ConfigError(f"{problems[0]} The run has no sound checkpoint to take its place.")
+        raise ConfigError(
+            f"{problems[0]} The run has no sound checkpoint to take its place ({len(problems)} tried). "
+            "Put back a copy of one, or start anew in another run.dir."
+        )
     return None

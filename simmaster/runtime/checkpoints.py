@@ -55,6 +55,8 @@ class Checkpoints:
             if path == resumed.path:
                 break
             path.rename(path.with_name(f"damaged-{path.name}"))
+        if not any(self._folder.glob("step-*")):
+            _log.warning("the run has no step-* checkpoint left, so it resumes from %s.", resumed.path.name)
         for partial in self._folder.glob(".*.partial"):
             _log.warning("the run ended while it was saving a checkpoint, so it resumes from %s.", resumed.path.name)
             partial.unlink()

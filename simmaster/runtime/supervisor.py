@@ -40,8 +40,6 @@ class Supervisor:
         self.watchdog.watch(self.master, "master", lambda: self.master._exchange.last_tick)
         for trainer in self.setup.trainers.values():
             self.watchdog.watch(trainer.learning, "learner", trainer.learning.progress)
-        self._resumed = any(trainer.pacing.steps for trainer in self.setup.trainers.values())
-        self._updates_before = self._updates
 
     def run(self) -> dict[str, Any]:
         """Give the summary, or raise what ended the run once it has been saved."""
@@ -71,10 +69,6 @@ class Supervisor:
     @property
     def _began(self) -> bool:
         return any(trainer.began for trainer in self.setup.trainers.values())
-
-    @property
-    def _updates(self) -> int:
-        return sum(trainer.learning.updates for trainer in self.setup.trainers.values())
 
     def _await_first_step(self) -> None:
         limit = math.inf if self.fleet.names else self.config.run.seconds or math.inf  # Outside ones may never come.
@@ -160,9 +154,10 @@ class Supervisor:
         with suppress(Exception):
             self.recorder.end(with_callbacks=False)
         try:
-            # Otherwise a job that is requeued would spend its steps, and its earlier checkpoints, on failing again.
-            if not (status == "failed" and self._resumed and self._updates == self._updates_before):
+            if status == "interrupted" or self.recorder.archivist.worth_saving:
                 self.recorder.archivist.save_now()
+            elif self._began:
+                _log.warning("the run has made no update since it resumed, so its new steps are not saved.")
         except Exception as refusal:
             cause = refusal.strerror if isinstance(refusal, OSError) else refusal
             message = "the last checkpoint could not be written (%s), so a resume will go back to the one before."

@@ -61,7 +61,12 @@ def play_saved(
         resources.enter_context(global_generators_kept())
         given = {key: value for key, value in overrides.items() if key.startswith("policy")}
         policy = saved.policy(saved.choose(None), given).to(choose_device(config.run.device))
-        _, experiment = resources.enter_context(open_experiment(config))
+        try:
+            _, experiment = resources.enter_context(open_experiment(config))
+        except ConfigError as error:
+            if "env.id" in overrides or not str(error).startswith("env.id: there is no"):
+                raise
+            raise ConfigError(f"{error}\nThe run found it there. If it has moved, add env.id=NEW_PLACE.") from None
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
             numbers = range(first, first + how_many(config, episodes))

@@ -108,7 +108,7 @@ def test_a_run_that_fails_again_and_again_spends_neither_its_steps_nor_its_check
     monkeypatch.setattr(Learner, "update", lambda *_: 1 / 0)
     for _ in range(3):
         with pytest.raises(RunError, match="the learner failed"):
-            run_toy("Toy", 500, OUT)
+            run_toy("Toy", 500, {**OUT, "run.checkpoint_seconds": 0.001, "run.keep_every_steps": 10})
     assert {path.name: checkpoint("out", path.name)[1]["steps"] for path in Path("out/checkpoints").iterdir()} == before
 
 
@@ -158,7 +158,7 @@ def test_harmless_changes_are_taken_and_shown(capsys):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"env.kwargs.length": 4}, "env.kwargs.length from null to 4"),
+        ({"env.kwargs.length": 4}, "env.kwargs.length from unset to 4"),
         ({"env.id": "CartPole-v1"}, "env.id from .* to 'CartPole-v1'"),
         ({"policy.network_kwargs.hidden": [8]}, r"policy.network_kwargs.hidden from .* to \[8\]"),
         ({"algorithm.name": "impala"}, "algorithm.name from 'ppo' to 'impala'"),

@@ -136,3 +136,12 @@ def test_a_damaged_or_newer_checkpoint_or_an_unknown_policy_is_named(run):
     for arguments, message in [(["newer"], "has format 2"), (["half"], "is damaged"), ([run, "defualt"], "'default'")]:
         with pytest.raises(ConfigError, match=message):
             load_policy(*arguments)
+
+
+def test_an_environment_that_has_moved_is_asked_for():
+    Path("before.py").write_text("from toys import Toy\n")
+    run_dir = run_toy("before.py:Toy", 20)["run_dir"]
+    Path("before.py").rename("after.py")
+    with pytest.raises(ConfigError, match=r"(?s)no file .*before\.py.*If it has moved, add env\.id="):
+        evaluate(run_dir)
+    assert evaluate(run_dir, {"env.id": "after.py:Toy"}, episodes=1)["returns"] == [3]
