@@ -24,7 +24,7 @@ def test_the_minimal_master_balances_the_pole():
     assert min(returns) > 200
 
 
-@pytest.mark.parametrize("name", ["actor_critic", "sliding_window", "dqn"])
+@pytest.mark.parametrize("name", ["actor_critic", pytest.param("sliding_window", marks=pytest.mark.slow), "dqn"])
 def test_a_learning_example_clearly_beats_random_play(name):
     assert float(run(EXAMPLES / f"{name}.py", "--target", "60")[-1].split()[-1]) >= 60
 
@@ -34,16 +34,20 @@ def test_the_auxiliary_heads_error_falls():
     assert errors[-1] < errors[0] / 3
 
 
-@pytest.mark.parametrize(("flags", "outcome"), [([], "opened"), (["--without"], "still shut")])
+@pytest.mark.parametrize(
+    ("flags", "outcome"), [([], "opened"), pytest.param(["--without"], "still shut", marks=pytest.mark.slow)]
+)
 def test_the_lock_is_learned_only_with_the_curriculum(flags, outcome):
     assert run(EXAMPLES / "curriculum.py", *flags)[-1] == f"The whole lock is {outcome}"
 
 
+@pytest.mark.slow
 def test_the_sweep_prunes_a_poor_trial():
     good, poor, best = run(EXAMPLES / "optuna_sweep.py", "--trials", "2", "--steps", "10000")
     assert (good.split()[0], poor.split()[0], best) == ("complete", "pruned", "best {'lr': 0.003, 'epochs': 8}")
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_the_metrics_and_the_config_offline(tmp_path):
     folders = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
     subprocess.run([sys.executable, EXAMPLES / "wandb_logging.py"], env=os.environ | folders, check=True, timeout=220)
