@@ -14,6 +14,7 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _KEEP = {_M_TRIM_THRESHOLD: 1 << 30, _M_TOP_PAD: 64 << 20, _M_MMAP_THRESHOLD: 32 << 20}
 # Where glibc's own thresholds settle once a program has freed a large block. They cannot be read back.
 _USUAL = {_M_TRIM_THRESHOLD: 64 << 20, _M_TOP_PAD: 128 << 10, _M_MMAP_THRESHOLD: 32 << 20}
+_keeping: list[ctypes.CDLL] = []
 
 
 @contextmanager
@@ -26,11 +27,25 @@ def freed_memory_kept() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    for option, value in _KEEP.items():
-        libc.mallopt(option, value)
+    _set(libc, _KEEP)
+    _keeping.append(libc)
     try:
         yield
     finally:
-        for option, value in _USUAL.items():
-            libc.mallopt(option, value)
+        _keeping.remove(libc)
+        _set(libc, _USUAL)
         libc.malloc_trim(0)
+
+
+def hand_back_freed_memory() -> None:
+    """What `freed_memory_kept` holds, after this thread has needed far more than it will again."""
+    for libc in _keeping[:1]:
+        _set(libc, _USUAL | {_M_TRIM_THRESHOLD: 0})
+        bytearray(1 << 20)  # Only freeing a large block shrinks a thread's own heap.
+        libc.malloc_trim(0)
+        _set(libc, _KEEP)
+
+
+def _set(libc: ctypes.CDLL, options: dict[int, int]) -> None:
+    for option, value in options.items():
+        libc.mallopt(option, value)

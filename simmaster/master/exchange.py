@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from simmaster.errors import brief
+from simmaster.launch.allocator import hand_back_freed_memory
 from simmaster.master.batch import Batch
 from simmaster.master.batched_peer import BatchedPeer
 from simmaster.master.clients import Admission, ClientTable
@@ -20,6 +21,7 @@ from simmaster.wire.spaces import SpaceError, Spaces
 
 _TICK_SECONDS = 0.1
 _MOST_SECONDS_A_TURN = 1.0  # So that a slow hook or a suspended process expires nobody.
+_LARGE_BYTES = 32 << 10  # Decompressed, such a message may have taken 8 MiB.
 
 
 class Listener(Protocol):
@@ -108,6 +110,10 @@ class Exchange:
             self._drop(sender or self._claimed_sender(value, data), value, error)
         else:
             accept()
+            return
+        if len(data) > _LARGE_BYTES:
+            value = None
+            hand_back_freed_memory()
 
     def _check_batched(self, message: messages.Message, sender: bytes | None) -> Callable[[], None]:
         if isinstance(message, messages.Hello) and sender is not None:

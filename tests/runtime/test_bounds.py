@@ -6,14 +6,16 @@ import time
 import tracemalloc
 from pathlib import Path
 
+import lz4.frame
 import numpy as np
 import psutil
 import pytest
 import zmq
 from support import free_port, lines, run_toy, until, wait_for
 
-from simmaster import ConfigError, TrainingMaster, dumps, train
+from simmaster import ConfigError, SimulatorMaster, TrainingMaster, dumps, train
 from simmaster.launch import limits
+from simmaster.launch.allocator import freed_memory_kept
 from simmaster.learn.learner import Learner
 from simmaster.runtime import capacity
 from simmaster.training import scoreboard
@@ -129,3 +131,21 @@ def test_a_containers_quota_decides_what_auto_means(tmp_path, monkeypatch):
 
     train({"env.id": "CartPole-v1", "run.steps": 100}, callbacks=look)
     assert threads == ["1"]
+
+
+def test_the_memory_that_a_huge_bad_message_took_is_handed_back(context, pipes):
+    bomb = lz4.frame.compress(b"\xdd" + (40 << 20).to_bytes(4) + b"\x90" * (40 << 20))
+    push = context.socket(zmq.PUSH)
+    push.connect(pipes[0])
+    with freed_memory_kept():
+        master = SimulatorMaster(*pipes)
+        master.start()
+        try:
+            before = psutil.Process().memory_info().rss
+            for message in (bomb, bomb, b"\xc1"):
+                push.send(message)
+            wait_for(lambda: master.dropped_messages == 3)
+            assert psutil.Process().memory_info().rss - before < 20 << 20
+        finally:
+            master.stop()
+            master.join()
