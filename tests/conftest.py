@@ -43,5 +43,15 @@ def learned(monkeypatch):
 
 
 @pytest.fixture
+def states(monkeypatch):
+    """The learner's state before each update."""
+    from simmaster.learn.learner import Learner
+
+    seen, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda self, *rest: seen.append(self.state_dict()) or update(self, *rest))
+    return seen
+
+
+@pytest.fixture
 def frequent_reports(monkeypatch):
     monkeypatch.setattr("simmaster.runtime.recorder._REPORT_SECONDS", 0.05)

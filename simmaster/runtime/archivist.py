@@ -67,7 +67,7 @@ class Archivist:
     def carry_on(self, resumed: Checkpoint, same_measure: bool) -> None:
         """Take up the best score and the last evaluation, unless scores are measured anew."""
         self.checkpoints.carry_on(resumed, same_measure)
-        self._updates_at_resume = self._updates
+        self._updates_at_resume = self._updates_so_far
         if same_measure and self._evaluator is not None:
             for line in self._folder.evaluations():
                 self._last_evaluated, self.scores["eval_return_mean"] = line["updates"], line["return_mean"]
@@ -112,10 +112,10 @@ class Archivist:
     @property
     def worth_saving(self) -> bool:
         """Not until a resumed run makes an update: a requeued job would spend its steps and checkpoints on failing."""
-        return self._updates > self._updates_at_resume
+        return self._updates_so_far > self._updates_at_resume
 
     @property
-    def _updates(self) -> int:
+    def _updates_so_far(self) -> int:
         return sum(trainer.learning.updates for trainer in self._setup.trainers.values())
 
     @property

@@ -99,12 +99,13 @@ class Supervisor:
     def _conclude(self) -> None:
         """Write the last checkpoint, and wait for its evaluation and any others that are owed."""
         self.recorder.archivist.save_now(evaluate=True)
-        if self.recorder.archivist.evaluating:
-            while self.recorder.archivist.evaluating:
-                self.signals.check()
-                self.recorder.log_evaluations()
-                time.sleep(_TICK_SECONDS / 5)
-            self.recorder.archivist.save_now()  # With the best score, and any restart, that those brought.
+        if not self.recorder.archivist.evaluating:
+            return
+        while self.recorder.archivist.evaluating:
+            self.signals.check()
+            self.recorder.log_evaluations()
+            time.sleep(_TICK_SECONDS / 5)
+        self.recorder.archivist.save_now()  # With the best score, and any restart, that those brought.
 
     def _watch(self, seconds: float) -> None:
         """Let the simulators work, then deal with whatever has gone wrong."""

@@ -7,7 +7,6 @@ import pytest
 from support import checkpoint, lines, summary
 
 from simmaster import evaluate, load_policy, train
-from simmaster.learn.learner import Learner
 from simmaster.runtime.checkpoint_file import FORMAT
 from simmaster.tools.compare import compare
 
@@ -31,10 +30,8 @@ def test_its_policies_load_play_and_compare(version):
 
 
 @pytest.mark.usefixtures("version")
-def test_it_resumes_whole(monkeypatch, caplog):
+def test_it_resumes_whole(states, caplog):
     before, logs, (tensors, facts) = summary("old"), {log: lines("old", log) for log in LOGS}, checkpoint("old")
-    states, update = [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, *rest: states.append(self.state_dict()) or update(self, *rest))
     result = train("old/config.yaml", {"run.dir": "old", "run.steps": before["steps"] + 200, "simulators.processes": 0})
     assert [key for key, tensor in tensors.items() if not tensor.equal(states[0][key.removeprefix("default/")])] == []
     assert (result["updates"], result["restarts"]) == (before["updates"] + len(states), before["restarts"])

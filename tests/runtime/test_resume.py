@@ -24,14 +24,6 @@ from simmaster.runtime.folder import _cut_back
 OUT = {"run.dir": "out"}
 
 
-@pytest.fixture
-def states(monkeypatch):
-    """The learner's state before each update."""
-    seen, update = [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, *rest: seen.append(self.state_dict()) or update(self, *rest))
-    return seen
-
-
 def contents(folder="out"):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
