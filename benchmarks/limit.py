@@ -46,11 +46,11 @@ def measure_parts(cores: int, seconds: float) -> Parts:
 def _time_parts(together, seconds: float) -> Parts:
     from simmaster.learn.learner import Learner
     from simmaster.learn.ppo import PPO
+    from simmaster.learn.threads import prepare_thread
     from simmaster.master.memory import SegmentMemory
     from simmaster.master.predictor import Predictor
     from simmaster.policy.policy import Policy
     from simmaster.training.setup import resolve_for_spaces
-    from simmaster.training.threads import prepare_thread
 
     def per_row(work: Callable[[], object], rows: int) -> float:
         work()

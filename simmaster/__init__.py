@@ -1,7 +1,7 @@
 """Actor-learner reinforcement learning: many simulators, one master, a batched predictor.
 
-The names exported here, by `simmaster.window` and by `simulators` are the public Python interface; all else
-is private. They resolve on first use, so that a simulator process never imports torch.
+The names exported here, by `simmaster.service`, `simmaster.window` and `simulators` are the public Python
+interface; all else is private. They resolve on first use, so that a simulator process never imports torch.
 """
 
 from importlib import import_module

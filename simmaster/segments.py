@@ -40,6 +40,8 @@ class Segments:
     valid: NDArray[np.bool_]
     state: NDArray[np.float32]
     """[segment, state size]: the recurrent state before the first row. Empty for a feed-forward policy."""
+    policy: str = "default"
+    """The name of the policy that acted."""
 
     @property
     def rows(self) -> int:
@@ -58,6 +60,6 @@ class Segments:
         def pick(column: Any) -> Any:
             if isinstance(column, dict):
                 return {path: array[columns] for path, array in column.items()}
-            return None if column is None else column[columns]
+            return column[columns] if isinstance(column, np.ndarray) else column
 
         return Segments(**{k: v[states] if k == "state" else pick(v) for k, v in vars(self).items()})

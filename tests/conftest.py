@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+
 import psutil
 import pytest
 import zmq
@@ -55,3 +59,22 @@ def states(monkeypatch):
 @pytest.fixture
 def frequent_reports(monkeypatch):
     monkeypatch.setattr("simmaster.runtime.recorder._REPORT_SECONDS", 0.05)
+
+
+@pytest.fixture
+def serve():
+    """Starts a real trainer service, and gives its process, with its `address`."""
+
+    def start(*flags):
+        command = [sys.executable, "-m", "simmaster", "serve-trainer", "--port", "0", *map(str, flags)]
+        server = servers.enter_context(psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        servers.callback(kill, server)
+        server.address = server.stdout.readline().split()[-1]
+        return server
+
+    def kill(server):
+        with suppress(psutil.NoSuchProcess):
+            server.kill()
+
+    with ExitStack() as servers:
+        yield start

@@ -18,7 +18,8 @@ from toys import toy
 
 from simmaster import dumps, loads, train
 from simmaster.config.loading import load_config
-from simmaster.simulators.group import Experiment, Group
+from simmaster.simulators.building import build_group
+from simmaster.simulators.group import Experiment
 from simmaster.simulators.recipes import open_recipe
 
 
@@ -145,7 +146,7 @@ def onnx_runner(run_dir):
 def group_of(env_id, numbers=(0,), incarnation=0, env=None, **experiment):
     with (
         open_recipe(load_config({"env": {"id": env_id, **(env or {})}}).env) as recipe,
-        closing(Group(Experiment(recipe, **experiment), numbers, incarnation)) as group,
+        closing(build_group(Experiment(recipe, **experiment), numbers, incarnation)) as group,
     ):
         yield group
 

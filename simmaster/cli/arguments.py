@@ -1,6 +1,7 @@
 """Each command's arguments and help."""
 
 import argparse
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ _COMMANDS = {
     "eval": "play a run's policy, for a score or a video",
     "export": "write a run's greedy policy as an ONNX file",
     "compare": "plot several runs' learning curves",
+    "serve-trainer": "optimise policies for programs that do their own sampling",
 }
 _EXAMPLES = {
     "train": [
@@ -24,6 +26,7 @@ _EXAMPLES = {
     "eval": ["runs/my-run --episodes 100 --greedy", "runs/my-run --best --video best.gif env.kwargs.size=9"],
     "export": ["runs/my-run --onnx policy.onnx"],
     "compare": ["runs/* --out curves.png"],
+    "serve-trainer": ["--port 50001", "--serial"],
 }
 _STATUS = "exit status: 0 finished, 1 failed, 2 bad usage, config or environment, 130 and 143 after SIGINT and SIGTERM"
 
@@ -75,6 +78,14 @@ def _parser_for(command: str) -> _Parser:
         add("runs", nargs="+", metavar="RUN", help="run folders; those that differ only in seed become one curve")
         add("--out", required=True, metavar="FILE", help="a .png, .svg or .csv file")
         return parser
+    if command == "serve-trainer":
+        add("--port", type=_whole(0, 65534), default=50001, metavar="P", help="0 takes any free one (50001)")
+        add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (127.0.0.1)")
+        add("--insecure", action="store_true", help="allow a host beyond loopback, open to all who can reach it")
+        add("--serial", action="store_true", help="do all jobs in this process, one at a time")
+        add("--workers", type=_whole(1), default=32, metavar="N", help="the most worker processes at once (32)")
+        add("--idle-seconds", type=_whole(1), default=3600, metavar="S", help="free what is idle this long (3600)")
+        return parser
     if command in ("train", "check"):
         add("--config", metavar="FILE", help="a YAML file, or the name of a shipped one")
     else:
@@ -82,10 +93,13 @@ def _parser_for(command: str) -> _Parser:
         add("--best", action="store_true", help="take the best checkpoint, not the latest")
     add("overrides", nargs="*", default=[], metavar="key=value", help="a dotted config key and its value")
     if command == "eval":
-        add("--episodes", type=_at_least(1), default=10, metavar="N", help="whole games to play (10)")
+        add("--episodes", type=_whole(1), default=10, metavar="N", help="whole games to play (10)")
         add("--greedy", action="store_true", help="take the likeliest action, not a sample")
-        add("--seed", type=_at_least(0), default=0, metavar="S", help="for the environments and the sampling (0)")
+        add("--seed", type=_whole(0), default=0, metavar="S", help="for the environments and the sampling (0)")
         add("--video", metavar="FILE", help="record the first episode, as a .gif or .mp4")
+        add("--random", action="append", metavar="AGENTS", help="a pattern of agents that take random legal actions")
+    if command in ("eval", "export"):
+        add("--policy", metavar="NAME", help="one of the run's policies, if it has several")
     if command == "export":
         add("--onnx", required=True, metavar="FILE", help="the file to write")
     if command in ("check", "eval"):
@@ -93,13 +107,14 @@ def _parser_for(command: str) -> _Parser:
     return parser
 
 
-def _at_least(least: int) -> Callable[[str], Any]:
+def _whole(least: int, most: float = math.inf) -> Callable[[str], Any]:
     def whole_number(text: str) -> int:
         try:
-            if (value := int(text) if text.isdecimal() else float(text)) >= least and value == int(value):
+            if least <= (value := int(text) if text.isdecimal() else float(text)) <= most and value == int(value):
                 return int(value)
         except (ValueError, OverflowError):
             pass
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least {least}, not {text!r}")
+        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"must be a whole number {limits}, not {text!r}")
 
     return whole_number

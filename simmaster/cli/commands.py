@@ -7,7 +7,7 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import simmaster
@@ -37,28 +37,37 @@ def check(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     """`simmaster eval`."""
     overrides = _overrides(options)
-    settings = {name: getattr(options, name) for name in ("episodes", "greedy", "best", "seed", "video")}
-    from simmaster.tools.evaluation import evaluate, play_saved
+    from simmaster.tools.evaluation import Request, play_saved
 
+    request = Request(*(getattr(options, name) for name in Request._fields))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The environments are in this process, and must close.
     if options.json:
         with _output_kept_clean():
-            result = evaluate(options.run, overrides, **settings)
+            result = play_saved(options.run, overrides, request, lambda game: None)
         _say(json.dumps(result))
         return
 
     ended = itertools.count(1)
 
-    def show(episode: Any) -> None:
+    def show(game: Any) -> None:
         if options.episodes <= _MOST_EPISODES_SHOWN:
-            score = number(round(episode.score, 9))
-            _say(f"{next(ended)} of {options.episodes}: return {score}, length {episode.length:,}")
+            scores = [
+                f"{name} " * bool(game.agents) + f"return {number(round(score, 9))}, length {length:,}"
+                for name, (score, length, _) in game.policies.items()
+            ]
+            _say(f"{next(ended)} of {options.episodes}: {'; '.join(scores)}")
 
-    result = play_saved(options.run, overrides, **settings, on_episode=show)
-    played = f"{options.episodes:,} {'greedy' if options.greedy else 'sampled'} episode{'s' * (options.episodes > 1)}"
-    _say(f"Mean return {number(result['return_mean'])} (deviation {number(result['return_std'])}) over {played}")
-    if result["info"]:
-        _say("Mean info: " + ", ".join(f"{name} {number(mean)}" for name, mean in result["info"].items()))
+    result = play_saved(options.run, overrides, request, show)
+    for name, own in result.get("policies", {None: result}).items():
+        if count := len(own["returns"]):
+            played = f"{count:,} {'greedy' if options.greedy else 'sampled'} episode{'s' * (count > 1)}"
+            whose = "" if name is None else f" of {name}"
+            _say(
+                f"Mean return{whose} {number(own['return_mean'])} (deviation {number(own['return_std'])}) over {played}"
+            )
+    for title, means in (("Mean info", result["info"]), ("By agent", result.get("agents"))):
+        if means:
+            _say(f"{title}: " + ", ".join(f"{name} {number(mean)}" for name, mean in means.items()))
     _say(
         f"Checkpoint {result['checkpoint']}, at {result['steps']:,} steps"
         + (f"\nVideo {options.video}" if options.video else "")
@@ -70,7 +79,7 @@ def export(options: Namespace) -> None:
     overrides = _overrides(options)
     from simmaster.tools.export import export_onnx
 
-    ports = export_onnx(options.run, options.onnx, overrides, options.best)
+    ports = export_onnx(options.run, options.onnx, overrides, options.best, options.policy)
     _say(f"Wrote {options.onnx}")
     for role, lines in ports.items():
         _say(f"  {role:<8}" + "\n          ".join(lines))
@@ -86,6 +95,18 @@ def compare(options: Namespace) -> None:
         seeds = f"{runs} seeds" if runs > 1 else "1 run"
         _say(f"{curve.label}: {seeds}, mean return {number(curve.mean[last])} at {curve.steps[last]:,.0f} steps")
     _say(f"Wrote {options.out}")
+
+
+def serve_trainer(options: Namespace) -> None:
+    """`simmaster serve-trainer`."""
+    from simmaster.runtime.signals import Signals
+    from simmaster.service.server import Server
+    from simmaster.service.workers import Limits
+
+    limits = Limits(options.serial, options.workers, options.idle_seconds)
+    with closing(Server(options.host, options.port, options.insecure, limits)) as server, Signals() as signals:
+        _say(f"Serving trainers at {server.address}")
+        server.serve(signals.check)
 
 
 def _config(options: Namespace) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 from simmaster.errors import name_of
 from simmaster.report.text import number, size
 
-_INDENT, _WIDTH = 14, 116
+_INDENT, _WIDTH = 16, 116
 _MEMORY = {
     "master": "Python and torch",
     "steps": "stored steps",
@@ -30,18 +30,48 @@ def describe_findings(findings: Mapping[str, Any]) -> str:
 
 
 def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "Observations", textwrap.shorten(findings["observation_space"], 600)
-    yield "Actions", textwrap.shorten(findings["action_space"], 600)
-    if findings["environment"]:
-        yield from _environment(findings["environment"])
-    network, memory, algorithm = findings["network"], findings["memory_bytes"], findings["config"]["algorithm"]
+    environment, memory, config = findings["environment"], findings["memory_bytes"], findings["config"]
+    if "policies" in findings:
+        yield from _environment(environment | {"episodes": 0})
+        for name, own in findings["policies"].items():
+            yield "Policy", f"{name}{'' if own['train'] else ', frozen,'} for {own['agents']}"
+            rows = [
+                *_spaces(own),
+                *(("Random play", text) for _, text in _episodes(own["random_play"])),
+                *_network(own),
+            ]
+            rows += [_algorithm(own["algorithm"], config)] if own["train"] else []
+            yield from ((f"  {heading}", text) for heading, text in rows)
+    else:
+        yield from _spaces(findings)
+        yield from _environment(environment) if environment else ()
+        yield from _network(findings)
+        yield _algorithm(config["algorithm"], config)
+    parts = ", ".join(f"{name} {size(memory[key])}" for key, name in _MEMORY.items() if key in memory)
+    yield "Memory", f"about {size(memory['total'])} of the {size(memory['available'])} available: {parts}"
+
+
+def _spaces(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Observations", textwrap.shorten(found["observation_space"], 600)
+    yield "Actions", textwrap.shorten(found["action_space"], 600)
+
+
+def _network(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    network = found["network"]
     yield "Network", f"{network['summary']}; {network['parameters']:,} parameters"
     for part, layers in network["layers"].items():
         yield "", f"{part}: {', '.join(layers)}"
-    shown = ", ".join(f"{key} {algorithm[key]}" for key in ("lr", "gamma", "batch_size", "minibatch_size", "epochs"))
-    yield "Algorithm", f"{name_of(algorithm['name'])} on {findings['config']['env']['count']} environments: {shown}"
-    parts = ", ".join(f"{name} {size(memory[key])}" for key, name in _MEMORY.items() if key in memory)
-    yield "Memory", f"about {size(memory['total'])} of the {size(memory['available'])} available: {parts}"
+
+
+def _algorithm(settings: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[str, str]:
+    shown = ", ".join(f"{key} {settings[key]}" for key in ("lr", "gamma", "batch_size", "minibatch_size", "epochs"))
+    return "Algorithm", f"{name_of(settings['name'])} on {config['env']['count']} environments: {shown}"
+
+
+def _episodes(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    if found["episodes"]:
+        means = f"mean return {number(found['return_mean'])}, mean length {number(found['length_mean'])}"
+        yield "", f"{found['episodes']:,} episode{'s' * (found['episodes'] > 1)}: {means}"
 
 
 def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -49,9 +79,7 @@ def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Masks", f"in the {found['action_masks']}"
     low, high = map(number, found["reward_range"])
     yield "Random play", f"{found['steps']:,} steps, all finite and of the right shape; rewards from {low} to {high}"
-    if found["episodes"]:
-        means = f"mean return {number(found['return_mean'])}, mean length {number(found['length_mean'])}"
-        yield "", f"{found['episodes']:,} episode{'s' * (found['episodes'] > 1)}: {means}"
+    yield from _episodes(found)
     if found["info_numbers"]:
         yield "", f"logged from each last info: {', '.join(found['info_numbers'])}"
     other = "another gives other results" if found["seeds_matter"] else "another gives the same results"

@@ -42,7 +42,7 @@ def _dispatch(arguments: list[str]) -> None:
     command, options = parse(arguments)
     from simmaster.cli import commands
 
-    getattr(commands, "evaluate" if command == "eval" else command)(options)
+    getattr(commands, "evaluate" if command == "eval" else command.replace("-", "_"))(options)
 
 
 def _fail(error: BaseException, status: int) -> int:

@@ -99,7 +99,7 @@ class BA3CConfig(AlgorithmConfig):
 ALGORITHMS: dict[str, type[AlgorithmConfig]] = {"ppo": PPOConfig, "impala": ImpalaConfig, "ba3c": BA3CConfig}
 
 
-def section_for(given: Any) -> type[AlgorithmConfig]:
+def section_for(given: Any, key: str = "algorithm.name") -> type[AlgorithmConfig]:
     """The keys that go with the `name` in `given`, which is imported if it is the user's.
 
     A misspelt name is left for validation to report.
@@ -107,10 +107,10 @@ def section_for(given: Any) -> type[AlgorithmConfig]:
     name = given.get("name") if isinstance(given, dict) else None
     if not is_reference(name):
         return ALGORITHMS.get(str(name).lower(), PPOConfig)
-    with open_callable(name, "algorithm.name") as found:
+    with open_callable(name, key) as found:
         keys = getattr(found, "_keys", None)
     if not (isinstance(found, type) and isinstance(keys, type) and issubclass(keys, AlgorithmConfig)):
-        raise ConfigError(f"algorithm.name: {brief(found)} is not a subclass of simmaster.PPO or simmaster.Algorithm.")
+        raise ConfigError(f"{key}: {brief(found)} is not a subclass of simmaster.PPO or simmaster.Algorithm.")
     return keys
 
 

@@ -2,11 +2,12 @@
 
 from typing import Any, TypeVar
 
-from simmaster.config.algorithms import PPOConfig
+from simmaster.config.algorithms import AlgorithmConfig, PPOConfig
 from simmaster.config.schema import Config
 from simmaster.config.section import Section
 
 _S = TypeVar("_S", bound=Section)
+_A = TypeVar("_A", bound=AlgorithmConfig)
 
 # For PPO on vectors.
 _DISCRETE = {"lr": 1e-3, "epochs": 10}
@@ -19,12 +20,11 @@ def for_atari(config: Config) -> Config:
     return config.model_copy(update={"env": config.env.model_copy(update={"atari": atari})})
 
 
-def for_spaces(config: Config, *, images: bool, continuous: bool) -> Config:
-    """Fill in the algorithm's settings that the user left out."""
-    preset = {} if images or not isinstance(config.algorithm, PPOConfig) else _CONTINUOUS if continuous else _DISCRETE
-    preset = {**preset, "normalize_returns": not config.env.atari.clip_rewards}
-    algorithm = _unless_set(config.algorithm, {k: v for k, v in preset.items() if k not in config.algorithm.chosen})
-    return config.model_copy(update={"algorithm": algorithm})
+def algorithm_for_spaces(settings: _A, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> _A:
+    """Fill in the settings that the user left out."""
+    preset = {} if images or not isinstance(settings, PPOConfig) else _CONTINUOUS if continuous else _DISCRETE
+    preset = {**preset, "normalize_returns": not clipped_rewards}
+    return _unless_set(settings, {key: value for key, value in preset.items() if key not in settings.chosen})
 
 
 def _unless_set(section: _S, defaults: dict[str, Any]) -> _S:

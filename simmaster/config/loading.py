@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from simmaster.config import yaml_text
 from simmaster.config.algorithms import section_for
+from simmaster.config.policies import algorithm_for, algorithm_section, as_shared
 from simmaster.config.problems import describe
 from simmaster.config.references import anchor
 from simmaster.config.schema import Config, EnvConfig
@@ -21,7 +22,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _REFERENCES = [("env", "id"), ("eval", "env", "id"), ("policy", "network"), ("algorithm", "name"), ("master", "class")]
 _LISTS_OF_REFERENCES = [("env", "wrappers"), ("eval", "env", "wrappers"), ("run", "callbacks")]
-_VERBATIM = [*_REFERENCES, ("run", "dir"), ("policy", "load")]
+_VERBATIM = [*_REFERENCES, ("run", "dir"), ("policy", "load"), ("policy", "load_name")]
+_PATTERNS = [("policy", "agents"), ("policy", "self_play", "teams"), ("eval", "random")]
 _LARGEST_FILE = 1 << 20
 _SECTION = object()  # Stands for a section's heading, which changes none of its keys.
 
@@ -41,7 +43,7 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
         given, base = source, Path.cwd()
     else:
         path = _find(source)
-        document = Document(_read(path), str(source), _VERBATIM)
+        document = Document(_read(path), str(source), _is_verbatim)
         origins = {key: f"{source}, line {line}" for key, line in document.lines.items()}
         given, base = document.value, path.parent
         if not isinstance(given, dict):
@@ -65,6 +67,12 @@ def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> C
         eval_env(config)
     except ValidationError as error:
         raise ConfigError(describe(error, origins, EnvConfig, ("eval", "env"))) from None
+    for name in config.policies:
+        try:
+            algorithm_for(config, name)
+        except ValidationError as error:
+            section, key = algorithm_section(config, name), ("policies", name, "algorithm")
+            raise ConfigError(describe(error, origins, section, key, section)) from None
     return config
 
 
@@ -95,7 +103,8 @@ def parse_override(text: str) -> tuple[str, Any]:
         raise ConfigError(f"{text!r} is not an override. {hint}")
     if not value.strip():
         raise ConfigError(f"the override {text!r} has no value. For no value at all, write {text}null.")
-    if tuple(name.strip().split(".")) in _VERBATIM and value[0] not in "'\"":
+    key = as_shared(tuple(name.strip().split(".")))
+    if (key in _VERBATIM and value[0] not in "'\"") or (key in _PATTERNS and value[0] == "*"):
         return name.strip(), None if value.lower() in ("null", "none") else value
     return name.strip(), Document(value, f"the override {name}").value
 
@@ -108,7 +117,11 @@ def config_name(source: Source) -> str:
 def config_tree(value: Any) -> Any:
     """A config or a section of one, as dicts and lists."""
     if isinstance(value, Section):
-        return {type(value).model_fields[name].alias or name: config_tree(item) for name, item in value}
+        items = [(name, item) for name, item in value if not value.sparse or name in value.model_fields_set]
+        tree = {type(value).model_fields[name].alias or name: config_tree(item) for name, item in items}
+        if isinstance(value, Config):
+            tree["policies"] = {name: config_tree(entry) for name, entry in value.policies.items()}
+        return tree
     return [config_tree(item) for item in value] if type(value) is list else value
 
 
@@ -120,6 +133,10 @@ def dump_config(config: Config) -> str:
 def plain_config(config: Config) -> dict[str, Any]:
     """The same as strict JSON data: an infinite number becomes text."""
     return dict(json.loads(json.dumps(Document(dump_config(config), "the config").value), parse_constant=str))
+
+
+def _is_verbatim(key: Key) -> bool:
+    return as_shared(key) in _VERBATIM
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
@@ -153,7 +170,7 @@ def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, 
     for name, value in given.items():
         key = (*above, *str(name).split("."))
         if isinstance(value, Mapping) and not any(
-            part.endswith(("kwargs", "_space", "wrappers", "callbacks")) for part in key
+            part.endswith(("kwargs", "_space", "wrappers", "callbacks")) for part in as_shared((*key, ""))
         ):
             yield key, _SECTION
             yield from _settings(value, key)
@@ -168,9 +185,9 @@ def _get(tree: Any, key: Key) -> Any:
 
 
 def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
-    if key in _REFERENCES or key in _LISTS_OF_REFERENCES:
+    if as_shared(key) in _REFERENCES or key in _LISTS_OF_REFERENCES:
         value = _anchored(value, base)
-    elif key == ("policy", "load"):
+    elif as_shared(key) == ("policy", "load"):
         value = _located(value, base)
     for depth, part in enumerate(key[:-1], 1):
         if tree.get(part) is None:

@@ -1,30 +1,36 @@
 """Validation errors, in words that name the key, its line and the fix."""
 
 from collections.abc import Iterator, Mapping
-from typing import get_args
+from typing import get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from simmaster.config.algorithms import ALGORITHMS, PPOConfig
-from simmaster.config.schema import Config
+from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
 from simmaster.errors import brief, nearest
 
 _MAIN_KEYS = {"algorithm": "name", "env": "id", "master": "class", "policy": "network"}
 _OTHER_NAMES = {  # What other frameworks call our keys.
+    "clip_param": "clip",
     "clip_range": "clip",
     "desired_kl": "kl_target",
     "ent_coef": "entropy_coef",
+    "grad_clip": "max_grad_norm",
     "lambda": "gae_lambda",
     "learning_rate": "lr",
+    "multiagent": "policies",
     "n_envs": "count",
     "n_steps": "segment_steps",
     "num_envs": "count",
+    "num_sgd_iter": "epochs",
     "num_workers": "processes",
     "total_timesteps": "steps",
+    "trainable": "train",
     "vf_coef": "value_coef",
+    "vf_loss_coeff": "value_coef",
 }
 
 
@@ -59,7 +65,8 @@ def _wrong_value(key: Key, problem: ErrorDetails) -> str:
             text = f"{name} {problem['ctx']['error']}".strip()
             return text if text.endswith((".", "?")) else f"{text}."
         case "model_type" | "dict_type":
-            main = _MAIN_KEYS.get(name) if isinstance(value, str) else None
+            main = "agents" if len(key) == 2 and key[0] == "policies" else _MAIN_KEYS.get(name)
+            main = main if isinstance(value, str) else None
             hint = f" Did you mean {name}.{main}: {value}?" if main else ""
             return f"{name} must be a section of `key: value` lines, not {brief(value)}.{hint}"
         case "int_from_float":
@@ -71,10 +78,18 @@ def _wrong_value(key: Key, problem: ErrorDetails) -> str:
 
 
 def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[Section]) -> str:
-    if key[:-1] == ("algorithm",) and (owners := [n for n, kind in ALGORITHMS.items() if key[-1] in kind.model_fields]):
+    if section is Config and key[0] == "policies":
+        if key[2:] == ("policy",):
+            return f"unknown key {'.'.join(key)!r}. Put its keys straight under {'.'.join(key[:2])}."
+        if key[2:] == key[-1:] and key[-1] in algorithm.model_fields:
+            return f"unknown key {'.'.join(key)!r}. Did you mean '{'.'.join(key[:2])}.algorithm.{key[-1]}'?"
+        section, above = NamedPolicyConfig, key[:2]
+    of_algorithm = key[-2:-1] == ("algorithm",)
+    if of_algorithm and (owners := [name for name, kind in ALGORITHMS.items() if key[-1] in kind.model_fields]):
         return f"{'.'.join(key)} is a key of {' and '.join(owners)} only. Remove it, or change algorithm.name."
     known = list(_keys(section, above, algorithm))
-    parent = tuple(part for part in key[:-1] if not part.isdecimal())  # Every item of a list has the same keys.
+    # Every item of a list has the same keys.
+    parent = (*above, *(part for part in key[len(above) : -1] if not part.isdecimal()))
     siblings = [other[-1] for other in known if other[:-1] == parent]
     word = _OTHER_NAMES.get(key[-1], key[-1])
     elsewhere = {other[-1]: other for other in known}
@@ -85,7 +100,7 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
     elif match := nearest(word, elsewhere, cutoff=0.75):
         meant = elsewhere[match]
     else:
-        is_users = key[:-1] == ("algorithm",) and algorithm not in ALGORITHMS.values()
+        is_users = of_algorithm and algorithm not in ALGORITHMS.values()
         hint = f" To add one, annotate it in the class: `{key[-1]}: float = 1.0`." if is_users else ""
         return f"unknown key {'.'.join(key)!r}. The keys there are: {', '.join(siblings)}.{hint}"
     return f"unknown key {'.'.join(key)!r}. Did you mean {'.'.join(meant)!r}?"
@@ -94,6 +109,8 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
 def _keys(section: type[Section], above: Key, algorithm: type[Section]) -> Iterator[Key]:
     for name, field in section.model_fields.items():
         yield (key := (*above, field.alias or name))
+        if get_origin(field.annotation) is dict:
+            continue
         for kind in [algorithm] if key == ("algorithm",) else get_args(field.annotation) or [field.annotation]:
             if isinstance(kind, type) and issubclass(kind, Section):
                 yield from _keys(kind, key, algorithm)

@@ -21,6 +21,7 @@ from simmaster.config.values import (
     Kwargs,
     NameOrCallable,
     Natural,
+    Patterns,
     Positive,
     Real,
     Text,
@@ -33,6 +34,8 @@ from simmaster.errors import brief, name_of, suggest
 MAX_CLIENTS = 1 << 16
 """The most that one master serves."""
 MAX_INFO_NAMES = 64
+DEFAULT_POLICY = "default"
+"""The name of a run's only policy, unless `policies:` gives another."""
 
 
 class AtariConfig(Section):
@@ -142,6 +145,39 @@ class PolicyConfig(Section):
     """`auto` takes the shorter of an image's first and last axes for its channels."""
     load: Annotated[Text | None, OR_NULL] = None
     """A run folder, or one of its checkpoints, to take the first weights and statistics from."""
+    load_name: Annotated[Text | None, OR_NULL] = None
+    """Which of that run's policies. By default its only one, or the one with this policy's name."""
+
+
+class SelfPlayConfig(Section):
+    """Games against the policy's own past."""
+
+    pool: Count = 10
+    """Snapshots to draw an opponent from. A new one replaces the oldest."""
+    every_steps: Count = 20_000
+    """The run's steps between snapshots."""
+    latest: Fraction = 0.5
+    """The chance that its opposing agents are played by the policy as it is now, and are learned from too."""
+    teams: Patterns = []
+    """A pattern for each set of agents that play together. Any other agent plays for itself."""
+
+
+def _switch(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+class NamedPolicyConfig(PolicyConfig):
+    """An entry of `policies:`. Each key of `policy:` that it gives replaces the shared one."""
+
+    sparse = True
+
+    agents: Patterns = []
+    """The agents that it plays. If no entry has any, agents with equal spaces share a policy."""
+    train: bool = True
+    """Whether it learns. If not, its weights and statistics never change."""
+    algorithm: dict[str, Any] = {}
+    """Changes to `algorithm`."""
+    self_play: Annotated[SelfPlayConfig | None, BeforeValidator(_switch), OR_NULL] = None
 
 
 class MasterConfig(Section):
@@ -166,12 +202,17 @@ class EvalConfig(Section):
     """An episode that lasts this long is scored as it stands."""
     env: dict[str, Any] = {}
     """Changes to `env`."""
+    random: Patterns = []
+    """Agents that take random legal actions, in place of their policy's."""
 
 
 def _device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", name := str(value).lower()):
         raise ValueError(f"cannot be {brief(value)}. {suggest(name, ['auto', 'cpu', 'cuda', 'cuda:1'])}")
     return name
+
+
+Device = Annotated[str, BeforeValidator(_device)]
 
 
 class RunConfig(Section):
@@ -189,7 +230,7 @@ class RunConfig(Section):
     """Stop once the mean over a full window of episodes reaches this."""
     return_window: Count = 100
     """Episodes in `return_mean`."""
-    device: Annotated[str, BeforeValidator(_device)] = "auto"
+    device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is CUDA when present."""
     deterministic: bool = False
     """Make the same seed give the same weights, to the bit, whatever the timing and the number of processes."""
@@ -207,10 +248,23 @@ class Config(Section):
     env: EnvConfig
     simulators: SimulatorsConfig = SimulatorsConfig()
     policy: PolicyConfig = PolicyConfig()
+    policies: dict[str, NamedPolicyConfig] = {}
     algorithm: AnyAlgorithm = PPOConfig()
     master: Annotated[MasterConfig | None, OR_NULL] = None
     eval: Annotated[EvalConfig | None, OR_NULL] = None
     run: RunConfig = RunConfig()
+
+    @model_validator(mode="after")
+    def _check_policies(self) -> "Config":
+        for name, entry in self.policies.items():
+            if not re.fullmatch(r"[\w-]{1,64}", name):
+                raise ValueError(f"policies: {brief(name)} cannot be a name. Use up to 64 letters, digits, _ and -")
+            if not entry.agents and any(other.agents for other in self.policies.values()):
+                hint = suggest(name, [key for key, other in self.policies.items() if other.agents])
+                raise ValueError(f"policies.{name}.agents is required. {hint * hint.startswith('Did')}".strip())
+            if entry.self_play is not None and not entry.train:
+                raise ValueError(f"policies.{name}.self_play needs train: true, since a frozen policy has no past")
+        return self
 
     @model_validator(mode="after")
     def _check_sources(self) -> "Config":

@@ -1,6 +1,6 @@
 """The base of every group of config keys."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -9,6 +9,8 @@ class Section(BaseModel):
     """A group of keys. Unknown keys are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    sparse: ClassVar[bool] = False
+    """A key that is left out takes its value from elsewhere, so only those that were given are saved."""
 
     @model_validator(mode="before")
     @classmethod

@@ -99,6 +99,14 @@ def _text(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_text)]
 
 
+def _pattern(value: Any) -> Any:
+    return str(value) if type(value) is int else _text(value)
+
+
+Patterns = Annotated[list[Annotated[str, BeforeValidator(_pattern)]], AS_LIST]
+"""Agents' names, in which `*` stands for any text, `?` for any character and `[01]` for one of those."""
+
+
 def _name_or_callable(value: Any) -> Any:
     if isinstance(value, str) and value.strip():
         return value.strip()

@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,9 +43,9 @@ def decode(data: bytes, source: str) -> str:
 
 
 class Document:
-    """One YAML text, read. `verbatim` are the keys whose values are always text, such as folder names."""
+    """One YAML text, read. `verbatim` is true of keys whose values are always text, such as folder names."""
 
-    def __init__(self, text: str, source: str, verbatim: Collection[Key] = ()) -> None:
+    def __init__(self, text: str, source: str, verbatim: Callable[[Key], bool] = lambda key: False) -> None:
         self.lines: dict[Key, int] = {}
         self._source, self._verbatim = source, verbatim
         self._budget = _MAX_VALUES
@@ -108,9 +108,9 @@ class Document:
                 raise self._error(node, f"{text} is in typographic quotes. Use straight ones, or none")
             if text.lower() in _AMBIGUOUS_WORDS:
                 return Unquoted(text)
-            if key not in self._verbatim and _EXPONENT.fullmatch(number := text.replace("\u2212", "-")):
+            if not self._verbatim(key) and _EXPONENT.fullmatch(number := text.replace("\u2212", "-")):
                 return float(number.replace("_", ""))
-        if kind in ("str", "timestamp", "value") or (key in self._verbatim and kind != "null"):
+        if kind in ("str", "timestamp", "value") or (self._verbatim(key) and kind != "null"):
             return text
         try:
             return self._yaml.constructor.construct_object(node)
@@ -128,6 +128,8 @@ class Document:
         problem = " ".join(filter(None, [error.context, error.problem]))
         if "\t" in lines[index]:
             problem = "YAML does not allow a tab here. Use spaces"
+        elif "alias" in problem and re.search(r"[:\[,-]\s*\*", lines[index]):
+            problem += ". If that is a pattern, put it in quotes"
         elif index and re.match(r"\s*[\w.]+(:\S|\s*=)", lines[index - 1]):
             index, problem = index - 1, "write each key as `key: value`, with a space after the colon"
         return ConfigError(f"{self._source}, line {index + 1}: {problem}.\n    {lines[index].strip()[:100]}")

@@ -11,6 +11,8 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -163,6 +165,18 @@ class Process:
         if -code == signal.SIGKILL:
             cause += ", perhaps for lack of memory"
         return f"{cause}\n{self._read_stacks()}".strip()
+
+
+def start_with_pipe(name: str, serve: Callable[[Connection], object]) -> tuple[Process, Connection]:
+    """A process that calls `serve` with one end of a pipe, and the other end."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        return Process(name, partial(_with_pipe, serve, theirs.fileno()), [theirs.fileno()]), ours
+
+
+def _with_pipe(serve: Callable[[Connection], object], descriptor: int) -> None:
+    with Connection(descriptor) as pipe:
+        serve(pipe)
 
 
 def stop_all(processes: Iterable[Process]) -> None:

@@ -37,7 +37,7 @@ class Learner:
         self.steps = 0
         """The rows learned from."""
         self.skipped = 0
-        """Rows that were lost when the run was last stopped."""
+        """The run's other steps: those lost when it was last stopped, and those of other policies."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
         self._rate = Rate(self._settings.lr, self._settings.kl_target)
         self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
@@ -107,7 +107,8 @@ class Learner:
         return self.steps + self.skipped
 
     def _with_targets(self, segments: Segments) -> _Columns:
-        columns: _Columns = to_device(vars(segments), self.policy.device)
+        columns: _Columns = to_device(vars(segments) | {"policy": None}, self.policy.device)
+        del columns["policy"]
         for role, space in self.policy.spaces._asdict().items():
             columns[role] = nest(space, iter([columns[role][leaf.path] for leaf in leaves(space)]))
         with torch.no_grad():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from simmaster.config.schema import DEFAULT_POLICY
 from simmaster.wire.layout import Arrays
 from simmaster.wire.nests import map_arrays, unflatten
 
@@ -15,11 +16,14 @@ class Episode(NamedTuple):
     """A whole game that has ended. A lost life is not one."""
 
     client: int
+    """With several agents, the first client of its environment."""
     score: float
     """The sum of its rewards, before any clipping."""
     length: int
     info: dict[str, float]
     """The numbers in its last step's info."""
+    agent: str | None = None
+    policy: str = DEFAULT_POLICY
 
 
 @dataclass
@@ -52,7 +56,13 @@ class Batch:
     """The legal actions. None if all are, in every row."""
     info: Arrays | None = None
     """The entries in `env.info_keys`, from the last action's info. None if no row has any."""
+    environment: NDArray[np.int64] | None = None
+    """With several agents, the first client of each row's environment."""
+    game: NDArray[np.int64] | None = None
+    """With several agents, a random number that those of one game share."""
     episodes: tuple[Episode, ...] = ()
+    policy: str = DEFAULT_POLICY
+    """Whose rows these are."""
 
     def __len__(self) -> int:
         return len(self.client)
@@ -68,13 +78,18 @@ class Batch:
         return ~self.first | self.terminated | self.truncated
 
     @property
+    def origin(self) -> NDArray[np.int64]:
+        """A number for each row's environment."""
+        return self.client if self.environment is None else self.environment
+
+    @property
     def states(self) -> Any:
         """`observation` as the clients gave it: one array, or for nested states dicts and tuples of arrays."""
         return unflatten(self.observation)
 
     def fits(self, others: Sequence["Batch"]) -> bool:
         """Whether it can be joined to batches that can be joined to each other."""
-        if _form(self.observation) != _form(others[0].observation):
+        if _form(self.observation) != _form(others[0].observation) or (self.game is None) != (others[0].game is None):
             return False
         masks = (other.action_mask for other in others if other.action_mask is not None)
         return self.action_mask is None or next(masks, self.action_mask).shape[1:] == self.action_mask.shape[1:]
@@ -85,13 +100,15 @@ class Batch:
 
     def by_client(self) -> "Batch":
         """The same rows and episodes, in the order of their clients' numbers."""
-        return self if (self.client[1:] > self.client[:-1]).all() else self._rows(np.argsort(self.client))
+        return self._rows(np.argsort(self.client))
 
     def _rows(self, index: NDArray[Any]) -> "Batch":
         columns = map_arrays(lambda column: column[index], {name: getattr(self, name) for name in _COLUMNS})
-        games = {episode.client: episode for episode in self.episodes}
-        kept = [games[client] for client in columns["client"].tolist() if client in games] if games else []
-        return Batch(**columns, episodes=tuple(kept))
+        rows = Batch(**columns, policy=self.policy)
+        if self.episodes:
+            kept = set(rows.origin.tolist())
+            rows.episodes = tuple(sorted((e for e in self.episodes if e.client in kept), key=lambda e: e.client))
+        return rows
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
@@ -100,10 +117,11 @@ class Batch:
             return batches[0]
         sizes = [len(batch) for batch in batches]
         columns = {name: _join([getattr(b, name) for b in batches], sizes, name == "action_mask") for name in _COLUMNS}
-        return Batch(**columns, episodes=tuple(episode for batch in batches for episode in batch.episodes))
+        episodes = tuple(episode for batch in batches for episode in batch.episodes)
+        return Batch(**columns, episodes=episodes, policy=batches[0].policy)
 
 
-_COLUMNS = [field.name for field in fields(Batch) if field.name != "episodes"]
+_COLUMNS = [field.name for field in fields(Batch) if field.name not in ("episodes", "policy")]
 
 
 def _form(arrays: Arrays) -> dict[str, object]:

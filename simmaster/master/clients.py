@@ -3,34 +3,25 @@
 import heapq
 import itertools
 import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief
+from simmaster.master.admission import Admission, Expected, count_environments, read_spaces
 from simmaster.master.batch import Batch
-from simmaster.master.batched_peer import BatchedPeer
+from simmaster.master.batched_peer import BatchedPeer, Group
+from simmaster.master.games_peer import GamesPeer
 from simmaster.master.peer import Numbers, Peer
 from simmaster.master.plain_peer import PlainPeer
+from simmaster.master.states_peer import StatesPeer
 from simmaster.wire import messages
-from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError
+from simmaster.wire.codec import WireError
 from simmaster.wire.infos import InfoColumns
-from simmaster.wire.layout import Arrays, Layout
-from simmaster.wire.masks import MaskLayout
-from simmaster.wire.spaces import MAX_ELEMENTS, SpaceError, Spaces, elements
-
-
-@dataclass
-class Admission:
-    """A hello that has been checked."""
-
-    incarnation: int
-    spaces: Spaces
-    groups: list[dict[bytes, int]]
-    """For each group, its clients' idents and their environments' numbers."""
+from simmaster.wire.layout import Arrays
 
 
 class ClientTable:
@@ -50,33 +41,32 @@ class ClientTable:
         """The options for each environment's resets."""
         self.reserved: frozenset[bytes] = frozenset()
         """The names of a run's own simulators. No plain client may take one, or a client's, while it restarts."""
-        self.fixed_numbers = False
-        """A client's number is its environment's, whenever it joins. Only for a run with no outside simulators."""
+        self.fixed_numbers = 0
+        """The run's environments, if a client's number must follow from its environment's and its seat alone."""
         self.most_clients = MAX_CLIENTS
         self._free: list[int] = []
         self._serials = itertools.count(1)
         # The same for arrays of clients: the serial (0 once lost), the number of the group's first client, and the row.
         self._serial, self._leader, self._row = np.zeros((3, MAX_CLIENTS), np.int64)
 
-    def check(self, name: bytes, hello: messages.Hello, expected: Spaces | None) -> Admission:
+    def check(self, name: bytes, hello: messages.Hello, expected: Expected) -> Admission:
         """Refuse a hello that is malformed, takes another's name, has other spaces than `expected` or is too large."""
-        groups, replaced = hello.groups, self.peers.get(name)
-        if not groups or not all(type(g) is list and g and all(type(n) is int for n in g) for g in groups):
-            raise WireError(f"the groups are {brief(groups)}, not lists of environment numbers")
-        self._check_room(count := sum(map(len, groups)), replaced, name in self.reserved)
-        idents = [{b"%s/%d" % (name, number): number for number in group} for group in groups]
-        everyone = set(itertools.chain(*idents))
-        if len(everyone) != count:
-            raise WireError("the groups name an environment twice")
-        for ident in everyone & self.places.keys():
-            if self.places[ident][0] is not replaced:
-                raise WireError(f"another client is already called {brief(ident)}")
-        return Admission(hello.incarnation, _build_spaces(hello.spaces, count, expected), idents)
+        replaced, count = self.peers.get(name), count_environments(hello)
+        self._check_room(count, replaced, name in self.reserved)
+        form = b"%s/%d/0" if hello.roles else b"%s/%d"
+        idents = [{form % (name, number): number for number in group} for group in hello.groups]
+        self._check_free(itertools.chain(*idents), replaced)
+        return Admission(hello.incarnation, read_spaces(hello, count, expected), idents)
 
     def admit(self, name: bytes, admission: Admission) -> BatchedPeer:
         """Add a simulator whose name is free."""
-        groups = [self._enrol(idents) for idents in admission.groups]
-        peer = self.peers[name] = BatchedPeer(name, admission.incarnation, admission.spaces, groups, self.infos)
+        groups, spaces = [Group(*self._enrol(idents)) for idents in admission.groups], admission.spaces
+        if isinstance(spaces, dict):
+            enrol = partial(self._enrol_seats, name, [list(idents.values()) for idents in admission.groups], groups)
+            peer: BatchedPeer = GamesPeer(name, admission.incarnation, groups, spaces, self.infos, enrol)
+        else:
+            peer = StatesPeer(name, admission.incarnation, groups, spaces, self.infos)
+        self.peers[name] = peer
         for group, idents in enumerate(admission.groups):
             self.places |= {ident: (peer, group, row) for row, ident in enumerate(idents)}
         return peer
@@ -143,7 +133,12 @@ class ClientTable:
             reason = "" if most == MAX_CLIENTS else ", since it has no memory for more"
             raise WireError(f"the master serves at most {most:,} clients{reason}")
 
-    def _enrol(self, idents: dict[bytes, int]) -> tuple[Numbers, Numbers]:
+    def _check_free(self, idents: Iterable[bytes], replaced: Peer | None) -> None:
+        for ident in self.places.keys() & idents:
+            if self.places[ident][0] is not replaced:
+                raise WireError(f"another client is already called {brief(ident)}")
+
+    def _enrol(self, idents: dict[bytes, int], joining: Group | None = None) -> tuple[Numbers, Numbers]:
         numbers = []
         for ident, number in idents.items():
             if not self.fixed_numbers:
@@ -151,22 +146,21 @@ class ClientTable:
             self.idents[number] = ident
             numbers.append(number)
         clients = np.array(numbers, np.int64)
+        leader, first_row = (clients[0], 0) if joining is None else (joining.clients[0], len(joining.clients))
         self._serial[clients] = serials = np.fromiter(self._serials, np.int64, len(idents))
-        self._leader[clients], self._row[clients] = clients[0], np.arange(len(clients))
+        self._leader[clients], self._row[clients] = leader, first_row + np.arange(len(clients))
         clients.flags.writeable = serials.flags.writeable = False  # Every batch of the group shares them.
         return clients, serials
 
-
-def _build_spaces(description: dict[str, Any], clients: int, expected: Spaces | None) -> Spaces:
-    try:  # Building a box allocates its bounds, so none may be larger than is expected.
-        spaces = Spaces.build(description, MAX_ELEMENTS if expected is None else max(map(elements, expected)))
-        MaskLayout(spaces)
-    except SpaceError as error:
-        if expected is None:
-            raise WireError(str(error)) from None
-        spaces = None
-    if spaces is None or (expected is not None and spaces != expected):
-        raise WireError(f"its spaces are {brief(description)}, but this master's are {tuple(expected or ())}")
-    if clients * Layout(spaces.action, "action").row_bytes > MAX_MESSAGE_BYTES:
-        raise WireError(f"its clients' actions would take more than {MAX_MESSAGE_BYTES:,} bytes")
-    return spaces
+    def _enrol_seats(
+        self, name: bytes, numbers: list[list[int]], groups: list[Group], group: int, seats: list[tuple[int, int]]
+    ) -> tuple[Numbers, Numbers]:
+        seats = [(numbers[group][place], seat) for place, seat in seats]
+        idents = {b"%s/%d/%d" % (name, number, seat): seat * self.fixed_numbers + number for number, seat in seats}
+        self._check_room(len(idents), None, name in self.reserved)
+        self._check_free(idents, None)
+        if self.fixed_numbers and max(idents.values()) >= MAX_CLIENTS:
+            raise WireError(f"env.count times the most agents in one game must be at most {MAX_CLIENTS:,}")
+        rows = enumerate(idents, len(groups[group].clients))
+        self.places |= {ident: (self.peers[name], group, row) for row, ident in rows}
+        return self._enrol(idents, groups[group])

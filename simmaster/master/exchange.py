@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from simmaster.errors import brief
 from simmaster.launch.allocator import hand_back_freed_memory
+from simmaster.master.admission import Admission, Expected
 from simmaster.master.batch import Batch
 from simmaster.master.batched_peer import BatchedPeer
-from simmaster.master.clients import Admission, ClientTable
+from simmaster.master.clients import ClientTable
 from simmaster.master.peer import NotOwed, Peer
 from simmaster.master.plain_peer import PlainPeer, Reader
 from simmaster.master.sockets import MasterSockets
@@ -29,6 +30,7 @@ class Listener(Protocol):
 
     def _peer_joined(self, peer: Peer) -> None: ...
     def _on_batch(self, batch: Batch) -> None: ...
+    def _after_batches(self) -> None: ...
     def _take_request(self, request: plain.Request, acted: bool, mask: Any) -> None: ...
     def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None: ...
     def _peer_lost(self, peer: Peer, reason: str) -> None: ...
@@ -46,14 +48,14 @@ class Exchange:
     """
 
     def __init__(
-        self, sockets: MasterSockets, listener: Listener, timeout: float, batch_plain: bool, spaces: Spaces | None
+        self, sockets: MasterSockets, listener: Listener, timeout: float, batch_plain: bool, spaces: Expected
     ) -> None:
         self.table, self.warn = ClientTable(), Warnings()
         self.dropped = 0
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
-        self._reader, self._batch_plain = Reader(spaces), batch_plain
+        self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain
         self._leaving: Peer | None = None
-        self._arrived: list[Batch] = []
+        self._arrived: dict[str, list[Batch]] = {}  # By policy.
         self._plain_arrived: set[bytes] = set()
         self.last_tick = time.monotonic()
         """It moves on at least once a second, unless a hook is stuck."""
@@ -120,10 +122,14 @@ class Exchange:
             return partial(self._welcome, sender, self.table.check(sender, message, self._spaces))
         if not isinstance(message, messages.Pulse) or sender is not None:
             raise WireError(f"a {type(message).__name__.lower()} message does not belong on this socket")
-        batch = None if self.table.is_last_word(message) else self.table.sender(message).receive(message)
-        return (lambda: None) if batch is None else partial(self._arrive, batch)
+        if self.table.is_last_word(message):
+            return lambda: None
+        peer = self.table.sender(message)
+        return partial(self._report, peer, len(peer.clients), peer.receive(message))
 
     def _check_plain(self, message: plain.Request | plain.Feed, compressed: bool) -> Callable[[], None]:
+        if isinstance(self._spaces, dict):
+            raise WireError("this run's environment has several agents, which only the batched form can carry")
         peer = self.table.plain_peer(message.ident)
         if isinstance(message, plain.Feed):
             if peer is None:
@@ -145,6 +151,11 @@ class Exchange:
         self._sockets.send(
             name, messages.encode(messages.Welcome(self.table.run, admission.incarnation, self.table.params))
         )
+
+    def _report(self, peer: Peer, clients_before: int, batches: list[Batch]) -> None:
+        if len(peer.clients) > clients_before:
+            self._listener._peer_joined(peer)
+        self._arrive(*batches)
 
     def _request(
         self,
@@ -178,16 +189,20 @@ class Exchange:
         peer.quiet_seconds = None
         self._listener._window_sample(*feed)
 
-    def _arrive(self, batch: Batch) -> None:
-        if self._spaces is None and self._arrived and not batch.fits(self._arrived):
-            self._deliver()
-        self._arrived.append(batch)
+    def _arrive(self, *batches: Batch) -> None:
+        for batch in batches:
+            others = self._arrived.get(batch.policy)
+            if others and self._spaces is None and not batch.fits(others):
+                self._deliver()
+            self._arrived.setdefault(batch.policy, []).append(batch)
 
     def _deliver(self) -> None:
         if self._arrived:
-            batch, self._arrived = Batch.join(self._arrived), []
+            arrived, self._arrived = self._arrived, {}
             self._plain_arrived.clear()
-            self._listener._on_batch(batch)
+            for batches in arrived.values():
+                self._listener._on_batch(Batch.join(batches))
+            self._listener._after_batches()
 
     def _lose(self, peer: Peer, reason: str) -> None:
         self._leaving = peer  # What it said before is still delivered, but its successor must not get the replies.

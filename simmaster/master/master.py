@@ -13,6 +13,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from simmaster.errors import brief, explain
+from simmaster.master.admission import Expected
 from simmaster.master.batch import Batch
 from simmaster.master.exchange import Exchange
 from simmaster.master.hooks import ClientHooks
@@ -39,13 +40,19 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     A client that stays silent for `timeout_seconds` after it was sent an action is lost. With `spaces`,
     (observation space, action space), a state that does not fit is a bad message and reaches no hook.
+    For environments with several agents it maps each `Batch.policy` to such a pair.
     """
 
     unanswered_seconds = 5.0
     """A state that has had no reply for this long gets a warning."""
 
     def __init__(
-        self, pipe_c2s: str, pipe_s2c: str, *, timeout_seconds: float = 60.0, spaces: tuple[Any, Any] | None = None
+        self,
+        pipe_c2s: str,
+        pipe_s2c: str,
+        *,
+        timeout_seconds: float = 60.0,
+        spaces: tuple[Any, Any] | Mapping[str, tuple[Any, Any]] | None = None,
     ) -> None:
         threading.Thread.__init__(self, name="simmaster-master", daemon=True)
         ClientHooks.__init__(self)
@@ -53,9 +60,10 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         self.send_queue = _SendQueue(self)
         self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c))
         batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
-        self._exchange = Exchange(
-            self.__sockets, self, timeout_seconds, batch_plain, Spaces(*spaces) if spaces else None
-        )
+        expected: Expected = None
+        if spaces:
+            expected = {k: Spaces(*v) for k, v in spaces.items()} if isinstance(spaces, Mapping) else Spaces(*spaces)
+        self._exchange = Exchange(self.__sockets, self, timeout_seconds, batch_plain, expected)
         self.__calls: deque[Callable[[], object]] = deque()
         self.__stopping = False
 
@@ -187,6 +195,9 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     def _peer_joined(self, peer: Peer) -> None:
         for number in peer.clients.tolist():
             self._enter_client(self._exchange.table.idents[number])
+
+    def _after_batches(self) -> None:
+        """Each report so far has been delivered whole, whatever its number of policies."""
 
     def _take_request(self, request: Request, acted: bool, mask: Any) -> None:
         client, reward = self.clients[request.ident], (request.reward or 0.0) if acted else None

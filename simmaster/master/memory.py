@@ -24,6 +24,7 @@ Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 
 _NONE = -1
+_ACTION, _OUTCOME, _VALUE = range(3)
 _SCALARS = {
     "first": np.bool_,
     "terminated": np.bool_,
@@ -58,9 +59,10 @@ class SegmentMemory:
         self._valid_rows = np.zeros(segments, np.int64)
         self._free = list(range(segments))
         self._closed: list[int] = []
-        # By client: its open segment, and whether that segment's next row lacks only its bootstrap value.
+        # By client: its open segment, what that segment's next row lacks, and the recurrent state before that row.
         self._open = np.zeros(0, np.int64)
-        self._wants_value = np.zeros(0, bool)
+        self._wants = np.zeros(0, np.int8)
+        self._last_state = np.zeros((0, 0), np.float32)
 
     @property
     def capacity(self) -> int:
@@ -100,6 +102,11 @@ class SegmentMemory:
         if self._mask is not None:
             self._mask[rows] = True if action_mask is None else action_mask
         self._write(rows, first=first, log_prob=log_prob, value=value, version=version)
+        self._wants[clients] = _OUTCOME
+        if state.size:
+            if len(self._last_state) < len(self._open):
+                self._last_state = np.resize(self._last_state, (len(self._open), state.shape[1]))
+            self._last_state[clients] = state
 
     def record_outcomes(
         self,
@@ -118,25 +125,25 @@ class SegmentMemory:
                 self._info[key] = self._column_like(given)
             if key in self._info:
                 self._info[key][rows] = 0 if given is None else given
-        self._wants_value[clients] = True
+        self._wants[clients] = _VALUE
         if (ended := terminated | truncated).any():
             self.bootstrap(clients[ended], np.where(terminated, 0, final_value)[ended])
 
     def bootstrap(self, clients: Clients, value: Floats) -> None:
         """Complete each client's last step, if it waits for the value of the observation that it led to."""
         self._make_room_for(clients)
-        if not (waiting := self._wants_value[clients]).all():
+        if not (waiting := self._wants[clients] == _VALUE).all():
             clients, value = clients[waiting], value[waiting]
         self._scalars["next_value"][self._rows(clients)] = value
-        self._wants_value[clients] = False
+        self._wants[clients] = _ACTION
         segments = self._open[clients]
         self._valid_rows[segments] += 1
         if (full := self._valid_rows[segments] == self._steps).any():
             self.close(clients[full])
 
-    def close(self, clients: Clients | None = None) -> None:
-        """Close these clients' segments, or everyone's. A step that is not complete is dropped."""
-        clients = np.arange(len(self._open)) if clients is None else clients[clients < len(self._open)]
+    def close(self, clients: Clients) -> None:
+        """Close these clients' segments. A step that is not complete is dropped."""
+        clients = clients[clients < len(self._open)]
         segments = self._open[clients]
         segments = segments[segments != _NONE]
         rows = self._valid_rows[segments]
@@ -144,7 +151,21 @@ class SegmentMemory:
         self._free += segments[rows == 0].tolist()
         self.closed_rows += int(rows.sum())
         self._open[clients] = _NONE
-        self._wants_value[clients] = False
+        self._wants[clients] = _ACTION
+
+    def close_all(self) -> None:
+        """Close every segment. A step whose outcome waits for another agent's turn begins its client's next one."""
+        waiting = np.flatnonzero(self._wants == _OUTCOME)
+        rows = self._rows(waiting)
+        self.close(np.arange(len(self._open)))
+        if len(waiting):
+            self._open_segments(
+                waiting, self._last_state[waiting] if self._last_state.size else np.zeros(0, np.float32)
+            )
+            masks = [] if self._mask is None else [self._mask]
+            for column in (*self._scalars.values(), *self._observation.values(), *self._action.values(), *masks):
+                column[self._rows(waiting)] = column[rows]
+            self._wants[waiting] = _OUTCOME
 
     def take(self, rows: int) -> Segments:
         """Copy out and free the oldest closed segments, as few as hold `rows` valid rows."""
@@ -203,7 +224,7 @@ class SegmentMemory:
     def _make_room_for(self, clients: Clients) -> None:
         if (missing := int(clients.max(initial=-1)) + 1 - len(self._open)) > 0:
             self._open = np.append(self._open, np.full(missing, _NONE))
-            self._wants_value = np.append(self._wants_value, np.zeros(missing, bool))
+            self._wants = np.append(self._wants, np.full(missing, _ACTION, np.int8))
 
 
 def _doubled(arrays: Iterable[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import to_device, to_numpy
+from simmaster.policy.tensors import Tensors, to_device, to_numpy
 from simmaster.wire.layout import Arrays
 
 Floats = NDArray[np.float32]
@@ -52,6 +52,16 @@ class Predictor:
             self._version, weights = self._published.popleft()
             for ours, theirs in zip(self._weights, weights, strict=True):
                 ours.copy_(theirs)
+
+    def weights(self) -> Tensors:
+        """Those that it acts with. They change at the next `catch_up`."""
+        return dict(self._policy.state_dict())
+
+    def frozen(self, weights: Tensors) -> "Predictor":
+        """Another, for a copy of these weights, that draws from the same generator."""
+        other = Predictor(self._policy, self._rng)
+        other._policy.load_state_dict(weights)
+        return other
 
     def predict(self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None) -> Prediction:
         """Sample an action for each row."""

@@ -49,6 +49,11 @@ def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Ima
     return {leaf.path: image for leaf in leaves(space) if (image := as_image(leaf.space, settings.image_layout))}
 
 
+def sees_images(space: spaces.Space[Any], settings: PolicyConfig) -> bool:
+    """Whether the network that resolved `settings` name takes any part of an observation as an image."""
+    return settings.network != "mlp" and bool(images_in(space, settings))
+
+
 def normalizes(settings: PolicyConfig, box: spaces.Box) -> bool:
     """Whether a Box is standardised. Large networks, and the user's, expect a photo's pixels only to be scaled."""
     if settings.normalize_observations != "auto":

@@ -107,7 +107,7 @@ class GaussianHead(Head):
 
     def __init__(self, features: int, space: spaces.Box) -> None:
         super().__init__()
-        self._shape, self._whole_numbers = space.shape, np.dtype(space.dtype).kind != "f"
+        self.shape, self._whole_numbers = space.shape, np.dtype(space.dtype).kind != "f"
         self.noise_size = math.prod(space.shape)
         self.mean = orthogonal(nn.Linear(features, self.noise_size), gain=0.01)
         self.log_std = nn.Parameter(torch.zeros(self.noise_size))
@@ -136,7 +136,7 @@ class GaussianHead(Head):
     def decode(self, action: Tensor) -> Tensor:
         """Scale and clip in float64, where every dtype's bounds are exact."""
         values = torch.addcmul(self.centre, self.radius, action.double()).clamp_(self.low, self.high)
-        return (values.round_() if self._whole_numbers else values).reshape(-1, *self._shape)
+        return (values.round_() if self._whole_numbers else values).reshape(-1, *self.shape)
 
     def _log_density(self, deviations: Tensor) -> Tensor:
         return -(0.5 * deviations.square() + (self.log_std + _LOG_SQRT_TAU)).sum(1)

@@ -56,6 +56,12 @@ class Heads(nn.ModuleList):
             path: array.astype(self.dtypes[path], copy=False) for path, array in to_numpy(self.decode(action)).items()
         }
 
+    def as_recorded(self, action: Tensors) -> Arrays:
+        """Sampled actions as rollouts hold them: a choice as the environment takes it, and a Box's sample as it is."""
+        raw = {path: head for path, head in self._parts.items() if isinstance(head, GaussianHead)}
+        samples = {path: to_numpy(action[path]).reshape(-1, *head.shape) for path, head in raw.items()}
+        return self.to_environment(action) | samples
+
     def _each(self, mask: Tensor | None) -> Iterator[tuple[str, Head, Tensor | None]]:
         start = 0
         for path, head in self._parts.items():

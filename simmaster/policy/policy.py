@@ -70,7 +70,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: Spaces, settings: PolicyConfig) -> None:
         super().__init__()
         settings = resolve_policy(settings, spaces.observation)
-        self.spaces, self.masks = spaces, MaskLayout(spaces)
+        self.spaces, self.settings, self.masks = spaces, settings, MaskLayout(spaces)
         self.observation_space, self.action_space = spaces
         self.inputs = Inputs(spaces.observation, settings)
 

@@ -1,5 +1,6 @@
 """A policy for one environment at a time, outside any run."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -12,10 +13,11 @@ from pydantic import ValidationError
 
 from simmaster.config.problems import describe
 from simmaster.config.schema import PolicyConfig
-from simmaster.errors import ConfigError, brief
-from simmaster.policy.policy import Policy
+from simmaster.errors import ConfigError
+from simmaster.policy.policy import Policy, Step
 from simmaster.policy.tensors import to_device, to_numpy
-from simmaster.wire.layout import Arrays, Layout, as_numbers
+from simmaster.policy.weights import get_weights, set_weights
+from simmaster.wire.layout import Arrays, Layout
 from simmaster.wire.leaves import children
 from simmaster.wire.spaces import SpaceError, Spaces
 
@@ -40,24 +42,22 @@ class StandalonePolicy:
         self._rng = np.random.default_rng()
         self._state = np.zeros((1, policy.state_size), np.float32)
 
+    @property
+    def policy_keys(self) -> dict[str, Any]:
+        """Its network, as `make_policy` and a job's `config["policy"]` take it."""
+        return {key: copy.copy(value) for key, value in self._policy.settings if not key.startswith("load")}
+
     def act(self, observation: Any, greedy: bool = False, action_mask: Any = None) -> Any:
         """A sampled action, or with `greedy` the likeliest. `action_mask` is as in `info["action_mask"]`."""
         if self._stand_ins and isinstance(observation, Mapping):
             observation = {**self._stand_ins, **observation}
-        policy, row = self._policy, self._as_row(observation)
-        mask = None if action_mask is None else policy.masks.to_row(action_mask, 0)[None]
-        policy.masks.check(mask, row)
-        if mask is None and self._expects_mask and not policy.masks.observed:
-            self._expects_mask = False
-            logging.getLogger("simmaster").warning(
-                "this policy was trained with action masks. Pass action_mask=info['action_mask'] to act, "
-                "or it may pick an illegal action."
-            )
-        noise = policy.heads.noise(None if greedy else self._rng, 1)
-        with torch.inference_mode():
-            step = policy.step(*to_device((row, self._state, mask, noise), policy.device))
-            action, self._state = policy.heads.to_environment(step.action), to_numpy(step.state)
-        return self._actions.read(action, 0)
+        return self._step(observation, action_mask, None if greedy else self._rng)[0]
+
+    def sample(self, observation: Any, action_mask: Any = None) -> tuple[Any, dict[str, Any]]:
+        """As `act`, but also what the trainer service needs of this step: `actions`, `action_logp` and `vf_preds`."""
+        action, step = self._step(observation, action_mask, self._rng)
+        drawn = self._actions.read(self._policy.heads.as_recorded(step.action), 0)
+        return action, {"actions": drawn, "action_logp": step.log_prob.item(), "vf_preds": step.value.item()}
 
     def value(self, observation: Any) -> float:
         """The discounted return that the critic expects from here. It remembers nothing, so ask before you `act`."""
@@ -72,23 +72,26 @@ class StandalonePolicy:
 
     def get_weights(self) -> dict[str, NDArray[Any]]:
         """A copy of every weight and statistic, by name."""
-        return {name: array.copy() for name, array in to_numpy(dict(self._policy.state_dict())).items()}
+        return get_weights(self._policy)
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
         """Take what `get_weights` gave. If any entry is missing, extra, misshapen or not finite, nothing changes."""
-        ours = self._policy.state_dict()
-        for name in weights.keys() ^ ours.keys():
-            raise ValueError(f"the weights {'lack' if name in ours else 'have the unknown entry'} {brief(name)}")
-        checked = {}
-        for name, tensor in ours.items():
-            array = as_numbers(weights[name])
-            if array is None or array.shape != tuple(tensor.shape):
-                found = brief(weights[name]) if array is None else f"of shape {array.shape}"
-                raise ValueError(f"the weight {name!r} is {found}, not numbers of shape {tuple(tensor.shape)}")
-            checked[name] = torch.from_numpy(array.copy()).to(tensor.dtype)
-            if not checked[name].isfinite().all():
-                raise ValueError(f"the weight {name!r} is not finite")
-        self._policy.load_state_dict(checked)
+        set_weights(self._policy, weights)
+
+    def _step(self, observation: Any, action_mask: Any, rng: np.random.Generator | None) -> tuple[Any, Step]:
+        policy, row = self._policy, self._as_row(observation)
+        mask = None if action_mask is None else policy.masks.to_row(action_mask, 0)[None]
+        policy.masks.check(mask, row)
+        if mask is None and self._expects_mask and not policy.masks.observed:
+            self._expects_mask = False
+            logging.getLogger("simmaster").warning(
+                "this policy was trained with action masks. Pass action_mask=info['action_mask'] to act, "
+                "or it may pick an illegal action."
+            )
+        with torch.inference_mode():
+            step = policy.step(*to_device((row, self._state, mask, policy.heads.noise(rng, 1)), policy.device))
+            action, self._state = policy.heads.to_environment(step.action), to_numpy(step.state)
+        return self._actions.read(action, 0), step
 
     def _as_row(self, observation: Any) -> Arrays:
         row = self._observations.zeros(1)

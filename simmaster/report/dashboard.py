@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from simmaster.report.display import Plan
-from simmaster.report.lines import Lines, describe_evaluation
+from simmaster.report.lines import Lines, describe_evaluation, describe_returns
 from simmaster.report.text import duration, number, printable, sparkline
 
 _REFRESH_SECONDS = 0.5
@@ -102,7 +102,7 @@ class Dashboard(Lines):
         score = "no episode has ended yet"
         if m["return_mean"] is not None:
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"
-            score = f"{number(m['return_mean'])}   {m['episodes']:,} episodes{target}"
+            score = f"{describe_returns(m)}   {m['episodes']:,} episodes{target}"
         busy = ", ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in ("simulators", "predictor", "learner"))
         learning = f"update {m['updates']:,}   lag {m['policy_lag']:.1f}   lr {m['lr']:.2g}"
         return [

@@ -1,5 +1,6 @@
 """A run as plain lines, for logs and pipes."""
 
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,6 +11,7 @@ from simmaster.report.display import Display, Plan
 from simmaster.report.text import duration, number, printable
 
 _LINE_SECONDS = 5.0
+_POLICY_RETURN = re.compile(r"policies/[^/]+/return_mean")
 _REASONS = {
     "steps": "run.steps reached",
     "seconds": "run.seconds reached",
@@ -32,7 +34,8 @@ class Lines(Display):
     def training(self, plan: Plan) -> None:
         """See `Display`."""
         self._plan = plan
-        self._print(f"Training {plan.description}")
+        several = "\n" in plan.description
+        self._print("Training" + (f"\n{plan.description}".replace("\n", "\n  ") if several else f" {plan.description}"))
         self._print(f"Run folder {_short(plan.folder)}")
         if plan.resumed is not None:
             changes = f", changing {'; '.join(plan.resumed.changes)}" if plan.resumed.changes else ""
@@ -54,7 +57,7 @@ class Lines(Display):
         self._next_line = seconds + _LINE_SECONDS
         self._print(
             f"{self._position(metrics['steps'], seconds)}  {metrics['steps_per_second']:,.0f}/s"
-            f"  return {number(metrics['return_mean'])}"
+            f"  return {describe_returns(metrics)}"
             + "".join(
                 f"  {name} {metrics[name]:.3g}" for name in ("policy_loss", "value_loss", "entropy") if name in metrics
             )
@@ -71,7 +74,7 @@ class Lines(Display):
             return
         outcome = {"interrupted": "Stopped", "failed": "Failed"}.get(summary["status"])
         outcome = outcome or f"Finished ({_REASONS[summary['stop_reason']]})"
-        score = "no episode ended" if summary["return_mean"] is None else f"return {number(summary['return_mean'])}"
+        score = "no episode ended" if summary["return_mean"] is None else f"return {describe_returns(summary)}"
         self._print(
             f"{outcome} after {summary['steps']:,} steps in {duration(summary['seconds'])}, "
             f"{summary['steps_per_second']:,.0f} a second: {score}"
@@ -96,7 +99,16 @@ class Lines(Display):
 
 def describe_evaluation(record: Mapping[str, Any]) -> str:
     """Its score, in a few words."""
-    return f"return {number(record['return_mean'])} over {len(record['returns']):,} episodes"
+    return f"return {describe_returns(record)} over {len(record['returns']):,} episodes"
+
+
+def describe_returns(report: Mapping[str, Any]) -> str:
+    """The mean in a line of metrics, an evaluation or a summary; or each policy's, if there are several."""
+    means = {name: own["return_mean"] for name, own in report.get("policies", {}).items()}
+    means = means or {key.split("/")[1]: mean for key, mean in report.items() if _POLICY_RETURN.fullmatch(key)}
+    if len(means) < 2:
+        return number(report["return_mean"])
+    return ", ".join(f"{number(mean)} ({name})" for name, mean in means.items())
 
 
 def _short(path: Path) -> Path:

@@ -33,10 +33,11 @@ _SHOWN_ELSEWHERE |= {
 
 def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluations: _Lines, config: str) -> str:
     """From the contents of `summary.json`, `metrics.jsonl`, `eval.jsonl` and `config.yaml`."""
-    scores = ({"steps": line["steps"], "eval/return_mean": line["return_mean"]} for line in evaluations)
-    series = _series(scores) | _series(metrics)
-    infos = [name for name in series if name.startswith(("eval/", "info/"))]
-    losses = [name for name in series if name not in _SHOWN_ELSEWHERE and name not in infos]
+    series = _series(map(_scores, evaluations)) | _series(metrics)
+    shared = {name: name.split("/", 2)[-1] if name.startswith("policies/") else name for name in series}
+    infos = [name for name, key in shared.items() if key.startswith(("eval/", "info/")) or name != key == "return_mean"]
+    repeated = {key for name, key in shared.items() if name != key}  # The leading policy's, which has them as its own.
+    losses = [name for name, key in shared.items() if key not in _SHOWN_ELSEWHERE and name not in {*infos, *repeated}]
     returns = _figure("return_mean", series, _WIDE) if "return_mean" in series else "<p>No episode has ended.</p>"
     ending = f" (stop reason: {summary['stop_reason']})" if summary["stop_reason"] else ""
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
@@ -65,6 +66,13 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluat
 </body>
 </html>
 """
+
+
+def _scores(evaluation: Mapping[str, Any]) -> dict[str, Any]:
+    policies = evaluation.get("policies", {})
+    if len(policies) < 2:
+        return {"steps": evaluation["steps"], "eval/return_mean": evaluation["return_mean"]}
+    return {"steps": evaluation["steps"], **{f"eval/{k}/return_mean": v["return_mean"] for k, v in policies.items()}}
 
 
 class _Samples:

@@ -13,7 +13,7 @@ from simmaster.runtime.checkpoints import Checkpoints, Snapshot
 from simmaster.runtime.evaluator import Evaluator
 from simmaster.runtime.folder import RunFolder
 from simmaster.runtime.watchdog import Watchdog
-from simmaster.training.setup import DEFAULT_POLICY, Setup
+from simmaster.training.setup import Setup
 
 
 class _Every:
@@ -34,6 +34,7 @@ class _Order(NamedTuple):
     steps: int
     facts: dict[str, Any]
     states: dict[str, Future[Tensors]]
+    pools: dict[str, Tensors]
     save: bool
     keep: bool
     evaluate: bool
@@ -54,12 +55,14 @@ class Archivist:
         self.checkpoints = Checkpoints(folder.path / "checkpoints")
         self.digest: str | None = None
         """Of the latest checkpoint's weights."""
+        self.digests: dict[str, str] = {}
+        """The same by policy, if the environment has several agents."""
         self.scores: dict[str, float | None] = {} if evaluator is None else {"eval_return_mean": None}
         """The latest evaluation's, as reports name it."""
         self._setup, self._settings, self._evaluator, self._facts = setup, config.run, evaluator, facts
-        self._folder, self._watchdog = folder, watchdog
-        self._keeping = _Every(config.run.keep_every_steps, self._steps)
-        self._evaluating = _Every(config.eval.every_steps if config.eval else None, self._steps)
+        self._folder, self._watchdog, self._dispatcher = folder, watchdog, setup.dispatcher
+        self._keeping = _Every(config.run.keep_every_steps, self._dispatcher.steps)
+        self._evaluating = _Every(config.eval.every_steps if config.eval else None, self._dispatcher.steps)
         self._pending: _Order | None = None
         self._last_save = time.monotonic()
         self._last_evaluated = self._updates_at_resume = -1
@@ -67,7 +70,7 @@ class Archivist:
     def carry_on(self, resumed: Checkpoint, same_measure: bool) -> None:
         """Take up the best score and the last evaluation, unless scores are measured anew."""
         self.checkpoints.carry_on(resumed, same_measure)
-        self._updates_at_resume = self._updates_so_far
+        self._updates_at_resume = self._dispatcher.updates
         if same_measure and self._evaluator is not None:
             for line in self._folder.evaluations():
                 self._last_evaluated, self.scores["eval_return_mean"] = line["updates"], line["return_mean"]
@@ -76,7 +79,7 @@ class Archivist:
         """Order a snapshot if one is due, and deal with it once it comes. True if that wrote the latest checkpoint."""
         if self._pending is None and self.worth_saving:
             save = time.monotonic() - self._last_save >= self._settings.checkpoint_seconds
-            steps = self._steps
+            steps = self._dispatcher.steps
             keep, evaluate = self._keeping.take(steps), self._evaluating.take(steps)
             if save or keep or evaluate:
                 self._pending = self._order(save, keep, evaluate)
@@ -91,7 +94,7 @@ class Archivist:
         if (earlier := self._pending) is not None:
             self._pending = None
             self._fulfil(earlier)
-        path = self._fulfil(self._order(True, self._keeping.take(self._steps) or keep, evaluate))
+        path = self._fulfil(self._order(True, self._keeping.take(self._dispatcher.steps) or keep, evaluate))
         assert path is not None
         return path
 
@@ -100,9 +103,10 @@ class Archivist:
         if self._evaluator is None or (finished := self._evaluator.poll()) is None:
             return None
         snapshot, scores = finished
-        self.checkpoints.offer(snapshot, scores["return_mean"])
+        if scores["return_mean"] is not None:
+            self.checkpoints.offer(snapshot, scores["return_mean"])
         self.scores["eval_return_mean"] = scores["return_mean"]
-        return {"steps": snapshot.steps, "updates": _updates(snapshot), **scores}
+        return {"steps": snapshot.steps, "updates": snapshot.updates, **scores}
 
     @property
     def evaluating(self) -> bool:
@@ -112,42 +116,35 @@ class Archivist:
     @property
     def worth_saving(self) -> bool:
         """Not until a resumed run makes an update: a requeued job would spend its steps and checkpoints on failing."""
-        return self._updates_so_far > self._updates_at_resume
-
-    @property
-    def _updates_so_far(self) -> int:
-        return sum(trainer.learning.updates for trainer in self._setup.trainers.values())
-
-    @property
-    def _steps(self) -> int:
-        return self._setup.trainers[DEFAULT_POLICY].pacing.steps
+        return self._dispatcher.updates > self._updates_at_resume
 
     def _order(self, save: bool, keep: bool, evaluate: bool) -> _Order:
         """The steps are read last, so that nothing in the logs or the weights lies beyond them."""
         facts = self._facts()
-        states = {name: trainer.learning.snapshot() for name, trainer in self._setup.trainers.items()}
-        return _Order(self._steps, facts, states, save, keep, evaluate)
+        states = {name: trainer.learning.snapshot() for name, trainer in self._dispatcher.trainers.items()}
+        return _Order(self._dispatcher.steps, facts, states, self._dispatcher.pools(), save, keep, evaluate)
 
     def _fulfil(self, order: _Order) -> Path | None:
         """Wait for the snapshot and deal with it. Gives the checkpoint that will last longest."""
-        states = {name: self._await(name, future) for name, future in order.states.items()}
+        states = {
+            name: self._await(name, order.states.get(name)) | order.pools.get(name, {}) for name in self._setup.learners
+        }
         snapshot, path = Snapshot(order.steps, states, order.facts), None
         self._folder.sync_logs()
         if order.save:
             # Evaluations choose the best if there are any. Otherwise the training returns do, but not a lucky few.
             judged = self._evaluator is None and len(order.facts["returns"]) >= self._settings.return_window
             self.checkpoints.save(snapshot, order.facts["return_mean"] if judged else None)
-            path, self.digest, self._last_save = self.checkpoints.latest, snapshot.weights_sha256(), time.monotonic()
-        if order.evaluate and self._evaluator is not None and _updates(snapshot) > self._last_evaluated:
-            self._last_evaluated = _updates(snapshot)
+            path, self._last_save = self.checkpoints.latest, time.monotonic()
+            self.digest = snapshot.weights_sha256(states)
+            self.digests = {name: snapshot.weights_sha256([name]) for name in states if self._setup.cast.several}
+        if order.evaluate and self._evaluator is not None and snapshot.updates > self._last_evaluated:
+            self._last_evaluated = snapshot.updates
             self._evaluator.submit(snapshot)
         return self.checkpoints.keep(snapshot) if order.keep else path
 
-    def _await(self, name: str, future: Future[Tensors]) -> Tensors:
-        learning = self._setup.trainers[name].learning
-        self._watchdog.wait(learning, future.done)
-        return future.result() if future.done() else learning.learner.state_dict()
-
-
-def _updates(snapshot: Snapshot) -> int:
-    return int(snapshot.states[DEFAULT_POLICY]["updates"])
+    def _await(self, name: str, future: Future[Tensors] | None) -> Tensors:
+        """A frozen policy has no `future`."""
+        if future is not None:
+            self._watchdog.wait(self._dispatcher.trainers[name].learning, future.done)
+        return future.result() if future is not None and future.done() else self._setup.learners[name].state_dict()

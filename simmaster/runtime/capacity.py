@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from simmaster.config.policies import entry_for, for_policy
 from simmaster.config.schema import MAX_CLIENTS, Config
 from simmaster.errors import ConfigError
 from simmaster.launch.limits import free_memory, usable_cores
 from simmaster.report.text import size
+from simmaster.simulators.cast import Cast
 from simmaster.simulators.placement import placement_for
 from simmaster.training.storage import WEIGHT_COPIES, row_bytes, stored_bytes
 from simmaster.wire.spaces import Spaces
@@ -36,10 +38,12 @@ def check_room(needs: Mapping[str, int]) -> int:
     return free - total
 
 
-def check_room_to_launch(config: Config, spaces: Spaces) -> None:
+def check_room_to_launch(config: Config, cast: Cast) -> None:
     """The needs that are known without torch."""
     processes = len(placement_for(config, usable_cores())) if config.simulators.processes else 0
-    check_room({"steps": stored_bytes(config, spaces), "simulators": processes * _PROCESS_BYTES})
+    trained = (name for name in cast.spaces if entry_for(config, name).train)
+    steps = sum(stored_bytes(for_policy(config, name, cast.seats(name)), cast.spaces[name]) for name in trained)
+    check_room({"steps": steps, "simulators": processes * _PROCESS_BYTES})
 
 
 def most_clients(config: Config, spaces: Spaces, spare_bytes: int) -> int:

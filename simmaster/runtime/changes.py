@@ -1,18 +1,19 @@
 """Comparing a resumed run's config with the one that it had. No torch."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from simmaster.config.loading import dump_config
-from simmaster.config.schema import Config
+from simmaster.config.policies import as_shared, saved_settings
+from simmaster.config.schema import Config, PolicyConfig
 from simmaster.config.yaml_text import UNSAVED, Document
 from simmaster.errors import ConfigError, brief
 from simmaster.runtime.checkpoint_file import Checkpoint
 
 # These, and all beneath them, say what the weights, the values or the logged scores mean. The rest may change.
 _FIXED = ("env", "policy", "master", "algorithm.name", "algorithm.gamma", "algorithm.normalize_returns", "run.seed")
-_FREE = ("env.count", "env.params", "env.info_keys")
+_FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play")
 _USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is the user's, not the schema's.
 
 
@@ -27,8 +28,8 @@ class Change(NamedTuple):
         return f"{self.key} from {_shown(self.was)} to {_shown(self.now)}"
 
     def is_under(self, *keys: str) -> bool:
-        """Whether it is one of these keys, or lies beneath one."""
-        return f"{self.key}.".startswith(tuple(f"{key}." for key in keys))
+        """Whether it is one of these keys, or lies beneath one. A policy's own key counts as the shared one."""
+        return f"{'.'.join(as_shared(tuple(self.key.split('.'))))}.".startswith(tuple(f"{key}." for key in keys))
 
 
 def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
@@ -46,25 +47,55 @@ def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
 
 def same_measure(config: Config, changes: list[Change]) -> bool:
     """Whether scores from here on can be set against the best so far."""
-    measure = ("eval",) if config.eval else ("eval", "run.return_window")
+    measure = ("eval", "policy.train", *(() if config.eval else ("run.return_window", "policy.self_play")))
     return not any(change.is_under(*measure) and change.key != "eval.every_steps" for change in changes)
 
 
-def policy_changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
-    """How a resolved config's network differs from the checkpoint's."""
-    return [each for each in _changes(config, checkpoint) if each.is_under("policy") and each.key != "policy.load"]
+def check_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
+    """Refuse to resume with other policies."""
+    if set(names) != (saved := checkpoint.facts["spaces"]).keys():
+        raise ConfigError(
+            f"{checkpoint.path.parents[1]} holds a run with the policies {', '.join(saved)}, so it cannot be resumed "
+            f"with {', '.join(names)}. Choose another run.dir. There, `load` can start from this run's weights."
+        )
+
+
+def policy_changes(config: Config, checkpoint: Checkpoint, name: str) -> list[Change]:
+    """How a resolved config's network differs from that of one of the checkpoint's policies."""
+    was, now = checkpoint.settings_of(name), _as_saved(config)["policy"]
+    return [each for each in _differences(was, now, ("policy",)) if not each.key.startswith("policy.load")]
+
+
+def _as_saved(config: Config) -> dict[str, Any]:
+    return dict(Document(dump_config(config), "the config").value)
 
 
 def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
-    was, now = checkpoint.config, Document(dump_config(config), "the config").value
-    now["run"]["dir"], now["policy"]["load"] = None, now["policy"]["load"] or was["policy"]["load"]
+    was, now = checkpoint.config, _as_saved(config)
+    now["run"]["dir"] = None
+    for name in was.setdefault("policies", {}) | now["policies"]:
+        entries = [tree["policies"].get(name, {}) for tree in (was, now)]
+        for tree in (was, now):
+            tree["policies"][name] = _keys_in_either(saved_settings(tree, name), *entries)
+    for before, after in (
+        (was["policy"], now["policy"]),
+        *((was["policies"][n], e) for n, e in now["policies"].items()),
+    ):
+        if not after.get("load"):  # It matters only at the first start.
+            after |= {key: before[key] for key in PolicyConfig.model_fields if key.startswith("load") and key in before}
     return list(_differences(was, now, ()))
+
+
+def _keys_in_either(whole: dict[str, Any], *entries: dict[str, Any]) -> dict[str, Any]:
+    """What neither entry has is shared, and is compared there."""
+    algorithm = {key: whole["algorithm"].get(key) for entry in entries for key in entry.get("algorithm", {})}
+    return {key: whole.get(key) for entry in entries for key in entry} | {"algorithm": algorithm}
 
 
 def _differences(was: Any, now: Any, key: tuple[str, ...]) -> Iterator[Change]:
     if isinstance(was, dict) and isinstance(now, dict):
         # A key of ours that only one side has is from another release, or from another algorithm.
-        is_open = any(part in (*_USERS, "env") or part.endswith("_space") for part in key[1:])
+        is_open = any(part in (*_USERS, "env") or part.endswith("_space") for part in as_shared(key)[1:])
         for name in was | now:
             if is_open or (name in was and name in now):
                 yield from _differences(was.get(name), now.get(name), (*key, str(name)))
@@ -81,7 +112,7 @@ def _placeless(value: Any, key: tuple[str, ...]) -> Any:
     if isinstance(value, str) and value.startswith(UNSAVED):
         return re.sub(r", line \d+ of [^>]*", "", value)
     if isinstance(value, str) and value.startswith("/") and not set(key) & set(_USERS):
-        return value.rpartition("/")[2] if ":" in value or key == ("policy", "load") else value
+        return value.rpartition("/")[2] if ":" in value or as_shared(key) == ("policy", "load") else value
     return value if value == value else "nan"
 
 

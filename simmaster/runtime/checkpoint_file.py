@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import safetensors
 
+from simmaster.config.policies import saved_settings
 from simmaster.config.yaml_text import Document
 from simmaster.errors import ConfigError
 
@@ -64,6 +65,14 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         """As its run's `config.yaml` was then, unchecked: the code that it names may be gone."""
         return dict(Document(self.facts["config"], str(self.path)).value)
+
+    def settings_of(self, name: str) -> dict[str, Any]:
+        """One policy's whole entry in that config."""
+        return saved_settings(self.config, name)
+
+    def facts_of(self, name: str) -> dict[str, Any]:
+        """One policy's `steps`, `episodes` and `returns`. With one agent they are the run's."""
+        return dict(self.facts["policies"][name]) if "policies" in self.facts else self.facts
 
     def tensors(self, prefix: str) -> "Tensors":
         """Those whose names begin with `prefix`, without it."""

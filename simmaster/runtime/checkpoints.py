@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,15 @@ class Snapshot:
         """One policy's weights and statistics, as its `state_dict` names them."""
         return {key.removeprefix("policy."): t for key, t in self.states[name].items() if key.startswith("policy.")}
 
-    def weights_sha256(self) -> str:
-        """A digest of every policy's weights and statistics."""
+    @property
+    def updates(self) -> int:
+        """Over all its policies."""
+        return sum(int(state["updates"]) for state in self.states.values())
+
+    def weights_sha256(self, names: Iterable[str]) -> str:
+        """A digest of these policies' weights and statistics."""
         digest = hashlib.sha256()
-        for name in sorted(self.states):
+        for name in sorted(names):
             for key, tensor in sorted(self.weights(name).items()):
                 digest.update(f"{name}/policy.{key}".encode())
                 digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)

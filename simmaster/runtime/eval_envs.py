@@ -1,22 +1,20 @@
 """The environments that a policy is evaluated on: which, how many, and whether it fits them. No torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
-
-from gymnasium.spaces import Box
+from typing import NamedTuple
 
 from simmaster.config.loading import eval_env
 from simmaster.config.schema import Config
-from simmaster.errors import ConfigError
+from simmaster.errors import ConfigError, SimmasterError
 from simmaster.runtime.probing import try_apart
+from simmaster.simulators.building import Survey, probe
+from simmaster.simulators.cast import Cast, check_patterns, matches
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import most_in_one_process
 from simmaster.simulators.recipes import open_experiment
-from simmaster.simulators.simulator import probe
-from simmaster.wire.leaves import leaves
 from simmaster.wire.spaces import Spaces
 
 _MOST_AT_ONCE = 16
@@ -35,30 +33,55 @@ class EvalEnvs(NamedTuple):
 
 
 @contextmanager
-def open_eval_envs(config: Config, spaces: Spaces, check: Callable[[], None]) -> Iterator[EvalEnvs | None]:
+def open_eval_envs(config: Config, cast: Cast, check: Callable[[], None]) -> Iterator[EvalEnvs | None]:
     """None if the config has no `eval`. One environment is built first, so that a mistake shows before the run."""
     if config.eval is None:
         yield None
         return
     with ExitStack() as importable:
-        env = eval_env(config)
+        env, cast = eval_env(config), for_evaluation(cast, config.eval.random)
         try:
             _, experiment = importable.enter_context(open_experiment(config.model_copy(update={"env": env})))
-            found, size = try_apart(partial(probe, experiment), config.simulators, "it could not be built", check)
-            check_fit(Spaces.build(found), spaces)
-        except ConfigError as error:
+            survey = try_apart(partial(probe, experiment), config.simulators, "it could not be built", check)
+            check_survey(survey, cast)
+        except SimmasterError as error:
             raise ConfigError(f"eval.env: {error}") from error.__cause__
-        count = size or (env.count if "count" in config.eval.env else how_many(config, config.eval.episodes))
-        yield EvalEnvs(replace(experiment, mode="eval"), range(config.env.count, config.env.count + count))
+        check_random(survey, cast, cast.lead, "eval.random")
+        count = survey.fixed_size or (
+            env.count if "count" in config.eval.env else how_many(config, config.eval.episodes)
+        )
+        yield EvalEnvs(replace(experiment, mode="eval", cast=cast), range(config.env.count, config.env.count + count))
+
+
+def for_evaluation(cast: Cast, random: Sequence[str]) -> Cast:
+    """No snapshot plays, the `random` agents play by chance, and the task may be another variant."""
+    return replace(cast, self_play={}, random=random, lenient=True)
+
+
+def check_survey(survey: Survey, cast: Cast) -> None:
+    """Refuse an environment that these policies could not play."""
+    if isinstance(survey.found, Spaces) == cast.several:
+        ours, theirs = ("several agents", "one") if cast.several else ("one agent", "several")
+        raise ConfigError(f"the run was made for {ours}, but the environment has {theirs}.")
+    if isinstance(survey.found, Spaces):
+        check_fit(survey.found, cast.spaces[cast.lead])
+        return
+    for agent in survey.found:
+        cast.policy_of(agent.name, agent.spaces)
+
+
+def check_random(survey: Survey, cast: Cast, policy: str, key: str) -> None:
+    """Refuse patterns for random agents that match nobody, or that leave `policy` nobody to play."""
+    if not cast.random:
+        return
+    if isinstance(survey.found, Spaces):
+        raise ConfigError(f"{key} is for environments with several agents.")
+    check_patterns(cast.random, survey.found, key)
+    if all(matches(name, cast.random) or cast.policy_of(name, spaces) != policy for name, spaces, _ in survey.found):
+        raise ConfigError(f"{key} matches every agent of the policy {policy}, so that would have no score.")
 
 
 def check_fit(found: Spaces, trained: Spaces) -> None:
     """Another variant of a task may have other bounds on its observations, but nothing else."""
-
-    def form(space: Any) -> dict[str, Any]:
-        return {
-            each.path: (each.shape, each.dtype) if isinstance(each.space, Box) else each.space for each in leaves(space)
-        }
-
-    if form(found.observation) != form(trained.observation) or found.action != trained.action:
+    if not found.fit(trained):
         raise ConfigError(f"the environment's spaces are {tuple(found)}, but the policy's are {tuple(trained)}.")

@@ -1,7 +1,6 @@
 """Periodic evaluation as the run sees it: weights go in, and some time later their scores come out."""
 
 import logging
-import multiprocessing
 import threading
 import time
 from collections import deque
@@ -13,13 +12,12 @@ from typing import Any, Protocol
 from simmaster.config.schema import SimulatorsConfig
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.countdown import Countdown
-from simmaster.launch.process import Process, stop_all
+from simmaster.launch.process import start_with_pipe, stop_all
 from simmaster.policy.tensors import to_numpy
 from simmaster.runtime.checkpoints import Snapshot
 from simmaster.runtime.judging import PULSE, READY, Brief, Judge, serve
 from simmaster.runtime.restarts import Restarts
 from simmaster.simulators.seeding import global_generators_kept
-from simmaster.training.setup import DEFAULT_POLICY
 from simmaster.wire.layout import Arrays
 
 Scores = dict[str, Any]
@@ -66,7 +64,7 @@ class Evaluator:
                 return played, scores
             if self.busy and self._judge.idle:
                 self._playing = self._playing or self._waiting.popleft()
-                self._judge.send(to_numpy(self._playing.weights(DEFAULT_POLICY)))
+                self._judge.send({name: to_numpy(self._playing.weights(name)) for name in self._playing.states})
         except SimmasterError as error:
             if self._settings.processes == 0:
                 raise SimmasterError(f"the evaluation failed: {error}") from error.__cause__
@@ -84,7 +82,7 @@ class Evaluator:
 class _Channel(Protocol):
     idle: bool
 
-    def send(self, weights: Arrays) -> None: ...
+    def send(self, weights: dict[str, Arrays]) -> None: ...
     def receive(self) -> Scores | None: ...
     def close(self) -> None: ...
 
@@ -95,15 +93,13 @@ class _Apart:
     def __init__(self, brief: Brief, settings: SimulatorsConfig) -> None:
         self.idle, self._started, self._settings = False, False, settings
         try:
-            self._pipe, theirs = multiprocessing.Pipe()
-            with theirs:
-                self._process = Process("the evaluation", partial(serve, brief, theirs.fileno()), [theirs.fileno()])
+            self._process, self._pipe = start_with_pipe("the evaluation", partial(serve, brief))
         except OSError as error:
             raise ConfigError(f"the evaluation's process could not be started: {error.strerror}.") from None
         self._silence = Countdown(settings.startup_seconds)
         self._sender: threading.Thread | None = None
 
-    def send(self, weights: Arrays) -> None:
+    def send(self, weights: dict[str, Arrays]) -> None:
         self.idle, self._silence = False, Countdown(self._settings.timeout_seconds)
         # Weights may not fit in the pipe, and a process that has been stopped would never read them.
         self._sender = threading.Thread(target=self._send, args=(weights,), name="simmaster-sender", daemon=True)
@@ -137,7 +133,7 @@ class _Apart:
         key = "timeout_seconds" if self._started else "startup_seconds"
         return key, getattr(self._settings, key)
 
-    def _send(self, weights: Arrays) -> None:
+    def _send(self, weights: dict[str, Arrays]) -> None:
         with suppress(OSError):  # `receive` says why.
             self._pipe.send(weights)
 
@@ -152,8 +148,8 @@ class _Here:
             self._judge = Judge(brief, check)
         self._scores: Scores | None = None
 
-    def send(self, weights: Arrays) -> None:
-        with global_generators_kept(*self._judge.spaces):
+    def send(self, weights: dict[str, Arrays]) -> None:
+        with global_generators_kept(*self._judge.shared_spaces):
             self._scores = self._judge.judge(weights)
 
     def receive(self) -> Scores | None:

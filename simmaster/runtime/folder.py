@@ -61,6 +61,7 @@ class RunFolder:
         """Append to `eval.jsonl` and to TensorBoard's events."""
         self.log("eval", [record])
         numbers = {"return_mean": record["return_mean"], **{f"info/{k}": v for k, v in record["info"].items()}}
+        numbers |= {f"policies/{k}/return_mean": v["return_mean"] for k, v in record.get("policies", {}).items()}
         self._events.write(record["steps"], {f"eval/{name}": value for name, value in numbers.items()})
 
     def evaluations(self) -> Iterable[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The work of a periodic evaluation: environments and a policy of its own, given one set of weights after another."""
+"""The work of a periodic evaluation: environments and policies of its own, given one set of weights after another."""
 
 import os
 import time
@@ -8,19 +8,19 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
 import torch
 
 from simmaster.config.schema import EvalConfig, PolicyConfig
+from simmaster.learn.threads import prepare_thread
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device
-from simmaster.runtime.playing import EVAL_INCARNATION, play, tally
-from simmaster.simulators.group import Experiment, Group
+from simmaster.runtime.playing import EVAL_INCARNATION, play
+from simmaster.runtime.scores import tally
+from simmaster.simulators.building import build_group
+from simmaster.simulators.group import Experiment
 from simmaster.simulators.simulator import NICENESS
-from simmaster.training.threads import prepare_thread
 from simmaster.wire.layout import Arrays
 from simmaster.wire.messages import PULSE_SECONDS
-from simmaster.wire.spaces import Spaces
 
 READY, PULSE = "ready", "pulse"
 
@@ -31,8 +31,7 @@ class Brief:
 
     experiment: Experiment
     numbers: range
-    spaces: dict[str, Any]
-    policy: PolicyConfig
+    policies: dict[str, PolicyConfig]
     settings: EvalConfig
 
 
@@ -40,29 +39,34 @@ class Judge:
     """Every evaluation starts from the same seeds, so that two scores differ only by their weights."""
 
     def __init__(self, brief: Brief, pulse: Callable[[], None]) -> None:
-        self._brief = brief
+        assert brief.experiment.cast is not None
+        self._brief, self._cast = brief, brief.experiment.cast
         with torch.random.fork_rng(devices=[]):
-            self._policy = Policy(Spaces.build(brief.spaces), brief.policy).requires_grad_(False).eval()
-        self._group = Group(brief.experiment, brief.numbers, EVAL_INCARNATION, pulse)
-        self.spaces = self._group.spaces
+            self._policies = {
+                name: Policy(self._cast.spaces[name], settings).requires_grad_(False).eval()
+                for name, settings in brief.policies.items()
+            }
+        self._group = build_group(brief.experiment, brief.numbers, EVAL_INCARNATION, pulse)
+        self.shared_spaces = self._group.shared_spaces
 
-    def judge(self, weights: Arrays) -> dict[str, Any]:
-        """Play the episodes, and give their scores."""
-        settings = self._brief.settings
-        self._policy.load_state_dict(to_device(weights, self._policy.device))
-        rng = None if settings.greedy else np.random.default_rng(self._brief.experiment.seed)
-        return tally(play(self._policy, self._group, settings.episodes, rng, settings.max_steps))
+    def judge(self, weights: dict[str, Arrays]) -> dict[str, Any]:
+        """Play the episodes with these weights, by policy, and give their scores."""
+        settings, seed = self._brief.settings, self._brief.experiment.seed
+        for name, policy in self._policies.items():
+            policy.load_state_dict(to_device(weights[name], policy.device))
+        played = play(self._policies, self._group, settings.episodes, seed, settings.greedy, settings.max_steps)
+        return tally(played, self._cast, self._cast.lead)
 
     def close(self) -> None:
         """Close the environments."""
         self._group.close()
 
 
-def serve(brief: Brief, descriptor: int) -> None:
+def serve(brief: Brief, parent: Connection) -> None:
     """A judge's process. It says `READY`, answers weights with scores, and sends `PULSE` while it makes progress."""
     os.nice(NICENESS)
     prepare_thread()
-    parent, last_pulse = Connection(descriptor), time.monotonic()
+    last_pulse = time.monotonic()
 
     def pulse() -> None:
         nonlocal last_pulse

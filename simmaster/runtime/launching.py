@@ -5,13 +5,14 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 from simmaster.config.loading import load_config
 from simmaster.errors import ConfigError, RunError
 from simmaster.launch.limits import usable_cores
 from simmaster.runtime.fleet import ProcessFleet
-from simmaster.runtime.probing import find_spaces
+from simmaster.runtime.probing import find_cast
 from simmaster.simulators.placement import placement_for
 from simmaster.simulators.recipes import open_experiment
 from simmaster.wire.endpoints import Pipes
@@ -28,11 +29,12 @@ def launch_simulators(
     processes: int | Literal["auto"] = "auto",
     seed: int = 0,
     on_failure: Callable[[], object] | None = None,
-) -> Iterator[Spaces]:
+) -> Iterator[Spaces | dict[str, Spaces]]:
     """Run `count` environments for the master at the two addresses, until the block ends.
 
     `env` is anything that `env.id` takes, or a dict with the keys of `env:`. It gives the spaces, as
-    `(observation, action)`. A simulator's failure is logged at once, and raised when the block ends.
+    `(observation, action)`; or if its agents' differ, such a pair for each `Batch.policy`.
+    A simulator's failure is logged at once, and raised when the block ends.
     `on_failure` is called at once too, on another thread: pass `master.stop`, or `master.join()` would wait for ever.
     """
     section = env if isinstance(env, Mapping) else {"id": env}
@@ -42,9 +44,9 @@ def launch_simulators(
     prefix = f"local-{secrets.token_hex(2)}"  # Several launches may serve one master.
     with ExitStack() as resources:
         config, experiment = resources.enter_context(open_experiment(config))
-        config, spaces = find_spaces(config, experiment)
+        config, cast = find_cast(config, experiment)
         fleet = resources.enter_context(
-            closing(ProcessFleet(experiment, placement_for(config, usable_cores()), prefix))
+            closing(ProcessFleet(replace(experiment, cast=cast), placement_for(config, usable_cores()), prefix))
         )
         fleet.launch(Pipes(pipe_c2s, pipe_s2c))
         failures: list[str] = []
@@ -54,7 +56,7 @@ def launch_simulators(
         )
         watcher.start()
         try:
-            yield spaces
+            yield cast.roles if len(cast.roles) > 1 else cast.spaces[cast.lead]
         finally:
             leaving.set()
             watcher.join()

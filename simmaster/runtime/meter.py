@@ -2,24 +2,26 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from simmaster.master.master import SimulatorMaster
-from simmaster.training.scoreboard import Scoreboard
-from simmaster.training.trainer import Trainer
+from simmaster.training.setup import Setup
 
 _RATE_SECONDS = 5.0
 _LATEST = ("lr", "learned_steps", "updates")
 _PARTS = ("simulators", "predictor", "learner")
+_Updates = Sequence[Mapping[str, float]]
 
 
 class Meter:
     """Measures from now. The run had trained for `seconds` before."""
 
-    def __init__(self, trainer: Trainer, scoreboard: Scoreboard, master: SimulatorMaster, seconds: float) -> None:
-        self._trainer, self._scoreboard, self._master = trainer, scoreboard, master
+    def __init__(self, setup: Setup, master: SimulatorMaster, seconds: float) -> None:
+        self._setup, self._dispatcher, self._master = setup, setup.dispatcher, master
         self._began = time.monotonic() - seconds
-        self._latest: list[dict[str, float]] = []
+        self._latest: dict[str, _Updates] = {name: [] for name in setup.dispatcher.trainers}
+        self._totals = {name: (each.updates, each.steps) for name, each in setup.learners.items()}
         self._history = deque([self._counters()])
 
     @property
@@ -30,44 +32,61 @@ class Meter:
     def since_report(self) -> tuple[float, int]:
         """The seconds and steps since the last report."""
         last = self._history[-1]
-        return self.seconds - last["seconds"], self._trainer.pacing.steps - int(last["steps"])
+        return self.seconds - last["seconds"], self._dispatcher.steps - int(last["steps"])
 
     def report(self, last: bool = False) -> dict[str, Any] | None:
         """Totals, recent rates, and mean losses since the last report. None if there has been no update since.
 
-        The `last` is also due if there have only been steps since, and then repeats the latest update's losses.
+        The `last` is also due if there have only been steps since. A policy with no update since repeats its latest.
         """
-        pending = self._trainer.learning.metrics
-        updates = [pending.popleft() for _ in range(len(pending))]
-        if not (updates := updates or (self._latest if last and self.since_report()[1] else [])):
+        queues = {name: trainer.learning.metrics for name, trainer in self._dispatcher.trainers.items()}
+        fresh = {name: [queue.popleft() for _ in range(len(queue))] for name, queue in queues.items()}
+        updates = {name: found for name in fresh if (found := fresh[name] or self._latest[name])}
+        if not (any(fresh.values()) or (updates and last and self.since_report()[1])):
             return None
-        self._latest = updates[-1:]
-        now, history = self._counters(), self._history
-        while len(history) > 1 and self._spans_enough(history[1], now):
-            history.popleft()
-        then = history[0]
-        history.append(now)
-        rates = {name: (now[name] - then[name]) / (now["seconds"] - then["seconds"]) for name in now}
+        for name, found in updates.items():
+            self._latest[name] = found[-1:]
+            self._totals[name] = int(found[-1]["updates"]), int(found[-1]["learned_steps"])
+        now, rates = self._rates()
         busy = {part: min(1.0, max(0.0, rates[part])) for part in _PARTS}
+        scoreboard = self._setup.scoreboard
         metrics = {
             "steps": int(now["steps"]),
             "seconds": round(now["seconds"], 3),
-            "updates": int(updates[-1]["updates"]),
-            "learned_steps": int(updates[-1]["learned_steps"]),
-            "episodes": self._scoreboard.episodes,
+            "updates": sum(updates for updates, _ in self._totals.values()),
+            "learned_steps": sum(steps for _, steps in self._totals.values()),
+            "episodes": sum(scoreboard.episodes.values()),
             "steps_per_second": round(rates["steps"], 1),
-            "return_mean": self._scoreboard.mean,
-            **{f"info/{name}": mean for name, mean in self._scoreboard.info_means.items()},
-            "lr": updates[-1]["lr"],
+            **self._scores(scoreboard.lead),
             **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
             "withheld": round(min(1.0, rates["withheld"]), 3),
             "dropped_messages": self._master.dropped_messages,
             "bottleneck": max(busy, key=busy.__getitem__),
         }
-        for name in dict.fromkeys(name for update in updates for name in update if name not in _LATEST):
-            values = [update[name] for update in updates if name in update]
-            metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(values)  # Ours keep their names.
+        metrics = _with_losses(metrics, next(iter(updates.values())))
+        if len(self._totals) > 1:
+            for name in self._totals:
+                own = _with_losses(self._totals_of(name) | self._scores(name), updates.get(name, ()))
+                metrics |= {f"policies/{name}/{key}": value for key, value in own.items()}
         return metrics
+
+    def _scores(self, name: str) -> dict[str, Any]:
+        scoreboard = self._setup.scoreboard
+        infos = {f"info/{key}": mean for key, mean in scoreboard.info_means(name).items()}
+        return {"return_mean": scoreboard.mean(name), **infos}
+
+    def _totals_of(self, name: str) -> dict[str, int]:
+        steps, episodes = self._dispatcher.actors[name].steps, self._setup.scoreboard.episodes[name]
+        return {"steps": steps, "updates": self._totals[name][0], "episodes": episodes}
+
+    def _rates(self) -> tuple[dict[str, float], dict[str, float]]:
+        """The counters now, and how fast each has risen of late."""
+        now, history = self._counters(), self._history
+        while len(history) > 1 and self._spans_enough(history[1], now):
+            history.popleft()
+        then = history[0]
+        history.append(now)
+        return now, {name: (now[name] - then[name]) / (now["seconds"] - then["seconds"]) for name in now}
 
     @staticmethod
     def _spans_enough(then: dict[str, float], now: dict[str, float]) -> bool:
@@ -75,12 +94,21 @@ class Meter:
         return now["seconds"] - then["seconds"] >= _RATE_SECONDS and now["steps"] > then["steps"]
 
     def _counters(self) -> dict[str, float]:
-        peers = list(self._master._exchange.table.peers.values())
+        peers, dispatcher = list(self._master._exchange.table.peers.values()), self._dispatcher
         return {
             "seconds": self.seconds,
-            "steps": self._trainer.pacing.steps,
+            "steps": dispatcher.steps,
             "simulators": sum(peer.busy_seconds for peer in peers) / max(1, len(peers)),
-            "predictor": self._trainer.acting.seconds,
-            "learner": self._trainer.learning.busy.seconds,
-            "withheld": self._trainer.withholding.seconds,
+            "predictor": dispatcher.acting.seconds,
+            "learner": max(trainer.learning.busy.seconds for trainer in dispatcher.trainers.values()),
+            "withheld": dispatcher.withholding.seconds,
         }
+
+
+def _with_losses(metrics: dict[str, Any], updates: _Updates) -> dict[str, Any]:
+    """The metrics, then the latest rate and the mean of all else that the updates report."""
+    metrics = metrics | {"lr": updates[-1]["lr"]} if updates else metrics
+    for name in dict.fromkeys(name for update in updates for name in update if name not in _LATEST):
+        values = [update[name] for update in updates if name in update]
+        metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(values)  # Ours keep their names.
+    return metrics

@@ -42,14 +42,6 @@ class Outset:
         return cls(folder, params, checkpoint, facts["seconds"], facts["restarts"], facts["resumes"] + 1)
 
 
-def carried_on(config: Config, checkpoint: Checkpoint | None) -> Config:
-    """The config, with what a run decides once and for all as it was decided."""
-    if checkpoint is None or config.algorithm.batch_size != "auto":
-        return config
-    algorithm = config.algorithm.model_copy(update={"batch_size": checkpoint.config["algorithm"]["batch_size"]})
-    return config.model_copy(update={"algorithm": algorithm})
-
-
 def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
     """Whether all that is there is a run that ended before its first step, which another try may replace."""
     if not all((log := folder / name).is_file() and log.stat().st_size == 0 for name in LOGS[:2]):

@@ -1,65 +1,66 @@
-"""Playing whole episodes with a policy that does not learn."""
+"""Playing whole games with policies that do not learn."""
 
 import logging
 import statistics
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device, to_numpy
+from simmaster.runtime.scores import Played, Score
+from simmaster.simulators.building import AnyGroup
+from simmaster.simulators.cast import RANDOM
+from simmaster.simulators.chance import RandomPlay
+from simmaster.simulators.games_group import GamesGroup
 from simmaster.simulators.group import Group
+from simmaster.simulators.seats import rows_that_ask
 from simmaster.wire.infos import mean_infos
+from simmaster.wire.layout import Arrays
 from simmaster.wire.messages import FIRST
 
 EVAL_INCARNATION = 1 << 32
 """No simulator has this one, so no training episode shares an evaluation's seeds."""
 _SUSPICIOUS_STEPS = 100_000
 _log = logging.getLogger("simmaster")
-
-
-class Played(NamedTuple):
-    """One whole game."""
-
-    number: int
-    score: float
-    length: int
-    info: dict[str, float]
+_Records = list[list[Any]]
+"""[role, agent, return, length, info] for each of one game's episodes."""
 
 
 def play(
-    policy: Policy, group: Group, episodes: int, rng: np.random.Generator | None, max_steps: int | None = None
+    policies: Mapping[str, Policy],
+    group: AnyGroup,
+    episodes: int,
+    seed: int,
+    greedy: bool,
+    max_steps: int | None = None,
 ) -> Iterator[Played]:
-    """Each episode as it ends; greedily if there is no `rng`.
+    """Each game as it ends.
 
-    Of n environments, the i-th plays numbers i, i + n, i + 2n… Taking whichever episodes ended first
-    would favour the short ones. An episode of `max_steps` is scored as it stands, and is its environment's last.
+    Of n environments, the i-th plays numbers i, i + n, i + 2n… Taking whichever games ended first
+    would favour the short ones. A game of `max_steps` is scored as it stands, and is its environment's last.
     """
+    rng = np.random.default_rng(seed)
+    players = {name: _Player(policy, None if greedy else rng) for name, policy in policies.items()}
+    games = _Several(group, players, rng) if isinstance(group, GamesGroup) else _One(group, players)
     numbers, waited = np.arange(group.size), 0
-    state = np.zeros((group.size, policy.state_size), np.float32)
-    fields = group.reset()
     while (numbers < episodes).any():
-        state[fields["flags"] & FIRST > 0] = 0
-        noise = policy.heads.noise(rng, group.size)
-        with torch.inference_mode():
-            step = policy.step(
-                *to_device((fields["observation"], state, fields.get("action_mask"), noise), policy.device)
-            )
-            action, state = policy.heads.to_environment(step.action), to_numpy(step.state)
-        fields, waited = group.step(action), waited + 1
-        for row, score, length, *info in fields.get("episodes", ()):
+        waited += 1
+        for row, records in games.step():
             if numbers[row] < episodes:
-                yield Played(int(numbers[row]), score, length, info[0] if info else {})
+                yield _played(int(numbers[row]), records)
                 numbers[row], waited = numbers[row] + group.size, 0
         if max_steps is not None and group.steps >= max_steps:
-            scores, lengths = group.so_far()
-            for row in np.flatnonzero((lengths >= max_steps) & (numbers < episodes)).tolist():
-                yield Played(int(numbers[row]), float(scores[row]), max_steps, {})
-                if numbers[row] + group.size < episodes:
-                    _log.warning("an episode reached eval.max_steps, so fewer than eval.episodes are played.")
-                numbers[row] = episodes
+            for row in np.flatnonzero(numbers < episodes).tolist():
+                steps, records = games.so_far(row)
+                if steps >= max_steps:
+                    yield _played(int(numbers[row]), records)
+                    if numbers[row] + group.size < episodes:
+                        _log.warning("an episode reached eval.max_steps, so fewer than eval.episodes are played.")
+                    numbers[row] = episodes
         elif max_steps is None and waited == _SUSPICIOUS_STEPS:
             _log.warning(
                 "an episode has lasted %s steps. If it cannot end, add gymnasium.wrappers:TimeLimit to env.wrappers.",
@@ -67,13 +68,74 @@ def play(
             )
 
 
-def tally(played: Iterable[Played]) -> dict[str, Any]:
-    """The scores in the order of their numbers, and their means."""
-    _, returns, lengths, infos = zip(*sorted(played, key=lambda episode: episode.number), strict=True)
-    return {
-        "return_mean": statistics.fmean(returns),
-        "return_std": statistics.pstdev(returns),
-        "returns": list(returns),
-        "lengths": list(lengths),
-        "info": mean_infos(infos),
-    }
+class _Player:
+    """A policy, and its recurrent state for each client."""
+
+    def __init__(self, policy: Policy, rng: np.random.Generator | None) -> None:
+        self._policy, self._rng = policy, rng
+        self._state = np.zeros((0, policy.state_size), np.float32)
+
+    def act(self, rows: Mapping[str, Any], clients: Any) -> Arrays:
+        policy = self._policy
+        if (missing := clients.max() + 1 - len(self._state)) > 0:
+            self._state = np.pad(self._state, ((0, missing), (0, 0)))
+        self._state[clients[rows["flags"] & FIRST > 0]] = 0
+        given = rows["observation"], self._state[clients], rows.get("action_mask")
+        with torch.inference_mode():
+            step = policy.step(*to_device((*given, policy.heads.noise(self._rng, len(clients))), policy.device))
+            self._state[clients] = to_numpy(step.state)
+            return policy.heads.to_environment(step.action)
+
+
+class _One:
+    def __init__(self, group: Group, players: Mapping[str, _Player]) -> None:
+        self._group, [(self._name, self._player)], self._fields = group, players.items(), group.reset()
+
+    def step(self) -> Iterator[tuple[int, _Records]]:
+        self._fields = self._group.step(self._player.act(self._fields, np.arange(self._group.size)))
+        for row, score, length, *info in self._fields.get("episodes", ()):
+            yield row, [[self._name, None, score, length, info[0] if info else {}]]
+
+    def so_far(self, row: int) -> tuple[int, _Records]:
+        score, length = (column[row].item() for column in self._group.so_far())
+        return length, [[self._name, None, score, length, {}]]
+
+
+class _Several:
+    def __init__(self, group: GamesGroup, players: Mapping[str, _Player], rng: np.random.Generator) -> None:
+        self._group, self._players = group, players
+        self._random = {role: RandomPlay(spaces, rng) for role, spaces in group.cast.roles.items() if RANDOM in role}
+        self._records: dict[int, _Records] = defaultdict(list)
+        self._take(group.reset())
+
+    def step(self) -> Iterator[tuple[int, _Records]]:
+        actions = {}
+        for role, fields in self._roles.items():
+            if len((rows := rows_that_ask(fields))["flags"]):
+                clients = rows["seat"] * self._group.size + rows["environment"]
+                actions[role] = (
+                    self._random[role].act(rows) if RANDOM in role else self._players[role].act(rows, clients)
+                )
+        self._take(self._group.step(actions))
+        return ((row, self._records.pop(row, [])) for row in self._group.finished)
+
+    def so_far(self, row: int) -> tuple[int, _Records]:
+        steps, under_way = self._group.so_far(row)
+        return steps, [*self._records[row], *(record[1:] for record in under_way)]
+
+    def _take(self, fields: Mapping[str, Any]) -> None:
+        self._roles = fields["roles"]
+        for row, *record in fields["episodes"]:
+            self._records[row].append(record)
+
+
+def _played(number: int, records: _Records) -> Played:
+    """A policy's score is the mean of its agents'."""
+    scores, agents = {}, defaultdict[str, float](float)
+    for role in dict.fromkeys(role for role, *_ in records if RANDOM not in role):
+        _, _, returns, lengths, infos = zip(*(record for record in records if record[0] == role), strict=True)
+        scores[role] = Score(statistics.fmean(returns), max(lengths), mean_infos(infos))
+    for _, agent, score, *_ in records:
+        if agent is not None:
+            agents[agent] += score
+    return Played(number, scores, dict(agents))

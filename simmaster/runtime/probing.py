@@ -8,24 +8,25 @@ from simmaster.config.schema import Config, EnvConfig, SimulatorsConfig
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.countdown import Countdown
 from simmaster.launch.process import Process, stop_all
+from simmaster.simulators.building import probe
+from simmaster.simulators.cast import Cast, cast_of_one
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import fit_vector_size
 from simmaster.simulators.seeding import global_generators_kept
-from simmaster.simulators.simulator import probe
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.spaces import SpaceError, Spaces, build_space
 
 _Result = TypeVar("_Result")
 
 
-def find_spaces(
+def find_cast(
     config: Config, experiment: Experiment | None, check: Callable[[], None] = lambda: None
-) -> tuple[Config, Spaces]:
-    """The config, fitted to the environment, and the spaces. `check` is called now and then, and may raise."""
+) -> tuple[Config, Cast]:
+    """The config, fitted to the environment, and its policies. `check` is called now and then, and may raise."""
     if experiment is None:
-        return config, _declared_spaces(config.env)
-    described, size = try_apart(partial(probe, experiment), config.simulators, "env.id could not be built", check)
-    return fit_vector_size(config, size), Spaces.build(described)
+        return config, cast_of_one(config, _declared_spaces(config.env))
+    survey = try_apart(partial(probe, experiment), config.simulators, "env.id could not be built", check)
+    return fit_vector_size(config, survey.fixed_size), survey.cast(config)
 
 
 def try_apart(

@@ -23,7 +23,7 @@ from simmaster.runtime.meter import Meter
 from simmaster.runtime.outset import Outset
 from simmaster.runtime.restarts import Restarts
 from simmaster.runtime.watchdog import Watchdog
-from simmaster.training.setup import DEFAULT_POLICY, Setup
+from simmaster.training.setup import Setup
 
 _REPORT_SECONDS = 2.0
 _PAGE_SHARE = 0.002  # Of the time, at most: the page rereads a log that only grows.
@@ -52,9 +52,9 @@ class Recorder:
         self._run = Run(folder.path, plain_config(config), self.requests)
         self._environments = evaluator.numbers.stop if evaluator else config.env.count
         self._config, self._setup, self._folder, self._display = config, setup, folder, display
-        self._callbacks, self._trainer = callbacks, setup.trainers[DEFAULT_POLICY]
+        self._callbacks, self._dispatcher = callbacks, setup.dispatcher
         self._meter: Meter | None = None
-        self._updates, self._reported, self._next_page = self._trainer.learning.updates, False, 0.0
+        self._updates, self._reported, self._next_page = self._dispatcher.updates, False, 0.0
         self._ended_at: float | None = None
 
     @property
@@ -69,7 +69,7 @@ class Recorder:
 
     def begin(self, master: SimulatorMaster) -> None:
         """Start the clock."""
-        self._meter = Meter(self._trainer, self._setup.scoreboard, master, self._outset.seconds)
+        self._meter = Meter(self._setup, master, self._outset.seconds)
 
     def tick(self) -> None:
         """Write whatever is due."""
@@ -79,11 +79,11 @@ class Recorder:
         self.log_evaluations()
         seconds, steps = self._meter.since_report()
         due = not self._reported or seconds >= _REPORT_SECONDS or steps >= self._config.run.steps / _FEWEST_REPORTS
-        updates = self._trainer.learning.updates
+        updates = self._dispatcher.updates
         if due and updates > self._updates:  # Just after an update, so that rates cover whole cycles.
             self._report(self._callbacks)
         self._updates = updates
-        self._display.progress(self._trainer.pacing.steps, self.seconds)
+        self._display.progress(self._dispatcher.steps, self.seconds)
         if self.archivist.tick() and time.monotonic() >= self._next_page:
             self._write_page(self._summary("running", None, None))
 
@@ -118,7 +118,7 @@ class Recorder:
             self._display.report(metrics)
 
     def _log_restarts(self) -> None:
-        when = {"steps": self._trainer.pacing.steps, "seconds": round(self.seconds, 3)}
+        when = {"steps": self._dispatcher.steps, "seconds": round(self.seconds, 3)}
         self._folder.log("restarts", (when | record for record in self._restarts.take()))
 
     def _write_page(self, summary: dict[str, Any]) -> None:
@@ -130,8 +130,8 @@ class Recorder:
         self._next_page = began + (time.monotonic() - began) / _PAGE_SHARE
 
     def _summary(self, status: str, reason: str | None, error: str | None) -> dict[str, Any]:
-        steps, seconds = self._trainer.pacing.steps, self.seconds
-        learner = self._trainer.learning.learner
+        steps, seconds = self._dispatcher.steps, self.seconds
+        learners, scoreboard = self._setup.learners, self._setup.scoreboard
         return {
             "status": status,
             "stop_reason": reason,
@@ -140,13 +140,14 @@ class Recorder:
             "steps": steps,
             "seconds": round(seconds, 3),
             "steps_per_second": round(steps / seconds, 1) if seconds else 0.0,
-            "updates": learner.updates,
-            "episodes": self._setup.scoreboard.episodes,
-            "return_mean": self._setup.scoreboard.mean,
+            "updates": sum(learner.updates for learner in learners.values()),
+            "episodes": sum(scoreboard.episodes.values()),
+            "return_mean": scoreboard.mean(scoreboard.lead),
             **self.archivist.scores,
             "restarts": self._restarts.total,
-            "device": str(learner.policy.device),
+            "device": str(learners[scoreboard.lead].policy.device),
             "weights_sha256": self.archivist.digest,
+            **({"policies": {name: self._summary_of(name) for name in learners}} if self._setup.cast.several else {}),
             "versions": {
                 "simmaster": simmaster.__version__,
                 "python": platform.python_version(),
@@ -154,18 +155,38 @@ class Recorder:
             },
         }
 
+    def _summary_of(self, name: str) -> dict[str, Any]:
+        return {
+            "train": name in self._dispatcher.trainers,
+            "steps": self._dispatcher.actors[name].steps,
+            "updates": self._setup.learners[name].updates,
+            "episodes": self._setup.scoreboard.episodes[name],
+            "return_mean": self._setup.scoreboard.mean(name),
+            "weights_sha256": self.archivist.digests.get(name),
+        }
+
     def _facts(self) -> dict[str, Any]:
-        trainers, (episodes, scores) = self._setup.trainers, self._setup.scoreboard.take_with_state()
+        cast, actors, (episodes, scores) = (
+            self._setup.cast,
+            self._dispatcher.actors,
+            self._setup.scoreboard.take_with_state(),
+        )
         self._folder.log("episodes", episodes)
         self._log_restarts()
         return {
             "seconds": self.seconds,
-            **scores,
+            **scores[cast.lead],
+            "episodes": sum(own["episodes"] for own in scores.values()),
+            **(
+                {"policies": {name: own | {"steps": actors[name].steps} for name, own in scores.items()}}
+                if cast.several
+                else {}
+            ),
             "restarts": self._restarts.total,
             "resumes": self._outset.resumes,
             "log_bytes": self._folder.log_bytes(),
-            "spaces": dict.fromkeys(trainers, self._setup.spaces.describe()),
-            "masked": {name: trainer.masked for name, trainer in trainers.items()},
+            "spaces": {name: spaces.describe() for name, spaces in cast.spaces.items()},
+            "masked": {name: actors[name].masked for name in cast.spaces},
             "environments": self._environments,
             "env_params": self.requests.env_params,
             "config": self._folder.config_text,

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from simmaster.config.loading import changed_env, load_config
-from simmaster.config.schema import Config
+from simmaster.config.policies import as_shared
+from simmaster.config.schema import Config, PolicyConfig
 from simmaster.errors import ConfigError, suggest
 from simmaster.files import FilePath
 from simmaster.policy.policy import Policy
 from simmaster.policy.standalone import StandalonePolicy
 from simmaster.runtime.checkpoint_file import BEST, Checkpoint, read_newest
 from simmaster.runtime.logs import find_run
+from simmaster.simulators.cast import Cast
 from simmaster.wire.spaces import Spaces
 
 
@@ -44,17 +46,38 @@ class SavedRun:
         saved["env"] = changed_env(saved["env"], saved["eval"]["env"] if saved.get("eval") else {})
         return load_config({"env": {"id": "unused"}} | {name: saved[name] for name in sections}, overrides)
 
-    def choose(self, name: str | None) -> str:
-        """The policy of that name, or the only one."""
-        names = list(self.facts["spaces"])
-        if (name is None and len(names) > 1) or (name is not None and name not in names):
-            hint = "For the best checkpoint, pass best=True." if name == "best" else suggest(name or "", names)
+    @property
+    def names(self) -> list[str]:
+        """Its policies', the leading one first."""
+        return list(self.facts["spaces"])
+
+    def choose(self, name: str | None, how: str) -> str:
+        """The policy of that name, or the only one. `how` begins a sentence that tells the user to name one."""
+        if name is None and len(self.names) > 1:
+            raise ConfigError(f"the run has several policies. {how} to one of: {', '.join(self.names)}.")
+        if name is not None and name not in self.names:
+            hint = "For the best checkpoint, pass best=True." if name == "best" else suggest(name, self.names)
             raise ConfigError(f"the run has no policy {name!r}. {hint}")
-        return name or str(names[0])
+        return name or self.names[0]
+
+    def cast(self) -> Cast:
+        """Its policies and their agents, as an evaluation has them."""
+        spaces = {name: Spaces.build(description) for name, description in self.facts["spaces"].items()}
+        entries = self.checkpoint.config.get("policies", {})
+        patterns = {name: entry["agents"] for name, entry in entries.items() if entry.get("agents")}
+        return Cast(spaces, {} if "policies" in self.facts else None, patterns)
+
+    def settings(self, name: str, changes: Mapping[str, Any]) -> PolicyConfig:
+        """One policy's network. `changes` are keys of `policy:`."""
+        saved = {k: v for k, v in self.checkpoint.settings_of(name).items() if k in PolicyConfig.model_fields}
+        return load_config({"env.id": "unused", "policy": saved}, {f"policy.{k}": v for k, v in changes.items()}).policy
 
     def policy(self, name: str, overrides: Mapping[str, Any]) -> Policy:
-        """On the CPU, with its weights. `overrides` may give `policy.network` again."""
-        settings = self.config({"policy"}, overrides).policy
+        """On the CPU, with its weights. `overrides` may give its network again, as `is_network_key` allows."""
+        prefixes = ("policy.", f"policies.{name}.")
+        settings = self.settings(
+            name, {k.removeprefix(p): v for p in prefixes for k, v in overrides.items() if k.startswith(p)}
+        )
         with torch.random.fork_rng(devices=[]):
             policy = Policy(Spaces.build(self.facts["spaces"][name]), settings)
         try:
@@ -64,15 +87,20 @@ class SavedRun:
         return policy.requires_grad_(False).eval()
 
 
+def is_network_key(key: str) -> bool:
+    """Whether an override names the network of every policy or of one, or its arguments."""
+    return as_shared(tuple(key.split(".")))[:2] in (("policy", "network"), ("policy", "network_kwargs"))
+
+
 def load_policy(
     run_dir: FilePath, name: str | None = None, *, best: bool = False, network: str | Callable[..., Any] | None = None
 ) -> StandalonePolicy:
     """The policy in a run's latest or `best` checkpoint, on the CPU. It never needs the environment.
 
-    `run_dir` may also be one checkpoint's path. A network of the user's is imported from where the run found
-    it; give it as `network` if it has moved, or was a Python object.
+    `name` chooses among several. `run_dir` may also be one checkpoint's path. A network of the user's is imported
+    from where the run found it; give it as `network` if it has moved, or was a Python object.
     """
     saved = SavedRun.open(run_dir, best)
-    name = saved.choose(name)
+    name = saved.choose(name, "Set `name`")
     policy = saved.policy(name, {} if network is None else {"policy.network": network})
     return StandalonePolicy(policy, expects_mask=saved.facts["masked"][name])

@@ -38,7 +38,7 @@ class Supervisor:
 
     def __post_init__(self) -> None:
         self.watchdog.watch(self.master, "master", lambda: self.master._exchange.last_tick)
-        for trainer in self.setup.trainers.values():
+        for trainer in self.setup.dispatcher.trainers.values():
             self.watchdog.watch(trainer.learning, "learner", trainer.learning.progress)
 
     def run(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class Supervisor:
 
     @property
     def _began(self) -> bool:
-        return any(trainer.began for trainer in self.setup.trainers.values())
+        return self.setup.dispatcher.began
 
     def _await_first_step(self) -> None:
         limit = math.inf if self.fleet.names else self.config.run.seconds or math.inf  # Outside ones may never come.
@@ -92,7 +92,7 @@ class Supervisor:
             return "callback"
         if self.setup.scoreboard.reached:
             return "stop_at_return"
-        if all(trainer.finished for trainer in self.setup.trainers.values()):
+        if self.setup.dispatcher.finished:
             return "steps"
         return "seconds" if self.recorder.seconds_this_time >= (self.config.run.seconds or math.inf) else None
 
@@ -122,13 +122,13 @@ class Supervisor:
             raise RunError(stack)
 
     def _thread_errors(self) -> list[BaseException]:
-        errors = (self.master.error, *(trainer.learning.error for trainer in self.setup.trainers.values()))
+        errors = (self.master.error, *(trainer.learning.error for trainer in self.setup.dispatcher.trainers.values()))
         return [error for error in errors if error is not None]
 
     def _halt(self) -> None:
         self.master.stop()
         self.watchdog.wait(self.master)
-        for trainer in self.setup.trainers.values():
+        for trainer in self.setup.dispatcher.trainers.values():
             if self.master.is_alive():  # It is stuck, and cannot do this itself.
                 trainer.learning.stop()
             self.watchdog.wait(trainer.learning)
@@ -140,6 +140,9 @@ class Supervisor:
             return ConfigError(str(error))
         if isinstance(error, OSError) and error not in self._thread_errors():
             return RunError(f"cannot write to the run folder: {error.strerror}.")
+        failed = [name for name, trainer in self.setup.dispatcher.trainers.items() if trainer.learning.error is error]
+        if failed and len(self.setup.learners) > 1:
+            return RunError(f"the learner of the policy {failed[0]} failed:\n{explain(error)}")
         if isinstance(error, SimmasterError) or error not in self._thread_errors():
             return RunError(explain(error))
         return RunError(f"the {'master' if error is self.master.error else 'learner'} failed:\n{explain(error)}")

@@ -11,7 +11,7 @@ from typing import Any
 
 from simmaster.config.addresses import Address
 from simmaster.config.loading import Source, config_name, load_config
-from simmaster.config.references import importable
+from simmaster.config.policies import policies_importable
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
 from simmaster.launch.limits import usable_cores
@@ -22,8 +22,8 @@ from simmaster.runtime.capacity import check_room_to_launch
 from simmaster.runtime.claim import claim
 from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure
-from simmaster.runtime.outset import Outset, carried_on
-from simmaster.runtime.probing import find_spaces
+from simmaster.runtime.outset import Outset
+from simmaster.runtime.probing import find_cast
 from simmaster.runtime.signals import Signals
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import placement_for
@@ -63,8 +63,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
         experiment = None
         if settings.env.id is not None:
             settings, experiment = resources.enter_context(open_experiment(settings))
-        resources.enter_context(importable(settings.policy.network, "policy.network"))
-        resources.enter_context(importable(settings.algorithm.name, "algorithm.name"))
+        resources.enter_context(policies_importable(settings))
         callbacks = resources.enter_context(open_callbacks(settings.run.callbacks, given))
         make_master = None
         if settings.master is not None:
@@ -74,16 +73,15 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
 
         signals = resources.enter_context(Signals())
         outset = Outset.find(resources.enter_context(claim(settings.run.dir, name)), settings)
-        settings = carried_on(settings, outset.checkpoint)
         listen = settings.simulators.listen
         pipes = Pipes(*Address.parse(listen).pair) if listen else resources.enter_context(private_pipes())
         live = settings.simulators.processes != 0  # A dashboard would draw over a debugger.
         display = resources.enter_context(closing(open_display(live) if progress else Display()))
         display.starting(settings.env.name, _plan(settings))
-        settings, spaces = find_spaces(settings, experiment, signals.check)
-        check_room_to_launch(settings, spaces)
-        eval_envs = resources.enter_context(open_eval_envs(settings, spaces, signals.check))
-        experiment = experiment and replace(experiment, resumes=outset.resumes, params=outset.env_params)
+        settings, cast = find_cast(settings, experiment, signals.check)
+        check_room_to_launch(settings, cast)
+        eval_envs = resources.enter_context(open_eval_envs(settings, cast, signals.check))
+        experiment = experiment and replace(experiment, resumes=outset.resumes, params=outset.env_params, cast=cast)
         fleet = resources.enter_context(closing(_fleet(settings, experiment)))
         if listen is None:  # Otherwise not before the address is ours: these simulators could reach another master.
             _launch(fleet, pipes)
@@ -92,7 +90,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
 
         signals.check()
         code = UserCode(make_master, callbacks, eval_envs)
-        with assemble(settings, outset, spaces, pipes, code, fleet, display, signals) as supervisor:
+        with assemble(settings, outset, cast, pipes, code, fleet, display, signals) as supervisor:
             if listen is not None:
                 _launch(fleet, Pipes(*Address.parse(listen).local_pair))
             return supervisor.run()

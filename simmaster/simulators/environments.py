@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from simmaster.errors import SimmasterError, brief
 from simmaster.wire.layout import Arrays
 from simmaster.wire.spaces import Spaces
 
@@ -76,8 +77,11 @@ class Environments(Protocol):
 class Recipe(Protocol):
     """How to build environments. It is picklable, and holds none itself."""
 
-    def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments:
-        """One environment for each context. `pulse` is to be called after each piece of work that may be slow."""
+    def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments | list[Any]:
+        """One environment for each context, as a list of `Game`s if they have several agents.
+
+        `pulse` is to be called after each piece of work that may be slow.
+        """
 
 
 class EnvironmentFault(Exception):
@@ -89,6 +93,14 @@ class EnvironmentFault(Exception):
     def __init__(self, row: int | None, doing: str) -> None:
         super().__init__(row, doing)
         self.row, self.doing = row, doing
+
+
+def as_reward(reward: Any) -> float:
+    """From any number, or an array or a tensor of one."""
+    try:
+        return float(reward.item() if hasattr(reward, "item") else reward)
+    except (TypeError, ValueError):
+        raise SimmasterError(f"the reward is {brief(reward)}, not a number.") from None
 
 
 def supported_spaces(observation: Any, action: Any) -> Spaces:

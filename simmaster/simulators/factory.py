@@ -16,6 +16,7 @@ from simmaster.simulators.old_gym import as_expected_by, modernise
 from simmaster.simulators.seeding import seed_globals
 from simmaster.simulators.sources import creator_of, look_up
 from simmaster.simulators.vector import VectorEnvironments
+from simmaster.simulators.zoo import Game, as_game, is_game
 from simmaster.wire.infos import InfoColumns
 
 Maker = tuple[Any, Mapping[str, Any]]
@@ -31,11 +32,12 @@ class Factory:
     wrappers: Sequence[Maker] = ()
     info_keys: Sequence[str] = ()
 
-    def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments:
-        """A single environment for each context, or one vector environment for all."""
+    def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments | list[Game]:
+        """A single environment or a game for each context, or one vector environment for all."""
         source, kwargs = look_up(self.source[0], "env.id"), self.source[1]
         wanted, infos = wanted_by(source) - kwargs.keys(), InfoColumns(self.info_keys)
         envs: list[Any] = []
+        group: Environments | list[Game]
         with ExitStack() as closing:
             for row, context in enumerate(contexts):
                 offered = {"context": context, "num_envs": len(contexts)}
@@ -46,12 +48,13 @@ class Factory:
                     raise EnvironmentFault(row, "its constructor") from error
                 closing.callback(envs[-1].close)
                 if isinstance(envs[-1], gymnasium.vector.VectorEnv):
-                    group: Environments = VectorEnvironments(envs[-1], context.seed, pulse, infos, "num_envs" in wanted)
+                    group = VectorEnvironments(envs[-1], context.seed, pulse, infos, "num_envs" in wanted)
                     if "num_envs" in wanted and envs[-1].num_envs != len(contexts):
                         raise SimmasterError(f"it was given num_envs={len(contexts)}, but built {envs[-1].num_envs}.")
                     break
             else:
-                group = GymEnvironments(envs, [context.seed for context in contexts], pulse, infos)
+                seeds = [context.seed for context in contexts]
+                group = envs if isinstance(envs[0], Game) else GymEnvironments(envs, seeds, pulse, infos)
             closing.pop_all()
         return group
 
@@ -62,16 +65,16 @@ class Factory:
             built = gymnasium.make_vec(source, **kwargs)
         else:
             built = gymnasium.make(source, disable_env_checker=True, **kwargs)
-        env = modernise(built)
+        env = built if is_game(built) else modernise(built)
         with ExitStack() as closing:
-            closing.callback(env.close)
+            closing.callback(getattr(env, "close", lambda: None))
             for index, (name, arguments) in enumerate(self.wrappers):
                 wrapper = look_up(name, key := f"env.wrappers.{index}.id")
                 if (env := wrapper(as_expected_by(wrapper, env), **arguments)) is None:
                     raise SimmasterError(f"{key} returned {brief(env)}, not an environment.")
-                env = modernise(env)
+                env = env if is_game(env) else modernise(env)
             closing.pop_all()
-        return env
+        return as_game(env) if is_game(env) else env
 
 
 def wanted_by(source: Any) -> set[str]:

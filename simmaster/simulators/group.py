@@ -1,16 +1,15 @@
 """A group of environments as the master sees it: checked, scored, and shaped for learning."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium.error import DependencyNotInstalled
 from numpy.typing import NDArray
 
-from simmaster.errors import ConfigError, SimmasterError, explain
-from simmaster.simulators.environments import Context, EnvironmentFault, Mode, Outcome, Recipe
+from simmaster.simulators.cast import Cast
+from simmaster.simulators.environments import Environments, Mode, Outcome, Recipe
+from simmaster.simulators.faults import naming_faults
 from simmaster.wire.layout import Arrays, Layout, RowError
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, TERMINATED, TRUNCATED
@@ -27,6 +26,9 @@ class Experiment:
     params: dict[str, Any] = field(default_factory=dict)
     mode: Mode = "train"
     resumes: int = 0
+    info_keys: Sequence[str] = ()
+    cast: Cast | None = None
+    """Once the environment has been probed."""
 
     def seed_for(self, environment: int, incarnation: int) -> int:
         """A seed that depends on neither the groups nor the processes. It has 31 bits, as ale-py needs."""
@@ -40,14 +42,9 @@ class Group:
     A vector environment of a fixed size has its own `size`, however many numbers it is given.
     """
 
-    def __init__(
-        self, experiment: Experiment, numbers: Sequence[int], incarnation: int, pulse: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, experiment: Experiment, numbers: Sequence[int], environments: Environments) -> None:
         self.steps = 0
-        self._experiment, self._numbers = experiment, numbers
-        contexts = [Context(n, experiment.seed_for(n, incarnation), experiment.mode) for n in numbers]
-        with self._naming_faults():
-            self._environments = experiment.recipe(contexts, pulse)
+        self._experiment, self._numbers, self._environments = experiment, numbers, environments
         self.spaces, self.fixed_size = self._environments.spaces, self._environments.fixed_size
         self.is_vector = self._environments.is_vector
         self.size = self.fixed_size or len(numbers)
@@ -56,16 +53,17 @@ class Group:
         self._began = np.zeros(self.size, np.int64)
         self._lives = np.zeros(self.size, np.int64)
         self._resetting: NDArray[np.bool_] | None = None
-        with ExitStack() as on_failure:
-            on_failure.callback(self.close)
-            self.set_params(experiment.params)
-            on_failure.pop_all()
+
+    @property
+    def shared_spaces(self) -> Sequence[Any]:
+        """Those that a reset seeds, which other environments of their class may hold too."""
+        return self.spaces
 
     def reset(self) -> dict[str, Any]:
         """The first observations. Any episodes under way are forgotten."""
         self.steps, self._resetting = 0, None
         self._returns[:], self._began[:], self._lives[:] = 0, 0, 0
-        with self._naming_faults():
+        with naming_faults(self._numbers, self.steps):
             fields = self._report(self._environments.reset())
         fields["flags"] |= FIRST
         return fields
@@ -73,7 +71,7 @@ class Group:
     def step(self, action: Arrays) -> dict[str, Any]:
         """What the actions led to."""
         self.steps += 1
-        with self._naming_faults():
+        with naming_faults(self._numbers, self.steps):
             return self._report(self._environments.step(action))
 
     def set_params(self, params: dict[str, Any]) -> None:
@@ -146,27 +144,3 @@ class Group:
         record = [row, float(self._returns[row]), self.steps - int(self._began[row])]
         self._returns[row], self._began[row] = 0.0, self.steps
         return [*record, info] if (info := outcome.final_info.get(row)) else record
-
-    @contextmanager
-    def _naming_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except EnvironmentFault as fault:
-            cause = fault.__cause__ or fault
-            if isinstance(cause, ConfigError):  # It says where the fault lies, which is not in the environment.
-                raise cause from cause.__cause__
-            where = f"{self._who(fault.row)} failed in {fault.doing}{self._when()}"
-            if isinstance(cause, DependencyNotInstalled):  # Its message has the install command.
-                raise SimmasterError(f"{where}: {cause}") from cause
-            separator = ": " if isinstance(cause, SimmasterError) else ":\n"
-            raise SimmasterError(where + separator + explain(cause)) from cause
-        except RowError as error:
-            raise SimmasterError(f"{self._who(error.row)}{self._when()}: {error}") from None
-
-    def _who(self, row: int | None) -> str:
-        if row is None:
-            return f"the vector environment that begins with environment {self._numbers[0]}"
-        return f"environment {self._numbers[row] if row < len(self._numbers) else self._numbers[0] + row}"
-
-    def _when(self) -> str:
-        return f" at its step {self.steps}" if self.steps else ""

@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from simmaster.errors import SimmasterError, brief
-from simmaster.simulators.environments import EnvironmentFault, Outcome, supported_spaces
+from simmaster.errors import SimmasterError
+from simmaster.simulators.environments import EnvironmentFault, Outcome, as_reward, supported_spaces
 from simmaster.simulators.old_gym import modern_reset, modern_step, takes
 from simmaster.simulators.seeding import seed_globals
 from simmaster.wire.infos import InfoColumns, numbers_in
@@ -70,7 +70,7 @@ class GymEnvironments:
                 if type(result) is not tuple or len(result) != 5:
                     result = modern_step(result)
                 observation, reward, terminated, truncated, info = result
-                outcome.reward[row] = reward if type(reward) is float else _as_number(reward)
+                outcome.reward[row] = reward if type(reward) is float else as_reward(reward)
                 outcome.terminated[row], outcome.truncated[row] = bool(terminated), bool(truncated)
                 self._infos.write(outcome.info, row, len(self._envs), info)
                 if terminated or truncated:
@@ -119,10 +119,3 @@ class GymEnvironments:
             if self._outcome.action_mask is None:
                 self._outcome.action_mask = np.ones((len(self._envs), self._masks.width), bool)
             self._outcome.action_mask[row] = self._masks.to_row(mask, row)
-
-
-def _as_number(reward: Any) -> float:
-    try:
-        return float(reward.item() if hasattr(reward, "item") else reward)
-    except (TypeError, ValueError):
-        raise SimmasterError(f"the reward is {brief(reward)}, not a number.") from None

@@ -1,18 +1,16 @@
 """The workers of a `MultiprocessingEnv`, as its own process sees them."""
 
-import multiprocessing
 import pickle
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from simmaster.launch.pickling import pickle_for_child
-from simmaster.launch.process import Process, stop_all
+from simmaster.launch.process import Process, start_with_pipe, stop_all
 from simmaster.simulators.share import Fault, Table, serve
 
 _WATCH_SECONDS = 0.2
@@ -32,10 +30,7 @@ class Pool:
         self.close = weakref.finalize(self, _stop, self._workers)
         """End every worker. It is also called when the pool is collected, and at exit."""
         for number, indices in enumerate(np.array_split(np.arange(environments), size)):
-            ours, theirs = multiprocessing.Pipe()
-            with theirs:
-                process = Process(f"worker {number}", partial(serve, theirs.fileno()), [theirs.fileno()])
-            self._workers.append(_Worker(indices.tolist(), process, ours))
+            self._workers.append(_Worker(indices.tolist(), *start_with_pipe(f"worker {number}", serve)))
 
     def ask(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Each environment's result, by index. An environment's exception is raised once every worker has answered."""

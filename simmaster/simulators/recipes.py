@@ -68,7 +68,8 @@ def open_experiment(config: Config) -> Iterator[tuple[Config, Experiment]]:
                 )
             fixed = simulators.model_copy(update={"groups": groups})
             config = config.model_copy(update={"simulators": fixed})
-        yield config, Experiment(recipe, config.run.seed, env.atari.clip_rewards, env.atari.life_loss, env.params)
+        aids = env.atari.clip_rewards, env.atari.life_loss
+        yield config, Experiment(recipe, config.run.seed, *aids, env.params, info_keys=env.info_keys)
 
 
 def _is_sized_by_its_group(recipe: Recipe) -> bool:

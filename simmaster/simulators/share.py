@@ -52,9 +52,9 @@ def _packed(column: Sequence[Any]) -> Any:
     return np.array(column) if alike else column
 
 
-def serve(descriptor: int) -> None:
+def serve(parent: Connection) -> None:
     """A worker's entry point. It answers (method, a table of arguments) with a table of results, or a `Fault`."""
-    with closing(Connection(descriptor)) as parent, closing(_Share()) as share, suppress(EOFError, ConnectionError):
+    with closing(_Share()) as share, suppress(EOFError, ConnectionError):
         while True:
             method, calls = pickle.loads(parent.recv_bytes())
             parent.send_bytes(_answer(getattr(share, method), calls.rows()))

@@ -7,14 +7,15 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from typing import Any
 
 import zmq
 
 from simmaster.errors import SimmasterError
 from simmaster.launch.allocator import freed_memory_kept
-from simmaster.simulators.group import Experiment, Group
+from simmaster.simulators.building import AnyGroup, build_group
+from simmaster.simulators.games_group import GamesGroup
+from simmaster.simulators.group import Experiment
 from simmaster.wire import messages
 from simmaster.wire.codec import loads
 from simmaster.wire.endpoints import Pipes, connect
@@ -34,20 +35,16 @@ class Simulator:
         self._listening, self._last_sent = False, 0.0
         with ExitStack() as resources:
             self._groups = [
-                resources.enter_context(closing(Group(experiment, numbers, incarnation, self._pulse)))
+                resources.enter_context(closing(build_group(experiment, numbers, incarnation, self._pulse)))
                 for numbers in groups
             ]
-            spaces = self._groups[0].spaces
-            for group in self._groups:
-                if group.spaces != spaces:
-                    raise SimmasterError(f"the environments' spaces differ: {tuple(spaces)} and {tuple(group.spaces)}.")
+            hello = messages.Hello(incarnation, [list(numbers) for numbers in groups], *_describe(self._groups))
             # After the hello the limit on one reset applies. A vector's first is many, and for Atari loads each ROM.
             early = [group.reset() if group.is_vector else None for group in self._groups]
             context: zmq.Context[Any] = zmq.Context()
             resources.callback(context.destroy)
             self._push, self._dealer = connect(context, pipes, self._identity)
             # The hello goes by the DEALER: once it is answered, the master has a route for its replies.
-            hello = messages.Hello(incarnation, [list(numbers) for numbers in groups], spaces.describe())
             self._dealer.send(messages.encode(hello))
             self._listening = True
             self._first_states = [fields or group.reset() for fields, group in zip(early, self._groups, strict=True)]
@@ -94,9 +91,10 @@ class Simulator:
 
     def _send_states(self, index: int, fields: dict[str, Any]) -> None:
         assert self._welcome is not None
-        sequence = self._groups[index].steps
-        states = messages.States(self._identity, self._welcome.run, self._incarnation, index, sequence, **fields)
-        self._push.send(messages.encode(states))
+        group = self._groups[index]
+        kind = messages.Games if isinstance(group, GamesGroup) else messages.States
+        report = kind(self._identity, self._welcome.run, self._incarnation, index, group.steps, **fields)
+        self._push.send(messages.encode(report))
 
     def _pulse(self) -> None:
         """Sent by the stepping thread, so the time limit holds for each environment and a hung one falls silent."""
@@ -108,6 +106,17 @@ class Simulator:
                 self._push.send(messages.encode(messages.Pulse(self._identity, self._welcome.run, self._incarnation)))
 
 
+def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A hello's spaces and roles."""
+    if isinstance(first := groups[0], GamesGroup):
+        return {}, {role: spaces.describe() for role, spaces in first.cast.roles.items()}
+    for group in groups:
+        if isinstance(group, GamesGroup) or group.spaces != first.spaces:
+            other = "those of several agents" if isinstance(group, GamesGroup) else tuple(group.spaces)
+            raise SimmasterError(f"the environments' spaces differ: {tuple(first.spaces)} and {other}.")
+    return first.spaces.describe(), {}
+
+
 def simulate(
     name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]], incarnation: int
 ) -> None:
@@ -116,9 +125,3 @@ def simulate(
     with freed_memory_kept(), closing(Simulator(name, pipes, experiment, groups, incarnation)) as simulator:
         while True:
             simulator.turn(1.0)
-
-
-def probe(experiment: Experiment) -> tuple[dict[str, Any], int | None]:
-    """Build one environment, to learn its spaces and, if it is a vector environment of a fixed size, that size."""
-    with closing(Group(replace(experiment, mode="probe"), [0], 0)) as group:
-        return group.spaces.describe(), group.fixed_size

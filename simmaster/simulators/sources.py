@@ -1,7 +1,10 @@
 """What an environment's name stands for: a registered spec, or a callable."""
 
 import dataclasses
+import importlib
+import re
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +14,10 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_
 
 from simmaster.config.references import Reference
 from simmaster.config.signatures import names_parameter
-from simmaster.errors import ConfigError, brief, nearest
+from simmaster.errors import ConfigError, brief, nearest, require
+
+_PETTINGZOO = {"classic": "pettingzoo", "butterfly": "pettingzoo", "sisl": "pettingzoo", "mpe": "mpe2"}
+"""Namespaces of its ids, and the module that registers each."""
 
 gymnasium.register_envs(ale_py)
 gymnasium.register("simmaster/Recall-v0", "simmaster.simulators.recall:Recall")
@@ -55,7 +61,16 @@ def _old_gym_has(env_id: str) -> bool:
     return env_id in getattr(registry, "env_specs", registry)
 
 
-def _spec(env_id: str, key: str) -> EnvSpec:
+def _in_pettingzoo(env_id: str, key: str) -> dict[str, Callable[..., Any]]:
+    """What PettingZoo's registries build, by id, once it is in use. A game that can be parallel is."""
+    if (family := env_id.partition("/")[0]) in _PETTINGZOO and "/" in env_id:
+        require(f"{key}: {env_id}", "multi-agent", {name: name for name in ("pettingzoo", _PETTINGZOO[family])})
+        importlib.import_module(_PETTINGZOO[family])
+    registries = (getattr(sys.modules.get("pettingzoo"), f"{kind}_registry", {}) for kind in ("aec", "parallel"))
+    return {name: spec.make for registry in registries for name, spec in registry.items()}
+
+
+def _spec(env_id: str, key: str) -> EnvSpec | Callable[..., Any]:
     registry = gymnasium.registry
     if env_id in registry:
         return registry[env_id]
@@ -66,10 +81,13 @@ def _spec(env_id: str, key: str) -> EnvSpec:
     else:
         if version is None and (newest := find_highest_version(namespace, name)) is not None:
             return registry[f"{env_id}-v{newest}"]
+    games = _in_pettingzoo(env_id, key)
+    if (found := games.get(re.sub(r"_v(?=\d+$)", "-v", env_id))) is not None:
+        return found
     hint = f"If a package registers it, put that module in front, as in my_package:{env_id}."
     if env_id.endswith(".py"):
         hint = f"Name the class or function in that file, as in {env_id}:MyEnv."
-    elif match := nearest(env_id, registry):
+    elif match := nearest(env_id, [*registry, *games]):
         hint = f"Did you mean {match!r}? {hint}"
     else:
         hint += " For a class or function, write file.py:name."

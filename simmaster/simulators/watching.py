@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from simmaster.config.schema import CallConfig, Config
 from simmaster.simulators.old_gym import modern_reset, modern_step
 from simmaster.simulators.vector import autoreset_mode, part_for
+from simmaster.simulators.zoo import is_game
 
 Watcher = Callable[[Any, Callable[[], Any], dict[str, Any], bool], None]
 """Gets an observation as it was given, a function that renders it, the metadata, and whether the episode has ended."""
@@ -21,7 +22,8 @@ def with_watcher(config: Config, watcher: Watcher) -> Config:
 
     def wrap(env: Any) -> Any:
         watched.append(env)
-        return env if len(watched) > 1 else (_Vector if isinstance(env, VectorEnv) else _Single)(env, watcher)
+        kind = _Vector if isinstance(env, VectorEnv) else _Game if is_game(env) else _Single
+        return env if len(watched) > 1 else kind(env, watcher)
 
     wrappers = [*config.env.wrappers, CallConfig(id=wrap)]
     return config.model_copy(update={"env": config.env.model_copy(update={"wrappers": wrappers})})
@@ -41,6 +43,32 @@ class _Single(gymnasium.Wrapper[Any, Any, Any, Any]):
         result = modern_step(self.env.step(action))
         self._watcher(result[0], self.env.render, self.metadata, bool(result[2] or result[3]))
         return result
+
+
+class _Game:
+    """It has no one observation to show, and is known to have ended only when it is reset."""
+
+    def __init__(self, env: Any, watcher: Watcher) -> None:
+        self._env, self._watcher, self._began = env, watcher, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def reset(self, **arguments: Any) -> Any:
+        if self._began:
+            self._watcher(None, lambda: None, {}, True)
+        result = self._env.reset(**arguments)
+        self._show()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result, self._began = self._env.step(action), True
+        if action is not None:  # An agent that has ended passes.
+            self._show()
+        return result
+
+    def _show(self) -> None:
+        self._watcher(None, getattr(self._env, "render", lambda: None), getattr(self._env, "metadata", {}), False)
 
 
 class _Vector(VectorWrapper[Any, Any, Any, Any, Any]):

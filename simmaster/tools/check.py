@@ -4,25 +4,28 @@ import statistics
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from simmaster.config.loading import Source, load_config, plain_config
-from simmaster.config.references import importable
+from simmaster.config.policies import entry_for, policies_importable
 from simmaster.config.schema import Config, RunConfig
 from simmaster.launch.limits import free_memory, usable_cores
 from simmaster.runtime.callbacks import open_callbacks
-from simmaster.runtime.capacity import check_room, check_room_to_launch, weights_kept_within_memory
+from simmaster.runtime.capacity import check_room, check_room_to_launch
 from simmaster.runtime.changes import compare
 from simmaster.runtime.claim import writable
 from simmaster.runtime.eval_envs import open_eval_envs
-from simmaster.runtime.outset import Outset, carried_on
-from simmaster.runtime.probing import find_spaces, try_apart
+from simmaster.runtime.outset import Outset
+from simmaster.runtime.probing import find_cast, try_apart
 from simmaster.simulators.placement import fit_vector_size, placement_for
 from simmaster.simulators.recipes import open_experiment
 from simmaster.tools.trial import Trial, try_environment
-from simmaster.wire.spaces import Spaces
+
+if TYPE_CHECKING:
+    from simmaster.policy.policy import Policy
+    from simmaster.runtime.roster import Roster
 
 _SLOW_STEP_SECONDS = 0.02
 
@@ -31,40 +34,38 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
     config, trial = load_config(source, overrides), None
     earlier = Outset.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
-    config = carried_on(config, earlier)
     placement_for(config, usable_cores())
     with ExitStack() as resources:
-        resources.enter_context(importable(config.policy.network, "policy.network"))
+        resources.enter_context(policies_importable(config))
         resources.enter_context(open_callbacks(config.run.callbacks, ()))
         if config.env.id is None:
-            config, spaces = find_spaces(config, None)
+            config, cast = find_cast(config, None)
         else:
             config, _ = resources.enter_context(open_experiment(config))
-            alone = Config(env=config.env, simulators=config.simulators, run=RunConfig(seed=config.run.seed))
+            run = RunConfig(seed=config.run.seed)
+            alone = Config(env=config.env, simulators=config.simulators, policies=config.policies, run=run)
             trial = try_apart(partial(try_environment, alone), config.simulators, "the environment did not pass")
-            config, spaces = fit_vector_size(config, trial.fixed_size), Spaces.build(trial.spaces)
-        check_room_to_launch(config, spaces)
-        resources.enter_context(open_eval_envs(config, spaces, lambda: None))
+            config, cast = fit_vector_size(config, trial.survey.fixed_size), trial.survey.cast(config)
+        check_room_to_launch(config, cast)
+        resources.enter_context(open_eval_envs(config, cast, lambda: None))
 
-        from simmaster.policy.description import describe_policy, list_layers
-        from simmaster.runtime.restoring import restore
-        from simmaster.training.footprint import footprint
-        from simmaster.training.setup import build_learner, choose_device, resolve_for_spaces
+        from simmaster.policy.tensors import choose_device
+        from simmaster.runtime.roster import Roster
         from simmaster.training.subclass import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
-        config, device = resolve_for_spaces(config, spaces), choose_device(config.run.device)
-        memory = {"master": psutil.Process().memory_info().rss}
+        roster, device = Roster.resolve(config, cast, earlier), choose_device(config.run.device)
+        config, memory = roster.config, {"master": psutil.Process().memory_info().rss}
         if earlier is not None:
             compare(config, earlier)
-        with weights_kept_within_memory():
-            learner = build_learner(config, spaces, choose_device("cpu"))
-        memory |= (needs := footprint(config, policy := learner.policy))
+        learners = roster.build_learners(choose_device("cpu"))
+        memory |= (needs := roster.footprint(learners))
         if device.type == "cpu":
             check_room(needs)
-        restore(learner, config, earlier)
+        roster.restore(learners)
         if config.eval is not None and config.simulators.processes:
             memory["evaluation"] = memory["master"]
+        policies = {name: _policy(roster, name, learner.policy, device, trial) for name, learner in learners.items()}
     simulators = len(placement_for(config, usable_cores()))
     if trial is not None and simulators:
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
@@ -82,26 +83,47 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
         warnings.append("the run may not fit in memory. Lower env.count, or the algorithm's batch or minibatch size.")
     return {
         "config": plain_config(config),
-        "observation_space": str(spaces.observation),
-        "action_space": str(spaces.action),
-        "environment": trial and _findings(trial),
-        "network": {
-            "summary": describe_policy(config.policy, spaces.observation, device),
-            "parameters": sum(parameter.numel() for parameter in policy.parameters()),
-            "layers": list_layers(policy),
-        },
+        **{key: policies[cast.lead][key] for key in ("observation_space", "action_space", "network")},
+        "environment": trial and _findings(trial, cast.lead),
+        **({"policies": policies} if cast.several else {}),
         "memory_bytes": {**memory, "total": total, "available": available},
         "warnings": warnings,
     }
 
 
-def _findings(trial: Trial) -> dict[str, Any]:
+def _policy(roster: "Roster", name: str, policy: "Policy", device: object, trial: Trial | None) -> dict[str, Any]:
+    from simmaster.policy.description import describe_policy, list_layers
+
+    own = roster.configs[name]
+    return {
+        "agents": roster.cast.describe(name),
+        "train": entry_for(roster.config, name).train,
+        "observation_space": str(policy.spaces.observation),
+        "action_space": str(policy.spaces.action),
+        "network": {
+            "summary": describe_policy(own.policy, policy.spaces.observation, device),
+            "parameters": sum(parameter.numel() for parameter in policy.parameters()),
+            "layers": list_layers(policy),
+        },
+        "algorithm": plain_config(own)["algorithm"],
+        "random_play": trial and _episodes(trial, name),
+    }
+
+
+def _episodes(trial: Trial, policy: str) -> dict[str, Any]:
+    returns, lengths = trial.returns.get(policy, []), trial.lengths.get(policy, [])
+    return {
+        "episodes": len(returns),
+        "return_mean": statistics.fmean(returns) if returns else None,
+        "length_mean": statistics.fmean(lengths) if lengths else None,
+    }
+
+
+def _findings(trial: Trial, policy: str) -> dict[str, Any]:
     return {
         "steps": trial.steps,
         "step_seconds": trial.step_seconds,
-        "episodes": len(trial.returns),
-        "return_mean": statistics.fmean(trial.returns) if trial.returns else None,
-        "length_mean": statistics.fmean(trial.lengths) if trial.lengths else None,
+        **_episodes(trial, policy),
         "reward_range": list(trial.reward_range),
         "info_numbers": trial.info_numbers,
         "action_masks": trial.masks,

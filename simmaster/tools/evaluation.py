@@ -1,25 +1,25 @@
 """`evaluate`: a score for a saved policy, and a video of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, RunError, SimmasterError
 from simmaster.files import FilePath
+from simmaster.learn.threads import torch_borrowed
+from simmaster.policy.tensors import choose_device
 from simmaster.report.video import Video
-from simmaster.runtime.eval_envs import check_fit, how_many
-from simmaster.runtime.playing import EVAL_INCARNATION, Played, play, tally
-from simmaster.runtime.saved_run import SavedRun
-from simmaster.simulators.group import Group
+from simmaster.runtime.eval_envs import check_random, check_survey, for_evaluation, how_many
+from simmaster.runtime.playing import EVAL_INCARNATION, play
+from simmaster.runtime.saved_run import SavedRun, is_network_key
+from simmaster.runtime.scores import Played, tally
+from simmaster.simulators.building import build_group, survey
+from simmaster.simulators.cast import Cast
 from simmaster.simulators.recipes import can_take, open_experiment
 from simmaster.simulators.seeding import global_generators_kept
 from simmaster.simulators.watching import with_watcher
-from simmaster.training.setup import choose_device
-from simmaster.training.threads import torch_borrowed
 
 
 def evaluate(
@@ -31,36 +31,48 @@ def evaluate(
     best: bool = False,
     seed: int = 0,
     video: FilePath | None = None,
+    policy: str | None = None,
+    random: str | Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Play whole games with a run's latest or `best` checkpoint, in this process. Nothing in the run folder changes.
 
     `overrides` changes the environment, as in `{"env.kwargs.size": 9}`. `video` is a GIF or MP4 file for the
     first episode. The result has `return_mean`, `return_std`, `returns`, `lengths` and the means of `info`.
+
+    With several agents those are `policy`'s, by default the leading one's, and `policies` and `agents` have the
+    rest. Agents that match a pattern in `random` take random legal actions.
     """
-    return play_saved(run_dir, dict(overrides or {}), episodes, greedy, best, seed, video, lambda episode: None)
+    request = Request(episodes, greedy, best, seed, video, policy, random)
+    return play_saved(run_dir, dict(overrides or {}), request, lambda game: None)
+
+
+class Request(NamedTuple):
+    """`evaluate`'s options."""
+
+    episodes: int
+    greedy: bool
+    best: bool
+    seed: int
+    video: FilePath | None
+    policy: str | None
+    random: str | Sequence[str] | None
 
 
 def play_saved(
-    run_dir: FilePath,
-    overrides: dict[str, Any],
-    episodes: int,
-    greedy: bool,
-    best: bool,
-    seed: int,
-    video: FilePath | None,
-    on_episode: Callable[[Played], None],
+    run_dir: FilePath, overrides: dict[str, Any], request: Request, on_game: Callable[[Played], None]
 ) -> dict[str, Any]:
-    """`evaluate`, telling of each episode as it ends."""
+    """`evaluate`, telling of each game as it ends."""
+    episodes, seed = request.episodes, request.seed
     if episodes < 1 or seed < 0:
         raise ConfigError(f"episodes must be at least 1 and the seed at least 0, not {episodes} and {seed}.")
     with ExitStack() as resources:
-        film = resources.enter_context(Video(video)) if video is not None else None
-        saved = SavedRun.open(run_dir, best)
-        config = _playable(saved, overrides, film)
+        film = resources.enter_context(Video(request.video)) if request.video is not None else None
+        saved = SavedRun.open(run_dir, request.best)
+        config, cast = _playable(saved, overrides, film), _cast(saved, request.random)
+        chosen = saved.choose(request.policy or cast.lead, "")
         resources.enter_context(torch_borrowed(seed))
         resources.enter_context(global_generators_kept())
-        given = {key: value for key, value in overrides.items() if key.startswith("policy")}
-        policy = saved.policy(saved.choose(None), given).to(choose_device(config.run.device))
+        policies = {name: saved.policy(name, overrides).to(choose_device(config.run.device)) for name in saved.names}
         try:
             _, experiment = resources.enter_context(open_experiment(config))
         except ConfigError as error:
@@ -70,28 +82,35 @@ def play_saved(
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
             numbers = range(first, first + how_many(config, episodes))
-            experiment = replace(experiment, seed=seed, mode="eval")
-            group = resources.enter_context(closing(Group(experiment, numbers, EVAL_INCARNATION)))
-            resources.enter_context(global_generators_kept(*group.spaces))
-            check_fit(group.spaces, policy.spaces)
+            experiment = replace(experiment, seed=seed, mode="eval", cast=cast)
+            group = resources.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
+            resources.enter_context(global_generators_kept(*group.shared_spaces))
+            check_survey(found := survey(group), cast)
+            check_random(found, cast, chosen, "random")
         except SimmasterError as error:
             raise ConfigError(str(error)) from error.__cause__
         played = []
         try:
-            for episode in play(policy, group, episodes, None if greedy else np.random.default_rng(seed)):
-                played.append(episode)
-                on_episode(episode)
+            for game in play(policies, group, episodes, seed, request.greedy):
+                played.append(game)
+                on_game(game)
         except SimmasterError as error:
             raise (RunError if group.steps else ConfigError)(str(error)) from error.__cause__
-    return {**tally(played), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
+    return {**tally(played, cast, chosen), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
+
+
+def _cast(saved: SavedRun, random: str | Sequence[str] | None) -> Cast:
+    if random is None:
+        random = (saved.checkpoint.config.get("eval") or {}).get("random", ())
+    return for_evaluation(saved.cast(), [each for each in ([random] if isinstance(random, str) else random) if each])
 
 
 def _playable(saved: SavedRun, overrides: dict[str, Any], film: Video | None) -> Config:
     for key in overrides:
-        if not key.startswith(("env", "policy.network", "run.device")):
+        if not key.startswith(("env", "run.device")) and not is_network_key(key):
             hint = "Use --seed." if key == "run.seed" else "Give keys of env, or policy.network or run.device."
             raise ConfigError(f"{key} has no effect here. {hint}")
-    changes = {"run.device": "cpu"} | {key: value for key, value in overrides.items() if not key.startswith("policy")}
+    changes = {"run.device": "cpu"} | {key: value for key, value in overrides.items() if not is_network_key(key)}
     if "env.id" in changes:
         changes |= {"env.observation_space": None, "env.action_space": None}
     config = saved.config({"env", "simulators"}, changes)

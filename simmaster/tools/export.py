@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import logging
 import warnings
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from simmaster.errors import ConfigError, require
 from simmaster.files import FilePath, check_output, write_output
 from simmaster.policy.policy import Policy
-from simmaster.runtime.saved_run import SavedRun
+from simmaster.runtime.saved_run import SavedRun, is_network_key
 from simmaster.wire.layout import Arrays, Layout
 from simmaster.wire.leaves import Leaf, leaves
 
@@ -43,14 +44,14 @@ class _Greedy(nn.Module):
 
 
 def export_onnx(
-    run: FilePath, file: FilePath, overrides: Mapping[str, Any], best: bool = False
+    run: FilePath, file: FilePath, overrides: Mapping[str, Any], best: bool = False, name: str | None = None
 ) -> dict[str, list[str]]:
     """Write the file, and give a line about each of its inputs and outputs."""
     require("Exporting to ONNX", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"})
-    for key in overrides.keys() - {"policy.network"}:
+    for key in itertools.filterfalse(is_network_key, overrides):
         raise ConfigError(f"{key} has no effect on an export. Only policy.network may be given again.")
     path, saved = check_output(file), SavedRun.open(run, best)
-    name = saved.choose(None)
+    name = saved.choose(name, "Set --policy")
     policy, masked = saved.policy(name, overrides), saved.facts["masked"][name]
     inputs, outputs = _examples(policy.actor_space, "observation"), _examples(policy.spaces.action, "action")
     if masked:

@@ -6,6 +6,7 @@ import math
 import signal
 import statistics
 import time
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,14 +16,19 @@ import psutil
 from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
-from simmaster.config.schema import Config, SimulatorsConfig
+from simmaster.config.schema import DEFAULT_POLICY, Config, SimulatorsConfig
+from simmaster.simulators.building import AnyGroup, Survey, build_group, survey
+from simmaster.simulators.cast import Cast
+from simmaster.simulators.chance import RandomPlay
 from simmaster.simulators.factory import Factory
-from simmaster.simulators.group import Experiment, Group
+from simmaster.simulators.games_group import GamesGroup
+from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import most_in_one_process
 from simmaster.simulators.recipes import open_experiment
+from simmaster.simulators.seats import rows_that_ask
 from simmaster.simulators.watching import with_watcher
-from simmaster.wire.layout import Arrays, Layout, as_numbers
-from simmaster.wire.leaves import Leaf, choices
+from simmaster.wire.layout import Layout, as_numbers
+from simmaster.wire.leaves import Leaf
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.paths import spell
 
@@ -34,13 +40,13 @@ _REPLAYED_STEPS = 200
 class Trial:
     """What was found."""
 
-    spaces: dict[str, Any]
-    fixed_size: int | None
+    survey: Survey
     steps: int = 0
     step_seconds: float = 0.0
     """The median for one environment, with the checks that a simulator makes."""
-    returns: list[float] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)
+    returns: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """By policy, as are the `lengths`."""
+    lengths: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     reward_range: tuple[float, float] = (np.inf, -np.inf)
     info_numbers: list[str] = field(default_factory=list)
     masks: str | None = None
@@ -57,22 +63,26 @@ def try_environment(config: Config) -> Trial:
     """Play, then replay with the same seed and with another. What would fail a run is raised."""
     inspector = _Inspector()
     with open_experiment(config) as (_, plain), open_experiment(with_watcher(config, inspector)) as (_, watched):
-        native = not isinstance(
-            plain.recipe, Factory
-        )  # Its observations are our own work, and a wrapper would slow it.
+        # A native Atari group's observations are our own work, and a wrapper would slow it.
+        native = not isinstance(plain.recipe, Factory)
         return _try(config, replace(plain if native else watched, mode="probe"), inspector)
 
 
 def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Trial:
     process, deadline = psutil.Process(), _Deadline(config.simulators)
-    with closing(Group(experiment, [0], 0, deadline.restart)) as group:
-        trial = Trial(group.spaces.describe(), group.fixed_size, warnings=inspector.warnings)
-        inspector.layout = Layout(group.spaces.observation, "observation")
+    with closing(build_group(experiment, [0], 0, deadline.restart)) as group:
         with deadline:
-            actions, digests = _play(group, trial, inspector)
+            trial = Trial(survey(group), warnings=inspector.warnings)
+            cast = replace(trial.survey.cast(config), self_play={})
+            experiment = replace(experiment, cast=cast)
+            if isinstance(group, GamesGroup):
+                group.take_cast(cast)
+            else:
+                inspector.layout = Layout(group.spaces.observation, "observation")
+            actions, digests = _play(group, cast, trial, inspector)
         trial.process_bytes = process.memory_info().rss
         if most_in_one_process(config) > group.size:
-            with closing(Group(experiment, [1], 0)) as second:
+            with closing(build_group(experiment, [1], 0)) as second:
                 second.reset()
                 trial.environment_bytes = max(0, process.memory_info().rss - trial.process_bytes) // second.size
     trial.repeatable = _replays(experiment, actions, digests)
@@ -90,54 +100,57 @@ def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Tri
     return trial
 
 
-def _play(group: Group, trial: Trial, inspector: "_Inspector") -> tuple[list[Arrays], list[bytes]]:
-    layout, masks = Layout(group.spaces.action, "action"), MaskLayout(group.spaces)
+def _play(group: AnyGroup, cast: Cast, trial: Trial, inspector: "_Inspector") -> tuple[list[Any], list[bytes]]:
     rng, fields = np.random.default_rng(0), group.reset()
-    actions: list[Arrays] = []
+    players = {role: RandomPlay(spaces, rng) for role, spaces in cast.roles.items()}
+    if any(MaskLayout(spaces).observed for spaces in cast.spaces.values()):
+        trial.masks = "observation"
+    actions: list[dict[str, Any]] = []
     digests, times, deadline = [_digest(fields)], [], time.monotonic() + _SECONDS
     while len(actions) < _STEPS and time.monotonic() < deadline:
-        mask = masks.combine(fields.get("action_mask"), fields["observation"])
-        if mask is not None:
-            trial.masks = "info" if "action_mask" in fields else "observation"
-        actions.append(_random_action(layout, group.size, mask, rng))
+        if any("action_mask" in rows for rows in _parts(fields).values()):
+            trial.masks = "info"
+        actions.append(_random_action(players, fields))
         action = copy.deepcopy(actions[-1])  # The environment may change it.
         began = time.perf_counter() - inspector.seconds
         fields = group.step(action)
         times.append(time.perf_counter() - inspector.seconds - began)
         digests += [_digest(fields)] if len(actions) <= _REPLAYED_STEPS else []
-        low, high = trial.reward_range
-        trial.reward_range = min(low, float(fields["reward"].min())), max(high, float(fields["reward"].max()))
-        for _, score, length, *info in fields.get("episodes", ()):
-            trial.returns.append(score)
-            trial.lengths.append(length)
+        rewards = np.concatenate([rows["reward"] for rows in _parts(fields).values()]).tolist()
+        trial.reward_range = min(trial.reward_range[0], *rewards), max(trial.reward_range[1], *rewards)
+        for record in fields.get("episodes", ()):
+            policy, (score, length, *info) = (record[1], record[3:]) if cast.several else (DEFAULT_POLICY, record[1:])
+            trial.returns[policy].append(score)
+            trial.lengths[policy].append(length)
             trial.info_numbers = list(dict.fromkeys([*trial.info_numbers, *(info[0] if info else ())]))[:20]
     trial.steps, trial.step_seconds = len(actions), statistics.median(times) / group.size
     return actions, digests
 
 
-def _random_action(layout: Layout, rows: int, mask: Any, rng: np.random.Generator) -> Arrays:
-    action, column = layout.zeros(rows), 0
-    for leaf in layout.leaves:
-        if (found := choices(leaf.space)) is None:
-            leaf.space.seed(int(rng.integers(2**31)))
-            action[leaf.path][:] = [leaf.space.sample() for _ in range(rows)]
-            continue
-        for at in np.ndindex(leaf.shape):
-            count = int(found.count[at])
-            scores = 1 + rng.random((rows, count))
-            legal = scores if mask is None else scores * mask[:, column : column + count]
-            action[leaf.path][:, *at], column = found.start[at] + legal.argmax(1), column + count
-    return action
+def _parts(fields: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A report's rows, by role."""
+    return dict(fields.get("roles", {DEFAULT_POLICY: fields}))
+
+
+def _random_action(players: dict[str, RandomPlay], fields: dict[str, Any]) -> dict[str, Any]:
+    if "roles" not in fields:
+        return players[DEFAULT_POLICY].act(fields)
+    asking = {role: rows_that_ask(rows) for role, rows in fields["roles"].items()}
+    return {role: players[role].act(rows) for role, rows in asking.items() if len(rows["flags"])}
 
 
 def _digest(fields: dict[str, Any]) -> bytes:
-    arrays = [*fields["observation"].values(), fields["reward"], fields["flags"], fields.get("action_mask", np.ones(0))]
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
+    digest = hashlib.sha256()
+    for rows in _parts(fields).values():
+        mask = rows.get("action_mask", np.ones(0))
+        for array in (*rows["observation"].values(), rows["reward"], rows["flags"], mask):
+            digest.update(array.tobytes())
+    return digest.digest()
 
 
-def _replays(experiment: Experiment, actions: list[Arrays], digests: list[bytes]) -> bool:
+def _replays(experiment: Experiment, actions: list[dict[str, Any]], digests: list[bytes]) -> bool:
     """Whether the same actions lead to the same results. It stops at the first difference, where masks may differ."""
-    with closing(Group(experiment, [0], 0)) as group:
+    with closing(build_group(experiment, [0], 0)) as group:
         return _digest(group.reset()) == digests[0] and all(
             _digest(group.step(copy.deepcopy(action))) == digest
             for action, digest in zip(actions, digests[1:], strict=False)
@@ -170,13 +183,16 @@ class _Deadline:
 class _Inspector:
     """Sees raw observations, for what training would put up with but the user may not intend."""
 
-    layout: Layout
+    layout: Layout | None = None
+    """None if the environment has several agents."""
 
     def __init__(self) -> None:
         self.warnings: dict[str, str] = {}
         self.seconds = 0.0
 
     def __call__(self, observation: Any, *_: object) -> None:
+        if self.layout is None:
+            return
         began = time.perf_counter()
         for leaf in self.layout.leaves:
             part = self.layout.pick(leaf, observation, 0)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simmaster.config.schema import Config
+from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.policy.policy import Policy, Step
 from simmaster.policy.tensors import to_device
 from simmaster.training.storage import WEIGHT_COPIES, batch_rows, stored_bytes
@@ -12,16 +12,20 @@ from simmaster.wire.layout import Layout
 
 _TRIAL_ROWS = 4
 _SNAPSHOT_COPIES = 3  # What is being evaluated keeps Adam's moments too, since it may become the best checkpoint.
+_FROZEN_COPIES = 3  # The predictor's, and a checkpoint's as tensors and as bytes.
 
 
-def footprint(config: Config, policy: Policy) -> dict[str, int]:
-    """Bytes for the steps in store, the weights, and one gradient step, under a resolved config."""
-    minibatch = min(config.algorithm.minibatch_size, batch_rows(config))
+def footprint(config: Config, policy: Policy, entry: NamedPolicyConfig) -> dict[str, int]:
+    """Bytes for the steps in store, the weights, and one gradient step, under one policy's resolved config."""
+    weights = sum(tensor.nbytes for tensor in policy.state_dict().values())
+    if not entry.train:
+        return {"weights": (1 + _FROZEN_COPIES) * weights}
     copies = WEIGHT_COPIES + _SNAPSHOT_COPIES * (config.eval is not None)
+    copies += _FROZEN_COPIES * entry.self_play.pool if entry.self_play else 0
     return {
         "steps": stored_bytes(config, policy.spaces),
-        "weights": copies * sum(tensor.nbytes for tensor in policy.state_dict().values()),
-        "gradient_step": minibatch * gradient_row_bytes(policy),
+        "weights": copies * weights,
+        "gradient_step": min(config.algorithm.minibatch_size, batch_rows(config)) * gradient_row_bytes(policy),
     }
 
 

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 import torch
 
 from simmaster.learn.learner import Learner
+from simmaster.learn.threads import prepare_thread
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
 from simmaster.training.stopwatch import Stopwatch
-from simmaster.training.threads import prepare_thread
 
 _MOST_UNREPORTED = 10_000
 
@@ -37,12 +37,12 @@ class LearnerThread(threading.Thread):
         self.busy = Stopwatch()
         self.on_update: Callable[[], None] = lambda: None
         self._publish, self._choose_threads = publish, choose_threads
-        self._jobs: queue.SimpleQueue[Segments | Future[Tensors] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Segments, int] | Future[Tensors] | None] = queue.SimpleQueue()
         self._stopping, self._gradient_steps = False, 0
 
-    def submit(self, segments: Segments) -> None:
-        """Queue a batch."""
-        self._jobs.put(segments)
+    def submit(self, segments: Segments, steps_elsewhere: int) -> None:
+        """Queue a batch, and the steps that other roles took while it was made."""
+        self._jobs.put((segments, steps_elsewhere))
 
     def snapshot(self) -> Future[Tensors]:
         """The learner's state, taken between two updates."""
@@ -67,15 +67,16 @@ class LearnerThread(threading.Thread):
                 if isinstance(job, Future):
                     job.set_result(self.learner.state_dict())
                 else:
-                    self._learn(job)
+                    self._learn(*job)
         except BaseException as error:
             self.error = error
 
-    def _learn(self, segments: Segments) -> None:
+    def _learn(self, segments: Segments, steps_elsewhere: int) -> None:
         self._gradient_steps = 0
         with self.busy:
             self.metrics.append(self.learner.update(segments, self._before_step) | {"updates": self.learner.updates})
             self._publish(self.learner.policy, self.learner.updates)
+        self.learner.skipped += steps_elsewhere
         self.updates += 1  # After the weights, so that the clients whom this releases get them.
         self.on_update()
 

@@ -10,18 +10,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simmaster.errors import RunError, brief
-from simmaster.master.batch import Batch
+from simmaster.learn.threads import prepare_thread
+from simmaster.master.batch import Batch, Episode
 from simmaster.master.master import SimulatorMaster
 from simmaster.master.peer import Peer
 from simmaster.segments import Segments
 from simmaster.training.scoreboard import Record
-from simmaster.training.setup import DEFAULT_POLICY, Setup
-from simmaster.training.threads import prepare_thread
+from simmaster.training.setup import Setup
 from simmaster.training.turns import Turns
 
 
 class TrainingMaster(SimulatorMaster):
-    """Gives each batch to its policy's trainer, and keeps the score. `train` constructs and runs it.
+    """Gives each batch to its policy's actor, and keeps the score. `train` constructs and runs it.
 
     Name a subclass under `master:` in the config, and override `_shape_rewards`, `_on_segment` or
     `_on_episode`. Its constructor gets `master.kwargs`, and must pass its positional arguments on.
@@ -30,16 +30,17 @@ class TrainingMaster(SimulatorMaster):
     unanswered_seconds = math.inf  # It withholds actions on purpose.
 
     def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup) -> None:
-        super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds, spaces=setup.spaces)
+        spaces = setup.cast.roles if setup.cast.several else setup.cast.spaces[setup.cast.lead]
+        super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds, spaces=spaces)
         self._is_supervised: Callable[[Peer, str], bool] = lambda peer, reason: False
         """Told of each lost simulator. True means that whoever launched it will deal with it."""
-        self.__setup = setup
+        self.__setup, self.__dispatcher = setup, setup.dispatcher
         self.__turns = None if setup.teams is None else Turns(setup.teams)
         table = self._exchange.table
         table.infos.keys, table.most_clients = setup.info_keys, setup.most_clients
-        table.fixed_numbers = setup.teams is not None
+        table.fixed_numbers = setup.teams[-1].stop if setup.teams else 0
         setup.scoreboard.on_room = lambda: self.call_soon(self.__advance)
-        for trainer in setup.trainers.values():
+        for trainer in setup.dispatcher.trainers.values():
             trainer.learning.on_update = lambda: self.call_soon(self.__advance)
             if type(self)._on_segment is not TrainingMaster._on_segment:
                 trainer.sift = self.__sift
@@ -61,7 +62,7 @@ class TrainingMaster(SimulatorMaster):
 
     def run(self) -> None:
         """Serve until stopped, with the learners running beside."""
-        learners = [trainer.learning for trainer in self.__setup.trainers.values()]
+        learners = [trainer.learning for trainer in self.__dispatcher.trainers.values()]
         prepare_thread()
         for learner in learners:
             learner.start()
@@ -74,11 +75,12 @@ class TrainingMaster(SimulatorMaster):
             self.__hear(batch)
         else:
             self.__turns.add(batch)
+
+    def _after_batches(self) -> None:
         self.__advance()
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:
-        for trainer in self.__setup.trainers.values():
-            trainer.forget(peer.clients)
+        self.__dispatcher.forget(peer.clients)
         if self.__turns is not None:
             self.__turns.forget(peer.clients)
         if self._is_supervised(peer, reason):
@@ -94,31 +96,32 @@ class TrainingMaster(SimulatorMaster):
         """`train` raises it."""
 
     def __hear(self, batch: Batch) -> None:
-        trainer = self.__setup.trainers[DEFAULT_POLICY]
-        trainer.observe(self.__shaped(batch))
-        for client, score, length, info in batch.episodes:
-            name = self._exchange.table.idents[client].decode(errors="replace")
-            record = {"steps": trainer.pacing.steps, "client": name, "return": score, "length": length}
-            if info:
-                record["info"] = info
-            self._on_episode(record)
-            self.__setup.scoreboard.add(record)
+        self.__dispatcher.observe(self.__shaped(batch))
+        for episode in batch.episodes:
+            if episode.policy in self.__setup.cast.spaces:  # A snapshot's are not its policy's.
+                self._on_episode(record := self.__record(episode))
+                self.__setup.scoreboard.add(episode.policy, record)
+
+    def __record(self, episode: Episode) -> Record:
+        name = self._exchange.table.idents[episode.client].decode(errors="replace")
+        record = {"steps": self.__dispatcher.steps, "client": name, "return": episode.score, "length": episode.length}
+        if episode.agent is not None:
+            record |= {"client": f"{name[:-1]}{episode.agent}", "agent": episode.agent, "policy": episode.policy}
+        return record | {"info": episode.info} if episode.info else record
 
     def __advance(self) -> None:
-        scoreboard, trainers = self.__setup.scoreboard, self.__setup.trainers.values()
+        scoreboard = self.__setup.scoreboard
         while not scoreboard.reached and not scoreboard.full:
-            for trainer in trainers:
-                trainer.advance(self._exchange.reply_batch)
-            if self.__turns is None or any(trainer.withholding.running for trainer in trainers):
+            self.__dispatcher.advance(self._exchange.reply_batch)
+            if self.__turns is None or self.__dispatcher.withholding.running or not (batches := self.__turns.take()):
                 return
-            if (batch := self.__turns.take()) is None:
-                return
-            self.__hear(batch)
+            for batch in batches:
+                self.__hear(batch)
         if scoreboard.reached:
             self.stop()
 
     def __shaped(self, batch: Batch) -> Batch:
-        if type(self)._shape_rewards is TrainingMaster._shape_rewards:
+        if type(self)._shape_rewards is TrainingMaster._shape_rewards or batch.policy not in self.__dispatcher.trainers:
             return batch
         given = self._shape_rewards(batch)
         given = batch.reward if given is None else given

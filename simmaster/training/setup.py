@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import zlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from simmaster.config.algorithms import AlgorithmConfig
-from simmaster.config.defaults import for_spaces
+from simmaster.config.defaults import algorithm_for_spaces
 from simmaster.config.references import open_callable
-from simmaster.config.schema import Config
+from simmaster.config.schema import DEFAULT_POLICY, Config
 from simmaster.errors import ConfigError, explain_call, name_of
 from simmaster.launch.limits import usable_cores
 from simmaster.learn.algorithm import Algorithm
@@ -21,19 +22,23 @@ from simmaster.learn.learner import Learner
 from simmaster.learn.ppo import PPO
 from simmaster.master.memory import SegmentMemory
 from simmaster.master.predictor import Predictor
-from simmaster.policy.choices import images_in, resolve_policy
+from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
+from simmaster.simulators.cast import Cast
 from simmaster.simulators.placement import placement_for
+from simmaster.training.actor import Actor
+from simmaster.training.dispatcher import Dispatcher
 from simmaster.training.footprint import gradient_row_bytes
+from simmaster.training.learner_thread import LearnerThread
 from simmaster.training.pacing import Pacing
 from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.sharing import opportunistic, planned
+from simmaster.training.stopwatch import Stopwatch
 from simmaster.training.storage import batch_rows, pool_segments
 from simmaster.training.trainer import Trainer
 from simmaster.wire.spaces import Spaces
 
-DEFAULT_POLICY = "default"
 _ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "impala": Impala, "ba3c": BA3C}
 _OUR_STREAM = 1 << 32  # No environment has this number, so no environment shares these seeds.
 
@@ -42,45 +47,41 @@ _OUR_STREAM = 1 << 32  # No environment has this number, so no environment share
 class Setup:
     """What a `TrainingMaster` works with."""
 
-    spaces: Spaces
-    trainers: dict[str, Trainer]
-    """By policy name."""
+    cast: Cast
+    learners: dict[str, Learner]
+    """By policy name. A frozen policy's holds its state, and is never used."""
+    dispatcher: Dispatcher
     scoreboard: Scoreboard
     timeout_seconds: float
     info_keys: list[str]
     most_clients: int
     teams: list[range] | None
-    """In a deterministic run, the clients that take turns."""
+    """In a deterministic run, the environments that take turns."""
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     """The config, with all that follows from the spaces decided."""
     policy = resolve_policy(config.policy, spaces.observation)
-    images = policy.network != "mlp" and bool(images_in(spaces.observation, policy))
-    config = for_spaces(config, images=images, continuous=is_continuous(spaces.action))
-    algorithm = config.algorithm
-    if algorithm.batch_size == "auto":
-        algorithm = algorithm.model_copy(update={"batch_size": batch_rows(config)})
-    elif (
-        algorithm.max_lag
-        and (at_once := config.env.count * algorithm.segment_steps // algorithm.batch_size) > algorithm.max_lag + 1
-    ):
+    algorithm = algorithm_for_spaces(
+        config.algorithm,
+        images=sees_images(spaces.observation, policy),
+        continuous=is_continuous(spaces.action),
+        clipped_rewards=config.env.atari.clip_rewards,
+    )
+    config = config.model_copy(update={"policy": policy, "algorithm": algorithm})
+    return config.model_copy(update={"algorithm": algorithm.model_copy(update={"batch_size": batch_rows(config)})})
+
+
+def warn_of_lag(config: Config) -> None:
+    """If its clients' segments, which all close together, make more batches than may wait."""
+    settings = config.algorithm
+    at_once = config.env.count * settings.segment_steps // batch_rows(config)
+    if settings.max_lag and at_once > settings.max_lag + 1:
         logging.getLogger("simmaster").warning(
             "env.count × algorithm.segment_steps completes %d batches at once, so the lag will exceed "
             "algorithm.max_lag. Raise algorithm.batch_size; the rows in a gradient step are algorithm.minibatch_size.",
             at_once,
         )
-    return config.model_copy(update={"policy": policy, "algorithm": algorithm})
-
-
-def choose_device(name: str) -> torch.device:
-    """The device that `run.device` stands for on this machine."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise ConfigError(f"run.device is {name}, but torch {torch.__version__} finds {found} GPUs. Use auto or cpu.")
-    return device
 
 
 def build_algorithm(settings: AlgorithmConfig, policy: Policy) -> Algorithm:
@@ -110,9 +111,11 @@ def build_algorithm(settings: AlgorithmConfig, policy: Policy) -> Algorithm:
     return algorithm
 
 
-def build_learner(config: Config, spaces: Spaces, device: torch.device, resumes: int = 0) -> Learner:
+def build_learner(
+    config: Config, spaces: Spaces, device: torch.device, resumes: int = 0, name: str = DEFAULT_POLICY
+) -> Learner:
     """A new policy and its learner, from a resolved config."""
-    weights, _, learning = _seeds(config, resumes)
+    weights, _, learning = _seeds(config, resumes, name)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
         policy = Policy(spaces, config.policy).to(device)
@@ -120,26 +123,36 @@ def build_learner(config: Config, spaces: Spaces, device: torch.device, resumes:
     return Learner(policy, algorithm, np.random.default_rng(learning))
 
 
-def build_trainer(config: Config, learner: Learner, resumes: int = 0) -> Trainer:
-    """All that feeds the learner, from the step that it has reached."""
-    settings, deterministic, cores = config.algorithm, config.run.deterministic, usable_cores()
-    rng, rows, steps = np.random.default_rng(_seeds(config, resumes)[1]), batch_rows(config), learner.position
+def build_actor(config: Config, name: str, learner: Learner, steps: int, resumes: int) -> Actor:
+    """For a frozen policy that has taken so many steps."""
+    return Actor(Predictor(learner.policy, np.random.default_rng(_seeds(config, resumes, name)[1])), steps)
+
+
+def build_trainer(
+    config: Config, name: str, learner: Learner, steps: int, resumes: int, withholding: Stopwatch
+) -> Trainer:
+    """All that feeds the learner of a policy that has taken so many steps."""
+    settings, deterministic = config.algorithm, config.run.deterministic
+    cores, rows = usable_cores(), batch_rows(config)
     if deterministic:
         threads = planned(
             cores, gradient_row_bytes(learner.policy), rows, settings.minibatch_size, settings.max_lag > 0
         )
     else:
         threads = opportunistic(cores, len(placement_for(config, cores)))
+    rng = np.random.default_rng(_seeds(config, resumes, name)[1])
+    predictor = Predictor(learner.policy, rng, learner.updates, keep_all=deterministic)
     return Trainer(
-        learner,
-        Predictor(learner.policy, rng, learner.updates, keep_all=deterministic),
+        name,
+        predictor,
         SegmentMemory(settings.segment_steps, pool_segments(config), config.env.info_keys),
-        Pacing(rows, settings.max_lag, config.run.steps, steps, handed_over=steps),
-        threads,
+        LearnerThread(learner, predictor.publish, lambda step: threads(step, withholding.running)),
+        Pacing(rows, settings.max_lag, steps),
         deterministic,
     )
 
 
-def _seeds(config: Config, resumes: int) -> list[np.random.SeedSequence]:
-    """For the first weights, for acting and for learning."""
-    return np.random.SeedSequence([config.run.seed, resumes], spawn_key=(_OUR_STREAM,)).spawn(3)
+def _seeds(config: Config, resumes: int, name: str) -> list[np.random.SeedSequence]:
+    """For one policy's first weights, for its acting and for its learning."""
+    stream = (_OUR_STREAM,) if name == DEFAULT_POLICY else (_OUR_STREAM + 1, zlib.crc32(name.encode()))
+    return np.random.SeedSequence([config.run.seed, resumes], spawn_key=stream).spawn(3)

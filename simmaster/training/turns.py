@@ -9,7 +9,7 @@ from simmaster.master.memory import Clients
 
 
 class Turns:
-    """Teams of clients take turns. Each is heard whole and in order, while the other steps its environments."""
+    """Teams of environments take turns. Each is heard whole and in order, while the other steps."""
 
     def __init__(self, teams: Sequence[range]) -> None:
         self._teams = teams
@@ -19,16 +19,17 @@ class Turns:
     def add(self, batch: Batch) -> None:
         """Hold rows until their team's turn."""
         for team, held in zip(self._teams, self._held, strict=True):
-            if (members := (batch.client >= team.start) & (batch.client < team.stop)).any():
+            if (members := (batch.origin >= team.start) & (batch.origin < team.stop)).any():
                 held.append(batch.select(members))
 
-    def take(self) -> Batch | None:
-        """The next team's rows, once all of them have come."""
+    def take(self) -> list[Batch]:
+        """The next team's rows, a batch for each policy, once all of its environments have come."""
         held = self._held[self._next]
-        if sum(map(len, held)) < len(self._teams[self._next]):
-            return None
+        if len(set().union(*(batch.origin.tolist() for batch in held))) < len(self._teams[self._next]):
+            return []
         self._held[self._next], self._next = [], (self._next + 1) % len(self._teams)
-        return Batch.join(held).by_client()
+        policies = sorted({batch.policy for batch in held})
+        return [Batch.join([batch for batch in held if batch.policy == name]).by_client() for name in policies]
 
     def forget(self, clients: Clients) -> None:
         """Drop the lost clients' rows. Their team waits for their successors."""

@@ -45,9 +45,12 @@ def dumps(value: Any, *, compress: bool = True) -> bytes:
     if type(value) is int and 0 <= value < 128:  # The commonest action is its own encoding, and needs no packer.
         return bytes((value,))
     data: bytes = msgpack.packb(value, default=_pack_numpy)
-    if compress and len(data) > COMPRESS_ABOVE_BYTES:
-        data = lz4.frame.compress(data)
-    return data
+    return compressed(data) if compress else data
+
+
+def compressed(data: bytes) -> bytes:
+    """Plain msgpack in an LZ4 frame, if it is large enough to gain by it."""
+    return lz4.frame.compress(data) if len(data) > COMPRESS_ABOVE_BYTES else data
 
 
 def loads(data: bytes) -> Any:

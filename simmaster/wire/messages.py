@@ -7,11 +7,14 @@
     DEALER ◀─ Actions for that group ─── ROUTER
     PUSH   ── Pulse ───────────────────▶ PULL      between the environments of a slow group
 
+For environments with several agents, `Games` takes the place of `States`.
+
 Each message is a map of its fields, plus `kind` and `version`. Unknown fields are ignored.
 """
 
+import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +28,7 @@ PULSE_SECONDS = 0.25
 MAX_REWARD = 1e12
 """The limit on a reward's size, so that returns and their squares stay within float32."""
 
-# The bits of `States.flags`.
+# The bits of `Rows.flags`.
 FIRST = 1
 TERMINATED = 2
 TRUNCATED = 4
@@ -40,7 +43,9 @@ class Hello:
     """Differs each time a simulator of this name starts."""
     groups: list[list[int]]
     """The numbers of the environments in each group."""
-    spaces: dict[str, Any]
+    spaces: dict[str, Any] = field(default_factory=dict)
+    roles: dict[str, Any] = field(default_factory=dict)
+    """For environments with several agents, in place of `spaces`: those of each role, by name."""
 
 
 @dataclass
@@ -70,51 +75,90 @@ class Pulse:
 
 
 @dataclass
-class States(Pulse):
-    """One step of one group, a row for each client.
-
-    An environment that ended has been reset already if its row is `FIRST` too. If not, the row's next action
-    is ignored, and its next state begins the episode.
-    """
+class Report(Pulse):
+    """One step of one group."""
 
     group: int
     sequence: int
     """0 for the group's first message, then one more each time."""
+    episodes: list[list[Any]] = field(default_factory=list, kw_only=True)
+    """Each that ended, with its return before any reward clipping. A lost life is not one."""
+    seconds: float = field(default=0.0, kw_only=True)
+    """How long the step took."""
+
+
+@dataclass
+class Rows:
+    """What some clients with equal spaces report.
+
+    An episode that ended has been followed by another if its row is `FIRST` too. If not, the row gets no action,
+    and the client's next row begins an episode.
+    """
+
     observation: Arrays
     reward: NDArray[np.float32]
     flags: NDArray[np.uint8]
     final_observation: Arrays = field(default_factory=dict)
     """A row for each client that ended, in order."""
-    episodes: list[list[Any]] = field(default_factory=list)
-    """[row, return, length] for each whole game that ended, before any reward clipping. A fourth element, if
-    there is one, maps names to the numbers in its last info."""
     action_mask: NDArray[np.bool_] = field(default_factory=lambda: np.ones(0, bool))
     """A row of flags for each client; or empty, if every action is legal."""
     info: Arrays = field(default_factory=dict)
     """By key, float32 rows of chosen entries from the infos that came with the rewards."""
-    seconds: float = 0.0
-    """How long the step took."""
+
+
+@dataclass
+class States(Rows, Report):
+    """A row for each environment. An episode is [row, return, length], and maybe the numbers in its last info."""
+
+
+@dataclass(kw_only=True)
+class Seats(Rows):
+    """The rows of one role. A seat is a client: an agent takes one for an episode, and then frees it for another."""
+
+    environment: NDArray[np.int64]
+    """Its place in the group."""
+    seat: NDArray[np.int64]
+    """Its place in the environment. Seats are numbered as they are first used, and each keeps its role."""
+    game: NDArray[np.int64]
+    """A random number that the agents of one game share."""
+
+
+@dataclass
+class Games(Report):
+    """Rows for agents that must act or have ended. An episode is [environment, role, agent, return, length, info]."""
+
+    roles: dict[str, Any]
+    """The fields of `Seats`, by role."""
 
 
 @dataclass
 class Actions:
-    """The answer to the `States` with the same incarnation, group and sequence."""
+    """The answer to the report with the same incarnation, group and sequence."""
 
     incarnation: int
     group: int
     sequence: int
-    action: Arrays
+    action: dict[str, Any]
+    """`Arrays`; or for `Games`, by role, those of the rows that must act."""
     params: dict[str, Any] = field(default_factory=dict)
     """New options for every reset in the simulator from now on. Empty if they have not changed."""
 
 
-Message = Hello | Welcome | Refusal | Pulse | States | Actions
+Message = Hello | Welcome | Refusal | Pulse | States | Games | Actions
+_Kind = TypeVar("_Kind")
 
-_RARE = ("action_mask", "info", "params")  # Left out when empty.
-_KINDS = {kind.__name__.lower(): kind for kind in (Hello, Welcome, Refusal, Pulse, States, Actions)}
-_FIELD_TYPES = {
-    kind: {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()} for kind in _KINDS.values()
+_RARE = ("action_mask", "info", "params", "roles")  # Left out when empty.
+_KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
+_FIELD_TYPES: dict[type, dict[str, Any]] = {
+    kind: {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()}
+    for kind in (*_KINDS.values(), Seats)
 }
+
+
+def asking(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Which rows wait for an action."""
+    waits: NDArray[np.bool_] = (flags & FIRST > 0) | (flags & ENDED == 0)
+    return waits
 
 
 def encode(message: Message) -> bytes:
@@ -140,14 +184,26 @@ def parse(value: object) -> Message:
         raise WireError(f"the message has protocol version {brief(version)}, but this side speaks version {VERSION}")
     if type(name) is not str or name not in _KINDS:
         raise WireError(f"the message has the unknown kind {brief(name)}")
-    types = _FIELD_TYPES[_KINDS[name]]
-    given = {key: item for key, item in value.items() if key in types}
+    message: Message = build(_KINDS[name], value)
+    return message
+
+
+def build(kind: type[_Kind], fields: object) -> _Kind:
+    """A message or a part of one, from fields that may come from anyone."""
+    types, name = _FIELD_TYPES[kind], kind.__name__.lower()
+    if type(fields) is not dict:
+        raise WireError(f"the {name} are {brief(fields)}, not a map")
+    given = {key: item for key, item in fields.items() if key in types}
     for key, item in given.items():
         if type(item) is not types[key]:
             raise WireError(f"{key!r} in a {name} message is {brief(item)}, not of type {types[key].__name__}")
     try:
-        message: Message = _KINDS[name](**given)
+        return kind(**given)
     except TypeError:
-        missing = next(key for key in types if key not in given)
+        optional = {each.name for each in dataclasses.fields(kind) if _has_default(each)}  # type: ignore[arg-type]
+        missing = next(key for key in types if key not in given and key not in optional)
         raise WireError(f"a {name} message lacks the field {missing!r}") from None
-    return message
+
+
+def _has_default(each: dataclasses.Field[Any]) -> bool:
+    return each.default is not dataclasses.MISSING or each.default_factory is not dataclasses.MISSING

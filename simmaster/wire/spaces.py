@@ -44,6 +44,10 @@ class Spaces(NamedTuple):
         """As numbers, text, lists and maps."""
         return {role: describe_space(space, role) for role, space in self._asdict().items()}
 
+    def fit(self, trained: "Spaces") -> bool:
+        """Whether a policy for those can act in these. A variant of a task may have other bounds on what it shows."""
+        return _form(self.observation) == _form(trained.observation) and self.action == trained.action
+
     @classmethod
     def build(cls, description: Mapping[str, Any], most: int = MAX_ELEMENTS) -> "Spaces":
         """The inverse of `describe`."""
@@ -74,6 +78,13 @@ def build_space(description: object, most: int = MAX_ELEMENTS) -> spaces.Space[A
 def elements(space: spaces.Space[Any]) -> int:
     """The numbers in one value."""
     return sum(math.prod(leaf.shape) for leaf in leaves(space))
+
+
+def _form(space: spaces.Space[Any]) -> dict[str, Any]:
+    return {
+        leaf.path: (leaf.shape, leaf.dtype) if isinstance(leaf.space, spaces.Box) else leaf.space
+        for leaf in leaves(space)
+    }
 
 
 def _unsupported(space: object, keys: Keys) -> list[tuple[Keys, object]]:

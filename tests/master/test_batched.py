@@ -72,7 +72,7 @@ def test_states_become_a_batch_and_actions_come_back(context, pipes):
         batch = master.next()
     assert (batch.reward.tolist(), batch.truncated.tolist()) == ([3, 4], [False, True])
     assert batch.final_observation[ROOT][1] == 9
-    assert batch.episodes == ((batch.client[1], 4.0, 1, {}),)
+    assert batch.episodes == ((batch.client[1], 4.0, 1, {}, None, "default"),)
 
 
 def test_a_groups_actions_are_gathered_from_separate_replies(context, pipes):

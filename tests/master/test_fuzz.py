@@ -127,6 +127,45 @@ def test_no_sequence_of_messages_harms_the_master_or_a_sound_client(kind, data):
     assert "reading it raised" not in str(wires.sent)  # Every refusal names its cause.
 
 
+def sound_games(run):
+    def seats(flags, seat):
+        numbers = {"environment": np.int64([0]), "seat": np.int64([seat]), "game": np.int64([7])}
+        final = {"final_observation": {"": ROW}} if flags > 1 else {}
+        return {"observation": {"": ROW}, "reward": np.float32([0]), "flags": np.uint8([flags]), **numbers, **final}
+
+    games = {"kind": "games", "version": 1, "simulator": b"sim", "run": run, "incarnation": 0, "group": 0}
+    roles = dict.fromkeys("ab", SPACES.describe())
+    ending = {"roles": {"a": seats(5, 0), "b": seats(2, 1)}, "episodes": [[0, "b", "B", 1.0, 1, {}]]}
+    return [
+        {"kind": "hello", "version": 1, "incarnation": 0, "groups": [[0]], "roles": roles},
+        {**games, "sequence": 0, "roles": {"a": seats(1, 0)}},
+        {**games, "sequence": 1, "roles": {"b": seats(1, 1)}},
+        {**games, "sequence": 2, **ending},
+    ]
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 3), st.data())
+def test_a_damaged_message_of_a_game_is_taken_or_can_be_corrected(spoilt, data):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(master_module, "MasterSockets", Wires)
+        master, wires = Batched("", ""), Wires.latest
+    master.reply_batch = lambda batch, actions: master._exchange.reply_batch(batch, {"": actions})
+
+    def replies(message, sender):
+        wires.inbox.append((sender, dumps(message)))
+        wires.sent.clear()
+        master._exchange.turn(math.inf)
+        assert "reading it raised" not in str(wires.sent)
+        return [reply["kind"] for reply in wires.sent[b"sim"]]
+
+    for index, message in enumerate(sound_games(master._exchange.table.run)):
+        sender, answer = (None, "actions") if index else (b"sim", "welcome")
+        if index == spoilt and replies(damaged(message, data), sender) == [answer]:
+            return
+        assert replies(message, sender) == [answer]
+
+
 def nested(value, depth):
     return value if depth == 0 else [nested(value, depth - 1)]
 

@@ -161,7 +161,7 @@ def test_on_batch_gets_the_same_steps_and_episodes_from_every_form(context, pipe
     class Batches(SimulatorMaster):
         def _on_batch(self, batch):
             steps.extend(zip(batch.reward[batch.acted], batch.ended[batch.acted], strict=True))
-            episodes.extend(episode[1:] for episode in batch.episodes)
+            episodes.extend(episode[1:4] for episode in batch.episodes)
             self.reply_batch(batch, np.ones(len(batch.states), int))
 
     with Batches(*pipes), playing(form, context, pipes):

@@ -72,7 +72,7 @@ def test_every_complete_step_comes_out_once_in_order_whoever_acts_or_leaves(leng
                     if client in open_step:
                         complete(client, stamp)
                     open_step[client] = (stamp, False)
-    memory.close()
+    memory.close_all()
     if memory.closed_rows:
         taken.append(memory.take(memory.closed_rows))
 

@@ -5,9 +5,9 @@ import pytest
 
 from simmaster import ConfigError
 from simmaster.config.loading import dump_config, load_config
+from simmaster.simulators.building import probe
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.recipes import open_recipe
-from simmaster.simulators.simulator import probe
 
 SOURCE = """
 import gymnasium
@@ -25,7 +25,7 @@ def write(path, text):
 
 def actions(config, overrides=None):
     with open_recipe(load_config(config, overrides).env) as recipe:
-        return probe(Experiment(recipe))[0]["action"]["n"]
+        return probe(Experiment(recipe)).found.action.n
 
 
 @pytest.mark.parametrize("reference", ["lab/rig.py:make", "lab.rig:make"])

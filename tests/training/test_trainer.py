@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from simmaster.config.loading import load_config
 from simmaster.master.batch import Batch
+from simmaster.training.dispatcher import Dispatcher
 from simmaster.training.setup import build_learner, build_trainer, resolve_for_spaces
+from simmaster.training.stopwatch import Stopwatch
 from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
 
@@ -19,9 +21,11 @@ class Table:
     def __init__(self, clients, steps, **algorithm):
         tree = {"env": {"id": "unused", "count": clients}, "algorithm": algorithm, "run.steps": steps}
         config = resolve_for_spaces(load_config(tree, {"policy.network_kwargs.hidden": []}), SPACES)
-        self.trainer = build_trainer(config, build_learner(config, SPACES, torch.device("cpu")))
+        learner, withholding = build_learner(config, SPACES, torch.device("cpu")), Stopwatch()
+        self.trainer = build_trainer(config, "default", learner, 0, 0, withholding)
+        self.dispatcher = Dispatcher({"default": self.trainer}, 0, steps, withholding)
         self.batches, self.may_speak, self.started = [], set(range(clients)), set()
-        self.trainer.learning.submit = self.batches.append
+        self.trainer.learning.submit = lambda segments, elsewhere: self.batches.append(segments)
 
     @property
     def backlog(self):
@@ -34,7 +38,7 @@ class Table:
             self.may_speak -= set(clients)
             self.started |= set(clients)
             observation = {ROOT: np.float32(ids)[:, None]}
-            self.trainer.observe(Batch(ids, ids, observation, np.ones(n, np.float32), first, never, never, ~never))
+            self.dispatcher.observe(Batch(ids, ids, observation, np.ones(n, np.float32), first, never, never, ~never))
         self.advance()
 
     def learn(self):
@@ -43,13 +47,13 @@ class Table:
         self.advance()
 
     def restart(self, clients):
-        self.trainer.forget(np.array(sorted(clients)))
+        self.dispatcher.forget(np.array(sorted(clients)))
         self.started -= clients
         self.may_speak |= clients
         self.advance()
 
     def advance(self):
-        self.trainer.advance(lambda batch, action: self.may_speak.update(batch.client.tolist()))
+        self.dispatcher.advance(lambda batch, action: self.may_speak.update(batch.client.tolist()))
 
 
 def test_acting_runs_one_batch_ahead_then_waits_for_the_learner():
@@ -91,15 +95,16 @@ moves = st.tuples(st.sampled_from(["speak"] * 8 + ["learn", "restart"]), st.sets
 @given(st.integers(0, 2), st.integers(1, 6), st.integers(1, 30), st.integers(1, 150), st.lists(moves, max_size=100))
 def test_any_order_of_events_keeps_the_bounds_and_ends_on_budget(max_lag, length, batch_size, budget, script):
     table = Table(4, budget, segment_steps=length, batch_size=batch_size, max_lag=max_lag)
-    pacing, restarted = table.trainer.pacing, 0
+    trainer, restarted = table.trainer, 0
     for move, clients in script + [("speak", {0, 1, 2, 3}), ("learn", None)] * (3 * budget + 2):
-        before, backlog = pacing.steps + pacing.in_flight, table.backlog
+        before, backlog = trainer.steps + trainer.in_flight, table.backlog
         table.learn() if move == "learn" else getattr(table, move)(clients)
         restarted += len(clients) if move == "restart" else 0
         if move == "speak" and backlog > max_lag:
-            assert pacing.steps + pacing.in_flight == before
-        assert table.backlog <= max_lag + 2 + 4 * length // batch_size  # Every open segment may close at once.
-        assert table.may_speak or table.backlog or table.trainer.finished
-    assert table.trainer.finished
-    assert budget <= pacing.steps < budget + 4
-    assert pacing.steps - restarted <= sum(batch.rows for batch in table.batches) <= pacing.steps
+            assert trainer.steps + trainer.in_flight == before
+        # Every open segment may close at once, and the last barrier adds a step of each client.
+        assert table.backlog <= max_lag + 2 + 4 * (length + 1) // batch_size
+        assert table.may_speak or table.backlog or table.dispatcher.finished
+    assert table.dispatcher.finished
+    assert budget <= trainer.steps < budget + 4
+    assert trainer.steps - restarted <= sum(batch.rows for batch in table.batches) <= trainer.steps

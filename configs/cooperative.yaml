@@ -1,0 +1,12 @@
+# Three agents learn to cover three landmarks without colliding. Their spaces are equal, so they share one policy.
+# Random play returns about -26, and this about -19. Needs the `multi-agent` extra.
+env:
+  id: mpe/simple_spread-v4
+  count: 32
+algorithm:
+  gamma: 0.95
+  segment_steps: 25
+  epochs: 5
+  minibatch_size: 600
+run:
+  steps: 4e5

@@ -1,0 +1,98 @@
+"""One policy's settings: `policy:` and `algorithm:`, with the changes in its entry under `policies:`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from simmaster.config.algorithms import AlgorithmConfig, section_for
+from simmaster.config.references import importable
+from simmaster.config.schema import Config, NamedPolicyConfig, PolicyConfig
+from simmaster.config.section import Section
+from simmaster.config.yaml_text import Key
+
+
+def for_policy(config: Config, name: str, agents: int = 1) -> Config:
+    """The config as if this were its only policy, with an environment for each of its `agents` in each game."""
+    entry = entry_for(config, name)
+    own = {key: value for key, value in given(entry).items() if key in PolicyConfig.model_fields}
+    if own.get("network", config.policy.network) != config.policy.network:
+        own.setdefault("network_kwargs", {})
+    return config.model_copy(
+        update={
+            "env": config.env.model_copy(update={"count": config.env.count * agents}),
+            "policy": config.policy.model_copy(update=own),
+            "algorithm": algorithm_for(config, name),
+        }
+    )
+
+
+def entry_for(config: Config, name: str) -> NamedPolicyConfig:
+    """A policy that has none has the defaults."""
+    return config.policies.get(name, NamedPolicyConfig())
+
+
+def algorithm_for(config: Config, name: str) -> AlgorithmConfig:
+    """Another algorithm takes only the shared keys that it has. A wrong key of its own is a `ValidationError`."""
+    if not (own := entry_for(config, name).algorithm):
+        return config.algorithm
+    section = algorithm_section(config, name)
+    shared = {key: value for key, value in given(config.algorithm).items() if key in section.model_fields}
+    return section.model_validate(shared | own)
+
+
+def algorithm_section(config: Config, name: str) -> type[AlgorithmConfig]:
+    """The keys of that policy's algorithm."""
+    own = entry_for(config, name).algorithm
+    return section_for(own, f"policies.{name}.algorithm.name") if "name" in own else type(config.algorithm)
+
+
+def with_resolved(config: Config, shared: Config, resolved: Mapping[str, Config]) -> Config:
+    """The config with `shared`'s two sections. An entry gets only what differs, so that overrides still reach it."""
+    entries = {}
+    for name, own in resolved.items():
+        entry = entry_for(config, name)
+        changes = _differences(own.policy, shared.policy, given(entry))
+        if "network" in changes:
+            changes["network_kwargs"] = own.policy.network_kwargs
+        if algorithm := _differences(own.algorithm, shared.algorithm, entry.algorithm):
+            changes["algorithm"] = algorithm
+        if changes or name in config.policies:
+            entries[name] = entry.model_copy(update=changes)
+    entries = {name: entries[name] for name in (*config.policies, *entries)}
+    return config.model_copy(update={"policy": shared.policy, "algorithm": shared.algorithm, "policies": entries})
+
+
+@contextmanager
+def policies_importable(config: Config) -> Iterator[None]:
+    """Keep each network and algorithm of the user's importable, without importing it yet."""
+    named = {"policy.network": config.policy.network, "algorithm.name": config.algorithm.name}
+    for name, entry in config.policies.items():
+        named[f"policies.{name}.network"] = entry.network
+        named[f"policies.{name}.algorithm.name"] = entry.algorithm.get("name", "")
+    with ExitStack() as paths:
+        for key, code in named.items():
+            paths.enter_context(importable(code, key))
+        yield
+
+
+def saved_settings(tree: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """One policy's whole entry, from a resolved config that is left unchecked: the code that it names may be gone."""
+    entry = tree.get("policies", {}).get(name, {})
+    return {"train": True, **tree["policy"], **entry, "algorithm": tree["algorithm"] | entry.get("algorithm", {})}
+
+
+def as_shared(key: Key) -> Key:
+    """The key of `policy:` or `algorithm:` that a key of an entry stands in for. Any other is itself."""
+    if key[:1] != ("policies",) or len(key) < 3:
+        return key
+    return key[2:] if key[2] == "algorithm" else ("policy", *key[2:])
+
+
+def given(section: Section) -> dict[str, Any]:
+    """The keys that were set, and not left to their defaults."""
+    return {key: value for key, value in section if key in section.model_fields_set}
+
+
+def _differences(own: Section, shared: Section, kept: Mapping[str, Any]) -> dict[str, Any]:
+    theirs = dict(shared)
+    return {key: value for key, value in own if key in kept or key not in theirs or theirs[key] != value}

@@ -1,0 +1,120 @@
+"""A run's policies: each one's settings, learner and actors."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from simmaster.config.policies import entry_for, for_policy, given, with_resolved
+from simmaster.config.schema import Config
+from simmaster.errors import ConfigError, name_of
+from simmaster.learn.learner import Learner
+from simmaster.policy.description import describe_policy
+from simmaster.runtime.capacity import weights_kept_within_memory
+from simmaster.runtime.changes import check_policies
+from simmaster.runtime.checkpoint_file import Checkpoint
+from simmaster.runtime.restoring import as_loaded, restore
+from simmaster.simulators.cast import PAST, Cast
+from simmaster.training.actor import Actor
+from simmaster.training.dispatcher import Dispatcher
+from simmaster.training.footprint import footprint
+from simmaster.training.opponents import Opponents
+from simmaster.training.setup import build_actor, build_learner, build_trainer, resolve_for_spaces, warn_of_lag
+from simmaster.training.stopwatch import Stopwatch
+
+
+class Roster(NamedTuple):
+    """A config with every `auto` decided."""
+
+    config: Config
+    cast: Cast
+    configs: dict[str, Config]
+    """By name, as `for_policy` gives them."""
+    earlier: Checkpoint | None
+    """What the run resumes from."""
+
+    @classmethod
+    def resolve(cls, config: Config, cast: Cast, earlier: Checkpoint | None) -> "Roster":
+        """Decide all that follows from the spaces, from the runs that policies load, and from the run so far."""
+        configs = {}
+        if earlier is not None:
+            check_policies(cast.spaces, earlier)
+        for name, spaces in cast.spaces.items():
+            with _naming(name, cast):
+                own, entry = for_policy(config, name, cast.seats(name)), entry_for(config, name)
+                if entry.load is not None:
+                    own = as_loaded(own, name, given(entry), earlier)
+                configs[name] = resolve_for_spaces(_carried_on(own, name, earlier), spaces)
+                if entry.train:
+                    warn_of_lag(configs[name])
+        if not cast.several:
+            return cls(configs[cast.lead], cast, configs, earlier)
+        shared = for_policy(config, "", cast.seats(cast.lead))
+        shared = resolve_for_spaces(_carried_on(shared, "", earlier), cast.spaces[cast.lead])
+        return cls(with_resolved(config, shared, configs), cast, configs, earlier)
+
+    def describe(self, name: str, device: torch.device) -> str:
+        """One policy, in a line."""
+        own, entry = self.configs[name], entry_for(self.config, name)
+        method = name_of(own.algorithm.name) + " with self-play" * bool(entry.self_play) if entry.train else "frozen"
+        text = f"{method}, {describe_policy(own.policy, self.cast.spaces[name].observation, device)}"
+        return f"{name} ({self.cast.describe(name)}): {text}" if self.cast.several else text
+
+    def build_learners(self, device: torch.device, resumes: int = 0) -> dict[str, Learner]:
+        """With fresh weights."""
+        learners = {}
+        with weights_kept_within_memory():
+            for name, spaces in self.cast.spaces.items():
+                with _naming(name, self.cast):
+                    learners[name] = build_learner(self.configs[name], spaces, device, resumes, name)
+        return learners
+
+    def restore(self, learners: Mapping[str, Learner]) -> None:
+        """Give each its first state."""
+        for name, learner in learners.items():
+            with _naming(name, self.cast):
+                restore(learner, self.configs[name], name, self.earlier)
+
+    def footprint(self, learners: Mapping[str, Learner]) -> dict[str, int]:
+        """Bytes by part, over all the policies."""
+        total: Counter[str] = Counter()
+        for name, learner in learners.items():
+            total.update(footprint(self.configs[name], learner.policy, entry_for(self.config, name)))
+        return dict(total)
+
+    def build_dispatcher(self, learners: Mapping[str, Learner], resumes: int) -> Dispatcher:
+        """With an actor for each role."""
+        actors: dict[str, Actor] = {}
+        withholding, earlier = Stopwatch(), self.earlier
+        for name, learner in learners.items():
+            parts = self.configs[name], name, learner, earlier.facts_of(name)["steps"] if earlier else 0, resumes
+            trained = entry_for(self.config, name).train
+            actor = actors[name] = build_trainer(*parts, withholding) if trained else build_actor(*parts)
+            actor.masked = earlier is not None and earlier.facts["masked"][name]
+            if name in self.cast.self_play:
+                saved = earlier.tensors(f"{name}/") if earlier else {}
+                actors[name + PAST] = Opponents(actor.predictor, self.cast.self_play[name], saved)
+        return Dispatcher(actors, earlier.facts["steps"] if earlier else 0, self.config.run.steps, withholding)
+
+
+def _carried_on(config: Config, name: str, earlier: Checkpoint | None) -> Config:
+    """A run decides its batch's size once and for all."""
+    if earlier is None or config.algorithm.batch_size != "auto":
+        return config
+    algorithm = config.algorithm.model_copy(update={"batch_size": earlier.settings_of(name)["algorithm"]["batch_size"]})
+    return config.model_copy(update={"algorithm": algorithm})
+
+
+@contextmanager
+def _naming(name: str, cast: Cast) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        if not cast.several:
+            raise
+        key, text = f"policies.{name}", str(error)
+        own, renamed = re.subn(r"^policy\.|^(?=algorithm\.)", f"{key}.", text)
+        raise ConfigError(own if renamed else f"{key}: {text}") from error.__cause__

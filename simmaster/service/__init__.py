@@ -1,0 +1,10 @@
+"""The trainer service: sample in any framework, and optimise with simmaster's learner.
+
+The design is from HumanCompatibleAI's better-adversarial-defenses. `docs/service.md` explains it.
+"""
+
+from simmaster.service.client import TrainerClient
+from simmaster.service.external import train_external
+from simmaster.service.protocol import ServiceError
+
+__all__ = ["ServiceError", "TrainerClient", "train_external"]

@@ -1,0 +1,62 @@
+"""`train_external`: one update of several policies, for all of them or for none."""
+
+from collections.abc import Mapping
+from concurrent.futures import FIRST_EXCEPTION, wait
+from contextlib import ExitStack
+from typing import Any
+
+from simmaster.errors import ConfigError, brief, suggest
+from simmaster.service.client import TrainerClient
+from simmaster.service.columns import is_empty
+from simmaster.service.settings import SPACE_KEYS
+
+_CLIENT_KEYS = ("address", "timeout_seconds")
+_OUR_KEYS = (*_CLIENT_KEYS, "run_uid", "policies_to_train")
+
+
+def train_external(policies: Mapping[Any, Any], samples: Any, config: Mapping[str, Any]) -> dict[Any, dict[str, float]]:
+    """Have the service train each policy on its rollouts, all at once, and give each one's losses by name.
+
+    A policy is anything with `get_weights`, `set_weights`, `observation_space` and `action_space`. `samples` maps names
+    to rollouts, or has `policy_batches` that does. `config` has `run_uid`, and maybe `address`, `timeout_seconds`,
+    `policies_to_train` and a job's keys. If any job fails, its `ServiceError` is raised and no policy changes.
+    """
+    if isinstance(lr := config.get("lr"), int | float) and lr == 0:
+        return {}
+    if config.get("run_uid") is None:
+        raise ConfigError("config needs a run_uid: any name that no other run gives the same service.")
+    batches = _trainable(policies, getattr(samples, "policy_batches", samples), config.get("policies_to_train"))
+    before = {name: policies[name].get_weights() for name in batches}
+    shared = {key: value for key, value in config.items() if key not in _OUR_KEYS}
+    with TrainerClient(**{key: config[key] for key in _CLIENT_KEYS if key in config}) as client:
+        futures = {}
+        for name, rollouts in batches.items():
+            uid = f"{config['run_uid']}_policy_{name}"
+            futures[name] = client.submit(uid, uid, rollouts, before[name], shared | _own_keys(policies[name], name))
+            if futures[name].done():
+                futures[name].result()
+        for future in wait(futures.values(), return_when=FIRST_EXCEPTION).done:
+            future.result()
+    with ExitStack() as undo:
+        for name, future in futures.items():
+            undo.callback(policies[name].set_weights, before[name])
+            policies[name].set_weights(future.result()["weights"])
+        undo.pop_all()
+    return {name: future.result()["info"] for name, future in futures.items()}
+
+
+def _trainable(policies: Mapping[Any, Any], batches: object, listed: Any) -> dict[Any, Any]:
+    if not isinstance(batches, Mapping):
+        raise ConfigError(f"samples is {brief(batches)}, not a dict from each policy's name to its rollouts.")
+    names = list(batches) if listed is None else [listed] if isinstance(listed, str) else list(listed)
+    for name in (name for name in names if name not in policies):
+        key, hint = "samples" if listed is None else "policies_to_train", suggest(str(name), map(str, policies))
+        raise ConfigError(f"{key} names {brief(name)}, which is not among the policies. {hint}")
+    return {name: batches[name] for name in names if not is_empty(batches.get(name))}
+
+
+def _own_keys(policy: Any, name: object) -> dict[str, Any]:
+    for needed in (needed for needed in (*SPACE_KEYS, "set_weights") if not hasattr(policy, needed)):
+        raise ConfigError(f"the policy {brief(name)} has no {needed}.")
+    network = {"policy": policy.policy_keys} if hasattr(policy, "policy_keys") else {}
+    return {key: getattr(policy, key) for key in SPACE_KEYS} | network

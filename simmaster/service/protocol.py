@@ -1,0 +1,74 @@
+"""What a client and the trainer service say to each other, between a DEALER and a ROUTER.
+
+    client ── hello ─────────────▶ service
+    client ◀─ welcome ──────────── service
+    client ── job, and its body ─▶ service     two frames, so that only a worker need decode the body
+    client ◀─ answer or failure ── service     with the job's `id`
+
+Each message is a map of its fields, plus `kind` and `service`, the protocol's version.
+"""
+
+from numbers import Integral
+from typing import Any
+
+from simmaster.errors import SimmasterError, brief
+from simmaster.wire.codec import WireError, dumps, loads
+
+VERSION = 1
+MOST_UNANSWERED = 256
+"""Jobs from one client. The service has room to hold that many answers for it."""
+LONGEST_SECONDS = 1e6
+_LONGEST_NAME = 200
+
+
+class ServiceError(SimmasterError, RuntimeError):
+    """A job was not done."""
+
+
+class BadJob(ServiceError, ValueError):
+    """The job itself is wrong, so it is no use to send it again."""
+
+
+class Overdue(ServiceError, TimeoutError):
+    """The job's time ran out."""
+
+
+class Unreachable(ServiceError, ConnectionError):
+    """No service answers, or it has gone."""
+
+
+_CAUSES: dict[str, type[ServiceError]] = {"job": BadJob, "time": Overdue}
+
+
+def encode(kind: str, **fields: Any) -> bytes:
+    """The bytes to send."""
+    return dumps({"kind": kind, "service": VERSION, **fields})
+
+
+def decode(data: bytes) -> dict[str, Any]:
+    """A message's fields. It may come from anyone."""
+    if type(message := loads(data)) is not dict or type(version := message.get("service")) is not int:
+        raise WireError(f"the message is {brief(message)}, which is not of the trainer service's protocol")
+    if version != VERSION:
+        raise WireError(f"the message has version {version} of the protocol, but this side speaks version {VERSION}")
+    return message
+
+
+def failure(job: int | None, error: Exception | str) -> bytes:
+    """The message that makes a client raise this error."""
+    cause = next((name for name, kind in _CAUSES.items() if isinstance(error, kind)), "service")
+    return encode("failure", id=job, cause=cause, error=str(error))
+
+
+def error_in(message: dict[str, Any], prefix: str) -> ServiceError:
+    """The inverse of `failure`."""
+    return _CAUSES.get(str(message.get("cause")), ServiceError)(f"{prefix}{message.get('error')}")
+
+
+def as_name(value: object, key: str) -> str:
+    """A worker's or a trainer's. The number 1 and the text "1" are the same name."""
+    if not isinstance(value, str | Integral):
+        raise BadJob(f"the {key} is {brief(value)}, not text or a whole number.")
+    if len(name := str(value)) > _LONGEST_NAME:
+        raise BadJob(f"the {key} is longer than {_LONGEST_NAME} characters.")
+    return name

@@ -1,0 +1,109 @@
+"""The service's workers, each with a first-in-first-out queue. They know no socket."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from simmaster.service import protocol
+from simmaster.service.protocol import Overdue, ServiceError
+from simmaster.service.runners import Apart, Here, Job, Runner
+
+_MOST_QUEUED = 64
+_MOST_QUEUED_BYTES = 1 << 30
+_log = logging.getLogger("simmaster")
+
+Deliver = Callable[[Job, bytes], None]
+
+
+class Limits(NamedTuple):
+    """The options of `serve-trainer` that concern workers."""
+
+    serial: bool
+    workers: int
+    idle_seconds: float
+
+
+class Workers:
+    """One thread calls every method. Each job's answer or failure goes to `deliver`, on its worker's thread."""
+
+    def __init__(self, limits: Limits, deliver: Deliver) -> None:
+        self._limits, self._deliver = limits, deliver
+        self._workers: dict[str, _Worker] = {}
+        if limits.serial:  # Importing torch takes seconds, which no client should have to wait for a welcome.
+            self._start("")
+
+    def submit(self, job: Job) -> None:
+        """Queue a job, or raise a `ServiceError` if there is no room."""
+        name = "" if self._limits.serial else job.worker_id
+        if sum(worker.size for worker in self._workers.values()) + len(job.body) > _MOST_QUEUED_BYTES:
+            raise ServiceError(f"the queues are full: they hold {_MOST_QUEUED_BYTES >> 20:,} MiB of jobs at most.")
+        worker = self._workers.get(name) or self._start(name)
+        if len(worker.jobs) >= _MOST_QUEUED:
+            raise ServiceError(f"the worker's queue is full: it holds {_MOST_QUEUED} jobs at most.")
+        worker.submit(job)
+
+    def free_idle(self) -> None:
+        """End those that have had no job for long enough."""
+        since = time.monotonic() - self._limits.idle_seconds
+        for name in [name for name, worker in self._workers.items() if not worker.jobs and worker.used < since]:
+            self._workers.pop(name).close()
+
+    def close(self) -> None:
+        """Abandon every job."""
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+    def _start(self, name: str) -> "_Worker":
+        if len(self._workers) >= self._limits.workers:
+            if not (idle := {other: worker.used for other, worker in self._workers.items() if not worker.jobs}):
+                raise ServiceError(f"all {len(self._workers)} workers are busy. Raise the service's --workers.")
+            self._workers.pop(oldest := min(idle, key=idle.__getitem__)).close()
+            _log.warning("the worker %r and its trainers were freed, to make room. Raise --workers.", oldest)
+        runner = (Here if self._limits.serial else Apart)(self._limits.idle_seconds)
+        worker = self._workers[name] = _Worker(runner, self._deliver)
+        worker.start()
+        return worker
+
+
+class _Worker(threading.Thread):
+    def __init__(self, runner: Runner, deliver: Deliver) -> None:
+        super().__init__(name="simmaster-worker", daemon=True)
+        self.jobs: list[int] = []
+        """The size of each that waits or is under way."""
+        self.used = time.monotonic()
+        self._runner, self._deliver = runner, deliver
+        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+
+    @property
+    def size(self) -> int:
+        return sum(self.jobs)
+
+    def submit(self, job: Job) -> None:
+        self.jobs.append(len(job.body))
+        self._queue.put(job)
+
+    def close(self) -> None:
+        self._runner.close()
+        self._queue.put(None)
+        self.join()
+
+    def run(self) -> None:
+        while self._do_next():
+            pass
+
+    def _do_next(self) -> bool:
+        if (job := self._queue.get()) is None:
+            return False
+        try:
+            if time.monotonic() > job.deadline:
+                raise Overdue("its time ran out while it waited.")
+            reply = self._runner.run(job)
+        except ServiceError as error:
+            reply = protocol.failure(job.id, error)
+        self.used = time.monotonic()
+        self.jobs.pop(0)
+        self._deliver(job, reply)
+        return True

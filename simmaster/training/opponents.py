@@ -1,0 +1,68 @@
+"""Self-play's opponents: a pool of one policy's past snapshots."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from simmaster.config.schema import MAX_CLIENTS, SelfPlayConfig
+from simmaster.master.batch import Batch
+from simmaster.master.memory import Clients
+from simmaster.master.predictor import Predictor
+from simmaster.policy.tensors import Tensors
+from simmaster.training.actor import Actor, Reply
+
+_NOBODY = -1
+_PREFIX = "pool."
+
+
+class Opponents(Actor):
+    """Each game draws one snapshot, which plays its opponents to the end even if it leaves the pool meanwhile.
+
+    A snapshot is known by the run's step at which it was taken from `predictor`, the policy's own.
+    """
+
+    def __init__(self, predictor: Predictor, settings: SelfPlayConfig, saved: Tensors) -> None:
+        super().__init__(predictor)
+        self._settings = settings
+        found: dict[int, Tensors] = defaultdict(dict)
+        for name, tensor in saved.items():
+            if name.startswith(_PREFIX):
+                step, _, key = name.removeprefix(_PREFIX).partition(".")
+                found[int(step)][key] = tensor
+        self._pool = {step: predictor.frozen(found[step]) for step in sorted(found)[-settings.pool :]}
+        self._playing = dict(self._pool)
+        self._drawn = np.full(MAX_CLIENTS, _NOBODY)
+
+    def refresh(self, steps: int) -> None:
+        """Take a snapshot if one is due at this step of the run. The first is due at once."""
+        every = self._settings.every_steps
+        if self._pool and steps // every <= next(reversed(self._pool)) // every:
+            return
+        snapshots = [*self._pool.items(), (steps, self.predictor.frozen(self.predictor.weights()))]
+        self._pool = dict(snapshots[-self._settings.pool :])  # A new dict, since another thread may be reading the old.
+        self._playing = {step: each for step, each in self._playing.items() if step in self._drawn} | self._pool
+
+    def state_dict(self) -> Tensors:
+        """The pool, as `pool.<step>.<weight>`. Any thread may ask."""
+        return {
+            f"{_PREFIX}{step}.{key}": tensor.cpu().contiguous()
+            for step, snapshot in self._pool.items()
+            for key, tensor in snapshot.weights().items()
+        }
+
+    def observe(self, batch: Batch) -> None:
+        """See `Actor`."""
+        assert batch.game is not None
+        super().observe(batch)
+        self._drawn[batch.client[batch.ended]] = _NOBODY
+        self._drawn[batch.client[batch.first]] = np.array(list(self._pool))[batch.game[batch.first] % len(self._pool)]
+
+    def forget(self, clients: Clients) -> None:
+        """See `Actor`."""
+        super().forget(clients)
+        self._drawn[clients] = _NOBODY
+
+    def _answer(self, batch: Batch, reply: Reply) -> None:
+        drawn = self._drawn[batch.client]
+        for step in np.unique(drawn).tolist():
+            self._predict(self._playing[step], batch.select(drawn == step), reply)
