@@ -53,7 +53,7 @@ def evaluate(options: Namespace) -> None:
         if options.episodes <= _MOST_EPISODES_SHOWN:
             scores = [
                 f"{name} " * bool(game.agents) + f"return {number(round(score, 9))}, length {length:,}"
-                for name, (score, length, _) in game.policies.items()
+                for name, (score, length, _) in sorted(game.policies.items())
             ]
             _say(f"{next(ended)} of {options.episodes}: {'; '.join(scores)}")
 

@@ -34,7 +34,7 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if "policies" in findings:
         yield from _environment(environment | {"episodes": 0})
         for name, own in findings["policies"].items():
-            yield "Policy", f"{name}{'' if own['train'] else ', frozen,'} for {own['agents']}"
+            yield "Policy", f"{name}{'' if own['train'] else ' (frozen)'}, which plays {own['agents']}"
             rows = [
                 *_spaces(own),
                 *(("Random play", text) for _, text in _episodes(own["random_play"])),

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from simmaster.config.algorithms import ALGORITHMS, PPOConfig
+from simmaster.config.policies import as_shared
 from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
@@ -18,6 +19,7 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
     "clip_range": "clip",
     "desired_kl": "kl_target",
     "ent_coef": "entropy_coef",
+    "frozen": "train",
     "grad_clip": "max_grad_norm",
     "lambda": "gae_lambda",
     "learning_rate": "lr",
@@ -65,7 +67,7 @@ def _wrong_value(key: Key, problem: ErrorDetails) -> str:
             text = f"{name} {problem['ctx']['error']}".strip()
             return text if text.endswith((".", "?")) else f"{text}."
         case "model_type" | "dict_type":
-            main = "agents" if len(key) == 2 and key[0] == "policies" else _MAIN_KEYS.get(name)
+            main = "agents" if len(key) == 2 and key[0] == "policies" else _MAIN_KEYS.get(".".join(as_shared(key)))
             main = main if isinstance(value, str) else None
             hint = f" Did you mean {name}.{main}: {value}?" if main else ""
             return f"{name} must be a section of `key: value` lines, not {brief(value)}.{hint}"

@@ -74,7 +74,8 @@ class Lines(Display):
             return
         outcome = {"interrupted": "Stopped", "failed": "Failed"}.get(summary["status"])
         outcome = outcome or f"Finished ({_REASONS[summary['stop_reason']]})"
-        score = "no episode ended" if summary["return_mean"] is None else f"return {describe_returns(summary)}"
+        scored = any(own["return_mean"] is not None for own in (summary, *summary.get("policies", {}).values()))
+        score = f"return {describe_returns(summary)}" if scored else "no episode ended"
         self._print(
             f"{outcome} after {summary['steps']:,} steps in {duration(summary['seconds'])}, "
             f"{summary['steps_per_second']:,.0f} a second: {score}"

@@ -88,7 +88,8 @@ def assemble(
             config, setup, outset, folder, display, evaluator, code.callbacks, send_params, restarts, watchdog
         )
         if earlier is not None:
-            recorder.archivist.carry_on(earlier, same_measure(config, changes))
+            same_lead = cast.lead == next(iter(earlier.facts["spaces"]))
+            recorder.archivist.carry_on(earlier, same_lead and same_measure(config, changes))
         description = "\n".join(roster.describe(name, device) for name in cast.spaces)
         resumed = Resumed(earlier.facts["steps"], outset.seconds, list(map(str, changes))) if earlier else None
         listening = pipes if simulators.listen else None

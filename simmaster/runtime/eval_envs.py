@@ -78,7 +78,8 @@ def check_random(survey: Survey, cast: Cast, policy: str, key: str) -> None:
         raise ConfigError(f"{key} is for environments with several agents.")
     check_patterns(cast.random, survey.found, key)
     if all(matches(name, cast.random) or cast.policy_of(name, spaces) != policy for name, spaces, _ in survey.found):
-        raise ConfigError(f"{key} matches every agent of the policy {policy}, so that would have no score.")
+        hint = " Score another with --policy." * (key == "random" and len(cast.spaces) > 1)
+        raise ConfigError(f"{key} matches every agent of the policy {policy}, so that would have no score.{hint}")
 
 
 def check_fit(found: Spaces, trained: Spaces) -> None:

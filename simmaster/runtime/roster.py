@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from simmaster.simulators.cast import PAST, Cast
 from simmaster.training.actor import Actor
 from simmaster.training.dispatcher import Dispatcher
 from simmaster.training.footprint import footprint
-from simmaster.training.opponents import Opponents
+from simmaster.training.opponents import Opponents, pool_in
 from simmaster.training.setup import build_actor, build_learner, build_trainer, resolve_for_spaces, warn_of_lag
 from simmaster.training.stopwatch import Stopwatch
 
@@ -45,21 +46,29 @@ class Roster(NamedTuple):
         for name, spaces in cast.spaces.items():
             with _naming(name, cast):
                 own, entry = for_policy(config, name, cast.seats(name)), entry_for(config, name)
-                if entry.load is not None:
-                    own = as_loaded(own, name, given(entry), earlier)
+                if own.policy.load is None and own.policy.load_name is not None:
+                    raise ConfigError("policy.load_name is set, but no `load` says which run has that policy.")
+                if own.policy.load is not None and cast.several:
+                    shared_keys = given(config.policy) if entry.load is None else {}
+                    own = as_loaded(own, name, shared_keys | given(entry), earlier)
                 configs[name] = resolve_for_spaces(_carried_on(own, name, earlier), spaces)
                 if entry.train:
                     warn_of_lag(configs[name])
         if not cast.several:
             return cls(configs[cast.lead], cast, configs, earlier)
-        shared = for_policy(config, "", cast.seats(cast.lead))
-        shared = resolve_for_spaces(_carried_on(shared, "", earlier), cast.spaces[cast.lead])
+        model = min(cast.spaces)  # Not the leading one, which a resume may change.
+        shared = for_policy(config, "", cast.seats(model))
+        shared = resolve_for_spaces(_carried_on(shared, "", earlier), cast.spaces[model])
         return cls(with_resolved(config, shared, configs), cast, configs, earlier)
 
     def describe(self, name: str, device: torch.device) -> str:
         """One policy, in a line."""
         own, entry = self.configs[name], entry_for(self.config, name)
         method = name_of(own.algorithm.name) + " with self-play" * bool(entry.self_play) if entry.train else "frozen"
+        if own.policy.load is not None:
+            method += f", loaded from {Path(own.policy.load).name}"
+        elif not entry.train and self.earlier is None:
+            method += " and untrained"
         text = f"{method}, {describe_policy(own.policy, self.cast.spaces[name].observation, device)}"
         return f"{name} ({self.cast.describe(name)}): {text}" if self.cast.several else text
 
@@ -88,16 +97,18 @@ class Roster(NamedTuple):
     def build_dispatcher(self, learners: Mapping[str, Learner], resumes: int) -> Dispatcher:
         """With an actor for each role."""
         actors: dict[str, Actor] = {}
-        withholding, earlier = Stopwatch(), self.earlier
+        withholding, earlier, pools = Stopwatch(), self.earlier, {}
         for name, learner in learners.items():
             parts = self.configs[name], name, learner, earlier.facts_of(name)["steps"] if earlier else 0, resumes
             trained = entry_for(self.config, name).train
             actor = actors[name] = build_trainer(*parts, withholding) if trained else build_actor(*parts)
             actor.masked = earlier is not None and earlier.facts["masked"][name]
+            pools[name] = pool_in(earlier.tensors(f"{name}/")) if earlier and self.cast.several else {}
             if name in self.cast.self_play:
-                saved = earlier.tensors(f"{name}/") if earlier else {}
-                actors[name + PAST] = Opponents(actor.predictor, self.cast.self_play[name], saved)
-        return Dispatcher(actors, earlier.facts["steps"] if earlier else 0, self.config.run.steps, withholding)
+                actors[name + PAST] = Opponents(actor.predictor, self.cast.self_play[name], pools.pop(name))
+        dispatcher = Dispatcher(actors, earlier.facts["steps"] if earlier else 0, self.config.run.steps, withholding)
+        dispatcher.idle_pools = pools
+        return dispatcher
 
 
 def _carried_on(config: Config, name: str, earlier: Checkpoint | None) -> Config:

@@ -29,10 +29,12 @@ class Played(NamedTuple):
 def tally(played: Iterable[Played], cast: Cast, policy: str) -> dict[str, Any]:
     """That policy's scores in the order of their games, and their means. With several agents, everyone's follow."""
     games = sorted(played, key=lambda game: game.number)
-    each = {name: _tally([game.policies[name] for game in games if name in game.policies]) for name in cast.spaces}
+    names = sorted(cast.spaces, key=lambda name: name != policy)
+    each = {name: _tally([game.policies[name] for game in games if name in game.policies]) for name in names}
     if not cast.several:
         return each[policy]
-    return {**each[policy], "policy": policy, "policies": each, "agents": mean_infos(game.agents for game in games)}
+    agents = dict(sorted(mean_infos(game.agents for game in games).items()))
+    return {**each[policy], "policy": policy, "policies": each, "agents": agents}
 
 
 def _tally(scores: Sequence[Score]) -> dict[str, Any]:

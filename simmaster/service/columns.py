@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from simmaster.errors import brief
+from simmaster.errors import brief, nearest
 from simmaster.service.protocol import BadJob
 from simmaster.wire.codec import MAX_MESSAGE_BYTES
 from simmaster.wire.layout import Arrays, Layout, RowError, as_numbers
@@ -23,6 +23,7 @@ Columns = dict[str, Any]
 _NUMBERS = ("rewards", "action_logp", "vf_preds")
 _ENDINGS = ("terminateds", "truncateds")
 _OPTIONAL = ("new_obs", "eps_id", MASK_KEY)
+_ROUNDING = 1e-3
 
 
 def read_columns(rollouts: Any, both: Spaces) -> Columns:
@@ -40,6 +41,9 @@ def read_columns(rollouts: Any, both: Spaces) -> Columns:
     if "dones" in columns:
         dones = columns.pop("dones")
         columns |= {"terminateds": dones, "truncateds": np.zeros_like(dones)}
+    if all(choices(leaf.space) is not None for leaf in leaves(both.action)):
+        for row in np.flatnonzero(columns["action_logp"] > _ROUNDING)[:1].tolist():
+            raise BadJob(f"row {row} of the column 'action_logp' is above 0. Give the logarithm of the probability.")
     with _naming("obs"):
         mask = MaskLayout(both).combine(columns.get(MASK_KEY), columns["obs"])
     if mask is not None:
@@ -59,19 +63,23 @@ def for_wire(columns: Columns, both: Spaces) -> dict[str, Any]:
 
 def is_empty(rollouts: object) -> bool:
     """Whether they hold no step."""
-    return rollouts is None or (isinstance(rollouts, Mapping) and not any(map(_length, rollouts.values())))
+    if not isinstance(rollouts, Mapping):
+        return rollouts is None
+    return all(column is None or _length(column) == 0 for column in rollouts.values())
 
 
 def _names_in(rollouts: object) -> list[str]:
     if not isinstance(rollouts, Mapping):
-        raise BadJob(f"the rollouts are {brief(rollouts)}, not a dict of columns.")
+        raise BadJob(f"the rollouts are a {type(rollouts).__name__}, not a dict of columns.")
     present = [name for name, column in rollouts.items() if column is not None]
     pair = [name in present for name in _ENDINGS]
     endings = _ENDINGS if all(pair) or (any(pair) and "dones" not in present) else ("dones",)
     for name in (needed := ["obs", "actions", *_NUMBERS, *endings]):
         if name not in present:
-            others = " (or 'terminateds' and 'truncateds')" * (name == "dones")
-            raise BadJob(f"the rollouts lack the column {name!r}{others}. They have {brief(present)}.")
+            others = " (or 'terminateds' and 'truncateds')" * (name == "dones") + " (or 'dones')" * (name in _ENDINGS)
+            spare = [str(each) for each in present if each not in (*needed, *_OPTIONAL)]
+            hint = f" Is it {brief(match)}?" if (match := nearest(name, spare)) else ""
+            raise BadJob(f"the rollouts lack the column {name!r}{others}.{hint}")
     return needed + [name for name in _OPTIONAL if name in present]
 
 
@@ -91,7 +99,10 @@ def _read(name: str, column: Any, both: Spaces) -> Any:
     if name == "eps_id":
         return _episode_numbers(column)
     if (array := as_numbers(column)) is None or array.shape not in ((rows,), (rows, 1)):
-        raise SpaceError(f"there must be one number for each step, not {brief(column)}")
+        for row, value in enumerate(column):
+            if (number := as_numbers(value)) is None or number.size != 1:
+                raise RowError(row, f"{brief(value)} is not one plain number")
+        raise SpaceError("the rows differ in shape")
     array = array.reshape(rows)
     sound = np.abs(array.astype(float)) <= MAX_REWARD if name in _NUMBERS else (array == 0) | (array == 1)
     for row in np.flatnonzero(~sound)[:1].tolist():

@@ -5,10 +5,10 @@ from concurrent.futures import FIRST_EXCEPTION, wait
 from contextlib import ExitStack
 from typing import Any
 
-from simmaster.errors import ConfigError, brief, suggest
+from simmaster.errors import ConfigError, brief, nearest, suggest
 from simmaster.service.client import TrainerClient
 from simmaster.service.columns import is_empty
-from simmaster.service.settings import SPACE_KEYS
+from simmaster.service.settings import SPACE_KEYS, JobConfig
 
 _CLIENT_KEYS = ("address", "timeout_seconds")
 _OUR_KEYS = (*_CLIENT_KEYS, "run_uid", "policies_to_train")
@@ -25,6 +25,9 @@ def train_external(policies: Mapping[Any, Any], samples: Any, config: Mapping[st
         return {}
     if config.get("run_uid") is None:
         raise ConfigError("config needs a run_uid: any name that no other run gives the same service.")
+    for key in config.keys() - {*_OUR_KEYS, *JobConfig.model_fields}:
+        if meant := nearest(str(key), _OUR_KEYS):
+            raise ConfigError(f"unknown key 'config.{key}'. Did you mean 'config.{meant}'?")
     batches = _trainable(policies, getattr(samples, "policy_batches", samples), config.get("policies_to_train"))
     before = {name: policies[name].get_weights() for name in batches}
     shared = {key: value for key, value in config.items() if key not in _OUR_KEYS}
@@ -32,7 +35,7 @@ def train_external(policies: Mapping[Any, Any], samples: Any, config: Mapping[st
         futures = {}
         for name, rollouts in batches.items():
             uid = f"{config['run_uid']}_policy_{name}"
-            futures[name] = client.submit(uid, uid, rollouts, before[name], shared | _own_keys(policies[name], name))
+            futures[name] = client.submit(uid, uid, rollouts, before[name], _job_config(policies[name], name, shared))
             if futures[name].done():
                 futures[name].result()
         for future in wait(futures.values(), return_when=FIRST_EXCEPTION).done:
@@ -46,8 +49,10 @@ def train_external(policies: Mapping[Any, Any], samples: Any, config: Mapping[st
 
 
 def _trainable(policies: Mapping[Any, Any], batches: object, listed: Any) -> dict[Any, Any]:
-    if not isinstance(batches, Mapping):
-        raise ConfigError(f"samples is {brief(batches)}, not a dict from each policy's name to its rollouts.")
+    if not isinstance(policies, Mapping):
+        raise ConfigError(f"policies is a {type(policies).__name__}, not a dict of policies by name.")
+    if not isinstance(batches, Mapping) or ("obs" in batches and "obs" not in policies):
+        raise ConfigError("samples must be a dict from each policy's name to its rollouts.")
     names = list(batches) if listed is None else [listed] if isinstance(listed, str) else list(listed)
     for name in (name for name in names if name not in policies):
         key, hint = "samples" if listed is None else "policies_to_train", suggest(str(name), map(str, policies))
@@ -55,8 +60,11 @@ def _trainable(policies: Mapping[Any, Any], batches: object, listed: Any) -> dic
     return {name: batches[name] for name in names if not is_empty(batches.get(name))}
 
 
-def _own_keys(policy: Any, name: object) -> dict[str, Any]:
+def _job_config(policy: Any, name: object, shared: dict[str, Any]) -> dict[str, Any]:
     for needed in (needed for needed in (*SPACE_KEYS, "set_weights") if not hasattr(policy, needed)):
         raise ConfigError(f"the policy {brief(name)} has no {needed}.")
     network = {"policy": policy.policy_keys} if hasattr(policy, "policy_keys") else {}
-    return {key: getattr(policy, key) for key in SPACE_KEYS} | network
+    for key, value in shared["policy"].items() if network and isinstance(shared.get("policy"), Mapping) else ():
+        if value not in (own := network["policy"].get(key), "auto"):
+            raise ConfigError(f"config.policy.{key} is {brief(value)}, but the policy {brief(name)} has {brief(own)}.")
+    return shared | {key: getattr(policy, key) for key in SPACE_KEYS} | network

@@ -103,6 +103,8 @@ class _Worker(threading.Thread):
             reply = self._runner.run(job)
         except ServiceError as error:
             reply = protocol.failure(job.id, error)
+        except Exception as error:  # Out of threads or files, say. The jobs behind it must still be answered.
+            reply = protocol.failure(job.id, ServiceError(f"the service failed: {error!r}"))
         self.used = time.monotonic()
         self.jobs.pop(0)
         self._deliver(job, reply)

@@ -92,9 +92,9 @@ class Cast:
             f"but those of its policy, {choices[0]}, are {tuple(self.spaces[choices[0]])}."
         )
 
-    def draw(self, starters: Iterable[tuple[str, str]], rng: np.random.Generator) -> Draw:
-        """For a game that begins with these agents and policies."""
-        sides = sorted({self.side(agent, policy) for agent, policy in starters if policy in self.self_play})
+    def draw(self, expected: Iterable[tuple[str, str]], rng: np.random.Generator) -> Draw:
+        """For a game that is likely to have these agents and policies."""
+        sides = sorted({self.side(agent, policy) for agent, policy in expected if policy in self.self_play})
         return Draw(sides[rng.integers(len(sides))] if sides else None, rng.random())
 
     def role_of(self, agent: str, policy: str, draw: Draw) -> str:
@@ -142,8 +142,10 @@ def cast_of_several(config: Config, agents: Sequence[Agent]) -> Cast:
     patterns = patterns_in(config.policies)
     members = _by_patterns(agents, patterns) if patterns else _by_spaces(agents)
     for name in config.policies.keys() - members.keys():
-        hint = suggest(name, members)
-        raise ConfigError(f"policies.{name}.agents is required, since no agents get that name by their spaces. {hint}")
+        raise ConfigError(
+            f"policies.{name} needs `agents`, or else one of the names that the agents' spaces give their policies. "
+            + suggest(name, members)
+        )
     members = dict(sorted(members.items(), key=lambda item: not entry_for(config, item[0]).train))
     if not entry_for(config, next(iter(members))).train:
         raise ConfigError("policies: every one has train: false, so nothing would learn. To play them, use `eval`.")
@@ -164,7 +166,7 @@ def cast_of_several(config: Config, agents: Sequence[Agent]) -> Cast:
 def _matching_policy(agent: str, patterns: Mapping[str, Sequence[str]]) -> str:
     found = [name for name, each in patterns.items() if matches(agent, each)]
     if not found:
-        raise ConfigError(f"policies: no pattern matches the agent {agent!r}. They are {brief(dict(patterns))}.")
+        raise ConfigError(f"policies: no pattern matches the agent {agent!r}. Add it to one policy's `agents`.")
     if len(found) > 1:
         both = " and ".join(f"policies.{name}.agents" for name in found)
         raise ConfigError(f"the agent {agent!r} is matched by {both}, but it can have only one policy.")

@@ -50,6 +50,8 @@ class _Table:
     draw: Draw = field(init=False)
     steps: int = 0
     """In this game."""
+    latecomers: set[tuple[str, str]] = field(default_factory=set)
+    """The self-playing agents that joined it after its start, with their policies."""
     players: dict[Any, _Player] = field(default_factory=dict)
     actions: dict[Any, Any] = field(default_factory=dict)
     """By each agent that must act, in the environment's order."""
@@ -105,7 +107,7 @@ class GamesGroup:
         with naming_faults(self._numbers, self.steps):
             self._clear()
             for place, table in enumerate(self._tables):
-                table.players, table.actions, table.free = {}, {}, defaultdict(list)
+                table.players, table.actions, table.free, table.latecomers = {}, {}, defaultdict(list), set()
                 for seat, role in enumerate(table.seats):
                     table.free[role].append(seat)
                 with self._doing(place, "reset"):
@@ -162,8 +164,9 @@ class GamesGroup:
 
     def _begin(self, place: int, turns: Iterator[Turn]) -> None:
         table = self._tables[place]
-        starters = ((str(agent), self._policy_of(table, agent)) for agent in table.game.env.agents)
-        table.draw, table.ticket, table.steps = self.cast.draw(starters, table.rng), int(table.rng.integers(2**63)), 0
+        expected = table.latecomers | {(str(agent), self._policy_of(table, agent)) for agent in table.game.env.agents}
+        table.draw, table.ticket = self.cast.draw(expected, table.rng), int(table.rng.integers(2**63))
+        table.steps, table.latecomers = 0, set()
         for turn in turns:
             self._take(place, turn)
         self._pulse()
@@ -196,8 +199,10 @@ class GamesGroup:
     def _take(self, place: int, turn: Turn) -> None:
         table, agent = self._tables[place], turn.agent
         if (player := table.players.get(agent)) is None:
-            role = self.cast.role_of(str(agent), self._policy_of(table, agent), table.draw)
-            player = table.players[agent] = _Player(role)
+            policy = self._policy_of(table, agent)
+            player = table.players[agent] = _Player(self.cast.role_of(str(agent), policy, table.draw))
+            if table.steps and policy in self.cast.self_play and len(table.latecomers) < _MOST_REMEMBERED:
+                table.latecomers.add((str(agent), policy))
         try:
             self._score(player, as_reward(turn.reward))
             if turn.terminated or turn.truncated:

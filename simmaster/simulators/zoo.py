@@ -109,7 +109,7 @@ class _Parallel(Game):
         for agent in self._playing | present:
             truncated = bool(truncations.get(agent))
             terminated = bool(terminations.get(agent)) or (agent not in present and not truncated)
-            if not (terminated or truncated) and agent in observations:
+            if not (terminated or truncated):
                 self._playing[agent] = None
             if agent in self._playing:
                 if terminated or truncated:

@@ -31,6 +31,8 @@ class Dispatcher:
         """Some client has been sent an action."""
         self.finished = steps >= budget
         """The budget is spent, and all of it has been learned from."""
+        self.idle_pools: dict[str, Tensors] = {}
+        """Those of policies whose self-play is off for now."""
         self._budget = budget
         self._opponents = {
             role.removesuffix(PAST): each for role, each in actors.items() if isinstance(each, Opponents)
@@ -85,7 +87,7 @@ class Dispatcher:
 
     def pools(self) -> dict[str, Tensors]:
         """Each self-playing policy's snapshots. Any thread may ask."""
-        return {name: opponents.state_dict() for name, opponents in self._opponents.items()}
+        return self.idle_pools | {name: opponents.state_dict() for name, opponents in self._opponents.items()}
 
     def _forecast(self, own: int, everyones: int) -> float:
         """A policy's steps at the end, if it keeps its share. It has taken that many just when the budget is spent."""

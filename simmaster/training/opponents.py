@@ -15,23 +15,27 @@ _NOBODY = -1
 _PREFIX = "pool."
 
 
+def pool_in(saved: Tensors) -> Tensors:
+    """The snapshots among one policy's tensors in a checkpoint."""
+    return {name: tensor for name, tensor in saved.items() if name.startswith(_PREFIX)}
+
+
 class Opponents(Actor):
     """Each game draws one snapshot, which plays its opponents to the end even if it leaves the pool meanwhile.
 
     A snapshot is known by the run's step at which it was taken from `predictor`, the policy's own.
     """
 
-    def __init__(self, predictor: Predictor, settings: SelfPlayConfig, saved: Tensors) -> None:
+    def __init__(self, predictor: Predictor, settings: SelfPlayConfig, pool: Tensors) -> None:
         super().__init__(predictor)
         self._settings = settings
         found: dict[int, Tensors] = defaultdict(dict)
-        for name, tensor in saved.items():
-            if name.startswith(_PREFIX):
-                step, _, key = name.removeprefix(_PREFIX).partition(".")
-                found[int(step)][key] = tensor
+        for name, tensor in pool.items():
+            step, _, key = name.removeprefix(_PREFIX).partition(".")
+            found[int(step)][key] = tensor
         self._pool = {step: predictor.frozen(found[step]) for step in sorted(found)[-settings.pool :]}
         self._playing = dict(self._pool)
-        self._drawn = np.full(MAX_CLIENTS, _NOBODY)
+        self._game, self._drawn = np.full((2, MAX_CLIENTS), _NOBODY)  # By environment.
 
     def refresh(self, steps: int) -> None:
         """Take a snapshot if one is due at this step of the run. The first is due at once."""
@@ -54,15 +58,16 @@ class Opponents(Actor):
         """See `Actor`."""
         assert batch.game is not None
         super().observe(batch)
-        self._drawn[batch.client[batch.ended]] = _NOBODY
-        self._drawn[batch.client[batch.first]] = np.array(list(self._pool))[batch.game[batch.first] % len(self._pool)]
+        is_new = batch.first & (self._game[batch.origin] != batch.game)
+        environments, games = batch.origin[is_new], batch.game[is_new]
+        self._game[environments], self._drawn[environments] = games, np.array(list(self._pool))[games % len(self._pool)]
 
     def forget(self, clients: Clients) -> None:
         """See `Actor`."""
         super().forget(clients)
-        self._drawn[clients] = _NOBODY
+        self._game[clients] = self._drawn[clients] = _NOBODY
 
     def _answer(self, batch: Batch, reply: Reply) -> None:
-        drawn = self._drawn[batch.client]
+        drawn = self._drawn[batch.origin]
         for step in np.unique(drawn).tolist():
             self._predict(self._playing[step], batch.select(drawn == step), reply)

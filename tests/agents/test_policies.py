@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from games import Duel, Pair, Shifts, game
+from gymnasium import spaces
 from PIL import Image
 from support import checkpoint, command, lines, run_toy
 
@@ -96,6 +97,26 @@ def test_a_resume_carries_each_policy_on_and_may_swap_the_frozen_one():
         run_toy(game("Pair"), 4096, {"run.dir": "out"})
 
 
+def test_a_resume_may_change_the_lead_whatever_the_networks_and_then_scores_anew():
+    class Sighted(Shifts):
+        def observation_space(self, agent):
+            return spaces.Box(0, 255, (20, 20, 1), np.uint8) if agent == "A" else super().observation_space(agent)
+
+        def observe(self, agent):
+            return np.zeros((20, 20, 1), np.uint8) if agent == "A" else super().observe(agent)
+
+    each, shared = {"a": {"agents": "A"}, "b": {"agents": "B"}}, {"run.dir": "out", "run.return_window": 4}
+    run_toy(Sighted, 200, {"policies": dict(reversed(each.items())), **shared})
+    assert checkpoint("out")[1]["best_return_mean"] == 6
+    run_toy(Sighted, 400, {"policies": each, **shared})
+    assert checkpoint("out")[1]["best_return_mean"] == 4
+
+
+def test_a_shared_load_brings_each_policys_network(run):
+    run_toy(game("Pair"), 100, {**TWO, "policy.load": run, "policies.two.train": False, "run.dir": "out"})
+    torch.testing.assert_close(weights("out", "two"), weights(run, "two"), rtol=0, atol=0)
+
+
 def test_the_saved_config_starts_the_same_run(run):
     again = train(Path(run, "config.yaml"), {"run.steps": 6000, "run.dir": shutil.copytree(run, "copy")})
     assert again["weights_sha256"] == json.loads(Path(run, "summary.json").read_text())["weights_sha256"]
@@ -115,6 +136,8 @@ def test_the_saved_config_starts_the_same_run(run):
         ({"small": {"algorithm": {"epoch": 1}}}, "Did you mean 'policies.small.algorithm.epochs'"),
         ({"small": {"network": "nature_cnn"}}, "policies.small.network: nature_cnn needs images"),
         ({"small": {"load": "nowhere"}}, "policies.small.load: "),
+        ({"small": {"load_name": "a"}}, "policies.small.load_name is set, but no `load`"),
+        ({"small": {"algorithm": "impala"}}, "Did you mean policies.small.algorithm.name"),
         ({"a/b": {"agents": "*"}}, "'a/b'"),
     ],
 )

@@ -29,6 +29,14 @@ def test_the_pool_is_bounded_and_survives_a_resume():
     after = pool("out")
     assert sorted(step // 500 for step in after) == [3, 4, 5]
     assert all(torch.equal(after[step], before[step]) for step in sorted(before)[1:])
+    run_toy(Duel, 3400, {"run.dir": "out"})
+    torch.testing.assert_close(pool("out"), after, rtol=0, atol=0)
+
+
+def test_a_side_that_joins_late_takes_its_turn_to_learn():
+    result = run_toy(Shifts, 2000, {"policies.default.self_play.latest": 0})
+    seats = Counter(line["agent"] for line in lines(result["run_dir"], "episodes"))
+    assert min(seats["A"], seats["B"]) > 60
 
 
 def test_a_snapshots_steps_are_neither_learned_from_nor_scored_and_seats_alternate(learned):
@@ -57,17 +65,17 @@ def test_a_game_keeps_the_snapshot_that_it_drew_even_when_that_leaves_the_pool()
         predictor.catch_up()
         opponents.refresh(step)
 
-    def actions(first):
+    def actions(games, first):
         ids, never, chosen = np.arange(3), np.zeros(3, bool), {}
         rows = Batch(ids, ids, {"": np.zeros((3, 1), "f4")}, np.zeros(3), np.array(first), never, never, ~never)
-        rows.game = np.array([10, 11, 11])
+        rows.game = np.array(games)
         opponents.observe(rows)
         opponents.act(lambda batch, action: chosen.update(zip(batch.client.tolist(), action[""].tolist(), strict=True)))
         return [chosen[client] for client in range(3)]
 
     take_snapshot(0)
     take_snapshot(1)
-    assert actions([True, True, True]) == [0, 1, 1]
+    assert actions([10, 11, 11], [True, True, True]) == [0, 1, 1]
     take_snapshot(2)
     take_snapshot(3)
-    assert actions([True, False, False]) == [2, 1, 1]
+    assert actions([12, 11, 11], [True, False, True]) == [2, 1, 1]  # The last is an opponent who joins late.

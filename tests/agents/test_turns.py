@@ -137,3 +137,19 @@ def test_any_two_paces_end_on_budget_having_learned_each_step_once(env, first, s
     tensors = checkpoint(result["run_dir"])[0]
     for name, own in result["policies"].items():  # A step whose next observation has not come is not complete.
         assert not own["train"] or own["steps"] - 3 <= tensors[f"{name}/steps"] <= own["steps"]
+
+
+@pytest.mark.parametrize("others_last_step", [0, 3])
+def test_an_agent_that_has_seen_nothing_yet_keeps_its_rewards_and_its_game(others_last_step):
+    class Blindfold(Shifts):
+        def reset(self, seed=None, options=None):
+            observations, infos = super().reset(seed)
+            return {"A": observations["A"]}, infos
+
+        def step(self, actions):
+            observations, *rest = super().step(dict.fromkeys(self.agents, 0))
+            return {agent: seen for agent, seen in observations.items() if agent == "A" or self.t >= 2}, *rest
+
+    result = run_toy(Blindfold, 100, {}, shifts={"A": (0, others_last_step), "B": (0, 3)})
+    episodes = lines(result["run_dir"], "episodes")
+    assert {(line["return"], line["length"]) for line in episodes if line["agent"] == "B"} == {(4, 2)}

@@ -139,8 +139,10 @@ def test_workers_are_bounded_and_idle_ones_freed(serve):
         client.submit("a", **ENDLESS)
         with pytest.raises(ServiceError, match="Raise the service's --workers"):
             client.submit("b", **JOB).result()
+        wait_for(server.children)
     wait_for(lambda: not server.children())
-    assert TrainerClient(server.address).submit("b", **JOB).result()
+    with TrainerClient(server.address) as client:  # The process may end a moment before its job is struck off.
+        wait_for(lambda: client.submit("b", **JOB).exception() is None)
 
 
 def test_no_message_harms_the_server(serve, context):

@@ -1,6 +1,7 @@
 """What a job does, with no socket."""
 
 import time
+from collections import deque
 
 import gymnasium
 import numpy as np
@@ -12,9 +13,9 @@ from jobs import changed, make_job, policy_for, same
 from strategies import any_space
 from toys import Toy
 
-from simmaster import dumps, loads
+from simmaster import ConfigError, dumps, loads
 from simmaster.learn.threads import torch_borrowed
-from simmaster.service import ServiceError
+from simmaster.service import ServiceError, train_external
 from simmaster.service.client import _encode
 from simmaster.service.protocol import BadJob
 from simmaster.service.trainers import Trainers
@@ -75,6 +76,9 @@ def test_an_idle_trainer_is_freed():
         (changed(JOB, "rollouts", actions=spoilt("actions", 7, 2)), "row 7 of the column 'actions'.*outside Discrete"),
         (changed(JOB, "rollouts", terminateds=spoilt("terminateds", 2, 0.5)), "0.5 is not true or false"),
         (changed(JOB, "rollouts", action_mask=[[1, 0]] * 64), "1 is an action that its action_mask forbids"),
+        (changed(JOB, "rollouts", rewards=..., reward=[]), "Is it 'reward'"),
+        (changed(JOB, "rollouts", rewards=spoilt("rewards", 7, None)), "row 7 of the column 'rewards', None"),
+        (changed(JOB, "rollouts", action_logp=[0.5] * 64), "Give the logarithm"),
         (changed(JOB, "rollouts", rewards=1.0), "'rewards' is 1.0, not a list"),
         (changed(JOB, "weights", **{"value_head.bias": np.zeros(2)}), r"'value_head.bias' is of shape \(2,\)"),
         (changed(JOB, "weights", **{"value_head.bias": [np.nan]}), "'value_head.bias' is not finite"),
@@ -99,6 +103,20 @@ def test_a_bad_job_is_named_and_leaves_the_trainer_as_it_was(job, message):
     with pytest.raises(BadJob, match=message):
         run(job, disturbed)
     assert same(run(JOB, disturbed)["weights"], run(JOB, undisturbed)["weights"])
+
+
+@pytest.mark.parametrize(
+    ("samples", "config", "message"),
+    [
+        ({"p": {name: deque(rows) for name, rows in ROWS.items()}}, {}, "not a list or an array"),
+        (ROWS, {}, "from each policy's name"),
+        ({"p": ROWS}, {"adress": "x"}, "Did you mean 'config.address'"),
+        ({"p": ROWS}, {"policy": {"recurrent": "gru"}}, "the policy 'p' has 'none'"),
+    ],
+)
+def test_train_external_passes_over_no_mistake(samples, config, message):
+    with pytest.raises((ConfigError, BadJob), match=message):
+        train_external({"p": policy_for(gymnasium.make("CartPole-v1"))}, samples, {"run_uid": "r"} | config)
 
 
 @pytest.mark.parametrize(
