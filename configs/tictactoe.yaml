@@ -12,11 +12,11 @@ policy:
 algorithm:
   segment_steps: 16
   epochs: 4
-  entropy_coef: [[0, 0.15], [3e5, 0.08], [4e5, 0.01]]
-  lr: [[3e5, 1e-3], [4e5, 2e-4]]
+  entropy_coef: [[0, 0.2], [4e5, 0.1], [6e5, 0.01]]
+  lr: [[4e5, 1e-3], [6e5, 2e-4]]
 eval:
   random: player_1
   episodes: 200
   every_steps: 100_000
 run:
-  steps: 4e5
+  steps: 6e5

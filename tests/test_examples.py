@@ -44,7 +44,7 @@ def test_the_lock_is_learned_only_with_the_curriculum(flags, outcome):
 def test_two_policies_learn_through_the_service(serve):
     rounds = run(EXAMPLES / "service_pettingzoo.py", "--address", serve("--serial").address, "--rounds", "12")
     returns = [float(line.split()[3].rstrip(",")) for line in rounds]
-    assert statistics.fmean(returns[-3:]) > returns[0] + 4
+    assert statistics.fmean(returns[-3:]) > -32  # Random play gets about -39, and this about -21.
 
 
 @pytest.mark.slow
