@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 from torch.optim.adam import adam
 
 from simmaster.policy.tensors import Tensors
@@ -24,9 +25,14 @@ class Adam:
             parameter.grad = None
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Move the parameters by their gradients."""
-        gradients = {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
+    def gradient_norm(self) -> Tensor:
+        """Of all the gradients together."""
+        return torch.nn.utils.get_total_norm(self._gradients().values(), foreach=True).float()
+
+    @torch.no_grad()
+    def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
+        """Move the parameters by their gradients over `divisor`, unless `skip`. A GPU decides that by itself."""
+        gradients = self._gradients()
         states = [self._state_of(name) for name in gradients]
         averages, squares, steps = ([state[key] for state in states] for key in (*_MOMENTS, "step"))
         adam(
@@ -37,6 +43,8 @@ class Adam:
             [],
             steps,
             fused=True,
+            grad_scale=divisor,
+            found_inf=skip.float(),
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
@@ -56,6 +64,9 @@ class Adam:
             if f"{name}.step" in saved:
                 for key, value in self._state_of(name).items():
                     value.copy_(saved[f"{name}.{key}"])
+
+    def _gradients(self) -> Tensors:
+        return {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
 
     def _state_of(self, name: str) -> Tensors:
         if name not in self._state:  # The fused step needs the moments laid out as their parameter is.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from simmaster.learn.minibatch import Minibatch, Steps, by_path
 from simmaster.learn.rate import Rate
 from simmaster.learn.vetting import vet_loss, vet_targets, whose
 from simmaster.policy.policy import Evaluation, Policy
-from simmaster.policy.tensors import Tensors, to_device
+from simmaster.policy.staging import Staging
+from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
 from simmaster.wire.leaves import leaves, nest
 from simmaster.wire.nests import map_arrays
@@ -28,8 +29,20 @@ _Columns = dict[str, Any]
 """The fields of `Steps`, and the two targets."""
 
 
+class _Taken(NamedTuple):
+    """A gradient step, whose results may still be on their way from a GPU."""
+
+    loss: Tensor
+    terms: Tensors
+    """The algorithm's metrics."""
+    metrics: Tensors
+    """Ours."""
+    spoilt: Tensor
+    """It or an earlier one was not finite, so it left the weights alone."""
+
+
 class Learner:
-    """Trains `policy` in place, by Adam on the algorithm's loss."""
+    """Trains `policy` in place, by Adam on the algorithm's loss. No gradient step waits for the device."""
 
     def __init__(self, policy: Policy, algorithm: Algorithm, rng: np.random.Generator) -> None:
         self.policy = policy
@@ -44,6 +57,7 @@ class Learner:
         self._known = set(self._modules.parameters())
         trained = {name: parameter for name, parameter in self._modules.named_parameters() if parameter.requires_grad}
         self._optimizer = Adam(trained, self._settings.adam_epsilon)
+        self._staging = Staging(policy.device)
 
     def update(self, segments: Segments, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Learn from one batch, and give its metrics. `before_step` runs before each gradient step."""
@@ -59,22 +73,23 @@ class Learner:
         if self._settings.normalize_returns:
             self.policy.returns.update(rows["returns"][0])
 
-        reports: dict[str, list[Tensor]] = defaultdict(list)
+        taken: list[_Taken] = []
         in_order = self._algorithm.whole_segments or self.policy.state_size
         for minibatch in self._minibatches(batch if in_order else rows, segments.rows):
             before_step()
-            for name, value in self._step(minibatch, lr).items():
-                reports[name].append(value)
+            taken.append(self._step(minibatch, lr, taken[-1].spoilt if taken else False))
+        if taken[-1].spoilt:
+            raise self._not_finite(next(step for step in taken if step.spoilt))
         if not self._known.issuperset(self._modules.parameters()):
             raise RunError(f"{whose(self._algorithm.loss)} added parameters, too late to train. Add them in setup.")
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
-                reports["final_kl"].append(_approx_kl(steps := _as_steps(minibatch), steps.evaluate(self.policy)))
+                taken[-1].metrics["final_kl"] = _approx_kl(steps := _as_steps(minibatch), steps.evaluate(self.policy))
         # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
         self.policy.observe(by_path(self.policy.spaces.observation, map_arrays(lambda c: c[0], rows["observation"])))
 
         metrics = {
-            **{name: torch.stack(values).mean().item() for name, values in reports.items()},
+            **_means(taken),
             "explained_variance": _explained_variance(rows["value"], rows["returns"]),
             "policy_lag": self.updates - float(rows["version"].double().mean()),
             "lr": lr,
@@ -107,7 +122,7 @@ class Learner:
         return self.steps + self.skipped
 
     def _with_targets(self, segments: Segments) -> _Columns:
-        columns: _Columns = to_device(vars(segments) | {"policy": None}, self.policy.device)
+        columns: _Columns = self._staging.upload(vars(segments) | {"policy": None})
         del columns["policy"]
         for role, space in self.policy.spaces._asdict().items():
             columns[role] = nest(space, iter([columns[role][leaf.path] for leaf in leaves(space)]))
@@ -121,30 +136,42 @@ class Learner:
         segments = len(batch["state"])
         parts = min(segments, max(1, round(rows / self._settings.minibatch_size)))
         for _ in range(self._settings.epochs):
-            order = torch.from_numpy(self._rng.permutation(segments)).to(self.policy.device)
+            order = self._staging.upload(self._rng.permutation(segments))
             for index in order.tensor_split(parts):
                 yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch["state"][index])
 
-    def _step(self, columns: _Columns, lr: float) -> dict[str, Tensor]:
+    def _step(self, columns: _Columns, lr: float, spoilt: Tensor | bool) -> _Taken:
         now = _as_steps(columns).evaluate(self.policy)
         batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=now)
-        loss, metrics = vet_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
+        loss, terms = vet_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
         self._optimizer.zero_grad()
         try:
             loss.backward()  # type: ignore[no-untyped-call]
         except RuntimeError as error:  # The loss is no longer on the stack.
             raise RunError(f"torch cannot differentiate {whose(self._algorithm.loss)}: {error}") from error
-        most = value_at(self._settings.max_grad_norm, self.position)
-        norm = torch.nn.utils.clip_grad_norm_(self._optimizer.parameters.values(), most, foreach=True)
-        if not (norm + loss.detach()).isfinite():  # Before the step, so that the weights stay finite.
-            terms = "".join(f", {name} {value.item():.3g}" for name, value in metrics.items())
-            raise RunError(
-                f"the loss or its gradient in update {self.updates + 1} is not finite: {whose(self._algorithm.loss)} "
-                f"gave {loss.item():.3g}{terms}. If its terms are sound, lower algorithm.lr or the rewards."
-            )
-        self._optimizer.step(lr)
-        theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in metrics.items()}
-        return {**theirs, "approx_kl": _approx_kl(batch, now), "grad_norm": norm}
+        norm, loss = self._optimizer.gradient_norm(), loss.detach()
+        spoilt = ~(norm + loss).isfinite() | spoilt
+        excess = (norm + 1e-6) / value_at(self._settings.max_grad_norm, self.position)
+        self._optimizer.step(lr, excess.clamp_(min=1), spoilt)
+        return _Taken(loss, terms, {"approx_kl": _approx_kl(batch, now), "grad_norm": norm}, spoilt)
+
+    def _not_finite(self, step: _Taken) -> RunError:
+        terms = "".join(f", {name} {value.item():.3g}" for name, value in step.terms.items())
+        return RunError(
+            f"the loss or its gradient in update {self.updates + 1} is not finite: {whose(self._algorithm.loss)} "
+            f"gave {step.loss.item():.3g}{terms}. If its terms are sound, lower algorithm.lr or the rewards."
+        )
+
+
+def _means(taken: list[_Taken]) -> dict[str, float]:
+    """Of each metric, over the steps that have it."""
+    reports = defaultdict(list)
+    for step in taken:
+        theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in step.terms.items()}
+        for name, value in (theirs | step.metrics).items():
+            reports[name].append(value)
+    means = torch.stack([torch.stack(values).mean() for values in reports.values()])
+    return dict(zip(reports, means.tolist(), strict=True))
 
 
 def _as_steps(columns: _Columns) -> Steps:

@@ -53,7 +53,7 @@ class Steps:
                 f"mean takes one number for each row, {list(self.valid.shape)}, not {list(column.shape)}. "
                 "Squeeze a head's output before you subtract, and sum over any other axes."
             )
-        return column.mean() if len(self.valid) == 1 else column[self.valid].mean()
+        return column.mean() if len(self.valid) == 1 else column.where(self.valid, 0).sum() / self.valid.sum()
 
 
 @dataclass

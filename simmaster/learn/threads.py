@@ -19,6 +19,14 @@ def prepare_thread() -> None:
     torch.set_flush_denormal(True)
 
 
+def take_own_stream(device: torch.device, urgent: bool = False) -> None:
+    """On a GPU, give the calling thread a stream, so that acting does not queue behind learning."""
+    if device.type == "cuda":
+        stream = torch.cuda.Stream(device, priority=-int(urgent))  # type: ignore[no-untyped-call]
+        stream.wait_stream(torch.cuda.default_stream(device))  # The weights were put there by that one.
+        torch.cuda.set_stream(stream)
+
+
 @contextmanager
 def torch_borrowed(seed: int) -> Iterator[None]:
     """Compute on one core and seed the CPU's generator, for the user's modules; then restore both.

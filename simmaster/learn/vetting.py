@@ -31,7 +31,7 @@ def vet_loss(result: Any, method: Callable[..., Any]) -> tuple[Tensor, dict[str,
     scalars = {}
     for name, value in metrics.items():
         try:
-            scalar = value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
+            scalar = value.detach() if isinstance(value, Tensor) else loss.new_full((), float(value))
             scalars[str(name)] = scalar.reshape(()).to(loss.device, torch.float32)
         except (TypeError, ValueError, RuntimeError):
             raise RunError(f"{whose(method)} gave the metric {name!r} as {_kind(value)}, not a scalar.") from None

@@ -2,14 +2,18 @@
 
 import copy
 from collections import deque
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from simmaster.master.graphs import Graphs
+from simmaster.policy.choices import is_shipped
+from simmaster.policy.packing import Packed
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import Tensors, to_device, to_numpy
+from simmaster.policy.staging import Staging
+from simmaster.policy.tensors import Tensors
 from simmaster.wire.layout import Arrays
 
 Floats = NDArray[np.float32]
@@ -38,13 +42,20 @@ class Predictor:
         self.state_size = policy.state_size
         self._policy = copy.deepcopy(policy).requires_grad_(False).eval()
         self._weights = list(self._policy.state_dict().values())
+        self._packed = Packed(self._policy)
         self._rng = rng
         self._version = version
         self._published: deque[tuple[int, list[torch.Tensor]]] = deque(maxlen=None if keep_all else 1)
+        self._staging = Staging(policy.device)
+        # The user's network may branch on its input, or mix its rows.
+        is_recordable = policy.device.type == "cuda" and is_shipped(policy.settings)
+        self._graphs = Graphs(self._step, self._staging) if is_recordable else None
 
     def publish(self, policy: Policy, version: int) -> None:
         """Offer a copy of the policy's weights."""
-        self._published.append((version, [tensor.clone() for tensor in policy.state_dict().values()]))
+        weights = [tensor.clone() for tensor in policy.state_dict().values()]
+        self._staging.wait()  # The two threads have a stream each.
+        self._published.append((version, weights))
 
     def catch_up(self, version: int | None = None) -> None:
         """Take the weights on offer, up to that version or to the latest."""
@@ -52,6 +63,8 @@ class Predictor:
             self._version, weights = self._published.popleft()
             for ours, theirs in zip(self._weights, weights, strict=True):
                 ours.copy_(theirs)
+            self._packed.refresh()
+            self._staging.wait()  # Before the learner's stream can use their memory again.
 
     def weights(self) -> Tensors:
         """Those that it acts with. They change at the next `catch_up`."""
@@ -61,19 +74,25 @@ class Predictor:
         """Another, for a copy of these weights, that draws from the same generator."""
         other = Predictor(self._policy, self._rng)
         other._policy.load_state_dict(weights)
+        other._staging, other._graphs = self._staging, None  # A snapshot is too short-lived to record.
+        self._staging.wait()
         return other
 
     def predict(self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None) -> Prediction:
         """Sample an action for each row."""
-        policy = self._policy
-        noise = policy.heads.noise(self._rng, len(state))
-        with torch.inference_mode():
-            step = policy.step(*to_device((observation, state, action_mask, noise), policy.device))
-            reply, (action, log_prob, value, state) = policy.heads.to_environment(step.action), to_numpy(tuple(step))
-        return Prediction(reply, action, log_prob, value, state, self._version)
+        heads = self._policy.heads
+        arguments = observation, state, action_mask, heads.noise(self._rng, len(state))
+        with torch.inference_mode(self._graphs is None):  # A recording made in it would spoil the generator's state.
+            outputs = self._graphs(*arguments) if self._graphs else self._step(*self._staging.upload(arguments))
+            decoded, action, log_prob, value, state = self._staging.download(outputs)
+        return Prediction(heads.cast(decoded), action, log_prob, value, state, self._version)
 
     def value(self, observation: Arrays, state: Floats) -> Floats:
         """Each row's value alone, in units of the return."""
         with torch.inference_mode():
-            value: Floats = to_numpy(self._policy.value(*to_device((observation, state), self._policy.device)))
-        return value
+            value = self._packed.policy.value(*self._staging.upload((observation, state)))
+            return cast(Floats, self._staging.download(value))
+
+    def _step(self, *arguments: Any) -> tuple[Any, ...]:
+        step = self._packed.policy.step(*arguments)
+        return self._policy.heads.decode(step.action), *step

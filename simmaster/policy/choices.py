@@ -7,6 +7,7 @@ from gymnasium import spaces
 from simmaster.config.schema import PolicyConfig
 from simmaster.errors import ConfigError, brief, suggest
 from simmaster.policy.images import Image, as_image
+from simmaster.policy.networks import FEATURES
 from simmaster.wire.leaves import leaves
 from simmaster.wire.masks import MASK_KEY
 
@@ -26,6 +27,11 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
         "normalize_observations": {normalizes(settings, box) for box in boxes},
     }
     return settings.model_copy(update={key: found.pop() for key, found in choices.items() if len(found) == 1})
+
+
+def is_shipped(settings: PolicyConfig) -> bool:
+    """Whether resolved `settings` name one of our networks, and not the user's."""
+    return settings.network in ("mlp", *FEATURES)
 
 
 def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Space[Any]:

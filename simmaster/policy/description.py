@@ -5,11 +5,12 @@ from typing import Any
 from gymnasium import spaces
 from torch import nn
 
-from simmaster.config.schema import PolicyConfig
+from simmaster.config.schema import Config, PolicyConfig
 from simmaster.errors import name_of
 from simmaster.policy.choices import images_in
 from simmaster.policy.networks import Dense
 from simmaster.policy.policy import Policy
+from simmaster.policy.precision import uses_bf16
 from simmaster.wire.leaves import leaves
 
 _MOST_SHOWN = 4
@@ -21,14 +22,15 @@ def network_name(settings: PolicyConfig) -> str:
     return name if settings.recurrent == "none" else f"{name} + {settings.recurrent}"
 
 
-def describe_policy(settings: PolicyConfig, space: spaces.Space[Any], device: object) -> str:
+def describe_policy(config: Config, space: spaces.Space[Any], device: object) -> str:
     """The network and what it sees, with the layout that is assumed for each image."""
-    images, parts = images_in(space, settings), []
+    images, parts = images_in(space, config.policy), []
     for leaf in leaves(space):
         layout = f" ({images[leaf.path].layout})" if leaf.path in images else ""
         parts.append(f"{'.'.join(map(str, leaf.keys))} {leaf.dtype}{list(leaf.shape)}{layout}".strip())
     more = f" and {len(parts) - _MOST_SHOWN} more" if len(parts) > _MOST_SHOWN else ""
-    return f"{network_name(settings)} on {device}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
+    where = f"on {device}" + " in bf16" * uses_bf16(config)
+    return f"{network_name(config.policy)} {where}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
 
 
 def list_layers(policy: Policy) -> dict[str, list[str]]:

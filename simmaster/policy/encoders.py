@@ -15,7 +15,7 @@ from simmaster.config.schema import PolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.values import Count, Kwargs, one_of
 from simmaster.errors import ConfigError, brief, explain, explain_call, name_of
-from simmaster.policy.choices import images_in
+from simmaster.policy.choices import images_in, is_shipped
 from simmaster.policy.networks import FEATURES, cnn, mlp, smallest_side
 from simmaster.policy.tensors import Tensors
 from simmaster.wire.leaves import leaves, nest
@@ -35,7 +35,7 @@ class Encoder(nn.Module):
 def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
     """The network that resolved `settings` name, for the inputs of these `shapes` that lie in `space`."""
     whole, shapes = len(shapes) == len(leaves(space)), {leaf.path: shapes[leaf.path] for leaf in leaves(space)}
-    if settings.network == "mlp" or settings.network in list(FEATURES):
+    if is_shipped(settings):
         return _Shipped(space, shapes, settings, whole)
     with open_callable(settings.network, _KEY) as make:
         return _Users(space, shapes, make, settings.network_kwargs)

@@ -34,7 +34,8 @@ class Heads(nn.ModuleList):
 
     def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensors, Tensor]:
         """Actions and their log-probabilities."""
-        noises = torch.split(noise, [head.noise_size for head in self._parts.values()], 1)
+        sizes = [head.noise_size for head in self._parts.values()]
+        noises = torch.split(noise, sizes, 1) if len(sizes) > 1 else [noise]
         samples = {
             path: head.sample(features, flags, part)
             for (path, head, flags), part in zip(self._each(mask), noises, strict=True)
@@ -52,9 +53,11 @@ class Heads(nn.ModuleList):
 
     def to_environment(self, action: Tensors) -> Arrays:
         """Sampled actions as the environment takes them."""
-        return {
-            path: array.astype(self.dtypes[path], copy=False) for path, array in to_numpy(self.decode(action)).items()
-        }
+        return self.cast(to_numpy(self.decode(action)))
+
+    def cast(self, decoded: Arrays) -> Arrays:
+        """To the space's dtypes."""
+        return {path: array.astype(self.dtypes[path], copy=False) for path, array in decoded.items()}
 
     def as_recorded(self, action: Tensors) -> Arrays:
         """Sampled actions as rollouts hold them: a choice as the environment takes it, and a Box's sample as it is."""

@@ -62,7 +62,12 @@ def cnn(name: str, image: Image, features: int) -> nn.Sequential:
             layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
             channels, size = filters, [(side - kernel) // stride + 1 for side in size]
     layers += [orthogonal(Dense(channels, features, (size[0], size[1]))), nn.ReLU()]
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    kind = PlainCNN if name in _CONVOLUTIONS else nn.Sequential
+    return kind(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+
+class PlainCNN(nn.Sequential):
+    """`ForConvolution`, and then only convolutions and a `Dense`, each with a ReLU."""
 
 
 class Dense(nn.Conv2d):
@@ -76,10 +81,11 @@ class Dense(nn.Conv2d):
         """[rows, channels, height, width] to [rows, features]."""
         if input.is_cpu:
             return super().forward(input).flatten(1)
-        return functional.linear(_flatten_channels_last(input), _flatten_channels_last(self.weight), self.bias)
+        return functional.linear(flatten_channels_last(input), flatten_channels_last(self.weight), self.bias)
 
 
-def _flatten_channels_last(tensor: Tensor) -> Tensor:
+def flatten_channels_last(tensor: Tensor) -> Tensor:
+    """Rows of [channels, height, width], each in the order that its numbers lie in memory."""
     return tensor.permute(0, 2, 3, 1).flatten(1)
 
 

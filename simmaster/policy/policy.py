@@ -46,9 +46,9 @@ class Evaluation(NamedTuple):
 class Tower(nn.Module):
     """An encoder, and after it a memory if the policy is recurrent."""
 
-    def __init__(self, encoder: Encoder, settings: PolicyConfig) -> None:
+    def __init__(self, encoder: Encoder, settings: PolicyConfig, bf16: bool) -> None:
         super().__init__()
-        self.encoder, self.memory = encoder, None
+        self.encoder, self.memory, self._bf16 = encoder, None, bf16
         self.features, self.state_size = encoder.features, 0
         if settings.recurrent != "none":
             self.memory = Recurrence(settings.recurrent, encoder.features, settings.recurrent_size)
@@ -56,7 +56,11 @@ class Tower(nn.Module):
 
     def forward(self, inputs: Tensors, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Features and the next state, as `Recurrence` gives them."""
-        features = self.encoder(inputs)
+        if self._bf16:
+            with torch.autocast(state.device.type, torch.bfloat16, cache_enabled=False):
+                features = self.encoder(inputs).float()
+        else:
+            features = self.encoder(inputs)
         return (features, state) if self.memory is None else self.memory(features, state, first)
 
 
@@ -65,19 +69,20 @@ class Policy(nn.Module):
 
     Observations come as the environment gave them. A recurrent state is [rows, `state_size`], the actor's
     part first; a feed-forward policy's has no columns. A mask in the observation applies beside `action_mask`.
+    With `bf16` the encoders compute in it. Their weights, and all else, stay in float32.
     """
 
-    def __init__(self, spaces: Spaces, settings: PolicyConfig) -> None:
+    def __init__(self, spaces: Spaces, settings: PolicyConfig, bf16: bool = False) -> None:
         super().__init__()
         settings = resolve_policy(settings, spaces.observation)
         self.spaces, self.settings, self.masks = spaces, settings, MaskLayout(spaces)
-        self.observation_space, self.action_space = spaces
+        self.observation_space, self.action_space, self.bf16 = *spaces, bf16
         self.inputs = Inputs(spaces.observation, settings)
 
         self.actor_space = actor_space(spaces.observation, settings)
 
         def tower(space: Space[Any]) -> Tower:
-            return Tower(build_encoder(space, self.inputs.shapes, settings), settings)
+            return Tower(build_encoder(space, self.inputs.shapes, settings), settings, bf16)
 
         self.actor = tower(self.actor_space)
         self.critic = tower(spaces.observation) if settings.network == "mlp" or settings.critic_only else None

@@ -22,15 +22,14 @@ def choose_device(name: str, key: str = "run.device") -> torch.device:
     return device
 
 
+def as_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """With the same dtype and memory, unless it is a wide unsigned one, which torch can hardly compute with."""
+    return torch.from_numpy(array.astype(np.float64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
+
+
 def to_device(nest: Any, device: torch.device) -> Any:
-    """Arrays as tensors of the same dtype. On the CPU they share memory."""
-
-    def convert(array: NDArray[Any]) -> torch.Tensor:
-        if array.dtype.kind == "u" and array.itemsize > 1:  # Torch can hardly compute with these.
-            array = array.astype(np.float64)
-        return torch.from_numpy(array).to(device)
-
-    return map_arrays(convert, nest)
+    """Arrays as tensors. On the CPU they share memory."""
+    return map_arrays(lambda array: as_tensor(array).to(device), nest)
 
 
 def to_numpy(nest: Any) -> Any:

@@ -69,7 +69,7 @@ class Roster(NamedTuple):
             method += f", loaded from {Path(own.policy.load).name}"
         elif not entry.train and self.earlier is None:
             method += " and untrained"
-        text = f"{method}, {describe_policy(own.policy, self.cast.spaces[name].observation, device)}"
+        text = f"{method}, {describe_policy(own, self.cast.spaces[name].observation, device)}"
         return f"{name} ({self.cast.describe(name)}): {text}" if self.cast.several else text
 
     def build_learners(self, device: torch.device, resumes: int = 0) -> dict[str, Learner]:

@@ -9,7 +9,6 @@ from ale_py.vector_env import AtariVectorEnv
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
-from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 
 from simmaster.config.problems import describe
@@ -87,6 +86,7 @@ class AtariEnvironments:
         self, atari: AtariConfig, options: Mapping[str, Any], seeds: Sequence[int], pulse: Callable[[], None]
     ) -> None:
         self._seeds, self._pulse = np.array(seeds), pulse
+        height, self._rows = atari.rows
         # ale-py's own clipping would hide the score, its `episodic_life` restarts the whole game and
         # its `life_loss_info` gives wrong final observations. `Group` does all three from raw values.
         self._games = AtariVectorEnv(
@@ -96,9 +96,9 @@ class AtariEnvironments:
             reward_clipping=False,
             episodic_life=False,
             life_loss_info=False,
-            img_height=atari.size,
+            img_height=height,
             img_width=atari.size,
-            stack_num=atari.stack,
+            stack_num=1,
             frameskip=atari.frame_skip,
             maxpool=atari.frame_skip > 1,
             noop_max=atari.noop_max,
@@ -106,20 +106,30 @@ class AtariEnvironments:
         )
         shape = (atari.size, atari.size, atari.stack)
         self.spaces = Spaces(spaces.Box(0, 255, shape, np.uint8), self._games.single_action_space)
+        self._stacks = np.zeros((len(seeds), *shape), np.uint8)
 
     def reset(self) -> Outcome:
         """Start the first games."""
         frames: Any
         frames, info = self._games.reset(seed=self._seeds)
         nobody = np.zeros(len(frames), bool)
-        return Outcome(_channels_last(frames), np.zeros(len(frames)), nobody, nobody, {}, info["lives"])
+        self._stacks[:] = 0
+        self._stacks[..., -1] = frames[:, 0, self._rows]
+        return Outcome({ROOT: self._stacks}, np.zeros(len(frames)), nobody, nobody, {}, info["lives"])
 
     def step(self, action: Arrays) -> Outcome:
         """Play `frame_skip` frames of each game."""
         frames, reward, terminated, truncated, info = self._games.step(action[ROOT])
-        final = _channels_last(info["final_obs"]) if "final_obs" in info else {}
+        stacks, final = self._stacks, {}
+        pixels = stacks.reshape(-1).data
+        pixels[:-1] = pixels[1:]  # One move of the whole block ages every frame.
+        if (ended := terminated | truncated).any():
+            final[ROOT] = stacks.copy()
+            final[ROOT][ended, ..., -1] = info["final_obs"][ended, 0, self._rows]
+            stacks[ended] = 0
+        stacks[..., -1] = frames[:, 0, self._rows]
         self._pulse()
-        return Outcome(_channels_last(frames), reward.astype(np.float64), terminated, truncated, final, info["lives"])
+        return Outcome({ROOT: stacks}, reward.astype(np.float64), terminated, truncated, final, info["lives"])
 
     def set_params(self, params: dict[str, Any]) -> None:
         """Always refused."""
@@ -129,8 +139,3 @@ class AtariEnvironments:
         """Stop the emulator's thread."""
         self._games.close()
         del self._games
-
-
-def _channels_last(frames: NDArray[np.uint8]) -> Arrays:
-    # Stacking whole planes is five times faster than copying a transposed view.
-    return {ROOT: np.stack(tuple(frames.swapaxes(0, 1)), axis=-1)}

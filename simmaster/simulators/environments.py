@@ -30,7 +30,10 @@ class Context:
 
 @dataclass(slots=True)
 class Outcome:
-    """One step of every environment in a group. One that ended has been reset already, unless it is `resetting`."""
+    """One step of every environment in a group. One that ended has been reset already, unless it is `resetting`.
+
+    The next step may reuse its arrays.
+    """
 
     observation: Arrays
     reward: NDArray[np.float64]

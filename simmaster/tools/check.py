@@ -101,7 +101,7 @@ def _policy(roster: "Roster", name: str, policy: "Policy", device: object, trial
         "observation_space": str(policy.spaces.observation),
         "action_space": str(policy.spaces.action),
         "network": {
-            "summary": describe_policy(own.policy, policy.spaces.observation, device),
+            "summary": describe_policy(own, policy.spaces.observation, device),
             "parameters": sum(parameter.numel() for parameter in policy.parameters()),
             "layers": list_layers(policy),
         },

@@ -40,7 +40,7 @@ def _saved_for_backward(policy: Policy) -> int:
 
     def note(tensor: Tensor) -> Tensor:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
+        return tensor.detach()  # With its history it would make a cycle that is never freed.
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         step = _trial_step(policy)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 import torch
 
 from simmaster.learn.learner import Learner
-from simmaster.learn.threads import prepare_thread
+from simmaster.learn.threads import prepare_thread, take_own_stream
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
@@ -63,6 +63,7 @@ class LearnerThread(threading.Thread):
         """Work through the queue."""
         try:
             prepare_thread()
+            take_own_stream(self.learner.policy.device)
             while (job := self._jobs.get()) is not None and not self._stopping:
                 if isinstance(job, Future):
                     job.set_result(self.learner.state_dict())

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simmaster.errors import RunError, brief
-from simmaster.learn.threads import prepare_thread
+from simmaster.learn.threads import prepare_thread, take_own_stream
 from simmaster.master.batch import Batch, Episode
 from simmaster.master.master import SimulatorMaster
 from simmaster.master.peer import Peer
@@ -64,6 +64,7 @@ class TrainingMaster(SimulatorMaster):
         """Serve until stopped, with the learners running beside."""
         learners = [trainer.learning for trainer in self.__dispatcher.trainers.values()]
         prepare_thread()
+        take_own_stream(self.__setup.learners[self.__setup.cast.lead].policy.device, urgent=True)
         for learner in learners:
             learner.start()
         super().run()

@@ -25,6 +25,7 @@ from simmaster.master.predictor import Predictor
 from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
+from simmaster.policy.precision import uses_bf16
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.placement import placement_for
 from simmaster.training.actor import Actor
@@ -118,7 +119,7 @@ def build_learner(
     weights, _, learning = _seeds(config, resumes, name)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
-        policy = Policy(spaces, config.policy).to(device)
+        policy = Policy(spaces, config.policy, uses_bf16(config)).to(device)
         algorithm = build_algorithm(config.algorithm, policy).to(device)
     return Learner(policy, algorithm, np.random.default_rng(learning))
 

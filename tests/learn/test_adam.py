@@ -16,7 +16,9 @@ def test_it_takes_torchs_steps_and_carries_on_from_its_state():
         for optimizer, network in ((adam, ours), (reference, theirs)):
             optimizer.zero_grad()
             network(image).sin().sum().backward()
-        adam.step(0.01)
+        adam.step(0.01, divisor=adam.gradient_norm() / 0.1, skip=torch.tensor(False))
+        adam.step(0.01, divisor=torch.tensor(1.0), skip=torch.tensor(True))
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
         reference.step()
         state = {name: value.contiguous() for name, value in adam.state_dict().items()}
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

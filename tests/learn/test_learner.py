@@ -3,7 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from devices import DEVICES
 from gymnasium import spaces
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from simmaster import PPO, RunError
 from simmaster.config.algorithms import ALGORITHMS
@@ -20,13 +22,12 @@ from simmaster.wire.spaces import Spaces
 TIME, SEGMENTS = 8, 4
 VECTORS = Spaces(spaces.Box(-5, 5, (3,)), spaces.Box(-1, 1, (2,)))
 IMAGES = Spaces(spaces.Box(0, 255, (20, 20, 2), np.uint8), spaces.Discrete(4))
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
 
-def build(both=VECTORS, device="cpu", name="ppo", **settings):
+def build(both=VECTORS, device="cpu", name="ppo", policy_keys=None, bf16=False, **settings):
     torch.manual_seed(0)
     both.observation.seed(0)
-    policy = Policy(both, PolicyConfig()).to(device)
+    policy = Policy(both, PolicyConfig(**policy_keys or {}), bf16).to(device)
     learner = Learner(policy, _ALGORITHMS[name](ALGORITHMS[name](**settings)), np.random.default_rng(0))
     return learner, Predictor(policy, np.random.default_rng(0))
 
@@ -177,3 +178,41 @@ def test_an_overflow_is_refused_before_it_reaches_the_weights_or_statistics(norm
     with pytest.raises(RunError, match=f"{what} in update 1.* not finite"):
         learner.update(segments)
     assert all(tensor.isfinite().all() for tensor in learner.state_dict().values())
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operations that would make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        name = function.overloadpacket.__name__
+        by_mask = name == "index" and any(index is not None and index.dtype == torch.bool for index in arguments[1])
+        self.count += by_mask or name in ("_local_scalar_dense", "nonzero", "masked_select", "is_nonzero")
+        return function(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala", "ba3c"])
+def test_more_gradient_steps_bring_no_more_waits_for_the_device(name):
+    counts = []
+    for epochs in (1, 3):
+        learner, predictor = build(name=name, epochs=epochs, minibatch_size=16)
+        segments = play(predictor)
+        segments.valid[-1, 0] = False
+        with Waits() as waits:
+            learner.update(segments)
+        counts.append(waits.count)
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("network", ["quick_cnn", "nature_cnn", "impala_resnet"])
+def test_a_gradient_in_bf16_points_the_same_way(network, device):
+    both, gradients = Spaces(spaces.Box(0, 255, (36, 36, 2), np.uint8), spaces.Discrete(4)), []
+    segments = play(build(both, device, policy_keys={"network": network})[1], both)
+    for bf16 in (False, True):
+        learner, _ = build(both, device, policy_keys={"network": network}, bf16=bf16, epochs=1)
+        assert learner.update(segments)["approx_kl"] == pytest.approx(0, abs=1e-5)
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in learner.policy.parameters()]))
+    assert not torch.equal(*gradients)
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.95

@@ -1,0 +1,68 @@
+"""Convolutions for acting on the CPU, whose weights change far less often than they are used.
+
+A plain call has oneDNN rearrange its weights each time, which for a few rows is a fifth of the work. These are the
+operators that torch's compiler emits for frozen weights. Called directly, they need no compiler.
+"""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from simmaster.policy.networks import Dense, PlainCNN, flatten_channels_last
+from simmaster.policy.policy import Policy
+
+_USUAL_ROWS = 16  # Only a hint for the layout.
+_OPERATORS, _RELU = torch.ops.mkldnn, ("relu", (), "")
+
+
+class Packed:
+    """`policy` computes as the given one does, with its tensors. Call `refresh` whenever those have changed."""
+
+    def __init__(self, policy: Policy) -> None:
+        usable = policy.device.type == "cpu" and hasattr(_OPERATORS, "_convolution_pointwise")
+        dtype = torch.bfloat16 if policy.bf16 else torch.float32
+        found = [each for each in policy.modules() if usable and isinstance(each, PlainCNN)]
+        self._cnns = {id(cnn): _PackedCNN(cnn, dtype) for cnn in found}
+        shared = {id(tensor): tensor for tensor in (*policy.parameters(), *policy.buffers())}
+        self.policy = copy.deepcopy(policy, {**shared, **self._cnns}) if found else policy
+
+    def refresh(self) -> None:
+        """They are packed again when they are next used."""
+        for cnn in self._cnns.values():
+            cnn.weights.clear()
+
+
+class _PackedCNN(nn.Module):
+    def __init__(self, cnn: PlainCNN, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weights: list[tuple[Tensor, Tensor]] = []
+        self._arrange, self._dtype = cnn[0], dtype
+        self._layers = [layer for layer in cnn if isinstance(layer, nn.Conv2d)]
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        maps = self._arrange(pixels).to(self._dtype)
+        for index, layer in enumerate(self._layers[:-1]):
+            weights, geometry = self._packed(index, maps), _geometry(layer)
+            maps = _OPERATORS._convolution_pointwise.default(maps, *weights, *geometry, *_RELU)
+        weights = self._packed(len(self._layers) - 1, maps)
+        features: Tensor = _OPERATORS._linear_pointwise.default(flatten_channels_last(maps), *weights, *_RELU)
+        return features
+
+    def _packed(self, index: int, maps: Tensor) -> tuple[Tensor, Tensor]:
+        if index == len(self.weights):
+            layer = self._layers[index]
+            assert layer.bias is not None
+            weight = layer.weight.to(self._dtype)
+            if isinstance(layer, Dense):
+                weight = _OPERATORS._reorder_linear_weight(flatten_channels_last(weight), _USUAL_ROWS)
+            else:
+                weight = _OPERATORS._reorder_convolution_weight(
+                    weight, *_geometry(layer), [_USUAL_ROWS, *maps.shape[1:]]
+                )
+            self.weights.append((weight, layer.bias.to(self._dtype)))
+        return self.weights[index]
+
+
+def _geometry(layer: nn.Conv2d) -> tuple[object, ...]:
+    return layer.padding, layer.stride, layer.dilation, layer.groups
