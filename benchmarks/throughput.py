@@ -1,141 +1,103 @@
 """How fast simmaster is, beside what it could be replaced with.
 
-    training       Pong at equal work: simmaster, Stable-Baselines3 and this machine's limit
-    deterministic  Pong with run.deterministic and without
-    requests       single-state requests: a trivial subclass and a bare pyzmq loop
-    vector         64 CartPoles: MultiprocessingEnv and Gymnasium's vector environments
-
 Run it on an idle machine. Only the ratios within one run mean anything; docs/performance.md has the method.
 """
 
 import argparse
-import json
-import statistics
+import signal
 import subprocess
 import sys
-import tempfile
-from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-import limit
-import peers
-import requests_served
-import vector_env
-from work import CONFIG, Work
+from simmaster import ConfigError
+from simmaster.config.loading import parse_override
 
-from simmaster.launch.limits import usable_cores
+from speed import peers
+from speed.codec import codec
+from speed.diagnosis import diagnose
+from speed.learning import learning
+from speed.requests_served import requests
+from speed.sampling import acting, capacity, sampling
+from speed.scaling import scaling
+from speed.showing import as_text, write_chart, write_json
+from speed.tables import Table
+from speed.training import deterministic, training
+from speed.vector_env import vector
+from speed.watching import Failed
 
-OURS, PEER, LIMIT = "simmaster", "Stable-Baselines3", "limit"
-SUITES = ("training", "deterministic", "requests", "vector")
-WARM_UP_UPDATES = 2
-
-
-def measure_simmaster(seconds: float, config: str, *overrides: str) -> float:
-    """Steps learned from each second by the real command, between two updates after the warm-up."""
-    with tempfile.TemporaryDirectory() as folder:
-        ours = [f"run.seconds={seconds}", f"run.dir={folder}", "run.device=cpu"]
-        command = [sys.executable, "-m", "simmaster.run", "--config", config, *overrides, *ours]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        reports = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    steady = [report for report in reports[:-1] if report["updates"] >= WARM_UP_UPDATES]  # The last is at the stop.
-    if len(steady) < 2:
-        sys.exit(f"simmaster made too few updates in {seconds:g} s to be measured. Raise --seconds.")
-    return (steady[-1]["learned_steps"] - steady[0]["learned_steps"]) / (steady[-1]["seconds"] - steady[0]["seconds"])
+_ALL = (codec, sampling, acting, training, scaling, capacity, deterministic, requests, vector, learning)
+SUITES = {suite.__name__: suite for suite in _ALL}
+QUICK_SUITES = ["codec", "training"]
 
 
-def compare(work: Work, python: Path, rounds: int, seconds: float) -> dict:
-    """Find the peer's best settings, then measure all three in turn, `rounds` times."""
-    trials = {}
-    for settings in peers.sb3_settings(usable_cores()):
-        trials[settings] = peers.measure_sb3(python, work, settings, seconds / 3)
-        note(f"{work.epochs} epochs, trial: {PEER} with {settings}: {trials[settings]:.0f}")
-    best = max(trials, key=trials.get)
-    rates, parts = defaultdict(list), []
-    for index in range(rounds):
-        rates[OURS].append(measure_simmaster(seconds, CONFIG, f"algorithm.epochs={work.epochs}"))
-        rates[PEER].append(peers.measure_sb3(python, work, best, seconds))
-        parts.append(limit.measure_parts(usable_cores(), seconds / 10))
-        rates[LIMIT].append(parts[-1].steps_per_second(usable_cores(), work.epochs))
-        note(f"{work.epochs} epochs, round {index + 1}: " + ", ".join(f"{k} {v[-1]:.0f}" for k, v in rates.items()))
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    return {
-        "epochs": work.epochs,
-        "steps_per_second": rates,
-        "medians": medians,
-        "ratio_to_peer": medians[OURS] / medians[PEER],
-        "share_of_limit": medians[OURS] / medians[LIMIT],
-        "peer_settings": str(best),
-        "microseconds_per_step": {
-            name: 1e6 * statistics.median(getattr(part, name) for part in parts) for name in limit.Parts._fields
-        },
-    }
+class Options(argparse.Namespace):
+    def shortened(self, factor: float) -> "Options":
+        """For work whose rate shows sooner."""
+        return Options(**vars(self) | {"seconds": self.seconds / factor})
 
 
-def compare_modes(arguments: list[str], rounds: int, seconds: float) -> dict:
-    """One config, with and without `run.deterministic`, in turn."""
-    rates = defaultdict(list)
-    for _ in range(rounds):
-        for mode in ("normal", "deterministic"):
-            rates[mode].append(measure_simmaster(seconds, *arguments, f"run.deterministic={mode != 'normal'}"))
-    medians = {mode: statistics.median(values) for mode, values in rates.items()}
-    share = medians["deterministic"] / medians["normal"]
-    return {"config": " ".join(arguments), "steps_per_second": rates, "medians": medians, "share_of_normal": share}
+def parse_options() -> Options:
+    suites = "suites:\n" + "\n".join(f"  {name:<14} {suite.__doc__}" for name, suite in SUITES.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=suites, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("--suite", choices=SUITES, nargs="+", metavar="NAME", help="run only these")
+    add("--quick", action="store_true", help="a first look in under a minute, with no peers")
+    add("--config", metavar="FILE", help="measure this config instead, and say what bounds it")
+    add("overrides", nargs="*", metavar="key=value", help="changes to that config")
+    add("--install-peers", action="store_true", help="install those that are missing, each in its own environment")
+    add("--peers", type=Path, default=peers.DEFAULT_HOME, metavar="DIR", help="where they are (%(default)s)")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="for the suites that train (cpu)")
+    add("--epochs", type=int, nargs="+", metavar="N", help="of PPO on Pong (1 4)")
+    add("--rounds", type=int, metavar="N", help="measurements of each contender, or seeds (3)")
+    add("--peer-seeds", type=int, default=3, metavar="N", help="the most seeds for a peer's time to a score (3)")
+    add("--seconds", type=float, help="the length of one measurement of training (15)")
+    add("--out", type=Path, default=Path("runs/benchmark"), metavar="DIR", help="for JSON and a chart (%(default)s)")
+    options = parser.parse_args(namespace=Options())
+    usual = {"suite": list(SUITES), "epochs": [1, 4], "rounds": 3, "seconds": 15}
+    if options.config and options.suite:
+        parser.error("give either --config or --suite")
+    if options.overrides and not options.config:
+        parser.error(f"{options.overrides[0]} needs --config")
+    quick = {"suite": QUICK_SUITES, "epochs": [1], "rounds": 1, "seconds": 3}
+    vars(options).update({k: v for k, v in (quick if options.quick else usual).items() if getattr(options, k) is None})
+    if not all(number > 0 for number in (*options.epochs, options.rounds, options.peer_seeds, options.seconds)):
+        parser.error("--epochs, --rounds, --peer-seeds and --seconds must be positive")
+    options.peers = options.peers.resolve()
+    return options
 
 
-def show_rates(title: str, result: dict, key: str) -> None:
-    print(f"\n{title} a second on {usable_cores()} cores, median (range)")
-    for name, values in result[key].items():
-        print(f"  {name:<18} {result['medians'][name]:>7,.0f}  ({min(values):,.0f} to {max(values):,.0f})")
-
-
-def show(result: dict) -> None:
-    show_rates(f"Pong, Nature CNN, {result['epochs']} epoch(s): steps", result, "steps_per_second")
-    print(f"  {OURS} makes {result['ratio_to_peer']:.2f}× {PEER} ({result['peer_settings']})")
-    parts = ", ".join(f"{name} {value:.0f}" for name, value in result["microseconds_per_step"].items())
-    print(f"  and {result['share_of_limit']:.0%} of the limit (µs a step: {parts})", flush=True)
-
-
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def measure(options: Options) -> Iterator[Table]:
+    if options.config:
+        yield diagnose(options, dict(map(parse_override, options.overrides)))
+        return
+    for peer in peers.PEERS if options.install_peers else ():
+        peer.install(options.peers)
+    for name in options.suite:
+        yield from SUITES[name](options)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--suite", choices=SUITES, help="run only this one")
-    parser.add_argument("--epochs", type=int, nargs="+", default=[1, 4], help="PPO epochs to compare at (1 4)")
-    parser.add_argument("--rounds", type=int, default=3, help="measurements of each (3)")
-    parser.add_argument("--seconds", type=float, default=18, help="length of one measurement (18)")
-    parser.add_argument("--peers", type=Path, default=peers.DEFAULT_HOME, help="where the peer is installed")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
-    options = parser.parse_args()
-    if min(*options.epochs, options.rounds, options.seconds) <= 0:
-        parser.error("--epochs, --rounds and --seconds must be positive")
-
-    results = defaultdict(list)
-    if options.suite in (None, "vector"):
-        result = vector_env.compare(2 * options.rounds + 1, options.seconds / 18)
-        results["vector"].append(result)
-        show_rates(f"{vector_env.ENVIRONMENTS} CartPoles, random actions: steps", result, "steps_per_second")
-        print(f"  {vector_env.OURS} makes {result['ratio_to_peer']:.2f}× {vector_env.PEER}", flush=True)
-    if options.suite in (None, "requests"):
-        result = requests_served.compare(2 * options.rounds + 1, options.seconds / 12)
-        results["requests"].append(result)
-        show_rates(f"{requests_served.CLIENTS} clients, one state a message: requests", result, "requests_per_second")
-        print(f"  {OURS} serves {result['ratio_to_bare']:.2f}× the bare loop", flush=True)
-    if options.suite in (None, "deterministic"):
-        for arguments in (["atari.yaml"], *([CONFIG, f"algorithm.epochs={epochs}"] for epochs in options.epochs)):
-            result = compare_modes(arguments, options.rounds, options.seconds)
-            results["deterministic"].append(result)
-            show_rates(f"{result['config']}: steps", result, "steps_per_second")
-            print(f"  a deterministic run keeps {result['share_of_normal']:.0%} of the speed", flush=True)
-    if options.suite in (None, "training"):
-        python = peers.install_sb3(options.peers)
-        for epochs in options.epochs:
-            results["training"].append(compare(Work.from_config(epochs), python, options.rounds, options.seconds))
-            show(results["training"][-1])
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=2) + "\n")
+    options, tables = parse_options(), []
+    for number in (signal.SIGTERM, signal.SIGHUP):  # The contenders must be ended too.
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    options.out.mkdir(parents=True, exist_ok=True)
+    try:
+        for table in measure(options):
+            print(f"\n{as_text(table)}\n", flush=True)
+            write_json(tables := [*tables, table], options.out / "results.json")
+    finally:  # An hour's figures outlive a failure in the last suite.
+        if tables:
+            write_chart(tables, options.out / "results.png")
+            print(f"Wrote results.json and results.png in {options.out}")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (ConfigError, Failed, OSError, subprocess.CalledProcessError) as error:
+        print(f"The benchmark cannot go on: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

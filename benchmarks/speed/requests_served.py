@@ -5,9 +5,9 @@ One load process keeps a request outstanding for each of its clients.
 """
 
 import queue
-import statistics
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -19,8 +19,10 @@ from simmaster import SimulatorMaster, dumps
 from simmaster.launch.process import Process, stop_all
 from simmaster.wire.endpoints import connect, private_pipes
 
+from speed.tables import OURS, Contender, Sample, Table, interleave
+
 CLIENTS = 32
-OURS, BARE = "simmaster", "bare pyzmq"
+BARE = "bare pyzmq"
 
 
 class Trivial(SimulatorMaster):
@@ -80,22 +82,21 @@ def load(pipes, seconds: float) -> float:
     return rate
 
 
-def measure(master, seconds: float) -> float:
+def measure(master, seconds: float) -> Sample:
     with private_pipes() as pipes, master(*pipes):
         process = Process("load", partial(load, pipes, seconds))
         try:
             if not process.wait(2 * seconds + 60) or process.failure:
                 raise RuntimeError(process.failure or "the load got no reply")
-            return process.result
+            return Sample(process.result)
         finally:
             stop_all([process])
 
 
-def compare(rounds: int, seconds: float) -> dict:
-    """Measure both in turn, `rounds` times."""
-    rates = {OURS: [], BARE: []}
-    for _ in range(rounds):
-        for name, master in {OURS: Trivial, BARE: bare_loop}.items():
-            rates[name].append(measure(master, seconds))
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    return {"requests_per_second": rates, "medians": medians, "ratio_to_bare": medians[OURS] / medians[BARE]}
+def requests(options) -> Iterator[Table]:
+    """One state a message: a trivial subclass, beside a bare pyzmq loop."""
+    masters, seconds = {OURS: Trivial, BARE: bare_loop}, options.seconds / 12
+    contenders = {name: Contender(partial(measure, master, seconds)) for name, master in masters.items()}
+    table = interleave(f"{CLIENTS} plain clients", contenders, 2 * options.rounds + 1, "requests a second")
+    table.compare(OURS, BARE)
+    yield table

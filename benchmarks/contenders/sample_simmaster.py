@@ -1,0 +1,66 @@
+"""simmaster's simulators and a master that does not learn. Its actions are random, or the policy's."""
+
+import time
+
+import numpy as np
+from progress import read_job, report
+
+from simmaster import SimulatorMaster, launch_simulators
+from simmaster.config.loading import load_config
+from simmaster.launch.allocator import freed_memory_kept
+from simmaster.master.memory import SegmentMemory
+from simmaster.wire.endpoints import private_pipes
+from simmaster.wire.paths import ROOT
+
+
+class Sampler(SimulatorMaster):
+    """With a `memory` it stores each step and cuts batches, as it would for a learner."""
+
+    steps, choose, memory = 0, None, None
+
+    def _on_batch(self, batch):
+        self.steps += len(batch)
+        self.reply_batch(batch, action := self.choose(batch))
+        if self.memory is not None:
+            self.store(batch, action)
+
+    def store(self, batch, action):
+        zeros, acted = np.zeros(len(batch), np.float32), batch.select(batch.acted)
+        outcome = {"reward": acted.reward, "terminated": acted.terminated, "truncated": acted.truncated}
+        if len(acted):
+            self.memory.record_outcomes(acted.client, **outcome, final_value=zeros[: len(acted)])
+        seen = {"observation": batch.observation, "first": batch.first, "state": np.zeros((len(batch), 0), np.float32)}
+        chosen = {"action": {ROOT: action}, "log_prob": zeros, "value": zeros}
+        self.memory.record_actions(batch.client, **seen, **chosen, action_mask=None, version=0)
+        if self.memory.closed_rows >= 1024:
+            self.memory.take(1024)
+
+
+def by_policy(config, spaces):
+    from simmaster.learn.threads import prepare_thread
+    from simmaster.master.predictor import Predictor
+    from simmaster.policy.policy import Policy
+
+    prepare_thread()
+    predictor = Predictor(Policy(spaces, config.policy), np.random.default_rng(0))
+    return lambda batch: predictor.predict(batch.observation, np.zeros((len(batch), 0), "f4"), None).reply[ROOT]
+
+
+def at_random(config, spaces):
+    rng = np.random.default_rng(0)
+    return lambda batch: rng.integers(spaces.action.n, size=len(batch))
+
+
+if __name__ == "__main__":
+    job = read_job()
+    config = load_config(job.config)
+    env = config.env.model_dump(exclude_unset=True)
+    with private_pipes() as pipes, launch_simulators(env, job.environments, *pipes, processes=job.processes) as spaces:
+        master = Sampler(*pipes)
+        master.choose = (by_policy if job.with_policy else at_random)(config, spaces)
+        master.memory = SegmentMemory(32, 2 * job.environments) if job.stores else None
+        with freed_memory_kept(), master:
+            while master.is_alive():
+                time.sleep(0.25)
+                if master.steps:
+                    report(master.steps, master_seconds=time.process_time())

@@ -1,0 +1,1 @@
+"""The suites of `throughput.py`, and what they share."""

@@ -1,0 +1,54 @@
+"""The user's own config: how fast it trains, and what bounds it."""
+
+import statistics
+from functools import partial
+from pathlib import Path
+
+from simmaster.config.loading import load_config
+from simmaster.launch.limits import usable_cores
+from simmaster.runtime.probing import find_cast
+from simmaster.simulators.recipes import open_experiment
+from simmaster.wire.layout import Layout
+
+from speed import ours
+from speed.tables import OURS, Contender, Sample, Table, interleave
+
+_ADVICE = {
+    "simulators": "more simulators.processes if cores are idle, or a cheaper environment",
+    "predictor": "a larger env.count, fewer simulators.groups, a smaller network or a GPU",
+    "learner": "fewer algorithm.epochs, a larger algorithm.minibatch_size, a smaller network or a GPU",
+}
+
+
+def diagnose(options, overrides: dict) -> Table:
+    """Nothing is written to its `run.dir`."""
+    observation = _plain_observation(load_config(options.config, overrides))
+    contender = Contender(partial(_measure, options.config, overrides, options.seconds, observation))
+    table = interleave(f"Training {Path(options.config).name}", {OURS: contender}, options.rounds)
+    busy = {part: table.median(OURS, f"{part}_busy") for part in _ADVICE}
+    part, cores = max(busy, key=busy.get), table.median(OURS, "busy_cores")
+    table.remarks += [
+        f"Bound by the {part}: busy {busy[part]:.0%} of the time, with {cores:.1f} of {usable_cores()} cores in use.",
+        f"Try {_ADVICE[part]}.",
+    ]
+    return table
+
+
+def _measure(config: str, overrides: dict, seconds: float, observation: object) -> Sample:
+    with ours.training(config, overrides, cwd=str(Path.cwd())) as run, ours.joined(run, observation) as latencies:
+        sample = run.steady_rate(seconds)
+    sample.latencies = latencies[1:]
+    for name in (*(f"{part}_busy" for part in _ADVICE), "withheld"):
+        sample.details[name] = statistics.median(report[name] for report in run.reports)
+    return sample
+
+
+def _plain_observation(config) -> object:
+    """None if the run could not take one more client, or if that would hold it up."""
+    if config.env.id is None or config.run.deterministic or config.simulators.listen or not config.algorithm.max_lag:
+        return None
+    with open_experiment(config) as (config, experiment):
+        _, cast = find_cast(config, experiment)
+    if cast.several or "action_mask" in getattr(space := cast.spaces[cast.lead].observation, "spaces", ()):
+        return None
+    return (layout := Layout(space, "observation")).read(layout.blanks(1), 0)
