@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager, nullcontext, suppress
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -152,7 +153,8 @@ def group_of(env_id, numbers=(0,), incarnation=0, env=None, **experiment):
 
 
 def step(group, action=0):
-    return group.step({"": np.full(group.size, action)})
+    """A copy, since the group uses its arrays again."""
+    return deepcopy(group.step({"": np.full(group.size, action)}))
 
 
 @contextmanager

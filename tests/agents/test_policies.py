@@ -90,7 +90,8 @@ def test_a_resume_carries_each_policy_on_and_may_swap_the_frozen_one():
     run_toy(game("Pair"), 2048, {**TWO, "policies.one.train": False, "run.dir": "out"})
     after = checkpoint("out")[0]
     assert all(torch.equal(after[key], before[key]) for key in before if key.startswith("one/"))
-    assert (before["two/updates"], after["two/updates"], after["two/steps"]) == (0, 4, 512)
+    assert before["two/updates"] == 0 < after["two/updates"]
+    assert abs(after["two/steps"] - 512) <= 8  # Each run may overshoot by a step of each client.
     with pytest.raises(ConfigError, match=r"policies\.two\.recurrent from 'none' to 'gru'"):
         run_toy(game("Pair"), 4096, {**TWO, "policies.two.recurrent": "gru", "run.dir": "out"})
     with pytest.raises(ConfigError, match="with the policies two, one, so it cannot be resumed with small, large"):

@@ -42,7 +42,7 @@ def test_a_side_that_joins_late_takes_its_turn_to_learn():
 def test_a_snapshots_steps_are_neither_learned_from_nor_scored_and_seats_alternate(learned):
     result = run_toy(Duel, 1600, {"policies.default.self_play.latest": 0})
     seats = Counter(line["agent"] for line in lines(result["run_dir"], "episodes"))
-    assert seats.total() == sum(batch.rows for batch in learned) == 800
+    assert seats.total() == sum(batch.rows for batch in learned) == result["steps"] / 2
     assert 330 < seats["A"] < 470
 
 

@@ -80,7 +80,7 @@ def test_a_hundred_thousand_agents_names_keep_memory_flat():
 
     keys = {"master.class": Weighing, "algorithm.epochs": 1, "algorithm.minibatch_size": 2560}
     episodes = lines(run_toy(Strangers, 100_000, keys)["run_dir"], "episodes")
-    assert len({line["client"] for line in episodes}) == 100_000
+    assert len({line["client"] for line in episodes}) == len(episodes) >= 100_000
     assert len(clients) == 8 * 20
     assert min(objects[-5:]) - max(objects[1:6]) < 20_000  # One object kept for each name would make 50,000.
 

@@ -32,7 +32,7 @@ def test_the_main_command_trains_on_pong_in_plain_lines():
     [
         (["trian"], "Did you mean 'train'?"),
         (["--config", "atari.yaml"], "name a command first"),
-        (["train"], "The shipped configs are: acrobot.yaml, atari-"),
+        (["train"], "The shipped configs are: acrobot.yaml, adversary.yaml"),
         (["train", "cartpole.yaml"], "Did you mean --config cartpole.yaml?"),
         (["train", "--confg", "atari.yaml"], "Did you mean --config?"),
         (["train", "--config", "atari.yaml", "--run.steps=5"], "without dashes"),

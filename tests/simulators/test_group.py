@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pytest
 from support import group_of, step
@@ -97,7 +95,7 @@ def test_breakout_loses_five_lives_in_one_game():
 def test_atari_scores_are_raw_and_its_time_limit_shows_the_final_frames():
     with group_of("ALE/SpaceInvaders-v5", env={"kwargs": {"max_num_frames_per_episode": 600}}, clip_rewards=True) as g:
         g.reset()
-        *_, before, last = steps = [copy.deepcopy(step(g, action=1)) for _ in range(150)]
+        *_, before, last = steps = [step(g, action=1) for _ in range(150)]
     assert last["flags"] == FIRST | TRUNCATED
     assert last["episodes"][0][1] >= 5 * sum(fields["reward"][0] for fields in steps) > 0
     np.testing.assert_array_equal(before["observation"][ROOT][..., 1:], last["final_observation"][ROOT][..., :-1])

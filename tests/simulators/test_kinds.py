@@ -145,7 +145,7 @@ def test_a_wrapped_atari_game_shows_what_the_native_one_does(game, size, crop):
         atari = {"size": size, "crop_top": crop, "crop_bottom": crop / 2, "noop_max": 0, "sticky_actions": 0}
         with group_of(f"ALE/{game}-v5", env={"atari": atari, **env}, life_loss=True) as group:
             actions = np.random.default_rng(0).integers(4, size=150)
-            return [deepcopy(group.reset()), *(deepcopy(step(group, action)) for action in actions)]
+            return [deepcopy(group.reset()), *(step(group, action) for action in actions)]
 
     doubled = {"id": gymnasium.wrappers.TransformReward, "kwargs": {"func": lambda reward: 2 * reward}}
     pairs = list(zip(play(), play(wrappers=[doubled]), strict=True))
@@ -158,7 +158,7 @@ def test_a_wrapped_atari_game_shows_what_the_native_one_does(game, size, crop):
 def test_a_crop_leaves_out_pongs_score_and_keeps_both_paddles():
     with group_of("ALE/Pong-v5", env={"atari": {"size": 42, "crop_top": 0.165, "crop_bottom": 0.075}}) as group:
         group.reset()
-        frames = np.array([step(group, 0)["observation"][ROOT][0, ..., -1].copy() for _ in range(300)])
+        frames = np.array([step(group, 0)["observation"][ROOT][0, ..., -1] for _ in range(300)])
     moving = frames[20:].std(0) > 0
     assert frames.shape[1:] == (42, 42)
     assert (np.median(frames[20:, :6], axis=0) == np.median(frames)).all()  # The digits would be here.
