@@ -1,16 +1,13 @@
 # Quick Pong, for a CPU. Three seeds reached +18, as a mean over 32 games, in 250k to 690k steps.
 # `env.id=ALE/Breakout-v5` switches the game; Breakout passes 20 in about 450k steps.
 #
-# Protocol: no sticky actions, up to 30 no-ops at the start, 42×42 frames of the playing area. Learning sees clipped
-# rewards and a lost life as an ending; scores are raw, over whole games. The crop suits Pong and Breakout: for another
-# game, set it anew or to 0. To compare with papers, use atari-nature.yaml.
+# Protocol: no sticky actions, up to 30 no-ops at the start, 42×42 frames. Learning sees clipped rewards and
+# a lost life as an ending; scores are raw, over whole games. To compare with papers, use atari-nature.yaml.
 env:
   id: ALE/Pong-v5
   count: 32
   atari:
     size: 42
-    crop_top: 0.165  # The score, which is no help in playing.
-    crop_bottom: 0.075
     sticky_actions: 0
 policy:
   network: quick_cnn
@@ -21,7 +18,6 @@ algorithm:
   epochs: 3
   gae_lambda: 0.8
   value_coef: 2
-  entropy_coef: 0.015
 run:
   steps: 1e6
   return_window: 32

@@ -41,6 +41,7 @@ def test_the_lock_is_learned_only_with_the_curriculum(flags, outcome):
     assert run(EXAMPLES / "curriculum.py", *flags)[-1] == f"The whole lock is {outcome}"
 
 
+@pytest.mark.slow
 def test_two_policies_learn_through_the_service(serve):
     rounds = run(EXAMPLES / "service_pettingzoo.py", "--address", serve("--serial").address, "--rounds", "12")
     returns = [float(line.split()[3].rstrip(",")) for line in rounds]

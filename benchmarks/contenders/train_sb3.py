@@ -1,10 +1,8 @@
 """Stable-Baselines3's PPO: on Atari with its standard wrappers and CNN, or with those of `atari.yaml`."""
 
 import statistics
-from functools import partial
 
 import ale_py  # noqa: F401 (registers the games, in worker processes too)
-import gymnasium
 import numpy as np
 import torch
 from progress import read_job, report
@@ -36,12 +34,6 @@ class Reporting(PPO):
         report(self.num_timesteps, episodes=len(scores), return_mean=statistics.fmean(scores) if scores else None)
 
 
-def cropped_pong(top, bottom):
-    rows = slice(round(210 * top), round(210 * (1 - bottom)))
-    space = gymnasium.spaces.Box(0, 255, (rows.stop - rows.start, 160, 3), np.uint8)
-    return gymnasium.wrappers.TransformObservation(gymnasium.make("PongNoFrameskip-v4"), lambda seen: seen[rows], space)
-
-
 def build(job):
     """The environments, the policy's name and its arguments."""
     kind = getattr(vec_env, job.vector_env)
@@ -49,8 +41,7 @@ def build(job):
     shared = {"n_envs": job.environments, "seed": job.seed, "vec_env_cls": kind, "vec_env_kwargs": options}
     if job.game != "Pong":
         return make_vec_env(f"{job.game}-v1", **shared), "MlpPolicy", {}
-    game = partial(cropped_pong, *job.crop) if any(job.crop) else "PongNoFrameskip-v4"
-    games = make_atari_env(game, wrapper_kwargs={"screen_size": job.frame_size}, **shared)
+    games = make_atari_env("PongNoFrameskip-v4", wrapper_kwargs={"screen_size": job.frame_size}, **shared)
     games = vec_env.VecTransposeImage(vec_env.VecFrameStack(games, 4))
     if job.network == "nature_cnn":
         return games, "CnnPolicy", {}

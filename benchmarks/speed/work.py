@@ -35,7 +35,6 @@ class Work(NamedTuple):
             "game": self.game,
             "environments": config.env.count,
             "frame_size": config.env.atari.size,
-            "crop": [config.env.atari.crop_top, config.env.atari.crop_bottom],
             "network": config.policy.network,
             "return_window": config.run.return_window,
             "seed": config.run.seed,

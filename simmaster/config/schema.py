@@ -43,9 +43,6 @@ class AtariConfig(Section):
 
     size: Count = 84
     """Frames are grey, and this many pixels square."""
-    crop_top: Annotated[Fraction, Field(le=0.4)] = 0.0
-    crop_bottom: Annotated[Fraction, Field(le=0.4)] = 0.0
-    """The shares of the screen's height that are left out of a frame."""
     stack: Count = 4
     """Frames in one observation."""
     frame_skip: Count = 4
@@ -58,13 +55,6 @@ class AtariConfig(Section):
     """Learn from each reward's sign. Reported scores are never clipped. On by default for Atari."""
     life_loss: bool = False
     """Learn as if a fall in `info["lives"]` ended the episode. The game goes on. On by default for Atari."""
-
-    @property
-    def rows(self) -> tuple[int, slice]:
-        """The height that the whole screen is scaled to, and the rows of that which make a frame."""
-        height = round(self.size / (1 - self.crop_top - self.crop_bottom))
-        first = min(round(self.crop_top * height), height - self.size)
-        return height, slice(first, first + self.size)
 
 
 class CallConfig(Section):

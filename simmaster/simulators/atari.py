@@ -86,7 +86,6 @@ class AtariEnvironments:
         self, atari: AtariConfig, options: Mapping[str, Any], seeds: Sequence[int], pulse: Callable[[], None]
     ) -> None:
         self._seeds, self._pulse = np.array(seeds), pulse
-        height, self._rows = atari.rows
         # ale-py's own clipping would hide the score, its `episodic_life` restarts the whole game and
         # its `life_loss_info` gives wrong final observations. `Group` does all three from raw values.
         self._games = AtariVectorEnv(
@@ -96,7 +95,7 @@ class AtariEnvironments:
             reward_clipping=False,
             episodic_life=False,
             life_loss_info=False,
-            img_height=height,
+            img_height=atari.size,
             img_width=atari.size,
             stack_num=1,
             frameskip=atari.frame_skip,
@@ -114,7 +113,7 @@ class AtariEnvironments:
         frames, info = self._games.reset(seed=self._seeds)
         nobody = np.zeros(len(frames), bool)
         self._stacks[:] = 0
-        self._stacks[..., -1] = frames[:, 0, self._rows]
+        self._stacks[..., -1] = frames[:, 0]
         return Outcome({ROOT: self._stacks}, np.zeros(len(frames)), nobody, nobody, {}, info["lives"])
 
     def step(self, action: Arrays) -> Outcome:
@@ -125,9 +124,9 @@ class AtariEnvironments:
         pixels[:-1] = pixels[1:]  # One move of the whole block ages every frame.
         if (ended := terminated | truncated).any():
             final[ROOT] = stacks.copy()
-            final[ROOT][ended, ..., -1] = info["final_obs"][ended, 0, self._rows]
+            final[ROOT][ended, ..., -1] = info["final_obs"][ended, 0]
             stacks[ended] = 0
-        stacks[..., -1] = frames[:, 0, self._rows]
+        stacks[..., -1] = frames[:, 0]
         self._pulse()
         return Outcome({ROOT: stacks}, reward.astype(np.float64), terminated, truncated, final, info["lives"])
 

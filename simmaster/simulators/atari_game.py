@@ -24,8 +24,7 @@ class AtariGame(AtariEnv):
         super().__init__(obs_type="grayscale", frameskip=1, **options)
         self._atari = atari
         height, width = self.ale.getScreenDims()
-        scaled_height, kept = atari.rows
-        self._rows, self._columns = _averaging(scaled_height, height)[kept], _averaging(atari.size, width).T
+        self._rows, self._columns = _averaging(atari.size, height), _averaging(atari.size, width).T
         self.observation_space = spaces.Box(0, 255, (atari.size, atari.size, atari.stack), np.uint8)
         self.metadata = {**self.metadata, "render_fps": _FRAMES_A_SECOND / atari.frame_skip}
 

@@ -139,10 +139,10 @@ def test_a_fault_in_a_vector_environment_names_its_row():
         run_toy(lambda: SyncVectorEnv(makers), 400, {"env.count": 3})
 
 
-@pytest.mark.parametrize(("game", "size", "crop"), [("Pong", 84, 0), ("Breakout", 42, 0.15)])
-def test_a_wrapped_atari_game_shows_what_the_native_one_does(game, size, crop):
+@pytest.mark.parametrize(("game", "size"), [("Pong", 84), ("Breakout", 42)])
+def test_a_wrapped_atari_game_shows_what_the_native_one_does(game, size):
     def play(**env):
-        atari = {"size": size, "crop_top": crop, "crop_bottom": crop / 2, "noop_max": 0, "sticky_actions": 0}
+        atari = {"size": size, "noop_max": 0, "sticky_actions": 0}
         with group_of(f"ALE/{game}-v5", env={"atari": atari, **env}, life_loss=True) as group:
             actions = np.random.default_rng(0).integers(4, size=150)
             return [deepcopy(group.reset()), *(step(group, action) for action in actions)]
@@ -153,17 +153,6 @@ def test_a_wrapped_atari_game_shows_what_the_native_one_does(game, size, crop):
     for native, single in pairs:
         assert (2 * native["reward"], native["flags"]) == (single["reward"], single["flags"])
         np.testing.assert_allclose(single["observation"][ROOT].astype(int), native["observation"][ROOT], atol=1)
-
-
-def test_a_crop_leaves_out_pongs_score_and_keeps_both_paddles():
-    with group_of("ALE/Pong-v5", env={"atari": {"size": 42, "crop_top": 0.165, "crop_bottom": 0.075}}) as group:
-        group.reset()
-        frames = np.array([step(group, 0)["observation"][ROOT][0, ..., -1] for _ in range(300)])
-    moving = frames[20:].std(0) > 0
-    assert frames.shape[1:] == (42, 42)
-    assert (np.median(frames[20:, :6], axis=0) == np.median(frames)).all()  # The digits would be here.
-    assert moving[:, 4].any()
-    assert (frames[-1, :-1, 37] > np.median(frames)).any()
 
 
 def test_atari_takes_a_mode_and_a_difficulty():
