@@ -1,14 +1,12 @@
-"""Atari games, through ale-py's native vector environment where it will do."""
+"""Atari games: their settings, and a group of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-from ale_py.vector_env import AtariVectorEnv
-from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
 from pydantic import Field, ValidationError
 
 from simmaster.config.problems import describe
@@ -35,24 +33,19 @@ class _Kwargs(Section):
 
 @dataclass(frozen=True)
 class AtariGames:
-    """A game and its preprocessing. Called, it builds a single one; `native` is a `Recipe` for a whole group."""
+    """A game and its preprocessing. Called, it builds a single one; `group` is a `Recipe`, for unwrapped ones."""
 
     atari: AtariConfig
     options: Mapping[str, Any]
     """For the emulator."""
 
-    @property
-    def can_be_native(self) -> bool:
-        """Whether the vector environment takes all of the options."""
-        return not self.options.keys() & {"mode", "difficulty", "render_mode"}
-
-    def __call__(self) -> AtariGame:
+    def __call__(self, context: Context) -> AtariGame:
         """One game, as an ordinary Gymnasium environment."""
-        return AtariGame(self.atari, self.options)
+        return AtariGame(self.atari, self.options, context.seed)
 
-    def native(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> "AtariEnvironments":
+    def group(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> "AtariEnvironments":
         """A game for each context."""
-        return AtariEnvironments(self.atari, self.options, [context.seed for context in contexts], pulse)
+        return AtariEnvironments(list(map(self, contexts)), [context.seed for context in contexts], pulse)
 
 
 def is_atari(spec: EnvSpec) -> bool:
@@ -78,63 +71,46 @@ def atari_games(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) ->
 
 
 class AtariEnvironments:
-    """A group of games. Observations are uint8 [height, width, stack], as the first convolution wants them."""
+    """A group of games. They show what single ones would, for less, since their frames are made together."""
 
-    fixed_size, is_vector = None, True
+    fixed_size, is_vector = None, False
 
-    def __init__(
-        self, atari: AtariConfig, options: Mapping[str, Any], seeds: Sequence[int], pulse: Callable[[], None]
-    ) -> None:
-        self._seeds, self._pulse = np.array(seeds), pulse
-        # ale-py's own clipping would hide the score, its `episodic_life` restarts the whole game and
-        # its `life_loss_info` gives wrong final observations. `Group` does all three from raw values.
-        self._games = AtariVectorEnv(
-            num_envs=len(seeds),
-            num_threads=1,
-            autoreset_mode=AutoresetMode.SAME_STEP,
-            reward_clipping=False,
-            episodic_life=False,
-            life_loss_info=False,
-            img_height=atari.size,
-            img_width=atari.size,
-            stack_num=1,
-            frameskip=atari.frame_skip,
-            maxpool=atari.frame_skip > 1,
-            noop_max=atari.noop_max,
-            **options,
-        )
-        shape = (atari.size, atari.size, atari.stack)
-        self.spaces = Spaces(spaces.Box(0, 255, shape, np.uint8), self._games.single_action_space)
-        self._stacks = np.zeros((len(seeds), *shape), np.uint8)
+    def __init__(self, games: Sequence[AtariGame], seeds: Sequence[int], pulse: Callable[[], None]) -> None:
+        self._games, self._seeds, self._pulse = games, seeds, pulse
+        self.spaces = Spaces(games[0].observation_space, games[0].action_space)
+        self._frames = games[0].frames_for(len(games))
 
     def reset(self) -> Outcome:
         """Start the first games."""
-        frames: Any
-        frames, info = self._games.reset(seed=self._seeds)
-        nobody = np.zeros(len(frames), bool)
-        self._stacks[:] = 0
-        self._stacks[..., -1] = frames[:, 0]
-        return Outcome({ROOT: self._stacks}, np.zeros(len(frames)), nobody, nobody, {}, info["lives"])
+        for game, screen, seed in zip(self._games, self._frames.screens, self._seeds, strict=True):
+            game.begin(screen, seed)
+            self._pulse()
+        self._frames.restart()
+        nobody = np.zeros(len(self._games), bool)
+        return Outcome({ROOT: self._frames.stacks}, np.zeros(len(nobody)), nobody, nobody, {}, self._lives())
 
     def step(self, action: Arrays) -> Outcome:
-        """Play `frame_skip` frames of each game."""
-        frames, reward, terminated, truncated, info = self._games.step(action[ROOT])
-        stacks, final = self._stacks, {}
-        pixels = stacks.reshape(-1).data
-        pixels[:-1] = pixels[1:]  # One move of the whole block ages every frame.
-        if (ended := terminated | truncated).any():
-            final[ROOT] = stacks.copy()
-            final[ROOT][ended, ..., -1] = info["final_obs"][ended, 0]
-            stacks[ended] = 0
-        stacks[..., -1] = frames[:, 0]
+        """Play `frame_skip` frames of each game, and start those that end again."""
+        frames, final = self._frames, {}
+        outcomes = map(AtariGame.play, self._games, action[ROOT].tolist(), frames.screens)
+        reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
+        frames.push()
         self._pulse()
-        return Outcome({ROOT: stacks}, reward.astype(np.float64), terminated, truncated, final, info["lives"])
+        if (ended := terminated | truncated).any():
+            final[ROOT] = frames.stacks.copy()
+            for row in np.flatnonzero(ended).tolist():
+                self._games[row].begin(frames.screens[row])
+                self._pulse()
+            frames.restart(ended)
+        return Outcome({ROOT: frames.stacks}, reward, terminated, truncated, final, self._lives())
 
     def set_params(self, params: dict[str, Any]) -> None:
         """Always refused."""
         raise SimmasterError("an Atari game takes no params. Add a wrapper whose reset reads its options.")
 
     def close(self) -> None:
-        """Stop the emulator's thread."""
-        self._games.close()
-        del self._games
+        """Free the emulators."""
+        self._games = ()
+
+    def _lives(self) -> NDArray[np.int64]:
+        return np.array([game.ale.lives() for game in self._games])

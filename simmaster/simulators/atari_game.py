@@ -1,36 +1,47 @@
-"""One Atari game, preprocessed as ale-py's vector environment does it.
-
-That one is faster, but takes no wrappers, mode or difficulty, and cannot render.
-"""
+"""One Atari game."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from ale_py import Action
+from ale_py import Action, ALEInterface, LoggerMode
 from ale_py.env import AtariEnv
 from gymnasium import spaces
 from numpy.typing import NDArray
 
 from simmaster.config.schema import AtariConfig
+from simmaster.simulators.atari_frames import Frames
 
 _FRAMES_A_SECOND = 60
 
 
 class AtariGame(AtariEnv):
-    """Observations are uint8 [height, width, stack], the newest frame last."""
+    """Observations are uint8 [height, width, stack]. A group calls `begin` and `play`, and makes them all at once.
 
-    def __init__(self, atari: AtariConfig, options: Mapping[str, Any]) -> None:
+    Each new seed loads the cartridge again, which is slow. So it is loaded with `seed`, that of the first reset.
+    """
+
+    def __init__(self, atari: AtariConfig, options: Mapping[str, Any], seed: int | None = None) -> None:
+        self._atari, self._unused_seed = atari, seed
+        ALEInterface.setLoggerMode(LoggerMode.Error)  # The base class is too late to stop the banner.
         super().__init__(obs_type="grayscale", frameskip=1, **options)
-        self._atari = atari
-        height, width = self.ale.getScreenDims()
-        self._rows, self._columns = _averaging(atari.size, height), _averaging(atari.size, width).T
         self.observation_space = spaces.Box(0, 255, (atari.size, atari.size, atari.stack), np.uint8)
         self.metadata = {**self.metadata, "render_fps": _FRAMES_A_SECOND / atari.frame_skip}
+        self._frames = self.frames_for(1)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        """Press FIRE, which some games wait for, and idle for a random while."""
-        super().reset(seed=seed, options=options)
+    def frames_for(self, count: int) -> Frames:
+        """Room for so many games like this one."""
+        height, width = self.ale.getScreenDims()
+        return Frames(count, (height, width), self._atari.size, self._atari.stack)
+
+    def seed_game(self, seed: int | None = None) -> tuple[int, int]:
+        """The base class's constructor calls it."""
+        return super().seed_game(self._unused_seed if seed is None else seed)
+
+    def begin(self, screen: NDArray[np.uint8], seed: int | None = None) -> None:
+        """Start a game, press FIRE, which some wait for, idle for a random while, and draw on `screen`."""
+        super().reset(seed=None if seed == self._unused_seed else seed)
+        self._unused_seed = None
         idle = int(self.np_random.integers(max(1, self._atari.noop_max)))
         if Action.FIRE in self._action_set:
             self.ale.act(Action.FIRE)
@@ -39,29 +50,27 @@ class AtariGame(AtariEnv):
             self.ale.act(Action.NOOP)
             if self.ale.game_over():
                 self.ale.reset_game()
-        self._stack = np.zeros((self._atari.size, self._atari.size, self._atari.stack), np.uint8)
-        return self._push(self.ale.getScreenGrayscale()), {"lives": self.ale.lives()}
+        self.ale.getScreenGrayscale(screen)
+
+    def play(self, action: int, screen: NDArray[np.uint8]) -> tuple[float, bool, bool]:
+        """Repeat the action, and draw the brighter of the last two frames. Gives (reward, terminated, truncated)."""
+        ale, button, reward = self.ale, self._action_set[action], 0.0
+        for _ in range(self._atari.frame_skip - 1):  # Once the game is over, these do nothing.
+            reward += ale.act(button)
+        before = ale.getScreenGrayscale() if self._atari.frame_skip > 1 else 0
+        reward += ale.act(button)
+        ale.getScreenGrayscale(screen)
+        np.maximum(screen, before, out=screen)
+        return reward, ale.game_over(with_truncation=False), ale.game_truncated()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        """See `begin`."""
+        self.begin(self._frames.screens[0], seed)
+        self._frames.restart()
+        return self._frames.stacks[0].copy(), {"lives": self.ale.lives()}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
-        """Repeat the action, and show the brighter of the last two frames at each pixel."""
-        reward, screens = 0.0, []
-        for left in reversed(range(self._atari.frame_skip)):
-            reward += self.ale.act(self._action_set[action])
-            if left < 2 or self.ale.game_over():
-                screens.append(self.ale.getScreenGrayscale())
-            if self.ale.game_over():
-                break
-        ending = self.ale.game_over(with_truncation=False), self.ale.game_truncated()
-        return self._push(np.maximum(screens[0], screens[-1])), reward, *ending, {"lives": self.ale.lives()}
-
-    def _push(self, screen: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        frame = np.rint(self._rows @ screen.astype(np.float32) @ self._columns).astype(np.uint8)
-        self._stack = np.concatenate([self._stack[..., 1:], frame[..., None]], axis=-1)
-        return self._stack.copy()
-
-
-def _averaging(new: int, old: int) -> NDArray[np.float32]:
-    """[new, old]: the share of each old pixel in each new one."""
-    edges, pixels = np.linspace(0, old, new + 1)[:, None], np.arange(old)
-    overlap = (np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)).clip(0)
-    return np.asarray(overlap * new / old, np.float32)
+        """See `play`."""
+        outcome = self.play(action, self._frames.screens[0])
+        self._frames.push()
+        return self._frames.stacks[0].copy(), *outcome, {"lives": self.ale.lives()}

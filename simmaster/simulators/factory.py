@@ -26,7 +26,7 @@ is surer than pickling what it names."""
 
 @dataclass(frozen=True)
 class Factory:
-    """The `Recipe` for all but ale-py's own vector of games."""
+    """The `Recipe` for all but unwrapped Atari games."""
 
     source: Maker
     wrappers: Sequence[Maker] = ()

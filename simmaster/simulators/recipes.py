@@ -41,8 +41,7 @@ def open_recipe(env: EnvConfig) -> Iterator[Recipe]:
             )
         if isinstance(found, EnvSpec) and is_atari(found):
             games = atari_games(found, env.kwargs, env.atari)
-            native = games.can_be_native and not wrappers and not env.info_keys
-            yield games.native if native else Factory((games, {}), wrappers, env.info_keys)
+            yield Factory((games, {}), wrappers, env.info_keys) if wrappers or env.info_keys else games.group
             return
         for key, value in env.atari:
             if key not in _FOR_ANY_ENVIRONMENT and value != AtariConfig.model_fields[key].default:

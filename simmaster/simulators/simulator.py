@@ -39,7 +39,7 @@ class Simulator:
                 for numbers in groups
             ]
             hello = messages.Hello(incarnation, [list(numbers) for numbers in groups], *_describe(self._groups))
-            # After the hello the limit on one reset applies. A vector's first is many, and for Atari loads each ROM.
+            # After the hello the limit on one reset applies. A vector's first is many.
             early = [group.reset() if group.is_vector else None for group in self._groups]
             context: zmq.Context[Any] = zmq.Context()
             resources.callback(context.destroy)

@@ -63,9 +63,9 @@ def try_environment(config: Config) -> Trial:
     """Play, then replay with the same seed and with another. What would fail a run is raised."""
     inspector = _Inspector()
     with open_experiment(config) as (_, plain), open_experiment(with_watcher(config, inspector)) as (_, watched):
-        # A native Atari group's observations are our own work, and a wrapper would slow it.
-        native = not isinstance(plain.recipe, Factory)
-        return _try(config, replace(plain if native else watched, mode="probe"), inspector)
+        # An Atari group's observations are our own work, and a wrapper would slow it.
+        is_ours = not isinstance(plain.recipe, Factory)
+        return _try(config, replace(plain if is_ours else watched, mode="probe"), inspector)
 
 
 def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Trial:

@@ -93,7 +93,8 @@ def test_breakout_loses_five_lives_in_one_game():
 
 
 def test_atari_scores_are_raw_and_its_time_limit_shows_the_final_frames():
-    with group_of("ALE/SpaceInvaders-v5", env={"kwargs": {"max_num_frames_per_episode": 600}}, clip_rewards=True) as g:
+    env = {"kwargs": {"max_num_frames_per_episode": 600}, "atari": {"noop_max": 0}}
+    with group_of("ALE/SpaceInvaders-v5", env=env, clip_rewards=True) as g:
         g.reset()
         *_, before, last = steps = [step(g, action=1) for _ in range(150)]
     assert last["flags"] == FIRST | TRUNCATED

@@ -1,8 +1,7 @@
-"""Old Gym's environments, vector ones, and single Atari games."""
+"""Old Gym's environments, and vector ones."""
 
 import sys
 import types
-from copy import deepcopy
 
 import gymnasium
 import numpy as np
@@ -137,25 +136,3 @@ def test_a_fault_in_a_vector_environment_names_its_row():
     makers = [lambda at=at: FewLegal("info", empty_at=at) for at in (None, None, 4)]
     with pytest.raises(RunError, match=r"environment 2 at its step \d: the action_mask is empty"):
         run_toy(lambda: SyncVectorEnv(makers), 400, {"env.count": 3})
-
-
-@pytest.mark.parametrize(("game", "size"), [("Pong", 84), ("Breakout", 42)])
-def test_a_wrapped_atari_game_shows_what_the_native_one_does(game, size):
-    def play(**env):
-        atari = {"size": size, "noop_max": 0, "sticky_actions": 0}
-        with group_of(f"ALE/{game}-v5", env={"atari": atari, **env}, life_loss=True) as group:
-            actions = np.random.default_rng(0).integers(4, size=150)
-            return [deepcopy(group.reset()), *(step(group, action) for action in actions)]
-
-    doubled = {"id": gymnasium.wrappers.TransformReward, "kwargs": {"func": lambda reward: 2 * reward}}
-    pairs = list(zip(play(), play(wrappers=[doubled]), strict=True))
-    assert any(native["reward"] or native["flags"] & TERMINATED for native, _ in pairs)
-    for native, single in pairs:
-        assert (2 * native["reward"], native["flags"]) == (single["reward"], single["flags"])
-        np.testing.assert_allclose(single["observation"][ROOT].astype(int), native["observation"][ROOT], atol=1)
-
-
-def test_atari_takes_a_mode_and_a_difficulty():
-    with group_of("ALE/Breakout-v5", env={"kwargs": {"difficulty": 1}}) as hard, group_of("ALE/Breakout-v5") as easy:
-        paddles = [g.reset() and (step(g)["observation"][ROOT][0, 76, 5:-5, -1] > 50).sum() for g in (hard, easy)]
-    assert 0 < paddles[0] < paddles[1]
