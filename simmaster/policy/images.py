@@ -35,6 +35,11 @@ def as_image(space: spaces.Space[Any], layout: str = "auto") -> Image | None:
     return Image(a, b, c * math.prod(stack), "channels_last")
 
 
+def as_floats(pixels: Tensor) -> Tensor:
+    """Bytes as numbers from 0 to 1. Floats are ready as they are."""
+    return pixels.float().mul_(1 / 255) if pixels.dtype == torch.uint8 else pixels
+
+
 class ForConvolution(nn.Module):
     """Images as [rows, channels, height, width], and channels-last in memory, which convolutions prefer."""
 

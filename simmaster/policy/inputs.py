@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy.choices import normalizes
 from simmaster.policy.images import as_image
+from simmaster.policy.networks import takes_bytes
 from simmaster.policy.normalizers import Normalizer
 from simmaster.policy.tensors import Tensors
 from simmaster.wire.leaves import Choices, Leaf, choices, leaves
@@ -32,7 +33,7 @@ class Inputs(nn.ModuleList):
         self.shapes = {path: part.shape for path, part in parts.items()}
 
     def forward(self, observation: Tensors) -> Tensors:
-        """[rows, ...] to float32 [rows, *shape], for the paths that are given."""
+        """[rows, ...] to float32 [rows, *shape], for the paths that are given. See `takes_bytes` for the exception."""
         return {path: part(observation[path]) for path, part in self._parts.items() if path in observation}
 
     def observe(self, observation: Tensors) -> None:
@@ -83,19 +84,22 @@ class _Numbers(_Input):
 
 
 class _Pixels(_Input):
-    """Without normalisation, the space's whole range becomes a range of 1."""
+    """Without normalisation, the space's whole range becomes a range of 1, here or if it is `left` in the network."""
 
-    def __init__(self, space: spaces.Box, normalize: bool) -> None:
+    def __init__(self, space: spaces.Box, normalize: bool, left: bool) -> None:
         super().__init__()
         self.shape = space.shape
         extent = float(space.high.max()) - float(space.low.min())
         self._extent = extent if 0 < extent < 2**16 else 1.0
+        self._left = left and extent == 255
         # Any other dtype's bounds may be loose, and must not drown its signal.
         floor = (_PIXEL_DEVIATION_FLOOR * (self._extent if space.dtype == np.uint8 else min(self._extent, 1))) ** 2
         self.normalizer = Normalizer(space.shape, floor, 1 / self._extent) if normalize else None
 
     def forward(self, observations: Tensor) -> Tensor:
         if self.normalizer is None:
+            if self._left and observations.dtype == torch.uint8:
+                return observations
             return observations.to(torch.float32, copy=True).mul_(1 / self._extent)
         scores: Tensor = self.normalizer(observations)
         return scores.clamp_(-_PIXEL_CLIP, _PIXEL_CLIP)
@@ -114,5 +118,6 @@ def _build(leaf: Leaf, settings: PolicyConfig) -> _Input:
         return _OneHot(found)
     assert isinstance(leaf.space, spaces.Box)
     normalize = normalizes(settings, leaf.space)
-    is_pixels = as_image(leaf.space) and (leaf.dtype == np.uint8 or settings.network != "mlp")
-    return _Pixels(leaf.space, normalize) if is_pixels else _Numbers(leaf.shape, normalize)
+    if (image := as_image(leaf.space, settings.image_layout)) and (leaf.dtype == np.uint8 or settings.network != "mlp"):
+        return _Pixels(leaf.space, normalize, left=takes_bytes(settings.network, image))
+    return _Numbers(leaf.shape, normalize)

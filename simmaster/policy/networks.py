@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from simmaster.policy.images import ForConvolution, Image
+from simmaster.policy.repeats import convolve_once
 
 _Layer = TypeVar("_Layer", nn.Linear, nn.Conv2d)
 
@@ -20,6 +21,7 @@ _CONVOLUTIONS = {
 _RESNET_FILTERS = (16, 32, 32)  # Espeholt et al. 2018
 FEATURES = {"quick_cnn": 256, "nature_cnn": 512, "impala_resnet": 256}
 """The usual width of each CNN's dense layer."""
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
@@ -47,6 +49,11 @@ def smallest_side(name: str) -> int:
     return side
 
 
+def takes_bytes(name: object, image: Image) -> bool:
+    """Whether that network has a CNN for the image that scales its own pixels, once it has dropped the repeats."""
+    return name in list(_CONVOLUTIONS) and image.side >= smallest_side(str(name))
+
+
 def cnn(name: str, image: Image, features: int) -> nn.Sequential:
     """From images, laid out as their space has them, to [rows, features]."""
     layers: list[nn.Module] = [ForConvolution(image)]
@@ -69,17 +76,33 @@ def cnn(name: str, image: Image, features: int) -> nn.Sequential:
 class PlainCNN(nn.Sequential):
     """`ForConvolution`, and then only convolutions and a `Dense`, each with a ReLU."""
 
+    @property
+    def weighted(self) -> list[nn.Conv2d]:
+        """The convolutions and the `Dense`."""
+        return [layer for layer in self if isinstance(layer, nn.Conv2d)]
+
+    def begin(self, pixels: Tensor) -> tuple[Tensor, int]:
+        """Arrange pixels, which may still be bytes, and see `convolve_once`."""
+        return convolve_once(self[0](pixels), self.weighted[:-1])
+
+    def forward(self, input: Tensor) -> Tensor:
+        """[rows, *the space's shape] to [rows, features]."""
+        maps, done = self.begin(input)
+        for layer in list(self)[1 + 2 * done :]:
+            maps = layer(maps)
+        return maps
+
 
 class Dense(nn.Conv2d):
     """A dense layer on a feature map, kept as a convolution whose kernel covers the map.
 
-    Neither way round does it copy a channels-last map. On the CPU the convolution runs in oneDNN,
-    which on AMD processors is about twice as fast as the matrix product in MKL.
+    Neither way round does it copy a channels-last map. With AVX-512 it runs as one, in oneDNN, which on AMD
+    processors is twice as fast as the matrix product in MKL. With only AVX2 that would be six times slower.
     """
 
     def forward(self, input: Tensor) -> Tensor:
         """[rows, channels, height, width] to [rows, features]."""
-        if input.is_cpu:
+        if input.is_cpu and _HAS_AVX512:
             return super().forward(input).flatten(1)
         return functional.linear(flatten_channels_last(input), flatten_channels_last(self.weight), self.bias)
 

@@ -36,13 +36,13 @@ class Packed:
 class _PackedCNN(nn.Module):
     def __init__(self, cnn: PlainCNN, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weights: list[tuple[Tensor, Tensor]] = []
-        self._arrange, self._dtype = cnn[0], dtype
-        self._layers = [layer for layer in cnn if isinstance(layer, nn.Conv2d)]
+        self.weights: dict[int, tuple[Tensor, Tensor]] = {}
+        self._begin, self._layers, self._dtype = cnn.begin, cnn.weighted, dtype
 
     def forward(self, pixels: Tensor) -> Tensor:
-        maps = self._arrange(pixels).to(self._dtype)
-        for index, layer in enumerate(self._layers[:-1]):
+        maps, done = self._begin(pixels)
+        maps = maps.to(self._dtype)
+        for index, layer in enumerate(self._layers[done:-1], done):
             weights, geometry = self._packed(index, maps), _geometry(layer)
             maps = _OPERATORS._convolution_pointwise.default(maps, *weights, *geometry, *_RELU)
         weights = self._packed(len(self._layers) - 1, maps)
@@ -50,7 +50,7 @@ class _PackedCNN(nn.Module):
         return features
 
     def _packed(self, index: int, maps: Tensor) -> tuple[Tensor, Tensor]:
-        if index == len(self.weights):
+        if index not in self.weights:
             layer = self._layers[index]
             assert layer.bias is not None
             weight = layer.weight.to(self._dtype)
@@ -60,7 +60,7 @@ class _PackedCNN(nn.Module):
                 weight = _OPERATORS._reorder_convolution_weight(
                     weight, *_geometry(layer), [_USUAL_ROWS, *maps.shape[1:]]
                 )
-            self.weights.append((weight, layer.bias.to(self._dtype)))
+            self.weights[index] = weight, layer.bias.to(self._dtype)
         return self.weights[index]
 
 

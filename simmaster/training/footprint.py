@@ -6,11 +6,12 @@ from torch import Tensor
 
 from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.policy.policy import Policy, Step
+from simmaster.policy.repeats import FEWEST_ROWS
 from simmaster.policy.tensors import to_device
 from simmaster.training.storage import WEIGHT_COPIES, batch_rows, stored_bytes
 from simmaster.wire.layout import Layout
 
-_TRIAL_ROWS = 4
+_TRIAL_ROWS = FEWEST_ROWS // 2  # Too few for their repeats to be dropped, which would hide the worst case.
 _SNAPSHOT_COPIES = 3  # What is being evaluated keeps Adam's moments too, since it may become the best checkpoint.
 _FROZEN_COPIES = 3  # The predictor's, and a checkpoint's as tensors and as bytes.
 

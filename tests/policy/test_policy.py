@@ -99,7 +99,9 @@ def test_a_small_signal_survives_loose_bounds_and_a_large_offset(space, centre):
     assert inputs(seen)[ROOT].flatten(1)[:, 0].tolist() == pytest.approx([-1, 1], abs=0.01)
 
 
-def test_dense_is_a_matrix_product():
+@pytest.mark.parametrize("as_convolution", [False, True])
+def test_dense_is_a_matrix_product(as_convolution, monkeypatch):
+    monkeypatch.setattr("simmaster.policy.networks._HAS_AVX512", as_convolution)
     dense, maps = Dense(3, 5, (4, 2)), torch.randn(6, 3, 4, 2)
     torch.testing.assert_close(dense(maps), maps.flatten(1) @ dense.weight.flatten(1).T + dense.bias)
 
