@@ -12,7 +12,7 @@ _PENALTY = 30.0
 """Seconds on one core for each second that sharing has lost, so that trying again costs 3 % at most."""
 _BYTES_A_THREAD = 4 << 20
 _INFERENCE = 1 / 3  # Of a forward and a backward pass.
-_EMULATION_BYTES = 200_000  # Learning from a row of this size takes about as long as an Atari step.
+_EMULATION_BYTES = 400_000  # Learning from a row of this size takes about as long as an Atari step.
 
 
 class CoreSharing:

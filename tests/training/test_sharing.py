@@ -15,7 +15,7 @@ def test_steps_take_about_as_long_as_the_faster_choice(alone, shared, most):
 
 @pytest.mark.parametrize(
     ("row_bytes", "overlapping", "threads"),
-    [(2_000, True, [1] * 6), (400_000, False, [2] * 6), (400_000, True, [1, 1, 1, 2, 2, 2])],
+    [(2_000, True, [1] * 6), (400_000, False, [2] * 6), (400_000, True, [1, 1, 1, 1, 1, 2])],
 )
 def test_a_plan_follows_from_the_work_and_not_from_what_acting_does(row_bytes, overlapping, threads):
     plan = planned(2, row_bytes, 1024, 256, overlapping)
