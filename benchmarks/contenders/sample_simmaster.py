@@ -62,5 +62,5 @@ if __name__ == "__main__":
         with freed_memory_kept(), master:
             while master.is_alive():
                 time.sleep(0.25)
-                if master.steps:
+                if master.steps and len(master.clients) == job.environments:  # Some simulators start later.
                     report(master.steps, master_seconds=time.process_time())
