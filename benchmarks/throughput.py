@@ -22,11 +22,11 @@ from speed.sampling import acting, capacity, sampling
 from speed.scaling import scaling
 from speed.showing import as_text, write_chart, write_json
 from speed.tables import Table
-from speed.training import deterministic, training
+from speed.training import busy_game, deterministic, training
 from speed.vector_env import vector
 from speed.watching import Failed
 
-_ALL = (codec, sampling, acting, training, scaling, capacity, deterministic, requests, vector, learning)
+_ALL = (codec, sampling, acting, training, busy_game, scaling, capacity, deterministic, requests, vector, learning)
 SUITES = {suite.__name__: suite for suite in _ALL}
 QUICK_SUITES = ["codec", "training"]
 

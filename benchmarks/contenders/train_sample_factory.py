@@ -31,9 +31,9 @@ if __name__ == "__main__":
         "batched_sampling": job.batched,
     }
     arguments = [f"--{name}={value}" for name, value in options.items()]
-    if job.game == "Pong":
+    if job.game != "CartPole":
         train_atari.register_atari_components()
-        config = train_atari.parse_atari_args(["--env=atari_pong", *arguments])
+        config = train_atari.parse_atari_args([f"--env=atari_{job.game.lower()}", *arguments])
     else:
         train_gym_env.register_custom_components()
         network = ["--encoder_mlp_layers", "64", "64", "--nonlinearity=tanh", "--actor_critic_share_weights=False"]

@@ -39,9 +39,9 @@ def build(job):
     kind = getattr(vec_env, job.vector_env)
     options = {"start_method": "fork"} if kind is vec_env.SubprocVecEnv else {}  # Or each worker imports torch.
     shared = {"n_envs": job.environments, "seed": job.seed, "vec_env_cls": kind, "vec_env_kwargs": options}
-    if job.game != "Pong":
+    if job.game == "CartPole":
         return make_vec_env(f"{job.game}-v1", **shared), "MlpPolicy", {}
-    games = make_atari_env("PongNoFrameskip-v4", wrapper_kwargs={"screen_size": job.frame_size}, **shared)
+    games = make_atari_env(f"{job.game}NoFrameskip-v4", wrapper_kwargs={"screen_size": job.frame_size}, **shared)
     games = vec_env.VecTransposeImage(vec_env.VecFrameStack(games, 4))
     if job.network == "nature_cnn":
         return games, "CnnPolicy", {}

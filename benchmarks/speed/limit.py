@@ -22,6 +22,8 @@ from simmaster.wire.paths import ROOT
 from speed.tables import Sample
 from speed.work import Work
 
+_OPENING_STEPS = 150
+
 
 def measure_limit(work: Work, epochs: int, seconds: float) -> Sample:
     """Each part is timed for `seconds`. The details are microseconds of one core for one step."""
@@ -60,10 +62,16 @@ def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, 
         learner = build_learner(config, games.spaces, torch.device("cpu"))
         predictor = Predictor(learner.policy, rng)
 
-        # One real batch to train on.
+        def play_at_random():
+            return games.step({ROOT: rng.integers(games.spaces.action.n, size=group)})
+
+        # One real batch to train on, from games that have had time to differ.
+        games.reset()
+        for _ in range(_OPENING_STEPS):
+            outcome = play_at_random()
         batch = config.algorithm.batch_size
         memory, clients = SegmentMemory(batch // group, 2 * group), np.arange(group)
-        state, nobody, outcome = np.zeros((group, 0), np.float32), np.zeros(group, bool), games.reset()
+        state, nobody = np.zeros((group, 0), np.float32), np.zeros(group, bool)
         while memory.closed_rows < batch:
             reply, action, log_prob, value, _, version = predictor.predict(outcome.observation, state, None)
             seen = {"observation": outcome.observation, "first": nobody, "action_mask": None, "state": state}
@@ -75,7 +83,7 @@ def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, 
         segments = memory.take(batch)
 
         return {
-            "emulation": per_row(lambda: games.step({ROOT: rng.integers(games.spaces.action.n, size=group)}), group),
+            "emulation": per_row(play_at_random, group),
             "inference": per_row(lambda: predictor.predict(outcome.observation, state, None), group),
             "training": epochs and per_row(lambda: learner.update(segments), batch),
         }

@@ -39,7 +39,8 @@ class Peer(NamedTuple):
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
         subprocess.run([folder / "bin" / "python", "-m", "pip", "install", "--quiet", *self.requirements], check=True)
         for roms in folder.glob("lib/*/site-packages/ale_py/roms"):  # An old ale-py comes without the games.
-            shutil.copy(files("ale_py") / "roms" / "pong.bin", roms)
+            for game in ("pong", "space_invaders"):
+                shutil.copy(files("ale_py") / "roms" / f"{game}.bin", roms)
         (folder / "installed.txt").write_text("\n".join(self.requirements))
 
 
@@ -78,6 +79,7 @@ def candidates(peer: Peer, job: dict) -> list[dict]:
 
 def best_settings(peer: Peer, home: Path, job: dict, seconds: float) -> dict:
     """By a trial of each. The winner is kept beside the peer, for this job on this machine."""
+    job = job if job["game"] == "CartPole" else job | {"game": "Pong"}  # No peer's cost depends on what a screen shows.
     python, key = peer.python(home), json.dumps([platform.node(), usable_cores(), job])
     record = python.parents[1] / "best-settings.json"
     known = json.loads(record.read_text()) if record.exists() else {}

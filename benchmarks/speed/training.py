@@ -8,7 +8,7 @@ from speed.limit import measure_limit
 from speed.ours import has_bf16, training_rate
 from speed.peers import SAMPLE_FACTORY, SB3
 from speed.tables import LIMIT, OURS, Contender, Table, interleave
-from speed.work import CARTPOLE, PONG, RECIPE, Work
+from speed.work import CARTPOLE, INVADERS, PONG, RECIPE, Work
 
 _BF16 = f"{OURS}, bf16"
 _PONG_MARKS = {1: 2.3, 4: 1.7}
@@ -26,6 +26,12 @@ def training(options) -> Iterator[Table]:
         yield _compare(options, "Training on 512 CartPoles, 1 epoch", work, 2, None)
 
 
+def busy_game(options) -> Iterator[Table]:
+    """The same on Space Invaders, whose screens have far fewer repeats for simmaster to skip."""
+    work = INVADERS.but({"algorithm.epochs": 1})
+    yield _compare(options, "Training on Space Invaders, Nature CNN, 1 epoch", work, None, None)
+
+
 def deterministic(options) -> Iterator[Table]:
     """Pong with run.deterministic and without."""
     for work in (RECIPE, *(PONG.but({"algorithm.epochs": epochs}) for epochs in options.epochs)):
@@ -41,7 +47,7 @@ def _compare(options, title: str, work: Work, lead: float | None, share: float |
     contenders = {OURS: _ours(options, work, work.observation), **peers.enter(options, work.job, SB3, SAMPLE_FACTORY)}
     if options.device == "cpu":
         contenders[LIMIT] = Contender(partial(measure_limit, work, work.job["epochs"], options.seconds / 6))
-    if work.game == "Pong" and not options.quick and has_bf16(options.device):
+    if work.game != "CartPole" and not options.quick and has_bf16(options.device):
         contenders[_BF16] = _ours(options, work.but({"run.precision": "bf16"}), work.observation)
     table = interleave(title, contenders, options.rounds)
     table.compare(OURS, SB3.name, SAMPLE_FACTORY.name, at_least=lead)

@@ -22,7 +22,7 @@ class Work(NamedTuple):
     def observation(self) -> np.ndarray:
         """One that fits."""
         size = load_config(self.config, self.overrides).env.atari.size
-        return np.zeros((size, size, 4), np.uint8) if self.game == "Pong" else np.zeros(4, np.float32)
+        return np.zeros(4, np.float32) if self.game == "CartPole" else np.zeros((size, size, 4), np.uint8)
 
     @property
     def job(self) -> dict:
@@ -43,5 +43,6 @@ class Work(NamedTuple):
 
 
 PONG = Work("Pong", "atari-nature.yaml", {"run.precision": "fp32"})
+INVADERS = Work("SpaceInvaders", PONG.config, PONG.overrides | {"env.id": "ALE/SpaceInvaders-v5"})
 CARTPOLE = Work("CartPole", "cartpole.yaml", {"env.count": 64, "algorithm.epochs": 1})
 RECIPE = Work("Pong", "atari.yaml", {})

@@ -233,7 +233,7 @@ class RunConfig(Section):
     device: Device = "auto"
     """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is CUDA when present."""
     precision: Annotated[str, one_of("auto", "fp32", "bf16")] = "auto"
-    """Of the network's layers. `auto` is `bf16` for a shipped CNN, where the device has instructions for it."""
+    """Of the network's layers. `auto` is `bf16` for the shipped CNNs that gain by it on this device."""
     deterministic: bool = False
     """Make the same seed give the same weights, to the bit, whatever the timing and the number of processes."""
     checkpoint_seconds: Positive = 60.0

@@ -84,21 +84,21 @@ class _Numbers(_Input):
 
 
 class _Pixels(_Input):
-    """Without normalisation, the space's whole range becomes a range of 1, here or if it is `left` in the network."""
+    """Without normalisation, the space's whole range becomes a range of 1. With `keeps_bytes` the CNN does that."""
 
-    def __init__(self, space: spaces.Box, normalize: bool, left: bool) -> None:
+    def __init__(self, space: spaces.Box, normalize: bool, keeps_bytes: bool) -> None:
         super().__init__()
         self.shape = space.shape
         extent = float(space.high.max()) - float(space.low.min())
         self._extent = extent if 0 < extent < 2**16 else 1.0
-        self._left = left and extent == 255
+        self._keeps_bytes = keeps_bytes and extent == 255
         # Any other dtype's bounds may be loose, and must not drown its signal.
         floor = (_PIXEL_DEVIATION_FLOOR * (self._extent if space.dtype == np.uint8 else min(self._extent, 1))) ** 2
         self.normalizer = Normalizer(space.shape, floor, 1 / self._extent) if normalize else None
 
     def forward(self, observations: Tensor) -> Tensor:
         if self.normalizer is None:
-            if self._left and observations.dtype == torch.uint8:
+            if self._keeps_bytes and observations.dtype == torch.uint8:
                 return observations
             return observations.to(torch.float32, copy=True).mul_(1 / self._extent)
         scores: Tensor = self.normalizer(observations)
@@ -119,5 +119,5 @@ def _build(leaf: Leaf, settings: PolicyConfig) -> _Input:
     assert isinstance(leaf.space, spaces.Box)
     normalize = normalizes(settings, leaf.space)
     if (image := as_image(leaf.space, settings.image_layout)) and (leaf.dtype == np.uint8 or settings.network != "mlp"):
-        return _Pixels(leaf.space, normalize, left=takes_bytes(settings.network, image))
+        return _Pixels(leaf.space, normalize, keeps_bytes=takes_bytes(settings.network, image))
     return _Numbers(leaf.shape, normalize)

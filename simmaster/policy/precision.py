@@ -9,11 +9,15 @@ from simmaster.policy.tensors import choose_device
 
 
 def uses_bf16(config: Config) -> bool:
-    """`auto` takes it only for the shipped CNNs. An MLP gains no speed, and the user's network may need the bits."""
+    """`auto` takes it only for shipped CNNs. An MLP gains no speed, and the user's network may need the bits.
+
+    On the CPU a plain CNN keeps to fp32, where it can skip repeated windows.
+    """
     precision, network, device = config.run.precision, config.policy.network, choose_device(config.run.device)
     if precision == "bf16" and not has_bf16(device):
         raise ConfigError(f"run.precision is bf16, which this machine's {device} would only emulate. Use auto or fp32.")
-    return precision == "bf16" or (precision == "auto" and network in list(FEATURES) and has_bf16(device))
+    gains = network in (["impala_resnet"] if device.type == "cpu" else list(FEATURES))
+    return precision == "bf16" or (precision == "auto" and gains and has_bf16(device))
 
 
 def has_bf16(device: torch.device) -> bool:

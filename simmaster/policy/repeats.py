@@ -33,15 +33,15 @@ def convolve_once(pixels: Tensor, layers: Sequence[nn.Conv2d]) -> tuple[Tensor, 
     tile = layers[0].stride[0]
     tiles, ids = distinct_windows(pixels.permute(0, 2, 3, 1).numpy(), tile, tile)
     table, done = torch.from_numpy(tiles), 0
-    with torch.autocast("cpu", enabled=False):  # In bf16, each new number of windows would compile a kernel.
-        for layer in layers:
-            side = layer.kernel_size[0] // tile
-            if (found := distinct_windows(ids, side, layer.stride[0] // tile)).share > _LARGEST_SHARE:
-                break
-            weight = layer.weight.permute(0, 2, 3, 1).reshape(layer.out_channels, side, tile, side, -1).transpose(2, 3)
-            windows = _look_up(as_floats(table), found.contents).flatten(1)
-            table = functional.linear(windows, weight.flatten(1), layer.bias).relu_()
-            done, ids, tile = done + 1, found.ids, 1
+    for layer in layers:
+        side = layer.kernel_size[0] // tile
+        if (found := distinct_windows(ids, side, layer.stride[0] // tile)).share > _LARGEST_SHARE:
+            break
+        # In the order of a gathered window: its tiles' row and column, and then the numbers of one tile.
+        weight = layer.weight.permute(0, 2, 3, 1).reshape(layer.out_channels, side, tile, side, -1).transpose(2, 3)
+        windows = _look_up(as_floats(table), found.contents).flatten(1)
+        table = functional.linear(windows, weight.flatten(1), layer.bias).relu_()
+        done, ids, tile = done + 1, found.ids, 1
     return (_look_up(table, ids[..., 0]).permute(0, 3, 1, 2) if done else as_floats(pixels)), done
 
 
@@ -50,9 +50,11 @@ def _look_up(table: Tensor, ids: NDArray[Any]) -> Tensor:
 
 
 def _is_promising(pixels: Tensor) -> bool:
-    """Two photographs have few pixels in common."""
-    is_large = len(pixels) >= FEWEST_ROWS and pixels.numel() >= _FEWEST_NUMBERS
-    return is_large and 2 * np.count_nonzero((images := pixels.numpy())[0] == images[-1]) > images[0].size
+    """Two photographs have few pixels in common. In bf16, each new number of windows would compile a kernel."""
+    if len(pixels) < FEWEST_ROWS or pixels.numel() < _FEWEST_NUMBERS or torch.is_autocast_enabled("cpu"):
+        return False
+    first, last = pixels[0].numpy(), pixels[-1].numpy()
+    return bool(2 * np.count_nonzero(first == last) > first.size)
 
 
 def _is_plain_data(pixels: Tensor) -> bool:

@@ -15,7 +15,7 @@ from simmaster.config.section import Section
 from simmaster.config.values import OR_NULL, Count, Natural, one_of
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.simulators.atari_game import AtariGame
-from simmaster.simulators.environments import Context, Outcome
+from simmaster.simulators.environments import Context, EnvironmentFault, Outcome
 from simmaster.wire.layout import Arrays
 from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
@@ -39,13 +39,18 @@ class AtariGames:
     options: Mapping[str, Any]
     """For the emulator."""
 
-    def __call__(self, context: Context) -> AtariGame:
+    def __call__(self) -> AtariGame:
         """One game, as an ordinary Gymnasium environment."""
-        return AtariGame(self.atari, self.options, context.seed)
+        return AtariGame(self.atari, self.options)
 
     def group(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> "AtariEnvironments":
         """A game for each context."""
-        return AtariEnvironments(list(map(self, contexts)), [context.seed for context in contexts], pulse)
+        seeds = [context.seed for context in contexts]
+        try:
+            games = [AtariGame(self.atari, self.options, seed) for seed in seeds]
+        except RuntimeError as error:  # Such as for a mode that the game lacks.
+            raise EnvironmentFault(0, "its constructor") from error
+        return AtariEnvironments(games, seeds, pulse)
 
 
 def is_atari(spec: EnvSpec) -> bool:

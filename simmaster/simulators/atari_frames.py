@@ -37,7 +37,7 @@ class Frames:
         if len(changed := np.flatnonzero((self._bands != self._bands_before).any(1))):
             bands = self._bands_before[changed] = self._bands[changed]
             lines = self._down.T @ bands.view(np.uint8).reshape(len(bands), len(self._down), -1).astype(np.float32)
-            # A product for each band is too small for BLAS to start threads. Its sums are whole numbers, and exact.
+            # One large product would start BLAS's threads. The sums are whole numbers, so no order changes them.
             sums = lines.reshape(len(bands), -1, len(self._across)) @ self._across
             means = np.rint(sums / np.float32(len(self._down) * len(self._across)))
             self._frames.reshape(len(self._bands), -1)[changed] = means.reshape(len(changed), -1)

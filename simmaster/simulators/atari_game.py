@@ -18,7 +18,7 @@ _FRAMES_A_SECOND = 60
 class AtariGame(AtariEnv):
     """Observations are uint8 [height, width, stack]. A group calls `begin` and `play`, and makes them all at once.
 
-    Each new seed loads the cartridge again, which is slow. So it is loaded with `seed`, that of the first reset.
+    Each new seed loads the cartridge again, which is slow. Give the first one as `seed` to load it only once.
     """
 
     def __init__(self, atari: AtariConfig, options: Mapping[str, Any], seed: int | None = None) -> None:

@@ -31,7 +31,7 @@ class Experiment:
     """Once the environment has been probed."""
 
     def seed_for(self, environment: int, incarnation: int) -> int:
-        """A seed that depends on neither the groups nor the processes. It has 31 bits, as ale-py needs."""
+        """A seed that depends on neither the groups nor the processes. It has 31 bits, so it fits a C int."""
         sequence = np.random.SeedSequence([self.seed, self.resumes], spawn_key=(environment, incarnation))
         return int(sequence.generate_state(1)[0] >> 1)
 

@@ -11,7 +11,7 @@ from simmaster.policy.tensors import to_device
 from simmaster.training.storage import WEIGHT_COPIES, batch_rows, stored_bytes
 from simmaster.wire.layout import Layout
 
-_TRIAL_ROWS = FEWEST_ROWS // 2  # Too few for their repeats to be dropped, which would hide the worst case.
+_TRIAL_ROWS = FEWEST_ROWS // 4  # Even twice as many are too few to be searched for repeats, as blanks would be.
 _SNAPSHOT_COPIES = 3  # What is being evaluated keeps Adam's moments too, since it may become the best checkpoint.
 _FROZEN_COPIES = 3  # The predictor's, and a checkpoint's as tensors and as bytes.
 
@@ -32,11 +32,12 @@ def footprint(config: Config, policy: Policy, entry: NamedPolicyConfig) -> dict[
 
 def gradient_row_bytes(policy: Policy) -> int:
     """What a gradient step needs for each row: its observation, each layer's values, and their gradients."""
-    return Layout(policy.spaces.observation, "").row_bytes + 2 * _saved_for_backward(policy)
+    saved = _saved_for_backward(policy, 2 * _TRIAL_ROWS) - _saved_for_backward(policy, _TRIAL_ROWS)
+    return Layout(policy.spaces.observation, "").row_bytes + 2 * saved // _TRIAL_ROWS
 
 
-def _saved_for_backward(policy: Policy) -> int:
-    """The bytes that autograd keeps for each row."""
+def _saved_for_backward(policy: Policy, rows: int) -> int:
+    """The bytes that autograd keeps, the weights among them."""
     storages: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -44,16 +45,15 @@ def _saved_for_backward(policy: Policy) -> int:
         return tensor.detach()  # With its history it would make a cycle that is never freed.
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        step = _trial_step(policy)
+        step = _trial_step(policy, rows)
     del step
-    weights = {tensor.untyped_storage().data_ptr() for tensor in policy.state_dict().values()}
-    return sum(size for address, size in storages.items() if address not in weights) // _TRIAL_ROWS
+    return sum(storages.values())
 
 
-def _trial_step(policy: Policy) -> Step:
+def _trial_step(policy: Policy, rows: int) -> Step:
     """In evaluation mode, so that it moves no statistic of the user's and draws no random number."""
-    observation = Layout(policy.spaces.observation, "observation").blanks(_TRIAL_ROWS)
-    state, noise = (np.zeros((_TRIAL_ROWS, n), np.float32) for n in (policy.state_size, policy.heads.noise_size))
+    observation = Layout(policy.spaces.observation, "observation").blanks(rows)
+    state, noise = (np.zeros((rows, n), np.float32) for n in (policy.state_size, policy.heads.noise_size))
     modes = {module: module.training for module in policy.modules()}
     try:
         return policy.eval().step(*to_device((observation, state, None, noise), policy.device))

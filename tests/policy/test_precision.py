@@ -13,12 +13,13 @@ def config(precision, network):
 @pytest.mark.parametrize(
     ("instructions", "precision", "network", "expected"),
     [
-        ("avx512_bf16", "auto", "quick_cnn", True),
-        ("amx_bf16", "auto", "nature_cnn", True),
-        ("avx2", "auto", "nature_cnn", False),
+        ("avx512_bf16", "auto", "impala_resnet", True),
+        ("amx_bf16", "auto", "impala_resnet", True),
+        ("avx2", "auto", "impala_resnet", False),
+        ("avx512_bf16", "auto", "nature_cnn", False),
         ("amx_bf16", "auto", "mlp", False),
         ("amx_bf16", "auto", torch.nn.Flatten, False),
-        ("amx_bf16", "fp32", "nature_cnn", False),
+        ("amx_bf16", "fp32", "impala_resnet", False),
         ("amx_bf16", "bf16", "mlp", True),
     ],
 )

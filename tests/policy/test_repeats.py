@@ -104,5 +104,11 @@ def test_a_network_can_still_be_recorded_and_differentiated(way):
     torch.testing.assert_close(found, cnn(others), atol=1e-4, rtol=0)
 
 
+def test_bf16_computes_every_window():
+    [cnn] = policy_for((84, 84, 4)).actor.encoder.cnns
+    with torch.autocast("cpu", torch.bfloat16):
+        assert cnn.begin(torch.from_numpy(sprites((84, 84, 4), 1)))[1] == 0
+
+
 def test_memory_is_planned_for_images_without_repeats():
     assert gradient_row_bytes(policy_for((256, 256, 3))) > 2 * 4 * (256 * 256 * 3 + 63 * 63 * 32)

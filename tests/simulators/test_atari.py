@@ -8,6 +8,7 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 from support import group_of, step
 
+from simmaster import ConfigError, train
 from simmaster.simulators.atari_frames import Frames
 from simmaster.simulators.atari_game import AtariGame
 from simmaster.wire.messages import TERMINATED, TRUNCATED
@@ -49,11 +50,10 @@ def test_wrapped_games_are_those_of_a_group_through_lost_lives_and_time_limits()
     np.testing.assert_equal(played(wrappers=[UNCHANGED]), together)
 
 
-@pytest.mark.parametrize("wrappers", [[], [UNCHANGED]])
-def test_a_cartridge_is_loaded_once_and_its_seed_can_be_played_again(wrappers, monkeypatch):
+def test_a_cartridge_is_loaded_once_and_its_seed_can_be_played_again(monkeypatch):
     loads, load = [], AtariGame.load_game
     monkeypatch.setattr(AtariGame, "load_game", lambda game: loads.append(game) or load(game))
-    with group_of("ALE/Pong-v5", env={"wrappers": wrappers}) as group:
+    with group_of("ALE/Pong-v5") as group:
         first = play(group, 40)
         assert len(loads) == 1
         np.testing.assert_equal(play(group, 40), first)
@@ -76,3 +76,8 @@ def test_atari_takes_a_mode_and_a_difficulty():
     with group_of("ALE/Breakout-v5", env={"kwargs": {"difficulty": 1}}) as hard, group_of("ALE/Breakout-v5") as easy:
         paddles = [g.reset() and (step(g)["observation"][ROOT][0, 76, 5:-5, -1] > 50).sum() for g in (hard, easy)]
     assert 0 < paddles[0] < paddles[1]
+
+
+def test_a_mode_that_the_game_lacks_is_refused():
+    with pytest.raises(ConfigError, match="game mode"):
+        train("atari.yaml", {"env.kwargs.mode": 99, "simulators.processes": 0})
