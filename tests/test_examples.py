@@ -24,7 +24,9 @@ def test_the_minimal_master_balances_the_pole():
     assert min(returns) > 200
 
 
-@pytest.mark.parametrize("name", ["actor_critic", pytest.param("sliding_window", marks=pytest.mark.slow), "dqn"])
+@pytest.mark.parametrize(
+    "name", ["actor_critic", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sliding_window", "dqn"))]
+)
 def test_a_learning_example_clearly_beats_random_play(name):
     assert float(run(EXAMPLES / f"{name}.py", "--target", "60")[-1].split()[-1]) >= 60
 
@@ -34,9 +36,8 @@ def test_the_auxiliary_heads_error_falls():
     assert errors[-1] < errors[0] / 3
 
 
-@pytest.mark.parametrize(
-    ("flags", "outcome"), [([], "opened"), pytest.param(["--without"], "still shut", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "outcome"), [([], "opened"), (["--without"], "still shut")])
 def test_the_lock_is_learned_only_with_the_curriculum(flags, outcome):
     assert run(EXAMPLES / "curriculum.py", *flags)[-1] == f"The whole lock is {outcome}"
 

@@ -65,6 +65,7 @@ def test_rewards_in_others_turns_go_to_the_last_move_even_across_a_barrier(learn
     assert [reward for _, reward, *_ in rows_of(learned, "b")] == [0, 0, 1] * 20
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_agents_names_keep_memory_flat():
     objects, clients = [], set()
 

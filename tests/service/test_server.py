@@ -214,6 +214,7 @@ def test_train_external_trains_only_the_listed_policies_that_have_data(serve):
     assert list(info["pole"]) == "policy_loss value_loss entropy approx_kl clip_fraction explained_variance".split()  # noqa: SIM905
 
 
+@pytest.mark.slow
 def test_cartpole_is_learned_with_all_optimisation_done_by_the_service(serve):
     env, returns = gymnasium.make("CartPole-v1"), []
     policy = policy_for(env)
