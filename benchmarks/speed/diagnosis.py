@@ -24,7 +24,8 @@ def diagnose(options, overrides: dict) -> Table:
     """Nothing is written to its `run.dir`."""
     observation = _plain_observation(load_config(options.config, overrides))
     contender = Contender(partial(_measure, options.config, overrides, options.seconds, observation))
-    table = interleave(f"Training {Path(options.config).name}", {OURS: contender}, options.rounds)
+    title = " ".join(["Training", Path(options.config).name, *options.overrides])
+    table = interleave(title, {OURS: contender}, options.rounds)
     busy = {part: table.median(OURS, f"{part}_busy") for part in _ADVICE}
     part, cores = max(busy, key=busy.get), table.median(OURS, "busy_cores")
     table.remarks += [

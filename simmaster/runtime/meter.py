@@ -6,12 +6,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from simmaster.master.master import SimulatorMaster
+from simmaster.master.peer import Peer
 from simmaster.training.setup import Setup
 
 _RATE_SECONDS = 5.0
 _LATEST = ("lr", "learned_steps", "updates")
 _PARTS = ("simulators", "predictor", "learner")
 _Updates = Sequence[Mapping[str, float]]
+
+
+class SimulatorTime:
+    """The seconds that simulators have worked, as a mean over their clients. Coming and going moves no past second."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._seen: dict[Peer, float] = {}
+
+    def read(self, peers: Sequence[Peer]) -> float:
+        """With those that are here now."""
+        before, self._seen = self._seen, {peer: peer.busy_seconds for peer in peers}
+        work = [(len(peer.clients), seconds - before.get(peer, 0.0)) for peer, seconds in self._seen.items()]
+        self._seconds += sum(count * seconds for count, seconds in work) / max(1, sum(count for count, _ in work))
+        return self._seconds
 
 
 class Meter:
@@ -22,6 +38,7 @@ class Meter:
         self._began = time.monotonic() - seconds
         self._latest: dict[str, _Updates] = {name: [] for name in setup.dispatcher.trainers}
         self._totals = {name: (each.updates, each.steps) for name, each in setup.learners.items()}
+        self._simulators = SimulatorTime()
         self._history = deque([self._counters()])
 
     @property
@@ -98,7 +115,7 @@ class Meter:
         return {
             "seconds": self.seconds,
             "steps": dispatcher.steps,
-            "simulators": sum(peer.busy_seconds for peer in peers) / max(1, len(peers)),
+            "simulators": self._simulators.read(peers),
             "predictor": dispatcher.acting.seconds,
             "learner": max(trainer.learning.busy.seconds for trainer in dispatcher.trainers.values()),
             "withheld": dispatcher.withholding.seconds,
