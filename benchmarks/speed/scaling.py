@@ -35,7 +35,7 @@ def _by_clients(options) -> Table:
             at_most=1.25,
         ),
         Ratio(
-            "memory in a run's second half ÷ its first",
+            "least memory in a run's second half ÷ its first",
             max(table.median(name, "growth") for name in contenders),
             at_most=1.05,
         ),
@@ -50,8 +50,9 @@ def _cost(count: int, seconds: float) -> Sample:
     with ours.training(CARTPOLE.config, CARTPOLE.overrides | overrides) as run:
         sample = run.steady_rate(seconds)
     steady = [reading.mib for reading in run.readings if reading.clock >= run.reports[0]["clock"]]
-    early, late = max(steady[: len(steady) // 2]), max(steady[len(steady) // 2 :])
-    details = {"steps_a_second": sample.value, "last_mib": late, "growth": late / early}
+    early, late = steady[: len(steady) // 2], steady[len(steady) // 2 :]
+    # A leak raises the lowest reading. The highest depends on whether one happens to catch a batch being copied.
+    details = {"steps_a_second": sample.value, "last_mib": max(late), "growth": min(late) / min(early)}
     return Sample(1e6 * sample.details["busy_cores"] / sample.value, run.peak_mib, details=details)
 
 
