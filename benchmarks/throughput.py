@@ -17,6 +17,7 @@ from speed import peers
 from speed.codec import codec
 from speed.diagnosis import diagnose
 from speed.learning import learning
+from speed.network import network
 from speed.requests_served import requests
 from speed.sampling import acting, capacity, sampling
 from speed.scaling import scaling
@@ -26,7 +27,8 @@ from speed.training import busy_game, deterministic, training
 from speed.vector_env import vector
 from speed.watching import Failed
 
-_ALL = (codec, sampling, acting, training, busy_game, scaling, capacity, deterministic, requests, vector, learning)
+_ALL = (codec, sampling, acting, training, busy_game, scaling, capacity, network)
+_ALL += (deterministic, requests, vector, learning)
 SUITES = {suite.__name__: suite for suite in _ALL}
 QUICK_SUITES = ["codec", "training"]
 

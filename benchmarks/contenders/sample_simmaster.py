@@ -1,14 +1,18 @@
 """simmaster's simulators and a master that does not learn. Its actions are random, or the policy's."""
 
 import time
+from contextlib import nullcontext
 
 import numpy as np
+import psutil
 from progress import read_job, report
 
 from simmaster import SimulatorMaster, launch_simulators
 from simmaster.config.loading import load_config
 from simmaster.launch.allocator import freed_memory_kept
+from simmaster.launch.ranks import Rank
 from simmaster.master.memory import SegmentMemory
+from simmaster.runtime.listening import pipes_at
 from simmaster.wire.endpoints import private_pipes
 from simmaster.wire.paths import ROOT
 
@@ -55,12 +59,16 @@ if __name__ == "__main__":
     job = read_job()
     config = load_config(job.config)
     env = config.env.model_dump(exclude_unset=True)
-    with private_pipes() as pipes, launch_simulators(env, job.environments, *pipes, processes=job.processes) as spaces:
-        master = Sampler(*pipes)
+    with (
+        nullcontext(pipes_at("tcp://127.0.0.1:0", Rank())) if job.keys else private_pipes() as pipes,
+        launch_simulators(env, job.environments, *pipes, processes=job.processes, keys=job.keys) as spaces,
+    ):
+        master = Sampler(*pipes, keys=job.keys)
         master.choose = (by_policy if job.with_policy else at_random)(config, spaces)
         master.memory = SegmentMemory(32, 2 * job.environments) if job.stores else None
         with freed_memory_kept(), master:
             while master.is_alive():
                 time.sleep(0.25)
                 if master.steps and len(master.clients) == job.environments:  # Some simulators start later.
-                    report(master.steps, master_seconds=time.process_time())
+                    sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent  # Both ways, with TCP's headers.
+                    report(master.steps, master_seconds=time.process_time(), loopback_bytes=sent)

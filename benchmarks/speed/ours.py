@@ -10,7 +10,8 @@ from pathlib import Path
 import zmq
 
 from simmaster import dumps
-from simmaster.wire.endpoints import Pipes, connect
+from simmaster.wire.endpoints import Pipes
+from simmaster.wire.line import Line, Uplink
 
 from speed.tables import Sample
 from speed.watching import Run, running
@@ -52,13 +53,12 @@ def _slow_client(run: Run, observation: object) -> Iterator[list[float]]:
 
     def play() -> None:
         with zmq.Context() as context:
-            push, dealer = connect(context, Pipes(f"ipc://{folder}/c2s", f"ipc://{folder}/s2c"), b"slow")
+            line = Line(context, Uplink(Pipes(f"ipc://{folder}/c2s", f"ipc://{folder}/s2c")), b"slow")
             while not leaving.wait(SLOW_STEP_SECONDS):
                 message, began = dumps([b"slow", observation, 0.0, False]), time.monotonic()
-                push.send(message)
+                line.send(message)
                 while not leaving.is_set():
-                    if dealer.poll(100):
-                        dealer.recv()
+                    if line.receive(0.1) is not None:
                         latencies.append(time.monotonic() - began)
                         break
             context.destroy()

@@ -45,7 +45,7 @@ def acting(options) -> Iterator[Table]:
 def capacity(options) -> Iterator[Table]:
     """What one master can read, store and answer, with the network left out."""
     cases = {"Pong": (PONG, 16), "CartPole": (CARTPOLE, 16), "CartPole, large groups": (CARTPOLE, 256)}
-    contenders = {name: Contender(partial(_capacity, *case, options.seconds / 3)) for name, case in cases.items()}
+    contenders = {name: Contender(partial(master_capacity, *case, options.seconds / 3)) for name, case in cases.items()}
     yield interleave("One master's capacity", contenders, options.rounds, "rows a second of its CPU time")
 
 
@@ -57,16 +57,19 @@ def _ours(work: Work, seconds: float, with_policy: bool = False) -> Contender:
 
 
 def _sample(work: Work, seconds: float, **job: object) -> Sample:
-    job = {"config": work.config, "with_policy": False, "stores": False} | job
+    job = {"config": work.config, "with_policy": False, "stores": False, "keys": None} | job
     with running(sys.executable, "sample_simmaster.py", job) as run:
         sample = run.steady_rate(seconds)
     sample.details["master_cores"] = run.slope("master_seconds")
+    if job["keys"]:
+        sample.details["bytes_a_step"] = run.slope("loopback_bytes") / sample.value
     return sample
 
 
-def _capacity(work: Work, group: int, seconds: float) -> Sample:
-    sample = _sample(work, seconds, environments=2 * group, processes=1, stores=True)
+def master_capacity(work: Work, group: int, seconds: float, keys: str | None = None) -> Sample:
+    """Rows for each second of the master's CPU time. With `keys` they come over TCP."""
+    sample = _sample(work, seconds, environments=2 * group, processes=1, stores=True, keys=keys)
     master, everyone = sample.details["master_cores"], sample.details["busy_cores"]
     rows = sample.value / master
     details = {"rows_a_message": group, "messages_a_second": rows / group, "simulator_cores": everyone / master - 1}
-    return Sample(rows, details=details)
+    return Sample(rows, details=details | ({"bytes_a_step": sample.details["bytes_a_step"]} if keys else {}))

@@ -14,7 +14,9 @@ _COMMANDS = {
     "eval": "play a run's policy, for a score or a video",
     "export": "write a run's greedy policy as an ONNX file",
     "compare": "plot several runs' learning curves",
+    "simulate": "lend this machine's cores to a master",
     "serve-trainer": "optimise policies for programs that do their own sampling",
+    "keygen": "make keys for a master and its clients",
 }
 _EXAMPLES = {
     "train": [
@@ -26,7 +28,12 @@ _EXAMPLES = {
     "eval": ["runs/my-run --episodes 100 --greedy", "runs/my-run --best --video best.gif env.kwargs.size=9"],
     "export": ["runs/my-run --onnx policy.onnx"],
     "compare": ["runs/* --out curves.png"],
+    "simulate": [
+        "--connect tcp://10.0.0.1:5555 --keys my-keys",
+        "--connect runs/my-run --keys my-keys --allow my_env.py:MyEnv",
+    ],
     "serve-trainer": ["--port 50001", "--serial"],
+    "keygen": ["keys", "keys --client alice"],
 }
 _STATUS = "exit status: 0 finished, 1 failed, 2 bad usage, config or environment, 130 and 143 after SIGINT and SIGTERM"
 
@@ -78,10 +85,23 @@ def _parser_for(command: str) -> _Parser:
         add("runs", nargs="+", metavar="RUN", help="run folders; those that differ only in seed become one curve")
         add("--out", required=True, metavar="FILE", help="a .png, .svg or .csv file")
         return parser
+    if command == "keygen":
+        add("folder", metavar="DIR", help="a new folder, or one from an earlier keygen")
+        add("--client", action="append", metavar="NAME", help="a client to make keys for and allow (default)")
+        return parser
+    if command == "simulate":
+        add("--connect", required=True, metavar="ADDRESS_OR_RUN", help="tcp://HOST:PORT, or the master's run folder")
+        add("--keys", metavar="DIR", help="this client's folder from keygen")
+        add("--allow", action="append", default=[], metavar="REFERENCE", help="code here that the master may name")
+        add("--processes", type=_whole(1), metavar="N", help="simulators to run (one for each core)")
+        add("--groups", type=_whole(1), default=2, metavar="N", help="in each simulator; more hide a longer delay (2)")
+        add("--group-size", type=_whole(1), metavar="N", help="environments in each (env.count ÷ twice the processes)")
+        return parser
     if command == "serve-trainer":
         add("--port", type=_whole(0, 65534), default=50001, metavar="P", help="0 takes any free one (50001)")
         add("--host", default="127.0.0.1", metavar="H", help="the address to listen on (127.0.0.1)")
-        add("--insecure", action="store_true", help="allow a host beyond loopback, open to all who can reach it")
+        add("--keys", metavar="DIR", help="a folder from keygen; only the clients that it allows can connect")
+        add("--insecure", action="store_true", help="allow a host beyond loopback with no keys, open to anyone")
         add("--serial", action="store_true", help="do all jobs in this process, one at a time")
         add("--workers", type=_whole(1), default=32, metavar="N", help="the most worker processes at once (32)")
         add("--idle-seconds", type=_whole(1), default=3600, metavar="S", help="free what is idle this long (3600)")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shlex
 import signal
 import sys
 from argparse import Namespace
@@ -97,14 +98,38 @@ def compare(options: Namespace) -> None:
     _say(f"Wrote {options.out}")
 
 
+def simulate(options: Namespace) -> None:
+    """`simmaster simulate`."""
+    from simmaster.runtime.signals import Signals
+    from simmaster.tools.lending import Lender, Offer
+    from simmaster.wire.keys import ClientKeys
+
+    keys = None if options.keys is None else ClientKeys.read(options.keys)
+    offer = Offer(*(getattr(options, name) for name in Offer._fields))
+    with Signals() as signals:
+        Lender(options.connect, keys, offer, signals.check).serve()
+
+
+def keygen(options: Namespace) -> None:
+    """`simmaster keygen`."""
+    from simmaster.wire.keys import keygen
+
+    clients = keygen(options.folder, options.client or ())
+    _say(f"For the master: simulators.keys={shlex.quote(options.folder)}")
+    for name, folder in clients.items():
+        _say(f"For the client {name}: copy {shlex.quote(str(folder))} to its machine, and give that as --keys")
+
+
 def serve_trainer(options: Namespace) -> None:
     """`simmaster serve-trainer`."""
     from simmaster.runtime.signals import Signals
     from simmaster.service.server import Server
     from simmaster.service.workers import Limits
+    from simmaster.wire.keys import MasterKeys
 
+    keys = None if options.keys is None else MasterKeys.read(options.keys)
     limits = Limits(options.serial, options.workers, options.idle_seconds)
-    with closing(Server(options.host, options.port, options.insecure, limits)) as server, Signals() as signals:
+    with closing(Server(options.host, options.port, keys, options.insecure, limits)) as server, Signals() as signals:
         _say(f"Serving trainers at {server.address}")
         server.serve(signals.check)
 

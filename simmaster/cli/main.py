@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status."""
     signal.signal(signal.SIGINT, _exit_at_once)  # A run takes over the first Ctrl-C, to stop in good order.
     logging.basicConfig(handlers=[_Warnings()], format="%(message)s")
+    logging.getLogger("simmaster").setLevel(logging.INFO)
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except Interrupted as interruption:

@@ -14,27 +14,40 @@ class Address(NamedTuple):
     port: int
 
     @classmethod
-    def parse(cls, text: object) -> "Address":
-        """From `tcp://HOST:PORT`."""
+    def parse(cls, text: object, any_port: bool = False) -> "Address":
+        """From `tcp://HOST:PORT`. With `any_port`, PORT may be 0."""
         match = re.fullmatch(r"tcp://([\w.*-]+):(\d{1,5})", str(text).strip(), re.ASCII)
-        if match is None or not 0 < int(match[2]) < 65535:
+        if match is None or not (0 if any_port else 1) <= int(match[2]) < 65535:
             raise ValueError(f"must be like tcp://127.0.0.1:5555, with a port from 1 to 65534, not {brief(text)}")
         return cls("127.0.0.1" if match[1] == "localhost" else match[1], int(match[2]))
 
+    @classmethod
+    def of_server(cls, text: object) -> "Address":
+        """The same for a client, whose user may leave out `tcp://` or name every interface."""
+        return cls.parse(text if "://" in str(text) else f"tcp://{text}").local
+
     @property
-    def is_loopback(self) -> bool:
-        """Whether only this machine can reach it."""
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return False
+    def is_everywhere(self) -> bool:
+        """Whether it stands for each of this machine's interfaces."""
+        return self.host in ("*", "0.0.0.0")
+
+    @property
+    def local(self) -> "Address":
+        """For connecting from this machine."""
+        return self._replace(host="127.0.0.1") if self.is_everywhere else self
 
     @property
     def pair(self) -> tuple[str, str]:
         """The addresses of PULL and ROUTER."""
         return f"tcp://{self.host}:{self.port}", f"tcp://{self.host}:{self.port + 1}"
 
-    @property
-    def local_pair(self) -> tuple[str, str]:
-        """The same, for connecting from this machine."""
-        return (self._replace(host="127.0.0.1") if self.host in ("*", "0.0.0.0") else self).pair
+
+def is_private(address: str) -> bool:
+    """Whether only this machine can reach a ZeroMQ address."""
+    if address.startswith(("ipc://", "inproc://")) or "://" not in address:  # Binding will refuse the last.
+        return True
+    host = address.partition("://")[2].rpartition(":")[0].strip("[]")
+    try:
+        return host in ("localhost", "lo") or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -22,7 +22,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _REFERENCES = [("env", "id"), ("eval", "env", "id"), ("policy", "network"), ("algorithm", "name"), ("master", "class")]
 _LISTS_OF_REFERENCES = [("env", "wrappers"), ("eval", "env", "wrappers"), ("run", "callbacks")]
-_VERBATIM = [*_REFERENCES, ("run", "dir"), ("policy", "load"), ("policy", "load_name")]
+_VERBATIM = [*_REFERENCES, ("run", "dir"), ("policy", "load"), ("policy", "load_name"), ("simulators", "keys")]
 _PATTERNS = [("policy", "agents"), ("policy", "self_play", "teams"), ("eval", "random")]
 _LARGEST_FILE = 1 << 20
 _SECTION = object()  # Stands for a section's heading, which changes none of its keys.
@@ -187,7 +187,7 @@ def _get(tree: Any, key: Key) -> Any:
 def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
     if as_shared(key) in _REFERENCES or key in _LISTS_OF_REFERENCES:
         value = _anchored(value, base)
-    elif as_shared(key) == ("policy", "load"):
+    elif as_shared(key) in (("policy", "load"), ("simulators", "keys")):
         value = _located(value, base)
     for depth, part in enumerate(key[:-1], 1):
         if tree.get(part) is None:

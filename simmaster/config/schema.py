@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from simmaster.config.addresses import Address
+from simmaster.config.addresses import Address, is_private
 from simmaster.config.algorithms import AnyAlgorithm, PPOConfig
 from simmaster.config.section import Section
 from simmaster.config.values import (
@@ -99,7 +99,7 @@ class EnvConfig(Section):
 
 
 def _address(value: Any) -> str | None:
-    return None if value is None else Address.parse(value).pair[0]
+    return None if value is None else Address.parse(value, any_port=True).pair[0]
 
 
 class SimulatorsConfig(Section):
@@ -115,12 +115,16 @@ class SimulatorsConfig(Section):
     """The limit on starting a simulator and building its environments."""
     max_restarts: Natural = 3
     """Of one simulator in a row, before the run fails. A completed segment clears the count."""
-    launcher: Annotated[str, one_of("local", "none")] = "local"
-    """`none` starts no simulators, and waits for outside ones at `listen`."""
+    launcher: Annotated[str, one_of("local", "ray", "none")] = "local"
+    """`ray` makes each simulator a Ray actor. `none` starts no simulators, and waits for outside ones at `listen`."""
+    ray_address: Annotated[Text | None, OR_NULL] = None
+    """The Ray cluster to use. By default the one that this process has joined, or else a new one on this machine."""
     listen: Annotated[str | None, BeforeValidator(_address), OR_NULL] = None
-    """tcp://HOST:PORT. PULL binds PORT and ROUTER binds PORT + 1."""
+    """tcp://HOST:PORT. PULL binds PORT and ROUTER binds PORT + 1. Port 0 is any free pair."""
+    keys: Annotated[Text | None, OR_NULL] = None
+    """A folder from `simmaster keygen`. Only the clients that it allows can connect, and all is encrypted."""
     insecure: bool = False
-    """Allows `listen` beyond loopback, where anyone who can reach the ports can feed the run."""
+    """Allows `listen` beyond loopback without `keys`, where anyone who can reach the ports can feed the run."""
 
 
 _NETWORKS = ("auto", "mlp", "quick_cnn", "nature_cnn", "impala_resnet")
@@ -288,14 +292,28 @@ class Config(Section):
             raise ValueError(
                 "simulators.launcher is none, so simulators.listen is required, as in tcp://127.0.0.1:5555"
             )
+        if self.run.deterministic and simulators.launcher == "ray":
+            raise ValueError("run.deterministic cannot be kept with simulators.launcher=ray, whose nodes come and go")
         if self.run.deterministic and simulators.listen:
             raise ValueError(
                 "run.deterministic cannot be kept with outside simulators, which come and go as they like. "
                 "Leave out either it or simulators.listen"
             )
-        if simulators.listen and not simulators.insecure and not Address.parse(simulators.listen).is_loopback:
+        return self
+
+    @model_validator(mode="after")
+    def _check_reach(self) -> "Config":
+        """The keys that say who can reach the master must agree."""
+        simulators = self.simulators
+        is_guarded = simulators.keys is not None or simulators.launcher == "ray"  # That makes keys of its own.
+        if simulators.listen and not (is_guarded or simulators.insecure or is_private(simulators.listen)):
             raise ValueError(
                 f"simulators.listen is {simulators.listen}, so anyone who can reach this machine could feed the run. "
-                "Use 127.0.0.1, or on a network that you trust set simulators.insecure=true"
+                "Set simulators.keys to a folder from `simmaster keygen`, or use 127.0.0.1, "
+                "or on a network that you trust set simulators.insecure=true"
             )
+        if simulators.ray_address is not None and simulators.launcher != "ray":
+            raise ValueError("simulators.ray_address needs simulators.launcher=ray")
+        if simulators.launcher == "ray" and simulators.processes == 0:
+            raise ValueError("simulators.processes is 0, which keeps the environments in this process and not on Ray")
         return self

@@ -13,6 +13,8 @@ from simmaster.config.values import value_at
 from simmaster.errors import RunError
 from simmaster.learn.adam import Adam
 from simmaster.learn.algorithm import LARGEST_LOG_RATIO, Algorithm
+from simmaster.learn.collectives import Collectives
+from simmaster.learn.joint import Joint, copy_from_first
 from simmaster.learn.minibatch import Minibatch, Steps, by_path
 from simmaster.learn.rate import Rate
 from simmaster.learn.vetting import vet_loss, vet_targets, whose
@@ -59,8 +61,14 @@ class Learner:
         self._optimizer = Adam(trained, self._settings.adam_epsilon)
         self._staging = Staging(policy.device)
 
-    def update(self, segments: Segments, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """Learn from one batch, and give its metrics. `before_step` runs before each gradient step."""
+    def update(
+        self, segments: Segments, before_step: Callable[[], None] = lambda: None, joint: Joint | None = None
+    ) -> dict[str, float]:
+        """Learn from one batch, and give its metrics. `before_step` runs before each gradient step.
+
+        With `joint`, other ranks make the same update from their batches. The losses reported are this rank's.
+        """
+        joint = joint or Joint([segments.rows], [len(segments.state)])
         self._algorithm._advance_to(self.position)
         lr = self._rate.at(self.position)
         batch = self._with_targets(segments)
@@ -71,34 +79,45 @@ class Learner:
                 "Scale the rewards down."
             )
         if self._settings.normalize_returns:
-            self.policy.returns.update(rows["returns"][0])
+            self.policy.returns.update(rows["returns"][0], joint.add_up)
 
         taken: list[_Taken] = []
         in_order = self._algorithm.whole_segments or self.policy.state_size
-        for minibatch in self._minibatches(batch if in_order else rows, segments.rows):
+        # Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence.
+        parts = max(1, round(sum(joint.rows) / self._settings.minibatch_size))
+        parts = min(parts, *(joint.segments if in_order else joint.rows))
+        for minibatch in self._minibatches(batch if in_order else rows, parts):
             before_step()
-            taken.append(self._step(minibatch, lr, taken[-1].spoilt if taken else False))
+            taken.append(self._step(minibatch, lr, taken[-1].spoilt if taken else False, joint))
         if taken[-1].spoilt:
             raise self._not_finite(next(step for step in taken if step.spoilt))
         if not self._known.issuperset(self._modules.parameters()):
             raise RunError(f"{whose(self._algorithm.loss)} added parameters, too late to train. Add them in setup.")
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
-                taken[-1].metrics["final_kl"] = _approx_kl(steps := _as_steps(minibatch), steps.evaluate(self.policy))
+                steps = _as_steps(minibatch)
+                taken[-1].metrics["final_kl"] = joint.mean(_approx_kl(steps, steps.evaluate(self.policy)))
         # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
-        self.policy.observe(by_path(self.policy.spaces.observation, map_arrays(lambda c: c[0], rows["observation"])))
+        seen = by_path(self.policy.spaces.observation, map_arrays(lambda column: column[0], rows["observation"]))
+        self.policy.observe(seen, joint.add_up)
+        if joint.collectives is not None:
+            self.match_first_rank(joint.collectives)
 
         metrics = {
             **_means(taken),
             "explained_variance": _explained_variance(rows["value"], rows["returns"]),
             "policy_lag": self.updates - float(rows["version"].double().mean()),
             "lr": lr,
-            "learned_steps": self.steps + segments.rows,
+            "learned_steps": self.steps + sum(joint.rows),
         }
         self._rate.adapt(metrics.get("final_kl", 0.0), self.position)
         self.updates += 1
-        self.steps += segments.rows
+        self.steps += sum(joint.rows)
         return metrics
+
+    def match_first_rank(self, collectives: Collectives) -> None:
+        """Equal gradients are not enough: CPUs round differently, and the user's network may keep statistics."""
+        copy_from_first(collectives, self._modules)
 
     def state_dict(self) -> Tensors:
         """A copy, on the CPU, of all that learning has changed: weights, statistics, Adam's moments and counters."""
@@ -131,16 +150,13 @@ class Learner:
         advantage, returns = vet_targets(targets, columns["valid"].shape, self._algorithm.targets)
         return {**columns, "advantage": advantage, "returns": returns}
 
-    def _minibatches(self, batch: _Columns, rows: int) -> Iterator[_Columns]:
-        """Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence."""
-        segments = len(batch["state"])
-        parts = min(segments, max(1, round(rows / self._settings.minibatch_size)))
+    def _minibatches(self, batch: _Columns, parts: int) -> Iterator[_Columns]:
         for _ in range(self._settings.epochs):
-            order = self._staging.upload(self._rng.permutation(segments))
+            order = self._staging.upload(self._rng.permutation(len(batch["state"])))
             for index in order.tensor_split(parts):
                 yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch["state"][index])
 
-    def _step(self, columns: _Columns, lr: float, spoilt: Tensor | bool) -> _Taken:
+    def _step(self, columns: _Columns, lr: float, spoilt: Tensor | bool, joint: Joint) -> _Taken:
         now = _as_steps(columns).evaluate(self.policy)
         batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=now)
         loss, terms = vet_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
@@ -149,7 +165,8 @@ class Learner:
             loss.backward()  # type: ignore[no-untyped-call]
         except RuntimeError as error:  # The loss is no longer on the stack.
             raise RunError(f"torch cannot differentiate {whose(self._algorithm.loss)}: {error}") from error
-        norm, loss = self._optimizer.gradient_norm(), loss.detach()
+        loss = joint.share_gradients(self._optimizer.parameters.values(), loss.detach())
+        norm = self._optimizer.gradient_norm()
         spoilt = ~(norm + loss).isfinite() | spoilt
         excess = (norm + 1e-6) / value_at(self._settings.max_grad_norm, self.position)
         self._optimizer.step(lr, excess.clamp_(min=1), spoilt)

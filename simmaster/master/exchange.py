@@ -11,11 +11,13 @@ from simmaster.master.admission import Admission, Expected
 from simmaster.master.batch import Batch
 from simmaster.master.batched_peer import BatchedPeer
 from simmaster.master.clients import ClientTable
+from simmaster.master.desk import Desk
 from simmaster.master.peer import NotOwed, Peer
 from simmaster.master.plain_peer import PlainPeer, Reader
+from simmaster.master.roll import Roll
 from simmaster.master.sockets import MasterSockets
 from simmaster.master.throttle import Warnings
-from simmaster.wire import messages, plain
+from simmaster.wire import loans, messages, plain
 from simmaster.wire.codec import WireError, first_of_list, is_compressed, loads
 from simmaster.wire.layout import Arrays
 from simmaster.wire.spaces import SpaceError, Spaces
@@ -51,6 +53,8 @@ class Exchange:
         self, sockets: MasterSockets, listener: Listener, timeout: float, batch_plain: bool, spaces: Expected
     ) -> None:
         self.table, self.warn = ClientTable(), Warnings()
+        self.roll = Roll(self.table)
+        self.desk = Desk(self.table.run, self.roll, self.dismiss)
         self.dropped = 0
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
         self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain
@@ -62,8 +66,8 @@ class Exchange:
 
     def turn(self, patience: float) -> None:
         """Wait briefly, then deal with all that has come. A state unanswered for `patience` seconds gets a warning."""
-        for sender, data in self._sockets.receive(_TICK_SECONDS):
-            self._handle(sender, data)
+        for arrival in self._sockets.receive(_TICK_SECONDS):
+            self._handle(*arrival)
         # Nobody is late whose message is only waiting to be read: under a flood, the clock runs slow.
         elapsed, drained = time.monotonic() - self.last_tick, self._sockets.drained
         if elapsed >= (_TICK_SECONDS if drained else _MOST_SECONDS_A_TURN):
@@ -90,26 +94,29 @@ class Exchange:
         except NotOwed:
             raise ValueError("reply_batch was given a row that had been answered already") from None
 
-    def dismiss(self, peer: Peer) -> None:
-        """Give up on a simulator that is known to have ended, unless that has been done."""
-        if self.table.peers.get(peer.name) is peer:
-            self._lose(peer, "it has ended")
+    def dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
+        """Give up on a simulator that is known to have ended, unless that has been done. No reason, no warning."""
+        if isinstance(peer := self.table.peers.get(name), BatchedPeer) and incarnation in (None, peer.incarnation):
+            self._lose(peer, reason)
 
     def _send(self, name: bytes, reply: bytes) -> None:
         if self._leaving is None or self._leaving.name != name:
             self._sockets.send(name, reply)
 
-    def _handle(self, sender: bytes | None, data: bytes) -> None:
+    def _handle(self, sender: bytes | None, data: bytes, owner: bytes = b"") -> None:
         """Each form is checked whole before any hook runs, so a bad message changes nothing."""
         value = None
         try:
             value = loads(data)
             if type(value) is list and sender is None:
-                accept = self._check_plain(plain.parse(value), is_compressed(data))
+                accept = self._check_plain(plain.parse(value, owner), is_compressed(data))
+            elif sender is not None and type(value) is dict and str(value.get("kind")) in loans.REQUESTS:
+                deal = self.desk.check(messages.parse_as(loans.REQUESTS, value), sender, owner)
+                accept = partial(self._answer_lender, sender, deal)
             else:
-                accept = self._check_batched(messages.parse(value), sender)
+                accept = self._check_batched(messages.parse(value), sender, owner)
         except Exception as error:  # No message may stop the master, whatever it provokes.
-            self._drop(sender or self._claimed_sender(value, data), value, error)
+            self._drop(sender or self._claimed_sender(value, data, owner), value, error)
         else:
             accept()
             return
@@ -117,11 +124,12 @@ class Exchange:
             value = None
             hand_back_freed_memory()
 
-    def _check_batched(self, message: messages.Message, sender: bytes | None) -> Callable[[], None]:
+    def _check_batched(self, message: messages.Message, sender: bytes | None, owner: bytes) -> Callable[[], None]:
         if isinstance(message, messages.Hello) and sender is not None:
             return partial(self._welcome, sender, self.table.check(sender, message, self._spaces))
         if not isinstance(message, messages.Pulse) or sender is not None:
             raise WireError(f"a {type(message).__name__.lower()} message does not belong on this socket")
+        message.simulator = owner + message.simulator
         if self.table.is_last_word(message):
             return lambda: None
         peer = self.table.sender(message)
@@ -143,6 +151,10 @@ class Exchange:
         info: Arrays = {}
         self.table.infos.write(info, 0, 1, message.info)
         return partial(self._request, peer, restarted, message, observation, mask, info, compressed)
+
+    def _answer_lender(self, lender: bytes, deal: Callable[[], loans.Reply | None]) -> None:
+        if (reply := deal()) is not None:
+            self._sockets.notify(lender, messages.encode(reply))
 
     def _welcome(self, name: bytes, admission: Admission) -> None:
         if name in self.table.peers:
@@ -207,6 +219,7 @@ class Exchange:
     def _lose(self, peer: Peer, reason: str) -> None:
         self._leaving = peer  # What it said before is still delivered, but its successor must not get the replies.
         self._deliver()
+        self.roll.note_loss(peer, reason)
         self._listener._peer_lost(peer, reason)
         self.table.remove(peer)
         self._leaving = None
@@ -221,14 +234,14 @@ class Exchange:
                 names = brief([self.table.idents[client] for client in waiting])
                 self.warn("no reply for %g s to %s: every state needs one, from reply or reply_batch", patience, names)
 
-    def _claimed_sender(self, value: object, data: bytes) -> bytes | None:
+    def _claimed_sender(self, value: object, data: bytes, owner: bytes) -> bytes | None:
         """Who a bad message says it is from, unless telling them could stop a sound simulator of that name."""
         value = [first_of_list(data)] if value is None else value
         if type(value) is list:
-            ident = plain.sender_of(value)
+            ident = plain.sender_of(value, owner)
             is_batched = ident in self.table.reserved or isinstance(self.table.peers.get(ident or b""), BatchedPeer)
             return None if is_batched else ident
-        if type(value) is not dict or (name := plain.sender_of([value.get("simulator")])) is None:
+        if type(value) is not dict or (name := plain.sender_of([value.get("simulator")], owner)) is None:
             return None
         peer, run, incarnation = self.table.peers.get(name), value.get("run"), value.get("incarnation")
         genuine = type(run) is str and run == self.table.run and type(incarnation) is int

@@ -12,7 +12,9 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
-from simmaster.errors import brief, explain
+from simmaster.config.addresses import is_private
+from simmaster.errors import ConfigError, brief, explain
+from simmaster.files import FilePath
 from simmaster.master.admission import Expected
 from simmaster.master.batch import Batch
 from simmaster.master.exchange import Exchange
@@ -21,6 +23,7 @@ from simmaster.master.peer import Peer
 from simmaster.master.sockets import MasterSockets
 from simmaster.wire.codec import loads
 from simmaster.wire.endpoints import Pipes
+from simmaster.wire.keys import MasterKeys
 from simmaster.wire.nests import flatten, row_of
 from simmaster.wire.plain import Request
 from simmaster.wire.spaces import Spaces
@@ -41,6 +44,8 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     A client that stays silent for `timeout_seconds` after it was sent an action is lost. With `spaces`,
     (observation space, action space), a state that does not fit is a bad message and reaches no hook.
     For environments with several agents it maps each `Batch.policy` to such a pair.
+
+    An address that other machines can reach needs `keys`, a folder from `simmaster keygen`, or else `insecure`.
     """
 
     unanswered_seconds = 5.0
@@ -53,12 +58,22 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         *,
         timeout_seconds: float = 60.0,
         spaces: tuple[Any, Any] | Mapping[str, tuple[Any, Any]] | None = None,
+        keys: FilePath | MasterKeys | None = None,
+        insecure: bool = False,
     ) -> None:
+        for address in (pipe_c2s, pipe_s2c):
+            if keys is None and not insecure and not is_private(address):
+                raise ConfigError(
+                    f"anyone who can reach {address} could feed this master. Use 127.0.0.1, or pass keys=, a folder "
+                    "from `simmaster keygen`; or on a network that you trust, insecure=True."
+                )
+        keys = keys if keys is None or isinstance(keys, MasterKeys) else MasterKeys.read(keys)
         threading.Thread.__init__(self, name="simmaster-master", daemon=True)
         ClientHooks.__init__(self)
         self.error: BaseException | None = None
         self.send_queue = _SendQueue(self)
-        self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c))
+        self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c), keys)
+        self._pipes = self.__sockets.pipes
         batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
         expected: Expected = None
         if spaces:
@@ -129,6 +144,10 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     def dropped_messages(self) -> int:
         """How many bad messages have come."""
         return self._exchange.dropped
+
+    @property
+    def _client_count(self) -> int:
+        return len(self._exchange.table.idents)
 
     @property
     def stopping(self) -> bool:
@@ -209,10 +228,8 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             self._deliver_state(client, request.state, reward)
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:
-        self._exchange.warn("%s is lost: %s", brief(peer.name), reason)
-        self._forget_clients(peer)
-
-    def _forget_clients(self, peer: Peer) -> None:
+        if reason and peer.name not in self._exchange.table.reserved:  # Whoever launched those names their failures.
+            self._exchange.warn("%s is lost: %s", brief(peer.name), reason)
         for number in peer.clients.tolist():
             self._leave_client(self._exchange.table.idents[number])
 

@@ -3,25 +3,40 @@
 import heapq
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
 
 import zmq
 import zmq.backend
 
-from simmaster.errors import ConfigError
-from simmaster.wire.endpoints import Pipes, open_socket
+from simmaster.errors import brief
+from simmaster.master.routes import RULE, Routes
+from simmaster.master.throttle import Warnings
+from simmaster.wire.endpoints import Pipes, Socket, bind, open_socket
+from simmaster.wire.gate import Gate
+from simmaster.wire.keys import MasterKeys
 
 _HIGH_WATER_MARK = 64  # Messages for each connection. Past it, the sender's own queue fills.
 _MOST_A_TURN = 1024
 _REPLY_HOLD_SECONDS = 60.0
 _NOTICE_HOLD_SECONDS = 2.0
+_PROBE_SECONDS = 3.0
 _MOST_NOTICES_HELD = 256
 _FIRST_RETRY_SECONDS = 0.002
 # As plain integers: pyzmq's flag types cost more than the calls that take them.
 _DONTWAIT, _MORE_DONTWAIT = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _send_frame = zmq.backend.Socket.send  # Without the wrapper that only serves draft socket types.
+
+
+class Arrival(NamedTuple):
+    """One message."""
+
+    sender: bytes | None
+    """The name of its DEALER. PUSH has none."""
+    data: bytes
+    owner: bytes = b""
+    """With keys, what goes in front of every name in it, so that no key can speak for another's clients."""
 
 
 class _Held(NamedTuple):
@@ -33,31 +48,32 @@ class _Held(NamedTuple):
 class MasterSockets:
     """Binds both addresses when constructed. Sending never blocks."""
 
-    def __init__(self, pipes: Pipes) -> None:
+    def __init__(self, pipes: Pipes, keys: MasterKeys | None = None) -> None:
         self.drained = True
         """Whether the last `receive` left nothing waiting."""
         self._stopped = self._wake_pending = False
         self._held: dict[bytes, _Held] = {}
         self._retries: list[tuple[float, bytes, float]] = []  # A heap of (when, peer, the `since` of what is held).
-        self._context: zmq.Context[Any] = zmq.Context()
-        self._pull = open_socket(self._context, zmq.PULL, rcvhwm=_HIGH_WATER_MARK)
-        # Without handover, a simulator that restarts under its old name would be ignored.
-        options = {"rcvhwm": _HIGH_WATER_MARK, "router_handover": 1, "router_mandatory": 1}
-        self._router = open_socket(self._context, zmq.ROUTER, **options)
-        self._woken, self._waker = socket.socketpair()
+        self._routes, self._warn = Routes(), Warnings()
+        with ExitStack() as self._resources:
+            context: zmq.Context[Socket] = zmq.Context()
+            self._resources.callback(context.destroy)
+            self._gate = self._resources.enter_context(closing(Gate(context, keys))) if keys else None
+            options = {"rcvhwm": _HIGH_WATER_MARK, "linger": 100, **(self._gate.options if self._gate else {})}
+            self._pull = self._resources.enter_context(open_socket(context, zmq.PULL, **options))
+            # Without handover, a simulator that restarts under its old name would be ignored.
+            options |= {"router_handover": 1, "router_mandatory": 1}
+            self._router = self._resources.enter_context(open_socket(context, zmq.ROUTER, **options))
+            self._woken, self._waker = map(self._resources.enter_context, socket.socketpair())
+            self.pipes = Pipes(*map(bind, (self._pull, self._router), pipes))
+            self._resources = self._resources.pop_all()
         self._waker.setblocking(False)
         self._poller = zmq.Poller()
         for source in (self._pull, self._router, self._woken.fileno()):
             self._poller.register(source, zmq.POLLIN)
-        for listener, address in zip((self._pull, self._router), pipes, strict=True):
-            try:
-                listener.bind(address)
-            except zmq.ZMQError as error:
-                self.close()
-                raise ConfigError(f"the master cannot listen on {address}: {zmq.strerror(error.errno or 0)}.") from None
 
-    def receive(self, seconds: float) -> Iterator[tuple[bytes | None, bytes]]:
-        """Wait up to `seconds`, then give (sender, message) for all that waits. PUSH has no sender."""
+    def receive(self, seconds: float) -> Iterator[Arrival]:
+        """Wait up to `seconds`, then give all that waits."""
         if self._retries:
             seconds = min(seconds, self._retry())
         ready = dict(self._poller.poll(int(seconds * 1000) + 1))
@@ -65,19 +81,9 @@ class MasterSockets:
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
             self._wake_pending = False
-        if self._router in ready:
-            sender, *frames = self._router.recv_multipart()
-            yield sender, b"".join(frames)
-        if self._pull in ready:
-            for _ in range(_MOST_A_TURN):
-                if self._stopped:
-                    return
-                try:
-                    message = self._pull.recv(_DONTWAIT)
-                except zmq.Again:
-                    return
-                yield None, message
-            self.drained = False
+        for source, read in ((self._router, self._read_router), (self._pull, self._read_pull)):
+            if source in ready:
+                yield from self._drain(read)
 
     def send(self, peer: bytes, message: bytes) -> None:
         """Send a reply, or hold it for a while: a client's DEALER often connects after its first state is read."""
@@ -108,13 +114,42 @@ class MasterSockets:
 
     def close(self) -> None:
         """Free both addresses, after a moment for the last replies to leave."""
-        self._context.destroy(linger=100)
-        self._woken.close()
-        self._waker.close()
+        self._resources.close()
+
+    def _drain(self, read: Callable[[], Arrival | None]) -> Iterator[Arrival]:
+        for _ in range(_MOST_A_TURN):
+            if self._stopped:
+                return
+            try:
+                arrival = read()
+            except zmq.Again:
+                return
+            if arrival is not None:
+                yield arrival
+        self.drained = False
+
+    def _read_pull(self) -> Arrival | None:
+        if self._gate is None:
+            return Arrival(None, self._pull.recv(_DONTWAIT))
+        frame = self._pull.recv(_DONTWAIT, copy=False)
+        return None if (owner := self._gate.owner_of(frame)) is None else Arrival(None, frame.bytes, owner)
+
+    def _read_router(self) -> Arrival | None:
+        identity, *frames = self._router.recv_multipart(_DONTWAIT, copy=False)
+        data = b"".join(frame.buffer for frame in frames)
+        if self._gate is None:
+            return Arrival(identity.bytes, data)
+        if (owner := self._gate.owner_of(frames[0])) is None:
+            return None
+        if (name := self._routes.learn(owner, identity.bytes)) is None:
+            self._warn("dropped a message with the key %s: %s", owner.decode().removesuffix(":"), RULE)
+        return Arrival(name, data, owner) if name and data else None  # An empty one is only a probe.
 
     def _try(self, peer: bytes, message: bytes) -> bool:
+        if (identity := self._routes.identity_of(peer) if self._gate else peer) is None:
+            return False
         try:
-            _send_frame(self._router, peer, _MORE_DONTWAIT)
+            _send_frame(self._router, identity, _MORE_DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):  # Not connected, or not reading.
                 return False
@@ -136,6 +171,8 @@ class MasterSockets:
                 continue
             if now > held.until or self._try(peer, held.message):
                 del self._held[peer]
-            else:
-                heapq.heappush(self._retries, (now + _FIRST_RETRY_SECONDS + (now - since) / 4, peer, since))
+                continue
+            heapq.heappush(self._retries, (due := now + _FIRST_RETRY_SECONDS + (now - since) / 4, peer, since))
+            if now < since + _PROBE_SECONDS <= due and self._gate and not self._routes.identity_of(peer):
+                self._warn("there is no DEALER to answer %s on: %s", brief(peer), RULE)
         return self._retries[0][0] - now if self._retries else float("inf")

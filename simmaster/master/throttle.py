@@ -12,7 +12,8 @@ _SECONDS_EACH = 5.0
 class Warnings:
     """Logs the first few of each kind at once, and after that one every few seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, level: int = logging.WARNING) -> None:
+        self._level = level
         self._paid_until: dict[str, float] = {}
 
     def __call__(self, template: str, *arguments: object) -> None:
@@ -21,4 +22,4 @@ class Warnings:
         paid_until = max(self._paid_until.get(template, now), now) + _SECONDS_EACH
         if paid_until <= now + _BURST * _SECONDS_EACH:
             self._paid_until[template] = paid_until
-            log.warning(template, *arguments)
+            log.log(self._level, template, *arguments)

@@ -11,7 +11,7 @@ from simmaster.config.schema import PolicyConfig
 from simmaster.policy.choices import normalizes
 from simmaster.policy.images import as_image
 from simmaster.policy.networks import takes_bytes
-from simmaster.policy.normalizers import Normalizer
+from simmaster.policy.normalizers import AddUp, Normalizer
 from simmaster.policy.tensors import Tensors
 from simmaster.wire.leaves import Choices, Leaf, choices, leaves
 from simmaster.wire.masks import MASK_KEY
@@ -36,16 +36,16 @@ class Inputs(nn.ModuleList):
         """[rows, ...] to float32 [rows, *shape], for the paths that are given. See `takes_bytes` for the exception."""
         return {path: part(observation[path]) for path, part in self._parts.items() if path in observation}
 
-    def observe(self, observation: Tensors) -> None:
+    def observe(self, observation: Tensors, add_up: AddUp) -> None:
         """Learn what is normal from [rows, ...]."""
         for path, part in self._parts.items():
-            part.observe(observation[path])
+            part.observe(observation[path], add_up)
 
 
 class _Input(nn.Module):
     shape: tuple[int, ...]
 
-    def observe(self, observations: Tensor) -> None:
+    def observe(self, observations: Tensor, add_up: AddUp) -> None:
         pass
 
 
@@ -78,9 +78,9 @@ class _Numbers(_Input):
         scores: Tensor = self.normalizer(observations)
         return scores.clamp_(-_VECTOR_CLIP, _VECTOR_CLIP)
 
-    def observe(self, observations: Tensor) -> None:
+    def observe(self, observations: Tensor, add_up: AddUp) -> None:
         if self.normalizer is not None:
-            self.normalizer.update(observations)
+            self.normalizer.update(observations, add_up)
 
 
 class _Pixels(_Input):
@@ -104,11 +104,11 @@ class _Pixels(_Input):
         scores: Tensor = self.normalizer(observations)
         return scores.clamp_(-_PIXEL_CLIP, _PIXEL_CLIP)
 
-    def observe(self, observations: Tensor) -> None:
+    def observe(self, observations: Tensor, add_up: AddUp) -> None:
         """Only a sample: the whole batch would cost as much as acting."""
         if self.normalizer is not None:
             stride = max(1, len(observations) // _IMAGES_FOR_STATISTICS) | 1  # Odd, to fall on every client.
-            self.normalizer.update(observations[::stride])
+            self.normalizer.update(observations[::stride], add_up)
 
 
 def _build(leaf: Leaf, settings: PolicyConfig) -> _Input:

@@ -1,7 +1,12 @@
 """Running statistics that keep observations and returns near unit scale."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
+
+AddUp = Callable[[Tensor], Tensor]
+"""The sum of a tensor over the ranks."""
 
 _FINER = (torch.float64, torch.int64, torch.int32)  # Than float32.
 
@@ -39,15 +44,16 @@ class Normalizer(nn.Module):
         return torch.addcdiv(self.shift, scores, self.scale)
 
     @torch.no_grad()
-    def update(self, values: Tensor) -> None:
-        """Merge in [rows, *shape] more values (Chan, Golub and LeVeque 1979)."""
+    def update(self, values: Tensor, add_up: AddUp = lambda tensor: tensor) -> None:
+        """Merge in [rows, *shape] more values, and those of any other ranks (Chan, Golub and LeVeque 1979)."""
         values = values.double()
-        mean = values.mean(0)
-        variance = (values - mean).square_().mean(0)
-        share = len(values) / (self.count + len(values))
+        rows = add_up(values.new_full((), len(values)))
+        mean = add_up(values.sum(0)) / rows
+        variance = add_up((values - mean).square_().sum(0)) / rows
+        share = rows / (self.count + rows)
         gap = mean - self.mean
         self.variance.copy_((1 - share) * self.variance + share * variance + share * (1 - share) * gap**2)
         self.mean.add_(share * gap)
-        self.count.add_(len(values))
+        self.count.add_(rows)
         self.shift.copy_(self.mean)
         self.scale.copy_((self.variance + self._floor).rsqrt())

@@ -12,7 +12,7 @@ from simmaster.policy.encoders import Encoder, build_encoder
 from simmaster.policy.heads import Heads
 from simmaster.policy.inputs import Inputs
 from simmaster.policy.networks import orthogonal
-from simmaster.policy.normalizers import Normalizer
+from simmaster.policy.normalizers import AddUp, Normalizer
 from simmaster.policy.recurrence import Recurrence
 from simmaster.policy.tensors import Tensors
 from simmaster.wire.masks import MaskLayout
@@ -117,9 +117,9 @@ class Policy(nn.Module):
         log_prob, entropy = self.heads.score(features, mask, _merge_time(action))
         return Evaluation(*(torch.unflatten(column, 0, first.shape) for column in (log_prob, entropy, value, features)))
 
-    def observe(self, observation: Tensors) -> None:
+    def observe(self, observation: Tensors, add_up: AddUp = lambda tensor: tensor) -> None:
         """Add [rows, ...] to the observation statistics, if there are any."""
-        self.inputs.observe(observation)
+        self.inputs.observe(observation, add_up)
 
     def legal(self, observation: Tensors, action_mask: Tensor | None) -> Tensor | None:
         """The flags that both masks allow, [rows, flags]."""

@@ -12,13 +12,15 @@ from simmaster.wire.nests import map_arrays
 Tensors = dict[str, torch.Tensor]
 
 
-def choose_device(name: str, key: str = "run.device") -> torch.device:
-    """The device that the name stands for on this machine."""
+def choose_device(name: str, key: str = "run.device", rank: int | None = None) -> torch.device:
+    """The device that the name stands for on this machine. Its ranks take the GPUs in turn, unless one is named."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
         raise ConfigError(f"{key} is {name}, but torch {torch.__version__} finds {found} GPUs. Use auto or cpu.")
+    if device.type == "cuda" and device.index is None and rank is not None:
+        return torch.device("cuda", rank % found)
     return device
 
 

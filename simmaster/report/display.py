@@ -1,6 +1,6 @@
 """What a run tells whoever is watching."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,8 +21,8 @@ class Plan(NamedTuple):
     steps: int
     seconds: float | None
     stop_at_return: float | None
-    listening: tuple[str, str] | None = None
-    """Where outside simulators may connect."""
+    listening: Sequence[tuple[str, str]] = ()
+    """Where outside simulators may connect, on each rank."""
     resumed: Resumed | None = None
 
     def this_time(self, steps: int, seconds: float) -> tuple[int, float]:

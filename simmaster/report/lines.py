@@ -41,8 +41,8 @@ class Lines(Display):
             changes = f", changing {'; '.join(plan.resumed.changes)}" if plan.resumed.changes else ""
             self._print(f"Resuming at {plan.resumed.steps:,} steps{changes}")
             self._next_line = plan.resumed.seconds
-        if plan.listening is not None:
-            self._print("Listening for simulators: PUSH to {}, DEALER to {}".format(*plan.listening))
+        for push, dealer in plan.listening:
+            self._print(f"Listening for simulators at {push} (PUSH) and {dealer} (DEALER)")
 
     def progress(self, steps: int, seconds: float) -> None:
         """A slow environment's first update may be minutes away."""

@@ -1,42 +1,72 @@
 """Building a run's parts, once its spaces are known."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from simmaster.config.addresses import Address
 from simmaster.config.loading import dump_config
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
 from simmaster.launch.allocator import freed_memory_kept
+from simmaster.launch.ranks import Rank
+from simmaster.learn.collectives import Collectives, RankLost
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
+from simmaster.master.witness import OwnWitness
 from simmaster.policy.tensors import choose_device
 from simmaster.report.display import Display, Plan, Resumed
+from simmaster.runtime.address_file import Whereabouts, published
 from simmaster.runtime.callbacks import Callback
 from simmaster.runtime.capacity import check_room, most_clients
 from simmaster.runtime.changes import compare, same_measure
+from simmaster.runtime.engine import Engine
 from simmaster.runtime.eval_envs import EvalEnvs
 from simmaster.runtime.evaluator import Evaluator
-from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet
+from simmaster.runtime.fleet import InlineFleet, KeptFleet
 from simmaster.runtime.folder import RunFolder
+from simmaster.runtime.follower import Follower
 from simmaster.runtime.judging import Brief
 from simmaster.runtime.keeper import Keeper
+from simmaster.runtime.liaison import Liaison
 from simmaster.runtime.outset import Outset
 from simmaster.runtime.recorder import Recorder
 from simmaster.runtime.restarts import Restarts
 from simmaster.runtime.roster import Roster
 from simmaster.runtime.signals import Signals
+from simmaster.runtime.staffing import Staff
 from simmaster.runtime.supervisor import Supervisor
 from simmaster.runtime.watchdog import STUCK_SECONDS, Watchdog
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.placement import teams
+from simmaster.simulators.terms import terms_for
 from simmaster.training.master import TrainingMaster
 from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.setup import Setup
 from simmaster.training.subclass import MasterFactory
 from simmaster.wire.endpoints import Pipes
+
+_RANK_SECONDS = 60.0  # The least that a rank may be silent for.
+_NUMBERS_FOR_EVAL = 256  # `simmaster eval` takes those just after the run's own.
+
+
+class Stage(NamedTuple):
+    """All that is ready before torch is needed."""
+
+    outset: Outset
+    cast: Cast
+    pipes: Pipes
+    staff: Staff
+    collectives: Collectives | None
+    display: Display
+    signals: Signals
+
+    @property
+    def rank(self) -> Rank:
+        """This process's."""
+        return self.collectives.rank if self.collectives else Rank()
 
 
 class UserCode(NamedTuple):
@@ -48,63 +78,89 @@ class UserCode(NamedTuple):
 
 
 @contextmanager
-def assemble(
-    config: Config,
-    outset: Outset,
-    cast: Cast,
-    pipes: Pipes,
-    code: UserCode,
-    fleet: Fleet,
-    display: Display,
-    signals: Signals,
-) -> Iterator[Supervisor]:
-    """The policy, the master and then the run folder, so that a mistake in the first two changes no file."""
-    run, simulators, earlier = config.run, config.simulators, outset.checkpoint
-    roster, device = Roster.resolve(config, cast, earlier), choose_device(run.device)
-    config = roster.config
-    changes = [] if earlier is None else compare(config, earlier)
+def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[[], dict[str, Any]]]:
+    """What runs the run. The policy, the master and then the folder, so that a mistake in those two changes no file."""
+    outset, collectives, rank, fleet = stage.outset, stage.collectives, stage.rank, stage.staff.fleet
+    roster = Roster.resolve(config, stage.cast, outset.checkpoint)
+    config, run, simulators = roster.config, config.run, config.simulators
+    device = choose_device(run.device, rank=rank.local_number if collectives else None)
+    changes = [] if outset.checkpoint is None else compare(config, outset.checkpoint)
     with ExitStack() as resources:
-        resources.enter_context(torch_borrowed(run.seed + (outset.resumes << 32)))
+        resources.enter_context(torch_borrowed(run.seed + (outset.resumes << 32) + (rank.number << 48)))
         resources.enter_context(freed_memory_kept())
+        if device.type == "cuda":
+            resources.enter_context(torch.cuda.device(device))
         if run.deterministic and device.type == "cuda":
             resources.enter_context(repeatable_on_gpu())
         limitless = isinstance(fleet, InlineFleet)  # For a debugger.
-        setup = _set_up(roster, outset.resumes, device, math.inf if limitless else simulators.timeout_seconds)
-        master = (code.make_master or TrainingMaster)(pipes.c2s, pipes.s2c, setup)
+        setup = _set_up(roster, stage, device, math.inf if limitless else simulators.timeout_seconds)
+        master = (code.make_master or TrainingMaster)(*stage.pipes, setup)
         resources.callback(master.stop)
-        restarts, evaluator = Restarts(simulators.max_restarts, outset.restarts), None
-        keeper = Keeper(fleet, master, config, restarts) if isinstance(fleet, ProcessFleet) else None
+        if stage.pipes.c2s.startswith("tcp://"):
+            stage.staff.launch(master._pipes)
+        restarts, keeper = Restarts(simulators.max_restarts, outset.restarts), None
+        if isinstance(fleet, KeptFleet):
+            keeper = Keeper(
+                fleet, OwnWitness(master, fleet.names), simulators, config.algorithm.segment_steps, restarts
+            )
         watchdog = Watchdog(math.inf if limitless else max(STUCK_SECONDS, simulators.timeout_seconds))
+        liaison = Liaison(collectives, setup, master, restarts) if collectives else None
+        engine, evaluator = Engine(setup, master, fleet, keeper, watchdog, stage.signals, liaison), None
         if config.eval is not None and code.eval_envs is not None:
             brief = Brief(*code.eval_envs, {name: own.policy for name, own in roster.configs.items()}, config.eval)
-            evaluator = resources.enter_context(closing(Evaluator(brief, simulators, restarts, signals.check)))
-        signals.check()
+            evaluator = resources.enter_context(closing(Evaluator(brief, simulators, restarts, stage.signals.check)))
+        masters = _open_desk(config, stage, master, evaluator.numbers.stop if evaluator else config.env.count)
+        if collectives is not None:
+            collectives.prepare(device, max(_RANK_SECONDS, simulators.timeout_seconds))
+        stage.signals.check()
+        if liaison is not None and rank.number:
+            yield Follower(engine, liaison, outset.folder).run
+            return
 
         # The saved config leaves out where it lies, so the folder can move and the file can start another run.
         text = dump_config(config.model_copy(update={"run": run.model_copy(update={"dir": None})}))
-        folder = resources.enter_context(closing(RunFolder(outset.folder, text, earlier)))
-        send_params = master._set_env_params
-        recorder = Recorder(
-            config, setup, outset, folder, display, evaluator, code.callbacks, send_params, restarts, watchdog
-        )
-        if earlier is not None:
-            same_lead = cast.lead == next(iter(earlier.facts["spaces"]))
+        folder = resources.enter_context(closing(RunFolder(outset.folder, text, outset.checkpoint)))
+        resources.enter_context(published(folder.path, masters))
+        recorder = Recorder(config, engine, outset, folder, stage.display, evaluator, code.callbacks, restarts)
+        resumed = None
+        if (earlier := outset.checkpoint) is not None:
+            same_lead = stage.cast.lead == next(iter(earlier.facts["spaces"]))
             recorder.archivist.carry_on(earlier, same_lead and same_measure(config, changes))
-        description = "\n".join(roster.describe(name, device) for name in cast.spaces)
-        resumed = Resumed(earlier.facts["steps"], outset.seconds, list(map(str, changes))) if earlier else None
-        listening = pipes if simulators.listen else None
-        display.training(Plan(folder.path, description, run.steps, run.seconds, run.stop_at_return, listening, resumed))
-        yield Supervisor(config, setup, master, fleet, keeper, watchdog, recorder, signals)
+            resumed = Resumed(earlier.facts["steps"], outset.seconds, list(map(str, changes)))
+        description = "\n".join(roster.describe(name, device) for name in stage.cast.spaces)
+        listening = [Address.parse(each.addresses[0]).pair for each in masters]
+        plan = Plan(folder.path, description, run.steps, run.seconds, run.stop_at_return, listening, resumed)
+        stage.display.training(plan)
+        yield Supervisor(config, engine, recorder).run
 
 
-def _set_up(roster: Roster, resumes: int, device: torch.device, timeout: float) -> Setup:
-    config, cast = roster.config, roster.cast
+def _open_desk(config: Config, stage: Stage, master: TrainingMaster, environments: int) -> list[Whereabouts]:
+    """Let machines be lent, if the run listens. Gives each such rank's master."""
+    ours = None
+    if config.simulators.listen:
+        ours = Whereabouts.of(Address.parse(master._pipes.c2s), master._exchange.table.run)
+    news: Any = [ours, environments]
+    everyones = stage.collectives.gather(news) if stage.collectives else [news]
+    if config.simulators.listen:
+        first = everyones[0][1] + _NUMBERS_FOR_EVAL
+        terms = terms_for(config, stage.cast, stage.outset.resumes, stage.outset.env_params)
+        master._exchange.desk.open(terms, first + stage.rank.number, stage.rank.of)
+    return [Whereabouts(*found) for found, _ in everyones if found]
+
+
+def _set_up(roster: Roster, stage: Stage, device: torch.device, timeout: float) -> Setup:
+    config, cast, resumes, rank = roster.config, roster.cast, stage.outset.resumes, stage.rank
     try:
-        learners = roster.build_learners(device, resumes)
-        needs = roster.footprint(learners)
+        learners = roster.build_learners(device, resumes, rank.number)
+        needs = roster.footprint(learners, rank)
         spare = check_room(needs if device.type == "cpu" else {"steps": needs["steps"]})
         roster.restore(learners)
-        dispatcher = roster.build_dispatcher(learners, resumes)
+        if stage.collectives is not None:
+            for learner in learners.values():  # Whatever each has drawn or loaded.
+                learner.match_first_rank(stage.collectives)
+        dispatcher = roster.build_dispatcher(learners, resumes, stage.collectives)
+    except RankLost:
+        raise
     except (MemoryError, RuntimeError) as error:
         raise ConfigError(
             f"cannot build the policy and its memory on {device}: {error}\n"
@@ -121,6 +177,7 @@ def _set_up(roster: Roster, resumes: int, device: torch.device, timeout: float) 
         scoreboard,
         timeout,
         config.env.info_keys,
-        most_clients(roster.configs[cast.lead], cast.spaces[cast.lead], spare),
+        most_clients(roster.configs[cast.lead], cast.spaces[cast.lead], spare // rank.local_of),
         teams(config.env.count, config.simulators.groups) if config.run.deterministic else None,
+        stage.staff.keys,
     )

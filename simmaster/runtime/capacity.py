@@ -8,7 +8,7 @@ from typing import Any
 from simmaster.config.policies import entry_for, for_policy
 from simmaster.config.schema import MAX_CLIENTS, Config
 from simmaster.errors import ConfigError
-from simmaster.launch.limits import free_memory, usable_cores
+from simmaster.launch.limits import free_memory
 from simmaster.report.text import size
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.placement import placement_for
@@ -38,9 +38,16 @@ def check_room(needs: Mapping[str, int]) -> int:
     return free - total
 
 
-def check_room_to_launch(config: Config, cast: Cast) -> None:
+def check_room_for_processes(processes: int) -> None:
+    """On a machine that has no master."""
+    if (needed := processes * _PROCESS_BYTES) > (free := free_memory()):
+        raise ConfigError(f"{processes:,} processes need at least {size(needed)}, but {size(free)} is available.")
+
+
+def check_room_to_launch(config: Config, cast: Cast, cores: int) -> None:
     """The needs that are known without torch."""
-    processes = len(placement_for(config, usable_cores())) if config.simulators.processes else 0
+    is_local = config.simulators.launcher == "local" and config.simulators.processes
+    processes = len(placement_for(config, cores)) if is_local else 0
     trained = (name for name in cast.spaces if entry_for(config, name).train)
     steps = sum(stored_bytes(for_policy(config, name, cast.seats(name)), cast.spaces[name]) for name in trained)
     check_room({"steps": steps, "simulators": processes * _PROCESS_BYTES})

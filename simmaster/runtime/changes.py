@@ -63,7 +63,7 @@ def check_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
 def policy_changes(config: Config, checkpoint: Checkpoint, name: str) -> list[Change]:
     """How a resolved config's network differs from that of one of the checkpoint's policies."""
     was, now = checkpoint.settings_of(name), _as_saved(config)["policy"]
-    return [each for each in _differences(was, now, ("policy",)) if not each.key.startswith("policy.load")]
+    return [each for each in differences(was, now, ("policy",)) if not each.key.startswith("policy.load")]
 
 
 def _as_saved(config: Config) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
     ):
         if not after.get("load"):  # It matters only at the first start.
             after |= {key: before[key] for key in PolicyConfig.model_fields if key.startswith("load") and key in before}
-    return list(_differences(was, now, ()))
+    return list(differences(was, now))
 
 
 def _keys_in_either(whole: dict[str, Any], *entries: dict[str, Any]) -> dict[str, Any]:
@@ -92,13 +92,14 @@ def _keys_in_either(whole: dict[str, Any], *entries: dict[str, Any]) -> dict[str
     return {key: whole.get(key) for entry in entries for key in entry} | {"algorithm": algorithm}
 
 
-def _differences(was: Any, now: Any, key: tuple[str, ...]) -> Iterator[Change]:
+def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Change]:
+    """Between two configs as plain data, or between their sections at `key`."""
     if isinstance(was, dict) and isinstance(now, dict):
         # A key of ours that only one side has is from another release, or from another algorithm.
         is_open = any(part in (*_USERS, "env") or part.endswith("_space") for part in as_shared(key)[1:])
         for name in was | now:
             if is_open or (name in was and name in now):
-                yield from _differences(was.get(name), now.get(name), (*key, str(name)))
+                yield from differences(was.get(name), now.get(name), (*key, str(name)))
     elif _placeless(was, key) != _placeless(now, key):
         yield Change(".".join(key), was, now)
 

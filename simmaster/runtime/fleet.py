@@ -1,10 +1,10 @@
 """A run's own simulators, in processes or on the caller's thread."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from simmaster.errors import SimmasterError
 from simmaster.launch.process import Process, stop_all
@@ -12,7 +12,10 @@ from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import Groups
 from simmaster.simulators.seeding import global_generators_kept
 from simmaster.simulators.simulator import Simulator, simulate
-from simmaster.wire.endpoints import Pipes
+from simmaster.wire.line import Uplink
+
+Job = Callable[[Uplink, int], object]
+"""What one of a fleet's processes does, given the way to its master and its incarnation."""
 
 
 class SimulatorFailure(SimmasterError):
@@ -24,7 +27,7 @@ class Fleet(Protocol):
 
     names: list[str]
 
-    def launch(self, pipes: Pipes) -> None:
+    def launch(self, uplink: Uplink) -> None:
         """Start the simulators."""
 
     def work(self, seconds: float) -> None:
@@ -34,18 +37,42 @@ class Fleet(Protocol):
         """End them all."""
 
 
+@runtime_checkable
+class KeptFleet(Fleet, Protocol):
+    """One whose simulators can be replaced."""
+
+    def start(self, name: str, incarnation: int) -> None:
+        """Start one that is not running."""
+
+    def is_queued(self, name: str) -> bool:
+        """Whether it still waits for a place to run."""
+
+    def failures(self) -> dict[str, str]:
+        """What ended each one that has ended, until it is stopped."""
+
+    def whereabouts(self, name: str) -> str:
+        """What a silent one is doing."""
+
+    def stop(self, names: Iterable[str]) -> None:
+        """End these, and all that they started."""
+
+
+def simulator_jobs(experiment: Experiment, placement: list[Groups], prefix: str) -> dict[str, Job]:
+    """By name."""
+    names = (f"{prefix}-{index}" for index in range(len(placement)))
+    return {name: partial(simulate, name, experiment, groups) for name, groups in zip(names, placement, strict=True)}
+
+
 class ProcessFleet:
-    """A process for each simulator. With no placement it has none, and needs no experiment."""
+    """A process on this machine for each job."""
 
-    def __init__(self, experiment: Experiment | None, placement: list[Groups], prefix: str = "local") -> None:
-        self._placement = {f"{prefix}-{index}": groups for index, groups in enumerate(placement)}
-        self.names = list(self._placement)
-        self._experiment = experiment
-        self._processes: dict[str, Process] = {}
+    def __init__(self, jobs: Mapping[str, Job]) -> None:
+        self.names = list(jobs)
+        self._jobs, self._processes = jobs, dict[str, Process]()
 
-    def launch(self, pipes: Pipes) -> None:
+    def launch(self, uplink: Uplink) -> None:
         """See `Fleet`."""
-        self._pipes = pipes
+        self._uplink = uplink
         for name in self.names:
             try:
                 self.start(name, 0)
@@ -53,25 +80,27 @@ class ProcessFleet:
                 raise SimulatorFailure(f"simulator {name} could not be started: {error.strerror}.") from None
 
     def start(self, name: str, incarnation: int) -> None:
-        """Start one that is not running."""
-        assert self._experiment is not None
-        entry = partial(simulate, name, self._pipes, self._experiment, self._placement[name], incarnation)
-        self._processes[name] = Process(name, entry)
+        """See `KeptFleet`."""
+        self._processes[name] = Process(name, partial(self._jobs[name], self._uplink, incarnation))
+
+    def is_queued(self, name: str) -> bool:
+        """See `KeptFleet`."""
+        return False
 
     def work(self, seconds: float) -> None:
         """See `Fleet`."""
         time.sleep(seconds)
 
     def failures(self) -> dict[str, str]:
-        """What ended each one that has ended, until it is stopped."""
+        """See `KeptFleet`."""
         return {name: str(process.failure) for name, process in self._processes.items() if process.wait()}
 
     def whereabouts(self, name: str) -> str:
-        """What a silent one is doing."""
+        """See `KeptFleet`."""
         return self._processes[name].stack()
 
     def stop(self, names: Iterable[str]) -> None:
-        """End these, and all that they started."""
+        """See `KeptFleet`."""
         stop_all([self._processes.pop(name) for name in names])
 
     def close(self) -> None:
@@ -82,16 +111,16 @@ class ProcessFleet:
 class InlineFleet:
     """One simulator on the caller's thread, where a debugger works. It has no time limits, and is never restarted."""
 
-    def __init__(self, experiment: Experiment, groups: Groups) -> None:
-        self.names = ["local-0"]
+    def __init__(self, experiment: Experiment, groups: Groups, prefix: str) -> None:
+        self.names = [f"{prefix}-0"]
         self._experiment, self._groups = experiment, groups
         self._resources = ExitStack()
         self._resources.enter_context(global_generators_kept())
 
-    def launch(self, pipes: Pipes) -> None:
+    def launch(self, uplink: Uplink) -> None:
         """See `Fleet`."""
         with self._naming_failures():
-            simulator = Simulator(self.names[0], pipes, self._experiment, self._groups)
+            simulator = Simulator(self.names[0], uplink, self._experiment, self._groups)
         self._simulator = self._resources.enter_context(closing(simulator))
 
     def work(self, seconds: float) -> None:

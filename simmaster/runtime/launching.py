@@ -10,12 +10,15 @@ from typing import Any, Literal
 
 from simmaster.config.loading import load_config
 from simmaster.errors import ConfigError, RunError
+from simmaster.files import FilePath
 from simmaster.launch.limits import usable_cores
-from simmaster.runtime.fleet import ProcessFleet
+from simmaster.runtime.fleet import ProcessFleet, simulator_jobs
 from simmaster.runtime.probing import find_cast
 from simmaster.simulators.placement import placement_for
 from simmaster.simulators.recipes import open_experiment
 from simmaster.wire.endpoints import Pipes
+from simmaster.wire.keys import ClientKeys
+from simmaster.wire.line import Uplink
 from simmaster.wire.spaces import Spaces
 
 
@@ -28,6 +31,7 @@ def launch_simulators(
     *,
     processes: int | Literal["auto"] = "auto",
     seed: int = 0,
+    keys: FilePath | None = None,
     on_failure: Callable[[], object] | None = None,
 ) -> Iterator[Spaces | dict[str, Spaces]]:
     """Run `count` environments for the master at the two addresses, until the block ends.
@@ -36,19 +40,20 @@ def launch_simulators(
     `(observation, action)`; or if its agents' differ, such a pair for each `Batch.policy`.
     A simulator's failure is logged at once, and raised when the block ends.
     `on_failure` is called at once too, on another thread: pass `master.stop`, or `master.join()` would wait for ever.
+    `keys` is a folder from `simmaster keygen`, for a master that has keys.
     """
     section = env if isinstance(env, Mapping) else {"id": env}
     config = load_config({"env": {**section, "count": count}, "simulators.processes": processes, "run.seed": seed})
     if config.simulators.processes == 0:
         raise ConfigError("launch_simulators needs at least one process.")
+    uplink = Uplink(Pipes(pipe_c2s, pipe_s2c), None if keys is None else ClientKeys.read(keys))
     prefix = f"local-{secrets.token_hex(2)}"  # Several launches may serve one master.
     with ExitStack() as resources:
         config, experiment = resources.enter_context(open_experiment(config))
         config, cast = find_cast(config, experiment)
-        fleet = resources.enter_context(
-            closing(ProcessFleet(replace(experiment, cast=cast), placement_for(config, usable_cores()), prefix))
-        )
-        fleet.launch(Pipes(pipe_c2s, pipe_s2c))
+        jobs = simulator_jobs(replace(experiment, cast=cast), placement_for(config, usable_cores()), prefix)
+        fleet = resources.enter_context(closing(ProcessFleet(jobs)))
+        fleet.launch(uplink)
         failures: list[str] = []
         leaving = threading.Event()
         watcher = threading.Thread(

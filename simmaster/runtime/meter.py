@@ -77,6 +77,7 @@ class Meter:
             **self._scores(scoreboard.lead),
             **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
             "withheld": round(min(1.0, rates["withheld"]), 3),
+            "clients": self._master._client_count + self._dispatcher.abroad.clients,
             "dropped_messages": self._master.dropped_messages,
             "bottleneck": max(busy, key=busy.__getitem__),
         }
@@ -93,7 +94,7 @@ class Meter:
         return {"return_mean": scoreboard.mean(name), **infos}
 
     def _totals_of(self, name: str) -> dict[str, int]:
-        steps, episodes = self._dispatcher.actors[name].steps, self._setup.scoreboard.episodes[name]
+        steps, episodes = self._dispatcher.steps_of(name), self._setup.scoreboard.episodes[name]
         return {"steps": steps, "updates": self._totals[name][0], "episodes": episodes}
 
     def _rates(self) -> tuple[dict[str, float], dict[str, float]]:

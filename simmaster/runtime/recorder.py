@@ -3,7 +3,7 @@
 import logging
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -12,18 +12,16 @@ import simmaster
 from simmaster.config.loading import plain_config
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, name_of
-from simmaster.master.master import SimulatorMaster
 from simmaster.report.display import Display
 from simmaster.runtime.archivist import Archivist
 from simmaster.runtime.callbacks import Callback, call_back
+from simmaster.runtime.engine import Engine
 from simmaster.runtime.evaluator import Evaluator
 from simmaster.runtime.folder import RunFolder
 from simmaster.runtime.handle import Requests, Run
 from simmaster.runtime.meter import Meter
 from simmaster.runtime.outset import Outset
 from simmaster.runtime.restarts import Restarts
-from simmaster.runtime.watchdog import Watchdog
-from simmaster.training.setup import Setup
 
 _REPORT_SECONDS = 2.0
 _PAGE_SHARE = 0.002  # Of the time, at most: the page rereads a log that only grows.
@@ -36,19 +34,18 @@ class Recorder:
     def __init__(
         self,
         config: Config,
-        setup: Setup,
+        engine: Engine,
         outset: Outset,
         folder: RunFolder,
         display: Display,
         evaluator: Evaluator | None,
         callbacks: Sequence[Callback],
-        send_params: Callable[[dict[str, Any]], None],
         restarts: Restarts,
-        watchdog: Watchdog,
     ) -> None:
-        self.archivist = Archivist(folder, setup, config, evaluator, self._facts, watchdog)
+        setup, send_params = engine.setup, engine.master._set_env_params
+        self.archivist = Archivist(folder, setup, config, evaluator, self._facts, engine.watchdog)
         self.requests = Requests(partial(self.archivist.save_now, keep=True), send_params, outset.env_params)
-        self._outset, self._restarts = outset, restarts
+        self._outset, self._restarts, self._liaison, self._master = outset, restarts, engine.liaison, engine.master
         self._run = Run(folder.path, plain_config(config), self.requests)
         self._environments = evaluator.numbers.stop if evaluator else config.env.count
         self._config, self._setup, self._folder, self._display = config, setup, folder, display
@@ -67,9 +64,9 @@ class Recorder:
         """The same since the last resume."""
         return self.seconds - self._outset.seconds
 
-    def begin(self, master: SimulatorMaster) -> None:
+    def begin(self) -> None:
         """Start the clock."""
-        self._meter = Meter(self._setup, master, self._outset.seconds)
+        self._meter = Meter(self._setup, self._master, self._outset.seconds)
 
     def tick(self) -> None:
         """Write whatever is due."""
@@ -148,6 +145,7 @@ class Recorder:
             "device": str(learners[scoreboard.lead].policy.device),
             "weights_sha256": self.archivist.digest,
             **({"policies": {name: self._summary_of(name) for name in learners}} if self._setup.cast.several else {}),
+            **({"ranks": self._liaison.summary()} if self._liaison else {}),
             "versions": {
                 "simmaster": simmaster.__version__,
                 "python": platform.python_version(),
@@ -158,7 +156,7 @@ class Recorder:
     def _summary_of(self, name: str) -> dict[str, Any]:
         return {
             "train": name in self._dispatcher.trainers,
-            "steps": self._dispatcher.actors[name].steps,
+            "steps": self._dispatcher.steps_of(name),
             "updates": self._setup.learners[name].updates,
             "episodes": self._setup.scoreboard.episodes[name],
             "return_mean": self._setup.scoreboard.mean(name),
@@ -178,7 +176,7 @@ class Recorder:
             **scores[cast.lead],
             "episodes": sum(own["episodes"] for own in scores.values()),
             **(
-                {"policies": {name: own | {"steps": actors[name].steps} for name, own in scores.items()}}
+                {"policies": {name: own | {"steps": self._dispatcher.steps_of(name)} for name, own in scores.items()}}
                 if cast.several
                 else {}
             ),

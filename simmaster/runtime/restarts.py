@@ -1,7 +1,8 @@
 """Whether a process that has failed gets another try, and how soon."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any
 
 from simmaster.errors import SimmasterError
@@ -10,14 +11,19 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
 
 
 class Restarts:
-    """Allows each process `most` in a row."""
+    """Allows each process `most` in a row. If it `is_logged`, it keeps a record of each until that is taken."""
 
-    def __init__(self, most: int, total: int = 0) -> None:
-        self.total = total
+    def __init__(self, most: int, total: int = 0, is_logged: bool = True) -> None:
+        self._own, self._others = total, 0
         self._most = most
         self._in_a_row: Counter[str] = Counter()
         self._last_cause: dict[str, str] = {}
-        self._unlogged: list[dict[str, Any]] = []
+        self._unlogged: deque[dict[str, Any]] = deque(maxlen=None if is_logged else 0)
+
+    @property
+    def total(self) -> int:
+        """Other ranks' included."""
+        return self._own + self._others
 
     def allow(self, who: str, cause: str, made_progress: bool) -> float:
         """Name the failure, and give the seconds to wait before the restart; or raise it, if it is one too many."""
@@ -25,7 +31,7 @@ class Restarts:
         if before >= self._most:
             tries = f" again, after {before} restart{'s' * (before > 1)} in a row (simulators.max_restarts)"
             raise SimmasterError(f"{who} failed{tries * bool(before)}: {cause}")
-        self._in_a_row[who], self.total = before + 1, self.total + 1
+        self._in_a_row[who], self._own = before + 1, self._own + 1
         self._unlogged.append({"process": who, "cause": cause})
         detail = ", in the same way as last time." if cause == self._last_cause.get(who) else f": {cause}"
         self._last_cause[who] = cause
@@ -33,7 +39,11 @@ class Restarts:
         logging.getLogger("simmaster").warning("%s failed, and is restarted%s%s", who, count, detail)
         return min(_FIRST_PAUSE_SECONDS * 2.0 ** min(before - 1, 32), _LONGEST_PAUSE_SECONDS) if before else 0.0
 
+    def note(self, records: Sequence[dict[str, Any]]) -> None:
+        """Count another rank's, from any one thread."""
+        self._unlogged += records
+        self._others += len(records)
+
     def take(self) -> list[dict[str, Any]]:
         """The lines for `restarts.jsonl` since the last call."""
-        records, self._unlogged = self._unlogged, []
-        return records
+        return [self._unlogged.popleft() for _ in range(len(self._unlogged))]

@@ -12,6 +12,8 @@ import torch
 from simmaster.config.policies import entry_for, for_policy, given, with_resolved
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, name_of
+from simmaster.launch.ranks import Rank
+from simmaster.learn.collectives import Collectives
 from simmaster.learn.learner import Learner
 from simmaster.policy.description import describe_policy
 from simmaster.runtime.capacity import weights_kept_within_memory
@@ -72,13 +74,13 @@ class Roster(NamedTuple):
         text = f"{method}, {describe_policy(own, self.cast.spaces[name].observation, device)}"
         return f"{name} ({self.cast.describe(name)}): {text}" if self.cast.several else text
 
-    def build_learners(self, device: torch.device, resumes: int = 0) -> dict[str, Learner]:
+    def build_learners(self, device: torch.device, resumes: int = 0, rank: int = 0) -> dict[str, Learner]:
         """With fresh weights."""
         learners = {}
         with weights_kept_within_memory():
             for name, spaces in self.cast.spaces.items():
                 with _naming(name, self.cast):
-                    learners[name] = build_learner(self.configs[name], spaces, device, resumes, name)
+                    learners[name] = build_learner(self.configs[name], spaces, device, resumes, name, rank)
         return learners
 
     def restore(self, learners: Mapping[str, Learner]) -> None:
@@ -87,26 +89,31 @@ class Roster(NamedTuple):
             with _naming(name, self.cast):
                 restore(learner, self.configs[name], name, self.earlier)
 
-    def footprint(self, learners: Mapping[str, Learner]) -> dict[str, int]:
+    def footprint(self, learners: Mapping[str, Learner], rank: Rank) -> dict[str, int]:
         """Bytes by part, over all the policies."""
         total: Counter[str] = Counter()
         for name, learner in learners.items():
-            total.update(footprint(self.configs[name], learner.policy, entry_for(self.config, name)))
+            total.update(footprint(rank.share(self.configs[name]), learner.policy, entry_for(self.config, name)))
         return dict(total)
 
-    def build_dispatcher(self, learners: Mapping[str, Learner], resumes: int) -> Dispatcher:
+    def build_dispatcher(
+        self, learners: Mapping[str, Learner], resumes: int, collectives: Collectives | None = None
+    ) -> Dispatcher:
         """With an actor for each role."""
         actors: dict[str, Actor] = {}
+        rank = collectives.rank if collectives else Rank()
         withholding, earlier, pools = Stopwatch(), self.earlier, {}
         for name, learner in learners.items():
             parts = self.configs[name], name, learner, earlier.facts_of(name)["steps"] if earlier else 0, resumes
             trained = entry_for(self.config, name).train
-            actor = actors[name] = build_trainer(*parts, withholding) if trained else build_actor(*parts)
+            actor = build_trainer(*parts, withholding, collectives) if trained else build_actor(*parts, rank.number)
+            actors[name] = actor
             actor.masked = earlier is not None and earlier.facts["masked"][name]
             pools[name] = pool_in(earlier.tensors(f"{name}/")) if earlier and self.cast.several else {}
             if name in self.cast.self_play:
                 actors[name + PAST] = Opponents(actor.predictor, self.cast.self_play[name], pools.pop(name))
-        dispatcher = Dispatcher(actors, earlier.facts["steps"] if earlier else 0, self.config.run.steps, withholding)
+        steps = earlier.facts["steps"] if earlier else 0
+        dispatcher = Dispatcher(actors, steps, steps - (steps - self.config.run.steps) // rank.of, withholding)
         dispatcher.idle_pools = pools
         return dispatcher
 

@@ -8,11 +8,13 @@ from typing import Any, Self
 
 from simmaster.config.addresses import Address
 from simmaster.errors import ConfigError, brief
+from simmaster.files import FilePath
 from simmaster.service.columns import for_wire, read_columns
 from simmaster.service.link import Answer, Link, Request
 from simmaster.service.protocol import LONGEST_SECONDS, BadJob, ServiceError, as_name
 from simmaster.service.settings import SPACE_KEYS, read_settings
 from simmaster.wire.codec import MAX_MESSAGE_BYTES, compressed, dumps
+from simmaster.wire.keys import ClientKeys
 from simmaster.wire.layout import as_numbers
 
 _DEFAULT_ADDRESS = "tcp://127.0.0.1:50001"
@@ -21,17 +23,20 @@ _DEFAULT_ADDRESS = "tcp://127.0.0.1:50001"
 class TrainerClient:
     """Sends jobs to `simmaster serve-trainer`, from any thread. It holds nothing open once all are answered.
 
-    A job that has no answer `timeout_seconds` after it was submitted fails.
+    A job that has no answer `timeout_seconds` after it was submitted fails. `keys` is a folder from `simmaster keygen`.
     """
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS, *, timeout_seconds: float = 600.0) -> None:
+    def __init__(
+        self, address: str = _DEFAULT_ADDRESS, *, timeout_seconds: float = 600.0, keys: FilePath | None = None
+    ) -> None:
         try:
-            self.address = Address.parse(address if "://" in str(address) else f"tcp://{address}").local_pair[0]
+            self.address = Address.of_server(address).pair[0]
         except ValueError:
             raise ConfigError(f"the address must be like {_DEFAULT_ADDRESS}, not {brief(address)}.") from None
         if not (isinstance(timeout_seconds, int | float) and timeout_seconds > 0):
             raise ConfigError(f"timeout_seconds must be a number above 0, not {brief(timeout_seconds)}.")
         self._seconds = min(float(timeout_seconds), LONGEST_SECONDS)
+        self._keys = None if keys is None else ClientKeys.read(keys)
         self._link: Link | None = None
         self._lock = threading.Lock()
 
@@ -55,7 +60,7 @@ class TrainerClient:
             request = Request(future, label, as_name(worker_id, "worker_id"), body, self._seconds, deadline)
             with self._lock:
                 if not (self._link and self._link.is_alive() and self._link.add(request)):  # No fork has its thread.
-                    self._link = Link(self.address, request)
+                    self._link = Link(self.address, self._keys, request)
         except ServiceError as error:
             future.set_exception(type(error)(f"{label}{error}"))
         return future

@@ -10,7 +10,7 @@ from simmaster.service.client import TrainerClient
 from simmaster.service.columns import is_empty
 from simmaster.service.settings import SPACE_KEYS, JobConfig
 
-_CLIENT_KEYS = ("address", "timeout_seconds")
+_CLIENT_KEYS = ("address", "timeout_seconds", "keys")
 _OUR_KEYS = (*_CLIENT_KEYS, "run_uid", "policies_to_train")
 
 
@@ -18,8 +18,8 @@ def train_external(policies: Mapping[Any, Any], samples: Any, config: Mapping[st
     """Have the service train each policy on its rollouts, all at once, and give each one's losses by name.
 
     A policy is anything with `get_weights`, `set_weights`, `observation_space` and `action_space`. `samples` maps names
-    to rollouts, or has `policy_batches` that does. `config` has `run_uid`, and maybe `address`, `timeout_seconds`,
-    `policies_to_train` and a job's keys. If any job fails, its `ServiceError` is raised and no policy changes.
+    to rollouts, or has `policy_batches` that does. `config` has `run_uid`, and maybe `policies_to_train`,
+    `TrainerClient`'s arguments and a job's keys. If any job fails, its `ServiceError` is raised and no policy changes.
     """
     if isinstance(lr := config.get("lr"), int | float) and lr == 0:
         return {}

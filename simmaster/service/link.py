@@ -1,9 +1,11 @@
 """A client's connection, which lasts while it has jobs unanswered."""
 
 import itertools
+import secrets
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import zmq
@@ -14,6 +16,8 @@ from simmaster.service.mailbox import Mailbox
 from simmaster.service.protocol import Overdue, ServiceError, Unreachable
 from simmaster.wire.codec import WireError
 from simmaster.wire.endpoints import Socket, open_socket
+from simmaster.wire.handshakes import Monitor, Rejected
+from simmaster.wire.keys import ClientKeys
 
 Answer = dict[str, Any]
 
@@ -37,9 +41,10 @@ class Request(NamedTuple):
 class Link(threading.Thread):
     """It never reconnects: a job that was sent to one server must not be done by its successor."""
 
-    def __init__(self, address: str, first: Request) -> None:
+    def __init__(self, address: str, keys: ClientKeys | None, first: Request) -> None:
         super().__init__(name="simmaster-trainer-client", daemon=True)
         self._address, self._numbers, self._lock = address, itertools.count(), threading.Lock()
+        self._options: dict[str, Any] = {**_HEARTBEATS, **(keys.options if keys else {})}
         self._pending: dict[int, Request] = {}
         self._unsent = Mailbox[int | None]()
         self._ended = False
@@ -66,8 +71,11 @@ class Link(threading.Thread):
         """Whatever happens, every future gets a result or an error."""
         context: zmq.Context[Socket] = zmq.Context()
         try:
-            dealer = open_socket(context, zmq.DEALER, sndhwm=0, **_HEARTBEATS)
-            self._exchange(dealer, dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED))
+            # An identity that could be guessed could be taken, and the answers with it, once this link has gone.
+            dealer = open_socket(context, zmq.DEALER, sndhwm=0, identity=secrets.token_hex().encode(), **self._options)
+            self._exchange(dealer, Monitor(dealer, "trainer service"))
+        except Rejected as error:
+            self._fail_all(Unreachable(str(error)))
         except ServiceError as error:
             self._fail_all(error)
         except (WireError, zmq.ZMQError) as error:
@@ -79,11 +87,12 @@ class Link(threading.Thread):
             context.destroy()
             self._unsent.close()
 
-    def _exchange(self, dealer: Socket, monitor: Socket) -> None:
+    def _exchange(self, dealer: Socket, monitor: Monitor) -> None:
         dealer.connect(self._address)
-        dealer.send(protocol.encode("hello"))
+        with suppress(zmq.Again):  # It has been turned away already.
+            dealer.send(protocol.encode("hello"), zmq.DONTWAIT)
         poller, greeting, held = zmq.Poller(), Countdown(_GREETING_SECONDS), list[int | None]()
-        for source in (dealer, monitor, self._unsent.fileno()):
+        for source in (dealer, monitor.events, self._unsent.fileno()):
             poller.register(source, zmq.POLLIN)
         welcomed = False
         while not self._end_if_idle():
@@ -93,9 +102,9 @@ class Link(threading.Thread):
             if dealer in ready:  # First, since an answer may have come just before the end or the deadline.
                 self._receive(protocol.decode(dealer.recv()))
                 welcomed = True
-            elif monitor in ready and welcomed:
+            elif (broken := monitor.read()) and welcomed:
                 raise Unreachable(f"the trainer service at {self._address} has gone.")
-            elif monitor in ready or (not welcomed and greeting.expired()):
+            elif broken or (not welcomed and greeting.expired()):
                 raise Unreachable(
                     f"no trainer service answers at {self._address}. Start one with `simmaster serve-trainer`."
                 )

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Any
 
 import zmq
 
-from simmaster.config.addresses import Address
+from simmaster.config.addresses import is_private
 from simmaster.errors import ConfigError, brief
 from simmaster.service import protocol
 from simmaster.service.mailbox import Mailbox
@@ -14,7 +15,9 @@ from simmaster.service.protocol import BadJob, ServiceError
 from simmaster.service.runners import Job
 from simmaster.service.workers import Limits, Workers
 from simmaster.wire.codec import WireError
-from simmaster.wire.endpoints import open_socket
+from simmaster.wire.endpoints import Socket, bind, open_socket
+from simmaster.wire.gate import Gate
+from simmaster.wire.keys import MasterKeys
 
 _TURN_MILLISECONDS = 100
 _MOST_UNREAD = 8  # Messages for each connection. Past it, the client's own queue fills.
@@ -24,21 +27,21 @@ _LONGEST_HEADER = 4096
 class Server:
     """Binds when constructed. Port 0 is any free one. It decodes no job's body, so it is always quick to answer."""
 
-    def __init__(self, host: str, port: int, insecure: bool, limits: Limits) -> None:
-        host = "127.0.0.1" if host == "localhost" else host
-        if not insecure and not Address(host, port).is_loopback:
+    def __init__(self, host: str, port: int, keys: MasterKeys | None, insecure: bool, limits: Limits) -> None:
+        if keys is None and not insecure and not is_private(f"tcp://{host}:{port}"):
             raise ConfigError(
                 f"--host is {host}, so anyone who can reach this machine could give it work and disturb others' "
-                "trainers. Use 127.0.0.1, or on a network that you trust add --insecure."
+                "trainers. Add --keys, a folder from `simmaster keygen`; or on a network that you trust, --insecure."
             )
-        self._context: zmq.Context[Any] = zmq.Context()
-        self._router = open_socket(self._context, zmq.ROUTER, rcvhwm=_MOST_UNREAD, sndhwm=2 * protocol.MOST_UNANSWERED)
-        try:
-            self._router.bind(f"tcp://{host}:{port}")
-        except zmq.ZMQError as error:
-            self._context.destroy()
-            raise ConfigError(f"cannot listen on tcp://{host}:{port}: {zmq.strerror(error.errno or 0)}.") from None
-        self.address = self._router.getsockopt_string(zmq.LAST_ENDPOINT)
+        with ExitStack() as self._sockets:
+            context: zmq.Context[Socket] = zmq.Context()
+            self._sockets.callback(context.destroy)
+            self._gate = self._sockets.enter_context(closing(Gate(context, keys))) if keys else None
+            options = {"rcvhwm": _MOST_UNREAD, "sndhwm": 2 * protocol.MOST_UNANSWERED}
+            router = open_socket(context, zmq.ROUTER, **options, **self._gate.options if self._gate else {})
+            self._router = self._sockets.enter_context(router)
+            self.address = bind(router, f"tcp://{host}:{port}")
+            self._sockets = self._sockets.pop_all()
         self._replies = Mailbox[tuple[bytes, bytes]]()
         self._workers = Workers(limits, lambda job, reply: self._replies.put((job.client, reply)))
 
@@ -50,8 +53,9 @@ class Server:
         while True:
             check()
             if self._router in dict(poller.poll(_TURN_MILLISECONDS)):
-                client, *frames = self._router.recv_multipart()
-                if (reply := self._take(client, frames)) is not None:
+                client, *frames = self._router.recv_multipart(copy=False)
+                owner = self._gate.owner_of(frames[0]) if self._gate else b""
+                if owner is not None and (reply := self._take(client.bytes, owner, [each.bytes for each in frames])):
                     self._router.send_multipart([client, reply])  # A ROUTER never blocks.
             for addressed in self._replies.take():
                 self._router.send_multipart(addressed)
@@ -59,11 +63,11 @@ class Server:
 
     def close(self) -> None:
         """Clients learn of it first, so that none waits for the workers to end."""
-        self._context.destroy()
+        self._sockets.close()
         self._workers.close()
         self._replies.close()
 
-    def _take(self, client: bytes, frames: list[bytes]) -> bytes | None:
+    def _take(self, client: bytes, owner: bytes, frames: list[bytes]) -> bytes | None:
         """The reply, if it is due at once."""
         number: Any = None
         try:
@@ -77,7 +81,7 @@ class Server:
             number, seconds = header["id"], header.get("seconds")
             if not (isinstance(seconds, int | float) and 0 < seconds <= protocol.LONGEST_SECONDS):
                 raise WireError(f"its seconds are {brief(seconds)}, not above 0 and up to {protocol.LONGEST_SECONDS:g}")
-            worker_id = protocol.as_name(header.get("worker_id"), "worker_id")
+            worker_id = owner.decode() + protocol.as_name(header.get("worker_id"), "worker_id")
             self._workers.submit(Job(client, number, worker_id, time.monotonic() + seconds, frames[1]))
         except WireError as error:
             return protocol.failure(number, BadJob(f"{error}."))

@@ -11,10 +11,13 @@ import numpy as np
 import zmq
 
 from simmaster.errors import SimmasterError, explain
+from simmaster.files import FilePath
 from simmaster.launch.process import Process, stop_all
 from simmaster.simulators.players import Move, Player, adapt
 from simmaster.wire.codec import dumps, loads
-from simmaster.wire.endpoints import Pipes, connect
+from simmaster.wire.endpoints import Pipes
+from simmaster.wire.keys import ClientKeys
+from simmaster.wire.line import Line, Uplink
 from simmaster.wire.messages import refusal_in
 
 _running: set[Process] = set()  # A process that nobody held would be reaped.
@@ -91,12 +94,13 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
     """Plays one environment for ever, asking the master at `pipe_c2s` and `pipe_s2c` for each action.
 
     The player is a Gymnasium environment, an old Gym one, or an object with `current_state()` and
-    `action(a) -> (reward, is_over)` that restarts itself.
+    `action(a) -> (reward, is_over)` that restarts itself. `keys` is a folder from `simmaster keygen`.
     """
 
-    def __init__(self, idx: int, pipe_c2s: str, pipe_s2c: str) -> None:
+    def __init__(self, idx: int, pipe_c2s: str, pipe_s2c: str, *, keys: FilePath | None = None) -> None:
         super().__init__(idx)
         self.c2s, self.s2c = pipe_c2s, pipe_s2c
+        self.__keys = None if keys is None else ClientKeys.read(keys)
 
     def _request_info(self) -> dict[str, Any]:
         """Numbers to add to the next request's `info`."""
@@ -111,7 +115,7 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
 
     def _feed(self, idx: int, weight: float, value: float, gaelam: float) -> None:
         """Send a sample for the master's `_window_sample`."""
-        self.__push.send(dumps([self.identity, "feed", idx, weight, value, gaelam]))
+        self.__line.send(dumps([self.identity, "feed", idx, weight, value, gaelam]))
 
     def run(self) -> None:
         """Send a state, wait for an action, take it, and so on."""
@@ -120,7 +124,7 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
             resources.callback(getattr(built, "close", lambda: None))
             context: zmq.Context[Any] = zmq.Context()
             resources.callback(context.destroy)
-            self.__push, self.__dealer = connect(context, Pipes(self.c2s, self.s2c), self.identity)
+            self.__line = Line(context, Uplink(Pipes(self.c2s, self.s2c), self.__keys), self.identity)
             self.__play(adapt(built))
 
     def __play(self, player: Player) -> None:
@@ -130,7 +134,9 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
             self.__request(Move(state, 0.0, False, False, info), first_reward)
             first_reward, is_over = 0.0, False
             while not is_over:
-                reply = loads(self.__dealer.recv())
+                while (data := self.__line.receive(60)) is None:
+                    pass
+                reply = loads(data)
                 if error := refusal_in(reply):
                     raise SimmasterError(f"the master refused a message: {error}")
                 move = player.play(self._on_reply(reply))
@@ -142,7 +148,7 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
         extras = _extras({**(move.info or {}), **self._request_info()})
         if move.truncated:
             extras["truncated"] = True
-        self.__push.send(dumps([*message, extras] if extras else message))
+        self.__line.send(dumps([*message, extras] if extras else message))
 
 
 SimulatorProcess = SimulatorProcessStateExchange

@@ -18,7 +18,7 @@ from simmaster.simulators.games_group import GamesGroup
 from simmaster.simulators.group import Experiment
 from simmaster.wire import messages
 from simmaster.wire.codec import loads
-from simmaster.wire.endpoints import Pipes, connect
+from simmaster.wire.line import Line, Uplink
 
 # Where cores are short, the one master and the one learner go first: everything else waits on them.
 NICENESS = 5
@@ -28,7 +28,7 @@ class Simulator:
     """Builds the environments numbered in `groups` and says hello. Call `turn` to keep it going."""
 
     def __init__(
-        self, name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]], incarnation: int = 0
+        self, name: str, uplink: Uplink, experiment: Experiment, groups: Sequence[Sequence[int]], incarnation: int = 0
     ) -> None:
         self._identity, self._incarnation = name.encode(), incarnation
         self._welcome: messages.Welcome | None = None
@@ -43,9 +43,9 @@ class Simulator:
             early = [group.reset() if group.is_vector else None for group in self._groups]
             context: zmq.Context[Any] = zmq.Context()
             resources.callback(context.destroy)
-            self._push, self._dealer = connect(context, pipes, self._identity)
+            self._line = Line(context, uplink, self._identity)
             # The hello goes by the DEALER: once it is answered, the master has a route for its replies.
-            self._dealer.send(messages.encode(hello))
+            self._line.greet(messages.encode(hello))
             self._listening = True
             self._first_states = [fields or group.reset() for fields, group in zip(early, self._groups, strict=True)]
             self._resources = resources.pop_all()
@@ -62,9 +62,9 @@ class Simulator:
         self._resources.close()
 
     def _receive(self, seconds: float) -> None:
-        if not self._dealer.poll(int(seconds * 1000)):
+        if (data := self._line.receive(seconds)) is None:
             return
-        match messages.parse(loads(self._dealer.recv())):
+        match messages.parse(loads(data)):
             case messages.Actions(incarnation=self._incarnation) as actions:
                 self._set_params(actions.params)
                 group = self._groups[actions.group]
@@ -94,7 +94,7 @@ class Simulator:
         group = self._groups[index]
         kind = messages.Games if isinstance(group, GamesGroup) else messages.States
         report = kind(self._identity, self._welcome.run, self._incarnation, index, group.steps, **fields)
-        self._push.send(messages.encode(report))
+        self._line.send(messages.encode(report))
 
     def _pulse(self) -> None:
         """Sent by the stepping thread, so the time limit holds for each environment and a hung one falls silent."""
@@ -103,7 +103,7 @@ class Simulator:
             if self._welcome is None:
                 self._receive(0)
             if self._welcome is not None:
-                self._push.send(messages.encode(messages.Pulse(self._identity, self._welcome.run, self._incarnation)))
+                self._line.send(messages.encode(messages.Pulse(self._identity, self._welcome.run, self._incarnation)))
 
 
 def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -118,10 +118,10 @@ def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any
 
 
 def simulate(
-    name: str, pipes: Pipes, experiment: Experiment, groups: Sequence[Sequence[int]], incarnation: int
+    name: str, experiment: Experiment, groups: Sequence[Sequence[int]], uplink: Uplink, incarnation: int
 ) -> None:
     """A simulator process's entry point. It serves until the process is ended."""
     os.nice(NICENESS)
-    with freed_memory_kept(), closing(Simulator(name, pipes, experiment, groups, incarnation)) as simulator:
+    with freed_memory_kept(), closing(Simulator(name, uplink, experiment, groups, incarnation)) as simulator:
         while True:
             simulator.turn(1.0)

@@ -12,11 +12,13 @@ from simmaster.config.loading import Source, load_config, plain_config
 from simmaster.config.policies import entry_for, policies_importable
 from simmaster.config.schema import Config, RunConfig
 from simmaster.launch.limits import free_memory, usable_cores
+from simmaster.launch.ranks import Rank
 from simmaster.runtime.callbacks import open_callbacks
 from simmaster.runtime.capacity import check_room, check_room_to_launch
 from simmaster.runtime.changes import compare
 from simmaster.runtime.claim import writable
 from simmaster.runtime.eval_envs import open_eval_envs
+from simmaster.runtime.listening import keys_for
 from simmaster.runtime.outset import Outset
 from simmaster.runtime.probing import find_cast, try_apart
 from simmaster.simulators.placement import fit_vector_size, placement_for
@@ -35,6 +37,7 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
     config, trial = load_config(source, overrides), None
     earlier = Outset.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
     placement_for(config, usable_cores())
+    keys_for(config.simulators)
     with ExitStack() as resources:
         resources.enter_context(policies_importable(config))
         resources.enter_context(open_callbacks(config.run.callbacks, ()))
@@ -46,7 +49,7 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
             alone = Config(env=config.env, simulators=config.simulators, policies=config.policies, run=run)
             trial = try_apart(partial(try_environment, alone), config.simulators, "the environment did not pass")
             config, cast = fit_vector_size(config, trial.survey.fixed_size), trial.survey.cast(config)
-        check_room_to_launch(config, cast)
+        check_room_to_launch(config, cast, usable_cores())
         resources.enter_context(open_eval_envs(config, cast, lambda: None))
 
         from simmaster.policy.tensors import choose_device
@@ -59,7 +62,7 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
         if earlier is not None:
             compare(config, earlier)
         learners = roster.build_learners(choose_device("cpu"))
-        memory |= (needs := roster.footprint(learners))
+        memory |= (needs := roster.footprint(learners, Rank()))
         if device.type == "cpu":
             check_room(needs)
         roster.restore(learners)

@@ -1,6 +1,7 @@
 """Giving each batch to its role's actor, and deciding when the actors act."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,16 @@ from simmaster.training.stopwatch import Stopwatch
 from simmaster.training.trainer import Trainer
 
 
+class Abroad(NamedTuple):
+    """The other ranks together, as last heard."""
+
+    steps: Mapping[str, int]
+    """By role, since the run was last started."""
+    clients: int
+
+
 class Dispatcher:
-    """Keeps acting within each learner's lag, and within the run's `budget` of steps.
+    """Keeps acting within each learner's lag, and within a `budget` of steps, which other ranks' do not count for.
 
     Either every actor answers all who wait, or none does. A game stands still until all of its agents have their
     actions, so a policy that held back alone could wait for ever on another that did the same.
@@ -24,7 +33,7 @@ class Dispatcher:
     """
 
     def __init__(self, actors: Mapping[str, Actor], steps: int, budget: int, withholding: Stopwatch) -> None:
-        self.actors, self.steps = actors, steps
+        self.actors, self.abroad, self._steps = actors, Abroad({}, 0), steps
         self.trainers = {name: actor for name, actor in actors.items() if isinstance(actor, Trainer)}
         self.acting, self.withholding = Stopwatch(), withholding
         self.began = False
@@ -41,6 +50,15 @@ class Dispatcher:
             opponents.refresh(steps)
 
     @property
+    def steps(self) -> int:
+        """The whole run's."""
+        return self._steps + sum(self.abroad.steps.values())
+
+    def steps_of(self, role: str) -> int:
+        """On all ranks."""
+        return self.actors[role].steps + self.abroad.steps.get(role, 0)
+
+    @property
     def updates(self) -> int:
         """Those of the policies in training."""
         return sum(trainer.learning.updates for trainer in self.trainers.values())
@@ -51,7 +69,7 @@ class Dispatcher:
             owner = self.actors[batch.policy]
             before = owner.steps
             owner.observe(batch)
-            self.steps += owner.steps - before
+            self._steps += owner.steps - before
             environments = batch.client if batch.environment is None else np.unique(batch.environment)
             for actor in self.actors.values():
                 actor.land(environments)
@@ -64,7 +82,7 @@ class Dispatcher:
         with self.acting:
             in_flight = sum(actor.in_flight for actor in self.actors.values())
             for trainer in trainers:
-                trainer.pacing.budget = self._forecast(trainer.steps + trainer.in_flight, self.steps + in_flight)
+                trainer.pacing.budget = self._forecast(trainer.steps + trainer.in_flight, self._steps + in_flight)
             if not in_flight and any(trainer.at_barrier for trainer in trainers):
                 for trainer in trainers:  # All at once, so that the order of events does not depend on a learner.
                     if trainer.at_barrier:
@@ -78,7 +96,7 @@ class Dispatcher:
             for trainer in trainers:
                 trainer.hand_over_batches()
         self.withholding.set_running(any(trainer.is_behind for trainer in trainers))
-        self.finished = self.steps >= self._budget and not in_flight and not any(each.backlog for each in trainers)
+        self.finished = self._steps >= self._budget and not in_flight and not any(each.backlog for each in trainers)
 
     def forget(self, clients: Clients) -> None:
         """Drop the lost clients, whatever their roles."""

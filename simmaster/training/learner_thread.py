@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 import torch
 
+from simmaster.learn.joint import Joint
 from simmaster.learn.learner import Learner
 from simmaster.learn.threads import prepare_thread, take_own_stream
 from simmaster.policy.policy import Policy
@@ -34,6 +35,8 @@ class LearnerThread(threading.Thread):
         """One entry for each of the latest updates, until someone takes it."""
         self.updates = learner.updates
         """Updates finished and published."""
+        self.dropped = 0
+        """Batches that will never be learned from."""
         self.busy = Stopwatch()
         self.on_update: Callable[[], None] = lambda: None
         self._publish, self._choose_threads = publish, choose_threads
@@ -64,18 +67,22 @@ class LearnerThread(threading.Thread):
         try:
             prepare_thread()
             take_own_stream(self.learner.policy.device)
-            while (job := self._jobs.get()) is not None and not self._stopping:
-                if isinstance(job, Future):
-                    job.set_result(self.learner.state_dict())
-                else:
-                    self._learn(*job)
+            self._work()
         except BaseException as error:
             self.error = error
 
-    def _learn(self, segments: Segments, steps_elsewhere: int) -> None:
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None and not self._stopping:
+            if isinstance(job, Future):
+                job.set_result(self.learner.state_dict())
+            else:
+                self._learn(*job)
+
+    def _learn(self, segments: Segments, steps_elsewhere: int, joint: Joint | None = None) -> None:
         self._gradient_steps = 0
         with self.busy:
-            self.metrics.append(self.learner.update(segments, self._before_step) | {"updates": self.learner.updates})
+            metrics = self.learner.update(segments, self._before_step, joint)
+            self.metrics.append(metrics | {"updates": self.learner.updates})
             self._publish(self.learner.policy, self.learner.updates)
         self.learner.skipped += steps_elsewhere
         self.updates += 1  # After the weights, so that the clients whom this releases get them.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -31,9 +30,11 @@ class TrainingMaster(SimulatorMaster):
 
     def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup) -> None:
         spaces = setup.cast.roles if setup.cast.several else setup.cast.spaces[setup.cast.lead]
-        super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds, spaces=spaces)
-        self._is_supervised: Callable[[Peer, str], bool] = lambda peer, reason: False
-        """Told of each lost simulator. True means that whoever launched it will deal with it."""
+        super().__init__(
+            pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds, spaces=spaces, keys=setup.keys, insecure=True
+        )  # The config has been checked.
+        self._env_params: dict[str, Any] = {}
+        """As last set during this run."""
         self.__setup, self.__dispatcher = setup, setup.dispatcher
         self.__turns = None if setup.teams is None else Turns(setup.teams)
         table = self._exchange.table
@@ -84,13 +85,11 @@ class TrainingMaster(SimulatorMaster):
         self.__dispatcher.forget(peer.clients)
         if self.__turns is not None:
             self.__turns.forget(peer.clients)
-        if self._is_supervised(peer, reason):
-            self._forget_clients(peer)
-        else:
-            super()._peer_lost(peer, reason)
+        super()._peer_lost(peer, reason)
         self.call_soon(self.__advance)  # A barrier may have been waiting for these clients alone.
 
     def _set_env_params(self, params: dict[str, Any]) -> None:
+        self._env_params = params
         self.call_soon(partial(self._exchange.table.set_params, params))
 
     def _report_error(self, error: BaseException) -> None:

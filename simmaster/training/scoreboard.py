@@ -22,7 +22,7 @@ class Scoreboard:
         """A full window has met the target. Later episodes are left out, so that the record ends on that window."""
         self.on_room: Callable[[], None] = lambda: None
         """Called when it is no longer `full`."""
-        self._target = target
+        self._target, self._steps = target, 0
         self._recent = {name: deque[float](maxlen=window) for name in policies}
         self._recent_info = {name: deque[dict[str, float]](maxlen=window) for name in policies}
         self._unlogged: list[Record] = []
@@ -47,7 +47,8 @@ class Scoreboard:
         """Count a line of `episodes.jsonl`."""
         if self.reached:
             return
-        with self._lock:
+        with self._lock:  # Other ranks' come from another thread, and the log must not go back.
+            record["steps"] = self._steps = max(self._steps, record["steps"])
             self.episodes[policy] += 1
             self._recent[policy].append(record["return"])
             self._recent_info[policy].append(numbers_in(record.get("info")))

@@ -4,6 +4,7 @@ import inspect
 import logging
 import zlib
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,9 +15,10 @@ from simmaster.config.defaults import algorithm_for_spaces
 from simmaster.config.references import open_callable
 from simmaster.config.schema import DEFAULT_POLICY, Config
 from simmaster.errors import ConfigError, explain_call, name_of
-from simmaster.launch.limits import usable_cores
+from simmaster.launch.ranks import Rank
 from simmaster.learn.algorithm import Algorithm
 from simmaster.learn.ba3c import BA3C
+from simmaster.learn.collectives import Collectives
 from simmaster.learn.impala import Impala
 from simmaster.learn.learner import Learner
 from simmaster.learn.ppo import PPO
@@ -33,11 +35,13 @@ from simmaster.training.dispatcher import Dispatcher
 from simmaster.training.footprint import gradient_row_bytes
 from simmaster.training.learner_thread import LearnerThread
 from simmaster.training.pacing import Pacing
+from simmaster.training.rank_thread import RankThread
 from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.sharing import opportunistic, planned
 from simmaster.training.stopwatch import Stopwatch
 from simmaster.training.storage import batch_rows, pool_segments
 from simmaster.training.trainer import Trainer
+from simmaster.wire.keys import MasterKeys
 from simmaster.wire.spaces import Spaces
 
 _ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "impala": Impala, "ba3c": BA3C}
@@ -58,6 +62,7 @@ class Setup:
     most_clients: int
     teams: list[range] | None
     """In a deterministic run, the environments that take turns."""
+    keys: MasterKeys | None
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
@@ -113,10 +118,10 @@ def build_algorithm(settings: AlgorithmConfig, policy: Policy) -> Algorithm:
 
 
 def build_learner(
-    config: Config, spaces: Spaces, device: torch.device, resumes: int = 0, name: str = DEFAULT_POLICY
+    config: Config, spaces: Spaces, device: torch.device, resumes: int = 0, name: str = DEFAULT_POLICY, rank: int = 0
 ) -> Learner:
     """A new policy and its learner, from a resolved config."""
-    weights, _, learning = _seeds(config, resumes, name)
+    weights, learning = _seeds(config, resumes, name, 0)[0], _seeds(config, resumes, name, rank)[2]
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
         policy = Policy(spaces, config.policy, uses_bf16(config)).to(device)
@@ -124,36 +129,45 @@ def build_learner(
     return Learner(policy, algorithm, np.random.default_rng(learning))
 
 
-def build_actor(config: Config, name: str, learner: Learner, steps: int, resumes: int) -> Actor:
+def build_actor(config: Config, name: str, learner: Learner, steps: int, resumes: int, rank: int) -> Actor:
     """For a frozen policy that has taken so many steps."""
-    return Actor(Predictor(learner.policy, np.random.default_rng(_seeds(config, resumes, name)[1])), steps)
+    return Actor(Predictor(learner.policy, np.random.default_rng(_seeds(config, resumes, name, rank)[1])), steps)
 
 
 def build_trainer(
-    config: Config, name: str, learner: Learner, steps: int, resumes: int, withholding: Stopwatch
+    config: Config,
+    name: str,
+    learner: Learner,
+    steps: int,
+    resumes: int,
+    withholding: Stopwatch,
+    collectives: Collectives | None = None,
 ) -> Trainer:
     """All that feeds the learner of a policy that has taken so many steps."""
+    rank = collectives.rank if collectives else Rank()
+    config = rank.share(config)
     settings, deterministic = config.algorithm, config.run.deterministic
-    cores, rows = usable_cores(), batch_rows(config)
+    cores, rows = rank.cores, batch_rows(config)
     if deterministic:
         threads = planned(
             cores, gradient_row_bytes(learner.policy), rows, settings.minibatch_size, settings.max_lag > 0
         )
     else:
-        threads = opportunistic(cores, len(placement_for(config, cores)))
-    rng = np.random.default_rng(_seeds(config, resumes, name)[1])
+        threads = opportunistic(cores, len(placement_for(config, cores)) * (config.simulators.launcher == "local"))
+    rng = np.random.default_rng(_seeds(config, resumes, name, rank.number)[1])
     predictor = Predictor(learner.policy, rng, learner.updates, keep_all=deterministic)
+    thread = partial(RankThread, collectives) if collectives else LearnerThread
     return Trainer(
         name,
         predictor,
         SegmentMemory(settings.segment_steps, pool_segments(config), config.env.info_keys),
-        LearnerThread(learner, predictor.publish, lambda step: threads(step, withholding.running)),
+        thread(learner, predictor.publish, lambda step: threads(step, withholding.running)),
         Pacing(rows, settings.max_lag, steps),
         deterministic,
     )
 
 
-def _seeds(config: Config, resumes: int, name: str) -> list[np.random.SeedSequence]:
+def _seeds(config: Config, resumes: int, name: str, rank: int) -> list[np.random.SeedSequence]:
     """For one policy's first weights, for its acting and for its learning."""
     stream = (_OUR_STREAM,) if name == DEFAULT_POLICY else (_OUR_STREAM + 1, zlib.crc32(name.encode()))
-    return np.random.SeedSequence([config.run.seed, resumes], spawn_key=stream).spawn(3)
+    return np.random.SeedSequence([config.run.seed, resumes], spawn_key=stream, n_children_spawned=3 * rank).spawn(3)

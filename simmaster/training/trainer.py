@@ -45,7 +45,7 @@ class Trainer(Actor):
     @property
     def backlog(self) -> int:
         """The batches that are complete but not yet learned."""
-        return self._submitted - self.learning.updates
+        return self._submitted - self.learning.updates - self.learning.dropped
 
     @property
     def is_behind(self) -> bool:

@@ -11,8 +11,10 @@ from simmaster.window.ring import STEP_KEY, Ring
 class WindowSimulator(SimulatorProcess):
     """For a `WindowMaster`, whose replies are `[action, value]`. Subclasses give `_build_player`."""
 
-    def __init__(self, idx: int, pipe_c2s: str, pipe_s2c: str, *, gamma: float = 0.99, lam: float = 0.95) -> None:
-        super().__init__(idx, pipe_c2s, pipe_s2c)
+    def __init__(
+        self, idx: int, pipe_c2s: str, pipe_s2c: str, *, gamma: float = 0.99, lam: float = 0.95, **options: Any
+    ) -> None:
+        super().__init__(idx, pipe_c2s, pipe_s2c, **options)
         self.__ring = Ring(gamma, lam, np.random.default_rng(self.idx))
         self.__value, self.__replies = 0.0, 0
 

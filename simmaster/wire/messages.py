@@ -13,8 +13,10 @@ Each message is a map of its fields, plus `kind` and `version`. Unknown fields a
 """
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -149,10 +151,6 @@ _Kind = TypeVar("_Kind")
 
 _RARE = ("action_mask", "info", "params", "roles")  # Left out when empty.
 _KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
-_FIELD_TYPES: dict[type, dict[str, Any]] = {
-    kind: {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()}
-    for kind in (*_KINDS.values(), Seats)
-}
 
 
 def asking(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -161,7 +159,7 @@ def asking(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
     return waits
 
 
-def encode(message: Message) -> bytes:
+def encode(message: object) -> bytes:
     """The bytes to send."""
     fields = {name: value for name, value in vars(message).items() if name not in _RARE or len(value)}
     return dumps({"kind": type(message).__name__.lower(), "version": VERSION, **fields})
@@ -177,20 +175,24 @@ def refusal_in(reply: object) -> str | None:
 
 def parse(value: object) -> Message:
     """The message that a decoded value stands for. Fields get their types checked here, and their contents later."""
+    return parse_as(_KINDS, value)
+
+
+def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
+    """The same for another family of messages."""
     if type(value) is not dict:
         raise WireError(f"the message is {brief(value)}, which is none of the protocol's forms")
     version, name = value.get("version"), value.get("kind")
     if type(version) is not int or version != VERSION:
         raise WireError(f"the message has protocol version {brief(version)}, but this side speaks version {VERSION}")
-    if type(name) is not str or name not in _KINDS:
+    if type(name) is not str or name not in kinds:
         raise WireError(f"the message has the unknown kind {brief(name)}")
-    message: Message = build(_KINDS[name], value)
-    return message
+    return build(kinds[name], value)
 
 
 def build(kind: type[_Kind], fields: object) -> _Kind:
     """A message or a part of one, from fields that may come from anyone."""
-    types, name = _FIELD_TYPES[kind], kind.__name__.lower()
+    types, name = _field_types(cast(type, kind)), kind.__name__.lower()
     if type(fields) is not dict:
         raise WireError(f"the {name} are {brief(fields)}, not a map")
     given = {key: item for key, item in fields.items() if key in types}
@@ -203,6 +205,11 @@ def build(kind: type[_Kind], fields: object) -> _Kind:
         optional = {each.name for each in dataclasses.fields(kind) if _has_default(each)}  # type: ignore[arg-type]
         missing = next(key for key in types if key not in given and key not in optional)
         raise WireError(f"a {name} message lacks the field {missing!r}") from None
+
+
+@functools.cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    return {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()}
 
 
 def _has_default(each: dataclasses.Field[Any]) -> bool:

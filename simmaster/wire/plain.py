@@ -42,11 +42,11 @@ class Feed(NamedTuple):
     gaelam: float
 
 
-def parse(message: list[Any]) -> Request | Feed:
-    """Check a list against the three forms."""
+def parse(message: list[Any], owner: bytes = b"") -> Request | Feed:
+    """Check a list against the three forms. `owner` goes in front of its ident."""
     if not 4 <= len(message) <= 6:
         raise WireError(f"the message is a list of {len(message)} elements; the plain forms have 4, 5 or 6")
-    if (ident := sender_of(message)) is None:
+    if (ident := sender_of(message, owner)) is None:
         raise WireError(f"the ident is {brief(message[0])}, not 1 to 255 bytes that start with a non-zero one")
     if len(message) == 4:
         if type(message[1]) is str and message[1] == "request" and type(message[2]) in (list, dict, np.ndarray):
@@ -63,11 +63,11 @@ def parse(message: list[Any]) -> Request | Feed:
     raise WireError(f'a list of {len(message)} has {brief(kind)} second; a "request" has 5 or 6 and a "feed" has 6')
 
 
-def sender_of(message: list[Any]) -> bytes | None:
+def sender_of(message: list[Any], owner: bytes = b"") -> bytes | None:
     """The ident at the head of a list, if it could be a DEALER's."""
     ident = message[0] if message else None
     ident = ident.encode() if type(ident) is str else ident
-    return ident if type(ident) is bytes and 0 < len(ident) < 256 and ident[0] else None
+    return owner + ident if type(ident) is bytes and 0 < len(ident) < 256 and ident[0] else None
 
 
 def claims_ending(message: object) -> bool:

@@ -11,7 +11,7 @@ from support import wait_for
 from simmaster import ConfigError, SimulatorMaster
 from simmaster.wire import messages
 from simmaster.wire.codec import dumps, loads
-from simmaster.wire.endpoints import connect
+from simmaster.wire.line import Line, Uplink
 from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
 
@@ -36,7 +36,8 @@ class Recording(SimulatorMaster):
 class ByHand:
     def __init__(self, context, pipes, name=b"sim", incarnation=0, groups=((0, 1),)):
         self.name, self.incarnation = name, incarnation
-        self.push, self.dealer = connect(context, pipes, name)
+        line = Line(context, Uplink(pipes), name)
+        self.push, self.dealer = line.push, line.dealer
         self.dealer.send(messages.encode(messages.Hello(incarnation, [list(g) for g in groups], SPACES.describe())))
         self.run = self.receive().run
 

@@ -23,8 +23,8 @@ class Wires:
 
     drained = True
 
-    def __init__(self, pipes):
-        self.inbox, self.sent = [], defaultdict(list)
+    def __init__(self, pipes, keys):
+        self.pipes, self.inbox, self.sent = pipes, [], defaultdict(list)
         Wires.latest = self
 
     def receive(self, seconds):

@@ -18,7 +18,7 @@ from simmaster import RunError, TrainingMaster
 from simmaster.errors import SimmasterError
 from simmaster.learn.learner import Learner
 from simmaster.master.predictor import Predictor
-from simmaster.runtime import assembly, supervisor
+from simmaster.runtime import assembly, engine
 from simmaster.runtime.restarts import Restarts
 from simmaster.wire.paths import ROOT
 
@@ -152,7 +152,7 @@ def test_sigterm_does_not_wait_long_for_a_stuck_hook(monkeypatch, caplog):
                 os.kill(os.getpid(), signal.SIGTERM)
                 released.wait(200)
 
-    monkeypatch.setattr(supervisor, "_PARTING_SECONDS", 0.5)
+    monkeypatch.setattr(engine, "_PARTING_SECONDS", 0.5)
     try:
         with pytest.raises(KeyboardInterrupt):
             run_toy("Toy", 1e9, {"master.class": Stuck, "run.dir": "out"})

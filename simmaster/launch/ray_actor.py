@@ -1,0 +1,45 @@
+"""What runs on a Ray node: an actor that holds one `Process`."""
+
+import pickle
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from simmaster.launch.process import Process, stop_all
+from simmaster.wire.keys import ClientKeys, KeyPair
+from simmaster.wire.line import Uplink
+
+
+class Host:
+    """Its job is in a process of its own, as anywhere else, so a crash has its cause and a hang its stack."""
+
+    def __init__(self) -> None:
+        self._pair = KeyPair.new()  # Here, since Ray does not encrypt what it carries.
+        self._process: Process | None = None
+
+    def public_key(self) -> bytes:
+        """For the master to allow."""
+        return self._pair.public
+
+    def run(self, name: str, job: bytes, path: Sequence[str], uplink: Uplink, master: bytes, incarnation: int) -> str:
+        """What ended the job. `path` has the folders that the caller imports from; this node's own go first."""
+        sys.path += [folder for folder in path if folder not in sys.path]
+        uplink = uplink._replace(keys=ClientKeys(self._pair, master))
+        self._process = Process(name, partial(_call, job, uplink, incarnation))
+        while not self._process.wait():
+            time.sleep(0.1)
+        return str(self._process.failure)
+
+    def stack(self) -> str:
+        """Where the job is now."""
+        return self._process.stack() if self._process else "(it has not been started)"
+
+    def stop(self) -> None:
+        """End the job in good order."""
+        stop_all([self._process] if self._process else [])
+
+
+def _call(job: bytes, *arguments: object) -> object:
+    """Only this process imports the user's code."""
+    return pickle.loads(job)(*arguments)

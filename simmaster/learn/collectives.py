@@ -1,0 +1,128 @@
+"""What several ranks can do together. Every rank must make the same calls in the same order, from one thread."""
+
+import itertools
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
+
+from simmaster.errors import ConfigError, RunError
+from simmaster.files import to_json
+from simmaster.launch.ranks import Rank
+
+_joins = itertools.count()  # One process may train several times, and the store keeps every key.
+
+
+class RankLost(RunError):
+    """Another rank has ended, or has not answered in time."""
+
+
+class Collectives:
+    """Over process groups of its own, so that torch's default one stays the user's.
+
+    The constructor waits `seconds` for the other ranks, and calls `check` meanwhile. That is also each call's limit.
+    """
+
+    def __init__(self, rank: Rank, seconds: float, check: Callable[[], None]) -> None:
+        self.rank, self._limit = rank, timedelta(seconds=seconds)
+        try:
+            store, *_ = next(rendezvous("env://", timeout=self._limit))
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            self._store = PrefixStore(f"simmaster/{attempt}/{next(_joins)}", store)
+            self._await_all(seconds, check)
+            self._groups: dict[str, Any] = {
+                "cpu": dist.ProcessGroupGloo(self._store, rank.number, rank.of, self._limit)
+            }
+        except ConfigError:
+            raise
+        except (RuntimeError, ValueError) as error:
+            raise ConfigError(f"rank {rank.number} could not join the others: {_gist(error)}") from None
+
+    def prepare(self, device: torch.device, seconds: float) -> None:
+        """Once all are ready to train, and with a new limit. GPUs use NCCL, unless two ranks share one."""
+        gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+        gpus = self.gather(gpu and f"{socket.gethostname()}/{gpu}")
+        self._limit = timedelta(seconds=seconds)
+        if all(gpus) and len(set(gpus)) == len(gpus):
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = self._limit
+            store = PrefixStore("nccl", self._store)
+            self._groups["cuda"] = dist.ProcessGroupNCCL(store, self.rank.number, self.rank.of, options)
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """The sum of every rank's, to the same bits on each. The tensor may be overwritten."""
+        with self._on_its_group(tensor) as (group, staged):
+            group.allreduce(staged, timeout=self._limit).wait()
+        return staged.to(tensor.device)
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's. The tensor may be overwritten."""
+        with self._on_its_group(tensor) as (group, staged):
+            group.broadcast(staged, 0, timeout=self._limit).wait()
+        return staged.to(tensor.device)
+
+    def bytes_from_first(self, data: bytes) -> bytes:
+        """Rank 0's."""
+        size = int(self.from_first(torch.tensor([len(data)])))
+        return self.from_first(_as_tensor(data[:size], size)).numpy().tobytes() if size else b""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's plain data, in order. It goes as JSON, where torch would unpickle."""
+        data = to_json(value)
+        sizes = self._gather(torch.tensor([len(data)]))
+        return [json.loads(each.numpy().tobytes()) for each in self._gather(_as_tensor(data, int(max(sizes))))]
+
+    def close(self) -> None:
+        """Any rank that still waits for this one is told that it is lost."""
+        if "cuda" in self._groups:
+            self._groups["cuda"].abort()
+        self._groups.clear()
+
+    def _await_all(self, seconds: float, check: Callable[[], None]) -> None:
+        deadline = time.monotonic() + seconds
+        self._store.set(f"here/{self.rank.number}", "")
+        for number in range(self.rank.of):
+            while not self._store.check([f"here/{number}"]):
+                check()
+                if time.monotonic() > deadline:
+                    raise ConfigError(f"rank {number} did not start within simulators.startup_seconds ({seconds:g}).")
+                time.sleep(0.02)
+
+    def _gather(self, tensor: Tensor) -> list[Tensor]:
+        everyones = [torch.empty_like(tensor) for _ in range(self.rank.of)]
+        with self._on_its_group(tensor) as (group, _):
+            group.allgather(everyones, tensor, timeout=self._limit).wait()
+        return everyones
+
+    @contextmanager
+    def _on_its_group(self, tensor: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        kind = tensor.device.type if tensor.device.type in self._groups else "cpu"
+        staged = (tensor.cpu() if kind == "cpu" else tensor).contiguous()
+        try:
+            yield self._groups[kind], staged
+        except RuntimeError as error:
+            raise RankLost(
+                f"another rank has ended, or has been silent for {self._limit.total_seconds():g} s, so rank "
+                f"{self.rank.number} cannot go on. That rank's own output may say why. ({_gist(error)})"
+            ) from None
+
+
+def _as_tensor(data: bytes, size: int) -> Tensor:
+    """Padded with spaces."""
+    return torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
+
+
+def _gist(error: Exception) -> str:
+    """Its first sentence, without the place in torch's source that it begins with."""
+    text = str(error).strip().partition("\n")[0]
+    return (text.partition("] ")[2] if text.startswith("[") else text).partition(". ")[0]

@@ -1,0 +1,72 @@
+"""Answering the machines that `simmaster simulate` lends. It knows no socket and no clock."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import simmaster
+from simmaster.config.schema import MAX_CLIENTS
+from simmaster.errors import brief
+from simmaster.master.roll import Roll
+from simmaster.master.throttle import Warnings
+from simmaster.wire import loans
+from simmaster.wire.codec import WireError
+
+Dismiss = Callable[[bytes, int | None, str], None]
+"""Gives up on the simulator with that name, and that incarnation if one is given, for a reason."""
+
+_LONGEST_CAUSE = 2000
+
+
+class Desk:
+    """It refuses every offer until it is opened."""
+
+    def __init__(self, run: str, roll: Roll, dismiss: Dismiss) -> None:
+        self._run, self._roll, self._dismiss = run, roll, dismiss
+        self._experiment: dict[str, Any] | str = "this master is a subclass of SimulatorMaster, with no experiment"
+        self._next = self._stride = 0
+        self._warn, self._tell = Warnings(), Warnings(logging.INFO)
+
+    def open(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
+        """With what to send, or why there is nothing; and the environment numbers that this master may give out."""
+        self._experiment, self._next, self._stride = experiment, first, stride
+
+    def check(self, request: loans.Request, lender: bytes, owner: bytes) -> Callable[[], loans.Reply | None]:
+        """Refuse a request that is wrong, before anything changes. Gives what will carry it out."""
+        if isinstance(self._experiment, str):
+            raise WireError(self._experiment)
+        match request:
+            case loans.Offer(release):
+                if release != (ours := simmaster.__version__):
+                    raise WireError(f"the master has simmaster {ours!r}, but the lending machine has {brief(release)}")
+                return partial(loans.Terms, self._run, self._experiment)
+            case loans.Lend(count):
+                if not 0 < count <= MAX_CLIENTS:
+                    raise WireError(f"a master takes 1 to {MAX_CLIENTS:,} environments, not {count:,}")
+                return partial(self._lease, lender, count)
+        if not all(type(name) is str for name in (*request.simulators, *getattr(request, "ended", ()))):
+            raise WireError(f"the simulators are {brief(request.simulators)}, not a list of names")
+        if isinstance(request, loans.Leave):
+            return partial(self._part, lender, owner, request)
+        if not all(type(incarnation) is int for incarnation in request.ended.values()):
+            raise WireError(f"the incarnations are {brief(request.ended)}, not whole numbers")
+        return partial(self._answer, owner, request)
+
+    def _lease(self, lender: bytes, count: int) -> loans.Lease:
+        self._tell("%s joins, with %s environments.", brief(lender), f"{count:,}")
+        first, self._next = self._next, self._next + count * self._stride
+        return loans.Lease(first, self._stride)
+
+    def _answer(self, owner: bytes, call: loans.Call) -> loans.Answer:
+        for name, incarnation in call.ended.items():
+            self._dismiss(owner + name.encode(), incarnation, "it failed on its own machine, which says why")
+        return loans.Answer(self._roll.call(call.simulators, owner))
+
+    def _part(self, lender: bytes, owner: bytes, leave: loans.Leave) -> None:
+        for name in leave.simulators:
+            self._dismiss(owner + name.encode(), None, "")
+        if leave.cause:
+            self._warn("%s leaves: %s", brief(lender), leave.cause[:_LONGEST_CAUSE])
+        else:
+            self._tell("%s leaves.", brief(lender))

@@ -1,0 +1,104 @@
+"""What the ranks of a run tell each other while it lasts, so that rank 0 can record it all and any rank can end it."""
+
+import signal
+from typing import Any
+
+from simmaster.errors import Interrupted, RunError, explain
+from simmaster.learn.collectives import Collectives
+from simmaster.runtime.checkpoints import Snapshot
+from simmaster.runtime.restarts import Restarts
+from simmaster.training.dispatcher import Abroad
+from simmaster.training.master import TrainingMaster
+from simmaster.training.rank_thread import RankThread
+from simmaster.training.setup import Setup
+
+Ending = str | BaseException
+"""A stop reason, or what was raised."""
+
+
+class Liaison:
+    """The learner's thread calls `tell` and `hear` at each round, and the caller's thread the rest."""
+
+    def __init__(self, collectives: Collectives, setup: Setup, master: TrainingMaster, restarts: Restarts) -> None:
+        self.ending: Ending | None = None
+        """Why this rank stops. Set it before the master is stopped."""
+        self.everyones: list[dict[str, Any]] = []
+        """The latest news, by rank."""
+        self._collectives, self._number = collectives, collectives.rank.number
+        self._setup, self._master, self._restarts, self._dispatcher = setup, master, restarts, setup.dispatcher
+        self._at_start = {name: actor.steps for name, actor in self._dispatcher.actors.items()}
+        [trainer] = self._dispatcher.trainers.values()
+        assert isinstance(trainer.learning, RankThread)
+        self._thread = trainer.learning
+        self._thread.news, self._thread.is_spent = self, lambda: self._dispatcher.finished
+
+    @property
+    def all_finished(self) -> bool:
+        """Whether every rank has spent its share of the steps."""
+        return self._thread.all_spent
+
+    def begin(self, reason: str | None) -> str | None:
+        """Rank 0's reason not to start at all, if it has one."""
+        first: str | None = self._collectives.gather(reason)[0]
+        return first
+
+    def reason_abroad(self) -> str | None:
+        """The stop reason of another rank that has stopped. One's failure or interruption is raised."""
+        endings = [(n, each["ending"]) for n, each in enumerate(self.everyones) if each["ending"] and n != self._number]
+        for number, ending in endings:
+            if "signal" in ending:
+                raise Interrupted(ending["signal"])
+            if "error" in ending:
+                raise RunError(f"rank {number} failed: {ending['error']}")
+        return str(endings[0][1]["reason"]) if endings else None
+
+    def summary(self) -> list[dict[str, Any]]:
+        """Of each rank. Its digest is there only if all stopped in good order."""
+        return [
+            {"steps": sum(each["steps"].values()), "device": each["device"], "weights_sha256": each["digest"]}
+            for each in self.everyones
+        ]
+
+    def digest(self) -> str:
+        """Of this rank's weights, between updates."""
+        states = {name: learner.state_dict() for name, learner in self._setup.learners.items()}
+        return Snapshot(0, states, {}).weights_sha256(states)
+
+    def tell(self, last: bool) -> dict[str, Any]:
+        """See `News`."""
+        scoreboard, learners = self._setup.scoreboard, self._setup.learners
+        news = {
+            "steps": {name: actor.steps - self._at_start[name] for name, actor in self._dispatcher.actors.items()},
+            "clients": self._master._client_count,
+            "ending": self._describe_ending(),
+            "device": str(learners[scoreboard.lead].policy.device),
+            "digest": self.digest() if last else None,
+        }
+        if self._number:
+            return news | {"episodes": scoreboard.take(), "restarts": self._restarts.take()}
+        return news | {"params": self._master._env_params, "return_mean": scoreboard.mean(scoreboard.lead)}
+
+    def hear(self, everyones: list[Any]) -> None:
+        """See `News`."""
+        others = [each for number, each in enumerate(everyones) if number != self._number]
+        steps = {name: sum(each["steps"][name] for each in others) for name in self._at_start}
+        self._dispatcher.abroad = Abroad(steps, sum(each["clients"] for each in others))
+        if self._number == 0:
+            scoreboard = self._setup.scoreboard
+            for each in others:
+                self._restarts.note(each["restarts"])
+                for record in each["episodes"]:
+                    scoreboard.add(record.get("policy", scoreboard.lead), record | {"steps": self._dispatcher.steps})
+        elif everyones[0]["params"] != self._master._env_params:
+            self._master._set_env_params(everyones[0]["params"])
+        self.everyones = everyones
+
+    def _describe_ending(self) -> dict[str, Any] | None:
+        ending = self.ending or self._master.error
+        if isinstance(ending, KeyboardInterrupt):
+            return {"signal": int(getattr(ending, "signal", signal.SIGINT))}
+        if isinstance(ending, BaseException):
+            return {"error": explain(ending)}
+        if ending is None and self._master.stopping:  # It has stopped itself.
+            ending = "stop_at_return" if self._setup.scoreboard.reached else "stopped"
+        return {"reason": ending} if ending else None

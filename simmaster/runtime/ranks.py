@@ -1,0 +1,73 @@
+"""Starting a run on several ranks: they meet, check that they agree, and all start from rank 0's folder."""
+
+import json
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import simmaster
+from simmaster.config.loading import plain_config
+from simmaster.config.policies import entry_for
+from simmaster.config.schema import Config
+from simmaster.errors import ConfigError
+from simmaster.files import to_json
+from simmaster.launch.ranks import Rank
+from simmaster.runtime.changes import differences
+from simmaster.runtime.checkpoint_file import Checkpoint
+from simmaster.runtime.outset import Outset
+from simmaster.simulators.cast import Cast
+
+if TYPE_CHECKING:
+    from simmaster.learn.collectives import Collectives
+
+_EACH_RANKS_OWN = ("run.dir", "run.device", "simulators")
+
+
+@contextmanager
+def meet(rank: Rank, config: Config, check: Callable[[], None]) -> Iterator["Collectives | None"]:
+    """None for a process alone, which need not import torch yet."""
+    if rank.of == 1:
+        yield None
+        return
+    if config.run.deterministic:
+        raise ConfigError("run.deterministic cannot be kept with several ranks. Leave it out, or start one process.")
+    rank.share(config)
+    from simmaster.learn.collectives import Collectives
+
+    with closing(Collectives(rank, config.simulators.startup_seconds, check)) as collectives:
+        ours = {"simmaster": simmaster.__version__, **plain_config(config)}
+        hosts, configs = zip(*collectives.gather([socket.gethostname(), ours]), strict=True)
+        for number, theirs in enumerate(configs):
+            if changes := [each for each in differences(configs[0], theirs) if not each.is_under(*_EACH_RANKS_OWN)]:
+                raise ConfigError(
+                    f"all ranks need the same config, but rank {number}, on {hosts[number]}, changes rank 0's "
+                    f"{'; '.join(map(str, changes))}."
+                )
+        yield collectives
+
+
+def check_policies(config: Config, cast: Cast, rank: Rank) -> None:
+    """One rank's policy could wait for another rank's batch, while that rank's other policy waited for this one's."""
+    if rank.of > 1 and len(trained := [name for name in cast.spaces if entry_for(config, name).train]) > 1:
+        raise ConfigError(
+            f"several ranks can train only one policy, but this run trains {', '.join(trained)}. "
+            "Set train: false for the others under `policies`, or start one process."
+        )
+
+
+def share_outset(collectives: "Collectives | None", outset: Outset | None) -> Outset:
+    """Rank 0's, on every rank. The others need not see its files."""
+    if collectives is None:
+        assert outset is not None
+        return outset
+    checkpoint = outset and outset.checkpoint
+    fields = (
+        to_json(vars(outset) | {"checkpoint": checkpoint and [checkpoint.path, checkpoint.facts]}) if outset else b""
+    )
+    first = json.loads(collectives.bytes_from_first(fields))
+    data = collectives.bytes_from_first(checkpoint.data if checkpoint else b"")
+    if first["checkpoint"]:
+        first["checkpoint"] = Checkpoint(Path(first["checkpoint"][0]), first["checkpoint"][1], data)
+    return Outset(**first | {"folder": Path(first["folder"])})

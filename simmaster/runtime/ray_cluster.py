@@ -1,0 +1,84 @@
+"""Joining a Ray cluster, or starting one, for the length of a run."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+from simmaster.config.schema import SimulatorsConfig
+from simmaster.errors import ConfigError, require
+from simmaster.launch.ranks import Rank
+
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+_KNOCK_SECONDS = 10.0
+
+
+class Cluster(NamedTuple):
+    """As one rank sees it."""
+
+    host: str
+    """This machine, as the nodes reach it."""
+    processes: int
+    """What `simulators.processes: auto` means there."""
+
+
+@contextmanager
+def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[Cluster]:
+    """One that the caller has joined already is used, and left running. `settings` are this rank's share."""
+    require("simulators.launcher: ray", "ray", {"ray": "ray"})
+    import ray
+
+    address = settings.ray_address
+    is_private = address in (None, "local") and not ray.is_initialized()
+    with ExitStack() as resources:
+        if is_private:
+            cpus = max(1, rank.cores - 1) if settings.processes == "auto" else settings.processes
+            options = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": 80 << 20}
+            _join(resources, "local", _node_ip_address="127.0.0.1", **options)
+        elif not ray.is_initialized():
+            _knock(str(address))
+            _join(resources, str(address))
+        elif address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
+            raise ConfigError(f"simulators.ray_address is {address}, but this process has joined the Ray at {joined}.")
+        cpus = int(ray.cluster_resources().get("CPU", 0)) // (1 if is_private else rank.of)
+        yield Cluster(ray.util.get_node_ip_address(), max(1, cpus))  # type: ignore[no-untyped-call]
+
+
+def _knock(address: str) -> None:
+    """Ray would try for many minutes."""
+    if address.startswith("ray://"):
+        raise ConfigError(
+            "simulators.ray_address is one for Ray Client, but the nodes must be able to reach the master. "
+            "Run it on a node of the cluster, with the address that `ray start` printed, or with auto."
+        )
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:
+            socket.create_connection((host, int(port)), _KNOCK_SECONDS).close()
+        except (OSError, ValueError, OverflowError) as error:
+            cause = f" ({error.strerror or error})" if isinstance(error, OSError) else ""
+            raise ConfigError(
+                f"simulators.ray_address: no Ray answers at {address}{cause}. Give HOST:PORT, or auto."
+            ) from None
+
+
+def _join(resources: ExitStack, address: str, **options: Any) -> None:
+    import ray
+
+    on_main_thread, added = threading.current_thread() is threading.main_thread(), _QUIET.keys() - os.environ.keys()
+    handler = signal.getsignal(signal.SIGTERM)
+    os.environ.update({name: _QUIET[name] for name in added})
+    try:
+        resources.callback(ray.shutdown)
+        ray.init(address, logging_level=logging.ERROR, **options)
+    except Exception as error:
+        raise ConfigError(f"simulators.launcher is ray, but Ray could not be started or joined: {error}") from None
+    finally:
+        for name in added:
+            del os.environ[name]
+        if on_main_thread and handler is not None:  # Ray's own would end the run without a checkpoint.
+            signal.signal(signal.SIGTERM, handler)

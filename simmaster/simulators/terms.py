@@ -1,0 +1,153 @@
+"""The experiment as a master sends it to another machine: plain data, which names code but holds none."""
+
+import hashlib
+import json
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from gymnasium.envs.registration import EnvSpec
+from pydantic import BaseModel, Field, ValidationError
+
+from simmaster.config.loading import config_tree
+from simmaster.config.references import Reference, anchor
+from simmaster.config.schema import Config, EnvConfig, SelfPlayConfig
+from simmaster.config.values import Count, Natural, Positive
+from simmaster.errors import ConfigError, brief, name_of
+from simmaster.simulators.cast import Cast
+from simmaster.simulators.sources import creator_of, look_up
+from simmaster.wire.codec import dumps
+from simmaster.wire.spaces import Spaces
+
+
+class _Policy(BaseModel):
+    agents: list[str]
+    train: bool
+    self_play: SelfPlayConfig | None
+
+
+class _Limits(BaseModel):
+    timeout_seconds: Positive
+    startup_seconds: Positive
+    max_restarts: Natural
+
+
+class Terms(BaseModel):
+    """Only these are read, so a master can name no code but in `env.id` and `env.wrappers`."""
+
+    env: EnvConfig
+    policies: dict[str, _Policy]
+    simulators: _Limits
+    seed: Natural
+    resumes: Natural
+    segment_steps: Count
+    roles: dict[str, Any]
+    """Their spaces."""
+    origins: Annotated[dict[str, str], Field(max_length=1024)]
+    """See `origins`."""
+
+    @classmethod
+    def read(cls, experiment: Mapping[str, Any]) -> "Terms":
+        """From anyone."""
+        try:
+            return cls.model_validate(experiment)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = brief(".".join(map(str, problem["loc"])))
+            raise ConfigError(f"the master's experiment is not valid, at {key}: {problem['msg']}.") from None
+
+    def config(self, allowed: Sequence[str]) -> Config:
+        """With this machine's own reference in place of each of the master's. Any that is not `allowed` is refused."""
+        ours = {_placeless(text): anchor(text, Path.cwd()) for text in allowed}
+        named = [str(self.env.id), *(str(wrapper.id) for wrapper in self.env.wrappers)]
+        references = named if ":" in named[0] else named[1:]
+        if missing := [text for text in dict.fromkeys(references) if text not in ours]:
+            flags = " ".join(f"--allow {shlex.quote(text[:200])}" for text in missing)
+            raise ConfigError(
+                "the experiment needs code other than a registered environment. "
+                f"To load this machine's copy, add {flags}, with the path to any file that is elsewhere."
+            )
+        wrappers = [wrapper.model_copy(update={"id": ours[str(wrapper.id)]}) for wrapper in self.env.wrappers]
+        env = self.env.model_copy(update={"id": ours.get(named[0], named[0]), "wrappers": wrappers})
+        rest = self.model_dump(include={"policies", "simulators"})
+        try:
+            return Config.model_validate({"env": env, "run": {"seed": self.seed}, **rest})
+        except ValidationError as error:
+            raise ConfigError(f"the master's experiment is not valid: {error.errors()[0]['msg']}.") from None
+
+    def check_origins(self, env: EnvConfig) -> None:
+        """Refuse code that is not the master's."""
+        ours = origins(env)
+        for name in ours | self.origins:
+            if (here := ours.get(name, "none")) != (there := self.origins.get(name, "none")):
+                raise ConfigError(f"{name[:200]} is {here} on the lending machine, but {there[:500]} on the master's.")
+
+    def check_spaces(self, cast: Cast) -> None:
+        """Refuse an environment that is built otherwise here, for whatever reason."""
+        theirs = {role: Spaces.build(description) for role, description in self.roles.items()}
+        if cast.roles != theirs:
+            here, there = ({role: tuple(spaces) for role, spaces in each.items()} for each in (cast.roles, theirs))
+            raise ConfigError(f"the spaces are {here} on the lending machine, but {there} on the master's.")
+
+
+def terms_for(config: Config, cast: Cast, resumes: int, params: dict[str, Any]) -> dict[str, Any] | str:
+    """The fields of `Terms`, or why this run has none."""
+    if config.env.id is None:
+        return "this run has no env.id to send: its simulators are programs of the user's"
+    env = config_tree(config.env) | {"params": params}
+    for entry in (env, *env["wrappers"]):
+        if not isinstance(entry["id"], str):
+            return f"{name_of(entry['id'])} was given to the master as a Python object. Name it, as in file.py:name"
+        entry["id"] = _placeless(entry["id"])
+    terms = {
+        "env": env,
+        "policies": {
+            name: each.model_dump(include=set(_Policy.model_fields)) for name, each in config.policies.items()
+        },
+        "simulators": config.simulators.model_dump(include=set(_Limits.model_fields)),
+        "seed": config.run.seed,
+        "resumes": resumes,
+        "segment_steps": config.algorithm.segment_steps,
+        "roles": {role: spaces.describe() for role, spaces in cast.roles.items()},
+        "origins": origins(config.env),
+    }
+    try:
+        dumps(terms)
+    except (TypeError, OverflowError, ValueError) as error:
+        return f"the experiment holds more than plain data: {error}"
+    return terms
+
+
+def origins(env: EnvConfig) -> dict[str, str]:
+    """What tells two machines' environments apart: a registration, and the version or the digest of each code."""
+    found = {}
+    for text in map(str, (env.id, *(wrapper.id for wrapper in env.wrappers))):
+        name, label = Reference.parse(text, "env") if ":" in text else text, _placeless(text)
+        source = look_up(name, "env")
+        if isinstance(source, EnvSpec):
+            entry = source.entry_point or source.vector_entry_point
+            spec = [source.id, entry, source.kwargs, source.max_episode_steps]
+            found[f"the registration of {label}"] = json.dumps(spec, default=name_of, skipkeys=True)
+        found[f"the code of {label}"] = _version_of(getattr(creator_of(source), "__module__", None) or "")
+    return found
+
+
+def _version_of(module: str) -> str:
+    package = module.partition(".")[0]
+    if isinstance(version := getattr(sys.modules.get(package), "__version__", None), str):
+        return f"from {package} {version}"
+    with suppress(OSError, KeyError, AttributeError, TypeError):
+        file = Path(sys.modules[module].__file__)  # type: ignore[arg-type]
+        if file.suffix == ".py":  # A compiled module differs with each machine that builds it.
+            digest = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+            return f"a file whose SHA-256 begins {digest[:12]}"
+    return "of no known version"
+
+
+def _placeless(text: str) -> str:
+    """An id as it is, or a reference without its folder."""
+    location, colon, name = text.rpartition(":")
+    return f"{Path(location).name}:{name}" if colon else text

@@ -1,0 +1,92 @@
+"""A learner's thread, when other ranks have learners too."""
+
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+from simmaster.learn.collectives import Collectives
+from simmaster.learn.joint import Joint
+from simmaster.learn.learner import Learner
+from simmaster.policy.policy import Policy
+from simmaster.segments import Segments
+from simmaster.training.learner_thread import LearnerThread
+
+_ROUND_SECONDS = 0.2
+
+
+class News(Protocol):
+    """What else the ranks have to tell each other."""
+
+    def tell(self, last: bool) -> Any:
+        """This rank's, as plain data."""
+
+    def hear(self, everyones: list[Any]) -> None:
+        """By rank."""
+
+
+class RankThread(LearnerThread):
+    """It makes all of its rank's collective calls, since gloo silently mixes up calls that come in different orders.
+
+    The ranks meet in *rounds*: as soon as each has a batch, and otherwise a few times a second. So no call waits
+    long for a rank that is alive, however slow its simulators are. There is an update if all have a batch.
+    """
+
+    def __init__(
+        self,
+        collectives: Collectives,
+        learner: Learner,
+        publish: Callable[[Policy, int], None],
+        choose_threads: Callable[[int], int],
+    ) -> None:
+        super().__init__(learner, publish, choose_threads)
+        self.news: News | None = None
+        """Set before it starts."""
+        self.is_spent: Callable[[], bool] = lambda: False
+        """Whether this rank will have no more batches."""
+        self.all_spent = False
+        self._collectives = collectives
+
+    def _work(self) -> None:
+        assert self.news is not None
+        segments, elsewhere = None, 0
+        while True:
+            if segments is None:
+                segments, elsewhere = self._next_batch()
+            ours = {
+                "rows": segments.rows if segments else 0,
+                "segments": len(segments.state) if segments else 0,
+                "elsewhere": elsewhere,
+                "spent": self.is_spent(),  # Before the news, so that this has all of its steps.
+                "stopping": self._stopping,
+                "news": self.news.tell(last=False),
+            }
+            everyones = self._collectives.gather(ours)
+            found = {key: [each[key] for each in everyones] for key in ours}
+            self.news.hear(found["news"])
+            self.all_spent = all(found["spent"])
+            if any(found["stopping"]):
+                self.news.hear(self._collectives.gather(self.news.tell(last=True)))
+                return
+            if segments and all(found["rows"]):
+                self._learn(
+                    segments, sum(found["elsewhere"]), Joint(found["rows"], found["segments"], self._collectives)
+                )
+                segments = None
+            elif segments and any(found["spent"]):  # At the very end, one rank may have a batch more than another.
+                self.dropped, segments = self.dropped + 1, None
+                self.on_update()
+
+    def _next_batch(self) -> tuple[Segments | None, int]:
+        deadline = time.monotonic() + _ROUND_SECONDS
+        while not self._stopping:
+            try:
+                job = self._jobs.get(timeout=max(0.0, deadline - time.monotonic()))
+            except queue.Empty:
+                break
+            if isinstance(job, Future):
+                job.set_result(self.learner.state_dict())
+            elif job is not None:
+                return job
+        return None, 0

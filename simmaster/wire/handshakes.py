@@ -1,0 +1,71 @@
+"""Telling a client why it cannot get in. ZeroMQ itself only tries again, or gives up, in silence."""
+
+import socket
+from contextlib import suppress
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from simmaster.errors import ConfigError
+from simmaster.wire.endpoints import Socket
+
+_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+_EVENTS = _FAILED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+# How a greeting begins in ZMTP 3 (rfc.zeromq.org/spec/23), and where the other side's names its mechanism.
+_GREETING, _MECHANISM = b"\xff" + bytes(8) + b"\x7f\x03", slice(12, 32)
+_GREETING_SECONDS = 2.0
+_FAILURES_TO_BE_SURE = 3  # One may be a server that ended just then.
+
+
+class Rejected(ConfigError):
+    """The two sides' keys do not fit, so it is no use to try again."""
+
+
+class Monitor:
+    """Watches a socket that has yet to connect. Poll `events` beside it, and then `read`."""
+
+    def __init__(self, watched: Socket, server: str) -> None:
+        self.events: Socket = watched.get_monitor_socket(_EVENTS)
+        self._server, self._has_keys = server, watched.mechanism == zmq.CURVE
+        self._connected, self._failures = False, 0
+
+    def read(self) -> bool:
+        """Whether a connection has broken since the last call. Raises `Rejected`."""
+        broken = False
+        while self.events.poll(0):
+            event = recv_monitor_message(self.events)
+            kind, address = event["event"], event["endpoint"].decode()
+            if kind == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._connected, self._failures = True, 0
+            elif kind == zmq.EVENT_DISCONNECTED:
+                broken, self._connected = broken or self._connected, False
+            elif cause := self._diagnose(address, kind == zmq.EVENT_HANDSHAKE_FAILED_AUTH):
+                raise Rejected(f"the {self._server} at {address} {cause}")
+        return broken
+
+    def _diagnose(self, address: str, denied: bool) -> str | None:
+        if denied:
+            return "does not allow this key. Its allowed/ folder must hold this client's public key."
+        if (mechanism := _mechanism_at(address)) is None:
+            return None
+        if mechanism == b"CURVE" and not self._has_keys:
+            return "needs keys. Give this client its folder from `simmaster keygen`, as --keys or keys=."
+        if mechanism != b"CURVE" and self._has_keys:
+            return "has no keys, so it could be anyone's. Give it keys too, or connect without."
+        self._failures += 1
+        if self._failures < _FAILURES_TO_BE_SURE:
+            return None
+        if self._has_keys:
+            return "does not have the key in this client's master.key. Check the port, or copy its keys again."
+        return "is a ZeroMQ socket of another kind. Check the port."
+
+
+def _mechanism_at(address: str) -> bytes | None:
+    """None unless ZeroMQ listens there."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    with suppress(OSError, ValueError), socket.create_connection((host, int(port)), _GREETING_SECONDS) as connection:
+        connection.sendall(_GREETING)
+        with connection.makefile("rb") as stream:
+            if len(greeting := stream.read(_MECHANISM.stop)) == _MECHANISM.stop and greeting[0] == _GREETING[0]:
+                return greeting[_MECHANISM].rstrip(b"\0")
+    return None

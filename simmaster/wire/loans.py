@@ -1,0 +1,76 @@
+"""What `simmaster simulate` and a master say to each other, over a DEALER of its own.
+
+    lender ── Offer ─▶ master ── Terms or Refusal ─▶ lender
+    lender ── Lend ──▶ master ── Lease ────────────▶ lender     then its simulators say hello as any do
+    lender ── Call ──▶ master ── Answer ───────────▶ lender     twice a second
+    lender ── Leave ─▶ master
+
+They are encoded as `messages` are.
+"""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from simmaster.wire import messages
+
+
+@dataclass
+class Offer:
+    """Is there a master?"""
+
+    release: str
+    """The lender's version of simmaster."""
+
+
+@dataclass
+class Terms:
+    """There is, and this is what it wants simulated."""
+
+    run: str
+    experiment: dict[str, Any]
+
+
+@dataclass
+class Lend:
+    """The lender will run this many environments."""
+
+    environments: int
+
+
+@dataclass
+class Lease:
+    """Their numbers, which no others have or will have."""
+
+    first: int
+    stride: int
+
+
+@dataclass
+class Call:
+    """What has the master heard of these simulators?"""
+
+    simulators: list[str]
+    ended: dict[str, int]
+    """The incarnation of each that the lender has stopped since its last call."""
+
+
+@dataclass
+class Answer:
+    """A `Presence` for each that it knows, by name."""
+
+    simulators: dict[str, Any]
+
+
+@dataclass
+class Leave:
+    """These simulators have gone for good."""
+
+    simulators: list[str]
+    cause: str
+    """Empty unless something is wrong."""
+
+
+Request = Offer | Lend | Call | Leave
+Reply = Terms | Lease | Answer | messages.Refusal
+REQUESTS: dict[str, type[Request]] = {kind.__name__.lower(): kind for kind in get_args(Request)}
+REPLIES: dict[str, type[Reply]] = {kind.__name__.lower(): kind for kind in get_args(Reply)}
