@@ -20,6 +20,7 @@ from simmaster.errors import ConfigError, RunError
 from simmaster.files import to_json
 from simmaster.launch.ranks import Rank
 
+_stores: dict[tuple[str, str | None], Any] = {}
 _joins = itertools.count()  # One process may train several times, and the store keeps every key.
 
 
@@ -36,7 +37,7 @@ class Collectives:
     def __init__(self, rank: Rank, seconds: float, check: Callable[[], None]) -> None:
         self.rank, self._limit = rank, timedelta(seconds=seconds)
         try:
-            store, *_ = next(rendezvous("env://", timeout=self._limit))
+            store = _store_at(os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT"), self._limit)
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self._store = PrefixStore(f"simmaster/{attempt}/{next(_joins)}", store)
             self._await_all(seconds, check)
@@ -115,6 +116,13 @@ class Collectives:
                 f"another rank has ended, or has been silent for {self._limit.total_seconds():g} s, so rank "
                 f"{self.rank.number} cannot go on. That rank's own output may say why. ({_gist(error)})"
             ) from None
+
+
+def _store_at(host: str, port: str | None, limit: timedelta) -> Any:
+    """It is kept. Without `torchrun` rank 0 serves it, and another rank may be ahead, in the next run."""
+    if (host, port) not in _stores:
+        _stores[host, port], *_ = next(rendezvous("env://", timeout=limit))
+    return _stores[host, port]
 
 
 def _as_tensor(data: bytes, size: int) -> Tensor:

@@ -54,7 +54,7 @@ class Desk:
         return partial(self._answer, owner, request)
 
     def _lease(self, lender: bytes, count: int) -> loans.Lease:
-        self._tell("%s joins, with %s environments.", brief(lender), f"{count:,}")
+        self._tell("%s joins, with %s environments.", _shown(lender), f"{count:,}")
         first, self._next = self._next, self._next + count * self._stride
         return loans.Lease(first, self._stride)
 
@@ -67,6 +67,10 @@ class Desk:
         for name in leave.simulators:
             self._dismiss(owner + name.encode(), None, "")
         if leave.cause:
-            self._warn("%s leaves: %s", brief(lender), leave.cause[:_LONGEST_CAUSE])
+            self._warn("%s leaves: %s", _shown(lender), leave.cause[:_LONGEST_CAUSE])
         else:
-            self._tell("%s leaves.", brief(lender))
+            self._tell("%s leaves.", _shown(lender))
+
+
+def _shown(lender: bytes) -> str:
+    return f"the machine {brief(lender.decode(errors='replace'))}"

@@ -27,7 +27,7 @@ class LinkBroken(Exception):
 
 
 class MasterLink:
-    """It lasts for one unbroken connection, so a reply is always to the latest request, and from the same master.
+    """It lasts for one unbroken connection, so all its replies are from the same master.
 
     `check` is called while it waits, and may raise. It is also the `Witness` of the lender's simulators.
     """
@@ -49,21 +49,10 @@ class MasterLink:
 
     def ask(self, request: loans.Request, kind: type[_Reply]) -> _Reply:
         """Raises `LinkBroken`, or a `ConfigError` if the master refuses."""
-        countdown = Countdown(self.patience)
         self.tell(request)
-        while True:
-            is_answered = self._dealer.poll(_LOOK_MILLISECONDS)
-            if self._monitor.read():
-                raise LinkBroken("the connection was closed")
-            if is_answered:
-                break
-            self._check()
-            if countdown.expired():
-                raise LinkBroken(f"it has been silent for {self.patience:g} s")
-        try:
-            reply = messages.parse_as(loans.REPLIES, loads(self._dealer.recv()))
-        except WireError as error:
-            raise ConfigError(f"the master at {self.address} cannot be understood: {error}.") from None
+        reply = self._receive()
+        while isinstance(reply, loans.Terms) and not isinstance(request, loans.Offer):  # For an earlier link's offer.
+            reply = self._receive()
         if isinstance(reply, kind):
             return reply
         cause = reply.error[:1000] if isinstance(reply, messages.Refusal) else f"it sent {brief(reply)}"
@@ -87,6 +76,22 @@ class MasterLink:
     def close(self) -> None:
         """After a moment for a last message to leave."""
         self._context.destroy(linger=_PARTING_MILLISECONDS)
+
+    def _receive(self) -> loans.Reply:
+        countdown = Countdown(self.patience)
+        while True:
+            is_answered = self._dealer.poll(_LOOK_MILLISECONDS)
+            if self._monitor.read():
+                raise LinkBroken("the connection was closed")
+            if is_answered:
+                break
+            self._check()
+            if countdown.expired():
+                raise LinkBroken(f"it has been silent for {self.patience:g} s")
+        try:
+            return messages.parse_as(loans.REPLIES, loads(self._dealer.recv()))
+        except WireError as error:
+            raise ConfigError(f"the master at {self.address} cannot be understood: {error}.") from None
 
 
 def _presence(fields: object) -> Presence:

@@ -95,7 +95,7 @@ def test_merged_statistics_are_those_of_all_the_data(sizes):
 def test_a_small_signal_survives_loose_bounds_and_a_large_offset(space, centre):
     inputs = Policy(Spaces(space, spaces.Discrete(2)), PolicyConfig()).inputs
     seen = {ROOT: torch.from_numpy(np.stack([np.full(space.shape, centre + side, space.dtype) for side in (-1, 1)]))}
-    observe(seen)
+    inputs.observe(seen, lambda tensor: tensor)
     assert inputs(seen)[ROOT].flatten(1)[:, 0].tolist() == pytest.approx([-1, 1], abs=0.01)
 
 

@@ -146,8 +146,7 @@ def test_both_kinds_of_simulator_take_a_copy_of_a_clients_folder(master):
     shutil.copytree("keys/clients/bob", "copy")
     (simulator := Simulator(0, *master.pipes, keys="copy")).start()
     with launch_simulators("CartPole-v1", 1, *master.pipes, keys="copy"):
-        seen = set()
-        wait_for(lambda: seen.add(master.seen.get(timeout=60)[:9]) or seen == {b"bob:simul", b"bob:local"})
+        wait_for(lambda: {ident[:9] for ident in master.seen.queue.copy()} == {b"bob:simul", b"bob:local"})
     simulator.terminate()
 
 
