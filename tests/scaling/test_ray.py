@@ -38,8 +38,7 @@ def test_cartpole_goes_on_when_one_of_two_nodes_is_removed(sealed, target):
 def test_on_a_ray_of_its_own_a_hang_is_shown_and_restarted_and_sigterm_saves_and_ends_all(sealed):
     config = [f"env.id={toy('Faulty')}", "env.kwargs={fault: hang, at: 200}", "env.count=2", "run.dir=out"]
     with started("train", *config, "simulators={launcher: ray, timeout_seconds: 2}", **sealed) as process:
-        says(process, "in misbehave")
-        says(process, "in the same way")
+        says(process, "in misbehave", times=2)
         family = process.children(recursive=True)
         process.terminate()
         assert process.wait(60) == 143
