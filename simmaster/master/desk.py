@@ -64,11 +64,12 @@ class Desk:
         return loans.Answer(self._roll.call(call.simulators, owner))
 
     def _part(self, lender: bytes, owner: bytes, leave: loans.Leave) -> None:
+        was_here = any(each.lost is None for each in self._roll.call(leave.simulators, owner).values())
         for name in leave.simulators:
             self._dismiss(owner + name.encode(), None, "")
         if leave.cause:
             self._warn("%s leaves: %s", _shown(lender), leave.cause[:_LONGEST_CAUSE])
-        else:
+        elif was_here:
             self._tell("%s leaves.", _shown(lender))
 
 

@@ -54,7 +54,7 @@ class Exchange:
     ) -> None:
         self.table, self.warn = ClientTable(), Warnings()
         self.roll = Roll(self.table)
-        self.desk = Desk(self.table.run, self.roll, self.dismiss)
+        self.desk = Desk(self.table.run, self.roll, self._dismiss_lent)
         self.dropped = 0
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
         self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain
@@ -98,6 +98,10 @@ class Exchange:
         """Give up on a simulator that is known to have ended, unless that has been done. No reason, no warning."""
         if isinstance(peer := self.table.peers.get(name), BatchedPeer) and incarnation in (None, peer.incarnation):
             self._lose(peer, reason)
+
+    def _dismiss_lent(self, name: bytes, incarnation: int | None, reason: str) -> None:
+        if name not in self.table.reserved:  # Without keys, any name can be given.
+            self.dismiss(name, incarnation, reason)
 
     def _send(self, name: bytes, reply: bytes) -> None:
         if self._leaving is None or self._leaving.name != name:

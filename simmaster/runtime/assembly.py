@@ -44,7 +44,7 @@ from simmaster.simulators.placement import teams
 from simmaster.simulators.terms import terms_for
 from simmaster.training.master import TrainingMaster
 from simmaster.training.scoreboard import Scoreboard
-from simmaster.training.setup import Setup
+from simmaster.training.setup import Setup, most_clients_within_lag
 from simmaster.training.subclass import MasterFactory
 from simmaster.wire.endpoints import Pipes
 
@@ -178,6 +178,13 @@ def _set_up(roster: Roster, stage: Stage, device: torch.device, timeout: float) 
         timeout,
         config.env.info_keys,
         most_clients(roster.configs[cast.lead], cast.spaces[cast.lead], spare // rank.local_of),
+        _crowd(rank.share(roster.configs[cast.lead]), cast) if config.simulators.listen else math.inf,
         teams(config.env.count, config.simulators.groups) if config.run.deterministic else None,
         stage.staff.keys,
     )
+
+
+def _crowd(share: Config, cast: Cast) -> float:
+    """Only the leading policy's seats count. Too many of the run's own have been warned of already."""
+    most = most_clients_within_lag(share)
+    return most * sum(map(cast.seats, cast.spaces)) / cast.seats(cast.lead) if most >= share.env.count else math.inf

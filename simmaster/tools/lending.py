@@ -66,7 +66,7 @@ class Lender:
         self._locate = _locator(self.target)
         for text in self.offer.allow:
             Reference.parse(anchor(text, Path.cwd()), "--allow")
-        self._stranded: list[str] = []  # Simulators that have ended, unknown to the master.
+        self._simulators: list[str] = []  # The latest. If a link breaks, the master has yet to hear that they ended.
 
     def serve(self) -> NoReturn:
         """Each broken link ends all the simulators. New ones, with new names and seeds, start when a master answers."""
@@ -75,7 +75,7 @@ class Lender:
                 host = re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0], flags=re.ASCII)[:40]
                 name = f"{host}-{secrets.token_hex(3)}"
                 try:
-                    self._lend(name, self._await_masters(name, resources), resources)
+                    self._lend(name, self._await_masters(name, resources))
                 except LinkBroken as cause:
                     _log.warning("the master is lost: %s.", cause)
 
@@ -112,38 +112,42 @@ class Lender:
             raise refusal
         return None
 
-    def _lend(self, name: str, masters: list[_Found], resources: ExitStack) -> None:
-        links, names, cause = [master.link for master in masters], list[str](), ""
+    def _lend(self, name: str, masters: list[_Found]) -> None:
+        """The master is told once the simulators have ended, so that none speaks after it has been dismissed."""
+        links, cause = [master.link for master in masters], ""
+        for link in links:
+            link.tell(loans.Leave(self._simulators, ""))
+        self._simulators = []
         try:
-            terms = Terms.read(masters[0].terms.experiment)
-            config, experiment, size = self._build(terms, resources)
-            keepers = []
-            for number, link in enumerate(links):
-                link.patience = min(_SILENT_SECONDS, config.simulators.timeout_seconds)
-                if self._stranded:
-                    link.tell(loans.Leave(self._stranded, ""))
-                if placement := self._lease(link, len(range(number, self._processes, len(links))), size):
-                    jobs = simulator_jobs(experiment, placement, name + f"-{number}" * (len(links) > 1))
-                    names += jobs
-                    fleet = resources.enter_context(closing(ProcessFleet(jobs)))
-                    fleet.launch(link.uplink)
-                    restarts = Restarts(config.simulators.max_restarts, is_logged=False)
-                    keepers.append(Keeper(fleet, link, config.simulators, terms.segment_steps, restarts))
-            self._stranded = names
-            where = ", ".join(link.address for link in links)
-            count, processes = self._processes * self.offer.groups * size, self._processes
-            message = "lending %s × %s in %d process%s to %s."
-            _log.info(message, f"{count:,}", config.env.name, processes, "es" * (processes > 1), where)
-            while True:
-                self._rest()
-                for keeper in keepers:
-                    keeper.tick(self.check)
+            with ExitStack() as resources:
+                keepers = self._launch(name, Terms.read(masters[0].terms.experiment), links, resources)
+                while True:
+                    self._rest()
+                    for keeper in keepers:
+                        keeper.tick(self.check)
         except SimmasterError as error:
             cause = str(error)
             raise
         finally:
             for link in links:
-                link.tell(loans.Leave(names, cause))
+                link.tell(loans.Leave(self._simulators, cause))
+
+    def _launch(self, name: str, terms: Terms, links: list[MasterLink], resources: ExitStack) -> list[Keeper]:
+        """A fleet for each master."""
+        config, experiment, size = self._build(terms, resources)
+        settings, processes, keepers = config.simulators, self._processes, []
+        for number, link in enumerate(links):
+            link.patience = min(_SILENT_SECONDS, settings.timeout_seconds)
+            placement = self._lease(link, len(range(number, processes, len(links))), size)
+            jobs = simulator_jobs(experiment, placement, name + f"-{number}" * (len(links) > 1))
+            self._simulators += jobs
+            (fleet := resources.enter_context(closing(ProcessFleet(jobs)))).launch(link.uplink)
+            restarts = Restarts(settings.max_restarts, is_logged=False)
+            keepers.append(Keeper(fleet, link, settings, terms.segment_steps, restarts))
+        what = f"{processes * self.offer.groups * size:,} × {config.env.name}"
+        where = ", ".join(link.address for link in links)
+        _log.info("lending %s in %d process%s to %s.", what, processes, "es" * (processes > 1), where)
+        return keepers
 
     @property
     def _processes(self) -> int:

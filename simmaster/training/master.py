@@ -35,7 +35,7 @@ class TrainingMaster(SimulatorMaster):
         )  # The config has been checked.
         self._env_params: dict[str, Any] = {}
         """As last set during this run."""
-        self.__setup, self.__dispatcher = setup, setup.dispatcher
+        self.__setup, self.__dispatcher, self.__crowd = setup, setup.dispatcher, setup.crowd
         self.__turns = None if setup.teams is None else Turns(setup.teams)
         table = self._exchange.table
         table.infos.keys, table.most_clients = setup.info_keys, setup.most_clients
@@ -80,6 +80,16 @@ class TrainingMaster(SimulatorMaster):
 
     def _after_batches(self) -> None:
         self.__advance()
+
+    def _peer_joined(self, peer: Peer) -> None:
+        super()._peer_joined(peer)
+        if self._client_count > self.__crowd:
+            self.__crowd = math.inf
+            self._exchange.warn(
+                "%d clients now complete more batches at once than algorithm.max_lag allows, so the lag will grow. "
+                "Raise algorithm.batch_size to about the clients × algorithm.segment_steps.",
+                self._client_count,
+            )
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:
         self.__dispatcher.forget(peer.clients)

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 import zlib
 from dataclasses import dataclass
 from functools import partial
@@ -60,6 +61,8 @@ class Setup:
     timeout_seconds: float
     info_keys: list[str]
     most_clients: int
+    crowd: float
+    """With more clients than this, the user should hear that the batch is too small for them."""
     teams: list[range] | None
     """In a deterministic run, the environments that take turns."""
     keys: MasterKeys | None
@@ -78,15 +81,19 @@ def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     return config.model_copy(update={"algorithm": algorithm.model_copy(update={"batch_size": batch_rows(config)})})
 
 
-def warn_of_lag(config: Config) -> None:
-    """If its clients' segments, which all close together, make more batches than may wait."""
+def most_clients_within_lag(config: Config) -> float:
+    """Their segments all close together, and more clients would make more batches than may wait."""
     settings = config.algorithm
-    at_once = config.env.count * settings.segment_steps // batch_rows(config)
-    if settings.max_lag and at_once > settings.max_lag + 1:
+    return ((settings.max_lag + 2) * batch_rows(config) - 1) // settings.segment_steps if settings.max_lag else math.inf
+
+
+def warn_of_lag(config: Config) -> None:
+    """If the run's own clients are too many."""
+    if config.env.count > most_clients_within_lag(config):
         logging.getLogger("simmaster").warning(
             "env.count × algorithm.segment_steps completes %d batches at once, so the lag will exceed "
             "algorithm.max_lag. Raise algorithm.batch_size; the rows in a gradient step are algorithm.minibatch_size.",
-            at_once,
+            config.env.count * config.algorithm.segment_steps // batch_rows(config),
         )
 
 

@@ -63,7 +63,7 @@ def test_a_lender_takes_up_another_experiment_and_minds_its_own_simulators(caplo
     address = f"tcp://127.0.0.1:{free_port()}"
     settings = {"simulators.listen": address, "simulators.timeout_seconds": 2, "simulators.max_restarts": 1}
     settings |= {"env.count": 2, "algorithm.segment_steps": 4, "algorithm.epochs": 1}
-    flags = ["--allow", toy("Faulty"), "--allow", game("Duel"), "--allow", "my_faults.py:make"]
+    flags = ["--group-size", 3, "--allow", toy("Faulty"), "--allow", game("Duel"), "--allow", "my_faults.py:make"]
     Path("my_faults.py").write_text(
         "import gymnasium, os\n"
         "def make(): return gymnasium.wrappers.TransformReward(gymnasium.make('CartPole-v1'), check)\n"
@@ -72,6 +72,7 @@ def test_a_lender_takes_up_another_experiment_and_minds_its_own_simulators(caplo
     with lender(address, *flags, env=os.environ | {"ELSEWHERE": ""}) as process:
         run_toy(game("Duel"), 200, QUICK | settings)
         assert {line["agent"] for line in lines("out", "episodes")} == {"A", "B"}
+        assert caplog.text.count("Raise algorithm.batch_size") == 1
 
         hung = until(lambda: "in misbehave" in process.said())
         assert run_toy("Faulty", 1e9, QUICK | settings | {"run.dir": "2"}, hung, fault="hang", at=50)["restarts"] == 0
