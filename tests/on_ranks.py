@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 from games import game
 from gymnasium import spaces
-from toys import Faulty, toy
+from support import wait_for
+from toys import Faulty, Toy, toy
 
 from simmaster import PPO, train
 from simmaster.config.algorithms import PPOConfig
@@ -86,6 +88,30 @@ def self_play():
     policies = {"player": {"agents": "*", "self_play": {"every_steps": 100}}}
     settings = {"policy.recurrent": "gru", "algorithm.max_lag": 0, "run.steps": 600}
     return train({"env.id": game("Duel"), "policies": policies}, SMALL | settings)
+
+
+def lucky():
+    """Rank 1's own returns meet the target, but too few of the run's are rank 1's."""
+    settings = {"run.stop_at_return": 9.9, "run.return_window": 20, "run.steps": 400}
+    return train({"env.id": lambda: Toy(length=1 + 9 * RANK.number)}, SMALL | settings)
+
+
+def starved():
+    """A checkpoint is written while rank 0 holds a batch and rank 1 has none."""
+
+    class Stalling(Toy):
+        def pay(self, action):
+            if RANK.number and self.total == 20:
+                wait_for(Path("saved").exists)
+            return 1.0
+
+    def save(run, metrics):
+        time.sleep(1)
+        run.save()
+        Path("saved").touch()
+        run.stop()
+
+    return train({"env.id": Stalling}, SMALL | {"simulators.processes": 2}, save)
 
 
 def two_policies():

@@ -66,7 +66,8 @@ class Reference(NamedTuple):
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{self.module}.".startswith(f"{error.name}."):
                 hint = f" Did you mean {self.module.replace('-', '_')!r}?" if "-" in self.module else ""
-                raise ConfigError(f"{key}: there is no module {error.name!r}, installed or local.{hint}") from None
+                where = f"in {self.folder}" if self.folder else "local"
+                raise ConfigError(f"{key}: there is no module {error.name!r}, installed or {where}.{hint}") from None
             raise ConfigError(f"{key}: importing {self.module} failed.\n{explain(error)}") from error
 
     def find_callable(self, module: ModuleType, key: str) -> Callable[..., Any]:

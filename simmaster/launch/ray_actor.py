@@ -1,6 +1,7 @@
 """What runs on a Ray node: an actor that holds one `Process`."""
 
 import pickle
+import socket
 import sys
 import time
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ class Host:
         self._process = Process(name, partial(_call, job, uplink, incarnation))
         while not self._process.wait():
             time.sleep(0.1)
-        return str(self._process.failure)
+        return f"on {socket.gethostname()}, {self._process.failure}"
 
     def stack(self) -> str:
         """Where the job is now."""

@@ -1,8 +1,9 @@
 """What several ranks can do together. Every rank must make the same calls in the same order, from one thread."""
 
-import itertools
+import hashlib
 import json
 import os
+import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +22,6 @@ from simmaster.files import to_json
 from simmaster.launch.ranks import Rank
 
 _stores: dict[tuple[str, str | None], Any] = {}
-_joins = itertools.count()  # One process may train several times, and the store keeps every key.
 
 
 class RankLost(RunError):
@@ -38,16 +38,15 @@ class Collectives:
         self.rank, self._limit = rank, timedelta(seconds=seconds)
         try:
             store = _store_at(os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT"), self._limit)
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            self._store = PrefixStore(f"simmaster/{attempt}/{next(_joins)}", store)
-            self._await_all(seconds, check)
+            self._store = _meet(PrefixStore("simmaster", store), rank, seconds, check)
             self._groups: dict[str, Any] = {
                 "cpu": dist.ProcessGroupGloo(self._store, rank.number, rank.of, self._limit)
             }
         except ConfigError:
             raise
         except (RuntimeError, ValueError) as error:
-            raise ConfigError(f"rank {rank.number} could not join the others: {_gist(error)}") from None
+            hint = " Name the network's interface in GLOO_SOCKET_IFNAME." * ("Gloo" in str(error))
+            raise ConfigError(f"rank {rank.number} could not join the others: {_gist(error)}.{hint}") from None
 
     def prepare(self, device: torch.device, seconds: float) -> None:
         """Once all are ready to train, and with a new limit. GPUs use NCCL, unless two ranks share one."""
@@ -89,16 +88,6 @@ class Collectives:
             self._groups["cuda"].abort()
         self._groups.clear()
 
-    def _await_all(self, seconds: float, check: Callable[[], None]) -> None:
-        deadline = time.monotonic() + seconds
-        self._store.set(f"here/{self.rank.number}", "")
-        for number in range(self.rank.of):
-            while not self._store.check([f"here/{number}"]):
-                check()
-                if time.monotonic() > deadline:
-                    raise ConfigError(f"rank {number} did not start within simulators.startup_seconds ({seconds:g}).")
-                time.sleep(0.02)
-
     def _gather(self, tensor: Tensor) -> list[Tensor]:
         everyones = [torch.empty_like(tensor) for _ in range(self.rank.of)]
         with self._on_its_group(tensor) as (group, _):
@@ -123,6 +112,25 @@ def _store_at(host: str, port: str | None, limit: timedelta) -> Any:
     if (host, port) not in _stores:
         _stores[host, port], *_ = next(rendezvous("env://", timeout=limit))
     return _stores[host, port]
+
+
+def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> Any:
+    """A part of the store that only this meeting knows. It keeps the keys of earlier runs, and of failed tries."""
+    deadline, numbers = time.monotonic() + seconds, range(rank.of)
+
+    def read(name: str) -> list[str]:
+        return [store.get(key).decode() if store.check([key := f"{name}/{number}"]) else "" for number in numbers]
+
+    store.set(f"name/{rank.number}", secrets.token_hex(8))
+    while True:
+        meeting = hashlib.sha256(",".join(read("name")).encode()).hexdigest()[:16]
+        store.set(f"meeting/{rank.number}", meeting)
+        if not (absent := [number for number, theirs in enumerate(read("meeting")) if theirs != meeting]):
+            return PrefixStore(meeting, store)
+        check()
+        if time.monotonic() > deadline:
+            raise ConfigError(f"rank {absent[0]} did not start within simulators.startup_seconds ({seconds:g}).")
+        time.sleep(0.02 * rank.of)
 
 
 def _as_tensor(data: bytes, size: int) -> Tensor:

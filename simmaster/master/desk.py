@@ -8,6 +8,7 @@ from typing import Any
 import simmaster
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief
+from simmaster.master.clients import ClientTable
 from simmaster.master.roll import Roll
 from simmaster.master.throttle import Warnings
 from simmaster.wire import loans
@@ -22,10 +23,10 @@ _LONGEST_CAUSE = 2000
 class Desk:
     """It refuses every offer until it is opened."""
 
-    def __init__(self, run: str, roll: Roll, dismiss: Dismiss) -> None:
-        self._run, self._roll, self._dismiss = run, roll, dismiss
+    def __init__(self, table: ClientTable, roll: Roll, dismiss: Dismiss) -> None:
+        self._table, self._roll, self._dismiss = table, roll, dismiss
         self._experiment: dict[str, Any] | str = "this master is a subclass of SimulatorMaster, with no experiment"
-        self._next = self._stride = 0
+        self._next = self._stride = self._offered = 0
         self._warn, self._tell = Warnings(), Warnings(logging.INFO)
 
     def open(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
@@ -37,10 +38,10 @@ class Desk:
         if isinstance(self._experiment, str):
             raise WireError(self._experiment)
         match request:
-            case loans.Offer(release):
+            case loans.Offer(release, processes):
                 if release != (ours := simmaster.__version__):
                     raise WireError(f"the master has simmaster {ours!r}, but the lending machine has {brief(release)}")
-                return partial(loans.Terms, self._run, self._experiment)
+                return partial(self._terms, self._experiment, processes)
             case loans.Lend(count):
                 if not 0 < count <= MAX_CLIENTS:
                     raise WireError(f"a master takes 1 to {MAX_CLIENTS:,} environments, not {count:,}")
@@ -52,6 +53,10 @@ class Desk:
         if not all(type(incarnation) is int for incarnation in request.ended.values()):
             raise WireError(f"the incarnations are {brief(request.ended)}, not whole numbers")
         return partial(self._answer, owner, request)
+
+    def _terms(self, experiment: dict[str, Any], processes: int) -> loans.Terms:
+        turn, self._offered = self._offered, (self._offered + processes) % (1 << 62)
+        return loans.Terms(self._table.run, experiment, len(self._table.idents), turn)
 
     def _lease(self, lender: bytes, count: int) -> loans.Lease:
         self._tell("%s joins, with %s environments.", _shown(lender), f"{count:,}")

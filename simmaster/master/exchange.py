@@ -54,7 +54,7 @@ class Exchange:
     ) -> None:
         self.table, self.warn = ClientTable(), Warnings()
         self.roll = Roll(self.table)
-        self.desk = Desk(self.table.run, self.roll, self._dismiss_lent)
+        self.desk = Desk(self.table, self.roll, self._dismiss_lent)
         self.dropped = 0
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
         self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain

@@ -23,16 +23,19 @@ class Whereabouts(NamedTuple):
     """Any that can be reached will do."""
     run: str | None = None
     """What it calls itself. After a crash the file stays, and another master may take the port."""
+    key: str | None = None
+    """Its public one."""
 
     @classmethod
-    def of(cls, bound: Address, run: str) -> "Whereabouts":
+    def of(cls, bound: Address, run: str, key: bytes | None) -> "Whereabouts":
         """For every interface, each address that this machine has: nobody knows which one another machine can reach."""
         hosts = [bound.host]
         if bound.is_everywhere:
             up = [found for name, found in psutil.net_if_addrs().items() if getattr(_stats(name), "isup", False)]
             hosts = [each.address for found in up for each in found if each.family == socket.AF_INET]
         addresses = [bound._replace(host=host).pair[0] for host in hosts]
-        return cls([address for address in addresses if not is_private(address)] or [bound.local.pair[0]], run)
+        addresses = [address for address in addresses if not is_private(address)] or [bound.local.pair[0]]
+        return cls(addresses, run, key.decode() if key else None)
 
 
 def _stats(interface: str) -> object:
@@ -60,7 +63,7 @@ def read_masters(folder: Path) -> list[Whereabouts]:
     """One for each rank; or none, if no master listens now."""
     try:
         found = json.loads((folder / NAME).read_bytes())["masters"]
-        return [Whereabouts([Address.parse(text).pair[0] for text in each["addresses"]], each["run"]) for each in found]
+        return [Whereabouts([Address.parse(a).pair[0] for a in m["addresses"]], m["run"], m["key"]) for m in found]
     except PermissionError as error:
         raise ConfigError(f"cannot read {folder / NAME}: {error.strerror}.") from None
     except OSError:  # A network's file system has many ways to say that a file has just been replaced.

@@ -138,7 +138,8 @@ def _open_desk(config: Config, stage: Stage, master: TrainingMaster, environment
     """Let machines be lent, if the run listens. Gives each such rank's master."""
     ours = None
     if config.simulators.listen:
-        ours = Whereabouts.of(Address.parse(master._pipes.c2s), master._exchange.table.run)
+        key = stage.staff.keys.pair.public if stage.staff.keys else None
+        ours = Whereabouts.of(Address.parse(master._pipes.c2s), master._exchange.table.run, key)
     news: Any = [ours, environments]
     everyones = stage.collectives.gather(news) if stage.collectives else [news]
     if config.simulators.listen:
@@ -166,7 +167,8 @@ def _set_up(roster: Roster, stage: Stage, device: torch.device, timeout: float) 
             f"cannot build the policy and its memory on {device}: {error}\n"
             "Check algorithm.batch_size, policy.network_kwargs and run.device."
         ) from error
-    scoreboard = Scoreboard(list(cast.spaces), config.run.return_window, config.run.stop_at_return)
+    target = None if rank.number else config.run.stop_at_return  # Only rank 0 hears of every episode.
+    scoreboard = Scoreboard(list(cast.spaces), config.run.return_window, target)
     if roster.earlier is not None:
         for name in cast.spaces:
             scoreboard.restore(name, roster.earlier.facts_of(name))

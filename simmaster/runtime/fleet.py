@@ -11,7 +11,7 @@ from simmaster.launch.process import Process, stop_all
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import Groups
 from simmaster.simulators.seeding import global_generators_kept
-from simmaster.simulators.simulator import Simulator, simulate
+from simmaster.simulators.simulator import Simulator
 from simmaster.wire.line import Uplink
 
 Job = Callable[[Uplink, int], object]
@@ -57,10 +57,9 @@ class KeptFleet(Fleet, Protocol):
         """End these, and all that they started."""
 
 
-def simulator_jobs(experiment: Experiment, placement: list[Groups], prefix: str) -> dict[str, Job]:
-    """By name."""
-    names = (f"{prefix}-{index}" for index in range(len(placement)))
-    return {name: partial(simulate, name, experiment, groups) for name, groups in zip(names, placement, strict=True)}
+def jobs_for(entry: Callable[..., object], work: object, placement: list[Groups], prefix: str) -> dict[str, Job]:
+    """By name. Each calls `entry` with its name, the `work` and its groups, and then a job's own arguments."""
+    return {(name := f"{prefix}-{n}"): partial(entry, name, work, groups) for n, groups in enumerate(placement)}
 
 
 class ProcessFleet:

@@ -12,10 +12,11 @@ from simmaster.config.loading import load_config
 from simmaster.errors import ConfigError, RunError
 from simmaster.files import FilePath
 from simmaster.launch.limits import usable_cores
-from simmaster.runtime.fleet import ProcessFleet, simulator_jobs
+from simmaster.runtime.fleet import ProcessFleet, jobs_for
 from simmaster.runtime.probing import find_cast
 from simmaster.simulators.placement import placement_for
 from simmaster.simulators.recipes import open_experiment
+from simmaster.simulators.simulator import simulate
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import ClientKeys
 from simmaster.wire.line import Uplink
@@ -51,7 +52,7 @@ def launch_simulators(
     with ExitStack() as resources:
         config, experiment = resources.enter_context(open_experiment(config))
         config, cast = find_cast(config, experiment)
-        jobs = simulator_jobs(replace(experiment, cast=cast), placement_for(config, usable_cores()), prefix)
+        jobs = jobs_for(simulate, replace(experiment, cast=cast), placement_for(config, usable_cores()), prefix)
         fleet = resources.enter_context(closing(ProcessFleet(jobs)))
         fleet.launch(uplink)
         failures: list[str] = []

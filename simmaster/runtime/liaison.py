@@ -1,9 +1,11 @@
 """What the ranks of a run tell each other while it lasts, so that rank 0 can record it all and any rank can end it."""
 
+import logging
 import signal
 from typing import Any
 
 from simmaster.errors import Interrupted, RunError, explain
+from simmaster.launch.countdown import Countdown
 from simmaster.learn.collectives import Collectives
 from simmaster.runtime.checkpoints import Snapshot
 from simmaster.runtime.restarts import Restarts
@@ -14,6 +16,9 @@ from simmaster.training.setup import Setup
 
 Ending = str | BaseException
 """A stop reason, or what was raised."""
+
+_IDLE_SECONDS = 30.0
+_log = logging.getLogger("simmaster")
 
 
 class Liaison:
@@ -27,6 +32,7 @@ class Liaison:
         self._collectives, self._number = collectives, collectives.rank.number
         self._setup, self._master, self._restarts, self._dispatcher = setup, master, restarts, setup.dispatcher
         self._at_start = {name: actor.steps for name, actor in self._dispatcher.actors.items()}
+        self._idle = Countdown(_IDLE_SECONDS)
         [trainer] = self._dispatcher.trainers.values()
         assert isinstance(trainer.learning, RankThread)
         self._thread = trainer.learning
@@ -84,6 +90,7 @@ class Liaison:
         steps = {name: sum(each["steps"][name] for each in others) for name in self._at_start}
         self._dispatcher.abroad = Abroad(steps, sum(each["clients"] for each in others))
         if self._number == 0:
+            self._mind_idle_ranks([each["clients"] for each in everyones])
             scoreboard = self._setup.scoreboard
             for each in others:
                 self._restarts.note(each["restarts"])
@@ -92,6 +99,13 @@ class Liaison:
         elif everyones[0]["params"] != self._master._env_params:
             self._master._set_env_params(everyones[0]["params"])
         self.everyones = everyones
+
+    def _mind_idle_ranks(self, clients: list[int]) -> None:
+        if all(clients) or not any(clients):
+            self._idle = Countdown(_IDLE_SECONDS)
+        elif self._idle.expired():
+            self._idle = Countdown(10 * _IDLE_SECONDS)
+            _log.warning("rank %d has no simulators, and no rank can learn until it has.", clients.index(0))
 
     def _describe_ending(self) -> dict[str, Any] | None:
         ending = self.ending or self._master.error

@@ -8,7 +8,7 @@ from simmaster.config.schema import Config, EnvConfig, SimulatorsConfig
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.countdown import Countdown
 from simmaster.launch.process import Process, stop_all
-from simmaster.simulators.building import Survey, probe
+from simmaster.simulators.building import probe
 from simmaster.simulators.cast import Cast, cast_of_one
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import fit_vector_size
@@ -25,13 +25,8 @@ def find_cast(
     """The config, fitted to the environment, and its policies. `check` is called now and then, and may raise."""
     if experiment is None:
         return config, cast_of_one(config, _declared_spaces(config.env))
-    survey = find_survey(config, experiment, check)
+    survey = try_apart(partial(probe, experiment), config.simulators, "env.id could not be built", check)
     return fit_vector_size(config, survey.fixed_size), survey.cast(config)
-
-
-def find_survey(config: Config, experiment: Experiment, check: Callable[[], None]) -> Survey:
-    """What one environment shows of itself."""
-    return try_apart(partial(probe, experiment), config.simulators, "env.id could not be built", check)
 
 
 def try_apart(

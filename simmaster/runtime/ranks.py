@@ -1,6 +1,8 @@
 """Starting a run on several ranks: they meet, check that they agree, and all start from rank 0's folder."""
 
 import json
+import logging
+import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -34,6 +36,8 @@ def meet(rank: Rank, config: Config, check: Callable[[], None]) -> Iterator["Col
     if config.run.deterministic:
         raise ConfigError("run.deterministic cannot be kept with several ranks. Leave it out, or start one process.")
     rank.share(config)
+    if not rank.number and config.run.dir is None and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        logging.getLogger("simmaster").warning("without a run.dir, each of torchrun's restarts begins a new run.")
     from simmaster.learn.collectives import Collectives
 
     with closing(Collectives(rank, config.simulators.startup_seconds, check)) as collectives:

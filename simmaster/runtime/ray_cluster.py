@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from simmaster.errors import ConfigError, require
 from simmaster.launch.ranks import Rank
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+_LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # On Linux too. Ray reads it when it is imported.
 _KNOCK_SECONDS = 10.0
 
 
@@ -30,11 +32,11 @@ class Cluster(NamedTuple):
 def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[Cluster]:
     """One that the caller has joined already is used, and left running. `settings` are this rank's share."""
     require("simulators.launcher: ray", "ray", {"ray": "ray"})
-    import ray
-
     address = settings.ray_address
-    is_private = address in (None, "local") and not ray.is_initialized()
-    with ExitStack() as resources:
+    is_private = address in (None, "local") and not ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+    with ExitStack() as resources, _by_default(_QUIET | (_LOOPBACK_ONLY if is_private else {})):
+        import ray
+
         if is_private:
             cpus = max(1, rank.cores - 1) if settings.processes == "auto" else settings.processes
             options = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": 80 << 20}
@@ -46,6 +48,17 @@ def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[Cluster]:
             raise ConfigError(f"simulators.ray_address is {address}, but this process has joined the Ray at {joined}.")
         cpus = int(ray.cluster_resources().get("CPU", 0)) // (1 if is_private else rank.of)
         yield Cluster(ray.util.get_node_ip_address(), max(1, cpus))  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _by_default(variables: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
 
 
 def _knock(address: str) -> None:
@@ -69,16 +82,12 @@ def _knock(address: str) -> None:
 def _join(resources: ExitStack, address: str, **options: Any) -> None:
     import ray
 
-    on_main_thread, added = threading.current_thread() is threading.main_thread(), _QUIET.keys() - os.environ.keys()
-    handler = signal.getsignal(signal.SIGTERM)
-    os.environ.update({name: _QUIET[name] for name in added})
+    on_main_thread, handler = threading.current_thread() is threading.main_thread(), signal.getsignal(signal.SIGTERM)
     try:
         resources.callback(ray.shutdown)
         ray.init(address, logging_level=logging.ERROR, **options)
     except Exception as error:
         raise ConfigError(f"simulators.launcher is ray, but Ray could not be started or joined: {error}") from None
     finally:
-        for name in added:
-            del os.environ[name]
         if on_main_thread and handler is not None:  # Ray's own would end the run without a checkpoint.
             signal.signal(signal.SIGTERM, handler)

@@ -8,10 +8,11 @@ from simmaster.config.addresses import Address
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
 from simmaster.launch.ranks import Rank
-from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure, simulator_jobs
+from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure, jobs_for
 from simmaster.runtime.ray_cluster import open_cluster
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import Groups, placement_for
+from simmaster.simulators.simulator import simulate
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import MasterKeys
 from simmaster.wire.line import Uplink
@@ -48,12 +49,12 @@ def open_staff(config: Config, experiment: Experiment | None, keys: MasterKeys |
             from simmaster.runtime.ray_fleet import RayFleet
 
             assert keys is not None
-            jobs = simulator_jobs(experiment, _placement(share, processes + 1, rank), prefix)
+            jobs = jobs_for(simulate, experiment, _placement(share, processes + 1, rank), prefix)
             fleet = RayFleet(jobs, keys, settings.startup_seconds)
         elif settings.processes == 0:
             fleet = InlineFleet(experiment, _placement(share, rank.cores, rank)[0], prefix)
         else:
-            fleet = ProcessFleet(simulator_jobs(experiment, _placement(share, rank.cores, rank), prefix))
+            fleet = ProcessFleet(jobs_for(simulate, experiment, _placement(share, rank.cores, rank), prefix))
         yield Staff(resources.enter_context(closing(fleet)), keys, host)
 
 

@@ -73,7 +73,7 @@ class Link(threading.Thread):
         try:
             # An identity that could be guessed could be taken, and the answers with it, once this link has gone.
             dealer = open_socket(context, zmq.DEALER, sndhwm=0, identity=secrets.token_hex().encode(), **self._options)
-            self._exchange(dealer, Monitor(dealer, "trainer service"))
+            self._exchange(dealer, Monitor(dealer, f"the trainer service at {self._address}"))
         except Rejected as error:
             self._fail_all(Unreachable(str(error)))
         except ServiceError as error:

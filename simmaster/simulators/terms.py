@@ -20,7 +20,7 @@ from simmaster.errors import ConfigError, brief, name_of
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.sources import creator_of, look_up
 from simmaster.wire.codec import dumps
-from simmaster.wire.spaces import Spaces
+from simmaster.wire.spaces import SpaceError, Spaces
 
 
 class _Policy(BaseModel):
@@ -44,7 +44,7 @@ class Terms(BaseModel):
     seed: Natural
     resumes: Natural
     segment_steps: Count
-    roles: dict[str, Any]
+    roles: dict[str, dict[str, Any]]
     """Their spaces."""
     origins: Annotated[dict[str, str], Field(max_length=1024)]
     """See `origins`."""
@@ -62,6 +62,8 @@ class Terms(BaseModel):
     def config(self, allowed: Sequence[str]) -> Config:
         """With this machine's own reference in place of each of the master's. Any that is not `allowed` is refused."""
         ours = {_placeless(text): anchor(text, Path.cwd()) for text in allowed}
+        if len(set(ours.values())) < len({anchor(text, Path.cwd()) for text in allowed}):
+            raise ConfigError("two of the references that are allowed differ only in their folders. Rename one file.")
         named = [str(self.env.id), *(str(wrapper.id) for wrapper in self.env.wrappers)]
         references = named if ":" in named[0] else named[1:]
         if missing := [text for text in dict.fromkeys(references) if text not in ours]:
@@ -87,7 +89,10 @@ class Terms(BaseModel):
 
     def check_spaces(self, cast: Cast) -> None:
         """Refuse an environment that is built otherwise here, for whatever reason."""
-        theirs = {role: Spaces.build(description) for role, description in self.roles.items()}
+        try:
+            theirs = {role: Spaces.build(description) for role, description in self.roles.items()}
+        except SpaceError as error:
+            raise ConfigError(f"the master's spaces are not valid: {error}") from None
         if cast.roles != theirs:
             here, there = ({role: tuple(spaces) for role, spaces in each.items()} for each in (cast.roles, theirs))
             raise ConfigError(f"the spaces are {here} on the lending machine, but {there} on the master's.")
@@ -114,6 +119,8 @@ def terms_for(config: Config, cast: Cast, resumes: int, params: dict[str, Any]) 
         "roles": {role: spaces.describe() for role, spaces in cast.roles.items()},
         "origins": origins(config.env),
     }
+    if _has_tuple(env):
+        return "env has a tuple among its arguments, which would arrive as a list. Give a list"
     try:
         dumps(terms)
     except (TypeError, OverflowError, ValueError) as error:
@@ -132,6 +139,8 @@ def origins(env: EnvConfig) -> dict[str, str]:
             spec = [source.id, entry, source.kwargs, source.max_episode_steps]
             found[f"the registration of {label}"] = json.dumps(spec, default=name_of, skipkeys=True)
         found[f"the code of {label}"] = _version_of(getattr(creator_of(source), "__module__", None) or "")
+        if isinstance(name, Reference):  # What it names may come from elsewhere, as a partial does.
+            found[f"the module of {label}"] = _version_of(name.import_module("env").__name__)
     return found
 
 
@@ -145,6 +154,11 @@ def _version_of(module: str) -> str:
             digest = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
             return f"a file whose SHA-256 begins {digest[:12]}"
     return "of no known version"
+
+
+def _has_tuple(value: object) -> bool:
+    items = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
+    return isinstance(value, tuple) or any(map(_has_tuple, items))
 
 
 def _placeless(text: str) -> str:

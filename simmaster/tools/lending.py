@@ -6,30 +6,31 @@ import re
 import secrets
 import socket
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import simmaster
 from simmaster.config.addresses import Address
 from simmaster.config.references import Reference, anchor
-from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, SimmasterError, brief
 from simmaster.launch.limits import usable_cores
 from simmaster.runtime import address_file
 from simmaster.runtime.address_file import Whereabouts
 from simmaster.runtime.capacity import check_room_for_processes
-from simmaster.runtime.fleet import ProcessFleet, simulator_jobs
+from simmaster.runtime.fleet import ProcessFleet, jobs_for
 from simmaster.runtime.keeper import Keeper
-from simmaster.runtime.probing import find_survey
+from simmaster.runtime.probing import try_apart
 from simmaster.runtime.restarts import Restarts
-from simmaster.simulators.group import Experiment
-from simmaster.simulators.recipes import open_experiment
+from simmaster.simulators.lent import Loan, examine, simulate_lent
 from simmaster.simulators.terms import Terms
 from simmaster.tools.master_link import LinkBroken, MasterLink
 from simmaster.wire import loans
+from simmaster.wire.handshakes import Rejected
 from simmaster.wire.keys import ClientKeys
 
 _log = logging.getLogger("simmaster")
@@ -88,22 +89,23 @@ class Lender:
                     resources.push(links.pop_all())
                     return [each for each in found if each]
             if not attempt:
-                _log.info("waiting for a master at %s.", self.target)
+                _log.info("waiting for a master at %s%s.", self.target, _doubt(self.target))
             self._rest()
         raise AssertionError
 
     def _reach(self, master: Whereabouts, name: str, links: ExitStack) -> _Found | None:
         """A refusal counts only if none of its addresses answers: from here, one may be another machine's."""
-        refusal = None
+        refusal, expected = None, self.keys.master.decode() if self.keys else None
         for address in master.addresses:
             with ExitStack() as attempt:
                 link = attempt.enter_context(closing(MasterLink(address, self.keys, name, _OFFER_SECONDS, self.check)))
                 try:
-                    terms = link.ask(loans.Offer(simmaster.__version__), loans.Terms)
+                    terms = link.ask(loans.Offer(simmaster.__version__, self._processes), loans.Terms)
                 except LinkBroken:
                     continue
                 except ConfigError as error:
-                    refusal = refusal or error
+                    is_a_stranger = type(error) is Rejected and master.run is not None and master.key == expected
+                    refusal = refusal or (None if is_a_stranger else error)  # One may have taken a dead master's port.
                     continue
                 if master.run in (None, terms.run):
                     links.push(attempt.pop_all())
@@ -120,7 +122,7 @@ class Lender:
         self._simulators = []
         try:
             with ExitStack() as resources:
-                keepers = self._launch(name, Terms.read(masters[0].terms.experiment), links, resources)
+                keepers = self._launch(name, masters, resources)
                 while True:
                     self._rest()
                     for keeper in keepers:
@@ -132,44 +134,42 @@ class Lender:
             for link in links:
                 link.tell(loans.Leave(self._simulators, cause))
 
-    def _launch(self, name: str, terms: Terms, links: list[MasterLink], resources: ExitStack) -> list[Keeper]:
-        """A fleet for each master."""
-        config, experiment, size = self._build(terms, resources)
-        settings, processes, keepers = config.simulators, self._processes, []
-        for number, link in enumerate(links):
-            link.patience = min(_SILENT_SECONDS, settings.timeout_seconds)
-            placement = self._lease(link, len(range(number, processes, len(links))), size)
-            jobs = simulator_jobs(experiment, placement, name + f"-{number}" * (len(links) > 1))
+    def _launch(self, name: str, masters: list[_Found], resources: ExitStack) -> list[Keeper]:
+        """A fleet for each master that gets any processes."""
+        loan, size = self._examine(terms := Terms.read(masters[0].terms.experiment))
+        settings, keepers, where = loan.config.simulators, [], []
+        for rank, processes in share_out(self._processes, [master.terms for master in masters]).items():
+            (link := masters[rank].link).patience = min(_SILENT_SECONDS, settings.timeout_seconds)
+            prefix = name + f"-{rank}" * (len(masters) > 1)
+            jobs = jobs_for(simulate_lent, loan, self._lease(link, processes, size), prefix)
             self._simulators += jobs
             (fleet := resources.enter_context(closing(ProcessFleet(jobs)))).launch(link.uplink)
             restarts = Restarts(settings.max_restarts, is_logged=False)
             keepers.append(Keeper(fleet, link, settings, terms.segment_steps, restarts))
-        what = f"{processes * self.offer.groups * size:,} × {config.env.name}"
-        where = ", ".join(link.address for link in links)
-        _log.info("lending %s in %d process%s to %s.", what, processes, "es" * (processes > 1), where)
+            where.append(link.address)
+        what = f"{self._processes * self.offer.groups * size:,} × {loan.config.env.name}"
+        _log.info(
+            "lending %s in %d process%s to %s.", what, self._processes, "es" * (self._processes > 1), ", ".join(where)
+        )
         return keepers
 
     @property
     def _processes(self) -> int:
         return self.offer.processes or usable_cores()
 
-    def _build(self, terms: Terms, resources: ExitStack) -> tuple[Config, Experiment, int]:
-        """The experiment from this machine's code, if that is the master's too; and the size of a group."""
+    def _examine(self, terms: Terms) -> tuple[Loan, int]:
+        """The experiment with this machine's code, if that is the master's too; and the size of a group."""
         check_room_for_processes(self._processes)
-        config, experiment = resources.enter_context(open_experiment(terms.config(self.offer.allow)))
-        terms.check_origins(config.env)
-        survey = find_survey(config, experiment, self.check)
+        config = terms.config(self.offer.allow)
+        survey = try_apart(partial(examine, terms, config), config.simulators, "cannot lend to this run", self.check)
         terms.check_spaces(cast := survey.cast(config))
         if survey.fixed_size and self.offer.group_size not in (None, survey.fixed_size):
             raise ConfigError(f"each vector environment of {survey.fixed_size} is a group. Leave --group-size out.")
         size = survey.fixed_size or self.offer.group_size or -(-config.env.count // (2 * self._processes))
-        return config, replace(experiment, resumes=terms.resumes, cast=cast), size
+        return Loan(config, terms.resumes, cast), size
 
     def _lease(self, link: MasterLink, processes: int, size: int) -> list[list[list[int]]]:
         """The numbers of the environments in each group of each process."""
-        if not processes:
-            _log.warning("the run has more ranks than this machine has processes, so %s gets none.", link.address)
-            return []
         lease = link.ask(loans.Lend(processes * self.offer.groups * size), loans.Lease)
         numbers = itertools.count(lease.first, lease.stride)
         return [[list(itertools.islice(numbers, size)) for _ in range(self.offer.groups)] for _ in range(processes)]
@@ -180,10 +180,31 @@ class Lender:
             time.sleep(_CALL_SECONDS / 10)
 
 
+def share_out(processes: int, ranks: Sequence[loans.Terms]) -> Counter[int]:
+    """By rank. Any that are left over go to those with the fewest clients."""
+    order = sorted(range(len(ranks)), key=lambda rank: (ranks[rank].clients, (rank - ranks[0].turn) % len(ranks)))
+    return Counter(itertools.islice(itertools.cycle(order), processes))
+
+
+def _doubt(target: str) -> str:
+    """Why a target may be mistyped. It may also just be early."""
+    if not _is_address(target):
+        return "" if Path(target).expanduser().exists() else ", which does not exist yet"
+    try:
+        socket.gethostbyname(Address.of_server(target).host)
+    except (OSError, UnicodeError):
+        return ", whose name does not resolve yet"
+    return ""
+
+
+def _is_address(target: str) -> bool:
+    return "://" in target or (bool(re.fullmatch(r"[\w.*-]+:\d+|[\d.]+", target)) and not Path(target).is_dir())
+
+
 def _locator(target: str) -> Callable[[], list[Whereabouts]]:
     """What finds the masters now. A run folder need not exist yet."""
     path = Path(target).expanduser()
-    if "://" in target or (re.fullmatch(r"[\w.*-]+:\d+|[\d.]+", target) and not path.is_dir()):
+    if _is_address(target):
         try:
             address = Address.of_server(target).pair[0]
         except ValueError:

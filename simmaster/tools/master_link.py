@@ -40,7 +40,7 @@ class MasterLink:
         self._check, self._ended = check, dict[str, int]()
         self._context: zmq.Context[Socket] = zmq.Context()
         self._dealer = open_dealer(self._context, name.encode(), keys)
-        self._monitor = Monitor(self._dealer, "master")
+        self._monitor = Monitor(self._dealer, f"the master at {address}")
         try:
             self._dealer.connect(self.uplink.pipes.s2c)
         except zmq.ZMQError as error:

@@ -1,15 +1,17 @@
 """A learner's thread, when other ranks have learners too."""
 
 import queue
-import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Protocol
 
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.joint import Joint
 from simmaster.learn.learner import Learner
 from simmaster.policy.policy import Policy
+from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
 from simmaster.training.learner_thread import LearnerThread
 
@@ -46,12 +48,19 @@ class RankThread(LearnerThread):
         self.is_spent: Callable[[], bool] = lambda: False
         """Whether this rank will have no more batches."""
         self.all_spent = False
-        self._collectives = collectives
+        self._collectives, self._snapshots = collectives, deque[Future[Tensors]]()
+
+    def snapshot(self) -> Future[Tensors]:
+        """At the next round. It does not wait behind a batch, which may wait for another rank for ever."""
+        self._snapshots.append(future := Future[Tensors]())
+        return future
 
     def _work(self) -> None:
         assert self.news is not None
         segments, elsewhere = None, 0
         while True:
+            while self._snapshots:
+                self._snapshots.popleft().set_result(self.learner.state_dict())
             if segments is None:
                 segments, elsewhere = self._next_batch()
             ours = {
@@ -79,14 +88,7 @@ class RankThread(LearnerThread):
                 self.on_update()
 
     def _next_batch(self) -> tuple[Segments | None, int]:
-        deadline = time.monotonic() + _ROUND_SECONDS
-        while not self._stopping:
-            try:
-                job = self._jobs.get(timeout=max(0.0, deadline - time.monotonic()))
-            except queue.Empty:
-                break
-            if isinstance(job, Future):
-                job.set_result(self.learner.state_dict())
-            elif job is not None:
+        with suppress(queue.Empty):
+            if not self._stopping and isinstance(job := self._jobs.get(timeout=_ROUND_SECONDS), tuple):
                 return job
         return None, 0

@@ -21,8 +21,12 @@ class Rejected(ConfigError):
     """The two sides' keys do not fit, so it is no use to try again."""
 
 
+class NotAllowed(Rejected):
+    """It is the right server, but this key is not on its list."""
+
+
 class Monitor:
-    """Watches a socket that has yet to connect. Poll `events` beside it, and then `read`."""
+    """Watches a socket that has yet to connect. Poll `events` beside it, and then `read`. `server` is for errors."""
 
     def __init__(self, watched: Socket, server: str) -> None:
         self.events: Socket = watched.get_monitor_socket(_EVENTS)
@@ -39,13 +43,15 @@ class Monitor:
                 self._connected, self._failures = True, 0
             elif kind == zmq.EVENT_DISCONNECTED:
                 broken, self._connected = broken or self._connected, False
-            elif cause := self._diagnose(address, kind == zmq.EVENT_HANDSHAKE_FAILED_AUTH):
-                raise Rejected(f"the {self._server} at {address} {cause}")
+            elif kind == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                raise NotAllowed(
+                    f"{self._server} does not allow this key. Its allowed/ folder must hold this client's public key."
+                )
+            elif cause := self._diagnose(address):
+                raise Rejected(f"{self._server} {cause}")
         return broken
 
-    def _diagnose(self, address: str, denied: bool) -> str | None:
-        if denied:
-            return "does not allow this key. Its allowed/ folder must hold this client's public key."
+    def _diagnose(self, address: str) -> str | None:
         if (mechanism := _mechanism_at(address)) is None:
             return None
         if mechanism == b"CURVE" and not self._has_keys:

@@ -135,7 +135,8 @@ def _check_name(name: str, where: str = "") -> None:
 
 def _existing(folder: FilePath) -> Path:
     if not os.path.isdir(path := Path(folder).expanduser()):  # noqa: PTH112
-        raise ConfigError(f"there is no folder of keys at {folder}. Make one with `simmaster keygen DIR`.")
+        advice = "`simmaster keygen DIR` makes one for a master, and a client needs a copy of one under its clients/."
+        raise ConfigError(f"there is no folder of keys at {folder}. {'Name its folder.' if path.is_file() else advice}")
     return path
 
 

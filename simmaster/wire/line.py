@@ -32,7 +32,7 @@ class Line:
         self._poller.register(self.dealer, zmq.POLLIN)
         for socket, address in zip((self.push, self.dealer), uplink.pipes, strict=True):
             if address.startswith("tcp://"):
-                self._monitors.append(Monitor(socket, "master"))
+                self._monitors.append(Monitor(socket, f"the master at {uplink.pipes.c2s}"))
                 self._poller.register(self._monitors[-1].events, zmq.POLLIN)
             socket.connect(address)
 

@@ -20,6 +20,7 @@ class Offer:
 
     release: str
     """The lender's version of simmaster."""
+    processes: int
 
 
 @dataclass
@@ -28,6 +29,9 @@ class Terms:
 
     run: str
     experiment: dict[str, Any]
+    clients: int
+    turn: int
+    """The processes offered before. Lenders that come at once go by it, so that they choose different ranks."""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,8 +15,10 @@ from toys import toy
 import simmaster
 from simmaster import ConfigError, SimulatorMaster
 from simmaster.config.addresses import Address
-from simmaster.tools.lending import Lender, Offer
-from simmaster.wire.keys import MasterKeys, keygen
+from simmaster.runtime.address_file import Whereabouts, published
+from simmaster.tools.lending import Lender, Offer, share_out
+from simmaster.wire import loans
+from simmaster.wire.keys import ClientKeys, MasterKeys, keygen
 
 pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("frequent_reports")]
 LISTENING = {"simulators.launcher": "none", "simulators.listen": "tcp://127.0.0.1:0", "run.dir": "out"}
@@ -100,6 +103,26 @@ def test_a_mismatch_is_named_on_both_sides_and_the_run_goes_on(monkeypatch, capl
         assert process.wait(20) == 2
         assert cause in process.said()
         assert "Traceback" not in process.said()
+
+
+def test_processes_go_to_the_emptiest_ranks_and_lenders_that_come_at_once_take_turns():
+    def ranks(turn, *clients):
+        return [loans.Terms("", {}, count, turn) for count in clients]
+
+    assert [share_out(1, ranks(turn, 0, 0, 0)) for turn in range(3)] == [{0: 1}, {1: 1}, {2: 1}]
+    assert share_out(5, ranks(0, 64, 0, 8)) == {0: 1, 1: 2, 2: 2}
+
+
+def test_a_stranger_on_a_dead_masters_port_is_waited_out():
+    def tired():
+        if time.monotonic() > deadline:
+            raise KeyboardInterrupt
+
+    keygen("ours"), keygen("theirs")
+    address, keys, deadline = Address("127.0.0.1", free_port()), ClientKeys.read("ours"), time.monotonic() + 1.5
+    stale = published(Path(), [Whereabouts.of(address, "dead", keys.master)])
+    with SimulatorMaster(*address.pair, keys="theirs"), stale, pytest.raises(KeyboardInterrupt):
+        Lender(".", keys, Offer(1, 2, None, []), tired).serve()
 
 
 def test_a_subclass_has_no_experiment_to_lend_to():

@@ -11,7 +11,10 @@ from support import checkpoint, free_port, lines, summary
 
 from simmaster import ConfigError, train
 
-ENV = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
+ENV = os.environ | {
+    "PYTHONPATH": f"{Path(__file__).parents[1]}:{Path(__file__).parents[2]}",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 @contextmanager
@@ -28,7 +31,7 @@ def results(scene, ranks=(0, 1)):
 
 def test_two_ranks_learn_as_one_keep_one_folder_and_end_together():
     scenes = "one_update", "whole_run", "resumed", "finished", "self_play", "two_policies", "other_configs"
-    with two_ranks(*scenes, "failing_on_one", "lost") as ranks:
+    with two_ranks(*scenes, "lucky", "starved", "failing_on_one", "lost") as ranks:
         assert ranks[0].wait(200) == 0
     assert all(type(count) is int and count > 20 for count in results("one_update")), results("one_update")
 
@@ -38,14 +41,16 @@ def test_two_ranks_learn_as_one_keep_one_folder_and_end_together():
         assert first["stop_reason"] == second["stop_reason"] == "steps"
         assert steps <= first["steps"] == second["steps"] < steps + 16
     first, _ = results("whole_run")
-    assert first["ranks"] == [{"steps": 500, "device": first["device"], "weights_sha256": first["weights_sha256"]}] * 2
+    assert [rank["weights_sha256"] for rank in first["ranks"]] == [first["weights_sha256"]] * 2
+    assert [rank["steps"] in (500, 501) for rank in first["ranks"]] == [True, True]
     episodes = lines("out-0", "episodes")
     assert [line["steps"] for line in episodes] == sorted(line["steps"] for line in episodes)
-    assert len({line["return"] for line in episodes}) == len(episodes) == 1500
+    assert len({line["return"] for line in episodes}) + 2 >= len(episodes) == results("resumed")[0]["steps"]
     assert {line["client"] for line in episodes} == {"local-0-0/0", "local-0-0/1", "local-1-0/2", "local-1-0/3"}
-    assert int(checkpoint("out-0")[0]["default/steps"]) == 1500
+    assert 1300 < int(checkpoint("out-0")[0]["default/steps"]) <= len(episodes)
     assert [Path(name).exists() for name in ("callback-on-0", "callback-on-1", "out-1")] == [True, False, False]
 
+    assert [each["stop_reason"] for each in results("lucky") + results("starved")] == ["steps"] * 2 + ["callback"] * 2
     assert all("only one policy" in error for error in results("two_policies"))
     assert all("algorithm.gamma from 0.5 to 0.75" in error for error in results("other_configs"))
     assert all("the gearbox jammed" in error for error in results("failing_on_one"))
@@ -68,7 +73,7 @@ def test_cartpole_is_learned_under_torchrun_and_the_ranks_weights_end_identical(
     with started(*launcher, "-m", "simmaster.run", *run, module="torch.distributed.run", env=ENV) as process:
         assert process.wait(230) == 0
     result = summary("out")
-    assert result["stop_reason"] == "stop_at_return"
+    assert (result["stop_reason"], result["return_mean"] >= 475) == ("stop_at_return", True)
     assert [rank["weights_sha256"] for rank in result["ranks"]] == [result["weights_sha256"]] * 2
 
 

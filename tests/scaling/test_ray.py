@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -18,8 +19,13 @@ pytestmark = pytest.mark.faults
 @pytest.fixture
 def sealed():
     """Options for `started`. The paths of Ray's sockets must be short."""
-    with namespaces(1) as [host], tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
-        ours = {"PYTHONPATH": str(Path(__file__).parents[1]), "RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
+    with namespaces(2) as [host, _], tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        ours = {
+            "HOME": folder,
+            "PYTHONPATH": f"{Path(__file__).parents[1]}:{Path(__file__).parents[2]}",
+            "RAY_TMPDIR": folder,
+            "RAY_USAGE_STATS_ENABLED": "0",
+        }
         yield {"host": host, "env": os.environ | ours}
 
 
@@ -40,6 +46,8 @@ def test_on_a_ray_of_its_own_a_hang_is_shown_and_restarted_and_sigterm_saves_and
     with started("train", *config, "simulators={launcher: ray, timeout_seconds: 2}", **sealed) as process:
         says(process, "in misbehave", times=2)
         family = process.children(recursive=True)
+        sockets = subprocess.check_output(["ip", "netns", "exec", sealed["host"], "ss", "-Hltn"], text=True)
+        assert {"127.0.0.1" in line.split()[3] for line in sockets.splitlines()} == {True}, sockets
         process.terminate()
         assert process.wait(60) == 143
         wait_for(lambda: not alive(family), 20)

@@ -14,7 +14,7 @@ from simmaster.simulators.terms import Terms, terms_for
 from simmaster.wire.spaces import Spaces
 
 CAST = Cast({"default": Spaces(spaces.Box(0, 1, (2,)), spaces.Discrete(2))})
-SOURCE = "import gymnasium\n\ndef make():\n    return gymnasium.make('CartPole-v1')\n"
+SOURCE = "import functools, gymnasium\n\nmake = functools.partial(gymnasium.make, 'CartPole-v1')\n"
 
 
 def sent(**env):
@@ -70,8 +70,10 @@ def test_an_allowed_file_is_this_machines_own_and_must_be_the_same():
     experiment = sent(id="there/lent_env.py:make")
     assert "there" not in repr(experiment)
     assert accept(experiment, "here/lent_env.py:make").env.id == f"{Path.cwd()}/here/lent_env.py:make"
-    with pytest.raises(ConfigError, match=r"the code of lent_env\.py:make is a file .* but a file"):
+    with pytest.raises(ConfigError, match=r"the module of lent_env\.py:make is a file .* but a file"):
         accept(experiment, "stale/lent_env.py:make")
+    with pytest.raises(ConfigError, match="differ only in their folders"):
+        accept(experiment, "stale/lent_env.py:make", "here/lent_env.py:make")
 
 
 def test_another_version_registration_or_space_is_named_with_both_values(monkeypatch):
@@ -89,4 +91,5 @@ def test_another_version_registration_or_space_is_named_with_both_values(monkeyp
 
 def test_a_master_says_why_it_has_nothing_to_send():
     assert "as a Python object" in sent(id=lambda: None)
+    assert "a tuple" in sent(id="CartPole-v1", kwargs={"render_mode": [{(1, 2): 3}]})
     assert "more than plain data" in sent(id="CartPole-v1", kwargs={"render_mode": object()})
