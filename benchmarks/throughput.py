@@ -26,9 +26,10 @@ from speed.tables import Table
 from speed.training import busy_game, deterministic, training
 from speed.vector_env import vector
 from speed.watching import Failed
+from speed.workers import workers
 
 _ALL = (codec, sampling, acting, training, busy_game, scaling, capacity, network)
-_ALL += (deterministic, requests, vector, learning)
+_ALL += (deterministic, requests, vector, workers, learning)
 SUITES = {suite.__name__: suite for suite in _ALL}
 QUICK_SUITES = ["codec", "training"]
 

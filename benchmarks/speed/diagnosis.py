@@ -46,7 +46,8 @@ def _measure(config: str, overrides: dict, seconds: float, observation: object) 
 
 def _plain_observation(config) -> object:
     """None if the run could not take one more client, or if that would hold it up."""
-    if config.env.id is None or config.run.deterministic or config.simulators.listen or not config.algorithm.max_lag:
+    is_closed = config.evolves or config.run.deterministic or not config.algorithm.max_lag
+    if is_closed or config.env.id is None or config.simulators.listen:
         return None
     with open_experiment(config) as (config, experiment):
         _, cast = find_cast(config, experiment)

@@ -12,6 +12,8 @@ _MEMORY = {
     "master": "Python and torch",
     "steps": "stored steps",
     "weights": "weights",
+    "perturbations": "perturbations",
+    "archive": "the archive",
     "gradient_step": "a gradient step",
     "simulators": "simulators",
     "evaluation": "evaluation",
@@ -64,7 +66,8 @@ def _network(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _algorithm(settings: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[str, str]:
-    shown = ", ".join(f"{key} {settings[key]}" for key in ("lr", "gamma", "batch_size", "minibatch_size", "epochs"))
+    keys = ("lr", "gamma", "batch_size", "minibatch_size", "epochs", "noise_std", "novelty")
+    shown = ", ".join(f"{key} {settings[key]}" for key in keys if key in settings)
     return "Algorithm", f"{name_of(settings['name'])} on {config['env']['count']} environments: {shown}"
 
 

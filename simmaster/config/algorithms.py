@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, get_args, get_origin
 
-from pydantic import BeforeValidator, PlainValidator, create_model
+from pydantic import BeforeValidator, Field, PlainValidator, create_model, model_validator
 
 from simmaster.config.references import open_callable
 from simmaster.config.section import Section
@@ -19,6 +19,7 @@ from simmaster.config.values import (
     Scheduled,
     auto_or,
     is_reference,
+    one_of,
     scheduled,
     shipped_or_reference,
 )
@@ -29,13 +30,16 @@ _Fraction = Annotated[Scheduled, scheduled(Fraction)]
 _Limit = Annotated[Scheduled, scheduled(Positive)]
 
 
+_Name = Annotated[str | Callable[..., Any], shipped_or_reference("ppo", "impala", "ba3c", "finite_differences")]
+
+
 class AlgorithmConfig(Section):
     """What every algorithm that learns from segments has. Each rate and coefficient also takes a schedule."""
 
     chosen: ClassVar[frozenset[str]] = frozenset()
     """The keys whose defaults a user's class has set, so that no preset may."""
 
-    name: Annotated[str | Callable[..., Any], shipped_or_reference("ppo", "impala", "ba3c")] = "ppo"
+    name: _Name = "ppo"
     lr: _Rate = 5e-4
     """Adam's rate."""
     kl_target: Annotated[_Limit | None, OR_NULL] = None
@@ -96,10 +100,60 @@ class BA3CConfig(AlgorithmConfig):
     """The largest importance weight on the policy's gradient."""
 
 
-ALGORITHMS: dict[str, type[AlgorithmConfig]] = {"ppo": PPOConfig, "impala": ImpalaConfig, "ba3c": BA3CConfig}
+class FiniteDifferencesConfig(Section):
+    """Workers play perturbed copies of the policy. Its rate and its entropy's weight also take a schedule."""
+
+    name: _Name = "finite_differences"
+    lr: _Rate = 0.01
+    """How far each parameter moves in an update, at most."""
+    optimizer: Annotated[str, one_of("normalized", "adam")] = "normalized"
+    """`normalized` takes steps of a set length, which grows with ω."""
+    batch_size: Annotated[Count, Field(ge=2)] = 40
+    """Returns for each update."""
+    max_age: Natural = 10
+    """A return from more epochs ago than this is dropped."""
+    noise_std: Positive = 0.02
+    """σ, the size of a perturbation."""
+    noise: Annotated[str, one_of("generator", "table")] = "generator"
+    """ε is rebuilt from a generator's seed, or from an offset into a table, which is quicker for a large network."""
+    noise_table_size: Annotated[Count, Field(ge=1 << 16, le=1 << 28)] = 1 << 23
+    """The offsets in that table."""
+    entropy_coef: _Rate = 0.0
+    """The weight of an episode's mean entropy in its fitness."""
+    eval_prob: Annotated[Fraction, Field(lt=1)] = 0.05
+    """The chance that an episode plays θ itself."""
+    deterministic_evals: bool = False
+    """Such an episode takes the likeliest actions."""
+    episode_timestep_limit: Annotated[Count | None, OR_NULL] = None
+    """A training episode that lasts this long is scored as it stands."""
+    obs_stats_update_chance: Fraction = 0.01
+    """The chance that an observation enters the running statistics."""
+    novelty: bool = False
+    """Reward behaviour unlike any earlier, for as long as the reward does not rise."""
+    max_strategy_history_size: Annotated[Count, Field(ge=2)] = 200
+    """The earlier policies that novelty is measured against."""
+    zeta_size: Count = 200
+    """The probe states, ζ, on which policies are compared."""
+    collect_zeta: bool = True
+    """Keep renewing them from unperturbed episodes."""
+
+    @model_validator(mode="after")
+    def _check_novelty(self) -> "FiniteDifferencesConfig":
+        if self.novelty and not self.eval_prob:
+            raise ValueError("has novelty, whose weight follows unperturbed episodes, so eval_prob cannot be 0")
+        return self
 
 
-def section_for(given: Any, key: str = "algorithm.name") -> type[AlgorithmConfig]:
+AnyKeys = AlgorithmConfig | FiniteDifferencesConfig
+ALGORITHMS: dict[str, type[AnyKeys]] = {
+    "ppo": PPOConfig,
+    "impala": ImpalaConfig,
+    "ba3c": BA3CConfig,
+    "finite_differences": FiniteDifferencesConfig,
+}
+
+
+def section_for(given: Any, key: str = "algorithm.name") -> type[AnyKeys]:
     """The keys that go with the `name` in `given`, which is imported if it is the user's.
 
     A misspelt name is left for validation to report.
@@ -114,7 +168,7 @@ def section_for(given: Any, key: str = "algorithm.name") -> type[AlgorithmConfig
     return keys
 
 
-AnyAlgorithm = Annotated[AlgorithmConfig, BeforeValidator(lambda given: section_for(given).model_validate(given))]
+AnyAlgorithm = Annotated[AnyKeys, BeforeValidator(lambda given: section_for(given).model_validate(given))]
 
 
 def extend_keys(

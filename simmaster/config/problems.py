@@ -47,6 +47,8 @@ def describe(
     problems = error.errors()
     if any(problem["type"] == "extra_forbidden" for problem in problems):  # A misspelt key is also a missing one.
         problems = [problem for problem in problems if problem["type"] != "missing"]
+    if misnamed := [problem for problem in problems if (*above, *problem["loc"])[-2:] == ("algorithm", "name")]:
+        problems = misnamed  # Which keys an algorithm has depends on its name.
     lines = []
     for problem in problems:
         key = (*above, *(str(part) for part in problem["loc"]))

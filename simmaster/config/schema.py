@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from simmaster.config.addresses import Address, is_private
-from simmaster.config.algorithms import AnyAlgorithm, PPOConfig
+from simmaster.config.algorithms import AlgorithmConfig, AnyAlgorithm, FiniteDifferencesConfig, PPOConfig
 from simmaster.config.section import Section
 from simmaster.config.values import (
     AS_LIST,
@@ -34,6 +34,7 @@ from simmaster.errors import brief, name_of, suggest
 MAX_CLIENTS = 1 << 16
 """The most that one master serves."""
 MAX_INFO_NAMES = 64
+_PROVING_STEPS = 32
 DEFAULT_POLICY = "default"
 """The name of a run's only policy, unless `policies:` gives another."""
 
@@ -143,6 +144,8 @@ class PolicyConfig(Section):
     """Its number of units."""
     normalize_observations: Annotated[bool | Auto, auto_or(bool)] = "auto"
     """Standardise each number by its running mean and variance. `auto` only scales the pixels for a large network."""
+    observation_clip_range: Positive = 10.0
+    """A standardised number, other than a pixel, is clipped to ± this."""
     critic_only: Annotated[list[str | int], AS_LIST] = []
     """Keys of a Dict observation that the value sees and the actor does not."""
     image_layout: Annotated[str, one_of("auto", "channels_first", "channels_last")] = "auto"
@@ -259,6 +262,36 @@ class Config(Section):
     master: Annotated[MasterConfig | None, OR_NULL] = None
     eval: Annotated[EvalConfig | None, OR_NULL] = None
     run: RunConfig = RunConfig()
+
+    @property
+    def evolves(self) -> bool:
+        """Whether it trains by finite differences, with workers in place of simulators."""
+        return isinstance(self.algorithm, FiniteDifferencesConfig)
+
+    @property
+    def on_segments(self) -> AlgorithmConfig:
+        """`algorithm`, for code that only the other algorithms reach."""
+        assert isinstance(self.algorithm, AlgorithmConfig)
+        return self.algorithm
+
+    @property
+    def proving_steps(self) -> int:
+        """A simulator or a worker that lives for this many steps has made progress."""
+        return self.algorithm.segment_steps if isinstance(self.algorithm, AlgorithmConfig) else _PROVING_STEPS
+
+    @model_validator(mode="after")
+    def _check_finite_differences(self) -> "Config":
+        named = any(str(each.algorithm.get("name")).lower() == "finite_differences" for each in self.policies.values())
+        unfit = {
+            "policies": self.policies,
+            "master": self.master,
+            "run.deterministic": self.run.deterministic,
+            "run.precision=bf16": self.run.precision == "bf16",
+            "simulators that are programs of your own": self.env.id is None,
+        }
+        for key in [key for key, given in unfit.items() if given] if self.evolves or named else ():
+            raise ValueError(f"finite_differences cannot be used with {key}")
+        return self
 
     @model_validator(mode="after")
     def _check_policies(self) -> "Config":

@@ -42,6 +42,7 @@ class BatchedPeer(Peer):
         self.incarnation, self._groups = incarnation, groups
         self.new_params: dict[str, Any] = {}
         """To go with its next actions."""
+        self._played = 0
 
     @property
     def awaited(self) -> bool:
@@ -51,7 +52,12 @@ class BatchedPeer(Peer):
     @property
     def steps(self) -> int:
         """The most that any of its groups has taken."""
-        return max(group.sequence for group in self._groups)
+        return max(self._played // len(self.clients), *(group.sequence for group in self._groups))
+
+    def note_play(self, steps: int, seconds: float) -> None:
+        """A worker steps by itself, and only says so."""
+        self._played, self.quiet_seconds = self._played + steps, None
+        self._note_work(seconds)
 
     def overlooked(self, seconds: float, patience: float) -> list[int]:
         """Each group has its own wait: another's traffic must not hide one that is stuck."""
@@ -74,7 +80,7 @@ class BatchedPeer(Peer):
             raise WireError(f"group {report.group} sent states {report.sequence} out of turn")
         batches = self._read(report)
         group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
-        self.busy_seconds += report.seconds if 0 < report.seconds < 1e9 else 0.0
+        self._note_work(report.seconds)
         return batches
 
     def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
@@ -104,6 +110,9 @@ class BatchedPeer(Peer):
     @abstractmethod
     def _gathered(self, group: int) -> dict[str, Any]:
         """All of a group's actions, checked."""
+
+    def _note_work(self, seconds: float) -> None:
+        self.busy_seconds += seconds if 0 < seconds < 1e9 else 0.0
 
     def _settle(self, index: int, rows: Numbers | int) -> bytes | None:
         group = self._groups[index]

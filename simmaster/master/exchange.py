@@ -17,13 +17,14 @@ from simmaster.master.plain_peer import PlainPeer, Reader
 from simmaster.master.roll import Roll
 from simmaster.master.sockets import MasterSockets
 from simmaster.master.throttle import Warnings
-from simmaster.wire import loans, messages, plain
+from simmaster.wire import loans, messages, plain, workers
 from simmaster.wire.codec import WireError, first_of_list, is_compressed, loads
 from simmaster.wire.layout import Arrays
 from simmaster.wire.spaces import SpaceError, Spaces
 
 _TICK_SECONDS = 0.1
 _MOST_SECONDS_A_TURN = 1.0  # So that a slow hook or a suspended process expires nobody.
+_NO_STATES = "this master trains by finite differences, so it takes no states. Lend it a machine to add workers"
 _LARGE_BYTES = 32 << 10  # Decompressed, such a message may have taken 8 MiB.
 
 
@@ -56,6 +57,8 @@ class Exchange:
         self.roll = Roll(self.table)
         self.desk = Desk(self.table, self.roll, self._dismiss_lent)
         self.dropped = 0
+        self.check_returns: Callable[[BatchedPeer, workers.Returns], Callable[[], workers.Parameters]] | None = None
+        """Set by a master of workers, which takes no states. It gives what will take them in and answer."""
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
         self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain
         self._leaving: Peer | None = None
@@ -117,6 +120,8 @@ class Exchange:
             elif sender is not None and type(value) is dict and str(value.get("kind")) in loans.REQUESTS:
                 deal = self.desk.check(messages.parse_as(loans.REQUESTS, value), sender, owner)
                 accept = partial(self._answer_lender, sender, deal)
+            elif sender is None and type(value) is dict and str(value.get("kind")) in workers.REQUESTS:
+                accept = self._check_worker(messages.parse_as(workers.REQUESTS, value), owner)
             else:
                 accept = self._check_batched(messages.parse(value), sender, owner)
         except Exception as error:  # No message may stop the master, whatever it provokes.
@@ -136,10 +141,23 @@ class Exchange:
         message.simulator = owner + message.simulator
         if self.table.is_last_word(message):
             return lambda: None
+        if self.check_returns and isinstance(message, messages.Report):
+            raise WireError(_NO_STATES)
         peer = self.table.sender(message)
         return partial(self._report, peer, len(peer.clients), peer.receive(message))
 
+    def _check_worker(self, message: workers.Returns, owner: bytes) -> Callable[[], None]:
+        if self.check_returns is None:
+            raise WireError("this master takes states, and not a finite-difference worker's returns")
+        message.simulator = owner + message.simulator
+        if self.table.is_last_word(message):
+            return lambda: None
+        peer = self.table.sender(message)
+        return partial(self._answer_worker, peer, message, self.check_returns(peer, message))
+
     def _check_plain(self, message: plain.Request | plain.Feed, compressed: bool) -> Callable[[], None]:
+        if self.check_returns:
+            raise WireError(_NO_STATES)
         if isinstance(self._spaces, dict):
             raise WireError("this run's environment has several agents, which only the batched form can carry")
         peer = self.table.plain_peer(message.ident)
@@ -159,6 +177,10 @@ class Exchange:
     def _answer_lender(self, lender: bytes, deal: Callable[[], loans.Reply | None]) -> None:
         if (reply := deal()) is not None:
             self._sockets.notify(lender, messages.encode(reply))
+
+    def _answer_worker(self, peer: BatchedPeer, sent: workers.Returns, deal: Callable[[], workers.Parameters]) -> None:
+        peer.note_play(sent.steps, sent.seconds)
+        self._send(peer.name, messages.encode(deal()))
 
     def _welcome(self, name: bytes, admission: Admission) -> None:
         if name in self.table.peers:

@@ -40,6 +40,10 @@ class Head(nn.Module, ABC):
         """The actions' log-probabilities, and the distributions' entropies."""
 
     @abstractmethod
+    def describe(self, features: Tensor) -> Tensor:
+        """Each row's distribution, as a row of numbers."""
+
+    @abstractmethod
     def decode(self, action: Tensor) -> Tensor:
         """Sampled actions as members of the space, exactly representable in its dtype or rounding into it."""
 
@@ -79,6 +83,10 @@ class CategoricalHead(Head):
         log_probs = self._log_probs(features, mask)
         chosen = log_probs.gather(2, action.reshape(len(action), -1, 1))
         return chosen.sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))
+
+    def describe(self, features: Tensor) -> Tensor:
+        """Probabilities."""
+        return self._log_probs(features, None).exp().flatten(1)
 
     def decode(self, action: Tensor) -> Tensor:
         """Count from the space's `start`."""
@@ -132,6 +140,11 @@ class GaussianHead(Head):
         """The entropy is the same in every row."""
         log_prob = self._log_density((action - self.mean(features)) / self.log_std.exp())
         return log_prob, (self.log_std + 0.5 + _LOG_SQRT_TAU).sum().expand_as(log_prob)
+
+    def describe(self, features: Tensor) -> Tensor:
+        """Means, and then deviations."""
+        mean = self.mean(features)
+        return torch.cat([mean, self.log_std.exp().expand_as(mean)], 1)
 
     def decode(self, action: Tensor) -> Tensor:
         """Scale and clip in float64, where every dtype's bounds are exact."""

@@ -47,6 +47,14 @@ class Heads(nn.ModuleList):
         scores = [head.score(features, flags, action[path]) for path, head, flags in self._each(mask)]
         return _total([log_prob for log_prob, _ in scores]), _total([entropy for _, entropy in scores])
 
+    def describe(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The categorical heads' distributions side by side, and the Gaussian ones'."""
+        choices, gaussians = (
+            torch.cat([features[:, :0], *(head.describe(features) for head in self if isinstance(head, kind))], 1)
+            for kind in (CategoricalHead, GaussianHead)
+        )
+        return choices, gaussians
+
     def decode(self, action: Tensors) -> Tensors:
         """Sampled actions as members of the space, once cast to `dtypes`."""
         return {path: head.decode(action[path]) for path, head in self._parts.items()}

@@ -49,8 +49,8 @@ class ForConvolution(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """From [rows, *the space's shape]. Pixels that are channels-last already are not copied."""
-        if self._channels_first:
-            return pixels.flatten(1, -3).contiguous(memory_format=torch.channels_last)
+        if self._channels_first:  # Not by `memory_format`, which vmap refuses.
+            return pixels.flatten(1, -3).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
         if pixels.dim() == 5:
             pixels = pixels.movedim(1, 3).flatten(3)
         return (pixels.unsqueeze(3) if pixels.dim() == 3 else pixels).permute(0, 3, 1, 2)

@@ -20,7 +20,6 @@ _PIXEL_DEVIATION_FLOOR = 5 / 255  # Of the full range, so that a still backgroun
 _PIXEL_CLIP = 5.0
 _IMAGES_FOR_STATISTICS = 128
 _VECTOR_VARIANCE_FLOOR = 1e-8
-_VECTOR_CLIP = 10.0
 
 
 class Inputs(nn.ModuleList):
@@ -67,16 +66,16 @@ class _OneHot(_Input):
 
 
 class _Numbers(_Input):
-    def __init__(self, shape: tuple[int, ...], normalize: bool) -> None:
+    def __init__(self, shape: tuple[int, ...], normalize: bool, clip: float) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self._clip = shape, clip
         self.normalizer = Normalizer(shape, _VECTOR_VARIANCE_FLOOR) if normalize else None
 
     def forward(self, observations: Tensor) -> Tensor:
         if self.normalizer is None:
             return observations.to(torch.float32, copy=True)  # A user's network may work in place.
         scores: Tensor = self.normalizer(observations)
-        return scores.clamp_(-_VECTOR_CLIP, _VECTOR_CLIP)
+        return scores.clamp_(-self._clip, self._clip)
 
     def observe(self, observations: Tensor, add_up: AddUp) -> None:
         if self.normalizer is not None:
@@ -113,11 +112,11 @@ class _Pixels(_Input):
 
 def _build(leaf: Leaf, settings: PolicyConfig) -> _Input:
     if isinstance(leaf.space, spaces.MultiBinary) or (leaf.keys[:1] == (MASK_KEY,) and choices(leaf.space) is None):
-        return _Numbers(leaf.shape, normalize=False)
+        return _Numbers(leaf.shape, False, settings.observation_clip_range)
     if (found := choices(leaf.space)) is not None:
         return _OneHot(found)
     assert isinstance(leaf.space, spaces.Box)
     normalize = normalizes(settings, leaf.space)
     if (image := as_image(leaf.space, settings.image_layout)) and (leaf.dtype == np.uint8 or settings.network != "mlp"):
         return _Pixels(leaf.space, normalize, keeps_bytes=takes_bytes(settings.network, image))
-    return _Numbers(leaf.shape, normalize)
+    return _Numbers(leaf.shape, normalize, settings.observation_clip_range)

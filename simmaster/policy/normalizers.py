@@ -1,6 +1,7 @@
 """Running statistics that keep observations and returns near unit scale."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,20 @@ AddUp = Callable[[Tensor], Tensor]
 """The sum of a tensor over the ranks."""
 
 _FINER = (torch.float64, torch.int64, torch.int32)  # Than float32.
+
+
+class Moments(NamedTuple):
+    """Of some rows, in float64."""
+
+    count: Tensor  # type: ignore[assignment]
+    mean: Tensor
+    variance: Tensor
+
+    def merged(self, other: "Moments") -> "Moments":
+        """Those of both sets of rows together (Chan, Golub and LeVeque 1979)."""
+        share, gap = other.count / (self.count + other.count), other.mean - self.mean
+        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
+        return Moments(self.count + other.count, self.mean + share * gap, variance)
 
 
 class Normalizer(nn.Module):
@@ -45,15 +60,17 @@ class Normalizer(nn.Module):
 
     @torch.no_grad()
     def update(self, values: Tensor, add_up: AddUp = lambda tensor: tensor) -> None:
-        """Merge in [rows, *shape] more values, and those of any other ranks (Chan, Golub and LeVeque 1979)."""
+        """Merge in [rows, *shape] more values, and those of any other ranks."""
         values = values.double()
         rows = add_up(values.new_full((), len(values)))
         mean = add_up(values.sum(0)) / rows
-        variance = add_up((values - mean).square_().sum(0)) / rows
-        share = rows / (self.count + rows)
-        gap = mean - self.mean
-        self.variance.copy_((1 - share) * self.variance + share * variance + share * (1 - share) * gap**2)
-        self.mean.add_(share * gap)
-        self.count.add_(rows)
+        self.merge(Moments(rows, mean, add_up((values - mean).square_().sum(0)) / rows))
+
+    @torch.no_grad()
+    def merge(self, more: Moments) -> None:
+        """The same, from their moments."""
+        ours = Moments(self.count, self.mean, self.variance)
+        for buffer, value in zip(ours, ours.merged(more), strict=True):
+            buffer.copy_(value)
         self.shift.copy_(self.mean)
         self.scale.copy_((self.variance + self._floor).rsqrt())

@@ -16,7 +16,7 @@ def uses_bf16(config: Config) -> bool:
     precision, network, device = config.run.precision, config.policy.network, choose_device(config.run.device)
     if precision == "bf16" and not has_bf16(device):
         raise ConfigError(f"run.precision is bf16, which this machine's {device} would only emulate. Use auto or fp32.")
-    gains = network in (["impala_resnet"] if device.type == "cpu" else list(FEATURES))
+    gains = not config.evolves and network in (["impala_resnet"] if device.type == "cpu" else list(FEATURES))
     return precision == "bf16" or (precision == "auto" and gains and has_bf16(device))
 
 

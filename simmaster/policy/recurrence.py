@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 
 class Recurrence(nn.Module):
@@ -35,8 +36,24 @@ class Recurrence(nn.Module):
         return torch.cat([inputs, memory], 1), state
 
     def _step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if torch._C._are_functorch_transforms_active():
+            return self._step_written_out(inputs, state)
         if isinstance(self.cell, nn.GRUCell):
             state = self.cell(inputs, state)
             return state, state
         memory, cells = self.cell(inputs, state.chunk(2, 1))
+        return memory, torch.cat([memory, cells], 1)
+
+    def _step_written_out(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, for vmap, which cannot batch torch's cells."""
+        cell = self.cell
+        memory, cells = state[:, : cell.hidden_size], state[:, cell.hidden_size :]
+        seen, recalled = linear(inputs, cell.weight_ih, cell.bias_ih), linear(memory, cell.weight_hh, cell.bias_hh)
+        if isinstance(cell, nn.GRUCell):
+            reset, keep, _ = (seen + recalled).sigmoid().chunk(3, 1)
+            memory = (1 - keep) * (seen.chunk(3, 1)[2] + reset * recalled.chunk(3, 1)[2]).tanh() + keep * memory
+            return memory, memory
+        write, keep, new, show = (seen + recalled).chunk(4, 1)
+        cells = keep.sigmoid() * cells + write.sigmoid() * new.tanh()
+        memory = show.sigmoid() * cells.tanh()
         return memory, torch.cat([memory, cells], 1)

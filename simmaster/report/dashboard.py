@@ -118,3 +118,4 @@ class Dashboard(Lines):
 
 
 _LOSSES = {"policy": "policy_loss", "value": "value_loss", "entropy": "entropy", "KL": "approx_kl"}
+_LOSSES |= {"ω": "omega", "novelty": "novelty"}

@@ -13,6 +13,7 @@ from simmaster.runtime.checkpoints import Checkpoints, Snapshot
 from simmaster.runtime.evaluator import Evaluator
 from simmaster.runtime.folder import RunFolder
 from simmaster.runtime.watchdog import Watchdog
+from simmaster.training.progress import Progress
 from simmaster.training.setup import Setup
 
 
@@ -46,7 +47,7 @@ class Archivist:
     def __init__(
         self,
         folder: RunFolder,
-        setup: Setup,
+        setup: Setup[Progress],
         config: Config,
         evaluator: Evaluator | None,
         facts: Callable[[], dict[str, Any]],
@@ -60,9 +61,9 @@ class Archivist:
         self.scores: dict[str, float | None] = {} if evaluator is None else {"eval_return_mean": None}
         """The latest evaluation's, as reports name it."""
         self._setup, self._settings, self._evaluator, self._facts = setup, config.run, evaluator, facts
-        self._folder, self._watchdog, self._dispatcher = folder, watchdog, setup.dispatcher
-        self._keeping = _Every(config.run.keep_every_steps, self._dispatcher.steps)
-        self._evaluating = _Every(config.eval.every_steps if config.eval else None, self._dispatcher.steps)
+        self._folder, self._watchdog, self._progress = folder, watchdog, setup.progress
+        self._keeping = _Every(config.run.keep_every_steps, self._progress.steps)
+        self._evaluating = _Every(config.eval.every_steps if config.eval else None, self._progress.steps)
         self._pending: _Order | None = None
         self._last_save = time.monotonic()
         self._last_evaluated = self._updates_at_resume = -1
@@ -70,7 +71,7 @@ class Archivist:
     def carry_on(self, resumed: Checkpoint, same_measure: bool) -> None:
         """Take up the best score and the last evaluation, unless scores are measured anew."""
         self.checkpoints.carry_on(resumed, same_measure)
-        self._updates_at_resume = self._dispatcher.updates
+        self._updates_at_resume = self._progress.updates
         if same_measure and self._evaluator is not None:
             for line in self._folder.evaluations():
                 self._last_evaluated, self.scores["eval_return_mean"] = line["updates"], line["return_mean"]
@@ -79,7 +80,7 @@ class Archivist:
         """Order a snapshot if one is due, and deal with it once it comes. True if that wrote the latest checkpoint."""
         if self._pending is None and self.worth_saving:
             save = time.monotonic() - self._last_save >= self._settings.checkpoint_seconds
-            steps = self._dispatcher.steps
+            steps = self._progress.steps
             keep, evaluate = self._keeping.take(steps), self._evaluating.take(steps)
             if save or keep or evaluate:
                 self._pending = self._order(save, keep, evaluate)
@@ -94,7 +95,7 @@ class Archivist:
         if (earlier := self._pending) is not None:
             self._pending = None
             self._fulfil(earlier)
-        path = self._fulfil(self._order(True, self._keeping.take(self._dispatcher.steps) or keep, evaluate))
+        path = self._fulfil(self._order(True, self._keeping.take(self._progress.steps) or keep, evaluate))
         assert path is not None
         return path
 
@@ -116,13 +117,13 @@ class Archivist:
     @property
     def worth_saving(self) -> bool:
         """Not until a resumed run makes an update: a requeued job would spend its steps and checkpoints on failing."""
-        return self._dispatcher.updates > self._updates_at_resume
+        return self._progress.updates > self._updates_at_resume
 
     def _order(self, save: bool, keep: bool, evaluate: bool) -> _Order:
         """The steps are read last, so that nothing in the logs or the weights lies beyond them."""
         facts = self._facts()
-        states = {name: trainer.learning.snapshot() for name, trainer in self._dispatcher.trainers.items()}
-        return _Order(self._dispatcher.steps, facts, states, self._dispatcher.pools(), save, keep, evaluate)
+        states = {name: thread.snapshot() for name, thread in self._progress.learning.items()}
+        return _Order(self._progress.steps, facts, states, self._progress.pools(), save, keep, evaluate)
 
     def _fulfil(self, order: _Order) -> Path | None:
         """Wait for the snapshot and deal with it. Gives the checkpoint that will last longest."""
@@ -146,5 +147,5 @@ class Archivist:
     def _await(self, name: str, future: Future[Tensors] | None) -> Tensors:
         """A frozen policy has no `future`."""
         if future is not None:
-            self._watchdog.wait(self._dispatcher.trainers[name].learning, future.done)
+            self._watchdog.wait(self._progress.learning[name], future.done)
         return future.result() if future is not None and future.done() else self._setup.learners[name].state_dict()

@@ -10,17 +10,15 @@ import torch
 from simmaster.config.addresses import Address
 from simmaster.config.loading import dump_config
 from simmaster.config.schema import Config
-from simmaster.errors import ConfigError
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.ranks import Rank
-from simmaster.learn.collectives import Collectives, RankLost
+from simmaster.learn.collectives import Collectives
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.master.witness import OwnWitness
 from simmaster.policy.tensors import choose_device
 from simmaster.report.display import Display, Plan, Resumed
 from simmaster.runtime.address_file import Whereabouts, published
 from simmaster.runtime.callbacks import Callback
-from simmaster.runtime.capacity import check_room, most_clients
 from simmaster.runtime.changes import compare, same_measure
 from simmaster.runtime.engine import Engine
 from simmaster.runtime.eval_envs import EvalEnvs
@@ -30,7 +28,7 @@ from simmaster.runtime.folder import RunFolder
 from simmaster.runtime.follower import Follower
 from simmaster.runtime.judging import Brief
 from simmaster.runtime.keeper import Keeper
-from simmaster.runtime.liaison import Liaison
+from simmaster.runtime.masters import Site, build_master
 from simmaster.runtime.outset import Outset
 from simmaster.runtime.recorder import Recorder
 from simmaster.runtime.restarts import Restarts
@@ -40,11 +38,8 @@ from simmaster.runtime.staffing import Staff
 from simmaster.runtime.supervisor import Supervisor
 from simmaster.runtime.watchdog import STUCK_SECONDS, Watchdog
 from simmaster.simulators.cast import Cast
-from simmaster.simulators.placement import teams
 from simmaster.simulators.terms import terms_for
-from simmaster.training.master import TrainingMaster
-from simmaster.training.scoreboard import Scoreboard
-from simmaster.training.setup import Setup, most_clients_within_lag
+from simmaster.training.run_master import RunMaster
 from simmaster.training.subclass import MasterFactory
 from simmaster.wire.endpoints import Pipes
 
@@ -59,14 +54,10 @@ class Stage(NamedTuple):
     cast: Cast
     pipes: Pipes
     staff: Staff
+    rank: Rank
     collectives: Collectives | None
     display: Display
     signals: Signals
-
-    @property
-    def rank(self) -> Rank:
-        """This process's."""
-        return self.collectives.rank if self.collectives else Rank()
 
 
 class UserCode(NamedTuple):
@@ -92,19 +83,17 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
             resources.enter_context(torch.cuda.device(device))
         if run.deterministic and device.type == "cuda":
             resources.enter_context(repeatable_on_gpu())
-        limitless = isinstance(fleet, InlineFleet)  # For a debugger.
-        setup = _set_up(roster, stage, device, math.inf if limitless else simulators.timeout_seconds)
-        master = (code.make_master or TrainingMaster)(*stage.pipes, setup)
+        timeout = math.inf if isinstance(fleet, InlineFleet) else simulators.timeout_seconds  # For a debugger.
+        restarts = Restarts(simulators.max_restarts, outset.restarts)
+        site = Site(stage.pipes, stage.staff.keys, timeout, device, outset.resumes, rank, collectives)
+        setup, master, liaison = build_master(roster, site, code.make_master, restarts)
         resources.callback(master.stop)
         if stage.pipes.c2s.startswith("tcp://"):
             stage.staff.launch(master._pipes)
-        restarts, keeper = Restarts(simulators.max_restarts, outset.restarts), None
+        keeper = None
         if isinstance(fleet, KeptFleet):
-            keeper = Keeper(
-                fleet, OwnWitness(master, fleet.names), simulators, config.algorithm.segment_steps, restarts
-            )
-        watchdog = Watchdog(math.inf if limitless else max(STUCK_SECONDS, simulators.timeout_seconds))
-        liaison = Liaison(collectives, setup, master, restarts) if collectives else None
+            keeper = Keeper(fleet, OwnWitness(master, fleet.names), simulators, config.proving_steps, restarts)
+        watchdog = Watchdog(max(STUCK_SECONDS, timeout))
         engine, evaluator = Engine(setup, master, fleet, keeper, watchdog, stage.signals, liaison), None
         if config.eval is not None and code.eval_envs is not None:
             brief = Brief(*code.eval_envs, {name: own.policy for name, own in roster.configs.items()}, config.eval)
@@ -134,7 +123,7 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
         yield Supervisor(config, engine, recorder).run
 
 
-def _open_desk(config: Config, stage: Stage, master: TrainingMaster, environments: int) -> list[Whereabouts]:
+def _open_desk(config: Config, stage: Stage, master: RunMaster, environments: int) -> list[Whereabouts]:
     """Let machines be lent, if the run listens. Gives each such rank's master."""
     ours = None
     if config.simulators.listen:
@@ -147,46 +136,3 @@ def _open_desk(config: Config, stage: Stage, master: TrainingMaster, environment
         terms = terms_for(config, stage.cast, stage.outset.resumes, stage.outset.env_params)
         master._exchange.desk.open(terms, first + stage.rank.number, stage.rank.of)
     return [Whereabouts(*found) for found, _ in everyones if found]
-
-
-def _set_up(roster: Roster, stage: Stage, device: torch.device, timeout: float) -> Setup:
-    config, cast, resumes, rank = roster.config, roster.cast, stage.outset.resumes, stage.rank
-    try:
-        learners = roster.build_learners(device, resumes, rank.number)
-        needs = roster.footprint(learners, rank)
-        spare = check_room(needs if device.type == "cpu" else {"steps": needs["steps"]})
-        roster.restore(learners)
-        if stage.collectives is not None:
-            for learner in learners.values():  # Whatever each has drawn or loaded.
-                learner.match_first_rank(stage.collectives)
-        dispatcher = roster.build_dispatcher(learners, resumes, stage.collectives)
-    except RankLost:
-        raise
-    except (MemoryError, RuntimeError) as error:
-        raise ConfigError(
-            f"cannot build the policy and its memory on {device}: {error}\n"
-            "Check algorithm.batch_size, policy.network_kwargs and run.device."
-        ) from error
-    target = None if rank.number else config.run.stop_at_return  # Only rank 0 hears of every episode.
-    scoreboard = Scoreboard(list(cast.spaces), config.run.return_window, target)
-    if roster.earlier is not None:
-        for name in cast.spaces:
-            scoreboard.restore(name, roster.earlier.facts_of(name))
-    return Setup(
-        cast,
-        learners,
-        dispatcher,
-        scoreboard,
-        timeout,
-        config.env.info_keys,
-        most_clients(roster.configs[cast.lead], cast.spaces[cast.lead], spare // rank.local_of),
-        _crowd(rank.share(roster.configs[cast.lead]), cast) if config.simulators.listen else math.inf,
-        teams(config.env.count, config.simulators.groups) if config.run.deterministic else None,
-        stage.staff.keys,
-    )
-
-
-def _crowd(share: Config, cast: Cast) -> float:
-    """Only the leading policy's seats count. Too many of the run's own have been warned of already."""
-    most = most_clients_within_lag(share)
-    return most * sum(map(cast.seats, cast.spaces)) / cast.seats(cast.lead) if most >= share.env.count else math.inf

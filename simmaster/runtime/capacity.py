@@ -21,6 +21,8 @@ _PARTS = {
     "steps": ("stored steps", "Lower algorithm.batch_size, env.count, algorithm.segment_steps or algorithm.max_lag."),
     "simulators": ("simulator processes", "Lower simulators.processes."),
     "weights": ("the weights and their copies", "Choose a smaller network."),
+    "perturbations": ("perturbed copies of the weights", "Lower env.count or algorithm.batch_size."),
+    "archive": ("the archive of policies", "Lower algorithm.max_strategy_history_size."),
     "gradient_step": ("a gradient step", "Lower algorithm.minibatch_size."),
 }
 
@@ -48,14 +50,14 @@ def check_room_to_launch(config: Config, cast: Cast, cores: int) -> None:
     """The needs that are known without torch."""
     is_local = config.simulators.launcher == "local" and config.simulators.processes
     processes = len(placement_for(config, cores)) if is_local else 0
-    trained = (name for name in cast.spaces if entry_for(config, name).train)
+    trained = (name for name in cast.spaces if entry_for(config, name).train and not config.evolves)
     steps = sum(stored_bytes(for_policy(config, name, cast.seats(name)), cast.spaces[name]) for name in trained)
     check_room({"steps": steps, "simulators": processes * _PROCESS_BYTES})
 
 
 def most_clients(config: Config, spaces: Spaces, spare_bytes: int) -> int:
     """How many clients the master can hold segments for, since outside ones may come in any number."""
-    more = spare_bytes // (_GROWTH * config.algorithm.segment_steps * row_bytes(spaces))
+    more = spare_bytes // (_GROWTH * config.on_segments.segment_steps * row_bytes(spaces))
     return min(MAX_CLIENTS, config.env.count + more)
 
 

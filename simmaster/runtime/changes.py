@@ -12,7 +12,16 @@ from simmaster.errors import ConfigError, brief
 from simmaster.runtime.checkpoint_file import Checkpoint
 
 # These, and all beneath them, say what the weights, the values or the logged scores mean. The rest may change.
-_FIXED = ("env", "policy", "master", "algorithm.name", "algorithm.gamma", "algorithm.normalize_returns", "run.seed")
+_FIXED: tuple[str, ...] = (
+    "env",
+    "policy",
+    "master",
+    "algorithm.name",
+    "algorithm.gamma",
+    "algorithm.normalize_returns",
+    "run.seed",
+)
+_FIXED += ("algorithm.episode_timestep_limit",)
 _FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play")
 _USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is the user's, not the schema's.
 

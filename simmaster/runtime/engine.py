@@ -9,7 +9,8 @@ from simmaster.runtime.keeper import Keeper
 from simmaster.runtime.liaison import Ending, Liaison
 from simmaster.runtime.signals import Signals
 from simmaster.runtime.watchdog import Watchdog
-from simmaster.training.master import TrainingMaster
+from simmaster.training.progress import Progress
+from simmaster.training.run_master import RunMaster
 from simmaster.training.setup import Setup
 
 TICK_SECONDS = 0.05
@@ -20,8 +21,8 @@ _PARTING_SECONDS = 10.0  # A scheduler's SIGKILL follows its SIGTERM after about
 class Engine:
     """Used by the caller's thread."""
 
-    setup: Setup
-    master: TrainingMaster
+    setup: Setup[Progress]
+    master: RunMaster
     fleet: Fleet
     keeper: Keeper | None
     watchdog: Watchdog
@@ -30,14 +31,14 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.watchdog.watch(self.master, "master", lambda: self.master._exchange.last_tick)
-        for trainer in self.setup.dispatcher.trainers.values():
-            self.watchdog.watch(trainer.learning, "learner", trainer.learning.progress)
+        for thread in self.setup.progress.learning.values():
+            self.watchdog.watch(thread, "learner", thread.progress)
 
     @property
     def finished(self) -> bool:
         """Whether the run's steps have been taken and learned from."""
         if self.liaison is None or self.master.ident is None:
-            return self.setup.dispatcher.finished
+            return self.setup.progress.finished
         return self.liaison.all_finished
 
     def start(self, reason: str | None) -> str | None:
@@ -71,20 +72,20 @@ class Engine:
             self.watchdog.shorten(_PARTING_SECONDS)
         self.master.stop()
         self.watchdog.wait(self.master)
-        for trainer in self.setup.dispatcher.trainers.values():
+        for thread in self.setup.progress.learning.values():
             if self.master.is_alive():  # It is stuck, and cannot do this itself.
-                trainer.learning.stop()
-            self.watchdog.wait(trainer.learning)
+                thread.stop()
+            self.watchdog.wait(thread)
 
     def failure(self, error: Exception) -> SimmasterError:
         """What to tell the user of an error."""
         if isinstance(error, CallbackFailure):
             return error
-        if isinstance(error, SimmasterError) and not self.setup.dispatcher.began:
+        if isinstance(error, SimmasterError) and not self.setup.progress.began:
             return ConfigError(str(error))
         if isinstance(error, OSError) and error not in self._thread_errors():
             return RunError(f"cannot write to the run folder: {error.strerror}.")
-        failed = [name for name, trainer in self.setup.dispatcher.trainers.items() if trainer.learning.error is error]
+        failed = [name for name, thread in self.setup.progress.learning.items() if thread.error is error]
         if failed and len(self.setup.learners) > 1:
             return RunError(f"the learner of the policy {failed[0]} failed:\n{explain(error)}")
         if isinstance(error, SimmasterError) or error not in self._thread_errors():
@@ -92,5 +93,5 @@ class Engine:
         return RunError(f"the {'master' if error is self.master.error else 'learner'} failed:\n{explain(error)}")
 
     def _thread_errors(self) -> list[BaseException]:
-        errors = (self.master.error, *(trainer.learning.error for trainer in self.setup.dispatcher.trainers.values()))
+        errors = (self.master.error, *(thread.error for thread in self.setup.progress.learning.values()))
         return [error for error in errors if error is not None]

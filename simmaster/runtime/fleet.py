@@ -8,10 +8,8 @@ from typing import Protocol, runtime_checkable
 
 from simmaster.errors import SimmasterError
 from simmaster.launch.process import Process, stop_all
-from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import Groups
 from simmaster.simulators.seeding import global_generators_kept
-from simmaster.simulators.simulator import Simulator
 from simmaster.wire.line import Uplink
 
 Job = Callable[[Uplink, int], object]
@@ -107,19 +105,29 @@ class ProcessFleet:
         stop_all(self._processes.values())
 
 
+class Stepper(Protocol):
+    """A simulator or a worker."""
+
+    def turn(self, seconds: float) -> None:
+        """Work, or wait up to that long."""
+
+    def close(self) -> None:
+        """Close the sockets and the environments."""
+
+
 class InlineFleet:
     """One simulator on the caller's thread, where a debugger works. It has no time limits, and is never restarted."""
 
-    def __init__(self, experiment: Experiment, groups: Groups, prefix: str) -> None:
+    def __init__(self, kind: Callable[..., Stepper], work: object, groups: Groups, prefix: str) -> None:
         self.names = [f"{prefix}-0"]
-        self._experiment, self._groups = experiment, groups
+        self._kind, self._work, self._groups = kind, work, groups
         self._resources = ExitStack()
         self._resources.enter_context(global_generators_kept())
 
     def launch(self, uplink: Uplink) -> None:
         """See `Fleet`."""
         with self._naming_failures():
-            simulator = Simulator(self.names[0], uplink, self._experiment, self._groups)
+            simulator = self._kind(self.names[0], uplink, self._work, self._groups)
         self._simulator = self._resources.enter_context(closing(simulator))
 
     def work(self, seconds: float) -> None:

@@ -36,7 +36,7 @@ class Follower:
             "status": "finished",
             "stop_reason": reason,
             "run_dir": str(self.folder),
-            "steps": setup.dispatcher.steps,
+            "steps": setup.progress.steps,
             "return_mean": heard[0]["return_mean"] if heard else setup.scoreboard.mean(setup.cast.lead),
             "weights_sha256": self.liaison.digest(),
             "ranks": self.liaison.summary(),

@@ -9,10 +9,10 @@ from simmaster.launch.countdown import Countdown
 from simmaster.learn.collectives import Collectives
 from simmaster.runtime.checkpoints import Snapshot
 from simmaster.runtime.restarts import Restarts
-from simmaster.training.dispatcher import Abroad
-from simmaster.training.master import TrainingMaster
+from simmaster.training.progress import Abroad
 from simmaster.training.rank_thread import RankThread
-from simmaster.training.setup import Setup
+from simmaster.training.run_master import RunMaster
+from simmaster.training.setup import TrainingSetup
 
 Ending = str | BaseException
 """A stop reason, or what was raised."""
@@ -24,13 +24,13 @@ _log = logging.getLogger("simmaster")
 class Liaison:
     """The learner's thread calls `tell` and `hear` at each round, and the caller's thread the rest."""
 
-    def __init__(self, collectives: Collectives, setup: Setup, master: TrainingMaster, restarts: Restarts) -> None:
+    def __init__(self, collectives: Collectives, setup: TrainingSetup, master: RunMaster, restarts: Restarts) -> None:
         self.ending: Ending | None = None
         """Why this rank stops. Set it before the master is stopped."""
         self.everyones: list[dict[str, Any]] = []
         """The latest news, by rank."""
         self._collectives, self._number = collectives, collectives.rank.number
-        self._setup, self._master, self._restarts, self._dispatcher = setup, master, restarts, setup.dispatcher
+        self._setup, self._master, self._restarts, self._dispatcher = setup, master, restarts, setup.progress
         self._at_start = {name: actor.steps for name, actor in self._dispatcher.actors.items()}
         self._idle = Countdown(_IDLE_SECONDS)
         [trainer] = self._dispatcher.trainers.values()

@@ -7,6 +7,7 @@ from typing import Any
 
 from simmaster.master.master import SimulatorMaster
 from simmaster.master.peer import Peer
+from simmaster.training.progress import Progress
 from simmaster.training.setup import Setup
 
 _RATE_SECONDS = 5.0
@@ -33,10 +34,10 @@ class SimulatorTime:
 class Meter:
     """Measures from now. The run had trained for `seconds` before."""
 
-    def __init__(self, setup: Setup, master: SimulatorMaster, seconds: float) -> None:
-        self._setup, self._dispatcher, self._master = setup, setup.dispatcher, master
+    def __init__(self, setup: Setup[Progress], master: SimulatorMaster, seconds: float) -> None:
+        self._setup, self._progress, self._master = setup, setup.progress, master
         self._began = time.monotonic() - seconds
-        self._latest: dict[str, _Updates] = {name: [] for name in setup.dispatcher.trainers}
+        self._latest: dict[str, _Updates] = {name: [] for name in setup.progress.learning}
         self._totals = {name: (each.updates, each.steps) for name, each in setup.learners.items()}
         self._simulators = SimulatorTime()
         self._history = deque([self._counters()])
@@ -49,14 +50,14 @@ class Meter:
     def since_report(self) -> tuple[float, int]:
         """The seconds and steps since the last report."""
         last = self._history[-1]
-        return self.seconds - last["seconds"], self._dispatcher.steps - int(last["steps"])
+        return self.seconds - last["seconds"], self._progress.steps - int(last["steps"])
 
     def report(self, last: bool = False) -> dict[str, Any] | None:
         """Totals, recent rates, and mean losses since the last report. None if there has been no update since.
 
         The `last` is also due if there have only been steps since. A policy with no update since repeats its latest.
         """
-        queues = {name: trainer.learning.metrics for name, trainer in self._dispatcher.trainers.items()}
+        queues = {name: thread.metrics for name, thread in self._progress.learning.items()}
         fresh = {name: [queue.popleft() for _ in range(len(queue))] for name, queue in queues.items()}
         updates = {name: found for name in fresh if (found := fresh[name] or self._latest[name])}
         if not (any(fresh.values()) or (updates and last and self.since_report()[1])):
@@ -77,8 +78,9 @@ class Meter:
             **self._scores(scoreboard.lead),
             **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
             "withheld": round(min(1.0, rates["withheld"]), 3),
-            "clients": self._master._client_count + self._dispatcher.abroad.clients,
+            "clients": self._master._client_count + self._progress.abroad.clients,
             "dropped_messages": self._master.dropped_messages,
+            **self._progress.counts(),
             "bottleneck": max(busy, key=busy.__getitem__),
         }
         metrics = _with_losses(metrics, next(iter(updates.values())))
@@ -94,7 +96,7 @@ class Meter:
         return {"return_mean": scoreboard.mean(name), **infos}
 
     def _totals_of(self, name: str) -> dict[str, int]:
-        steps, episodes = self._dispatcher.steps_of(name), self._setup.scoreboard.episodes[name]
+        steps, episodes = self._progress.steps_of(name), self._setup.scoreboard.episodes[name]
         return {"steps": steps, "updates": self._totals[name][0], "episodes": episodes}
 
     def _rates(self) -> tuple[dict[str, float], dict[str, float]]:
@@ -112,14 +114,14 @@ class Meter:
         return now["seconds"] - then["seconds"] >= _RATE_SECONDS and now["steps"] > then["steps"]
 
     def _counters(self) -> dict[str, float]:
-        peers, dispatcher = list(self._master._exchange.table.peers.values()), self._dispatcher
+        peers, progress = list(self._master._exchange.table.peers.values()), self._progress
         return {
             "seconds": self.seconds,
-            "steps": dispatcher.steps,
+            "steps": progress.steps,
             "simulators": self._simulators.read(peers),
-            "predictor": dispatcher.acting.seconds,
-            "learner": max(trainer.learning.busy.seconds for trainer in dispatcher.trainers.values()),
-            "withheld": dispatcher.withholding.seconds,
+            "predictor": progress.acting.seconds,
+            "learner": max(thread.busy.seconds for thread in progress.learning.values()),
+            "withheld": progress.withholding.seconds,
         }
 
 

@@ -49,9 +49,9 @@ class Recorder:
         self._run = Run(folder.path, plain_config(config), self.requests)
         self._environments = evaluator.numbers.stop if evaluator else config.env.count
         self._config, self._setup, self._folder, self._display = config, setup, folder, display
-        self._callbacks, self._dispatcher = callbacks, setup.dispatcher
+        self._callbacks, self._progress = callbacks, setup.progress
         self._meter: Meter | None = None
-        self._updates, self._reported, self._next_page = self._dispatcher.updates, False, 0.0
+        self._updates, self._reported, self._next_page = self._progress.updates, False, 0.0
         self._ended_at: float | None = None
 
     @property
@@ -76,11 +76,11 @@ class Recorder:
         self.log_evaluations()
         seconds, steps = self._meter.since_report()
         due = not self._reported or seconds >= _REPORT_SECONDS or steps >= self._config.run.steps / _FEWEST_REPORTS
-        updates = self._dispatcher.updates
+        updates = self._progress.updates
         if due and updates > self._updates:  # Just after an update, so that rates cover whole cycles.
             self._report(self._callbacks)
         self._updates = updates
-        self._display.progress(self._dispatcher.steps, self.seconds)
+        self._display.progress(self._progress.steps, self.seconds)
         if self.archivist.tick() and time.monotonic() >= self._next_page:
             self._write_page(self._summary("running", None, None))
 
@@ -115,7 +115,7 @@ class Recorder:
             self._display.report(metrics)
 
     def _log_restarts(self) -> None:
-        when = {"steps": self._dispatcher.steps, "seconds": round(self.seconds, 3)}
+        when = {"steps": self._progress.steps, "seconds": round(self.seconds, 3)}
         self._folder.log("restarts", (when | record for record in self._restarts.take()))
 
     def _write_page(self, summary: dict[str, Any]) -> None:
@@ -127,7 +127,7 @@ class Recorder:
         self._next_page = began + (time.monotonic() - began) / _PAGE_SHARE
 
     def _summary(self, status: str, reason: str | None, error: str | None) -> dict[str, Any]:
-        steps, seconds = self._dispatcher.steps, self.seconds
+        steps, seconds = self._progress.steps, self.seconds
         learners, scoreboard = self._setup.learners, self._setup.scoreboard
         return {
             "status": status,
@@ -155,8 +155,8 @@ class Recorder:
 
     def _summary_of(self, name: str) -> dict[str, Any]:
         return {
-            "train": name in self._dispatcher.trainers,
-            "steps": self._dispatcher.steps_of(name),
+            "train": name in self._progress.learning,
+            "steps": self._progress.steps_of(name),
             "updates": self._setup.learners[name].updates,
             "episodes": self._setup.scoreboard.episodes[name],
             "return_mean": self._setup.scoreboard.mean(name),
@@ -164,11 +164,7 @@ class Recorder:
         }
 
     def _facts(self) -> dict[str, Any]:
-        cast, actors, (episodes, scores) = (
-            self._setup.cast,
-            self._dispatcher.actors,
-            self._setup.scoreboard.take_with_state(),
-        )
+        cast, (episodes, scores) = self._setup.cast, self._setup.scoreboard.take_with_state()
         self._folder.log("episodes", episodes)
         self._log_restarts()
         return {
@@ -176,7 +172,7 @@ class Recorder:
             **scores[cast.lead],
             "episodes": sum(own["episodes"] for own in scores.values()),
             **(
-                {"policies": {name: own | {"steps": self._dispatcher.steps_of(name)} for name, own in scores.items()}}
+                {"policies": {name: own | {"steps": self._progress.steps_of(name)} for name, own in scores.items()}}
                 if cast.several
                 else {}
             ),
@@ -184,7 +180,7 @@ class Recorder:
             "resumes": self._outset.resumes,
             "log_bytes": self._folder.log_bytes(),
             "spaces": {name: spaces.describe() for name, spaces in cast.spaces.items()},
-            "masked": {name: actors[name].masked for name in cast.spaces},
+            "masked": {name: self._progress.masked(name) for name in cast.spaces},
             "environments": self._environments,
             "env_params": self.requests.env_params,
             "config": self._folder.config_text,

@@ -6,15 +6,15 @@ from typing import Any
 
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
-from simmaster.learn.learner import Learner
 from simmaster.runtime.changes import policy_changes
 from simmaster.runtime.checkpoint_file import Checkpoint
 from simmaster.runtime.eval_envs import check_fit
 from simmaster.runtime.saved_run import SavedRun
+from simmaster.training.learner_thread import AnyLearner
 from simmaster.wire.spaces import Spaces
 
 
-def restore(learner: Learner, config: Config, name: str, earlier: Checkpoint | None) -> None:
+def restore(learner: AnyLearner, config: Config, name: str, earlier: Checkpoint | None) -> None:
     """`load` is for a run's first start alone. `config` is the policy's own."""
     if earlier is not None:
         _resume(learner, name, earlier)
@@ -43,7 +43,7 @@ def _source(config: Config, name: str) -> Iterator[tuple[SavedRun, str]]:
         raise ConfigError(f"policy.load: {error}") from None
 
 
-def _resume(learner: Learner, name: str, checkpoint: Checkpoint) -> None:
+def _resume(learner: AnyLearner, name: str, checkpoint: Checkpoint) -> None:
     try:
         check_fit(learner.policy.spaces, Spaces.build(checkpoint.facts["spaces"][name]))
         learner.load_state_dict(checkpoint.tensors(f"{name}/"))
@@ -52,7 +52,7 @@ def _resume(learner: Learner, name: str, checkpoint: Checkpoint) -> None:
     learner.skipped = max(0, checkpoint.facts["steps"] - learner.steps)
 
 
-def _load_weights(learner: Learner, config: Config, saved: SavedRun, name: str) -> None:
+def _load_weights(learner: AnyLearner, config: Config, saved: SavedRun, name: str) -> None:
     check_fit(learner.policy.spaces, Spaces.build(saved.facts["spaces"][name]))
     try:
         learner.policy.load_state_dict(saved.checkpoint.tensors(f"{name}/policy."))

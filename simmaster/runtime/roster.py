@@ -12,6 +12,7 @@ import torch
 from simmaster.config.policies import entry_for, for_policy, given, with_resolved
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, name_of
+from simmaster.evolve.evolver import Evolver, build_evolver
 from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.learner import Learner
@@ -21,9 +22,11 @@ from simmaster.runtime.changes import check_policies
 from simmaster.runtime.checkpoint_file import Checkpoint
 from simmaster.runtime.restoring import as_loaded, restore
 from simmaster.simulators.cast import PAST, Cast
+from simmaster.simulators.placement import placement_for
 from simmaster.training.actor import Actor
 from simmaster.training.dispatcher import Dispatcher
 from simmaster.training.footprint import footprint
+from simmaster.training.learner_thread import AnyLearner
 from simmaster.training.opponents import Opponents, pool_in
 from simmaster.training.setup import build_actor, build_learner, build_trainer, resolve_for_spaces, warn_of_lag
 from simmaster.training.stopwatch import Stopwatch
@@ -74,26 +77,33 @@ class Roster(NamedTuple):
         text = f"{method}, {describe_policy(own, self.cast.spaces[name].observation, device)}"
         return f"{name} ({self.cast.describe(name)}): {text}" if self.cast.several else text
 
-    def build_learners(self, device: torch.device, resumes: int = 0, rank: int = 0) -> dict[str, Learner]:
+    def build_learners(self, device: torch.device, resumes: int = 0, rank: int = 0) -> dict[str, AnyLearner]:
         """With fresh weights."""
-        learners = {}
+        learners: dict[str, AnyLearner] = {}
         with weights_kept_within_memory():
             for name, spaces in self.cast.spaces.items():
                 with _naming(name, self.cast):
-                    learners[name] = build_learner(self.configs[name], spaces, device, resumes, name, rank)
+                    if self.config.evolves:
+                        learners[name] = build_evolver(self.config, spaces, device, resumes)
+                    else:
+                        learners[name] = build_learner(self.configs[name], spaces, device, resumes, name, rank)
         return learners
 
-    def restore(self, learners: Mapping[str, Learner]) -> None:
+    def restore(self, learners: Mapping[str, AnyLearner]) -> None:
         """Give each its first state."""
         for name, learner in learners.items():
             with _naming(name, self.cast):
                 restore(learner, self.configs[name], name, self.earlier)
 
-    def footprint(self, learners: Mapping[str, Learner], rank: Rank) -> dict[str, int]:
+    def footprint(self, learners: Mapping[str, AnyLearner], rank: Rank) -> dict[str, int]:
         """Bytes by part, over all the policies."""
         total: Counter[str] = Counter()
         for name, learner in learners.items():
-            total.update(footprint(rank.share(self.configs[name]), learner.policy, entry_for(self.config, name)))
+            if isinstance(learner, Evolver):
+                here = placement_for(self.config, rank.cores) if self.config.simulators.launcher == "local" else []
+                total.update(learner.footprint(self.config.env.count * bool(here), len(here)))
+            else:
+                total.update(footprint(rank.share(self.configs[name]), learner.policy, entry_for(self.config, name)))
         return dict(total)
 
     def build_dispatcher(

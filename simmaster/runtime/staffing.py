@@ -1,6 +1,6 @@
 """Choosing a run's fleet, by its launcher and its rank."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import NamedTuple
 
@@ -8,11 +8,11 @@ from simmaster.config.addresses import Address
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
 from simmaster.launch.ranks import Rank
-from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure, jobs_for
+from simmaster.runtime.fleet import Fleet, InlineFleet, ProcessFleet, SimulatorFailure, Stepper, jobs_for
 from simmaster.runtime.ray_cluster import open_cluster
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import Groups, placement_for
-from simmaster.simulators.simulator import simulate
+from simmaster.simulators.simulator import Simulator, simulate
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import MasterKeys
 from simmaster.wire.line import Uplink
@@ -43,18 +43,20 @@ def open_staff(config: Config, experiment: Experiment | None, keys: MasterKeys |
     settings, host = share.simulators, None
     with ExitStack() as resources:
         if experiment is None or settings.launcher == "none":
-            fleet: Fleet = ProcessFleet({})
-        elif settings.launcher == "ray":
-            host, processes = resources.enter_context(open_cluster(settings, rank))
+            yield Staff(ProcessFleet({}), keys)
+            return
+        kind, entry, work = _occupation(config, experiment)
+        if settings.launcher == "ray":
+            host, cpus = resources.enter_context(open_cluster(settings, rank))
             from simmaster.runtime.ray_fleet import RayFleet
 
             assert keys is not None
-            jobs = jobs_for(simulate, experiment, _placement(share, processes + 1, rank), prefix)
-            fleet = RayFleet(jobs, keys, settings.startup_seconds)
+            placement = _placement(share, cpus + (not config.evolves), rank)  # No CPU is kept for the master there.
+            fleet: Fleet = RayFleet(jobs_for(entry, work, placement, prefix), keys, settings.startup_seconds)
         elif settings.processes == 0:
-            fleet = InlineFleet(experiment, _placement(share, rank.cores, rank)[0], prefix)
+            fleet = InlineFleet(kind, work, _placement(share, rank.cores, rank)[0], prefix)
         else:
-            fleet = ProcessFleet(jobs_for(simulate, experiment, _placement(share, rank.cores, rank), prefix))
+            fleet = ProcessFleet(jobs_for(entry, work, _placement(share, rank.cores, rank), prefix))
         yield Staff(resources.enter_context(closing(fleet)), keys, host)
 
 
@@ -65,8 +67,22 @@ def describe_staff(config: Config, rank: Rank) -> str:
         return f"a master for outside simulators{ranks}"
     share = rank.share(config)
     count = len(placement_for(share, rank.cores))
-    where = f"in {count} simulator process{'es' * (count > 1)}" if settings.processes else "in this process"
+    where = (
+        f"in {count} {'worker' if config.evolves else 'simulator'} process{'es' * (count > 1)}"
+        if settings.processes
+        else "in this process"
+    )
     return f"{share.env.count} × {config.env.name} {'on Ray' if settings.launcher == 'ray' else where}{ranks}"
+
+
+def _occupation(config: Config, experiment: Experiment) -> tuple[Callable[..., Stepper], Callable[..., None], object]:
+    """The class, the job of a process that holds one, and what both are given."""
+    if not config.evolves:
+        return Simulator, simulate, experiment
+    from simmaster.evolve.plan import Plan  # Here, since they import torch.
+    from simmaster.evolve.worker import Worker, work
+
+    return Worker, work, Plan.of(config, experiment)
 
 
 def _placement(share: Config, cores: int, rank: Rank) -> list[Groups]:

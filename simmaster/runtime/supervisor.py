@@ -51,7 +51,7 @@ class Supervisor:
 
     @property
     def _began(self) -> bool:
-        return self.engine.setup.dispatcher.began
+        return self.engine.setup.progress.began
 
     def _await_first_step(self) -> None:
         limit = (

@@ -92,6 +92,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
         from simmaster.runtime.assembly import Stage, UserCode, assemble
 
         signals.check()
-        stage = Stage(outset, cast, pipes_at(listen, rank) if listen else private, staff, collectives, display, signals)
+        pipes = pipes_at(listen, rank) if listen else private
+        stage = Stage(outset, cast, pipes, staff, rank, collectives, display, signals)
         with assemble(settings, stage, UserCode(make_master, callbacks, eval_envs)) as run:
             return run()

@@ -24,9 +24,12 @@ class Survey(NamedTuple):
     """Its spaces, or its agents if it has several."""
     fixed_size: int | None
     """If it is a vector environment of a fixed size."""
+    is_vector: bool
 
     def cast(self, config: Config) -> Cast:
         """The policies that the config gives it."""
+        if self.is_vector and getattr(config.algorithm, "episode_timestep_limit", None) and config.evolves:
+            raise ConfigError("algorithm.episode_timestep_limit cannot reach inside a vector environment. Set its own.")
         return (
             cast_of_one(config, self.found) if isinstance(self.found, Spaces) else cast_of_several(config, self.found)
         )
@@ -57,7 +60,7 @@ def build_group(
 def survey(group: AnyGroup) -> Survey:
     """A group with several agents is reset for it."""
     found = group.survey() if isinstance(group, GamesGroup) else Spaces.build(group.spaces.describe())
-    return Survey(found, group.fixed_size)
+    return Survey(found, group.fixed_size, group.is_vector)
 
 
 def probe(experiment: Experiment) -> Survey:

@@ -139,6 +139,8 @@ def cast_of_one(config: Config, spaces: Spaces) -> Cast:
 
 def cast_of_several(config: Config, agents: Sequence[Agent]) -> Cast:
     """Give each known agent its policy, and refuse by name whatever could not work."""
+    if config.evolves:
+        raise ConfigError(f"finite_differences cannot be used with several agents, which {config.env.name} has.")
     patterns = patterns_in(config.policies)
     members = _by_patterns(agents, patterns) if patterns else _by_spaces(agents)
     for name in config.policies.keys() - members.keys():

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from simmaster.config.policies import policies_importable
 from simmaster.config.schema import Config
 from simmaster.simulators.building import Survey, probe
 from simmaster.simulators.cast import Cast
@@ -18,8 +19,8 @@ from simmaster.wire.line import Uplink
 
 def examine(terms: Terms, config: Config) -> Survey:
     """Refuse code that is not the master's, and otherwise build one environment to look at."""
-    with open_experiment(config) as (_, experiment):
-        terms.check_origins(config.env)
+    with open_experiment(config) as (_, experiment), policies_importable(config):
+        terms.check_origins(config)
         return probe(experiment)
 
 
@@ -33,7 +34,7 @@ class Loan(NamedTuple):
     @contextmanager
     def opened(self) -> Iterator[Experiment]:
         """In the process that will step it."""
-        with open_experiment(self.config) as (_, experiment):
+        with open_experiment(self.config) as (_, experiment), policies_importable(self.config):
             yield replace(experiment, resumes=self.resumes, cast=self.cast)
 
 

@@ -14,7 +14,17 @@ Groups = list[list[int]]
 def placement_for(config: Config, cores: int) -> list[Groups]:
     """The groups of each simulator that the config launches."""
     settings = config.simulators
-    return [] if settings.launcher == "none" else place(config.env.count, settings.processes, settings.groups, cores)
+    if settings.launcher == "none":
+        return []
+    if not config.evolves:
+        return place(config.env.count, settings.processes, settings.groups, cores)
+    placement = place(config.env.count, settings.processes, settings.groups, cores + 1)  # Its master needs little.
+    return merged(placement) if settings.groups == "auto" else placement
+
+
+def merged(placement: list[Groups]) -> list[Groups]:
+    """One group in each process, for workers, which never wait for an action."""
+    return [[[number for group in groups for number in group]] for groups in placement]
 
 
 def place(count: int, processes: int | Literal["auto"], groups: int | Literal["auto"], cores: int) -> list[Groups]:

@@ -1,8 +1,10 @@
 """From `env:` in a config to a recipe that builds those environments in any process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import replace
+from types import MethodType
+from typing import Any, cast
 
 from gymnasium.envs.registration import EnvSpec
 
@@ -69,6 +71,12 @@ def open_experiment(config: Config) -> Iterator[tuple[Config, Experiment]]:
             config = config.model_copy(update={"simulators": fixed})
         aids = env.atari.clip_rewards, env.atari.life_loss
         yield config, Experiment(recipe, config.run.seed, *aids, env.params, info_keys=env.info_keys)
+
+
+def with_wrapper(recipe: Recipe, wrapper: Callable[..., Any], kwargs: dict[str, Any]) -> Recipe:
+    """One of `open_recipe`'s, with one more wrapper around all the others."""
+    factory = recipe if isinstance(recipe, Factory) else Factory((cast(MethodType, recipe).__self__, {}))
+    return replace(factory, wrappers=[*factory.wrappers, (wrapper, kwargs)])
 
 
 def _is_sized_by_its_group(recipe: Recipe) -> bool:

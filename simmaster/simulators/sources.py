@@ -21,6 +21,7 @@ _PETTINGZOO = {"classic": "pettingzoo", "butterfly": "pettingzoo", "sisl": "pett
 
 gymnasium.register_envs(ale_py)
 gymnasium.register("simmaster/Recall-v0", "simmaster.simulators.recall:Recall")
+gymnasium.register("simmaster/Trap-v0", "simmaster.simulators.trap:Trap", max_episode_steps=200)
 
 
 def look_up(name: Any, key: str) -> Any:

@@ -12,10 +12,11 @@ from typing import Annotated, Any
 from gymnasium.envs.registration import EnvSpec
 from pydantic import BaseModel, Field, ValidationError
 
+from simmaster.config.algorithms import FiniteDifferencesConfig
 from simmaster.config.loading import config_tree
 from simmaster.config.references import Reference, anchor
-from simmaster.config.schema import Config, EnvConfig, SelfPlayConfig
-from simmaster.config.values import Count, Natural, Positive
+from simmaster.config.schema import Config, EnvConfig, PolicyConfig, SelfPlayConfig
+from simmaster.config.values import Count, Natural, Positive, is_reference
 from simmaster.errors import ConfigError, brief, name_of
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.sources import creator_of, look_up
@@ -35,8 +36,13 @@ class _Limits(BaseModel):
     max_restarts: Natural
 
 
+class _Workers(BaseModel):
+    policy: PolicyConfig
+    algorithm: FiniteDifferencesConfig
+
+
 class Terms(BaseModel):
-    """Only these are read, so a master can name no code but in `env.id` and `env.wrappers`."""
+    """Only these are read, so a master can name no code but in `env.id`, `env.wrappers` and a worker's network."""
 
     env: EnvConfig
     policies: dict[str, _Policy]
@@ -48,6 +54,8 @@ class Terms(BaseModel):
     """Their spaces."""
     origins: Annotated[dict[str, str], Field(max_length=1024)]
     """See `origins`."""
+    workers: _Workers | None = None
+    """For finite differences."""
 
     @classmethod
     def read(cls, experiment: Mapping[str, Any]) -> "Terms":
@@ -66,6 +74,8 @@ class Terms(BaseModel):
             raise ConfigError("two of the references that are allowed differ only in their folders. Rename one file.")
         named = [str(self.env.id), *(str(wrapper.id) for wrapper in self.env.wrappers)]
         references = named if ":" in named[0] else named[1:]
+        if self.workers and is_reference(network := self.workers.policy.network):
+            references = [*references, str(network)]
         if missing := [text for text in dict.fromkeys(references) if text not in ours]:
             flags = " ".join(f"--allow {shlex.quote(text[:200])}" for text in missing)
             raise ConfigError(
@@ -75,14 +85,18 @@ class Terms(BaseModel):
         wrappers = [wrapper.model_copy(update={"id": ours[str(wrapper.id)]}) for wrapper in self.env.wrappers]
         env = self.env.model_copy(update={"id": ours.get(named[0], named[0]), "wrappers": wrappers})
         rest = self.model_dump(include={"policies", "simulators"})
+        if self.workers is not None:
+            network = ours.get(str(network), network)
+            rest["policy"] = self.workers.policy.model_copy(update={"network": network, "load": None})
+            rest["algorithm"] = config_tree(self.workers.algorithm) | {"name": "finite_differences"}
         try:
             return Config.model_validate({"env": env, "run": {"seed": self.seed}, **rest})
         except ValidationError as error:
             raise ConfigError(f"the master's experiment is not valid: {error.errors()[0]['msg']}.") from None
 
-    def check_origins(self, env: EnvConfig) -> None:
+    def check_origins(self, config: Config) -> None:
         """Refuse code that is not the master's."""
-        ours = origins(env)
+        ours = origins(config)
         for name in ours | self.origins:
             if (here := ours.get(name, "none")) != (there := self.origins.get(name, "none")):
                 raise ConfigError(f"{name[:200]} is {here} on the lending machine, but {there[:500]} on the master's.")
@@ -103,10 +117,12 @@ def terms_for(config: Config, cast: Cast, resumes: int, params: dict[str, Any]) 
     if config.env.id is None:
         return "this run has no env.id to send: its simulators are programs of the user's"
     env = config_tree(config.env) | {"params": params}
-    for entry in (env, *env["wrappers"]):
-        if not isinstance(entry["id"], str):
-            return f"{name_of(entry['id'])} was given to the master as a Python object. Name it, as in file.py:name"
-        entry["id"] = _placeless(entry["id"])
+    policy = config_tree(config.policy) | {"load": None}
+    names = [(entry, "id") for entry in (env, *env["wrappers"])] + [(policy, "network")] * config.evolves
+    for entry, key in names:
+        if not isinstance(entry[key], str):
+            return f"{name_of(entry[key])} was given to the master as a Python object. Name it, as in file.py:name"
+        entry[key] = _placeless(entry[key])
     terms = {
         "env": env,
         "policies": {
@@ -115,10 +131,12 @@ def terms_for(config: Config, cast: Cast, resumes: int, params: dict[str, Any]) 
         "simulators": config.simulators.model_dump(include=set(_Limits.model_fields)),
         "seed": config.run.seed,
         "resumes": resumes,
-        "segment_steps": config.algorithm.segment_steps,
+        "segment_steps": config.proving_steps,
         "roles": {role: spaces.describe() for role, spaces in cast.roles.items()},
-        "origins": origins(config.env),
+        "origins": origins(config),
     }
+    if config.evolves:
+        terms["workers"] = {"policy": policy, "algorithm": config_tree(config.algorithm)}
     if _has_tuple(env):
         return "env has a tuple among its arguments, which would arrive as a list. Give a list"
     try:
@@ -128,10 +146,11 @@ def terms_for(config: Config, cast: Cast, resumes: int, params: dict[str, Any]) 
     return terms
 
 
-def origins(env: EnvConfig) -> dict[str, str]:
+def origins(config: Config) -> dict[str, str]:
     """What tells two machines' environments apart: a registration, and the version or the digest of each code."""
-    found = {}
-    for text in map(str, (env.id, *(wrapper.id for wrapper in env.wrappers))):
+    found, env = {}, config.env
+    network = [config.policy.network] * (config.evolves and is_reference(config.policy.network))
+    for text in map(str, (env.id, *(wrapper.id for wrapper in env.wrappers), *network)):
         name, label = Reference.parse(text, "env") if ":" in text else text, _placeless(text)
         source = look_up(name, "env")
         if isinstance(source, EnvSpec):

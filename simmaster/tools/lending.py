@@ -15,23 +15,26 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import simmaster
-from simmaster.config.addresses import Address
 from simmaster.config.references import Reference, anchor
-from simmaster.errors import ConfigError, SimmasterError, brief
+from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.limits import usable_cores
-from simmaster.runtime import address_file
+from simmaster.launch.standby import Bench, Standby
 from simmaster.runtime.address_file import Whereabouts
 from simmaster.runtime.capacity import check_room_for_processes
 from simmaster.runtime.fleet import ProcessFleet, jobs_for
 from simmaster.runtime.keeper import Keeper
 from simmaster.runtime.probing import try_apart
 from simmaster.runtime.restarts import Restarts
+from simmaster.runtime.standby_fleet import StandbyFleet
 from simmaster.simulators.lent import Loan, examine, simulate_lent
+from simmaster.simulators.placement import Groups, merged
 from simmaster.simulators.terms import Terms
 from simmaster.tools.master_link import LinkBroken, MasterLink
+from simmaster.tools.target import Target
 from simmaster.wire import loans
 from simmaster.wire.handshakes import Rejected
 from simmaster.wire.keys import ClientKeys
+from simmaster.wire.line import Uplink
 
 _log = logging.getLogger("simmaster")
 _OFFER_SECONDS = 3.0
@@ -64,34 +67,40 @@ class Lender:
     check: Callable[[], None]
 
     def __post_init__(self) -> None:
-        self._locate = _locator(self.target)
+        self._target = Target(self.target)
         for text in self.offer.allow:
             Reference.parse(anchor(text, Path.cwd()), "--allow")
+        self._bench = Bench()
         self._simulators: list[str] = []  # The latest. If a link breaks, the master has yet to hear that they ended.
 
     def serve(self) -> NoReturn:
-        """Each broken link ends all the simulators. New ones, with new names and seeds, start when a master answers."""
-        while True:
-            with ExitStack() as resources:
-                host = re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0], flags=re.ASCII)[:40]
-                name = f"{host}-{secrets.token_hex(3)}"
-                try:
-                    self._lend(name, self._await_masters(name, resources))
-                except LinkBroken as cause:
-                    _log.warning("the master is lost: %s.", cause)
+        """A broken link ends the simulators, and new ones start when a master answers. Workers wait for it."""
+        with closing(self._bench):
+            while True:
+                self._serve_one()
+
+    def _serve_one(self) -> None:
+        with ExitStack() as resources:
+            host = re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0], flags=re.ASCII)[:40]
+            name = f"{host}-{secrets.token_hex(3)}"
+            try:
+                self._lend(name, self._await_masters(name, resources))
+            except LinkBroken as cause:
+                _log.warning("the master is lost: %s.", cause)
 
     def _await_masters(self, name: str, resources: ExitStack) -> list[_Found]:
         """All of a run's: there is one for each rank."""
-        for attempt in itertools.count():
+        is_first_try = True
+        while True:
             with ExitStack() as links:
-                found = [self._reach(master, name, links) for master in self._locate()]
+                found = [self._reach(master, name, links) for master in self._target.masters()]
                 if found and all(found):
                     resources.push(links.pop_all())
                     return [each for each in found if each]
-            if not attempt:
-                _log.info("waiting for a master at %s%s.", self.target, _doubt(self.target))
+            if is_first_try:
+                _log.info("waiting for a master at %s.", self._target.describe())
+            is_first_try = False
             self._rest()
-        raise AssertionError
 
     def _reach(self, master: Whereabouts, name: str, links: ExitStack) -> _Found | None:
         """A refusal counts only if none of its addresses answers: from here, one may be another machine's."""
@@ -127,8 +136,11 @@ class Lender:
                     self._rest()
                     for keeper in keepers:
                         keeper.tick(self.check)
-        except SimmasterError as error:
-            cause = str(error)
+        except LinkBroken:
+            raise
+        except BaseException as error:
+            cause = str(error) * isinstance(error, SimmasterError)
+            self._bench.close()
             raise
         finally:
             for link in links:
@@ -136,14 +148,19 @@ class Lender:
 
     def _launch(self, name: str, masters: list[_Found], resources: ExitStack) -> list[Keeper]:
         """A fleet for each master that gets any processes."""
-        loan, size = self._examine(terms := Terms.read(masters[0].terms.experiment))
+        loan, size, is_size_fixed = self._examine(terms := Terms.read(masters[0].terms.experiment))
         settings, keepers, where = loan.config.simulators, [], []
         for rank, processes in share_out(self._processes, [master.terms for master in masters]).items():
             (link := masters[rank].link).patience = min(_SILENT_SECONDS, settings.timeout_seconds)
             prefix = name + f"-{rank}" * (len(masters) > 1)
-            jobs = jobs_for(simulate_lent, loan, self._lease(link, processes, size), prefix)
-            self._simulators += jobs
-            (fleet := resources.enter_context(closing(ProcessFleet(jobs)))).launch(link.uplink)
+            placement = self._lease(link, processes, size)
+            if loan.config.evolves:
+                placement = placement if is_size_fixed else merged(placement)
+                fleet: ProcessFleet = StandbyFleet(jobs_for(_work_lent, loan, placement, prefix), self._bench)
+            else:
+                fleet = ProcessFleet(jobs_for(simulate_lent, loan, placement, prefix))
+            self._simulators += fleet.names
+            resources.enter_context(closing(fleet)).launch(link.uplink)
             restarts = Restarts(settings.max_restarts, is_logged=False)
             keepers.append(Keeper(fleet, link, settings, terms.segment_steps, restarts))
             where.append(link.address)
@@ -157,8 +174,8 @@ class Lender:
     def _processes(self) -> int:
         return self.offer.processes or usable_cores()
 
-    def _examine(self, terms: Terms) -> tuple[Loan, int]:
-        """The experiment with this machine's code, if that is the master's too; and the size of a group."""
+    def _examine(self, terms: Terms) -> tuple[Loan, int, bool]:
+        """The experiment with this machine's code, a group's size, and whether that is fixed."""
         check_room_for_processes(self._processes)
         config = terms.config(self.offer.allow)
         survey = try_apart(partial(examine, terms, config), config.simulators, "cannot lend to this run", self.check)
@@ -166,7 +183,7 @@ class Lender:
         if survey.fixed_size and self.offer.group_size not in (None, survey.fixed_size):
             raise ConfigError(f"each vector environment of {survey.fixed_size} is a group. Leave --group-size out.")
         size = survey.fixed_size or self.offer.group_size or -(-config.env.count // (2 * self._processes))
-        return Loan(config, terms.resumes, cast), size
+        return Loan(config, terms.resumes, cast), size, bool(survey.fixed_size)
 
     def _lease(self, link: MasterLink, processes: int, size: int) -> list[list[list[int]]]:
         """The numbers of the environments in each group of each process."""
@@ -180,39 +197,15 @@ class Lender:
             time.sleep(_CALL_SECONDS / 10)
 
 
+def _work_lent(name: str, loan: Loan, groups: Groups, uplink: Uplink, incarnation: int, standby: Standby) -> None:
+    from simmaster.evolve.plan import Plan  # Only workers import torch.
+    from simmaster.evolve.worker import work
+
+    with loan.opened() as experiment:
+        work(name, Plan.of(loan.config, experiment), groups, uplink, incarnation, standby)
+
+
 def share_out(processes: int, ranks: Sequence[loans.Terms]) -> Counter[int]:
     """By rank. Any that are left over go to those with the fewest clients."""
     order = sorted(range(len(ranks)), key=lambda rank: (ranks[rank].clients, (rank - ranks[0].turn) % len(ranks)))
     return Counter(itertools.islice(itertools.cycle(order), processes))
-
-
-def _doubt(target: str) -> str:
-    """Why a target may be mistyped. It may also just be early."""
-    if not _is_address(target):
-        return "" if Path(target).expanduser().exists() else ", which does not exist yet"
-    try:
-        socket.gethostbyname(Address.of_server(target).host)
-    except (OSError, UnicodeError):
-        return ", whose name does not resolve yet"
-    return ""
-
-
-def _is_address(target: str) -> bool:
-    return "://" in target or (bool(re.fullmatch(r"[\w.*-]+:\d+|[\d.]+", target)) and not Path(target).is_dir())
-
-
-def _locator(target: str) -> Callable[[], list[Whereabouts]]:
-    """What finds the masters now. A run folder need not exist yet."""
-    path = Path(target).expanduser()
-    if _is_address(target):
-        try:
-            address = Address.of_server(target).pair[0]
-        except ValueError:
-            raise ConfigError(
-                f"--connect must be a run folder, or like tcp://HOST:5555, not {brief(target)}."
-            ) from None
-        return lambda: [Whereabouts([address])]
-    folder = path.parent if path.name == address_file.NAME else path
-    if not target or folder.is_file():
-        raise ConfigError(f"--connect must be a run folder or an address, but {brief(target)} is neither.")
-    return lambda: address_file.read_masters(folder)

@@ -1,7 +1,6 @@
 """Giving each batch to its role's actor, and deciding when the actors act."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,16 +10,9 @@ from simmaster.policy.tensors import Tensors
 from simmaster.simulators.cast import PAST
 from simmaster.training.actor import Actor, Reply
 from simmaster.training.opponents import Opponents
+from simmaster.training.progress import Abroad
 from simmaster.training.stopwatch import Stopwatch
 from simmaster.training.trainer import Trainer
-
-
-class Abroad(NamedTuple):
-    """The other ranks together, as last heard."""
-
-    steps: Mapping[str, int]
-    """By role, since the run was last started."""
-    clients: int
 
 
 class Dispatcher:
@@ -35,11 +27,10 @@ class Dispatcher:
     def __init__(self, actors: Mapping[str, Actor], steps: int, budget: int, withholding: Stopwatch) -> None:
         self.actors, self.abroad, self._steps = actors, Abroad({}, 0), steps
         self.trainers = {name: actor for name, actor in actors.items() if isinstance(actor, Trainer)}
+        self.learning = {name: trainer.learning for name, trainer in self.trainers.items()}
         self.acting, self.withholding = Stopwatch(), withholding
         self.began = False
-        """Some client has been sent an action."""
         self.finished = steps >= budget
-        """The budget is spent, and all of it has been learned from."""
         self.idle_pools: dict[str, Tensors] = {}
         """Those of policies whose self-play is off for now."""
         self._budget = budget
@@ -51,17 +42,25 @@ class Dispatcher:
 
     @property
     def steps(self) -> int:
-        """The whole run's."""
+        """See `Progress`."""
         return self._steps + sum(self.abroad.steps.values())
 
     def steps_of(self, role: str) -> int:
-        """On all ranks."""
+        """See `Progress`."""
         return self.actors[role].steps + self.abroad.steps.get(role, 0)
 
     @property
     def updates(self) -> int:
-        """Those of the policies in training."""
+        """See `Progress`."""
         return sum(trainer.learning.updates for trainer in self.trainers.values())
+
+    def masked(self, policy: str) -> bool:
+        """See `Progress`."""
+        return self.actors[policy].masked
+
+    def counts(self) -> Mapping[str, int]:
+        """See `Progress`."""
+        return {}
 
     def observe(self, batch: Batch) -> None:
         """Take one role's rows."""
@@ -104,7 +103,7 @@ class Dispatcher:
             actor.forget(clients)
 
     def pools(self) -> dict[str, Tensors]:
-        """Each self-playing policy's snapshots. Any thread may ask."""
+        """See `Progress`."""
         return self.idle_pools | {name: opponents.state_dict() for name, opponents in self._opponents.items()}
 
     def _forecast(self, own: int, everyones: int) -> float:

@@ -26,7 +26,7 @@ def footprint(config: Config, policy: Policy, entry: NamedPolicyConfig) -> dict[
     return {
         "steps": stored_bytes(config, policy.spaces),
         "weights": copies * weights,
-        "gradient_step": min(config.algorithm.minibatch_size, batch_rows(config)) * gradient_row_bytes(policy),
+        "gradient_step": min(config.on_segments.minibatch_size, batch_rows(config)) * gradient_row_bytes(policy),
     }
 
 

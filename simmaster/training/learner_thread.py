@@ -5,18 +5,36 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any, Protocol
 
 import torch
 
 from simmaster.learn.joint import Joint
-from simmaster.learn.learner import Learner
 from simmaster.learn.threads import prepare_thread, take_own_stream
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
-from simmaster.segments import Segments
 from simmaster.training.stopwatch import Stopwatch
 
 _MOST_UNREPORTED = 10_000
+
+
+class AnyLearner(Protocol):
+    """What trains a policy, by gradients or by finite differences."""
+
+    policy: Policy
+    updates: int
+    steps: int
+    skipped: int
+
+    @property
+    def update(self) -> Callable[..., dict[str, float]]:
+        """Takes its kind of batch, and what to call before each gradient step. Gives the metrics."""
+
+    def state_dict(self) -> Tensors:
+        """A copy, on the CPU, of all that learning has changed."""
+
+    def load_state_dict(self, state: Tensors) -> None:
+        """The inverse of `state_dict`."""
 
 
 class LearnerThread(threading.Thread):
@@ -26,7 +44,7 @@ class LearnerThread(threading.Thread):
     """
 
     def __init__(
-        self, learner: Learner, publish: Callable[[Policy, int], None], choose_threads: Callable[[int], int]
+        self, learner: AnyLearner, publish: Callable[[Policy, int], None], choose_threads: Callable[[int], int]
     ) -> None:
         super().__init__(name="simmaster-learner", daemon=True)
         self.learner = learner
@@ -40,12 +58,12 @@ class LearnerThread(threading.Thread):
         self.busy = Stopwatch()
         self.on_update: Callable[[], None] = lambda: None
         self._publish, self._choose_threads = publish, choose_threads
-        self._jobs: queue.SimpleQueue[tuple[Segments, int] | Future[Tensors] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Any, int] | Future[Tensors] | None] = queue.SimpleQueue()
         self._stopping, self._gradient_steps = False, 0
 
-    def submit(self, segments: Segments, steps_elsewhere: int) -> None:
+    def submit(self, batch: Any, steps_elsewhere: int = 0) -> None:
         """Queue a batch, and the steps that other roles took while it was made."""
-        self._jobs.put((segments, steps_elsewhere))
+        self._jobs.put((batch, steps_elsewhere))
 
     def snapshot(self) -> Future[Tensors]:
         """The learner's state, taken between two updates."""
@@ -78,10 +96,10 @@ class LearnerThread(threading.Thread):
             else:
                 self._learn(*job)
 
-    def _learn(self, segments: Segments, steps_elsewhere: int, joint: Joint | None = None) -> None:
+    def _learn(self, batch: Any, steps_elsewhere: int, *joint: Joint) -> None:
         self._gradient_steps = 0
         with self.busy:
-            metrics = self.learner.update(segments, self._before_step, joint)
+            metrics = self.learner.update(batch, self._before_step, *joint)
             self.metrics.append(metrics | {"updates": self.learner.updates})
             self._publish(self.learner.policy, self.learner.updates)
         self.learner.skipped += steps_elsewhere

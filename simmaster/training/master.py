@@ -2,46 +2,36 @@
 
 import dataclasses
 import math
-from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from simmaster.errors import RunError, brief
-from simmaster.learn.threads import prepare_thread, take_own_stream
 from simmaster.master.batch import Batch, Episode
-from simmaster.master.master import SimulatorMaster
 from simmaster.master.peer import Peer
 from simmaster.segments import Segments
+from simmaster.training.run_master import RunMaster
 from simmaster.training.scoreboard import Record
-from simmaster.training.setup import Setup
+from simmaster.training.setup import TrainingSetup
 from simmaster.training.turns import Turns
 
 
-class TrainingMaster(SimulatorMaster):
+class TrainingMaster(RunMaster):
     """Gives each batch to its policy's actor, and keeps the score. `train` constructs and runs it.
 
     Name a subclass under `master:` in the config, and override `_shape_rewards`, `_on_segment` or
     `_on_episode`. Its constructor gets `master.kwargs`, and must pass its positional arguments on.
     """
 
-    unanswered_seconds = math.inf  # It withholds actions on purpose.
-
-    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup) -> None:
-        spaces = setup.cast.roles if setup.cast.several else setup.cast.spaces[setup.cast.lead]
-        super().__init__(
-            pipe_c2s, pipe_s2c, timeout_seconds=setup.timeout_seconds, spaces=spaces, keys=setup.keys, insecure=True
-        )  # The config has been checked.
-        self._env_params: dict[str, Any] = {}
-        """As last set during this run."""
-        self.__setup, self.__dispatcher, self.__crowd = setup, setup.dispatcher, setup.crowd
+    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: TrainingSetup) -> None:
+        super().__init__(pipe_c2s, pipe_s2c, setup)
+        self.__setup, self.__dispatcher, self.__crowd = setup, setup.progress, setup.crowd
         self.__turns = None if setup.teams is None else Turns(setup.teams)
         table = self._exchange.table
         table.infos.keys, table.most_clients = setup.info_keys, setup.most_clients
         table.fixed_numbers = setup.teams[-1].stop if setup.teams else 0
         setup.scoreboard.on_room = lambda: self.call_soon(self.__advance)
-        for trainer in setup.dispatcher.trainers.values():
+        for trainer in setup.progress.trainers.values():
             trainer.learning.on_update = lambda: self.call_soon(self.__advance)
             if type(self)._on_segment is not TrainingMaster._on_segment:
                 trainer.sift = self.__sift
@@ -61,16 +51,9 @@ class TrainingMaster(SimulatorMaster):
 
     # The loop.
 
-    def run(self) -> None:
-        """Serve until stopped, with the learners running beside."""
-        learners = [trainer.learning for trainer in self.__dispatcher.trainers.values()]
-        prepare_thread()
-        take_own_stream(self.__setup.learners[self.__setup.cast.lead].policy.device, urgent=True)
-        for learner in learners:
-            learner.start()
-        super().run()
-        for learner in learners:  # Whether a batch that waits at the target is learned must not depend on timing.
-            learner.stop(drain=self.__turns is not None and self.__setup.scoreboard.reached)
+    def _must_drain(self) -> bool:
+        """Whether a batch that waits at the target is learned must not depend on timing."""
+        return self.__turns is not None and self.__setup.scoreboard.reached
 
     def _on_batch(self, batch: Batch) -> None:
         if self.__turns is None:
@@ -97,13 +80,6 @@ class TrainingMaster(SimulatorMaster):
             self.__turns.forget(peer.clients)
         super()._peer_lost(peer, reason)
         self.call_soon(self.__advance)  # A barrier may have been waiting for these clients alone.
-
-    def _set_env_params(self, params: dict[str, Any]) -> None:
-        self._env_params = params
-        self.call_soon(partial(self._exchange.table.set_params, params))
-
-    def _report_error(self, error: BaseException) -> None:
-        """`train` raises it."""
 
     def __hear(self, batch: Batch) -> None:
         self.__dispatcher.observe(self.__shaped(batch))

@@ -4,8 +4,11 @@ import inspect
 import logging
 import math
 import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -34,8 +37,9 @@ from simmaster.simulators.placement import placement_for
 from simmaster.training.actor import Actor
 from simmaster.training.dispatcher import Dispatcher
 from simmaster.training.footprint import gradient_row_bytes
-from simmaster.training.learner_thread import LearnerThread
+from simmaster.training.learner_thread import AnyLearner, LearnerThread
 from simmaster.training.pacing import Pacing
+from simmaster.training.progress import Progress
 from simmaster.training.rank_thread import RankThread
 from simmaster.training.scoreboard import Scoreboard
 from simmaster.training.sharing import opportunistic, planned
@@ -49,23 +53,32 @@ _ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "impala": Impala, "ba3c":
 _OUR_STREAM = 1 << 32  # No environment has this number, so no environment shares these seeds.
 
 
+_Progress = TypeVar("_Progress", bound=Progress, covariant=True)
+
+
 @dataclass(frozen=True)
-class Setup:
-    """What a `TrainingMaster` works with."""
+class Setup(Generic[_Progress]):
+    """What any run's master works with."""
 
     cast: Cast
-    learners: dict[str, Learner]
+    learners: Mapping[str, AnyLearner]
     """By policy name. A frozen policy's holds its state, and is never used."""
-    dispatcher: Dispatcher
+    progress: _Progress
     scoreboard: Scoreboard
     timeout_seconds: float
+    keys: MasterKeys | None
+
+
+@dataclass(frozen=True)
+class TrainingSetup(Setup[Dispatcher]):
+    """What a `TrainingMaster` works with."""
+
     info_keys: list[str]
     most_clients: int
     crowd: float
     """With more clients than this, the user should hear that the batch is too small for them."""
     teams: list[range] | None
     """In a deterministic run, the environments that take turns."""
-    keys: MasterKeys | None
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
@@ -78,22 +91,24 @@ def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
         clipped_rewards=config.env.atari.clip_rewards,
     )
     config = config.model_copy(update={"policy": policy, "algorithm": algorithm})
+    if config.evolves:
+        return config
     return config.model_copy(update={"algorithm": algorithm.model_copy(update={"batch_size": batch_rows(config)})})
 
 
 def most_clients_within_lag(config: Config) -> float:
     """Their segments all close together, and more clients would make more batches than may wait."""
-    settings = config.algorithm
+    settings = config.on_segments
     return ((settings.max_lag + 2) * batch_rows(config) - 1) // settings.segment_steps if settings.max_lag else math.inf
 
 
 def warn_of_lag(config: Config) -> None:
     """If the run's own clients are too many."""
-    if config.env.count > most_clients_within_lag(config):
+    if not config.evolves and config.env.count > most_clients_within_lag(config):
         logging.getLogger("simmaster").warning(
             "env.count × algorithm.segment_steps completes %d batches at once, so the lag will exceed "
             "algorithm.max_lag. Raise algorithm.batch_size; the rows in a gradient step are algorithm.minibatch_size.",
-            config.env.count * config.algorithm.segment_steps // batch_rows(config),
+            config.env.count * config.on_segments.segment_steps // batch_rows(config),
         )
 
 
@@ -128,12 +143,18 @@ def build_learner(
     config: Config, spaces: Spaces, device: torch.device, resumes: int = 0, name: str = DEFAULT_POLICY, rank: int = 0
 ) -> Learner:
     """A new policy and its learner, from a resolved config."""
-    weights, learning = _seeds(config, resumes, name, 0)[0], _seeds(config, resumes, name, rank)[2]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(weights.generate_state(1)[0]))
+    with first_weights_seeded(config, resumes, name):
         policy = Policy(spaces, config.policy, uses_bf16(config)).to(device)
-        algorithm = build_algorithm(config.algorithm, policy).to(device)
-    return Learner(policy, algorithm, np.random.default_rng(learning))
+        algorithm = build_algorithm(config.on_segments, policy).to(device)
+    return Learner(policy, algorithm, np.random.default_rng(_seeds(config, resumes, name, rank)[2]))
+
+
+@contextmanager
+def first_weights_seeded(config: Config, resumes: int, name: str) -> Iterator[None]:
+    """Modules that are built in the block depend on the run's seed, and not on the rank."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(_seeds(config, resumes, name, 0)[0].generate_state(1)[0]))
+        yield
 
 
 def build_actor(config: Config, name: str, learner: Learner, steps: int, resumes: int, rank: int) -> Actor:
@@ -153,7 +174,7 @@ def build_trainer(
     """All that feeds the learner of a policy that has taken so many steps."""
     rank = collectives.rank if collectives else Rank()
     config = rank.share(config)
-    settings, deterministic = config.algorithm, config.run.deterministic
+    settings, deterministic = config.on_segments, config.run.deterministic
     cores, rows = rank.cores, batch_rows(config)
     if deterministic:
         threads = planned(

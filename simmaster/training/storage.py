@@ -11,13 +11,13 @@ _SCALAR_BYTES = 32  # A row's reward, values, flags and version.
 
 def batch_rows(config: Config) -> int:
     """What `algorithm.batch_size` stands for."""
-    settings = config.algorithm
+    settings = config.on_segments
     return config.env.count * settings.segment_steps if settings.batch_size == "auto" else settings.batch_size
 
 
 def pool_segments(config: Config) -> int:
     """An open segment for each client, and the closed ones of the largest batch. Complete batches are copied out."""
-    return config.env.count + 2 * -(-batch_rows(config) // config.algorithm.segment_steps)
+    return config.env.count + 2 * -(-batch_rows(config) // config.on_segments.segment_steps)
 
 
 def row_bytes(spaces: Spaces) -> int:
@@ -27,6 +27,6 @@ def row_bytes(spaces: Spaces) -> int:
 
 def stored_bytes(config: Config, spaces: Spaces) -> int:
     """Of the pool, and of the batches that wait for the learner."""
-    settings = config.algorithm
+    settings = config.on_segments
     rows = pool_segments(config) * settings.segment_steps + (settings.max_lag + 1) * batch_rows(config)
     return rows * row_bytes(spaces)

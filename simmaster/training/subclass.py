@@ -8,9 +8,9 @@ from simmaster.config.references import open_callable
 from simmaster.config.schema import MasterConfig
 from simmaster.errors import ConfigError, brief, explain_call
 from simmaster.training.master import TrainingMaster
-from simmaster.training.setup import Setup
+from simmaster.training.setup import TrainingSetup
 
-MasterFactory = Callable[[str, str, Setup], TrainingMaster]
+MasterFactory = Callable[[str, str, TrainingSetup], TrainingMaster]
 
 _KEY = "master.class"
 _NEVER_CALLED = ("_on_state", "_on_datapoint", "_on_episode_over", "_process_msg")

@@ -13,6 +13,10 @@ from simmaster.wire.keys import ClientKeys
 _DONTWAIT = int(zmq.DONTWAIT)
 
 
+class Disconnected(SimmasterError):
+    """A remote simulator's connection has broken."""
+
+
 class Uplink(NamedTuple):
     """How to reach a master."""
 
@@ -63,7 +67,7 @@ class Line:
 
     def _check(self) -> None:
         if any([monitor.read() for monitor in self._monitors]) and self._is_remote:  # noqa: C419 (read them all)
-            raise SimmasterError("its connection to the master broke.")
+            raise Disconnected("its connection to the master broke.")
 
 
 def open_dealer(context: zmq.Context[Socket], name: bytes, keys: ClientKeys | None) -> Socket:

@@ -198,10 +198,13 @@ def test_a_schedule_is_linear_between_its_points_and_flat_beyond():
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_the_manual_names_every_key(algorithm):
     manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
-    config = load_config({"env.id": "A-v0", "algorithm.name": algorithm, "master.class": "a:A", "eval": {}})
+    master = None if algorithm == "finite_differences" else {"class": "a:A"}
+    config = load_config({"env.id": "A-v0", "algorithm.name": algorithm, "master": master, "eval": {}})
     entry = NamedPolicyConfig.model_validate({"self_play": True})
     for name, section in config:
-        section = [pair for pair in entry if pair[0] not in dict(config.policy)] if name == "policies" else section
+        section = (
+            [pair for pair in entry if pair[0] not in dict(config.policy)] if name == "policies" else section or ()
+        )
         table = manual.partition(f"### {name}\n")[2].partition("###")[0]
         keys = [f"{key}.{inner}" if inner else key for key, value in section for inner in _inner_keys(value)]
         assert [key for key in keys if f"`{key.rstrip('_')}`" not in table] == []

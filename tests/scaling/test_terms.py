@@ -25,7 +25,7 @@ def sent(**env):
 def accept(experiment, *allowed):
     terms = Terms.read(experiment)
     with open_experiment(terms.config(allowed)) as (config, _):
-        terms.check_origins(config.env)
+        terms.check_origins(config)
     return config
 
 
@@ -61,6 +61,14 @@ def test_other_sections_of_a_config_are_not_read():
     policy = {"agents": [], "train": True, "self_play": None, **trap}
     config = accept(sent(id="CartPole-v1") | trap | {"policies": {"p": policy}})
     assert "trap" not in repr(config)
+
+
+def test_a_workers_network_needs_the_flag_too_and_its_algorithm_cannot_be_named():
+    workers = {"policy": {"load": "/etc"}, "algorithm": {"name": "trap:Algorithm"}}
+    config = accept(sent(id="CartPole-v1") | {"workers": workers})
+    assert (config.algorithm.name, config.policy.load) == ("finite_differences", None)
+    with pytest.raises(ConfigError, match="add --allow trap:make"):
+        accept(sent(id="CartPole-v1") | {"workers": workers | {"policy": {"network": "trap:make"}}})
 
 
 def test_an_allowed_file_is_this_machines_own_and_must_be_the_same():

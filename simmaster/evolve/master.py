@@ -1,0 +1,140 @@
+"""The master of a finite-difference run. It takes returns, and answers each worker with the latest θ."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from simmaster.config.algorithms import FiniteDifferencesConfig
+from simmaster.config.schema import DEFAULT_POLICY
+from simmaster.evolve.evolver import Evolver
+from simmaster.evolve.intake import Intake
+from simmaster.evolve.population import tag_of
+from simmaster.master.batched_peer import BatchedPeer
+from simmaster.policy.policy import Policy
+from simmaster.policy.tensors import Tensors, to_numpy
+from simmaster.training.learner_thread import LearnerThread
+from simmaster.training.progress import Abroad
+from simmaster.training.run_master import RunMaster
+from simmaster.training.setup import Setup
+from simmaster.training.stopwatch import Stopwatch
+from simmaster.wire.layout import Arrays
+from simmaster.wire.workers import UNPERTURBED, Parameters, Returns
+
+
+class _Edition(NamedTuple):
+    number: int
+    epoch: int
+    tag: int
+    theta: Any
+    shared: Arrays
+
+
+class Evolution:
+    """The run's `Progress`. The master's thread calls `receive`, and `advance` after each update."""
+
+    def __init__(self, evolver: Evolver, settings: FiniteDifferencesConfig, steps: int, budget: int) -> None:
+        self.steps, self.abroad, self.began, self.is_masked = steps, Abroad({}, 0), False, False
+        self.acting, self.withholding = Stopwatch(), Stopwatch()
+        self.learning = {DEFAULT_POLICY: LearnerThread(evolver, self._publish, lambda step: 1)}
+        self._evolver, self._budget, self._thread = evolver, budget, self.learning[DEFAULT_POLICY]
+        self._checksum = evolver.noise.checksum()
+        self._experiment = zlib.crc32(repr([evolver.lineage, settings.noise_std, self._checksum]).encode())
+        self.intake = Intake(evolver, settings, self._experiment)
+        self._publish(evolver.policy, evolver.updates)
+        self._edition, self._is_learning = self._published, True
+        self.advance(updated=True)
+
+    @property
+    def updates(self) -> int:
+        """See `Progress`."""
+        return self._thread.updates
+
+    @property
+    def finished(self) -> bool:
+        """See `Progress`."""
+        return self.steps >= self._budget and not self._is_learning
+
+    def steps_of(self, role: str) -> int:
+        """See `Progress`."""
+        return self.steps
+
+    def masked(self, policy: str) -> bool:
+        """See `Progress`."""
+        return self.is_masked
+
+    def pools(self) -> dict[str, Tensors]:
+        """See `Progress`."""
+        return {}
+
+    def counts(self) -> Mapping[str, int]:
+        """See `Progress`."""
+        dropped = dict(self.intake.dropped)
+        return {
+            "dropped_returns": sum(dropped.values()),
+            **{f"dropped_returns/{k}": n for k, n in dropped.items() if n},
+        }
+
+    def receive(self, message: Returns) -> list[Any]:
+        """One that has been checked. Gives its episodes."""
+        if message.experiment == self._experiment:
+            self.steps += message.steps
+            self.began, self.is_masked = self.began or message.steps > 0, self.is_masked or message.masked
+        return self.intake.add(message)
+
+    def advance(self, updated: bool) -> None:
+        """Take up any new θ, and start an update if there are returns for one."""
+        if updated:
+            self._edition = self._published
+            self.intake.begin_epoch(self._edition.epoch, self._edition.tag)
+        if updated or not self._is_learning:
+            harvest = self.intake.take(self.steps)
+            self._is_learning = harvest is not None
+            if harvest is not None:
+                self._thread.submit(harvest)
+
+    def parameters(self, incarnation: int, theirs: int, params: dict[str, Any]) -> Parameters:
+        """For a worker that has that edition."""
+        number, epoch, _, theta, shared = self._edition
+        theta, shared = (np.zeros(0, np.float32), {}) if theirs == number else (theta, shared)
+        ids, left = (incarnation, self._experiment, self._checksum), max(0, self._budget - self.steps)
+        return Parameters(*ids, number, epoch, theta, shared, left, self.intake.has_probes, params)
+
+    def _publish(self, policy: Policy, updates: int) -> None:
+        """On the learner's thread."""
+        population, epoch = self._evolver.population, self._evolver.epoch
+        theta, shared = population.theta(), {name: each.clone() for name, each in population.shared().items()}
+        self._published = _Edition(updates, epoch, tag_of(theta, epoch), to_numpy(theta), to_numpy(shared))
+
+
+class EvolvingMaster(RunMaster):
+    """`train` constructs and runs it."""
+
+    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup[Evolution]) -> None:
+        super().__init__(pipe_c2s, pipe_s2c, setup)
+        self.__evolution, self.__scoreboard = setup.progress, setup.scoreboard
+        self._exchange.check_returns = self.__check
+        setup.progress.learning[DEFAULT_POLICY].on_update = partial(self.call_soon, partial(self.__advance, True))
+
+    def __check(self, peer: BatchedPeer, message: Returns) -> Callable[[], Parameters]:
+        self.__evolution.intake.check(message)
+        return partial(self.__receive, peer, message)
+
+    def __receive(self, peer: BatchedPeer, message: Returns) -> Parameters:
+        evolution, name = self.__evolution, peer.name.decode(errors="replace")
+        with evolution.acting:
+            for each in evolution.receive(message):
+                record = {"steps": evolution.steps, "client": f"{name}/{each.environment}", "return": each.reward}
+                record |= {"length": each.length, "perturbed": each.noise != UNPERTURBED}
+                self.__scoreboard.add(DEFAULT_POLICY, record | {"info": each.info} if each.info else record)
+            self.__advance(False)
+            params, peer.new_params = peer.new_params, {}
+            return evolution.parameters(peer.incarnation, message.edition, params)
+
+    def __advance(self, updated: bool) -> None:
+        if self.__scoreboard.reached:
+            self.stop()
+        else:
+            self.__evolution.advance(updated)

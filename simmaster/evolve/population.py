@@ -1,0 +1,97 @@
+"""Many copies of a policy's actor, each with its own weights, in one batched forward pass."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from simmaster.policy.normalizers import Normalizer
+from simmaster.policy.policy import Policy
+from simmaster.policy.tensors import Tensors
+
+
+class Strategies(NamedTuple):
+    """Each copy's action distributions on the probe states. Both are [copies, probes, numbers]."""
+
+    probabilities: Tensor
+    gaussians: Tensor
+    """Means and deviations."""
+
+
+class _Actor(nn.Module):
+    """All of a policy that θ covers."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self.actor, self.heads = policy.actor, policy.heads
+
+    def forward(self, inputs: Tensors, state: Tensor, mask: Tensor | None = None, noise: Tensor | None = None) -> Any:
+        features, state = self.actor(inputs, state)
+        if noise is None:
+            return self.heads.describe(features)
+        action, _ = self.heads.sample(features, mask, noise)
+        return action, self.heads.score(features, mask, action)[1], state
+
+
+class Population:
+    """θ is the actor's trainable parameters, end to end. The copies share all else, such as the statistics."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self._actor, self.state_size = policy.eval(), _Actor(policy), policy.actor.state_size
+        self._parameters = {name: each for name, each in self._actor.named_parameters() if each.requires_grad}
+        self._sizes = [parameter.numel() for parameter in self._parameters.values()]
+        self.size = sum(self._sizes)
+
+    @torch.no_grad()
+    def theta(self) -> Tensor:
+        """A copy of the policy's own."""
+        return torch.cat([parameter.flatten() for parameter in self._parameters.values()])
+
+    @torch.no_grad()
+    def assign(self, theta: Tensor) -> None:
+        """Make it the policy's own."""
+        for name, weights in self.split(theta.unsqueeze(0)).items():
+            self._parameters[name].copy_(weights[0])
+
+    def shared(self) -> Tensors:
+        """The rest of what the actor needs, by its name in the policy's `state_dict`."""
+        state = self.policy.state_dict()
+        return {
+            k: state[k] for k in state if k.startswith(("inputs.", "actor.", "heads.")) and k not in self._parameters
+        }
+
+    def normalizers(self) -> dict[str, Normalizer]:
+        """Those of the observations."""
+        return {name: each for name, each in self.policy.inputs.named_modules() if isinstance(each, Normalizer)}
+
+    def split(self, thetas: Tensor) -> Tensors:
+        """Views of [copies, size], as [copies, *shape] by name."""
+        parts = zip(self._parameters.items(), torch.split(thetas, self._sizes, 1), strict=True)
+        return {name: part.view(len(thetas), *parameter.shape) for (name, parameter), part in parts}
+
+    @torch.no_grad()
+    def act(
+        self, weights: Tensors, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor
+    ) -> tuple[Tensors, Tensor, Tensor]:
+        """Each copy acts on its own row. Gives the actions as sampled, their entropies and the next state."""
+        inputs = {path: rows.unsqueeze(1) for path, rows in self.policy.inputs(observation).items()}
+        mask = None if (legal := self.policy.legal(observation, action_mask)) is None else legal.unsqueeze(1)
+        call = vmap(self._call, (0, 0, 0, None if mask is None else 0, 0))
+        action, entropy, state = call(weights, inputs, state.unsqueeze(1), mask, noise.unsqueeze(1))
+        return {path: rows.squeeze(1) for path, rows in action.items()}, entropy.squeeze(1), state.squeeze(1)
+
+    @torch.no_grad()
+    def strategies(self, thetas: Tensor, probes: Tensors, at_once: int) -> Strategies:
+        """Of [copies, size], on inputs that have been normalised. A memory is blank, and every action legal."""
+        state = thetas.new_zeros(len(next(iter(probes.values()))), self.state_size)
+        return Strategies(*vmap(self._call, (0, None, None), chunk_size=at_once)(self.split(thetas), probes, state))
+
+    def _call(self, weights: Tensors, *arguments: Any) -> Any:
+        return functional_call(self._actor, weights, arguments)
+
+
+def tag_of(theta: Tensor, epoch: int) -> int:
+    """It tells one θ from another of the same epoch, as after a resume that went back."""
+    return zlib.crc32(theta.cpu().numpy().data, epoch & 0xFFFFFFFF)

@@ -1,0 +1,52 @@
+"""How far a run has got, whatever its algorithm."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from simmaster.policy.tensors import Tensors
+from simmaster.training.learner_thread import LearnerThread
+from simmaster.training.stopwatch import Stopwatch
+
+
+class Abroad(NamedTuple):
+    """The other ranks together, as last heard."""
+
+    steps: Mapping[str, int]
+    """By role, since the run was last started."""
+    clients: int
+
+
+class Progress(Protocol):
+    """The master's thread keeps it, and any thread reads it."""
+
+    learning: dict[str, LearnerThread]
+    """By the name of each policy in training."""
+    began: bool
+    """Some client has been sent an action, or some worker has played."""
+    acting: Stopwatch
+    withholding: Stopwatch
+    abroad: Abroad
+
+    @property
+    def steps(self) -> int:
+        """The whole run's."""
+
+    @property
+    def updates(self) -> int:
+        """Those of the policies in training."""
+
+    @property
+    def finished(self) -> bool:
+        """The budget is spent, and the learners have nothing left to do."""
+
+    def steps_of(self, role: str) -> int:
+        """On all ranks."""
+
+    def masked(self, policy: str) -> bool:
+        """Whether some info has held an action mask."""
+
+    def pools(self) -> dict[str, Tensors]:
+        """Each self-playing policy's snapshots."""
+
+    def counts(self) -> Mapping[str, int]:
+        """Any totals of the algorithm's own, for each report."""

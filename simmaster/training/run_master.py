@@ -1,0 +1,45 @@
+"""What the master of any run has."""
+
+import math
+from functools import partial
+from typing import Any
+
+from simmaster.learn.threads import prepare_thread, take_own_stream
+from simmaster.master.master import SimulatorMaster
+from simmaster.training.progress import Progress
+from simmaster.training.setup import Setup
+
+
+class RunMaster(SimulatorMaster):
+    """It runs the learners' threads beside its own, and leaves its failures for `train` to raise."""
+
+    unanswered_seconds = math.inf  # It withholds actions on purpose.
+
+    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup[Progress]) -> None:
+        spaces = setup.cast.roles if setup.cast.several else setup.cast.spaces[setup.cast.lead]
+        timeout = setup.timeout_seconds
+        super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=timeout, spaces=spaces, keys=setup.keys, insecure=True)
+        self._env_params: dict[str, Any] = {}
+        """As last set during this run."""
+        self.__setup = setup
+
+    def run(self) -> None:
+        """Serve until stopped, with the learners running beside."""
+        prepare_thread()
+        take_own_stream(self.__setup.learners[self.__setup.cast.lead].policy.device, urgent=True)
+        for learner in self.__setup.progress.learning.values():
+            learner.start()
+        super().run()
+        for learner in self.__setup.progress.learning.values():
+            learner.stop(drain=self._must_drain())
+
+    def _must_drain(self) -> bool:
+        """Whether batches that still wait at the end are learned from."""
+        return False
+
+    def _set_env_params(self, params: dict[str, Any]) -> None:
+        self._env_params = params
+        self.call_soon(partial(self._exchange.table.set_params, params))
+
+    def _report_error(self, error: BaseException) -> None:
+        """`train` raises it."""

@@ -1,0 +1,77 @@
+"""What a finite-difference worker and its master say to each other, after the hello of the batched form.
+
+    PUSH   ── Returns ────▶ PULL      one is outstanding at most, and the worker plays on meanwhile
+    DEALER ◀─ Parameters ── ROUTER
+    PUSH   ── Pulse ──────▶ PULL
+
+They are encoded as `messages` are.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simmaster.wire import messages
+
+UNPERTURBED = -1
+
+
+class Return(NamedTuple):
+    """One episode. On the wire it is a list."""
+
+    environment: int
+    epoch: int
+    tag: int
+    """Of the θ that was perturbed."""
+    noise: int
+    """The key from which ε is rebuilt, or `UNPERTURBED`."""
+    reward: float
+    entropy: float
+    """The mean over its steps."""
+    length: int
+    info: dict[str, float]
+
+
+@dataclass
+class Returns(messages.Pulse):
+    """All that a worker has played since its last. Its first is empty, and only asks for θ."""
+
+    experiment: int
+    """As it was last told. At first that may be an earlier master's."""
+    edition: int
+    """The one that it has, or -1."""
+    returns: list[Any]
+    steps: int
+    seconds: float
+    masked: bool
+    """Some info has held an action mask."""
+    moments: dict[str, Any]
+    """For each normaliser, the count, mean and variance of a sample of the observations."""
+    probes: dict[str, Any]
+    """Observations for ζ."""
+
+
+@dataclass
+class Parameters:
+    """The answer to `Returns`."""
+
+    incarnation: int
+    experiment: int
+    noise_checksum: int
+    edition: int
+    """The number of updates. One that takes no step changes only the statistics, and not the epoch."""
+    epoch: int
+    theta: NDArray[np.float32]
+    """Empty if the worker has it already, and then so is `shared`."""
+    shared: dict[str, Any]
+    steps_left: int
+    has_probes: bool
+    """ζ is full, so only unperturbed episodes should add to it."""
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+REQUESTS = {"returns": Returns}
+Reply = messages.Welcome | messages.Refusal | Parameters
+REPLIES: dict[str, type[Reply]] = {kind.__name__.lower(): kind for kind in get_args(Reply)}
