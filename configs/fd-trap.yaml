@@ -18,4 +18,4 @@ algorithm:
   collect_zeta: false
 run:
   steps: 7e6
-  stop_at_return: 400
+  stop_at_return: 300

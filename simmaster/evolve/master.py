@@ -37,6 +37,7 @@ class Evolution:
 
     def __init__(self, evolver: Evolver, settings: FiniteDifferencesConfig, steps: int, budget: int) -> None:
         self.steps, self.abroad, self.began, self.is_masked = steps, Abroad({}, 0), False, False
+        self.batch_size = settings.batch_size
         self.acting, self.withholding = Stopwatch(), Stopwatch()
         self.learning = {DEFAULT_POLICY: LearnerThread(evolver, self._publish, lambda step: 1)}
         self._evolver, self._budget, self._thread = evolver, budget, self.learning[DEFAULT_POLICY]
@@ -44,7 +45,7 @@ class Evolution:
         self._experiment = zlib.crc32(repr([evolver.lineage, settings.noise_std, self._checksum]).encode())
         self.intake = Intake(evolver, settings, self._experiment)
         self._publish(evolver.policy, evolver.updates)
-        self._edition, self._is_learning = self._published, True
+        self._edition, self.is_learning = self._published, True
         self.advance(updated=True)
 
     @property
@@ -55,7 +56,7 @@ class Evolution:
     @property
     def finished(self) -> bool:
         """See `Progress`."""
-        return self.steps >= self._budget and not self._is_learning
+        return self.steps >= self._budget and not self.is_learning
 
     def steps_of(self, role: str) -> int:
         """See `Progress`."""
@@ -89,9 +90,9 @@ class Evolution:
         if updated:
             self._edition = self._published
             self.intake.begin_epoch(self._edition.epoch, self._edition.tag)
-        if updated or not self._is_learning:
+        if updated or not self.is_learning:
             harvest = self.intake.take(self.steps)
-            self._is_learning = harvest is not None
+            self.is_learning = harvest is not None
             if harvest is not None:
                 self._thread.submit(harvest)
 
@@ -115,26 +116,33 @@ class EvolvingMaster(RunMaster):
     def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup[Evolution]) -> None:
         super().__init__(pipe_c2s, pipe_s2c, setup)
         self.__evolution, self.__scoreboard = setup.progress, setup.scoreboard
+        self.__owed: dict[BatchedPeer, tuple[int, int]] = {}  # The edition that each has, and the update it waits for.
         self._exchange.check_returns = self.__check
         setup.progress.learning[DEFAULT_POLICY].on_update = partial(self.call_soon, partial(self.__advance, True))
 
-    def __check(self, peer: BatchedPeer, message: Returns) -> Callable[[], Parameters]:
+    def __check(self, peer: BatchedPeer, message: Returns) -> Callable[[], None]:
         self.__evolution.intake.check(message)
         return partial(self.__receive, peer, message)
 
-    def __receive(self, peer: BatchedPeer, message: Returns) -> Parameters:
+    def __receive(self, peer: BatchedPeer, message: Returns) -> None:
         evolution, name = self.__evolution, peer.name.decode(errors="replace")
         with evolution.acting:
             for each in evolution.receive(message):
                 record = {"steps": evolution.steps, "client": f"{name}/{each.environment}", "return": each.reward}
                 record |= {"length": each.length, "perturbed": each.noise != UNPERTURBED}
                 self.__scoreboard.add(DEFAULT_POLICY, record | {"info": each.info} if each.info else record)
+            due = evolution.updates + -(-len(message.returns) // evolution.batch_size)
+            self.__owed[peer] = message.edition, due
             self.__advance(False)
-            params, peer.new_params = peer.new_params, {}
-            return evolution.parameters(peer.incarnation, message.edition, params)
 
     def __advance(self, updated: bool) -> None:
+        """A worker's answer waits for the updates that its returns pay for. It plays on, and gets a fresher θ."""
         if self.__scoreboard.reached:
             self.stop()
-        else:
-            self.__evolution.advance(updated)
+            return
+        (evolution := self.__evolution).advance(updated)
+        for peer, (edition, due) in list(self.__owed.items()):
+            if evolution.updates >= due or not evolution.is_learning:
+                del self.__owed[peer]
+                params, peer.new_params = peer.new_params, {}
+                self._exchange.reply_to_worker(peer, evolution.parameters(peer.incarnation, edition, params))

@@ -57,8 +57,8 @@ class Exchange:
         self.roll = Roll(self.table)
         self.desk = Desk(self.table, self.roll, self._dismiss_lent)
         self.dropped = 0
-        self.check_returns: Callable[[BatchedPeer, workers.Returns], Callable[[], workers.Parameters]] | None = None
-        """Set by a master of workers, which takes no states. It gives what will take them in and answer."""
+        self.check_returns: Callable[[BatchedPeer, workers.Returns], Callable[[], None]] | None = None
+        """Set by a master of workers, which takes no states. It gives what will take them in."""
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
         self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain
         self._leaving: Peer | None = None
@@ -96,6 +96,11 @@ class Exchange:
                 self._send(name, message)
         except NotOwed:
             raise ValueError("reply_batch was given a row that had been answered already") from None
+
+    def reply_to_worker(self, peer: BatchedPeer, parameters: workers.Parameters) -> None:
+        """Unless it has been lost."""
+        if self.table.peers.get(peer.name) is peer:
+            self._send(peer.name, messages.encode(parameters))
 
     def dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
         """Give up on a simulator that is known to have ended, unless that has been done. No reason, no warning."""
@@ -153,7 +158,7 @@ class Exchange:
         if self.table.is_last_word(message):
             return lambda: None
         peer = self.table.sender(message)
-        return partial(self._answer_worker, peer, message, self.check_returns(peer, message))
+        return partial(self._hear_worker, peer, message, self.check_returns(peer, message))
 
     def _check_plain(self, message: plain.Request | plain.Feed, compressed: bool) -> Callable[[], None]:
         if self.check_returns:
@@ -178,9 +183,9 @@ class Exchange:
         if (reply := deal()) is not None:
             self._sockets.notify(lender, messages.encode(reply))
 
-    def _answer_worker(self, peer: BatchedPeer, sent: workers.Returns, deal: Callable[[], workers.Parameters]) -> None:
+    def _hear_worker(self, peer: BatchedPeer, sent: workers.Returns, take_in: Callable[[], None]) -> None:
         peer.note_play(sent.steps, sent.seconds)
-        self._send(peer.name, messages.encode(deal()))
+        take_in()
 
     def _welcome(self, name: bytes, admission: Admission) -> None:
         if name in self.table.peers:

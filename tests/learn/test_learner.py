@@ -88,7 +88,7 @@ def test_the_predictor_changes_only_when_given_weights_and_keeps_its_own():
     assert published != first
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", _ALGORITHMS)
 def test_padding_changes_nothing(name):
     def weights(junk):
         learner, predictor = build(name=name, minibatch_size=10)
