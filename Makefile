@@ -6,7 +6,7 @@ READY := .venv/.installed
 # Only what is imported gets compiled, and then once: the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint bench
+.PHONY: train test lint bench docs
 train: $(READY)
 	$(BIN)/python -m simmaster.run --config $(CONFIG) $(ARGS)
 
@@ -21,6 +21,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
+
+docs: $(READY)
+	$(BIN)/python scripts/generate_reference.py
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "simmaster needs Python 3.11 or later. Try: make PYTHON=python3.11")'

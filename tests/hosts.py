@@ -1,5 +1,6 @@
 """Commands in the background, and network namespaces to stand for machines. None has a way out."""
 
+import os
 import secrets
 import shutil
 import subprocess
@@ -9,7 +10,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import wait_for
+from support import free_port, wait_for
+
+RANK_ENV = os.environ | {
+    "PYTHONPATH": f"{Path(__file__).parent}:{Path(__file__).parents[1]}",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
 
 
 @contextmanager
@@ -27,6 +33,14 @@ def started(*arguments, host=None, module="simmaster", **options):
                     with suppress(psutil.NoSuchProcess):
                         each.kill()
             print(process.said())
+
+
+@contextmanager
+def two_ranks(module, *arguments):
+    """With no launcher to end the one that is left."""
+    env = RANK_ENV | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with ExitStack() as ranks:
+        yield [ranks.enter_context(started(*arguments, module=module, env=env | {"RANK": rank})) for rank in "01"]
 
 
 def says(process, text, times=1):

@@ -43,7 +43,8 @@ class AlgorithmConfig(Section):
     lr: _Rate = 5e-4
     """Adam's rate."""
     kl_target: Annotated[_Limit | None, OR_NULL] = None
-    """Raise and lower the rate to keep `final_kl` near this."""
+    """After an update whose `final_kl` is over twice this the rate is divided by 1.5, and after one under half it is
+    multiplied, never further outside 1e-6 to 1e-2. The factor multiplies any schedule. 0.01 is usual."""
     adam_epsilon: Positive = 1e-5
     """Added to the denominator of Adam's step."""
     gamma: _Fraction = 0.99
@@ -51,9 +52,10 @@ class AlgorithmConfig(Section):
     segment_steps: Count = 32
     """Consecutive steps of one client that are learned from together."""
     batch_size: Annotated[int | Auto, auto_or(Count)] = "auto"
-    """Rows for each update. `auto` is `env.count` × `segment_steps`."""
+    """Rows for each update, rounded up to whole segments. `auto` is `env.count` × `segment_steps`; much less than that
+    adds lag."""
     minibatch_size: Count = 256
-    """Rows for each gradient step."""
+    """Rows for each gradient step. A batch is split into equal parts of about this size."""
     epochs: Count = 1
     """Passes over each batch."""
     max_lag: Natural = 1
@@ -69,39 +71,39 @@ class AlgorithmConfig(Section):
 
 
 class PPOConfig(AlgorithmConfig):
-    """Proximal policy optimisation."""
+    """Proximal policy optimisation (Schulman et al. 2017). It is the default, and needs the fewest steps."""
 
     epochs: Count = 3
     gae_lambda: _Fraction = 0.95
-    """0 trusts the value function fully, 1 not at all."""
+    """GAE's λ: 0 trusts the value function fully, 1 not at all."""
     clip: _Rate = 0.2
     """The probability ratio gains nothing beyond 1 ± this."""
 
 
 class ImpalaConfig(AlgorithmConfig):
-    """An actor-critic with V-trace."""
+    """An actor-critic whose lag V-trace corrects (Espeholt et al. 2018)."""
 
     lr: _Rate = 1e-3
     segment_steps: Count = 16
     rho_clip: _Limit = 1.0
-    """The largest importance weight on a step's own error."""
+    """The largest importance weight on a step."""
     c_clip: _Limit = 1.0
     """The largest importance weight on the trace."""
 
 
 class BA3CConfig(AlgorithmConfig):
-    """Batched A3C, with tensorpack's settings."""
+    """tensorpack's batched A3C: returns of up to `segment_steps` steps, with a clipped importance weight."""
 
     lr: _Rate = 1e-3
     adam_epsilon: Positive = 1e-3
     segment_steps: Count = 5
     minibatch_size: Count = 128
     rho_clip: _Limit = 10.0
-    """The largest importance weight on the policy's gradient."""
+    """The largest importance weight on a step."""
 
 
 class FiniteDifferencesConfig(Section):
-    """Workers play perturbed copies of the policy. Its rate and its entropy's weight also take a schedule."""
+    """Workers play [perturbed copies of the policy](finite-differences.md) (Allen, Raisbeck and Lee 2022)."""
 
     name: _Name = "finite_differences"
     lr: _Rate = 0.01
@@ -129,7 +131,7 @@ class FiniteDifferencesConfig(Section):
     obs_stats_update_chance: Fraction = 0.01
     """The chance that an observation enters the running statistics."""
     novelty: bool = False
-    """Reward behaviour unlike any earlier, for as long as the reward does not rise."""
+    """[Reward behaviour unlike any earlier](finite-differences.md#novelty), for as long as the reward does not rise."""
     max_strategy_history_size: Annotated[Count, Field(ge=2)] = 200
     """The earlier policies that novelty is measured against."""
     zeta_size: Count = 200

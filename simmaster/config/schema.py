@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning.
 
-Some defaults depend on the environment; `simmaster.config.defaults` fills those in.
+Some defaults depend on the environment; `simmaster.config.defaults` fills those in. The docstrings here and in
+`algorithms` are Markdown: `make docs` writes the config reference and the JSON Schema from them.
 """
 
 import re
@@ -9,8 +10,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from simmaster.config.addresses import Address, is_private
+from simmaster.config.addresses import Address
 from simmaster.config.algorithms import AlgorithmConfig, AnyAlgorithm, FiniteDifferencesConfig, PPOConfig
+from simmaster.config.conflicts import refuse_conflicts
 from simmaster.config.section import Section
 from simmaster.config.values import (
     AS_LIST,
@@ -40,7 +42,7 @@ DEFAULT_POLICY = "default"
 
 
 class AtariConfig(Section):
-    """Preprocessing for ale-py's games. The last two keys work on any environment."""
+    """Preprocessing for ale-py's games."""
 
     size: Count = 84
     """Frames are grey, and this many pixels square."""
@@ -49,13 +51,13 @@ class AtariConfig(Section):
     frame_skip: Count = 4
     """Emulator frames for each step. The last two are max-pooled."""
     noop_max: Natural = 30
-    """A game starts with up to this many idle frames."""
+    """A game starts with FIRE and up to this many idle frames."""
     sticky_actions: Annotated[Fraction | None, OR_NULL] = None
     """The chance that a frame repeats the previous action. By default the id's own: 0.25 for v5, 0 for v4."""
     clip_rewards: bool = False
-    """Learn from each reward's sign. Reported scores are never clipped. On by default for Atari."""
+    """Learn from each reward's sign, on any environment. Reported scores are never clipped."""
     life_loss: bool = False
-    """Learn as if a fall in `info["lives"]` ended the episode. The game goes on. On by default for Atari."""
+    """Learn as if a fall in `info["lives"]` ended the episode, on any environment. The game goes on."""
 
 
 class CallConfig(Section):
@@ -76,22 +78,22 @@ class EnvConfig(Section):
     """What is simulated."""
 
     id: NameOrCallable | None = None
-    """A Gymnasium id, or a reference to a callable that returns an environment."""
+    """[An id, a reference or a callable](environments.md#naming-it)."""
     kwargs: Kwargs = {}
-    """Arguments for the environment."""
+    """Its arguments. Atari games take `full_action_space`, `max_num_frames_per_episode`, `mode` and `difficulty`."""
     wrappers: Annotated[list[CallConfig], AS_LIST] = []
-    """Applied in order, so the first is the innermost."""
+    """[Wrappers](environments.md#wrappers), innermost first. Each has an `id`, which is a reference, and `kwargs`."""
     count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
     """Environments, over all simulators."""
     atari: AtariConfig = AtariConfig()
     params: dict[str, JsonValue] = {}
-    """The options for each reset, until a callback changes them."""
+    """Plain data for each `reset(options=)`, until [a callback](extending.md#callbacks) changes it."""
     info_keys: Annotated[list[Text], AS_LIST, Field(max_length=MAX_INFO_NAMES)] = []
-    """Numeric entries of each step's info, to keep in segments."""
+    """Numeric entries of each step's info, for [a loss](extending.md#the-batch) or a hook."""
     observation_space: dict[str, Any] | None = None
-    """With `action_space`, it stands in for `id` when every simulator is an outside one."""
+    """With `action_space`, it stands in for `id` when all are [outside simulators](config.md#outside-simulators)."""
     action_space: dict[str, Any] | None = None
-    """As in {type: discrete, n: 2} or {type: box, low: -1, high: 1, shape: [4], dtype: float32}."""
+    """As in `{type: discrete, n: 2}`."""
 
     @property
     def name(self) -> str:
@@ -107,23 +109,26 @@ class SimulatorsConfig(Section):
     """The processes that step the environments."""
 
     processes: Annotated[int | Auto, auto_or(Natural)] = "auto"
-    """`auto` is one for each usable core but one. 0 steps the environments on the caller's thread, for a debugger."""
+    """`auto` is one for each usable core but one, or with finite differences for each. 0 steps the environments on the
+    caller's thread, for a debugger, with no time limits or restarts."""
     groups: Annotated[int | Auto, auto_or(Count)] = "auto"
     """Groups of environments, in all. One steps while another waits for actions. `auto` is two a process."""
     timeout_seconds: Positive = 60.0
-    """The limit on one environment's step or reset."""
+    """The limit on one environment's step or reset. Past it, its simulator is restarted."""
     startup_seconds: Positive = 300.0
-    """The limit on starting a simulator and building its environments."""
+    """The limit on starting a simulator and building its environments, and on a vector environment's first reset."""
     max_restarts: Natural = 3
-    """Of one simulator in a row, before the run fails. A completed segment clears the count."""
+    """[Restarts](reliability.md#a-simulator-fails) of one simulator in a row. One more failure ends the run."""
     launcher: Annotated[str, one_of("local", "ray", "none")] = "local"
-    """`ray` makes each simulator a Ray actor. `none` starts no simulators, and waits for outside ones at `listen`."""
+    """`ray` places them [on Ray](scaling.md#ray). `none` starts none, and waits for others at `listen`."""
     ray_address: Annotated[Text | None, OR_NULL] = None
-    """The Ray cluster to use. By default the one that this process has joined, or else a new one on this machine."""
+    """`auto` or `HOST:PORT`. By default, the Ray that this process has joined, or else a new one on this machine."""
     listen: Annotated[str | None, BeforeValidator(_address), OR_NULL] = None
-    """tcp://HOST:PORT. PULL binds PORT and ROUTER binds PORT + 1. Port 0 is any free pair."""
+    """`tcp://HOST:PORT`, for outside simulators and [lent machines](scaling.md). `*` is every interface. PULL binds
+    `PORT` and ROUTER binds `PORT` + 1, and 0 takes any free pair. Stay below 32768: any outgoing connection may take a
+    higher port."""
     keys: Annotated[Text | None, OR_NULL] = None
-    """A folder from `simmaster keygen`. Only the clients that it allows can connect, and all is encrypted."""
+    """A folder of [keys](scaling.md#keys), for `listen`. Only the clients that it allows can connect."""
     insecure: bool = False
     """Allows `listen` beyond loopback without `keys`, where anyone who can reach the ports can feed the run."""
 
@@ -135,23 +140,26 @@ class PolicyConfig(Section):
     """The network."""
 
     network: Annotated[str | Callable[..., Any], shipped_or_reference(*_NETWORKS)] = "auto"
-    """A shipped name or a reference. `auto` is `nature_cnn` from 64 pixels a side, `quick_cnn` from 16, or `mlp`."""
+    """[A shipped network or a reference](policies.md#networks). `auto` takes `nature_cnn` for images from 64 pixels a
+    side, `quick_cnn` from 16, and otherwise `mlp`."""
     network_kwargs: Kwargs = {}
-    """`mlp` takes `hidden` (default [64, 64]) and `activation` (tanh or relu); the CNNs `features` too."""
+    """For an MLP, `hidden` ([64, 64]) and `activation` (`tanh` or `relu`). For a CNN, `features` too. For your own, its
+    arguments."""
     recurrent: Annotated[str, one_of("none", "gru", "lstm")] = "none"
-    """A memory after the network, whose state the master keeps for each client."""
+    """[A memory](policies.md#memory) after the network."""
     recurrent_size: Count = 64
     """Its number of units."""
     normalize_observations: Annotated[bool | Auto, auto_or(bool)] = "auto"
-    """Standardise each number by its running mean and variance. `auto` only scales the pixels for a large network."""
+    """Standardise each number of a `Box` by running statistics. `auto` does, but under `nature_cnn`, `impala_resnet` or
+    your own network it only scales images of 16 pixels a side or more and a range of 255 or less."""
     observation_clip_range: Positive = 10.0
     """A standardised number, other than a pixel, is clipped to ± this."""
     critic_only: Annotated[list[str | int], AS_LIST] = []
-    """Keys of a Dict observation that the value sees and the actor does not."""
+    """Keys of a Dict observation that [only the value sees](extending.md#ports-licences-and-privileged-state)."""
     image_layout: Annotated[str, one_of("auto", "channels_first", "channels_last")] = "auto"
-    """`auto` takes the shorter of an image's first and last axes for its channels."""
+    """`auto` takes the shorter of an image's first and last axes for its channels, and shows its guess."""
     load: Annotated[Text | None, OR_NULL] = None
-    """A run folder, or one of its checkpoints, to take the first weights and statistics from."""
+    """A run folder or a checkpoint, whose weights [a new run starts from](reliability.md#starting-from-old-weights)."""
     load_name: Annotated[Text | None, OR_NULL] = None
     """Which of that run's policies. By default its only one, or the one with this policy's name."""
 
@@ -164,7 +172,7 @@ class SelfPlayConfig(Section):
     every_steps: Count = 20_000
     """The run's steps between snapshots."""
     latest: Fraction = 0.5
-    """The chance that its opposing agents are played by the policy as it is now, and are learned from too."""
+    """The chance that the opponent is the policy as it is now, whose steps are then learned from too."""
     teams: Patterns = []
     """A pattern for each set of agents that play together. Any other agent plays for itself."""
 
@@ -174,21 +182,26 @@ def _switch(value: Any) -> Any:
 
 
 class NamedPolicyConfig(PolicyConfig):
-    """An entry of `policies:`. Each key of `policy:` that it gives replaces the shared one."""
+    """For [several agents](multi-agent.md), by policy name (letters, digits, `_` and `-`).
+
+    An entry has these keys, and any of `policy:`, which replace the shared ones.
+    """
 
     sparse = True
 
     agents: Patterns = []
-    """The agents that it plays. If no entry has any, agents with equal spaces share a policy."""
+    """A pattern of the agents that it plays, or a list: `*` is any text, `?` any character and `[01]` one of those.
+    Quote one that starts with `*` or `[`. If no entry has any, agents with equal spaces share a policy."""
     train: bool = True
     """Whether it learns. If not, its weights and statistics never change."""
     algorithm: dict[str, Any] = {}
-    """Changes to `algorithm`."""
+    """Changes to `algorithm`. With another `name`, it takes only those shared keys that it has."""
     self_play: Annotated[SelfPlayConfig | None, BeforeValidator(_switch), OR_NULL] = None
+    """[Games against its own past](multi-agent.md#self-play): true, or the keys below."""
 
 
 class MasterConfig(Section):
-    """The user's subclass of `TrainingMaster`."""
+    """Your [subclass of `TrainingMaster`](subclassing.md#changing-the-trainer)."""
 
     class_: NameOrCallable = Field(alias="class")
     """A reference to it."""
@@ -197,7 +210,8 @@ class MasterConfig(Section):
 
 
 class EvalConfig(Section):
-    """Periodic evaluation, beside training and on environments of its own."""
+    """With this section, even as `eval: {}`, a run is [evaluated as it
+    trains](extending.md#evaluation-while-training)."""
 
     every_steps: Count = 100_000
     """The steps between evaluations. There is one more at the end."""
@@ -206,11 +220,12 @@ class EvalConfig(Section):
     greedy: bool = False
     """Take the likeliest action, not a sample."""
     max_steps: Count = 100_000
-    """An episode that lasts this long is scored as it stands."""
+    """An episode that lasts this long is scored as it stands, and is its environment's last."""
     env: dict[str, Any] = {}
-    """Changes to `env`."""
+    """Changes to `env`, whose `params` are left out. `kwargs` merge, unless `id` changes. `count` is `episodes` by
+    default, up to 16."""
     random: Patterns = []
-    """Agents that take random legal actions, in place of their policy's."""
+    """Patterns of [agents](multi-agent.md) that take random legal actions, in place of their policy's."""
 
 
 def _device(value: Any) -> str:
@@ -226,7 +241,8 @@ class RunConfig(Section):
     """Where a run lives and when it stops. The first rule to be met stops it."""
 
     dir: Annotated[Text | None, OR_NULL] = None
-    """The run folder. By default `runs/<config name>-<time>`. One that holds a run is resumed."""
+    """The [run folder](run-folder.md), by default `runs/<config name>-<time>`. If it holds a run, that is
+    [resumed](reliability.md#resuming)."""
     seed: Natural = 0
     """Seeds the environments, the first weights and the sampling."""
     steps: Count = 1_000_000
@@ -238,17 +254,19 @@ class RunConfig(Section):
     return_window: Count = 100
     """Episodes in `return_mean`."""
     device: Device = "auto"
-    """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is CUDA when present."""
+    """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is CUDA when present. [Several
+    ranks](scaling.md#several-learners) take the GPUs in turn."""
     precision: Annotated[str, one_of("auto", "fp32", "bf16")] = "auto"
-    """Of the network's layers. `auto` is `bf16` for the shipped CNNs that gain by it on this device."""
+    """Of the network's layers. `auto` is [`bf16`](performance.md#precision) for `impala_resnet`, and on a GPU for any
+    shipped CNN, if the device has instructions for it."""
     deterministic: bool = False
-    """Make the same seed give the same weights, to the bit, whatever the timing and the number of processes."""
+    """The same seed gives [the same weights](reliability.md#repeatable-runs), to the bit."""
     checkpoint_seconds: Positive = 60.0
     """The time between checkpoints."""
     keep_every_steps: Annotated[Count | None, OR_NULL] = None
-    """Write a checkpoint that is never deleted, this often."""
+    """Write a checkpoint that is never deleted, soon after each multiple of this."""
     callbacks: Annotated[list[CallConfig], AS_LIST] = []
-    """Each is called with `(run, metrics)` at each report."""
+    """References to [callbacks](extending.md#callbacks), each with any `kwargs`, as wrappers have."""
 
 
 class Config(Section):
@@ -280,73 +298,6 @@ class Config(Section):
         return self.algorithm.segment_steps if isinstance(self.algorithm, AlgorithmConfig) else _PROVING_STEPS
 
     @model_validator(mode="after")
-    def _check_finite_differences(self) -> "Config":
-        named = any(str(each.algorithm.get("name")).lower() == "finite_differences" for each in self.policies.values())
-        unfit = {
-            "policies": self.policies,
-            "master": self.master,
-            "run.deterministic": self.run.deterministic,
-            "run.precision=bf16": self.run.precision == "bf16",
-            "simulators that are programs of your own": self.env.id is None,
-        }
-        for key in [key for key, given in unfit.items() if given] if self.evolves or named else ():
-            raise ValueError(f"finite_differences cannot be used with {key}")
-        return self
-
-    @model_validator(mode="after")
-    def _check_policies(self) -> "Config":
-        for name, entry in self.policies.items():
-            if not re.fullmatch(r"[\w-]{1,64}", name):
-                raise ValueError(f"policies: {brief(name)} cannot be a name. Use up to 64 letters, digits, _ and -")
-            if not entry.agents and any(other.agents for other in self.policies.values()):
-                hint = suggest(name, [key for key, other in self.policies.items() if other.agents])
-                raise ValueError(f"policies.{name}.agents is required. {hint * hint.startswith('Did')}".strip())
-            if entry.self_play is not None and not entry.train:
-                raise ValueError(f"policies.{name}.self_play needs train: true, since a frozen policy has no past")
-        return self
-
-    @model_validator(mode="after")
-    def _check_sources(self) -> "Config":
-        """The keys that say where states come from must agree."""
-        env, simulators = self.env, self.simulators
-        spaces = sum(space is not None for space in (env.observation_space, env.action_space))
-        if env.id is not None and spaces:
-            raise ValueError("env.id has spaces of its own. Leave out env.observation_space and env.action_space")
-        if env.id is None and simulators.launcher != "none":
-            other = ", unless simulators.launcher is none" if spaces else ""
-            raise ValueError(f"env.id is required, as in env.id=CartPole-v1{other}")
-        if env.id is None and spaces < 2:
-            raise ValueError("without env.id, both env.observation_space and env.action_space are required")
-        if env.id is None and (env.kwargs or env.wrappers or env.atari.model_dump() != AtariConfig().model_dump()):
-            raise ValueError("env.kwargs, env.wrappers and env.atari need env.id: outside simulators build their own")
-        if self.eval is not None and self.eval.env.get("id", env.id) is None:
-            raise ValueError("eval needs an environment of its own. Set eval.env.id")
-        if simulators.launcher == "none" and simulators.listen is None:
-            raise ValueError(
-                "simulators.launcher is none, so simulators.listen is required, as in tcp://127.0.0.1:5555"
-            )
-        if self.run.deterministic and simulators.launcher == "ray":
-            raise ValueError("run.deterministic cannot be kept with simulators.launcher=ray, whose nodes come and go")
-        if self.run.deterministic and simulators.listen:
-            raise ValueError(
-                "run.deterministic cannot be kept with outside simulators, which come and go as they like. "
-                "Leave out either it or simulators.listen"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_reach(self) -> "Config":
-        """The keys that say who can reach the master must agree."""
-        simulators = self.simulators
-        is_guarded = simulators.keys is not None or simulators.launcher == "ray"  # That makes keys of its own.
-        if simulators.listen and not (is_guarded or simulators.insecure or is_private(simulators.listen)):
-            raise ValueError(
-                f"simulators.listen is {simulators.listen}, so anyone who can reach this machine could feed the run. "
-                "Set simulators.keys to a folder from `simmaster keygen`, or use 127.0.0.1, "
-                "or on a network that you trust set simulators.insecure=true"
-            )
-        if simulators.ray_address is not None and simulators.launcher != "ray":
-            raise ValueError("simulators.ray_address needs simulators.launcher=ray")
-        if simulators.launcher == "ray" and simulators.processes == 0:
-            raise ValueError("simulators.processes is 0, which keeps the environments in this process and not on Ray")
+    def _check_conflicts(self) -> "Config":
+        refuse_conflicts(self)
         return self

@@ -52,7 +52,7 @@ OR_NULL = BeforeValidator(lambda value: None if isinstance(value, Unquoted) and 
 def auto_or(kind: Any) -> PlainValidator:
     """Validates "auto" or a value of `kind`, with one error where a union would give two."""
     validate = TypeAdapter(kind).validate_python
-    return PlainValidator(lambda value: _auto_or(value, validate))
+    return PlainValidator(lambda value: _auto_or(value, validate), json_schema_input_type=kind | Auto)
 
 
 def one_of(*choices: str) -> BeforeValidator:
@@ -63,7 +63,7 @@ def one_of(*choices: str) -> BeforeValidator:
             raise ValueError(f"cannot be {brief(value)}. {suggest(str(value), choices)}")
         return str(value).lower()
 
-    return BeforeValidator(validate)
+    return BeforeValidator(validate, json_schema_input_type=Literal[choices])
 
 
 def is_reference(value: Any) -> TypeGuard[str | Callable[..., Any]]:
@@ -79,7 +79,7 @@ def shipped_or_reference(*names: str) -> PlainValidator:
             raise ValueError(f"cannot be {brief(value)}. {suggest(str(value), names)} Your own is file.py:name")
         return value if is_reference(value) else str(value).lower()
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=Literal[names] | Annotated[str, Field(pattern=":")])
 
 
 def _as_list(value: Any) -> Any:
@@ -115,7 +115,7 @@ def _name_or_callable(value: Any) -> Any:
     raise ValueError(f"must be a name, a reference such as file.py:make or a callable, not {brief(value)}")
 
 
-NameOrCallable = Annotated[str | Callable[..., Any], PlainValidator(_name_or_callable)]
+NameOrCallable = Annotated[str | Callable[..., Any], PlainValidator(_name_or_callable, json_schema_input_type=str)]
 
 
 def _refuse_ambiguity(value: Any, path: str = "") -> Any:
@@ -137,6 +137,7 @@ class Schedule(list[tuple[int, float]]):
 
 
 Scheduled = float | list[tuple[int, float]]
+_Point = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 def scheduled(kind: Any) -> PlainValidator:
@@ -154,7 +155,7 @@ def scheduled(kind: Any) -> PlainValidator:
             raise ValueError(f"must be a number, or [[step, value], ...] with rising steps, not {brief(value)}")
         return Schedule((at, constant(number)) for at, (_, number) in zip(steps, value, strict=True))
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=kind | list[_Point])
 
 
 def value_at(setting: Any, step: int) -> Any:

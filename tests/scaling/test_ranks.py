@@ -1,28 +1,13 @@
 """Several learners. Starting a rank takes seconds, so one pair plays many scenes of `on_ranks.py`."""
 
 import json
-import os
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from hosts import started
+from hosts import RANK_ENV, started, two_ranks
 from support import checkpoint, free_port, lines, summary
 
 from simmaster import ConfigError, train
-
-ENV = os.environ | {
-    "PYTHONPATH": f"{Path(__file__).parents[1]}:{Path(__file__).parents[2]}",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-
-
-@contextmanager
-def two_ranks(*scenes):
-    """With no launcher to end the one that is left."""
-    env = ENV | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with ExitStack() as ranks:
-        yield [ranks.enter_context(started(*scenes, module="on_ranks", env=env | {"RANK": rank})) for rank in "01"]
 
 
 def results(scene, ranks=(0, 1)):
@@ -31,7 +16,7 @@ def results(scene, ranks=(0, 1)):
 
 def test_two_ranks_learn_as_one_keep_one_folder_and_end_together():
     scenes = "one_update", "whole_run", "resumed", "finished", "self_play", "two_policies", "other_configs"
-    with two_ranks(*scenes, "lucky", "starved", "failing_on_one", "lost") as ranks:
+    with two_ranks("on_ranks", *scenes, "lucky", "starved", "failing_on_one", "lost") as ranks:
         assert ranks[0].wait(200) == 0
     assert all(type(count) is int and count > 20 for count in results("one_update")), results("one_update")
 
@@ -61,7 +46,7 @@ def test_two_ranks_learn_as_one_keep_one_folder_and_end_together():
 
 @pytest.mark.slow
 def test_a_rank_that_falls_silent_ends_the_run():
-    with two_ranks("frozen") as ranks:
+    with two_ranks("on_ranks", "frozen") as ranks:
         assert ranks[0].wait(100) == 0
     assert "has been silent for 2 s" in summary("lost")["error"]
 
@@ -70,7 +55,7 @@ def test_a_rank_that_falls_silent_ends_the_run():
 def test_cartpole_is_learned_under_torchrun_and_the_ranks_weights_end_identical():
     launcher = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     run = ["--config", "cartpole.yaml", "run.dir=out", "run.stop_at_return=475", "run.steps=3e5"]
-    with started(*launcher, "-m", "simmaster.run", *run, module="torch.distributed.run", env=ENV) as process:
+    with started(*launcher, "-m", "simmaster.run", *run, module="torch.distributed.run", env=RANK_ENV) as process:
         assert process.wait(230) == 0
     result = summary("out")
     assert (result["stop_reason"], result["return_mean"] >= 475) == ("stop_at_return", True)
