@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import AgentSelector
+from toys import Cue
 
 
 def game(name):
@@ -142,3 +143,29 @@ class Duel(AECEnv):
         self._accumulate_rewards()
         self.agent_selection = self.selector.next()
         return None
+
+
+class Cues(Shifts):
+    """Two agents, each with a `Cue` of its own."""
+
+    def __init__(self):
+        self.cues = {"A": Cue(), "B": Cue()}
+        self.possible_agents = list(self.cues)
+
+    def observation_space(self, agent):
+        return Cue.observation_space
+
+    def action_space(self, agent):
+        return Cue.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.cues)
+        return self.by_agent(cue.reset(seed=seed and seed + n) for n, cue in enumerate(self.cues.values()))
+
+    def step(self, actions):
+        results = self.by_agent(cue.step(actions[agent]) for agent, cue in self.cues.items())
+        self.agents = [agent for agent, over in results[2].items() if not over]
+        return results
+
+    def by_agent(self, results):
+        return tuple(dict(zip(self.cues, field, strict=True)) for field in zip(*results, strict=True))

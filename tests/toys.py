@@ -324,3 +324,23 @@ class Mixed(Toy):
             + float((pose - 1 == self.pose).all())
             + push[0] * (2 * self.side - 1)
         )
+
+
+class Cue(Toy):
+    """Shows 0 or 1, and pays for saying it, then and one step later. Action 2 is masked, and raises."""
+
+    observation_space = spaces.Dict(cue=spaces.Box(-1, 1, (1,)), turn=spaces.Discrete(3))
+    action_space = spaces.Discrete(3)
+    length = 2
+
+    def observe(self):
+        if self.t == 0:
+            self.cue = self.np_random.integers(2)
+        return {"cue": np.float32([(2 * self.cue - 1) * (self.t == 0)]), "turn": self.t}
+
+    def pay(self, action):
+        assert action != 2
+        return float(action == self.cue)
+
+    def info(self):
+        return {"action_mask": np.int8([1, 1, 0])}

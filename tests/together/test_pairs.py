@@ -5,11 +5,12 @@ import re
 from itertools import combinations
 from pathlib import Path
 
-import features
 import pytest
 from features import TARGET, begin_and_resume, config_for
+from games import game
 from hosts import started, two_ranks
 from support import lines
+from toys import toy
 
 from simmaster import ConfigError, train
 
@@ -33,7 +34,7 @@ REFUSED = {
 
 
 def lender(folder, processes):
-    allowed = [f"--allow={features.__file__}:{name}" for name in ("Cue", "Cues")]
+    allowed = ["--allow", toy("Cue"), "--allow", game("Cues")]
     return started("simulate", "--connect", folder, "--processes", processes, "--groups", 1, *allowed)
 
 
