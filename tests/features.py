@@ -11,6 +11,7 @@ from toys import toy
 from simmaster import train
 from simmaster.runtime import recorder
 
+GRADIENTS = ["ppo", "impala", "ba3c"]
 TARGET = 1.6
 """Chance is 1, and with no memory the best is 1.5."""
 
@@ -19,7 +20,7 @@ def config_for(features, folder):
     """The task always has masks and a Dict. The caller brings any lender or ranks."""
     config = {"env.id": toy("Cue"), "env.count": 16, "simulators.processes": 0, "run.dir": folder}
     config |= {"policy.network_kwargs": {"hidden": [16]}, "policy.recurrent_size": 16}
-    for name in {"ppo", "impala", "ba3c"} & {*features}:
+    for name in {*GRADIENTS} & {*features}:
         config["algorithm"] = {"name": name, "lr": 0.02, "segment_steps": 4, "epochs": 2, "gamma": 0.5}
     if "finite_differences" in features:
         config["algorithm"] = {"name": "finite_differences", "lr": 0.3, "noise_std": 0.5, "batch_size": 100}

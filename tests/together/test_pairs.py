@@ -6,7 +6,7 @@ from itertools import combinations
 from pathlib import Path
 
 import pytest
-from features import TARGET, begin_and_resume, config_for
+from features import GRADIENTS, TARGET, begin_and_resume, config_for
 from games import game
 from hosts import started, two_ranks
 from support import lines
@@ -16,7 +16,6 @@ from simmaster import ConfigError, train
 
 pytestmark = pytest.mark.usefixtures("frequent_reports")
 
-GRADIENTS = ["ppo", "impala", "ba3c"]
 ALGORITHMS = [*GRADIENTS, "finite_differences"]
 ALWAYS = ["recurrence", "masks", "dict", "resume"]
 FEATURES = [*ALGORITHMS, *ALWAYS, "policies", "deterministic", "remote", "ranks"]
