@@ -20,9 +20,18 @@ from simmaster.errors import ConfigError
 from simmaster.launch.child import STACK_SIGNAL
 from simmaster.launch.pickling import pickle_for_child
 
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; from simmaster.launch.child import main; main(*map(int, sys.argv[1:3]))"
-)
+_HOME = Path(__file__).parents[2]
+# This package is taken from its home, since the import path may have gained a folder with another of its name.
+_BOOT = """\
+import sys
+pipe, stacks, home, *sys.path[:] = sys.argv[1:]
+import importlib.machinery, importlib.util
+spec = importlib.machinery.PathFinder.find_spec("simmaster", [home])
+sys.modules["simmaster"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["simmaster"])
+from simmaster.launch.child import main
+main(int(pipe), int(stacks))
+"""
 # The reaper leads the child's process group. Its input closes when the parent dies, however that happens.
 _REAPER = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -70,7 +79,7 @@ class Process:
             _reapers.add(reaper)
             descriptors = (theirs.fileno(), self._stacks.fileno())
             self._child = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, *map(str, descriptors), *map(str, _import_path())],
+                [sys.executable, "-u", "-c", _BOOT, *map(str, (*descriptors, _HOME, *_import_path()))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(*descriptors, *shared),
                 process_group=reaper.pid,
