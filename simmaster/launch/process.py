@@ -8,7 +8,6 @@ import sys
 import tempfile
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -19,6 +18,7 @@ from typing import Any
 from simmaster.errors import ConfigError
 from simmaster.launch.child import STACK_SIGNAL
 from simmaster.launch.pickling import pickle_for_child
+from simmaster.launch.reaper import start_reaper
 
 _HOME = Path(__file__).parents[2]
 # This package is taken from its home, since the import path may have gained a folder with another of its name.
@@ -32,22 +32,9 @@ spec.loader.exec_module(sys.modules["simmaster"])
 from simmaster.launch.child import main
 main(int(pipe), int(stacks))
 """
-# The reaper leads the child's process group. Its input closes when the parent dies, however that happens.
-_REAPER = "trap '' HUP INT TERM; read -r line; kill -s KILL 0"
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.01
-_reapers: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
-
-
-def _release_reapers() -> None:
-    """A fork of the parent, such as a worker of the user's pool, must not keep their input open."""
-    for reaper in _reapers:
-        if reaper.stdin is not None:
-            reaper.stdin.close()
-
-
-os.register_at_fork(after_in_child=_release_reapers)
 
 
 class Process:
@@ -74,15 +61,13 @@ class Process:
         with ExitStack() as undo:
             self._stacks = undo.enter_context(tempfile.TemporaryFile())
             self._pipe, theirs = map(undo.enter_context, multiprocessing.Pipe())
-            reaper = subprocess.Popen(["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, process_group=0)
-            self._reaper = undo.enter_context(reaper)
-            _reapers.add(reaper)
+            self._reaper = undo.enter_context(start_reaper("kill -s KILL 0"))  # The child joins its group.
             descriptors = (theirs.fileno(), self._stacks.fileno())
             self._child = subprocess.Popen(
                 [sys.executable, "-u", "-c", _BOOT, *map(str, (*descriptors, _HOME, *_import_path()))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(*descriptors, *shared),
-                process_group=reaper.pid,
+                process_group=self._reaper.pid,
                 env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1")},
             )
             undo.pop_all()

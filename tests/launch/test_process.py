@@ -11,6 +11,7 @@ from support import alive, wait_for
 
 from simmaster import ConfigError
 from simmaster.launch.process import Process, stop_all
+from simmaster.launch.reaper import reaped_pipes
 
 
 def outcome(entry):
@@ -61,3 +62,14 @@ def test_a_child_that_ignores_the_request_to_end_is_killed_with_its_children():
     assert "in stubborn" in process.stack()
     stop_all([process])
     wait_for(lambda: not alive(family), 5)
+
+
+def test_a_killed_process_leaves_no_folder_of_sockets():
+    def die():
+        with reaped_pipes() as pipes:
+            Path(file := pipes.c2s.removeprefix("ipc://")).touch()
+            Path("file").write_text(file)
+            os.kill(os.getpid(), 9)
+
+    assert "signal 9" in outcome(die)[1]
+    wait_for(lambda: not Path(Path("file").read_text()).parent.exists(), 5)

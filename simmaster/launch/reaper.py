@@ -1,0 +1,38 @@
+"""Shells that clean up after this process, however it ends."""
+
+import os
+import subprocess
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from simmaster.wire.endpoints import Pipes, private_pipes
+
+_reapers: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
+
+
+def start_reaper(command: str, *arguments: str) -> subprocess.Popen[bytes]:
+    """It leads a new process group, and runs `command` once its input closes, as it does when this process dies."""
+    script = f"trap '' HUP INT TERM; read -r line; {command}"
+    reaper = subprocess.Popen(["/bin/sh", "-c", script, "sh", *arguments], stdin=subprocess.PIPE, process_group=0)
+    _reapers.add(reaper)
+    return reaper
+
+
+@contextmanager
+def reaped_pipes() -> Iterator[Pipes]:
+    """`private_pipes` whose folder goes even if this process is killed."""
+    with private_pipes() as pipes:
+        files = [address.removeprefix("ipc://") for address in pipes]
+        with start_reaper('rm -f -- "$@"; rmdir -- "${1%/*}" 2>/dev/null', *files):
+            yield pipes
+
+
+def _release_reapers() -> None:
+    """A fork of this process, such as a worker of the user's pool, must not keep their input open."""
+    for reaper in _reapers:
+        if reaper.stdin is not None:
+            reaper.stdin.close()
+
+
+os.register_at_fork(after_in_child=_release_reapers)
