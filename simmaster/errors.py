@@ -6,8 +6,10 @@ import reprlib
 import signal
 import traceback
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 _OUR_CODE = f"{Path(__file__).parent}/"
 _PLUMBING = ("/torch/nn/modules/module.py", "/torch/nn/modules/container.py")
@@ -57,11 +59,31 @@ def require(purpose: str, extra: str, packages: Mapping[str, str]) -> None:
         )
 
 
+class _Shortener(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxstring, self.maxother = 3, 80, 80
+
+    def repr_bytes(self, value: Any, level: int) -> str:
+        """Cut as text is. The base class would spell all of it out first."""
+        return self.repr_str(value, level)
+
+
+class _NameShortener(_Shortener):
+    def repr_bytes(self, value: Any, level: int) -> str:
+        with suppress(UnicodeDecodeError):
+            value = value.decode()
+        return self.repr_str(value, level)
+
+
 def brief(value: object) -> str:
     """A repr of bounded size, for values that come from outside."""
-    shortener = reprlib.Repr()
-    shortener.maxlevel, shortener.maxstring, shortener.maxother = 3, 80, 80
-    return shortener.repr(value)
+    return _Shortener().repr(value)
+
+
+def brief_name(name: object) -> str:
+    """The same for a client's name, or a list of them. Bytes that spell text are shown as that text."""
+    return _NameShortener().repr(name)
 
 
 def name_of(given: object) -> str:

@@ -1,0 +1,22 @@
+import tracemalloc
+
+import pytest
+
+from simmaster.errors import brief, brief_name
+from simmaster.wire.codec import WireError
+from simmaster.wire.messages import parse
+
+
+def test_a_name_is_shown_as_text_but_other_bytes_are_not():
+    assert brief_name([b"alice:bot", b"a\nb", b"\xff"]) == r"['alice:bot', 'a\nb', b'\xff']"
+    assert brief(b"hello") == "b'hello'"
+
+
+def test_naming_a_large_wrong_value_allocates_nothing():
+    value = bytes(10_000_000)
+    tracemalloc.start()
+    with pytest.raises(WireError, match="none of the protocol's forms"):
+        parse(value)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1_000_000
