@@ -32,7 +32,10 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, number: int) -> None:
         self.signal = signal.Signals(number)
-        super().__init__(f"interrupted by {self.signal.name}")
+        super().__init__(number)  # Pickle calls the class with these, as when a pool of the user's runs `train`.
+
+    def __str__(self) -> str:
+        return f"interrupted by {self.signal.name}"
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:

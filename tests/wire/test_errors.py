@@ -1,8 +1,10 @@
+import pickle
+import signal
 import tracemalloc
 
 import pytest
 
-from simmaster.errors import brief, brief_name
+from simmaster.errors import Interrupted, brief, brief_name
 from simmaster.wire.codec import WireError
 from simmaster.wire.messages import parse
 
@@ -20,3 +22,8 @@ def test_naming_a_large_wrong_value_allocates_nothing():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 1_000_000
+
+
+def test_an_interruption_can_come_back_from_another_process():
+    copy = pickle.loads(pickle.dumps(Interrupted(signal.SIGTERM)))
+    assert (copy.signal, str(copy)) == (signal.SIGTERM, "interrupted by SIGTERM")
