@@ -18,8 +18,10 @@ from simmaster.wire.codec import dumps, loads
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import ClientKeys
 from simmaster.wire.line import Line, Uplink
+from simmaster.wire.masks import MASK_KEY
 from simmaster.wire.messages import refusal_in
 
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _running: set[Process] = set()  # A process that nobody held would be reaped.
 
 
@@ -156,8 +158,6 @@ SimulatorProcess = SimulatorProcessStateExchange
 
 def _extras(info: Mapping[Any, Any]) -> dict[str, Any]:
     """The action mask, and the named numbers. An info may hold anything, and the rest stays behind."""
-    numbers = {
-        k: v for k, v in info.items() if type(k) is str and isinstance(v, int | float | np.integer | np.floating)
-    }
-    extras = {"action_mask": info.get("action_mask"), "info": numbers or None}
+    numbers = {key: value for key, value in info.items() if type(key) is str and isinstance(value, _NUMBERS)}
+    extras = {"action_mask": info.get(MASK_KEY), "info": numbers or None}
     return {key: value for key, value in extras.items() if value is not None}

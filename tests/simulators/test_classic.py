@@ -4,11 +4,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import wait_for
 from toys import Faulty, toy
 
 from simmaster import ConfigError, RunError, SimulatorMaster, SimulatorProcess, SimulatorProcessBase, launch_simulators
+from simmaster.simulators.classic import _extras
 
 
 class Zero(SimulatorMaster):
@@ -51,6 +53,10 @@ def test_it_runs_until_terminated():
 def test_the_player_must_be_given():
     with pytest.raises(TypeError, match="_build_player"):
         SimulatorProcess(0, "a", "b")
+
+
+def test_an_infos_numbers_and_flags_are_sent_and_the_rest_stays_behind():
+    assert _extras({"success": np.True_, "lives": 3, "level": "cave", 0: 1}) == {"info": {"success": True, "lives": 3}}
 
 
 def test_a_players_exception_is_printed(pipes, capfd):
