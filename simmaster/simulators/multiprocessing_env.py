@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
@@ -34,10 +34,12 @@ class _FromWorkers:
 
 
 class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
-    """A Gymnasium vector environment of `n` copies of `env`, an id or a callable, in `pool_size` processes.
+    """A Gymnasium vector environment of `n` copies of `env`, in `pool_size` processes.
 
-    The workers start on first use, and by default there is one for each usable core. With `episode_limit`,
-    each full `reset` begins exactly that many episodes: slot i plays numbers i, i + n, i + 2n…, then masks itself.
+    `env` is an id, a reference such as `file.py:name`, or a callable. The workers start on first use, and by default
+    there is one for each usable core. Unlike Gymnasium's own, by default it resets in the step that ends an episode.
+    With `episode_limit`, each full `reset` begins exactly that many episodes: slot i plays numbers i, i + n,
+    i + 2n…, then masks itself.
     """
 
     single_observation_space: Any = _FromWorkers()
@@ -152,7 +154,7 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         return tuple(result for (result,) in results.values())
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each environment's attribute of that name."""
+        """Each environment's attribute of that name. As in Gymnasium's, one that is callable is called."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -179,7 +181,7 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
             finally:
                 self._pool.close()
 
-    def __enter__(self) -> "MultiprocessingEnv":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

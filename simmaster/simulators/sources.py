@@ -31,7 +31,8 @@ def look_up(name: Any, key: str) -> Any:
     module = name.import_module(key)
     if _old_gym_has(name.name) and (name.module.partition(".")[0] == "gym" or name.name not in gymnasium.registry):
         make = sys.modules["gym"].make  # Its checker fails under NumPy 2, and we make the same checks.
-        return partial(make, name.name, **{key: True for key in ["disable_env_checker"] if names_parameter(make, key)})
+        unchecked = {"disable_env_checker": True} if names_parameter(make, "disable_env_checker") else {}
+        return partial(make, name.name, **unchecked)
     is_name = all(part.isidentifier() for part in name.name.split("."))
     if not is_name or (not hasattr(module, name.name) and name.name in gymnasium.registry):
         return _spec(name.name, key)

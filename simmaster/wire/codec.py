@@ -138,6 +138,8 @@ def _pack_numpy(value: object) -> object:
         return value.item()
     if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array__"):  # A tensor.
         return _pack_numpy(np.asarray(value)[()])
+    if isinstance(value, int):  # msgpack hands over those that it cannot hold.
+        raise TypeError("a whole number of more than 64 bits cannot be sent")
     what = f"an array of dtype {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
     raise TypeError(f"{what} cannot be sent: only numbers, text, bytes, lists, maps and numeric arrays can")
 

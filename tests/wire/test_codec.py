@@ -46,6 +46,11 @@ def test_numpy_scalars_become_plain_numbers():
     assert [(value, type(value)) for value in back] == [(0.5, float), (3, int), (True, bool)]
 
 
+def test_a_number_that_is_too_large_is_named():
+    with pytest.raises(TypeError, match="more than 64 bits"):
+        dumps(2**64)
+
+
 def test_only_messages_over_1_kib_are_lz4_frames():
     small, large = bytes(1000), bytes(1100)
     assert dumps(small) == msgpack.packb(small)
