@@ -25,6 +25,7 @@ def main(descriptor: int, stack_descriptor: int) -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # A background process group may still print.
     signal.signal(signal.SIGTERM, _stop)
     try:
+        sys.argv[:] = parent.recv()
         parent.send((True, pickle.loads(parent.recv_bytes())()))
     except _Stop:
         sys.exit(128 + signal.SIGTERM)

@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.01
 
 
 class Process:
-    """Calls `entry()` in a new interpreter, with one BLAS thread and the parent's import path.
+    """Calls `entry()` in a new interpreter, with one BLAS thread and the parent's import path and `sys.argv`.
 
     It is never forked and never imports the parent's `__main__`: `entry` travels by cloudpickle,
     over a pipe that only the two processes hold. The child also gets the `shared` file descriptors.
@@ -73,6 +73,7 @@ class Process:
             undo.pop_all()
         theirs.close()
         with suppress(ConnectionError):  # A child that died at once is reported by `wait`.
+            self._pipe.send(sys.argv)
             self._pipe.send_bytes(job)
 
     def wait(self, seconds: float = 0.0) -> bool:

@@ -23,14 +23,14 @@ def outcome(entry):
         stop_all([process])
 
 
-def test_a_child_is_fresh_and_has_one_blas_thread_and_its_parents_simmaster(tmp_path, monkeypatch):
+def test_a_child_is_fresh_and_has_one_blas_thread_and_its_parents_simmaster_and_arguments(tmp_path, monkeypatch):
     def look():
-        return "pytest" in sys.modules, os.environ["OMP_NUM_THREADS"], sys.modules["simmaster"].__file__
+        return "pytest" in sys.modules, os.environ["OMP_NUM_THREADS"], sys.modules["simmaster"].__file__, sys.argv
 
     Path("simmaster").mkdir()
     Path("simmaster/__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    assert outcome(look) == ((False, "1", sys.modules["simmaster"].__file__), None)
+    assert outcome(look) == ((False, "1", sys.modules["simmaster"].__file__, sys.argv), None)
 
 
 @pytest.mark.parametrize(
