@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from simmaster.errors import brief
+from simmaster.simulators.environments import as_reward
 from simmaster.simulators.old_gym import modern_reset, modern_step
 
 
@@ -52,7 +53,7 @@ class _Gym:
         if getattr(space, "shape", None) and getattr(space, "dtype", None) is not None:
             action = np.asarray(action, space.dtype)  # type: ignore[union-attr]
         state, reward, terminated, truncated, info = modern_step(self._env.step(action))
-        return Move(state, float(reward), bool(terminated or truncated), bool(truncated and not terminated), info)
+        return Move(state, as_reward(reward), bool(terminated or truncated), bool(truncated and not terminated), info)
 
 
 class _SelfRestarting:
@@ -64,4 +65,4 @@ class _SelfRestarting:
 
     def play(self, action: Any) -> Move:
         reward, is_over = self._player.action(action)
-        return Move(None if is_over else self._player.current_state(), float(reward), bool(is_over), False, {})
+        return Move(None if is_over else self._player.current_state(), as_reward(reward), bool(is_over), False, {})

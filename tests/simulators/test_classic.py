@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import wait_for
-from toys import Faulty, toy
+from toys import Faulty, Toy, toy
 
 from simmaster import ConfigError, RunError, SimulatorMaster, SimulatorProcess, SimulatorProcessBase, launch_simulators
 from simmaster.simulators.classic import _extras
+from simmaster.simulators.players import adapt
 
 
 class Zero(SimulatorMaster):
@@ -57,6 +58,16 @@ def test_the_player_must_be_given():
 
 def test_an_infos_numbers_and_flags_are_sent_and_the_rest_stays_behind():
     assert _extras({"success": np.True_, "lives": 3, "level": "cave", 0: 1}) == {"info": {"success": True, "lives": 3}}
+
+
+def test_a_reward_may_be_an_array_of_one_number():
+    class Boxed(Toy):
+        def pay(self, action):
+            return np.array([2.5])
+
+    player = adapt(Boxed())
+    player.start()
+    assert player.play(0).reward == 2.5
 
 
 def test_a_players_exception_is_printed(pipes, capfd):
