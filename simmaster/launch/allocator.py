@@ -33,12 +33,13 @@ def freed_memory_kept() -> Iterator[None]:
         yield
     finally:
         _keeping.remove(libc)
-        _set(libc, _USUAL)
+        if not _keeping:  # Runs on several threads may overlap.
+            _set(libc, _USUAL)
         libc.malloc_trim(0)
 
 
 def hand_back_freed_memory() -> None:
-    """What `freed_memory_kept` holds, after this thread has needed far more than it will again."""
+    """Release what `freed_memory_kept` holds. Call it on a thread that has just needed far more than usual."""
     for libc in _keeping[:1]:
         _set(libc, _USUAL | {_M_TRIM_THRESHOLD: 0})
         bytearray(1 << 20)  # Only freeing a large block shrinks a thread's own heap.
