@@ -27,6 +27,10 @@ class RunError(SimmasterError, RuntimeError):
     """A run failed after training had begun."""
 
 
+class FatalError(SimmasterError):
+    """A simulator has met something that a restart could not mend, so the run should end."""
+
+
 class Interrupted(KeyboardInterrupt):
     """SIGINT or SIGTERM ended a run, which has been saved and cleaned up."""
 

@@ -7,10 +7,19 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from types import FrameType
+from typing import Any, NamedTuple
 
-from simmaster.errors import explain
+from simmaster.errors import FatalError, explain
 
 STACK_SIGNAL = signal.SIGUSR1
+
+
+class Ending(NamedTuple):
+    """What a child tells its parent at last. See the attributes of `Process`."""
+
+    result: Any = None
+    failure: str | None = None
+    is_fatal: bool = False
 
 
 class _Stop(BaseException):
@@ -18,7 +27,7 @@ class _Stop(BaseException):
 
 
 def main(descriptor: int, stack_descriptor: int) -> None:
-    """Run the parent's entry point. The parent gets (True, its result) or (False, what went wrong)."""
+    """Run the parent's entry point, and send back an `Ending`."""
     parent = Connection(descriptor)
     faulthandler.enable(stack_descriptor)
     faulthandler.register(STACK_SIGNAL, stack_descriptor)
@@ -26,12 +35,12 @@ def main(descriptor: int, stack_descriptor: int) -> None:
     signal.signal(signal.SIGTERM, _stop)
     try:
         sys.argv[:] = parent.recv()
-        parent.send((True, pickle.loads(parent.recv_bytes())()))
+        parent.send(Ending(pickle.loads(parent.recv_bytes())()))
     except _Stop:
         sys.exit(128 + signal.SIGTERM)
     except (Exception, SystemExit) as error:
         with suppress(OSError):
-            parent.send((False, explain(error)))
+            parent.send(Ending(None, explain(error) or repr(error), isinstance(error, FatalError)))
         sys.exit(error.code if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

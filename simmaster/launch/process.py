@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from simmaster.errors import ConfigError
-from simmaster.launch.child import STACK_SIGNAL
+from simmaster.launch.child import STACK_SIGNAL, Ending
 from simmaster.launch.pickling import pickle_for_child
 from simmaster.launch.reaper import start_reaper
 
@@ -57,6 +57,8 @@ class Process:
         """What `entry` returned."""
         self.failure: str | None = None
         """What ended the process, unless `entry` returned."""
+        self.is_fatal = False
+        """The failure was a `FatalError`."""
         self._ended, self._lock = False, threading.Lock()
         with ExitStack() as undo:
             self._stacks = undo.enter_context(tempfile.TemporaryFile())
@@ -137,13 +139,10 @@ class Process:
 
     def _read_ending(self) -> None:
         try:
-            returned, value = self._pipe.recv() if self._pipe.poll() else (False, None)
+            ending = self._pipe.recv() if self._pipe.poll() else None
         except (EOFError, OSError):
-            returned, value = False, None
-        if returned:
-            self.result = value
-        else:
-            self.failure = value or self._describe_exit()
+            ending = None
+        self.result, self.failure, self.is_fatal = ending or Ending(failure=self._describe_exit())
         self._ended = True
 
     def _read_stacks(self) -> str:

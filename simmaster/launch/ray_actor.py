@@ -32,6 +32,10 @@ class Host:
             time.sleep(0.1)
         return f"on {socket.gethostname()}, {self._process.failure}"
 
+    def is_fatal(self) -> bool:
+        """Whether the job ended with a `FatalError`."""
+        return self._process is not None and self._process.is_fatal
+
     def stack(self) -> str:
         """Where the job is now."""
         return self._process.stack() if self._process else "(it has not been started)"

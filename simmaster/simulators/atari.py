@@ -13,7 +13,7 @@ from simmaster.config.problems import describe
 from simmaster.config.schema import AtariConfig
 from simmaster.config.section import Section
 from simmaster.config.values import OR_NULL, Count, Natural, one_of
-from simmaster.errors import ConfigError, SimmasterError
+from simmaster.errors import ConfigError, FatalError
 from simmaster.simulators.atari_game import AtariGame
 from simmaster.simulators.environments import Context, EnvironmentFault, Outcome
 from simmaster.wire.layout import Arrays
@@ -111,7 +111,7 @@ class AtariEnvironments:
 
     def set_params(self, params: dict[str, Any]) -> None:
         """Always refused."""
-        raise SimmasterError("an Atari game takes no params. Add a wrapper whose reset reads its options.")
+        raise FatalError("an Atari game takes no params. Add a wrapper whose reset reads its options.")
 
     def close(self) -> None:
         """Free the emulators."""

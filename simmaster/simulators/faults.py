@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from gymnasium.error import DependencyNotInstalled
 
-from simmaster.errors import ConfigError, SimmasterError, explain
+from simmaster.errors import ConfigError, FatalError, SimmasterError, explain
 from simmaster.simulators.environments import EnvironmentFault
 from simmaster.wire.layout import RowError
 
@@ -17,7 +17,9 @@ def naming_faults(numbers: Sequence[int], steps: int) -> Iterator[None]:
         yield
     except EnvironmentFault as fault:
         cause = fault.__cause__ or fault
-        if isinstance(cause, ConfigError):  # It says where the fault lies, which is not in the environment.
+        if isinstance(
+            cause, ConfigError | FatalError
+        ):  # It says where the fault lies, which is not in the environment.
             raise cause from cause.__cause__
         where = f"{_who(numbers, fault.row)} failed in {fault.doing}{_when(steps)}"
         if isinstance(cause, DependencyNotInstalled):  # Its message has the install command.

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from simmaster.errors import SimmasterError
+from simmaster.errors import FatalError, SimmasterError
 from simmaster.simulators.cast import Agent, Cast, Draw
 from simmaster.simulators.environments import EnvironmentFault, as_reward
 from simmaster.simulators.faults import naming_faults
@@ -131,7 +131,7 @@ class GamesGroup:
     def set_params(self, params: dict[str, Any]) -> None:
         """Give these options, if there are any, to every reset from now on."""
         if params and not takes(self._tables[0].game.env.reset, "options"):
-            raise SimmasterError("to be given params, an environment needs reset(self, seed=None, options=None).")
+            raise FatalError("to be given params, an environment needs reset(self, seed=None, options=None).")
         self._params = params or self._params
 
     def so_far(self, place: int) -> tuple[int, list[list[Any]]]:
@@ -236,7 +236,11 @@ class GamesGroup:
         if agent not in self._policies:
             if len(self._policies) >= _MOST_REMEMBERED:
                 self._policies.clear()
-            self._policies[agent] = self.cast.policy_of(str(agent), table.game.spaces_of(agent))
+            spaces = table.game.spaces_of(agent)
+            try:
+                self._policies[agent] = self.cast.policy_of(str(agent), spaces)
+            except SimmasterError as error:
+                raise FatalError(str(error)) from None
         return self._policies[agent]
 
     def _report(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from simmaster.errors import SimmasterError
+from simmaster.errors import FatalError, SimmasterError
 from simmaster.simulators.environments import EnvironmentFault, Outcome, as_reward, supported_spaces
 from simmaster.simulators.old_gym import modern_reset, modern_step, takes
 from simmaster.simulators.seeding import seed_globals
@@ -89,7 +89,7 @@ class GymEnvironments:
     def set_params(self, params: dict[str, Any]) -> None:
         """See `Environments`."""
         if not takes(self._envs[0].reset, "options"):
-            raise SimmasterError("to be given params, an environment needs reset(self, *, seed=None, options=None).")
+            raise FatalError("to be given params, an environment needs reset(self, *, seed=None, options=None).")
         self._params = params
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
-from simmaster.errors import SimmasterError, brief
+from simmaster.errors import FatalError, SimmasterError, brief
 from simmaster.simulators.environments import EnvironmentFault, Outcome, supported_spaces
 from simmaster.simulators.seeding import seed_globals
 from simmaster.wire.infos import InfoColumns, numbers_in
@@ -71,9 +71,7 @@ class VectorEnvironments:
     def set_params(self, params: dict[str, Any]) -> None:
         """Only possible if the resets are ours to make."""
         if self._mode != AutoresetMode.DISABLED:
-            raise SimmasterError(
-                "params cannot reach a vector environment that resets itself. Use AutoresetMode.DISABLED."
-            )
+            raise FatalError("params cannot reach a vector environment that resets itself. Use AutoresetMode.DISABLED.")
         self._params = params
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import pytest
 from support import alive, wait_for
 
 from simmaster import ConfigError
+from simmaster.errors import FatalError
 from simmaster.launch.process import Process, stop_all
 from simmaster.launch.reaper import reaped_pipes
 
@@ -18,7 +19,7 @@ def outcome(entry):
     process = Process("child", entry)
     try:
         wait_for(process.wait)
-        return process.result, process.failure
+        return process.result, process.failure, process.is_fatal
     finally:
         stop_all([process])
 
@@ -30,7 +31,7 @@ def test_a_child_is_fresh_and_has_one_blas_thread_and_its_parents_simmaster_and_
     Path("simmaster").mkdir()
     Path("simmaster/__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    assert outcome(look) == ((False, "1", sys.modules["simmaster"].__file__, sys.argv), None)
+    assert outcome(look) == ((False, "1", sys.modules["simmaster"].__file__, sys.argv), None, False)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,15 @@ def test_a_child_is_fresh_and_has_one_blas_thread_and_its_parents_simmaster_and_
     [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(7), "exited with code 7"), (os.abort, "signal 6")],
 )
 def test_a_failure_is_named(entry, cause):
-    assert cause in outcome(entry)[1]
+    _, failure, is_fatal = outcome(entry)
+    assert (cause in failure, is_fatal) == (True, False)
+
+
+def test_a_failure_that_no_restart_could_mend_is_known_as_such():
+    def fail():
+        raise FatalError("it has no policy.")
+
+    assert outcome(fail) == (None, "it has no policy.", True)
 
 
 def test_what_cannot_be_sent_is_refused_at_once():

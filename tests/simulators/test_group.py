@@ -1,15 +1,18 @@
 import numpy as np
 import pytest
+from games import Shifts
 from support import group_of, step
 from toys import Toy, toy
 
 from simmaster.config.loading import load_config
-from simmaster.errors import ConfigError, SimmasterError
+from simmaster.errors import ConfigError, FatalError, SimmasterError
 from simmaster.simulators.atari import atari_games
+from simmaster.simulators.cast import Cast
 from simmaster.simulators.placement import place
 from simmaster.simulators.sources import look_up
 from simmaster.wire.messages import FIRST, TERMINATED, TRUNCATED
 from simmaster.wire.paths import ROOT
+from simmaster.wire.spaces import Spaces
 
 
 def test_an_ending_carries_the_final_observation_and_the_next_first():
@@ -127,3 +130,15 @@ def test_a_set_number_of_groups_does_not_depend_on_the_processes(processes):
 def test_an_impossible_placement_is_refused(processes, groups):
     with pytest.raises(ConfigError, match=r"env\.count"):
         place(4, processes, groups, cores=2)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "message"), [({"a": ["A"]}, "no pattern matches the agent 'B'"), ({}, "'B' has the spaces")]
+)
+def test_a_late_agent_that_no_policy_can_play_is_fatal(patterns, message):
+    env = Shifts({"A": (0, 3), "B": (1, 3)}, {"B": 2})
+    cast = Cast({"a": Spaces(env.observation_space("A"), env.action_space("A"))}, patterns=patterns)
+    with group_of(lambda: env, cast=cast) as group:
+        group.reset()
+        with pytest.raises(FatalError, match=message):
+            group.step({"a": {ROOT: np.zeros(1, np.int64)}})
