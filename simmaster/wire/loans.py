@@ -9,7 +9,7 @@ They are encoded as `messages` are.
 """
 
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from simmaster.wire import messages
 
@@ -76,5 +76,5 @@ class Leave:
 
 Request = Offer | Lend | Call | Leave
 Reply = Terms | Lease | Answer | messages.Refusal
-REQUESTS: dict[str, type[Request]] = {kind.__name__.lower(): kind for kind in get_args(Request)}
-REPLIES: dict[str, type[Reply]] = {kind.__name__.lower(): kind for kind in get_args(Reply)}
+REQUESTS: dict[str, type[Request]] = messages.by_kind(Request)
+REPLIES: dict[str, type[Reply]] = messages.by_kind(Reply)

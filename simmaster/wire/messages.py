@@ -150,7 +150,14 @@ Message = Hello | Welcome | Refusal | Pulse | States | Games | Actions
 _Kind = TypeVar("_Kind")
 
 _RARE = ("action_mask", "info", "params", "roles")  # Left out when empty.
-_KINDS: dict[str, type[Message]] = {kind.__name__.lower(): kind for kind in get_args(Message)}
+
+
+def by_kind(union: object) -> dict[str, Any]:
+    """The classes in a union of messages, by their `kind` on the wire."""
+    return {kind.__name__.lower(): kind for kind in get_args(union)}
+
+
+_KINDS: dict[str, type[Message]] = by_kind(Message)
 
 
 def asking(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
@@ -179,7 +186,7 @@ def parse(value: object) -> Message:
 
 
 def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
-    """The same for another family of messages."""
+    """The same for another family of messages, as `by_kind` gives it."""
     if type(value) is not dict:
         raise WireError(f"the message is {brief(value)}, which is none of the protocol's forms")
     version, name = value.get("version"), value.get("kind")

@@ -8,7 +8,7 @@ They are encoded as `messages` are.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,4 +74,4 @@ class Parameters:
 
 REQUESTS = {"returns": Returns}
 Reply = messages.Welcome | messages.Refusal | Parameters
-REPLIES: dict[str, type[Reply]] = {kind.__name__.lower(): kind for kind in get_args(Reply)}
+REPLIES: dict[str, type[Reply]] = messages.by_kind(Reply)
