@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves either the old one or the new one."""
+"""Writing files: JSON, the user's outputs, and replacing one so that a crash leaves the old or the new."""
 
 import json
 import os

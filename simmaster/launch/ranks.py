@@ -11,13 +11,12 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class Rank(NamedTuple):
-    """By default, that of a process alone."""
+    """A process's number out of how many, in the run and on its machine. The default is a process alone."""
 
     number: int = 0
     of: int = 1
     local_number: int = 0
     local_of: int = 1
-    """The ranks on this machine."""
 
     @classmethod
     def from_environment(cls) -> "Rank":
@@ -34,7 +33,7 @@ class Rank(NamedTuple):
 
     @property
     def cores(self) -> int:
-        """Its share of this machine's."""
+        """This rank's share of the machine's cores."""
         return max(1, usable_cores() // self.local_of)
 
     def share(self, config: Config) -> Config:

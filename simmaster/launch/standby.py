@@ -28,14 +28,14 @@ class Standby:
         self._parent, self._next_look = parent, 0.0
 
     def is_called(self) -> bool:
-        """Whether the job should return. It is cheap to ask often."""
+        """Whether the parent wants the job to return. It is cheap to ask often."""
         if (now := time.monotonic()) < self._next_look:
             return False
         self._next_look = now + _LOOK_SECONDS
         return self._parent.poll()
 
     def serve(self) -> None:
-        """One job after another."""
+        """Run one job after another. None in place of a job asks for the files imported, for `Bench._is_fit`."""
         while self._parent.poll(PATIENCE_SECONDS):
             if (job := self._parent.recv()) is None:
                 files = (
@@ -56,7 +56,7 @@ class Bench:
         self._began: dict[Process, float] = {}
 
     def start(self, name: str, job: Callable[[Standby], object]) -> Process:
-        """It must come back by `rest` or `stop`."""
+        """Give the job to a resting process, or to a new one. Hand that back with `rest` or `stop`."""
         order = pickle_for_child(job)
         while self._resting and not self._is_fit(self._resting[0]):
             self.stop(self._resting[:1])
@@ -70,7 +70,7 @@ class Bench:
         return process
 
     def rest(self, process: Process) -> None:
-        """Call it away from its job."""
+        """Ask a process to leave its job, and keep it for the next."""
         self._resting.append(process)
         with suppress(OSError):
             self._pipes[process].send(None)

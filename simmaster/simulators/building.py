@@ -23,7 +23,7 @@ class Survey(NamedTuple):
     found: Spaces | list[Agent]
     """Its spaces, or its agents if it has several."""
     fixed_size: int | None
-    """If it is a vector environment of a fixed size."""
+    """Its number of environments, if it is a vector environment whose size cannot be chosen."""
     is_vector: bool
 
     def cast(self, config: Config) -> Cast:
@@ -58,7 +58,7 @@ def build_group(
 
 
 def survey(group: AnyGroup) -> Survey:
-    """A group with several agents is reset for it."""
+    """Look at a group's spaces or agents. One with several agents is reset for that."""
     found = group.survey() if isinstance(group, GamesGroup) else Spaces.build(group.spaces.describe())
     return Survey(found, group.fixed_size, group.is_vector)
 

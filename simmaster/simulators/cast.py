@@ -36,6 +36,7 @@ class Draw(NamedTuple):
     learner: tuple[str, str] | None
     """The side that is never played by a snapshot."""
     chance: float
+    """From 0 to 1. Below `self_play.latest`, the other sides have the latest weights too."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Cast:
         return Draw(sides[rng.integers(len(sides))] if sides else None, rng.random())
 
     def role_of(self, agent: str, policy: str, draw: Draw) -> str:
-        """In the game that had this draw."""
+        """How an agent of this policy is played, in the game that had this draw."""
         if matches(agent, self.random):
             return policy + RANDOM
         settings = self.self_play.get(policy)
@@ -107,7 +108,7 @@ class Cast:
         return policy + PAST
 
     def side(self, agent: str, policy: str) -> tuple[str, str]:
-        """What an agent of a self-playing policy has in common with its team alone."""
+        """Whose side a self-playing agent is on: its policy, and its team's pattern or else its own name."""
         return policy, next((team for team in self.self_play[policy].teams if matches(agent, [team])), agent)
 
 
@@ -117,7 +118,7 @@ def matches(agent: str, patterns: Iterable[str]) -> bool:
 
 
 def patterns_in(policies: Mapping[str, NamedPolicyConfig]) -> dict[str, list[str]]:
-    """By policy."""
+    """The `agents` patterns of each policy that has any."""
     return {name: entry.agents for name, entry in policies.items() if entry.agents}
 
 

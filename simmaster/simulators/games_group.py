@@ -47,6 +47,7 @@ class _Table:
     seed: int
     rng: np.random.Generator = field(init=False)
     ticket: int = 0
+    """This game's random number: `Seats.game`."""
     draw: Draw = field(init=False)
     steps: int = 0
     """In this game."""

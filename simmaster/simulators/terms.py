@@ -59,7 +59,7 @@ class Terms(BaseModel):
 
     @classmethod
     def read(cls, experiment: Mapping[str, Any]) -> "Terms":
-        """From anyone."""
+        """Check what a master has sent, which may be anything."""
         try:
             return cls.model_validate(experiment)
         except ValidationError as error:

@@ -41,11 +41,11 @@ class Line:
             socket.connect(address)
 
     def send(self, message: bytes) -> None:
-        """By the PUSH."""
+        """Push a message. It waits while the master's queue is full."""
         self._send(self.push, message)
 
     def greet(self, message: bytes) -> None:
-        """By the DEALER."""
+        """Send a hello. It goes by the DEALER, so that the master learns the way back."""
         self._send(self.dealer, message)
 
     def receive(self, seconds: float) -> bytes | None:

@@ -39,9 +39,9 @@ class Returns(messages.Pulse):
     """All that a worker has played since its last. Its first is empty, and only asks for θ."""
 
     experiment: int
-    """As it was last told. At first that may be an earlier master's."""
+    """The `Parameters.experiment` that it last got. At first that may be an earlier master's."""
     edition: int
-    """The one that it has, or -1."""
+    """The `Parameters.edition` that it has, or -1."""
     returns: list[Any]
     steps: int
     seconds: float
