@@ -8,7 +8,7 @@ They are encoded as `messages` are.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,9 +39,9 @@ class Returns(messages.Pulse):
     """All that a worker has played since its last. Its first is empty, and only asks for θ."""
 
     experiment: int
-    """As it was last told. At first that may be an earlier master's."""
+    """The `Parameters.experiment` that it last got. At first that may be an earlier master's."""
     edition: int
-    """The one that it has, or -1."""
+    """The `Parameters.edition` that it has, or -1."""
     returns: list[Any]
     steps: int
     seconds: float
@@ -74,4 +74,4 @@ class Parameters:
 
 REQUESTS = {"returns": Returns}
 Reply = messages.Welcome | messages.Refusal | Parameters
-REPLIES: dict[str, type[Reply]] = {kind.__name__.lower(): kind for kind in get_args(Reply)}
+REPLIES: dict[str, type[Reply]] = messages.by_kind(Reply)

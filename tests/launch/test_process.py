@@ -10,20 +10,28 @@ import pytest
 from support import alive, wait_for
 
 from simmaster import ConfigError
+from simmaster.errors import FatalError
 from simmaster.launch.process import Process, stop_all
+from simmaster.launch.reaper import reaped_pipes
 
 
 def outcome(entry):
     process = Process("child", entry)
     try:
         wait_for(process.wait)
-        return process.result, process.failure
+        return process.result, process.failure, process.is_fatal
     finally:
         stop_all([process])
 
 
-def test_a_child_is_fresh_and_has_one_blas_thread():
-    assert outcome(lambda: ("pytest" in sys.modules, os.environ["OMP_NUM_THREADS"])) == ((False, "1"), None)
+def test_a_child_is_fresh_and_has_one_blas_thread_and_its_parents_simmaster_and_arguments(tmp_path, monkeypatch):
+    def look():
+        return "pytest" in sys.modules, os.environ["OMP_NUM_THREADS"], sys.modules["simmaster"].__file__, sys.argv
+
+    Path("simmaster").mkdir()
+    Path("simmaster/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert outcome(look) == ((False, "1", sys.modules["simmaster"].__file__, sys.argv), None, False)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +39,15 @@ def test_a_child_is_fresh_and_has_one_blas_thread():
     [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(7), "exited with code 7"), (os.abort, "signal 6")],
 )
 def test_a_failure_is_named(entry, cause):
-    assert cause in outcome(entry)[1]
+    _, failure, is_fatal = outcome(entry)
+    assert (cause in failure, is_fatal) == (True, False)
+
+
+def test_a_failure_that_no_restart_could_mend_is_known_as_such():
+    def fail():
+        raise FatalError("it has no policy.")
+
+    assert outcome(fail) == (None, "it has no policy.", True)
 
 
 def test_what_cannot_be_sent_is_refused_at_once():
@@ -55,3 +71,14 @@ def test_a_child_that_ignores_the_request_to_end_is_killed_with_its_children():
     assert "in stubborn" in process.stack()
     stop_all([process])
     wait_for(lambda: not alive(family), 5)
+
+
+def test_a_killed_process_leaves_no_folder_of_sockets():
+    def die():
+        with reaped_pipes() as pipes:
+            Path(file := pipes.c2s.removeprefix("ipc://")).touch()
+            Path("file").write_text(file)
+            os.kill(os.getpid(), 9)
+
+    assert "signal 9" in outcome(die)[1]
+    wait_for(lambda: not Path(Path("file").read_text()).parent.exists(), 5)
