@@ -53,7 +53,7 @@ class Exchange:
     def __init__(
         self, sockets: MasterSockets, listener: Listener, timeout: float, batch_plain: bool, spaces: Expected
     ) -> None:
-        self.table, self.warn = ClientTable(), Warnings()
+        self.pipes, self.table, self.warn = sockets.pipes, ClientTable(), Warnings()
         self.roll = Roll(self.table)
         self.desk = Desk(self.table, self.roll, self._dismiss_lent)
         self.dropped = 0

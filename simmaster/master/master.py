@@ -73,7 +73,6 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         self.error: BaseException | None = None
         self.send_queue = _SendQueue(self)
         self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c), keys)
-        self._pipes = self.__sockets.pipes
         batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
         expected: Expected = None
         if spaces:
@@ -144,10 +143,6 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     def dropped_messages(self) -> int:
         """How many bad messages have come."""
         return self._exchange.dropped
-
-    @property
-    def _client_count(self) -> int:
-        return len(self._exchange.table.idents)
 
     @property
     def stopping(self) -> bool:

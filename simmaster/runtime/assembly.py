@@ -14,7 +14,7 @@ from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
-from simmaster.master.witness import OwnWitness
+from simmaster.master.controls import Controls
 from simmaster.policy.tensors import choose_device
 from simmaster.report.display import Display, Plan, Resumed
 from simmaster.runtime.address_file import Whereabouts, published
@@ -28,6 +28,7 @@ from simmaster.runtime.folder import RunFolder
 from simmaster.runtime.follower import Follower
 from simmaster.runtime.judging import Brief
 from simmaster.runtime.keeper import Keeper
+from simmaster.runtime.liaison import Liaison
 from simmaster.runtime.masters import Site, build_master
 from simmaster.runtime.outset import Outset
 from simmaster.runtime.recorder import Recorder
@@ -39,7 +40,7 @@ from simmaster.runtime.supervisor import Supervisor
 from simmaster.runtime.watchdog import STUCK_SECONDS, Watchdog
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.terms import terms_for
-from simmaster.training.run_master import RunMaster
+from simmaster.training.setup import TrainingSetup
 from simmaster.training.subclass import MasterFactory
 from simmaster.wire.endpoints import Pipes
 
@@ -86,19 +87,23 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
         timeout = math.inf if isinstance(fleet, InlineFleet) else simulators.timeout_seconds  # For a debugger.
         restarts = Restarts(simulators.max_restarts, outset.restarts)
         site = Site(stage.pipes, stage.staff.keys, timeout, device, outset.resumes, rank, collectives)
-        setup, master, liaison = build_master(roster, site, code.make_master, restarts)
+        setup, master = build_master(roster, site, code.make_master)
         resources.callback(master.stop)
+        controls, liaison, keeper, evaluator = Controls(master), None, None, None
+        if collectives is not None:
+            assert isinstance(setup, TrainingSetup)
+            liaison = Liaison(collectives, setup, master, controls, restarts)
         if stage.pipes.c2s.startswith("tcp://"):
-            stage.staff.launch(master._pipes)
-        keeper = None
+            stage.staff.launch(controls.pipes)
         if isinstance(fleet, KeptFleet):
-            keeper = Keeper(fleet, OwnWitness(master, fleet.names), simulators, config.proving_steps, restarts)
+            controls.reserve(fleet.names)
+            keeper = Keeper(fleet, controls, simulators, config.proving_steps, restarts)
         watchdog = Watchdog(max(STUCK_SECONDS, timeout))
-        engine, evaluator = Engine(setup, master, fleet, keeper, watchdog, stage.signals, liaison), None
+        engine = Engine(setup, master, controls, fleet, keeper, watchdog, stage.signals, liaison)
         if config.eval is not None and code.eval_envs is not None:
             brief = Brief(*code.eval_envs, {name: own.policy for name, own in roster.configs.items()}, config.eval)
             evaluator = resources.enter_context(closing(Evaluator(brief, simulators, restarts, stage.signals.check)))
-        masters = _open_desk(config, stage, master, evaluator.numbers.stop if evaluator else config.env.count)
+        masters = _open_desk(config, stage, controls, evaluator.numbers.stop if evaluator else config.env.count)
         if collectives is not None:
             collectives.prepare(device, max(_RANK_SECONDS, simulators.timeout_seconds))
         stage.signals.check()
@@ -123,16 +128,16 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
         yield Supervisor(config, engine, recorder).run
 
 
-def _open_desk(config: Config, stage: Stage, master: RunMaster, environments: int) -> list[Whereabouts]:
+def _open_desk(config: Config, stage: Stage, controls: Controls, environments: int) -> list[Whereabouts]:
     """Let machines be lent, if the run listens. Gives each such rank's master."""
     ours = None
     if config.simulators.listen:
         key = stage.staff.keys.pair.public if stage.staff.keys else None
-        ours = Whereabouts.of(Address.parse(master._pipes.c2s), master._exchange.table.run, key)
+        ours = Whereabouts.of(Address.parse(controls.pipes.c2s), controls.run, key)
     news: Any = [ours, environments]
     everyones = stage.collectives.gather(news) if stage.collectives else [news]
     if config.simulators.listen:
         first = everyones[0][1] + _NUMBERS_FOR_EVAL
         terms = terms_for(config, stage.cast, stage.outset.resumes, stage.outset.env_params)
-        master._exchange.desk.open(terms, first + stage.rank.number, stage.rank.of)
+        controls.open_desk(terms, first + stage.rank.number, stage.rank.of)
     return [Whereabouts(*found) for found, _ in everyones if found]

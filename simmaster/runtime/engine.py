@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from simmaster.errors import ConfigError, RunError, SimmasterError, explain
+from simmaster.master.controls import Controls
 from simmaster.runtime.callbacks import CallbackFailure
 from simmaster.runtime.fleet import Fleet
 from simmaster.runtime.keeper import Keeper
@@ -23,6 +24,7 @@ class Engine:
 
     setup: Setup[Progress]
     master: RunMaster
+    controls: Controls
     fleet: Fleet
     keeper: Keeper | None
     watchdog: Watchdog
@@ -30,7 +32,7 @@ class Engine:
     liaison: Liaison | None
 
     def __post_init__(self) -> None:
-        self.watchdog.watch(self.master, "master", lambda: self.master._exchange.last_tick)
+        self.watchdog.watch(self.master, "master", lambda: self.controls.last_tick)
         for thread in self.setup.progress.learning.values():
             self.watchdog.watch(thread, "learner", thread.progress)
 

@@ -7,6 +7,7 @@ from typing import Any
 from simmaster.errors import Interrupted, RunError, explain
 from simmaster.launch.countdown import Countdown
 from simmaster.learn.collectives import Collectives
+from simmaster.master.controls import Controls
 from simmaster.runtime.checkpoints import Snapshot
 from simmaster.runtime.restarts import Restarts
 from simmaster.training.progress import Abroad
@@ -24,12 +25,14 @@ _log = logging.getLogger("simmaster")
 class Liaison:
     """The learner's thread calls `tell` and `hear` at each round, and the caller's thread the rest."""
 
-    def __init__(self, collectives: Collectives, setup: TrainingSetup, master: RunMaster, restarts: Restarts) -> None:
+    def __init__(
+        self, collectives: Collectives, setup: TrainingSetup, master: RunMaster, controls: Controls, restarts: Restarts
+    ) -> None:
         self.ending: Ending | None = None
         """Why this rank stops. Set it before the master is stopped."""
         self.everyones: list[dict[str, Any]] = []
         """The latest news, by rank."""
-        self._collectives, self._number = collectives, collectives.rank.number
+        self._collectives, self._number, self._controls = collectives, collectives.rank.number, controls
         self._setup, self._master, self._restarts, self._dispatcher = setup, master, restarts, setup.progress
         self._at_start = {name: actor.steps for name, actor in self._dispatcher.actors.items()}
         self._idle = Countdown(_IDLE_SECONDS)
@@ -75,14 +78,14 @@ class Liaison:
         scoreboard, learners = self._setup.scoreboard, self._setup.learners
         news = {
             "steps": {name: actor.steps - self._at_start[name] for name, actor in self._dispatcher.actors.items()},
-            "clients": self._master._client_count,
+            "clients": self._controls.clients,
             "ending": self._describe_ending(),
             "device": str(learners[scoreboard.lead].policy.device),
             "digest": self.digest() if last else None,
         }
         if self._number:
             return news | {"episodes": scoreboard.take(), "restarts": self._restarts.take()}
-        return news | {"params": self._master._env_params, "return_mean": scoreboard.mean(scoreboard.lead)}
+        return news | {"params": self._controls.env_params, "return_mean": scoreboard.mean(scoreboard.lead)}
 
     def hear(self, everyones: list[Any]) -> None:
         """See `News`."""
@@ -96,8 +99,8 @@ class Liaison:
                 self._restarts.note(each["restarts"])
                 for record in each["episodes"]:
                     scoreboard.add(record.get("policy", scoreboard.lead), record | {"steps": self._dispatcher.steps})
-        elif everyones[0]["params"] != self._master._env_params:
-            self._master._set_env_params(everyones[0]["params"])
+        elif everyones[0]["params"] != self._controls.env_params:
+            self._controls.set_env_params(everyones[0]["params"])
         self.everyones = everyones
 
     def _mind_idle_ranks(self, clients: list[int]) -> None:

@@ -15,8 +15,6 @@ from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives, RankLost
 from simmaster.learn.learner import Learner
 from simmaster.runtime.capacity import check_room, most_clients
-from simmaster.runtime.liaison import Liaison
-from simmaster.runtime.restarts import Restarts
 from simmaster.runtime.roster import Roster
 from simmaster.simulators.placement import teams
 from simmaster.training.learner_thread import AnyLearner
@@ -29,7 +27,7 @@ from simmaster.training.subclass import MasterFactory
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import MasterKeys
 
-Built = tuple[Setup[Progress], RunMaster, Liaison | None]
+Built = tuple[Setup[Progress], RunMaster]
 
 
 class Site(NamedTuple):
@@ -44,7 +42,7 @@ class Site(NamedTuple):
     collectives: Collectives | None
 
 
-def build_master(roster: Roster, site: Site, subclass: MasterFactory | None, restarts: Restarts) -> Built:
+def build_master(roster: Roster, site: Site, subclass: MasterFactory | None) -> Built:
     """It has bound its addresses, and must be stopped."""
     with _naming_exhaustion(site.device):
         learners = roster.build_learners(site.device, site.resumes, site.rank.number)
@@ -54,8 +52,7 @@ def build_master(roster: Roster, site: Site, subclass: MasterFactory | None, res
     if roster.config.evolves:
         return _evolving(roster, site, learners)
     setup = _for_segments(roster, site, {k: v for k, v in learners.items() if isinstance(v, Learner)}, spare)
-    master = (subclass or TrainingMaster)(*site.pipes, setup)
-    return setup, master, Liaison(site.collectives, setup, master, restarts) if site.collectives else None
+    return setup, (subclass or TrainingMaster)(*site.pipes, setup)
 
 
 def _evolving(roster: Roster, site: Site, learners: Mapping[str, AnyLearner]) -> Built:
@@ -66,7 +63,7 @@ def _evolving(roster: Roster, site: Site, learners: Mapping[str, AnyLearner]) ->
     evolution = Evolution(evolver, config.algorithm, steps, config.run.steps)
     evolution.is_masked = earlier is not None and earlier.facts["masked"][roster.cast.lead]
     setup = Setup(roster.cast, learners, evolution, _scoreboard(roster, site), site.timeout_seconds, site.keys)
-    return setup, EvolvingMaster(*site.pipes, setup), None
+    return setup, EvolvingMaster(*site.pipes, setup)
 
 
 def _for_segments(roster: Roster, site: Site, learners: Mapping[str, Learner], spare_bytes: int) -> TrainingSetup:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from simmaster.master.master import SimulatorMaster
+from simmaster.master.controls import Controls
 from simmaster.master.peer import Peer
 from simmaster.training.progress import Progress
 from simmaster.training.setup import Setup
@@ -34,8 +34,8 @@ class SimulatorTime:
 class Meter:
     """Measures from now. The run had trained for `seconds` before."""
 
-    def __init__(self, setup: Setup[Progress], master: SimulatorMaster, seconds: float) -> None:
-        self._setup, self._progress, self._master = setup, setup.progress, master
+    def __init__(self, setup: Setup[Progress], controls: Controls, seconds: float) -> None:
+        self._setup, self._progress, self._controls = setup, setup.progress, controls
         self._began = time.monotonic() - seconds
         self._latest: dict[str, _Updates] = {name: [] for name in setup.progress.learning}
         self._totals = {name: (each.updates, each.steps) for name, each in setup.learners.items()}
@@ -78,8 +78,8 @@ class Meter:
             **self._scores(scoreboard.lead),
             **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
             "withheld": round(min(1.0, rates["withheld"]), 3),
-            "clients": self._master._client_count + self._progress.abroad.clients,
-            "dropped_messages": self._master.dropped_messages,
+            "clients": self._controls.clients + self._progress.abroad.clients,
+            "dropped_messages": self._controls.dropped_messages,
             **self._progress.counts(),
             "bottleneck": max(busy, key=busy.__getitem__),
         }
@@ -114,7 +114,7 @@ class Meter:
         return now["seconds"] - then["seconds"] >= _RATE_SECONDS and now["steps"] > then["steps"]
 
     def _counters(self) -> dict[str, float]:
-        peers, progress = list(self._master._exchange.table.peers.values()), self._progress
+        peers, progress = self._controls.peers(), self._progress
         return {
             "seconds": self.seconds,
             "steps": progress.steps,

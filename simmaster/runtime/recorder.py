@@ -42,10 +42,10 @@ class Recorder:
         callbacks: Sequence[Callback],
         restarts: Restarts,
     ) -> None:
-        setup, send_params = engine.setup, engine.master._set_env_params
+        setup, send_params = engine.setup, engine.controls.set_env_params
         self.archivist = Archivist(folder, setup, config, evaluator, self._facts, engine.watchdog)
         self.requests = Requests(partial(self.archivist.save_now, keep=True), send_params, outset.env_params)
-        self._outset, self._restarts, self._liaison, self._master = outset, restarts, engine.liaison, engine.master
+        self._outset, self._restarts, self._liaison, self._controls = outset, restarts, engine.liaison, engine.controls
         self._run = Run(folder.path, plain_config(config), self.requests)
         self._environments = evaluator.numbers.stop if evaluator else config.env.count
         self._config, self._setup, self._folder, self._display = config, setup, folder, display
@@ -66,7 +66,7 @@ class Recorder:
 
     def begin(self) -> None:
         """Start the clock."""
-        self._meter = Meter(self._setup, self._master, self._outset.seconds)
+        self._meter = Meter(self._setup, self._controls, self._outset.seconds)
 
     def tick(self) -> None:
         """Write whatever is due."""

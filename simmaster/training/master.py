@@ -66,12 +66,12 @@ class TrainingMaster(RunMaster):
 
     def _peer_joined(self, peer: Peer) -> None:
         super()._peer_joined(peer)
-        if self._client_count > self.__crowd:
+        if (clients := len(self._exchange.table.idents)) > self.__crowd:
             self.__crowd = math.inf
             self._exchange.warn(
                 "%d clients now complete more batches at once than algorithm.max_lag allows, so the lag will grow. "
                 "Raise algorithm.batch_size to about the clients × algorithm.segment_steps.",
-                self._client_count,
+                clients,
             )
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:

@@ -1,8 +1,6 @@
 """What the master of any run has."""
 
 import math
-from functools import partial
-from typing import Any
 
 from simmaster.learn.threads import prepare_thread, take_own_stream
 from simmaster.master.master import SimulatorMaster
@@ -19,8 +17,6 @@ class RunMaster(SimulatorMaster):
         spaces = setup.cast.roles if setup.cast.several else setup.cast.spaces[setup.cast.lead]
         timeout = setup.timeout_seconds
         super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=timeout, spaces=spaces, keys=setup.keys, insecure=True)
-        self._env_params: dict[str, Any] = {}
-        """As last set during this run."""
         self.__setup = setup
 
     def run(self) -> None:
@@ -36,10 +32,6 @@ class RunMaster(SimulatorMaster):
     def _must_drain(self) -> bool:
         """Whether batches that still wait at the end are learned from."""
         return False
-
-    def _set_env_params(self, params: dict[str, Any]) -> None:
-        self._env_params = params
-        self.call_soon(partial(self._exchange.table.set_params, params))
 
     def _report_error(self, error: BaseException) -> None:
         """`train` raises it."""

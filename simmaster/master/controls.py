@@ -1,0 +1,62 @@
+"""What a run reads from its master and asks of it. Users subclass the master, so none of this lies on that class."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from simmaster.master.master import SimulatorMaster
+from simmaster.master.peer import Peer
+from simmaster.master.roll import Presence
+
+
+class Controls:
+    """`reserve` and `open_desk` come before the master starts. Any thread may use the rest."""
+
+    def __init__(self, master: SimulatorMaster) -> None:
+        self._master, self._exchange = master, master._exchange
+        self.pipes = self._exchange.pipes
+        """As they were bound."""
+        self.run = self._exchange.table.run
+        """What the master calls itself."""
+        self.env_params: dict[str, Any] = {}
+        """As last set."""
+
+    @property
+    def last_tick(self) -> float:
+        """It moves on at least once a second, unless a hook is stuck."""
+        return self._exchange.last_tick
+
+    @property
+    def clients(self) -> int:
+        """How many there are now."""
+        return len(self._exchange.table.idents)
+
+    @property
+    def dropped_messages(self) -> int:
+        """How many bad messages have come."""
+        return self._exchange.dropped
+
+    def peers(self) -> list[Peer]:
+        """The simulators that are here now."""
+        return list(self._exchange.table.peers.values())
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """These are the run's own simulators."""
+        self._exchange.table.reserved = frozenset(name.encode() for name in names)
+
+    def open_desk(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
+        """Let machines be lent. See `Desk.open`."""
+        self._exchange.desk.open(experiment, first, stride)
+
+    def set_env_params(self, params: dict[str, Any]) -> None:
+        """Send these to each simulator, present or to come."""
+        self.env_params = params
+        self._master.call_soon(partial(self._exchange.table.set_params, params))
+
+    def roll_call(self, names: Iterable[str]) -> Mapping[str, Presence]:
+        """What the master has heard of these simulators."""
+        return self._exchange.roll.call(names)
+
+    def dismiss(self, name: str, incarnation: int) -> None:
+        """This simulator has ended."""
+        self._master.call_soon(partial(self._exchange.dismiss, name.encode(), incarnation, "it has ended"))
