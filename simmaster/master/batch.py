@@ -37,9 +37,10 @@ class Batch:
 
     client: NDArray[np.int64]
     """Small numbers, fit to index arrays. A lost client's number is used again."""
-    serial: NDArray[np.int64]
+    _serial: NDArray[np.int64]
     """Never used again, so that a late reply cannot reach the wrong client."""
     observation: Arrays
+    """By path. `states` is the same, nested."""
     reward: NDArray[np.float32]
     """For the last action; 0 if there was none."""
     first: NDArray[np.bool_]
@@ -78,64 +79,70 @@ class Batch:
         return ~self.first | self.terminated | self.truncated
 
     @property
-    def origin(self) -> NDArray[np.int64]:
-        """A number for each row's environment."""
-        return self.client if self.environment is None else self.environment
-
-    @property
     def states(self) -> Any:
         """`observation` as the clients gave it: one array, or for nested states dicts and tuples of arrays."""
         return unflatten(self.observation)
 
-    def fits(self, others: Sequence["Batch"]) -> bool:
-        """Whether it can be joined to batches that can be joined to each other."""
-        if _form(self.observation) != _form(others[0].observation) or (self.game is None) != (others[0].game is None):
-            return False
-        masks = (other.action_mask for other in others if other.action_mask is not None)
-        return self.action_mask is None or next(masks, self.action_mask).shape[1:] == self.action_mask.shape[1:]
-
     def select(self, keep: NDArray[np.bool_]) -> "Batch":
         """The rows where `keep` is true."""
-        return self if keep.all() else self._rows(keep)
-
-    def by_client(self) -> "Batch":
-        """The same rows and episodes, in the order of their clients' numbers."""
-        return self._rows(np.argsort(self.client))
-
-    def _rows(self, index: NDArray[Any]) -> "Batch":
-        columns = map_arrays(lambda column: column[index], {name: getattr(self, name) for name in _COLUMNS})
-        rows = Batch(**columns, policy=self.policy)
-        if self.episodes:
-            kept = set(rows.origin.tolist())
-            rows.episodes = tuple(sorted((e for e in self.episodes if e.client in kept), key=lambda e: e.client))
-        return rows
-
-    @staticmethod
-    def join(batches: Sequence["Batch"]) -> "Batch":
-        """The batches' rows, in order."""
-        if len(batches) == 1:
-            return batches[0]
-        sizes = [len(batch) for batch in batches]
-        columns = {name: _join([getattr(b, name) for b in batches], sizes, name == "action_mask") for name in _COLUMNS}
-        episodes = tuple(episode for batch in batches for episode in batch.episodes)
-        return Batch(**columns, episodes=episodes, policy=batches[0].policy)
+        return self if keep.all() else _rows(self, keep)
 
 
 _COLUMNS = [field.name for field in fields(Batch) if field.name not in ("episodes", "policy")]
+
+
+# Users are handed batches, so what only the master needs is not a method.
+
+
+def environments_of(batch: Batch) -> NDArray[np.int64]:
+    """A number for each row's environment, with one agent or with several."""
+    return batch.client if batch.environment is None else batch.environment
+
+
+def by_client(batch: Batch) -> Batch:
+    """The same rows and episodes, in the order of their clients' numbers."""
+    return _rows(batch, np.argsort(batch.client))
+
+
+def can_join(batch: Batch, others: Sequence[Batch]) -> bool:
+    """Whether it can be joined to batches that can be joined to each other."""
+    if _form(batch.observation) != _form(others[0].observation) or (batch.game is None) != (others[0].game is None):
+        return False
+    masks = (other.action_mask for other in others if other.action_mask is not None)
+    return batch.action_mask is None or next(masks, batch.action_mask).shape[1:] == batch.action_mask.shape[1:]
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    """The batches' rows, in order."""
+    if len(batches) == 1:
+        return batches[0]
+    sizes = [len(batch) for batch in batches]
+    columns = {name: _column([getattr(b, name) for b in batches], sizes, name == "action_mask") for name in _COLUMNS}
+    episodes = tuple(episode for batch in batches for episode in batch.episodes)
+    return Batch(**columns, episodes=episodes, policy=batches[0].policy)
+
+
+def _rows(batch: Batch, index: NDArray[Any]) -> Batch:
+    columns = map_arrays(lambda column: column[index], {name: getattr(batch, name) for name in _COLUMNS})
+    rows = Batch(**columns, policy=batch.policy)
+    if batch.episodes:
+        kept = set(environments_of(rows).tolist())
+        rows.episodes = tuple(sorted((e for e in batch.episodes if e.client in kept), key=lambda e: e.client))
+    return rows
 
 
 def _form(arrays: Arrays) -> dict[str, object]:
     return {path: (array.dtype, array.shape[1:]) for path, array in arrays.items()}
 
 
-def _join(parts: list[Any], sizes: list[int], filler: bool) -> Any:
+def _column(parts: list[Any], sizes: list[int], filler: bool) -> Any:
     """Concatenate one column. Where some batches lack it, their rows hold `filler`."""
     like = next((part for part in parts if part is not None), None)
     if like is None:
         return None
     if isinstance(like, dict):
         paths = dict.fromkeys(path for part in parts for path in part or ())
-        return {path: _join([(part or {}).get(path) for part in parts], sizes, filler) for path in paths}
+        return {path: _column([(part or {}).get(path) for part in parts], sizes, filler) for path in paths}
     return np.concatenate(
         [
             np.full((size, *like.shape[1:]), filler, like.dtype) if part is None else part

@@ -118,7 +118,7 @@ class ClientTable:
     def answer(self, batch: Batch, action: Arrays) -> Iterator[tuple[bytes, bytes]]:
         """Note the actions for the rows that need one, and give (peer, message) for each group now complete."""
         clients = batch.client
-        leaders = np.where(batch.needs_action & (self._serial[clients] == batch.serial), self._leader[clients], -1)
+        leaders = np.where(batch.needs_action & (self._serial[clients] == batch._serial), self._leader[clients], -1)
         edges = [0, *(np.flatnonzero(leaders[1:] != leaders[:-1]) + 1).tolist(), len(leaders)]
         for start, stop in itertools.pairwise(edges):
             if start < stop and leaders[start] >= 0:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from simmaster.errors import brief
 from simmaster.launch.allocator import hand_back_freed_memory
 from simmaster.master.admission import Admission, Expected
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, can_join, join
 from simmaster.master.batched_peer import BatchedPeer
 from simmaster.master.clients import ClientTable
 from simmaster.master.desk import Desk
@@ -235,7 +235,7 @@ class Exchange:
     def _arrive(self, *batches: Batch) -> None:
         for batch in batches:
             others = self._arrived.get(batch.policy)
-            if others and self._spaces is None and not batch.fits(others):
+            if others and self._spaces is None and not can_join(batch, others):
                 self._deliver()
             self._arrived.setdefault(batch.policy, []).append(batch)
 
@@ -244,7 +244,7 @@ class Exchange:
             arrived, self._arrived = self._arrived, {}
             self._plain_arrived.clear()
             for batches in arrived.values():
-                self._listener._on_batch(Batch.join(batches))
+                self._listener._on_batch(join(batches))
             self._listener._after_batches()
 
     def _lose(self, peer: Peer, reason: str) -> None:

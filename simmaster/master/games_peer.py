@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.errors import brief
-from simmaster.master.batch import Batch, Episode
+from simmaster.master.batch import Batch, Episode, environments_of
 from simmaster.master.batched_peer import BatchedPeer, Group, is_episode
 from simmaster.master.peer import Numbers
 from simmaster.master.rows import RowReader
@@ -79,7 +79,7 @@ class GamesPeer(BatchedPeer):
             raise WireError("every environment must have an agent that waits for an action")
         for record in report.episodes:
             episode = self._episode(group.clients[: seating.environments], record)
-            next(batch for batch in batches.values() if episode.client in batch.origin).episodes += (episode,)
+            next(batch for batch in batches.values() if episode.client in environments_of(batch)).episodes += (episode,)
         if new:
             self._add_seats(report.group, new)
         self._note(report.group, batches, rows)
@@ -110,7 +110,7 @@ class GamesPeer(BatchedPeer):
         seating.chosen = {}
         for role, batch in batches.items():
             ours, asking = rows[role], rows[role][batch.needs_action]
-            batch.client, batch.serial = group.clients[ours], group.serials[ours]
+            batch.client, batch._serial = group.clients[ours], group.serials[ours]
             group.owed[ours], group.between[ours] = batch.needs_action, ~batch.needs_action
             seating.roles[ours], seating.places[asking] = self._roles.index(role), np.arange(len(asking))
             if len(asking):

@@ -29,7 +29,7 @@ class RowReader:
             raise WireError(f"the flags are not {size} uint8 numbers")
         batch = Batch(
             client=clients,
-            serial=serials,
+            _serial=serials,
             observation=rows.observation,
             reward=reward,
             first=flags & messages.FIRST > 0,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from simmaster.config.schema import MAX_CLIENTS
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, environments_of, join
 from simmaster.master.memory import Clients, Floats
 from simmaster.master.predictor import Prediction, Predictor
 from simmaster.wire.layout import Arrays
@@ -48,10 +48,10 @@ class Actor:
         """Answer everyone who waits, and say whether anyone did."""
         if not self._waiting:
             return False
-        batch, self._waiting = Batch.join(self._waiting), []
+        batch, self._waiting = join(self._waiting), []
         self.masked |= batch.action_mask is not None
         self._answer(batch, reply)
-        np.add.at(self._in_flight, batch.origin, 1)
+        np.add.at(self._in_flight, environments_of(batch), 1)
         self.in_flight += len(batch)
         return True
 

@@ -23,7 +23,7 @@ class TrainingMaster(RunMaster):
     `_on_episode`. Its constructor gets `master.kwargs`, and must pass its positional arguments on.
     """
 
-    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: TrainingSetup) -> None:
+    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: TrainingSetup, /) -> None:
         super().__init__(pipe_c2s, pipe_s2c, setup)
         self.__setup, self.__dispatcher, self.__crowd = setup, setup.progress, setup.crowd
         self.__turns = None if setup.teams is None else Turns(setup.teams)

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from simmaster.config.schema import MAX_CLIENTS, SelfPlayConfig
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, environments_of
 from simmaster.master.memory import Clients
 from simmaster.master.predictor import Predictor
 from simmaster.policy.tensors import Tensors
@@ -58,8 +58,9 @@ class Opponents(Actor):
         """See `Actor`."""
         assert batch.game is not None
         super().observe(batch)
-        is_new = batch.first & (self._game[batch.origin] != batch.game)
-        environments, games = batch.origin[is_new], batch.game[is_new]
+        environments = environments_of(batch)
+        is_new = batch.first & (self._game[environments] != batch.game)
+        environments, games = environments[is_new], batch.game[is_new]
         self._game[environments], self._drawn[environments] = games, np.array(list(self._pool))[games % len(self._pool)]
 
     def forget(self, clients: Clients) -> None:
@@ -68,6 +69,6 @@ class Opponents(Actor):
         self._game[clients] = self._drawn[clients] = _NOBODY
 
     def _answer(self, batch: Batch, reply: Reply) -> None:
-        drawn = self._drawn[batch.origin]
+        drawn = self._drawn[environments_of(batch)]
         for step in np.unique(drawn).tolist():
             self._predict(self._playing[step], batch.select(drawn == step), reply)

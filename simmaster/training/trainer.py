@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, join
 from simmaster.master.memory import Clients, Floats, SegmentMemory
 from simmaster.master.predictor import Predictor
 from simmaster.segments import Segments
@@ -83,7 +83,7 @@ class Trainer(Actor):
     def cross_barrier(self) -> None:
         """Give the learner every step whose outcome is known. No action may be in flight."""
         if self._waiting and self.pacing.handed_over < self.steps:
-            batch = Batch.join(self._waiting)
+            batch = join(self._waiting)
             self._memory.bootstrap(batch.client, self.predictor.value(batch.observation, self._state[batch.client]))
         self._memory.close_all()
         for parts in range(self.pacing.batches_at_barrier(self._memory.closed_rows), 0, -1):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, by_client, environments_of, join
 from simmaster.master.memory import Clients
 
 
@@ -18,18 +18,19 @@ class Turns:
 
     def add(self, batch: Batch) -> None:
         """Hold rows until their team's turn."""
+        environments = environments_of(batch)
         for team, held in zip(self._teams, self._held, strict=True):
-            if (members := (batch.origin >= team.start) & (batch.origin < team.stop)).any():
+            if (members := (environments >= team.start) & (environments < team.stop)).any():
                 held.append(batch.select(members))
 
     def take(self) -> list[Batch]:
         """The next team's rows, a batch for each policy, once all of its environments have come."""
         held = self._held[self._next]
-        if len(set().union(*(batch.origin.tolist() for batch in held))) < len(self._teams[self._next]):
+        if len(set().union(*(environments_of(batch).tolist() for batch in held))) < len(self._teams[self._next]):
             return []
         self._held[self._next], self._next = [], (self._next + 1) % len(self._teams)
         policies = sorted({batch.policy for batch in held})
-        return [Batch.join([batch for batch in held if batch.policy == name]).by_client() for name in policies]
+        return [by_client(join([batch for batch in held if batch.policy == name])) for name in policies]
 
     def forget(self, clients: Clients) -> None:
         """Drop the lost clients' rows. Their team waits for their successors."""
