@@ -50,16 +50,12 @@ class Segments:
 
     def select(self, keep: NDArray[np.bool_]) -> "Segments":
         """The segments where `keep` is true."""
-        return self if keep.all() else self._index((slice(None), keep), keep)
+        if keep.all():
+            return self
 
-    def one(self, index: int) -> "Segments":
-        """A view of one segment's valid rows, whose columns are [time, ...]."""
-        return self._index((slice(int(self.valid[:, index].sum())), index), index)
-
-    def _index(self, columns: Any, states: Any) -> "Segments":
         def pick(column: Any) -> Any:
             if isinstance(column, dict):
-                return {path: array[columns] for path, array in column.items()}
-            return column[columns] if isinstance(column, np.ndarray) else column
+                return {path: array[:, keep] for path, array in column.items()}
+            return column[:, keep] if isinstance(column, np.ndarray) else column
 
-        return Segments(**{k: v[states] if k == "state" else pick(v) for k, v in vars(self).items()})
+        return Segments(**{k: v[keep] if k == "state" else pick(v) for k, v in vars(self).items()})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,10 +10,10 @@ from numpy.typing import ArrayLike
 from simmaster.errors import RunError, brief
 from simmaster.master.batch import Batch, Episode
 from simmaster.master.peer import Peer
-from simmaster.segments import Segments
 from simmaster.training.run_master import RunMaster
 from simmaster.training.scoreboard import Record
 from simmaster.training.setup import TrainingSetup
+from simmaster.training.sifting import Segment, sift
 from simmaster.training.turns import Turns
 
 
@@ -34,7 +35,7 @@ class TrainingMaster(RunMaster):
         for trainer in setup.progress.trainers.values():
             trainer.learning.on_update = lambda: self.call_soon(self.__advance)
             if type(self)._on_segment is not TrainingMaster._on_segment:
-                trainer.sift = self.__sift
+                trainer.sift = partial(sift, self._on_segment)
 
     # For subclasses to override.
 
@@ -42,8 +43,8 @@ class TrainingMaster(RunMaster):
         """The rewards to learn from, one for each row. Logged returns stay the environment's own."""
         return None
 
-    def _on_segment(self, segment: Segments) -> bool | None:
-        """One client's steps, [time, ...], on their way to the learner. Edit them in place, or drop them with False."""
+    def _on_segment(self, segment: Segment) -> bool | None:
+        """One client's steps, [time, ...], on their way to the learner. Edit them, or drop them with False."""
         return None
 
     def _on_episode(self, record: Record) -> None:
@@ -117,7 +118,3 @@ class TrainingMaster(RunMaster):
                 f"{type(self).__name__}._shape_rewards gave {brief(given)}, not {len(batch)} finite numbers."
             )
         return dataclasses.replace(batch, reward=reward.astype(np.float32))
-
-    def __sift(self, segments: Segments) -> Segments:
-        verdicts = [self._on_segment(segments.one(index)) for index in range(segments.valid.shape[1])]
-        return segments.select(np.array([not isinstance(v, bool | np.bool_) or bool(v) for v in verdicts]))

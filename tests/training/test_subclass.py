@@ -42,12 +42,15 @@ def test_segments_can_be_edited_and_dropped(monkeypatch):
     class Sifting(TrainingMaster):
         def _on_segment(self, segment):
             seen.append(len(segment.reward))
-            segment.reward[:] = 7
+            segment.reward[:] = 3
+            segment.reward += 4
+            segment.action[ROOT] = np.zeros_like(segment.action[ROOT])
             return segment.observation[ROOT][0] == 10
 
     steps = train(SMALL, {"master.class": Sifting})["steps"]
     assert sum(seen) == steps > sum(batch.rows for batch in learned) > 0
     assert all((b.observation[ROOT][0] == 10).all() and (b.reward[b.valid] == 7).all() for b in learned)
+    assert not any(b.action[ROOT][b.valid].any() for b in learned)
 
 
 def test_a_hook_can_end_the_run():
@@ -74,6 +77,7 @@ def test_a_subclass_that_could_not_work_is_refused(members, message):
     ("members", "message"),
     [
         ({"_on_episode": lambda *_: 1 / 0}, "(?s)the master failed.*test_subclass.py.*ZeroDivisionError"),
+        ({"_on_segment": lambda _, s: s.info.update(cost=s.reward)}, r"set segment\.info to .* not shapes or keys"),
         ({"_shape_rewards": lambda _, b: np.where(b.acted, np.nan, 0)}, r"Mine\._shape_rewards gave .* finite numbers"),
     ],
 )
