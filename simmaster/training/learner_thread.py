@@ -62,7 +62,7 @@ class LearnerThread(threading.Thread):
         self._stopping, self._gradient_steps = False, 0
 
     def submit(self, batch: Any, steps_elsewhere: int = 0) -> None:
-        """Queue a batch, and the steps that other roles took while it was made."""
+        """Queue a batch, and the count of the run's steps since the last one that are not in it."""
         self._jobs.put((batch, steps_elsewhere))
 
     def snapshot(self) -> Future[Tensors]:

@@ -38,7 +38,7 @@ class Trainer(Actor):
         self.sift: Callable[[Segments], Segments] = lambda segments: segments
         """Sees each batch before the learner does, and may drop segments."""
         self.steps_elsewhere = 0
-        """Other roles' steps since the last batch. Schedules follow the whole run's."""
+        """Those since the last batch that were other roles', or that `sift` dropped. Schedules follow the whole run's."""
         self._name, self._memory, self._deterministic = name, memory, deterministic
         self._submitted, self._is_first_batch = learning.updates, True
 
@@ -119,9 +119,11 @@ class Trainer(Actor):
         if self._is_first_batch and (unseen := self._memory.unseen_info_keys):
             log.warning("env.info_keys names %s, which no info in the first batch has. It is 0 where missing.", unseen)
         self._is_first_batch = False
-        segments = dataclasses.replace(self._memory.take(rows), policy=self._name)
-        self.pacing.handed_over += segments.rows
-        if (segments := self.sift(segments)).rows:
+        taken = dataclasses.replace(self._memory.take(rows), policy=self._name)
+        self.pacing.handed_over += taken.rows
+        segments = self.sift(taken)
+        self.steps_elsewhere += taken.rows - segments.rows
+        if segments.rows:
             self._submitted += 1
             self.learning.submit(segments, self.steps_elsewhere)
             self.steps_elsewhere = 0

@@ -36,8 +36,14 @@ def test_shaped_rewards_are_learned_from_while_the_log_keeps_the_real_ones():
 
 
 def test_segments_can_be_edited_and_dropped(monkeypatch):
-    learned, seen, update = [], [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, s, *rest: learned.append(s) or update(self, s, *rest))
+    learned, learners, seen, update = [], [], [], Learner.update
+
+    def noting(learner, segments, *rest):
+        learners.append(learner)
+        learned.append(segments)
+        return update(learner, segments, *rest)
+
+    monkeypatch.setattr(Learner, "update", noting)
 
     class Sifting(TrainingMaster):
         def _on_segment(self, segment):
@@ -49,6 +55,7 @@ def test_segments_can_be_edited_and_dropped(monkeypatch):
 
     steps = train(SMALL, {"master.class": Sifting})["steps"]
     assert sum(seen) == steps > sum(batch.rows for batch in learned) > 0
+    assert learners[0].position > sum(batch.rows for batch in learned), "schedules count the dropped steps too"
     assert all((b.observation[ROOT][0] == 10).all() and (b.reward[b.valid] == 7).all() for b in learned)
     assert not any(b.action[ROOT][b.valid].any() for b in learned)
 
