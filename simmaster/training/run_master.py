@@ -21,10 +21,14 @@ class RunMaster(SimulatorMaster):
 
     def run(self) -> None:
         """Serve until stopped, with the learners running beside."""
-        prepare_thread()
-        take_own_stream(self.__setup.learners[self.__setup.cast.lead].policy.device, urgent=True)
-        for learner in self.__setup.progress.learning.values():
-            learner.start()
+        try:
+            prepare_thread()
+            take_own_stream(self.__setup.learners[self.__setup.cast.lead].policy.device, urgent=True)
+            for learner in self.__setup.progress.learning.values():
+                learner.start()
+        except Exception as error:
+            self.error = error
+            self.stop()  # So the loop only frees the addresses.
         super().run()
         for learner in self.__setup.progress.learning.values():
             learner.stop(drain=self._must_drain())

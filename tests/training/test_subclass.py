@@ -11,6 +11,7 @@ from toys import toy
 
 from simmaster import ConfigError, RunError, TrainingMaster, train
 from simmaster.learn.learner import Learner
+from simmaster.training.learner_thread import LearnerThread
 from simmaster.wire.paths import ROOT
 
 SMALL = {"env": {"id": toy("Offsets"), "count": 8}, "algorithm.segment_steps": 16, "run": {"steps": 500, "dir": "out"}}
@@ -92,6 +93,15 @@ def test_a_failing_hook_is_named_and_leaves_a_checkpoint(members, message):
     with pytest.raises(RunError, match=message):
         train(SMALL, {"master.class": type("Mine", (TrainingMaster,), members)})
     assert checkpoint("out")[0]
+
+
+def test_a_learner_that_cannot_start_fails_the_run(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(LearnerThread, "start", refuse)
+    with pytest.raises(RunError, match="can't start new thread"):
+        train(SMALL, {"simulators.processes": 0})
 
 
 def outside(port, **settings):
