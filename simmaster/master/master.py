@@ -68,15 +68,15 @@ class SimulatorMaster(ClientHooks, threading.Thread):
                     "from `simmaster keygen`; or on a network that you trust, insecure=True."
                 )
         keys = keys if keys is None or isinstance(keys, MasterKeys) else MasterKeys.read(keys)
+        expected: Expected = None
+        if spaces:
+            expected = {k: Spaces(*v) for k, v in spaces.items()} if isinstance(spaces, Mapping) else Spaces(*spaces)
         threading.Thread.__init__(self, name="simmaster-master", daemon=True)
         ClientHooks.__init__(self)
         self.error: BaseException | None = None
         self.send_queue = _SendQueue(self)
         self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c), keys)
         batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
-        expected: Expected = None
-        if spaces:
-            expected = {k: Spaces(*v) for k, v in spaces.items()} if isinstance(spaces, Mapping) else Spaces(*spaces)
         self._exchange = Exchange(self.__sockets, self, timeout_seconds, batch_plain, expected)
         self.__calls: deque[Callable[[], object]] = deque()
         self.__stopping = False

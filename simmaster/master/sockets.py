@@ -3,6 +3,7 @@
 import heapq
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
@@ -55,18 +56,20 @@ class MasterSockets:
         self._held: dict[bytes, _Held] = {}
         self._retries: list[tuple[float, bytes, float]] = []  # A heap of (when, peer, the `since` of what is held).
         self._routes, self._warn = Routes(), Warnings()
-        with ExitStack() as self._resources:
+        with ExitStack() as resources:
             context: zmq.Context[Socket] = zmq.Context()
-            self._resources.callback(context.destroy)
-            self._gate = self._resources.enter_context(closing(Gate(context, keys))) if keys else None
+            resources.callback(context.destroy)
+            self._gate = resources.enter_context(closing(Gate(context, keys))) if keys else None
             options = {"rcvhwm": _HIGH_WATER_MARK, "linger": 100, **(self._gate.options if self._gate else {})}
-            self._pull = self._resources.enter_context(open_socket(context, zmq.PULL, **options))
+            self._pull = resources.enter_context(open_socket(context, zmq.PULL, **options))
             # Without handover, a simulator that restarts under its old name would be ignored.
             options |= {"router_handover": 1, "router_mandatory": 1}
-            self._router = self._resources.enter_context(open_socket(context, zmq.ROUTER, **options))
-            self._woken, self._waker = map(self._resources.enter_context, socket.socketpair())
+            self._router = resources.enter_context(open_socket(context, zmq.ROUTER, **options))
+            self._woken, self._waker = map(resources.enter_context, socket.socketpair())
             self.pipes = Pipes(*map(bind, (self._pull, self._router), pipes))
-            self._resources = self._resources.pop_all()
+            # Left to the collector, a context that is in a cycle with its open sockets would wait for them for ever.
+            self._close = weakref.finalize(self, resources.pop_all().close)
+        self._close.atexit = False  # The master's thread may be using them then.
         self._waker.setblocking(False)
         self._poller = zmq.Poller()
         for source in (self._pull, self._router, self._woken.fileno()):
@@ -114,7 +117,7 @@ class MasterSockets:
 
     def close(self) -> None:
         """Free both addresses, after a moment for the last replies to leave."""
-        self._resources.close()
+        self._close()
 
     def _drain(self, read: Callable[[], Arrival | None]) -> Iterator[Arrival]:
         for _ in range(_MOST_A_TURN):

@@ -1,5 +1,6 @@
 """The plain forms, over real sockets."""
 
+import gc
 import queue
 import threading
 import time
@@ -8,7 +9,7 @@ import msgpack
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
-from support import PlainClient, wait_for
+from support import PlainClient, free_port, wait_for
 
 from simmaster import SimulatorMaster, dumps, loads
 from simmaster.master import clients
@@ -245,3 +246,10 @@ def test_a_stopped_master_frees_its_addresses(context, pipes):
             client.send(5, 0, False)
             assert loads(client.receive_bytes()) == 5
             client.dealer.close()
+
+
+def test_a_master_that_is_dropped_unstarted_frees_its_addresses():
+    pipes = f"tcp://127.0.0.1:{(port := free_port())}", f"tcp://127.0.0.1:{port + 1}"
+    Echo(*pipes)
+    gc.collect()
+    Echo(*pipes).stop()
