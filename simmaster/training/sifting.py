@@ -63,4 +63,10 @@ def _write_back(view: Any, left: Any, name: str) -> None:
     elif isinstance(view, np.ndarray) and np.shape(left) == view.shape:
         view[...] = left
     else:
-        raise RunError(f"_on_segment set {name} to {brief(left)}. It may change values, but not shapes or keys.")
+        raise RunError(f"_on_segment may change only values, but {name} was {_form(view)} and is now {_form(left)}.")
+
+
+def _form(column: Any) -> str:
+    if isinstance(column, dict):
+        return f"a dict with the keys {list(column)}"
+    return f"an array of shape {column.shape}" if isinstance(column, np.ndarray) else brief(column)

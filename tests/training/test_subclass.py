@@ -85,7 +85,7 @@ def test_a_subclass_that_could_not_work_is_refused(members, message):
     ("members", "message"),
     [
         ({"_on_episode": lambda *_: 1 / 0}, "(?s)the master failed.*test_subclass.py.*ZeroDivisionError"),
-        ({"_on_segment": lambda _, s: s.info.update(cost=s.reward)}, r"set segment\.info to .* not shapes or keys"),
+        ({"_on_segment": lambda _, s: s.info.update(cost=s.reward)}, r"segment\.info was .* keys \['cost'\]"),
         ({"_shape_rewards": lambda _, b: np.where(b.acted, np.nan, 0)}, r"Mine\._shape_rewards gave .* finite numbers"),
     ],
 )
