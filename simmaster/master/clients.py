@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from simmaster.config.schema import MAX_CLIENTS
-from simmaster.errors import brief
+from simmaster.errors import brief_name
 from simmaster.master.admission import Admission, Expected, count_environments, read_spaces
 from simmaster.master.batch import Batch
 from simmaster.master.batched_peer import BatchedPeer, Group
@@ -77,7 +77,7 @@ class ClientTable:
         if isinstance(peer, PlainPeer):
             return peer
         if peer is not None or ident in self.places or ident.partition(b"/")[0] in self.reserved:
-            raise WireError(f"the name {brief(ident)} belongs to a simulator of the batched form")
+            raise WireError(f"the name {brief_name(ident)} belongs to a simulator of the batched form")
         self._check_room(1, None)
         return None
 
@@ -136,7 +136,7 @@ class ClientTable:
     def _check_free(self, idents: Iterable[bytes], replaced: Peer | None) -> None:
         for ident in self.places.keys() & idents:
             if self.places[ident][0] is not replaced:
-                raise WireError(f"another client is already called {brief(ident)}")
+                raise WireError(f"another client is already called {brief_name(ident)}")
 
     def _enrol(self, idents: dict[bytes, int], joining: Group | None = None) -> tuple[Numbers, Numbers]:
         numbers = []

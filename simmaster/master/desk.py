@@ -7,7 +7,7 @@ from typing import Any
 
 import simmaster
 from simmaster.config.schema import MAX_CLIENTS
-from simmaster.errors import brief
+from simmaster.errors import brief, brief_name
 from simmaster.master.clients import ClientTable
 from simmaster.master.roll import Roll
 from simmaster.master.throttle import Warnings
@@ -59,7 +59,7 @@ class Desk:
         return loans.Terms(self._table.run, experiment, len(self._table.idents), turn)
 
     def _lease(self, lender: bytes, count: int) -> loans.Lease:
-        self._tell("%s joins, with %s environments.", _shown(lender), f"{count:,}")
+        self._tell("the machine %s joins, with %s environments.", brief_name(lender), f"{count:,}")
         first, self._next = self._next, self._next + count * self._stride
         return loans.Lease(first, self._stride)
 
@@ -73,10 +73,6 @@ class Desk:
         for name in leave.simulators:
             self._dismiss(owner + name.encode(), None, "")
         if leave.cause:
-            self._warn("%s leaves: %s", _shown(lender), leave.cause[:_LONGEST_CAUSE])
+            self._warn("the machine %s leaves: %s", brief_name(lender), leave.cause[:_LONGEST_CAUSE])
         elif was_here:
-            self._tell("%s leaves.", _shown(lender))
-
-
-def _shown(lender: bytes) -> str:
-    return f"the machine {brief(lender.decode(errors='replace'))}"
+            self._tell("the machine %s leaves.", brief_name(lender))

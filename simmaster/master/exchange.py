@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from simmaster.errors import brief
+from simmaster.errors import brief_name
 from simmaster.launch.allocator import hand_back_freed_memory
 from simmaster.master.admission import Admission, Expected
 from simmaster.master.batch import Batch, can_join, join
@@ -85,9 +85,9 @@ class Exchange:
             if message := peer.answer_one(group, row, action):
                 self._send(peer.name, message)
         except NotOwed:
-            self.warn("a reply to %s was dropped: that client was not waiting for one", brief(ident))
+            self.warn("a reply to %s was dropped: that client was not waiting for one", brief_name(ident))
         except (SpaceError, TypeError) as error:
-            raise ValueError(f"the reply to {brief(ident)} is not an action: {error}") from None
+            raise ValueError(f"the reply to {brief_name(ident)} is not an action: {error}") from None
 
     def reply_batch(self, batch: Batch, actions: Arrays) -> None:
         """Answer the batch's clients that wait and have not been lost."""
@@ -262,7 +262,7 @@ class Exchange:
             if peer.awaited and quiet > self._timeout + messages.PULSE_SECONDS:
                 self._lose(peer, f"it was silent for {self._timeout:g} s when it should have been stepping")
             elif waiting := peer.overlooked(seconds, patience):
-                names = brief([self.table.idents[client] for client in waiting])
+                names = brief_name([self.table.idents[client] for client in waiting])
                 self.warn("no reply for %g s to %s: every state needs one, from reply or reply_batch", patience, names)
 
     def _claimed_sender(self, value: object, data: bytes, owner: bytes) -> bytes | None:
@@ -284,7 +284,7 @@ class Exchange:
             peer.lost_ending = True  # It may go straight on, and its next episode must not be joined to this one.
         cause = str(error)[:500] if isinstance(error, WireError) else f"reading it raised {type(error).__name__}"
         self.dropped += 1
-        origin = "" if sender is None else f" from {brief(sender)}"
+        origin = "" if sender is None else f" from {brief_name(sender)}"
         self.warn("dropped a message%s (%d so far): %s", origin, self.dropped, cause)
         if sender is not None and not isinstance(error, _Unheard):
             self._sockets.notify(sender, messages.encode(messages.Refusal(cause)))

@@ -13,7 +13,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from simmaster.config.addresses import is_private
-from simmaster.errors import ConfigError, brief, explain
+from simmaster.errors import ConfigError, brief, brief_name, explain
 from simmaster.files import FilePath
 from simmaster.master.admission import Expected
 from simmaster.master.batch import Batch
@@ -100,7 +100,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None:
         """A client has sent a `feed`: it asks for its step number `idx` to be replayed."""
-        self._exchange.warn("ignored a feed from %s: this master has no _window_sample", brief(ident))
+        self._exchange.warn("ignored a feed from %s: this master has no _window_sample", brief_name(ident))
 
     # For anyone, on any thread.
 
@@ -109,10 +109,12 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         if isinstance(ident, (bytes, str)):
             client = self.clients.get(ident.encode() if isinstance(ident, str) else ident)
             if client is None:
-                self._exchange.warn("a reply to %s was dropped: there is no such client now", brief(ident))
+                self._exchange.warn("a reply to %s was dropped: there is no such client now", brief_name(ident))
                 return
-        else:
+        elif hasattr(ident, "ident"):
             client = ident
+        else:
+            raise TypeError(f"reply takes an ident or a ClientState, not {brief(ident)}. idents(batch) gives idents.")
         if threading.get_ident() == self.ident:
             self.__reply(client, action)
         else:  # The caller may reuse its buffer before the master's turn comes.
@@ -224,7 +226,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:
         if reason and peer.name not in self._exchange.table.reserved:  # Whoever launched those names their failures.
-            self._exchange.warn("%s is lost: %s", brief(peer.name), reason)
+            self._exchange.warn("%s is lost: %s", brief_name(peer.name), reason)
         for number in peer.clients.tolist():
             self._leave_client(self._exchange.table.idents[number])
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import zmq
 import zmq.backend
 
-from simmaster.errors import brief
+from simmaster.errors import brief_name
 from simmaster.master.routes import RULE, Routes
 from simmaster.master.throttle import Warnings
 from simmaster.wire.endpoints import Pipes, Socket, bind, open_socket
@@ -177,5 +177,5 @@ class MasterSockets:
                 continue
             heapq.heappush(self._retries, (due := now + _FIRST_RETRY_SECONDS + (now - since) / 4, peer, since))
             if now < since + _PROBE_SECONDS <= due and self._gate and not self._routes.identity_of(peer):
-                self._warn("there is no DEALER to answer %s on: %s", brief(peer), RULE)
+                self._warn("there is no DEALER to answer %s on: %s", brief_name(peer), RULE)
         return self._retries[0][0] - now if self._retries else float("inf")

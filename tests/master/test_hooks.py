@@ -195,11 +195,11 @@ def test_one_overlooked_client_is_named_while_other_groups_play_on(pipes, caplog
                 self.reply(ident, 0)
 
     with Overlooking(*pipes), launch_simulators(Counting, 4, *pipes, processes=1):
-        wait_for(lambda: re.search(r"no reply for 0.5 s to \[b'local[^']*/3'\]", caplog.text))
+        wait_for(lambda: re.search(r"no reply for 0.5 s to \['local[^']*/3'\]", caplog.text))
 
 
 def test_an_action_outside_the_space_stops_the_master_and_names_the_client(pipes):
     master = type("Wrong", (SimulatorMaster,), {"_on_state": lambda self, _, ident: self.reply(ident, 2)})(*pipes)
     master.start()
-    with launch_simulators(Counting, 1, *pipes), pytest.raises(ValueError, match=r"reply to b'local.*/0'.*outside"):
+    with launch_simulators(Counting, 1, *pipes), pytest.raises(ValueError, match=r"reply to 'local.*/0'.*outside"):
         master.join(60)

@@ -121,7 +121,7 @@ def test_a_state_that_is_never_answered_gets_a_warning_that_names_the_client(con
     with Silent(*pipes) as master:
         master.unanswered_seconds = 0.3
         PlainClient(context, pipes, b"forgotten").send("request", 0, None, False)
-        wait_for(lambda: "no reply for 0.3 s to [b'forgotten']" in caplog.text)
+        wait_for(lambda: "no reply for 0.3 s to ['forgotten']" in caplog.text)
 
 
 def test_a_second_reply_is_dropped_with_a_warning(context, pipes, caplog):
@@ -253,3 +253,8 @@ def test_a_master_that_is_dropped_unstarted_frees_its_addresses():
     Echo(*pipes)
     gc.collect()
     Echo(*pipes).stop()
+
+
+def test_a_reply_to_a_clients_number_is_refused(pipes):
+    with Echo(*pipes) as master, pytest.raises(TypeError, match="takes an ident or a ClientState, not 0"):
+        master.reply(0, "action")
