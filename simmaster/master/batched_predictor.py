@@ -124,7 +124,13 @@ class BatchedPredictor:
             )
         with torch.no_grad():
             outputs = _as_tuple(self._fn(*inputs))
-        return map_arrays(lambda out: np.array(out.numpy(force=True) if torch.is_tensor(out) else out), outputs)
+
+        def to_array(output: Any) -> Any:
+            if torch.is_tensor(output):  # NumPy has no bfloat16.
+                output = (output.float() if output.dtype == torch.bfloat16 else output).numpy(force=True)
+            return np.array(output)
+
+        return map_arrays(to_array, outputs)
 
     def _call_back(self, task: _Task) -> None:
         try:

@@ -29,11 +29,12 @@ def test_what_waits_is_batched_up_to_the_limit_and_each_gets_its_row():
     assert called == futures[1:]
 
 
-def test_a_module_gets_tensors_of_its_dtype_and_gives_arrays():
-    module = torch.nn.Linear(2, 3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_module_gets_tensors_of_its_dtype_and_gives_arrays(dtype):
+    module = torch.nn.Linear(2, 3, dtype=dtype)
     with BatchedPredictor(module) as predictor:
         row = predictor.put_task([np.array([1.0, 2.0])]).result(60)
-    np.testing.assert_allclose(row, module(torch.tensor([1.0, 2.0])).detach(), rtol=1e-5)
+    np.testing.assert_allclose(row, module(torch.tensor([[1.0, 2.0]], dtype=dtype))[0].detach().float(), rtol=1e-5)
 
 
 def test_dict_states_are_stacked_by_key():
