@@ -44,17 +44,15 @@ class RunFolder:
             )
 
     def log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        """Append to `<name>.jsonl`."""
-        if lines := b"".join(map(to_json, records)):
+        """Append to `<name>.jsonl`, where a number that is not finite is null."""
+        if lines := b"".join(map(_line, records)):
             file = self._logs.get(f"{name}.jsonl") or self._open(f"{name}.jsonl")
             file.write(lines)
             file.flush()
 
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
-        """Append to `metrics.jsonl`, where a number that is not finite is null, and to TensorBoard's events."""
-        self.log(
-            "metrics", [{k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}]
-        )
+        """Append to `metrics.jsonl` and to TensorBoard's events."""
+        self.log("metrics", [metrics])
         self._events.write(metrics["steps"], metrics)
 
     def log_evaluation(self, record: Mapping[str, Any]) -> None:
@@ -94,6 +92,13 @@ class RunFolder:
     def _open(self, name: str) -> BinaryIO:
         self._logs[name] = self._files.enter_context((self.path / name).open("ab"))
         return self._logs[name]
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    line = to_json(record)
+    if b"NaN" in line or b"Infinity" in line:  # Python writes these, but JSON does not have them.
+        return to_json(json.loads(line, parse_constant=lambda constant: None))
+    return line
 
 
 def _cut_back(log: Path, length: int, steps: int) -> bool:

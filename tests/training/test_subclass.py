@@ -25,6 +25,7 @@ class Contrary(simmaster.TrainingMaster):
         return self.scale * batch.reward
     def _on_episode(self, record):
         record["scale"] = __import__("numpy").float32(self.scale)
+        record["NaN"] = [float("nan"), -float("inf")]
 """
 
 
@@ -33,6 +34,7 @@ def test_shaped_rewards_are_learned_from_while_the_log_keeps_the_real_ones():
     master = {"class": "mine.py:Contrary", "kwargs": {"scale": -2}}
     assert train(SMALL, {"master": master, "run.steps": 3000, "algorithm.lr": 5e-3})["return_mean"] < 0.1
     assert {(line["return"], line["scale"]) for line in lines("out", "episodes")} == {(0, -2), (1, -2)}
+    assert lines("out", "episodes")[0]["NaN"] == [None, None]
     assert train("out/config.yaml", {"run.steps": 100})["status"] == "finished"
 
 
