@@ -13,6 +13,7 @@ from simmaster.config.loading import Source, config_name, load_config
 from simmaster.config.policies import policies_importable
 from simmaster.config.schema import Config
 from simmaster.launch.ranks import Rank
+from simmaster.launch.reaper import reaped_pipes
 from simmaster.report.display import Display
 from simmaster.report.terminal import open_display
 from simmaster.runtime.callbacks import Callback, CallbackFailure, open_callbacks
@@ -26,7 +27,6 @@ from simmaster.runtime.ranks import check_policies, meet, share_outset
 from simmaster.runtime.signals import Signals
 from simmaster.runtime.staffing import describe_staff, open_staff
 from simmaster.simulators.recipes import open_experiment
-from simmaster.wire.endpoints import private_pipes
 
 
 def train(
@@ -83,7 +83,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
         check_room_to_launch(rank.share(settings), cast, rank.cores)
         eval_envs = None if rank.number else resources.enter_context(open_eval_envs(settings, cast, signals.check))
         experiment = experiment and replace(experiment, resumes=outset.resumes, params=outset.env_params, cast=cast)
-        private = resources.enter_context(private_pipes())
+        private = resources.enter_context(reaped_pipes())
         staff = resources.enter_context(open_staff(settings, experiment, keys, rank))
         listen = settings.simulators.listen or (staff.host and f"tcp://{staff.host}:0")
         if not listen:  # Otherwise not before the address is ours: these simulators could reach another master.
