@@ -28,7 +28,7 @@ _LARGEST = 1e30
 
 
 class Intake:
-    """One thread uses it."""
+    """The returns, moments and probe states that wait for an update. One thread uses it."""
 
     def __init__(self, evolver: Evolver, settings: FiniteDifferencesConfig, experiment: int) -> None:
         self.dropped: Counter[str] = Counter(dict.fromkeys(CAUSES, 0))

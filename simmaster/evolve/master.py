@@ -25,6 +25,8 @@ from simmaster.wire.workers import UNPERTURBED, Parameters, Returns
 
 
 class _Edition(NamedTuple):
+    """What workers play with, after `number` updates."""
+
     number: int
     epoch: int
     tag: int
@@ -111,7 +113,7 @@ class Evolution:
 
 
 class EvolvingMaster(RunMaster):
-    """`train` constructs and runs it."""
+    """Joins the workers to an `Evolution`. `train` constructs and runs it."""
 
     def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup[Evolution]) -> None:
         super().__init__(pipe_c2s, pipe_s2c, setup)

@@ -44,7 +44,7 @@ class Centre:
 
 
 class Player:
-    """It knows no socket and no clock."""
+    """Steps one group, and adds what it plays to the `Takings`. It knows no socket and no clock."""
 
     def __init__(
         self,
@@ -69,11 +69,8 @@ class Player:
         """One step of each environment."""
         if not self._fields:
             self._begin(self._group.reset(), centre)
-        observation, mask, heads = (
-            self._fields["observation"],
-            self._fields.get("action_mask"),
-            self._population.policy.heads,
-        )
+        observation, mask = self._fields["observation"], self._fields.get("action_mask")
+        heads = self._population.policy.heads
         self._collect(observation, centre, takings)
         noise = heads.noise(self._rng, self._group.size)
         if self._settings.deterministic_evals:

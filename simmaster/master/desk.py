@@ -21,7 +21,7 @@ _LONGEST_CAUSE = 2000
 
 
 class Desk:
-    """It refuses every offer until it is opened."""
+    """Where lenders get the experiment and their environments' numbers. It refuses them all until it is opened."""
 
     def __init__(self, table: ClientTable, roll: Roll, dismiss: Dismiss) -> None:
         self._table, self._roll, self._dismiss = table, roll, dismiss

@@ -58,7 +58,7 @@ class Exchange:
         self.desk = Desk(self.table, self.roll, self._dismiss_lent)
         self.dropped = 0
         self.check_returns: Callable[[BatchedPeer, workers.Returns], Callable[[], None]] | None = None
-        """Set by a master of workers, which takes no states. It gives what will take them in."""
+        """Set by a finite-difference master, which takes no states. It checks returns, and gives what accepts them."""
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
         self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain
         self._leaving: Peer | None = None
@@ -98,7 +98,7 @@ class Exchange:
             raise ValueError("reply_batch was given a row that had been answered already") from None
 
     def reply_to_worker(self, peer: BatchedPeer, parameters: workers.Parameters) -> None:
-        """Unless it has been lost."""
+        """Answer a finite-difference worker, unless it has been lost."""
         if self.table.peers.get(peer.name) is peer:
             self._send(peer.name, messages.encode(parameters))
 
@@ -116,7 +116,10 @@ class Exchange:
             self._sockets.send(name, reply)
 
     def _handle(self, sender: bytes | None, data: bytes, owner: bytes = b"") -> None:
-        """Each form is checked whole before any hook runs, so a bad message changes nothing."""
+        """Each form is checked whole before any hook runs, so a bad message changes nothing.
+
+        Every `_check_*` method raises, or else gives the call that accepts the message.
+        """
         value = None
         try:
             value = loads(data)

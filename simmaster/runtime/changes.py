@@ -12,16 +12,16 @@ from simmaster.errors import ConfigError, brief
 from simmaster.runtime.checkpoint_file import Checkpoint
 
 # These, and all beneath them, say what the weights, the values or the logged scores mean. The rest may change.
-_FIXED: tuple[str, ...] = (
+_FIXED = (
     "env",
     "policy",
     "master",
     "algorithm.name",
     "algorithm.gamma",
     "algorithm.normalize_returns",
+    "algorithm.episode_timestep_limit",
     "run.seed",
 )
-_FIXED += ("algorithm.episode_timestep_limit",)
 _FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play")
 _USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is the user's, not the schema's.
 
@@ -60,7 +60,7 @@ def same_measure(config: Config, changes: list[Change]) -> bool:
     return not any(change.is_under(*measure) and change.key != "eval.every_steps" for change in changes)
 
 
-def check_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
+def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
     """Refuse to resume with other policies."""
     if set(names) != (saved := checkpoint.facts["spaces"]).keys():
         raise ConfigError(

@@ -20,7 +20,7 @@ _PARTING_SECONDS = 10.0  # A scheduler's SIGKILL follows its SIGTERM after about
 
 @dataclass
 class Engine:
-    """Used by the caller's thread."""
+    """The master, the learners and the simulators, as the caller's thread drives them."""
 
     setup: Setup[Progress]
     master: RunMaster

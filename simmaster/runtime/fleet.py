@@ -48,8 +48,8 @@ class KeptFleet(Fleet, Protocol):
     def failures(self) -> dict[str, str]:
         """What ended each one that has ended, until it is stopped."""
 
-    def whereabouts(self, name: str) -> str:
-        """What a silent one is doing."""
+    def stack(self, name: str) -> str:
+        """Where in its code a silent one is."""
 
     def stop(self, names: Iterable[str]) -> None:
         """End these, and all that they started."""
@@ -92,7 +92,7 @@ class ProcessFleet:
         """See `KeptFleet`."""
         return {name: str(process.failure) for name, process in self._processes.items() if process.wait()}
 
-    def whereabouts(self, name: str) -> str:
+    def stack(self, name: str) -> str:
         """See `KeptFleet`."""
         return self._processes[name].stack()
 

@@ -29,7 +29,7 @@ class _Life(NamedTuple):
 
 
 class Keeper:
-    """The master goes on serving the other simulators whatever this waits for."""
+    """Restarts a fleet's failed simulators. The master goes on serving the others whatever this waits for."""
 
     def __init__(
         self, fleet: KeptFleet, master: Witness, settings: SimulatorsConfig, segment_steps: int, restarts: Restarts
@@ -46,7 +46,7 @@ class Keeper:
         heard = {n: answers[n] for n, life in self._lives.items() if n in answers and answers[n][0] == life.incarnation}
         for name in [name for name in self._lives if name not in failures]:
             if silence := self._silence(name, heard.get(name)):
-                failures[name] = f"{silence}. It is here:\n{self._fleet.whereabouts(name)}"
+                failures[name] = f"{silence}. It is here:\n{self._fleet.stack(name)}"
         check()
         for name, cause in failures.items():
             self._master.dismiss(name, incarnation := self._lives.pop(name).incarnation)

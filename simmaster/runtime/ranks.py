@@ -54,7 +54,7 @@ def meet(rank: Rank, config: Config, check: Callable[[], None]) -> Iterator["Col
         yield collectives
 
 
-def check_policies(config: Config, cast: Cast, rank: Rank) -> None:
+def check_one_learner(config: Config, cast: Cast, rank: Rank) -> None:
     """One rank's policy could wait for another rank's batch, while that rank's other policy waited for this one's."""
     if rank.of > 1 and len(trained := [name for name in cast.spaces if entry_for(config, name).train]) > 1:
         raise ConfigError(

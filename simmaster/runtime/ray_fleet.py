@@ -78,7 +78,7 @@ class RayFleet:
         """See `KeptFleet`."""
         return {name: actor.failure for name, actor in self._actors.items() if actor.failure is not None}
 
-    def whereabouts(self, name: str) -> str:
+    def stack(self, name: str) -> str:
         """See `KeptFleet`."""
         with suppress(RayError):
             return str(ray.get(self._actors[name].handle.stack.remote(), timeout=_ANSWER_SECONDS))

@@ -18,7 +18,7 @@ from simmaster.learn.collectives import Collectives
 from simmaster.learn.learner import Learner
 from simmaster.policy.description import describe_policy
 from simmaster.runtime.capacity import weights_kept_within_memory
-from simmaster.runtime.changes import check_policies
+from simmaster.runtime.changes import check_same_policies
 from simmaster.runtime.checkpoint_file import Checkpoint
 from simmaster.runtime.restoring import as_loaded, restore
 from simmaster.simulators.cast import PAST, Cast
@@ -33,7 +33,7 @@ from simmaster.training.stopwatch import Stopwatch
 
 
 class Roster(NamedTuple):
-    """A config with every `auto` decided."""
+    """The policies of a config in which every `auto` has been decided."""
 
     config: Config
     cast: Cast
@@ -47,7 +47,7 @@ class Roster(NamedTuple):
         """Decide all that follows from the spaces, from the runs that policies load, and from the run so far."""
         configs = {}
         if earlier is not None:
-            check_policies(cast.spaces, earlier)
+            check_same_policies(cast.spaces, earlier)
         for name, spaces in cast.spaces.items():
             with _naming(name, cast):
                 own, entry = for_policy(config, name, cast.seats(name)), entry_for(config, name)

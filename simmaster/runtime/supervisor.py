@@ -54,9 +54,8 @@ class Supervisor:
         return self.engine.setup.progress.began
 
     def _await_first_step(self) -> None:
-        limit = (
-            math.inf if self.engine.fleet.names else self.config.run.seconds or math.inf
-        )  # Outside ones may not come.
+        """The run's own simulators have time limits of their own, but outside ones may never come."""
+        limit = math.inf if self.engine.fleet.names else self.config.run.seconds or math.inf
         deadline = time.monotonic() + limit
         while not self._began and self.engine.watch(TICK_SECONDS / 10) is None:
             if time.monotonic() >= deadline:

@@ -23,7 +23,7 @@ from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.listening import keys_for, pipes_at
 from simmaster.runtime.outset import Outset
 from simmaster.runtime.probing import find_cast
-from simmaster.runtime.ranks import check_policies, meet, share_outset
+from simmaster.runtime.ranks import check_one_learner, meet, share_outset
 from simmaster.runtime.signals import Signals
 from simmaster.runtime.staffing import describe_staff, open_staff
 from simmaster.simulators.recipes import open_experiment
@@ -79,7 +79,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
         display = resources.enter_context(closing(open_display(live) if progress and not rank.number else Display()))
         display.starting(settings.env.name, describe_staff(settings, rank))
         settings, cast = find_cast(settings, experiment, signals.check)
-        check_policies(settings, cast, rank)
+        check_one_learner(settings, cast, rank)
         check_room_to_launch(rank.share(settings), cast, rank.cores)
         eval_envs = None if rank.number else resources.enter_context(open_eval_envs(settings, cast, signals.check))
         experiment = experiment and replace(experiment, resumes=outset.resumes, params=outset.env_params, cast=cast)

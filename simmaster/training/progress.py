@@ -17,7 +17,7 @@ class Abroad(NamedTuple):
 
 
 class Progress(Protocol):
-    """The master's thread keeps it, and any thread reads it."""
+    """A run's counters and learners. The master's thread keeps it, and any thread reads it."""
 
     learning: dict[str, LearnerThread]
     """By the name of each policy in training."""
@@ -29,7 +29,7 @@ class Progress(Protocol):
 
     @property
     def steps(self) -> int:
-        """The whole run's."""
+        """The steps of the whole run, over all its ranks and resumes."""
 
     @property
     def updates(self) -> int:
@@ -40,7 +40,7 @@ class Progress(Protocol):
         """The budget is spent, and the learners have nothing left to do."""
 
     def steps_of(self, role: str) -> int:
-        """On all ranks."""
+        """One role's steps, on all ranks."""
 
     def masked(self, policy: str) -> bool:
         """Whether some info has held an action mask."""

@@ -38,7 +38,7 @@ class Trainer(Actor):
         self.sift: Callable[[Segments], Segments] = lambda segments: segments
         """Sees each batch before the learner does, and may drop segments."""
         self.steps_elsewhere = 0
-        """Those since the last batch that were other roles', or that `sift` dropped. Schedules follow the whole run's."""
+        """Steps since the last batch that other roles took, or that `sift` dropped. Schedules count them too."""
         self._name, self._memory, self._deterministic = name, memory, deterministic
         self._submitted, self._is_first_batch = learning.updates, True
 

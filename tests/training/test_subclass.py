@@ -135,10 +135,10 @@ def test_outside_simulators_are_checked_masked_and_may_vanish(context):
         ]:
             assert cause in client.ask("request", state, None, False, extras)["error"]
         PlainClient(context, addresses(port), b"vanishing").ask([0, 0], 0, False)
-        for _ in range(100):
+        for episode in range(100):
             assert client.ask("request", [0, 1], 0, False, {"action_mask": [0, 0, 1]}) == 2
             client.send("request", None, 5, True)
-            if _ == 98:
+            if episode == 98:
                 wait_for(lambda: lines("out", "metrics"))
         result = run.result(100)
     assert (result["stop_reason"], result["steps"], result["return_mean"]) == ("steps", 100, 5)
