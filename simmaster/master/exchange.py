@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from simmaster.errors import brief
+from simmaster.errors import brief_name
 from simmaster.launch.allocator import hand_back_freed_memory
 from simmaster.master.admission import Admission, Expected
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, can_join, join
 from simmaster.master.batched_peer import BatchedPeer
 from simmaster.master.clients import ClientTable
 from simmaster.master.desk import Desk
@@ -53,12 +53,12 @@ class Exchange:
     def __init__(
         self, sockets: MasterSockets, listener: Listener, timeout: float, batch_plain: bool, spaces: Expected
     ) -> None:
-        self.table, self.warn = ClientTable(), Warnings()
+        self.pipes, self.table, self.warn = sockets.pipes, ClientTable(), Warnings()
         self.roll = Roll(self.table)
         self.desk = Desk(self.table, self.roll, self._dismiss_lent)
         self.dropped = 0
         self.check_returns: Callable[[BatchedPeer, workers.Returns], Callable[[], None]] | None = None
-        """Set by a master of workers, which takes no states. It gives what will take them in."""
+        """Set by a finite-difference master, which takes no states. It checks returns, and gives what accepts them."""
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
         self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain
         self._leaving: Peer | None = None
@@ -85,9 +85,9 @@ class Exchange:
             if message := peer.answer_one(group, row, action):
                 self._send(peer.name, message)
         except NotOwed:
-            self.warn("a reply to %s was dropped: that client was not waiting for one", brief(ident))
+            self.warn("a reply to %s was dropped: that client was not waiting for one", brief_name(ident))
         except (SpaceError, TypeError) as error:
-            raise ValueError(f"the reply to {brief(ident)} is not an action: {error}") from None
+            raise ValueError(f"the reply to {brief_name(ident)} is not an action: {error}") from None
 
     def reply_batch(self, batch: Batch, actions: Arrays) -> None:
         """Answer the batch's clients that wait and have not been lost."""
@@ -98,7 +98,7 @@ class Exchange:
             raise ValueError("reply_batch was given a row that had been answered already") from None
 
     def reply_to_worker(self, peer: BatchedPeer, parameters: workers.Parameters) -> None:
-        """Unless it has been lost."""
+        """Answer a finite-difference worker, unless it has been lost."""
         if self.table.peers.get(peer.name) is peer:
             self._send(peer.name, messages.encode(parameters))
 
@@ -116,7 +116,10 @@ class Exchange:
             self._sockets.send(name, reply)
 
     def _handle(self, sender: bytes | None, data: bytes, owner: bytes = b"") -> None:
-        """Each form is checked whole before any hook runs, so a bad message changes nothing."""
+        """Each form is checked whole before any hook runs, so a bad message changes nothing.
+
+        Every `_check_*` method raises, or else gives the call that accepts the message.
+        """
         value = None
         try:
             value = loads(data)
@@ -235,7 +238,7 @@ class Exchange:
     def _arrive(self, *batches: Batch) -> None:
         for batch in batches:
             others = self._arrived.get(batch.policy)
-            if others and self._spaces is None and not batch.fits(others):
+            if others and self._spaces is None and not can_join(batch, others):
                 self._deliver()
             self._arrived.setdefault(batch.policy, []).append(batch)
 
@@ -244,7 +247,7 @@ class Exchange:
             arrived, self._arrived = self._arrived, {}
             self._plain_arrived.clear()
             for batches in arrived.values():
-                self._listener._on_batch(Batch.join(batches))
+                self._listener._on_batch(join(batches))
             self._listener._after_batches()
 
     def _lose(self, peer: Peer, reason: str) -> None:
@@ -262,7 +265,7 @@ class Exchange:
             if peer.awaited and quiet > self._timeout + messages.PULSE_SECONDS:
                 self._lose(peer, f"it was silent for {self._timeout:g} s when it should have been stepping")
             elif waiting := peer.overlooked(seconds, patience):
-                names = brief([self.table.idents[client] for client in waiting])
+                names = brief_name([self.table.idents[client] for client in waiting])
                 self.warn("no reply for %g s to %s: every state needs one, from reply or reply_batch", patience, names)
 
     def _claimed_sender(self, value: object, data: bytes, owner: bytes) -> bytes | None:
@@ -284,7 +287,7 @@ class Exchange:
             peer.lost_ending = True  # It may go straight on, and its next episode must not be joined to this one.
         cause = str(error)[:500] if isinstance(error, WireError) else f"reading it raised {type(error).__name__}"
         self.dropped += 1
-        origin = "" if sender is None else f" from {brief(sender)}"
+        origin = "" if sender is None else f" from {brief_name(sender)}"
         self.warn("dropped a message%s (%d so far): %s", origin, self.dropped, cause)
         if sender is not None and not isinstance(error, _Unheard):
             self._sockets.notify(sender, messages.encode(messages.Refusal(cause)))

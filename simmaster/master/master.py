@@ -13,7 +13,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from simmaster.config.addresses import is_private
-from simmaster.errors import ConfigError, brief, explain
+from simmaster.errors import ConfigError, brief, brief_name, explain
 from simmaster.files import FilePath
 from simmaster.master.admission import Expected
 from simmaster.master.batch import Batch
@@ -68,16 +68,15 @@ class SimulatorMaster(ClientHooks, threading.Thread):
                     "from `simmaster keygen`; or on a network that you trust, insecure=True."
                 )
         keys = keys if keys is None or isinstance(keys, MasterKeys) else MasterKeys.read(keys)
+        expected: Expected = None
+        if spaces:
+            expected = {k: Spaces(*v) for k, v in spaces.items()} if isinstance(spaces, Mapping) else Spaces(*spaces)
         threading.Thread.__init__(self, name="simmaster-master", daemon=True)
         ClientHooks.__init__(self)
         self.error: BaseException | None = None
         self.send_queue = _SendQueue(self)
         self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c), keys)
-        self._pipes = self.__sockets.pipes
         batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
-        expected: Expected = None
-        if spaces:
-            expected = {k: Spaces(*v) for k, v in spaces.items()} if isinstance(spaces, Mapping) else Spaces(*spaces)
         self._exchange = Exchange(self.__sockets, self, timeout_seconds, batch_plain, expected)
         self.__calls: deque[Callable[[], object]] = deque()
         self.__stopping = False
@@ -101,7 +100,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None:
         """A client has sent a `feed`: it asks for its step number `idx` to be replayed."""
-        self._exchange.warn("ignored a feed from %s: this master has no _window_sample", brief(ident))
+        self._exchange.warn("ignored a feed from %s: this master has no _window_sample", brief_name(ident))
 
     # For anyone, on any thread.
 
@@ -110,10 +109,12 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         if isinstance(ident, (bytes, str)):
             client = self.clients.get(ident.encode() if isinstance(ident, str) else ident)
             if client is None:
-                self._exchange.warn("a reply to %s was dropped: there is no such client now", brief(ident))
+                self._exchange.warn("a reply to %s was dropped: there is no such client now", brief_name(ident))
                 return
-        else:
+        elif hasattr(ident, "ident"):
             client = ident
+        else:
+            raise TypeError(f"reply takes an ident or a ClientState, not {brief(ident)}. idents(batch) gives idents.")
         if threading.get_ident() == self.ident:
             self.__reply(client, action)
         else:  # The caller may reuse its buffer before the master's turn comes.
@@ -144,10 +145,6 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     def dropped_messages(self) -> int:
         """How many bad messages have come."""
         return self._exchange.dropped
-
-    @property
-    def _client_count(self) -> int:
-        return len(self._exchange.table.idents)
 
     @property
     def stopping(self) -> bool:
@@ -229,7 +226,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:
         if reason and peer.name not in self._exchange.table.reserved:  # Whoever launched those names their failures.
-            self._exchange.warn("%s is lost: %s", brief(peer.name), reason)
+            self._exchange.warn("%s is lost: %s", brief_name(peer.name), reason)
         for number in peer.clients.tolist():
             self._leave_client(self._exchange.table.idents[number])
 

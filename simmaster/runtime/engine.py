@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from simmaster.errors import ConfigError, RunError, SimmasterError, explain
+from simmaster.master.controls import Controls
 from simmaster.runtime.callbacks import CallbackFailure
 from simmaster.runtime.fleet import Fleet
 from simmaster.runtime.keeper import Keeper
@@ -19,10 +20,11 @@ _PARTING_SECONDS = 10.0  # A scheduler's SIGKILL follows its SIGTERM after about
 
 @dataclass
 class Engine:
-    """Used by the caller's thread."""
+    """The master, the learners and the simulators, as the caller's thread drives them."""
 
     setup: Setup[Progress]
     master: RunMaster
+    controls: Controls
     fleet: Fleet
     keeper: Keeper | None
     watchdog: Watchdog
@@ -30,7 +32,7 @@ class Engine:
     liaison: Liaison | None
 
     def __post_init__(self) -> None:
-        self.watchdog.watch(self.master, "master", lambda: self.master._exchange.last_tick)
+        self.watchdog.watch(self.master, "master", lambda: self.controls.last_tick)
         for thread in self.setup.progress.learning.values():
             self.watchdog.watch(thread, "learner", thread.progress)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, join
 from simmaster.master.memory import Clients, Floats, SegmentMemory
 from simmaster.master.predictor import Predictor
 from simmaster.segments import Segments
@@ -38,7 +38,7 @@ class Trainer(Actor):
         self.sift: Callable[[Segments], Segments] = lambda segments: segments
         """Sees each batch before the learner does, and may drop segments."""
         self.steps_elsewhere = 0
-        """Other roles' steps since the last batch. Schedules follow the whole run's."""
+        """Steps since the last batch that other roles took, or that `sift` dropped. Schedules count them too."""
         self._name, self._memory, self._deterministic = name, memory, deterministic
         self._submitted, self._is_first_batch = learning.updates, True
 
@@ -83,7 +83,7 @@ class Trainer(Actor):
     def cross_barrier(self) -> None:
         """Give the learner every step whose outcome is known. No action may be in flight."""
         if self._waiting and self.pacing.handed_over < self.steps:
-            batch = Batch.join(self._waiting)
+            batch = join(self._waiting)
             self._memory.bootstrap(batch.client, self.predictor.value(batch.observation, self._state[batch.client]))
         self._memory.close_all()
         for parts in range(self.pacing.batches_at_barrier(self._memory.closed_rows), 0, -1):
@@ -119,9 +119,11 @@ class Trainer(Actor):
         if self._is_first_batch and (unseen := self._memory.unseen_info_keys):
             log.warning("env.info_keys names %s, which no info in the first batch has. It is 0 where missing.", unseen)
         self._is_first_batch = False
-        segments = dataclasses.replace(self._memory.take(rows), policy=self._name)
-        self.pacing.handed_over += segments.rows
-        if (segments := self.sift(segments)).rows:
+        taken = dataclasses.replace(self._memory.take(rows), policy=self._name)
+        self.pacing.handed_over += taken.rows
+        segments = self.sift(taken)
+        self.steps_elsewhere += taken.rows - segments.rows
+        if segments.rows:
             self._submitted += 1
             self.learning.submit(segments, self.steps_elsewhere)
             self.steps_elsewhere = 0

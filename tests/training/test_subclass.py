@@ -11,6 +11,7 @@ from toys import toy
 
 from simmaster import ConfigError, RunError, TrainingMaster, train
 from simmaster.learn.learner import Learner
+from simmaster.training.learner_thread import LearnerThread
 from simmaster.wire.paths import ROOT
 
 SMALL = {"env": {"id": toy("Offsets"), "count": 8}, "algorithm.segment_steps": 16, "run": {"steps": 500, "dir": "out"}}
@@ -24,6 +25,7 @@ class Contrary(simmaster.TrainingMaster):
         return self.scale * batch.reward
     def _on_episode(self, record):
         record["scale"] = __import__("numpy").float32(self.scale)
+        record["NaN"] = [float("nan"), -float("inf")]
 """
 
 
@@ -32,22 +34,33 @@ def test_shaped_rewards_are_learned_from_while_the_log_keeps_the_real_ones():
     master = {"class": "mine.py:Contrary", "kwargs": {"scale": -2}}
     assert train(SMALL, {"master": master, "run.steps": 3000, "algorithm.lr": 5e-3})["return_mean"] < 0.1
     assert {(line["return"], line["scale"]) for line in lines("out", "episodes")} == {(0, -2), (1, -2)}
+    assert lines("out", "episodes")[0]["NaN"] == [None, None]
     assert train("out/config.yaml", {"run.steps": 100})["status"] == "finished"
 
 
 def test_segments_can_be_edited_and_dropped(monkeypatch):
-    learned, seen, update = [], [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, s, *rest: learned.append(s) or update(self, s, *rest))
+    learned, learners, seen, update = [], [], [], Learner.update
+
+    def noting(learner, segments, *rest):
+        learners.append(learner)
+        learned.append(segments)
+        return update(learner, segments, *rest)
+
+    monkeypatch.setattr(Learner, "update", noting)
 
     class Sifting(TrainingMaster):
         def _on_segment(self, segment):
             seen.append(len(segment.reward))
-            segment.reward[:] = 7
+            segment.reward[:] = 3
+            segment.reward += 4
+            segment.action[ROOT] = np.zeros_like(segment.action[ROOT])
             return segment.observation[ROOT][0] == 10
 
     steps = train(SMALL, {"master.class": Sifting})["steps"]
     assert sum(seen) == steps > sum(batch.rows for batch in learned) > 0
+    assert learners[0].position > sum(batch.rows for batch in learned), "schedules count the dropped steps too"
     assert all((b.observation[ROOT][0] == 10).all() and (b.reward[b.valid] == 7).all() for b in learned)
+    assert not any(b.action[ROOT][b.valid].any() for b in learned)
 
 
 def test_a_hook_can_end_the_run():
@@ -74,6 +87,7 @@ def test_a_subclass_that_could_not_work_is_refused(members, message):
     ("members", "message"),
     [
         ({"_on_episode": lambda *_: 1 / 0}, "(?s)the master failed.*test_subclass.py.*ZeroDivisionError"),
+        ({"_on_segment": lambda _, s: s.info.update(cost=s.reward)}, r"segment\.info was .* keys \['cost'\]"),
         ({"_shape_rewards": lambda _, b: np.where(b.acted, np.nan, 0)}, r"Mine\._shape_rewards gave .* finite numbers"),
     ],
 )
@@ -81,6 +95,15 @@ def test_a_failing_hook_is_named_and_leaves_a_checkpoint(members, message):
     with pytest.raises(RunError, match=message):
         train(SMALL, {"master.class": type("Mine", (TrainingMaster,), members)})
     assert checkpoint("out")[0]
+
+
+def test_a_learner_that_cannot_start_fails_the_run(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(LearnerThread, "start", refuse)
+    with pytest.raises(RunError, match="can't start new thread"):
+        train(SMALL, {"simulators.processes": 0})
 
 
 def outside(port, **settings):
@@ -112,10 +135,10 @@ def test_outside_simulators_are_checked_masked_and_may_vanish(context):
         ]:
             assert cause in client.ask("request", state, None, False, extras)["error"]
         PlainClient(context, addresses(port), b"vanishing").ask([0, 0], 0, False)
-        for _ in range(100):
+        for episode in range(100):
             assert client.ask("request", [0, 1], 0, False, {"action_mask": [0, 0, 1]}) == 2
             client.send("request", None, 5, True)
-            if _ == 98:
+            if episode == 98:
                 wait_for(lambda: lines("out", "metrics"))
         result = run.result(100)
     assert (result["stop_reason"], result["steps"], result["return_mean"]) == ("steps", 100, 5)
