@@ -7,6 +7,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from simmaster.config.schema import PolicyConfig
+from simmaster.errors import ConfigError
 from simmaster.policy.choices import actor_space, resolve_policy
 from simmaster.policy.encoders import Encoder, build_encoder
 from simmaster.policy.heads import Heads
@@ -78,14 +79,10 @@ class Policy(nn.Module):
         self.spaces, self.settings, self.masks = spaces, settings, MaskLayout(spaces)
         self.observation_space, self.action_space, self.bf16 = *spaces, bf16
         self.inputs = Inputs(spaces.observation, settings)
-
         self.actor_space = actor_space(spaces.observation, settings)
-
-        def tower(space: Space[Any]) -> Tower:
-            return Tower(build_encoder(space, self.inputs.shapes, settings), settings, bf16)
-
-        self.actor = tower(self.actor_space)
-        self.critic = tower(spaces.observation) if settings.network == "mlp" or settings.critic_only else None
+        self.actor = self._build_tower(self.actor_space)
+        has_own_critic = settings.network == "mlp" or settings.critic_only
+        self.critic = self._build_tower(spaces.observation) if has_own_critic else None
         self.feature_size = self.actor.features
         self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
         self.heads = Heads(self.actor.features, spaces.action)
@@ -128,6 +125,15 @@ class Policy(nn.Module):
         parts = [observation[path] for path in self.masks.observed]
         observed = torch.cat([part.bool().reshape(part.shape[0], -1) for part in parts], 1)
         return observed if action_mask is None else observed & action_mask
+
+    def _build_tower(self, space: Space[Any]) -> Tower:
+        try:
+            return Tower(build_encoder(space, self.inputs.shapes, self.settings), self.settings, self.bf16)
+        except (RuntimeError, TypeError) as error:  # Torch's, for too many bytes and for a size beyond 64 bits.
+            cause = str(error).partition("\n")[0]
+            raise ConfigError(
+                f"cannot build the policy. Is a size in policy.network_kwargs or recurrent_size too large? ({cause})"
+            ) from None
 
     def _encode(
         self, observation: Tensors, state: Tensor, first: Tensor | None = None

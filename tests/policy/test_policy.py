@@ -188,6 +188,8 @@ def test_every_box_gets_a_network_that_runs_and_leaves_its_input_alone(shape, dt
         ((4, 2), {"network": lambda space: torch.nn.Linear(2, 6)}, r"gave shape \[5, 4, 6\], not a tensor of \[5, f"),
         ((4,), {"network": lambda space: None, "network_kwargs": {"width": 1}}, "unexpected keyword argument 'width'"),
         ((4,), {"network_kwargs": {"hiden": [8]}}, "Did you mean 'policy.network_kwargs.hidden'"),
+        ((4,), {"network_kwargs": {"hidden": [10**15]}}, "policy.network_kwargs or recurrent_size too large"),
+        ((4,), {"recurrent": "gru", "recurrent_size": 10**30}, "policy.network_kwargs or recurrent_size too large"),
     ],
 )
 def test_a_network_that_cannot_be_built_is_refused(shape, settings, message):
