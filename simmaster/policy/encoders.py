@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import torch
 from gymnasium import spaces
-from pydantic import ValidationError
+from pydantic import AfterValidator, ValidationError
 from torch import Tensor, nn
 
 from simmaster.config.problems import describe
@@ -24,6 +24,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 _Settings = TypeVar("_Settings", bound=Section)
 _KEY = "policy.network"
 _TRIAL_ROWS = 5
+_MOST_LAYERS = 256
 
 
 class Encoder(nn.Module):
@@ -41,8 +42,14 @@ def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConf
         return _Users(space, shapes, make, settings.network_kwargs)
 
 
+def _not_too_deep(hidden: list[int]) -> list[int]:
+    if len(hidden) > _MOST_LAYERS:
+        raise ValueError(f"has {len(hidden):,} layers, but may have {_MOST_LAYERS} at most")
+    return hidden
+
+
 class _MLPKwargs(Section):
-    hidden: list[Count] = [64, 64]
+    hidden: Annotated[list[Count], AfterValidator(_not_too_deep)] = [64, 64]
     activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
 
 

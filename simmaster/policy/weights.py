@@ -7,7 +7,7 @@ import torch
 
 from simmaster.errors import brief
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import to_numpy
+from simmaster.policy.tensors import Tensors, to_numpy
 from simmaster.wire.layout import Arrays, as_numbers
 
 
@@ -17,7 +17,15 @@ def get_weights(policy: Policy) -> Arrays:
 
 
 def set_weights(policy: Policy, weights: object) -> None:
-    """If any entry is missing, extra, misshapen or not finite, it is a `ValueError` and nothing changes."""
+    """Load all of them, or none if `check_weights` refuses any."""
+    policy.load_state_dict(check_weights(policy, weights))
+
+
+def check_weights(policy: Policy, weights: object) -> Tensors:
+    """The weights in the policy's dtypes. An entry that is missing, extra, misshapen or not finite is a `ValueError`.
+
+    Only the policy's shapes are read, so it may be on torch's meta device.
+    """
     if not isinstance(weights, Mapping):
         raise ValueError(f"the weights are {brief(weights)}, not a dict of arrays")
     ours = policy.state_dict()
@@ -29,9 +37,8 @@ def set_weights(policy: Policy, weights: object) -> None:
         if array is None or array.shape != tuple(tensor.shape):
             found = brief(weights[name]) if array is None else f"of shape {array.shape}"
             raise ValueError(f"the weight {name!r} is {found}, not numbers of shape {tuple(tensor.shape)}")
-        checked[name] = torch.from_numpy(array.astype(np.float64 if tensor.is_floating_point() else np.int64)).to(
-            tensor.dtype
-        )
+        widened = array.astype(np.float64 if tensor.is_floating_point() else np.int64)
+        checked[name] = torch.from_numpy(widened).to(tensor.dtype)
         if not checked[name].isfinite().all():
             raise ValueError(f"the weight {name!r} is not finite")
-    policy.load_state_dict(checked)
+    return checked

@@ -18,7 +18,7 @@ from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, choose_device, to_device, to_numpy
-from simmaster.policy.weights import get_weights, set_weights
+from simmaster.policy.weights import check_weights, get_weights
 from simmaster.segments import Segments
 from simmaster.service.columns import Columns, read_columns
 from simmaster.service.protocol import BadJob, as_name
@@ -62,9 +62,9 @@ class Trainers:
         self._free_idle()
         torch.set_num_threads(settings.threads)
         try:
-            trainer = self._trainer_for(key, settings, spaces)
+            trainer = self._trainer_for(key, settings, spaces, job.get("weights"))
             learner, rng = _learner(trainer, settings, job.get("weights"))
-            metrics = learner.update(as_segments(columns, learner.policy), before_step)
+            metrics = learner.update(_as_segments(columns, learner.policy), before_step)
         except (ConfigError, RunError, SpaceError) as error:
             raise BadJob(str(error)) from None
         weights = get_weights(learner.policy)
@@ -74,10 +74,13 @@ class Trainers:
         self._trainers[key] = replace(trainer, rng=rng, state=learner.state_dict(), used=time.monotonic())
         return {"info": {name: metrics[name] for name in _INFO}, "weights": weights}
 
-    def _trainer_for(self, key: Hashable, settings: JobConfig, spaces: Spaces) -> _Trainer:
+    def _trainer_for(self, key: Hashable, settings: JobConfig, spaces: Spaces, weights: object) -> _Trainer:
         """Adam's moments mean nothing to another network, so that gets a new trainer."""
         network, known = resolve_policy(settings.policy, spaces.observation), self._trainers.get(key)
         if known is None or known.policy.spaces != spaces or known.policy.settings != network:
+            with torch.device("meta"):  # It has shapes but takes no memory, however large a network the job names.
+                outline = Policy(spaces, network)
+            _fitted(weights, outline)
             known = _Trainer(Policy(spaces, network), np.random.default_rng(settings.seed))
         known.policy.to(choose_device(settings.device, "config.device"))
         return known
@@ -88,7 +91,7 @@ class Trainers:
         self._trainers = dict(recent[-_MOST_TRAINERS:])
 
 
-def as_segments(columns: Columns, policy: Policy) -> Segments:
+def _as_segments(columns: Columns, policy: Policy) -> Segments:
     """One long segment. Wherever its steps stop following each other, the episode counts as truncated."""
     value, terminated, cut = columns["vf_preds"], columns["terminateds"], columns["truncateds"].copy()
     cut[-1] = True
@@ -127,12 +130,16 @@ def _learner(trainer: _Trainer, settings: JobConfig, weights: object) -> tuple[L
     learner = Learner(policy, PPO(algorithm_for_spaces(settings, images=images, continuous=continuous)), rng)
     if trainer.state is not None:
         learner.load_state_dict(trainer.state)
+    policy.load_state_dict(_fitted(weights, policy))
+    return learner, rng
+
+
+def _fitted(weights: object, policy: Policy) -> Tensors:
     try:
-        set_weights(policy, weights)
+        return check_weights(policy, weights)
     except ValueError as error:
         hint = "" if "finite" in str(error) else " Check the spaces, and config.policy, which names the network."
         raise BadJob(f"{error}.{hint}") from None
-    return learner, rng
 
 
 def _values(policy: Policy, observation: Arrays) -> NDArray[np.float32]:
