@@ -9,12 +9,9 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
+from simmaster.report.samples import Points
 from simmaster.report.text import rounded
-
-Points = NDArray[np.float64]
-"""[point, (x, y)], finite and with rising x."""
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 16, 10, 24
 _MOST_POINTS = 400

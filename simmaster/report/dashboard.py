@@ -15,11 +15,13 @@ from rich.text import Text
 
 from simmaster.report.display import Plan
 from simmaster.report.lines import Lines, describe_evaluation, describe_returns
+from simmaster.report.samples import Samples
 from simmaster.report.text import duration, number, printable, sparkline
 
 _REFRESH_SECONDS = 0.5
 _WIDEST = 100
-_MOST_POINTS = 1000
+_LOSSES = {"policy": "policy_loss", "value": "value_loss", "entropy": "entropy", "KL": "approx_kl"}
+_LOSSES |= {"ω": "omega", "novelty": "novelty"}
 
 
 class Dashboard(Lines):
@@ -30,8 +32,7 @@ class Dashboard(Lines):
         self._console = console
         self._live = Live(console=console, auto_refresh=False, redirect_stderr=os.isatty(2))
         self._metrics: Mapping[str, Any] = {}
-        self._returns: list[float] = []
-        self._reports, self._reports_a_point = 0, 1
+        self._returns = Samples()
         self._next_refresh = 0.0
         self._evaluation: list[tuple[str, RenderableType]] = []
 
@@ -53,15 +54,10 @@ class Dashboard(Lines):
             self._draw(steps, seconds)
 
     def report(self, metrics: Mapping[str, Any]) -> None:
-        """Keep evenly spaced returns from the whole run, thinning them as it goes on."""
+        """See `Display`."""
         self._metrics = metrics
-        if metrics["return_mean"] is None:
-            return
-        if self._reports % self._reports_a_point == 0:
-            self._returns.append(metrics["return_mean"])
-        self._reports += 1
-        if len(self._returns) >= _MOST_POINTS:
-            self._returns, self._reports_a_point = self._returns[::2], 2 * self._reports_a_point
+        if metrics["return_mean"] is not None:
+            self._returns.add(metrics["steps"], metrics["return_mean"])
 
     def evaluated(self, record: Mapping[str, Any]) -> None:
         """See `Display`."""
@@ -108,14 +104,10 @@ class Dashboard(Lines):
         return [
             *rows,
             ("return", Text(score, style="bold")),
-            ("", Text(sparkline(self._returns, width), style="green")),
+            ("", Text(sparkline(self._returns.points()[:, 1].tolist(), width), style="green")),
             *self._evaluation,
             ("speed", f"{m['steps_per_second']:,.0f} steps/s   {learning}"),
             ("losses", "   ".join(f"{name} {m[key]:.2g}" for name, key in _LOSSES.items() if key in m)),
             ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f" ({busy})")),
             *([("restarts", f"{m['restarts']:,}, with their causes in restarts.jsonl")] if m["restarts"] else []),
         ]
-
-
-_LOSSES = {"policy": "policy_loss", "value": "value_loss", "entropy": "entropy", "KL": "approx_kl"}
-_LOSSES |= {"ω": "omega", "novelty": "novelty"}

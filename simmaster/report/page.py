@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from simmaster.report.chart import Points, line_chart
+from simmaster.report.chart import line_chart
+from simmaster.report.samples import Points, Samples
 from simmaster.report.text import duration, number, printable
 
 _Lines = Iterable[Mapping[str, Any]]
 _SMALL, _WIDE = (330, 190), (1050, 280)
-_MOST_SAMPLES = 1600
 _PARTS = ("simulators", "predictor", "learner")
 _ADVICE = {
     "simulators": "More simulators.processes, or a faster environment, would help.",
@@ -75,30 +75,12 @@ def _scores(evaluation: Mapping[str, Any]) -> dict[str, Any]:
     return {"steps": evaluation["steps"], **{f"eval/{k}/return_mean": v["return_mean"] for k, v in policies.items()}}
 
 
-class _Samples:
-    """Evenly spaced points of a series, and its last, in bounded memory however long the run."""
-
-    def __init__(self) -> None:
-        self._kept: list[tuple[float, float]] = []
-        self._count, self._stride = 0, 1
-
-    def add(self, point: tuple[float, float]) -> None:
-        if self._count % self._stride == 0:
-            self._kept.append(point)
-        if len(self._kept) > _MOST_SAMPLES:
-            self._kept, self._stride = self._kept[::2], 2 * self._stride
-        self._count, self._last = self._count + 1, point
-
-    def points(self) -> Points:
-        return np.array(self._kept + [self._last] * bool((self._count - 1) % self._stride), float)
-
-
 def _series(metrics: _Lines) -> dict[str, Points]:
-    series: dict[str, _Samples] = defaultdict(_Samples)
+    series: dict[str, Samples] = defaultdict(Samples)
     for line in metrics:
         for name, value in line.items():
             if isinstance(value, int | float) and math.isfinite(value):
-                series[name].add((line["steps"], value))
+                series[name].add(line["steps"], value)
     return {name: samples.points() for name, samples in series.items()}
 
 
