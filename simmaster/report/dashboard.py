@@ -13,6 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from simmaster.report.bottleneck import PARTS
 from simmaster.report.display import Plan
 from simmaster.report.lines import Lines, describe_evaluation, describe_returns
 from simmaster.report.samples import Samples
@@ -99,7 +100,7 @@ class Dashboard(Lines):
         if m["return_mean"] is not None:
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"
             score = f"{describe_returns(m)}   {m['episodes']:,} episodes{target}"
-        busy = ", ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in ("simulators", "predictor", "learner"))
+        busy = ", ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in PARTS)
         learning = f"update {m['updates']:,}   lag {m['policy_lag']:.1f}   lr {m['lr']:.2g}"
         return [
             *rows,

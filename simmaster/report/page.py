@@ -9,26 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from simmaster.config.yaml_text import Document
+from simmaster.report.bottleneck import PARTS, advise
 from simmaster.report.chart import line_chart
 from simmaster.report.samples import Points, Samples
 from simmaster.report.text import duration, number, printable
 
 _Lines = Iterable[Mapping[str, Any]]
 _SMALL, _WIDE = (330, 190), (1050, 280)
-_PARTS = ("simulators", "predictor", "learner")
-_ADVICE = {
-    "simulators": "More simulators.processes, or a faster environment, would help.",
-    "predictor": "A larger env.count, fewer simulators.groups or a GPU would help.",
-    "learner": "Fewer algorithm.epochs, a larger algorithm.minibatch_size or a GPU would help.",
-}
 _SHOWN_ELSEWHERE = {"steps", "seconds", "updates", "learned_steps", "episodes", "return_mean", "steps_per_second"}
-_SHOWN_ELSEWHERE |= {
-    "eval_return_mean",
-    "withheld",
-    "dropped_messages",
-    "restarts",
-    *(f"{part}_busy" for part in _PARTS),
-}
+_SHOWN_ELSEWHERE |= {"eval_return_mean", "withheld", "dropped_messages", "restarts"}
+_SHOWN_ELSEWHERE |= {f"{part}_busy" for part in PARTS}
 
 
 def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluations: _Lines, config: str) -> str:
@@ -59,7 +50,7 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluat
 <h2>Losses and other metrics</h2>
 {_grid(_figure(name, series) for name in losses) or "<p>There has been no update.</p>"}
 <h2>Throughput, and where the time went</h2>
-{_time(series) if "steps_per_second" in series else "<p>There has been no update.</p>"}
+{_time(series, config, summary["device"]) if "steps_per_second" in series else "<p>There has been no update.</p>"}
 <h2>Config</h2>
 <pre>{_text(config)}</pre>
 <p>On {_text(summary["device"])}, with {_text(versions)}. Every chart's horizontal axis is steps.</p>
@@ -99,8 +90,8 @@ def _headline(summary: Mapping[str, Any]) -> str:
     return f"<dl>{cards}</dl>" + (f'<pre class="error">{_text(summary["error"])}</pre>' if summary["error"] else "")
 
 
-def _time(series: Mapping[str, Points]) -> str:
-    busy = {part: series[f"{part}_busy"] * [1, 100] for part in _PARTS}
+def _time(series: Mapping[str, Points], config: str, device: str) -> str:
+    busy = {part: series[f"{part}_busy"] * [1, 100] for part in PARTS}
     seconds = np.diff(series["seconds"][:, 1], prepend=0) + 1e-9
     shares = {part: float(np.average(points[:, 1], weights=seconds)) for part, points in busy.items()}
     bars = "".join(
@@ -109,7 +100,8 @@ def _time(series: Mapping[str, Points]) -> str:
         for index, (part, share) in enumerate(shares.items())
     )
     busiest = max(shares, key=shares.__getitem__)
-    advice = f"<p>The bottleneck was the {busiest}. {_ADVICE[busiest]}</p>"
+    remedies = advise(busiest, Document(config, "config.yaml").value, device)
+    advice = f"<p>The bottleneck was the {busiest}. {remedies}</p>"
     figures = [
         _figure("steps_per_second", series, from_zero=True),
         f"<figure><figcaption>Share of the run spent busy</figcaption><table>{bars}</table>{advice}</figure>",
