@@ -1,7 +1,6 @@
 """`report.html`: one file with no script and no link, so that it opens anywhere."""
 
 import html
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from simmaster.report.text import duration, number, printable
 
 _Lines = Iterable[Mapping[str, Any]]
 _SMALL, _WIDE = (330, 190), (1050, 280)
+_LARGEST_DRAWN = 1e300  # Beyond it, an axis would overflow.
 _SHOWN_ELSEWHERE = {"steps", "seconds", "updates", "learned_steps", "episodes", "return_mean", "steps_per_second"}
 _SHOWN_ELSEWHERE |= {"eval_return_mean", "withheld", "dropped_messages", "restarts"}
 _SHOWN_ELSEWHERE |= {f"{part}_busy" for part in PARTS}
@@ -70,7 +70,7 @@ def _series(metrics: _Lines) -> dict[str, Points]:
     series: dict[str, Samples] = defaultdict(Samples)
     for line in metrics:
         for name, value in line.items():
-            if isinstance(value, int | float) and math.isfinite(value):
+            if isinstance(value, int | float) and abs(value) < _LARGEST_DRAWN:
                 series[name].add(line["steps"], value)
     return {name: samples.points() for name, samples in series.items()}
 

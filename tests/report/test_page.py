@@ -1,4 +1,5 @@
 import re
+import sys
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -51,3 +52,8 @@ def test_any_numbers_are_drawn_inside_the_chart(values, from_zero):
     points = np.array(re.findall(r"([-\d.]+) ([-\d.]+)", re.search(r'class="line.*? d="(.*?)"', svg)[1]), float)
     assert len(points) == len(values)
     assert ((points >= 0) & (points <= [300, 200])).all()
+
+
+def test_a_number_too_large_to_draw_does_not_fail_the_run():
+    summary = run_toy("Toy", 100, {"run.callbacks": [lambda run, metrics: run.log({"best": sys.float_info.max})]})
+    assert "value_loss" in Page(summary["run_dir"]).text
