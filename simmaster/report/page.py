@@ -17,6 +17,7 @@ from simmaster.report.text import duration, number, printable
 _Lines = Iterable[Mapping[str, Any]]
 _SMALL, _WIDE = (330, 190), (1050, 280)
 _LARGEST_DRAWN = 1e300  # Beyond it, an axis would overflow.
+_RETURNS = {"return_mean", "unperturbed_return", "return_std"}
 _SHOWN_ELSEWHERE = {"steps", "seconds", "updates", "learned_steps", "episodes", "return_mean", "steps_per_second"}
 _SHOWN_ELSEWHERE |= {"eval_return_mean", "withheld", "dropped_messages", "restarts"}
 _SHOWN_ELSEWHERE |= {f"{part}_busy" for part in PARTS}
@@ -25,10 +26,7 @@ _SHOWN_ELSEWHERE |= {f"{part}_busy" for part in PARTS}
 def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluations: _Lines, config: str) -> str:
     """From the contents of `summary.json`, `metrics.jsonl`, `eval.jsonl` and `config.yaml`."""
     series = _series(map(_scores, evaluations)) | _series(metrics)
-    shared = {name: name.split("/", 2)[-1] if name.startswith("policies/") else name for name in series}
-    infos = [name for name, key in shared.items() if key.startswith(("eval/", "info/")) or name != key == "return_mean"]
-    repeated = {key for name, key in shared.items() if name != key}  # The leading policy's, which has them as its own.
-    losses = [name for name, key in shared.items() if key not in _SHOWN_ELSEWHERE and name not in {*infos, *repeated}]
+    scores, losses = _sort_out(series)
     returns = _figure("return_mean", series, _WIDE) if "return_mean" in series else "<p>No episode has ended.</p>"
     ending = f" (stop reason: {summary['stop_reason']})" if summary["stop_reason"] else ""
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
@@ -46,7 +44,7 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluat
 {_headline(summary)}
 <h2>Returns</h2>
 {returns}
-{_grid(_figure(name, series) for name in infos)}
+{_grid(_figure(name, series) for name in scores)}
 <h2>Losses and other metrics</h2>
 {_grid(_figure(name, series) for name in losses) or "<p>There has been no update.</p>"}
 <h2>Throughput, and where the time went</h2>
@@ -64,6 +62,21 @@ def _scores(evaluation: Mapping[str, Any]) -> dict[str, Any]:
     if len(policies) < 2:
         return {"steps": evaluation["steps"], "eval/return_mean": evaluation["return_mean"]}
     return {"steps": evaluation["steps"], **{f"eval/{k}/return_mean": v["return_mean"] for k, v in policies.items()}}
+
+
+def _sort_out(names: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Those that get a small chart: under the returns, and among the losses."""
+    keys = {name: name.split("/", 2)[-1] if name.startswith("policies/") else name for name in names}
+    repeated = {key for name, key in keys.items() if name != key}  # The leading policy's, again without its name.
+    scores, losses = [], []
+    for name, key in keys.items():
+        if name in repeated:
+            continue
+        if key.startswith(("eval/", "info/")) or (key in _RETURNS and name != "return_mean"):
+            scores.append(name)
+        elif key not in _SHOWN_ELSEWHERE:
+            losses.append(name)
+    return scores, losses
 
 
 def _series(metrics: _Lines) -> dict[str, Points]:
@@ -111,7 +124,8 @@ def _time(series: Mapping[str, Points], config: str, device: str) -> str:
 
 
 def _figure(name: str, series: Mapping[str, Points], size: tuple[int, int] = _SMALL, from_zero: bool = False) -> str:
-    caption = f"<figcaption>{_text(name)}<span>last {number(series[name][-1, 1])}</span></figcaption>"
+    title = _text(name).replace("/", "/<wbr>")  # A long name wraps there.
+    caption = f"<figcaption><div>{title}</div><span>last {number(series[name][-1, 1])}</span></figcaption>"
     kind = ' class="wide"' if size == _WIDE else ""
     return f"<figure{kind}>{caption}{line_chart({printable(name): series[name]}, *size, from_zero)}</figure>"
 

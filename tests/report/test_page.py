@@ -12,6 +12,7 @@ from toys import Toy
 
 from simmaster import RunError
 from simmaster.report.chart import line_chart
+from simmaster.report.page import _sort_out
 
 HOSTILE = '<img src=x onerror="go()">'
 
@@ -57,3 +58,9 @@ def test_any_numbers_are_drawn_inside_the_chart(values, from_zero):
 def test_a_number_too_large_to_draw_does_not_fail_the_run():
     summary = run_toy("Toy", 100, {"run.callbacks": [lambda run, metrics: run.log({"best": sys.float_info.max})]})
     assert "value_loss" in Page(summary["run_dir"]).text
+
+
+def test_each_series_has_one_place_on_the_page():
+    scores = ["unperturbed_return", "eval/return_mean", "policies/a/return_mean", "policies/a/info/won"]
+    losses = ["mine", "policies/a/entropy"]
+    assert _sort_out(["return_mean", "info/won", "entropy", "policies/a/steps", *scores, *losses]) == (scores, losses)
