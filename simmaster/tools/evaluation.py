@@ -5,8 +5,11 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter, ValidationError
+
 from simmaster.config.schema import Config
-from simmaster.errors import ConfigError, RunError, SimmasterError
+from simmaster.config.values import Count, Natural
+from simmaster.errors import ConfigError, RunError, SimmasterError, brief
 from simmaster.files import FilePath
 from simmaster.learn.threads import torch_borrowed
 from simmaster.policy.tensors import choose_device
@@ -62,9 +65,7 @@ def play_saved(
     run_dir: FilePath, overrides: dict[str, Any], request: Request, on_game: Callable[[Played], None]
 ) -> dict[str, Any]:
     """`evaluate`, telling of each game as it ends."""
-    episodes, seed = request.episodes, request.seed
-    if episodes < 1 or seed < 0:
-        raise ConfigError(f"episodes must be at least 1 and the seed at least 0, not {episodes} and {seed}.")
+    episodes, seed = _episodes_and_seed(request)
     with ExitStack() as resources:
         film = resources.enter_context(Video(request.video)) if request.video is not None else None
         saved = SavedRun.open(run_dir, request.best)
@@ -97,6 +98,17 @@ def play_saved(
         except SimmasterError as error:
             raise (RunError if group.steps else ConfigError)(str(error)) from error.__cause__
     return {**tally(played, cast, chosen), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
+
+
+def _episodes_and_seed(request: Request) -> tuple[int, int]:
+    """As plain integers. Like a config's, they may be given as 1e3 or as NumPy's."""
+    try:
+        return TypeAdapter(tuple[Count, Natural]).validate_python((request.episodes, request.seed))
+    except ValidationError:
+        raise ConfigError(
+            "episodes must be a whole number of at least 1, and the seed one of at least 0, "
+            f"not {brief(request.episodes)} and {brief(request.seed)}."
+        ) from None
 
 
 def _cast(saved: SavedRun, random: str | Sequence[str] | None) -> Cast:

@@ -79,6 +79,10 @@ def test_an_mp4_has_a_frame_for_each_step(env, monkeypatch):
     assert frames[0] != frames[-1]
 
 
+def test_whole_numbers_may_be_floats_or_numpys(run):
+    assert evaluate(run, episodes=2.0, seed=np.int64(1)) == evaluate(run, episodes=2, seed=1)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -98,6 +102,7 @@ def test_an_mp4_has_a_frame_for_each_step(env, monkeypatch):
             "render_mode",
         ),
         ({"episodes": 0}, "at least 1"),
+        ({"seed": None}, "not 10 and None"),
     ],
 )
 def test_a_mistake_is_named_and_writes_nothing(run, arguments, message, monkeypatch):
