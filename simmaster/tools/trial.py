@@ -34,6 +34,7 @@ from simmaster.wire.paths import spell
 
 _STEPS, _SECONDS = 2000, 3.0
 _REPLAYED_STEPS = 200
+_STEPS_TO_JUDGE_REWARDS = 200
 
 
 @dataclass
@@ -96,6 +97,11 @@ def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Tri
         trial.warnings["endings"] = (
             f"no episode ended in {trial.steps:,} steps. Until one does there is no return to show, and eval waits. "
             "If none need end, add gymnasium.wrappers:TimeLimit to env.wrappers."
+        )
+    if trial.reward_range == (0, 0) and trial.steps >= _STEPS_TO_JUDGE_REWARDS:
+        trial.warnings["rewards"] = (
+            f"every reward was 0 in {trial.steps:,} steps of random play, and nothing is learned until one is not. "
+            "Check that step returns it. If it is only rare, reward progress too, or begin with an easier task."
         )
     return trial
 

@@ -46,6 +46,7 @@ class Unseeded(Toy):
         (lambda: Toy(observation_space=spaces.Box(0, 2, (1,))), "observation[0] was 3, outside its bounds of 0 to 2"),
         (Unseeded, "the same seed and actions gave different results"),
         (lambda: Toy(length=None), "no episode ended in 2,000 steps"),
+        (lambda: Toy(pay=lambda action: 0), "every reward was 0 in 2,000 steps"),
     ],
 )
 def test_a_doubt_is_a_warning(env, warning):
