@@ -105,11 +105,15 @@ def describe_evaluation(record: Mapping[str, Any]) -> str:
 
 def describe_returns(report: Mapping[str, Any]) -> str:
     """The mean in a line of metrics, an evaluation or a summary; or each policy's, if there are several."""
-    means = {name: own["return_mean"] for name, own in report.get("policies", {}).items()}
-    means = means or {key.split("/")[1]: mean for key, mean in report.items() if _POLICY_RETURN.fullmatch(key)}
-    if len(means) < 2:
+    if len(means := returns_by_policy(report)) < 2:
         return number(report["return_mean"])
     return ", ".join(f"{number(mean)} ({name})" for name, mean in means.items())
+
+
+def returns_by_policy(report: Mapping[str, Any]) -> dict[str, float | None]:
+    """The means that it gives by name. A run with one policy may give none."""
+    means = {name: own["return_mean"] for name, own in report.get("policies", {}).items()}
+    return means or {key.split("/")[1]: mean for key, mean in report.items() if _POLICY_RETURN.fullmatch(key)}
 
 
 def _short(path: Path) -> Path:

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from simmaster.config.schema import DEFAULT_POLICY
 from simmaster.config.yaml_text import UNSAVED, Document
-from simmaster.errors import ConfigError, name_of
+from simmaster.errors import ConfigError, name_of, suggest
 from simmaster.files import FilePath, check_output, write_output
-from simmaster.report.curves import Curve, as_csv, as_picture, merge
+from simmaster.report.curves import Curve, Floats, as_csv, as_picture, merge
+from simmaster.report.lines import returns_by_policy
 from simmaster.runtime.logs import find_run, read_log
 
 _Settings = dict[str, Any]
@@ -19,15 +21,20 @@ _MOST_KEYS_IN_A_LABEL = 3
 _LONGEST_LABEL = 80
 
 
-def compare(runs: Sequence[FilePath], out: FilePath) -> list[Curve]:
-    """Write a PNG, SVG or CSV of `return_mean` against steps, and give its curves."""
+def compare(runs: Sequence[FilePath], out: FilePath, policy: str | None = None) -> list[Curve]:
+    """Write a PNG, SVG or CSV of `return_mean` against steps, and give its curves.
+
+    It is that of `policy`, which every run must have, or else of each run's leading one.
+    """
     path = check_output(out, (".png", ".svg", ".csv"))
     groups = _group(dict.fromkeys(find_run(run).resolve() for run in runs))
-    labels = _labels(groups)
-    curves = [merge(label, [_points(run) for run in runs]) for label, (_, runs) in zip(labels, groups, strict=True)]
+    curves = [
+        merge(label, [_points(run, settings, policy) for run in members])
+        for label, (settings, members) in zip(_labels(groups), groups, strict=True)
+    ]
     kind = path.suffix.lower()[1:]
     environments = {_short(settings.get("env.id")) for settings, _ in groups}
-    title = environments.pop() if len(environments) == 1 else ""
+    title = ": ".join(filter(None, [environments.pop() if len(environments) == 1 else None, policy]))
     write_output(path, as_csv(curves) if kind == "csv" else as_picture(curves, title, kind))
     return curves
 
@@ -61,9 +68,16 @@ def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
         yield from _flat(value, f"{above}{key}.")
 
 
-def _points(run: Path) -> np.ndarray[Any, Any]:
+def _points(run: Path, settings: _Settings, policy: str | None) -> Floats:
     """[report, (steps, return_mean)]."""
-    points = [(line.get("steps"), line.get("return_mean")) for line in read_log(run / "metrics.jsonl")]
+    # A run with one policy names it only in its config, if at all.
+    only = next((key.split(".")[1] for key in settings if key.startswith("policies.")), DEFAULT_POLICY)
+    points = []
+    for line in read_log(run / "metrics.jsonl"):
+        means = returns_by_policy(line) or {only: line.get("return_mean")}
+        if policy is not None and policy not in means:
+            raise ConfigError(f"{run} has no policy {policy!r}. {suggest(policy, means)}")
+        points.append((line.get("steps"), line.get("return_mean") if policy is None else means[policy]))
     if not (points := [point for point in points if all(isinstance(number, int | float) for number in point)]):
         raise ConfigError(f"{run} has no return to show yet, since no episode has ended. Leave it out.")
     return np.array(points, float)

@@ -43,6 +43,16 @@ def test_python_objects_that_may_differ_are_not_taken_for_seeds():
     assert [(curve.runs[0], curve.mean[0]) for curve in compare(runs, "out.csv")] == [(2, 0), (2, 1)]
 
 
+def test_a_policy_is_chosen_by_name_whether_or_not_it_has_company():
+    alone, both = run("alone", [(1, 5)], **{"policies.prey.agents": "*"}), run("both", [])
+    line = {"steps": 1, "return_mean": 2, "policies/hunter/return_mean": 2, "policies/prey/return_mean": -2}
+    Path(both, "metrics.jsonl").write_text(json.dumps(line) + "\n")
+    for policy, means in ((None, [5, 2]), ("prey", [5, -2])):
+        assert [curve.mean[0] for curve in compare([alone, both], "out.csv", policy)] == means
+    with pytest.raises(ConfigError, match=r"alone has no policy 'hunter'\. Choose from: prey"):
+        compare([both, alone], "out.csv", "hunter")
+
+
 def test_a_name_stays_text_in_a_picture_and_in_a_table():
     odd = run(r"=_$\frac$<b>", [(1, 1), (2, 2)])
     for kind in ("png", "svg", "csv"):
