@@ -30,7 +30,7 @@ class TrainerClient:
         self, address: str = _DEFAULT_ADDRESS, *, timeout_seconds: float = 600.0, keys: FilePath | None = None
     ) -> None:
         try:
-            self.address = Address.of_server(address).pair[0]
+            self._address = Address.of_server(address).pair[0]
         except ValueError:
             raise ConfigError(f"the address must be like {_DEFAULT_ADDRESS}, not {brief(address)}.") from None
         if not (isinstance(timeout_seconds, int | float) and timeout_seconds > 0):
@@ -60,7 +60,7 @@ class TrainerClient:
             request = Request(future, label, as_name(worker_id, "worker_id"), body, self._seconds, deadline)
             with self._lock:
                 if not (self._link and self._link.is_alive() and self._link.add(request)):  # No fork has its thread.
-                    self._link = Link(self.address, self._keys, request)
+                    self._link = Link(self._address, self._keys, request)
         except ServiceError as error:
             future.set_exception(type(error)(f"{label}{error}"))
         return future

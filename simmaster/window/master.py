@@ -13,6 +13,8 @@ from simmaster.master.master import SimulatorMaster
 from simmaster.window.ring import SLOTS, STEP_KEY
 from simmaster.wire.nests import stack
 
+_REPLAYS_A_STEP = 5
+
 
 class Sample(NamedTuple):
     """One row to learn from."""
@@ -38,7 +40,7 @@ class _WindowClient(ClientState):
 
 
 class WindowMaster(SimulatorMaster):
-    """Acts through `predictor`, whose outputs are (action, log-probability, value), and fills the queue `samples`.
+    """Acts through `predictor`, whose outputs are (action, log-probability, value), and queues samples for `take`.
 
     Each step is queued once in an ordinary GAE segment, and again whenever its `WindowSimulator`
     draws it. While the queue is full, the master waits.
@@ -59,7 +61,7 @@ class WindowMaster(SimulatorMaster):
         **options: Any,
     ) -> None:
         super().__init__(pipe_c2s, pipe_s2c, **options)
-        self.samples: queue.Queue[Sample] = queue.Queue(queue_size)
+        self._samples: queue.Queue[Sample] = queue.Queue(queue_size)
         self.dropped_feeds = 0
         """Feeds whose step had left the window, or never entered it."""
         self.__predictor, self.__segment_steps, self.__gamma, self.__lam = predictor, segment_steps, gamma, lam
@@ -69,7 +71,7 @@ class WindowMaster(SimulatorMaster):
         samples: list[Sample] = []
         while len(samples) < rows:
             try:
-                samples.append(self.samples.get(timeout=0.1))
+                samples.append(self._samples.get(timeout=0.1))
             except queue.Empty:
                 if not self.is_alive():
                     raise self.error or RuntimeError("the master is not running") from None
@@ -122,14 +124,12 @@ class WindowMaster(SimulatorMaster):
     def _queue(self, sample: Sample) -> None:
         while not self.stopping:
             with suppress(queue.Full):
-                return self.samples.put(sample, timeout=0.1)
+                return self._samples.put(sample, timeout=0.1)
         return None
 
     def __act(self, client: Any, state: Any, action: Any, log_prob: Any, value: Any) -> None:
-        if (
-            client.ident not in self.clients or self.clients[client.ident] is not client
-        ):  # It was lost while the predictor worked.
-            return
+        if client.ident not in self.clients or self.clients[client.ident] is not client:
+            return  # It was lost while the predictor worked.
         self.reply(client, [action, float(value)])
         if len(client.memory) >= self.__segment_steps:
             self.__queue_segment(client, float(value))
@@ -148,8 +148,6 @@ class WindowMaster(SimulatorMaster):
 class PreviousEpisodeMaster(WindowMaster):
     """Also keeps each client's last whole episode, with its GAE, in `prev_episode`, and replays it at random."""
 
-    replays_a_step = 5
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.__rng = np.random.default_rng(0)
@@ -160,7 +158,7 @@ class PreviousEpisodeMaster(WindowMaster):
         if transition is not None:
             client.episode.append(transition)
             if client.prev_episode:
-                for row in self.__rng.integers(len(client.prev_episode), size=self.replays_a_step):
+                for row in self.__rng.integers(len(client.prev_episode), size=_REPLAYS_A_STEP):
                     self._queue(client.prev_episode[row])
 
     def _on_episode_valued(self, client: Any, bootstrap: float) -> None:

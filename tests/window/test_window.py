@@ -137,13 +137,13 @@ def test_the_previous_episode_is_replayed_five_rows_a_step(context, pipes):
         replayed, kept = master.take(5), master.clients[b"plain"].prev_episode
     assert [row.gaelam for row in kept] == pytest.approx([literal_gae([1, 1], [5, 6], 0), literal_gae([1], [6], 0)])
     assert set(replayed.value) <= {5, 6}
-    assert master.samples.empty()
+    assert master._samples.empty()
 
 
 def test_a_full_queue_does_not_keep_the_master_from_stopping(context, pipes):
     with BatchedPredictor(tell_the_state) as predictor, WindowMaster(*pipes, predictor, queue_size=1) as master:
         play(PlainClient(context, pipes), [1.0, 2.0, 3.0, 4.0])
-        wait_for(master.samples.full)
+        wait_for(master._samples.full)
     with pytest.raises(RuntimeError, match="not running"):
         master.take(2)
 
