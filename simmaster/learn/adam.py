@@ -26,7 +26,7 @@ class Adam:
 
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
-        """Of all the gradients together."""
+        """The length of all the gradients as one vector."""
         return torch.nn.utils.get_total_norm(self._gradients().values(), foreach=True).float()
 
     @torch.no_grad()

@@ -49,7 +49,7 @@ class Collectives:
             raise ConfigError(f"rank {rank.number} could not join the others: {_gist(error)}.{hint}") from None
 
     def prepare(self, device: torch.device, seconds: float) -> None:
-        """Once all are ready to train, and with a new limit. GPUs use NCCL, unless two ranks share one."""
+        """Wait until all are ready to train, then limit each call to `seconds`. GPUs use NCCL, unless one is shared."""
         gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
         gpus = self.gather(gpu and f"{socket.gethostname()}/{gpu}")
         self._limit = timedelta(seconds=seconds)
@@ -66,13 +66,13 @@ class Collectives:
         return staged.to(tensor.device)
 
     def from_first(self, tensor: Tensor) -> Tensor:
-        """Rank 0's. The tensor may be overwritten."""
+        """Rank 0's tensor. This rank's may be overwritten."""
         with self._on_its_group(tensor) as (group, staged):
             group.broadcast(staged, 0, timeout=self._limit).wait()
         return staged.to(tensor.device)
 
     def bytes_from_first(self, data: bytes) -> bytes:
-        """Rank 0's."""
+        """Rank 0's data, whatever the length of this rank's."""
         size = int(self.from_first(torch.tensor([len(data)])))
         return self.from_first(_as_tensor(data[:size], size)).numpy().tobytes() if size else b""
 
@@ -108,14 +108,17 @@ class Collectives:
 
 
 def _store_at(host: str, port: str | None, limit: timedelta) -> Any:
-    """It is kept. Without `torchrun` rank 0 serves it, and another rank may be ahead, in the next run."""
+    """The key-value store through which ranks meet.
+
+    It outlives the run: without `torchrun` rank 0 serves it, and another rank may already be in the next run.
+    """
     if (host, port) not in _stores:
         _stores[host, port], *_ = next(rendezvous("env://", timeout=limit))
     return _stores[host, port]
 
 
 def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> Any:
-    """A part of the store that only this meeting knows. It keeps the keys of earlier runs, and of failed tries."""
+    """Wait for every rank, and give them a fresh part of the store, which still has the keys of earlier runs."""
     deadline, numbers = time.monotonic() + seconds, range(rank.of)
 
     def read(name: str) -> list[str]:
@@ -134,7 +137,7 @@ def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> 
 
 
 def _as_tensor(data: bytes, size: int) -> Tensor:
-    """Padded with spaces."""
+    """The bytes, padded to `size` with spaces, which JSON ignores."""
     return torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
 
 

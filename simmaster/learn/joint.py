@@ -17,11 +17,11 @@ class Joint(NamedTuple):
     collectives: Collectives | None = None
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """Over the ranks. The tensor may be overwritten."""
+        """The sum over the ranks. The tensor may be overwritten."""
         return tensor if self.collectives is None else self.collectives.add_up(tensor)
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """Over the ranks, each of which counts by its rows."""
+        """The mean over the ranks, each of which counts by its rows."""
         if self.collectives is None:
             return tensor
         return self.add_up(tensor * (self.rows[self.collectives.rank.number] / sum(self.rows)))

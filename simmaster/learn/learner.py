@@ -38,7 +38,7 @@ class _Taken(NamedTuple):
     terms: Tensors
     """The algorithm's metrics."""
     metrics: Tensors
-    """Ours."""
+    """The learner's own."""
     spoilt: Tensor
     """It or an earlier one was not finite, so it left the weights alone."""
 
@@ -116,7 +116,10 @@ class Learner:
         return metrics
 
     def match_first_rank(self, collectives: Collectives) -> None:
-        """Equal gradients are not enough: CPUs round differently, and the user's network may keep statistics."""
+        """Take rank 0's weights and buffers.
+
+        Equal gradients are not enough: CPUs round differently, and the user's network may keep statistics.
+        """
         copy_from_first(collectives, self._modules)
 
     def state_dict(self) -> Tensors:
@@ -181,7 +184,7 @@ class Learner:
 
 
 def _means(taken: list[_Taken]) -> dict[str, float]:
-    """Of each metric, over the steps that have it."""
+    """The mean of each metric, over the gradient steps that have it."""
     reports = defaultdict(list)
     for step in taken:
         theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in step.terms.items()}
@@ -196,7 +199,7 @@ def _as_steps(columns: _Columns) -> Steps:
 
 
 def _approx_kl(steps: Steps, now: Evaluation) -> Tensor:
-    """From the policy that acted to the current one."""
+    """An estimate of the KL divergence from the policy that acted to the current one."""
     log_ratio = (now.log_prob.detach() - steps.log_prob).clamp(max=LARGEST_LOG_RATIO)
     return steps.mean(log_ratio.expm1() - log_ratio)
 

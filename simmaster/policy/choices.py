@@ -51,7 +51,7 @@ def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Spac
 
 
 def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Image]:
-    """By path."""
+    """The parts of the space that count as images, by path."""
     return {leaf.path: image for leaf in leaves(space) if (image := as_image(leaf.space, settings.image_layout))}
 
 

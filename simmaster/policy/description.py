@@ -16,7 +16,7 @@ from simmaster.wire.leaves import leaves
 _MOST_SHOWN = 4
 
 
-def network_name(settings: PolicyConfig) -> str:
+def _network_name(settings: PolicyConfig) -> str:
     """The network, and its memory if it has one."""
     name = name_of(settings.network)
     return name if settings.recurrent == "none" else f"{name} + {settings.recurrent}"
@@ -30,7 +30,7 @@ def describe_policy(config: Config, space: spaces.Space[Any], device: object) ->
         parts.append(f"{'.'.join(map(str, leaf.keys))} {leaf.dtype}{list(leaf.shape)}{layout}".strip())
     more = f" and {len(parts) - _MOST_SHOWN} more" if len(parts) > _MOST_SHOWN else ""
     where = f"on {device}" + " in bf16" * uses_bf16(config)
-    return f"{network_name(config.policy)} {where}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
+    return f"{_network_name(config.policy)} {where}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
 
 
 def list_layers(policy: Policy) -> dict[str, list[str]]:

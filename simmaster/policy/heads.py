@@ -64,7 +64,7 @@ class Heads(nn.ModuleList):
         return self.cast(to_numpy(self.decode(action)))
 
     def cast(self, decoded: Arrays) -> Arrays:
-        """To the space's dtypes."""
+        """Decoded actions in the space's dtypes."""
         return {path: array.astype(self.dtypes[path], copy=False) for path, array in decoded.items()}
 
     def as_recorded(self, action: Tensors) -> Arrays:

@@ -19,7 +19,7 @@ class Image(NamedTuple):
 
     @property
     def side(self) -> int:
-        """The shorter one."""
+        """The shorter of its height and width."""
         return min(self.height, self.width)
 
 

@@ -42,7 +42,7 @@ def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
 
 
 def smallest_side(name: str) -> int:
-    """Of an image that the CNN can take."""
+    """The least height and width of an image that the named CNN can take."""
     side = 1
     for _, kernel, stride in reversed(_CONVOLUTIONS.get(name, [])):
         side = (side - 1) * stride + kernel
@@ -82,7 +82,7 @@ class PlainCNN(nn.Sequential):
         return [layer for layer in self if isinstance(layer, nn.Conv2d)]
 
     def begin(self, pixels: Tensor) -> tuple[Tensor, int]:
-        """Arrange pixels, which may still be bytes, and see `convolve_once`."""
+        """The maps after as many convolutions as gain by skipping repeats, and how many. Pixels may still be bytes."""
         return convolve_once(self[0](pixels), self.weighted[:-1])
 
     def forward(self, input: Tensor) -> Tensor:

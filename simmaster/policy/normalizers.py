@@ -9,11 +9,11 @@ from torch import Tensor, nn
 AddUp = Callable[[Tensor], Tensor]
 """The sum of a tensor over the ranks."""
 
-_FINER = (torch.float64, torch.int64, torch.int32)  # Than float32.
+_FINER_THAN_FLOAT32 = (torch.float64, torch.int64, torch.int32)
 
 
 class Moments(NamedTuple):
-    """Of some rows, in float64."""
+    """The number, mean and variance of some rows, in float64."""
 
     count: Tensor  # type: ignore[assignment]
     mean: Tensor
@@ -50,7 +50,7 @@ class Normalizer(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         """Standard float32 scores, in a new tensor."""
-        if values.dtype in _FINER:  # Centre first, or a large offset would swallow the detail.
+        if values.dtype in _FINER_THAN_FLOAT32:  # Centre first, or a large offset would swallow the detail.
             return (values.double() - self.mean).float().mul_(self.scale)
         return values.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)
 
@@ -68,7 +68,7 @@ class Normalizer(nn.Module):
 
     @torch.no_grad()
     def merge(self, more: Moments) -> None:
-        """The same, from their moments."""
+        """As `update`, given only the moments of the new rows."""
         ours = Moments(self.count, self.mean, self.variance)
         for buffer, value in zip(ours, ours.merged(more), strict=True):
             buffer.copy_(value)

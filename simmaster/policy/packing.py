@@ -28,7 +28,7 @@ class Packed:
         self.policy = copy.deepcopy(policy, {**shared, **self._cnns}) if found else policy
 
     def refresh(self) -> None:
-        """They are packed again when they are next used."""
+        """Drop the packed weights. They are packed again when next used."""
         for cnn in self._cnns.values():
             cnn.weights.clear()
 

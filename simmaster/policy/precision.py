@@ -9,8 +9,9 @@ from simmaster.policy.tensors import choose_device
 
 
 def uses_bf16(config: Config) -> bool:
-    """`auto` takes it only for shipped CNNs. An MLP gains no speed, and the user's network may need the bits.
+    """Whether the encoders compute in bfloat16.
 
+    `auto` takes it only for shipped CNNs. An MLP gains no speed, and the user's network may need the bits.
     On the CPU a plain CNN keeps to fp32, where it can skip repeated windows.
     """
     precision, network, device = config.run.precision, config.policy.network, choose_device(config.run.device)
@@ -21,7 +22,7 @@ def uses_bf16(config: Config) -> bool:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether it has instructions for it."""
+    """Whether the device has instructions for bfloat16."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     found = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

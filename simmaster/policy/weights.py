@@ -12,7 +12,7 @@ from simmaster.wire.layout import Arrays, as_numbers
 
 
 def get_weights(policy: Policy) -> Arrays:
-    """A copy of each."""
+    """A copy of each weight and statistic, by name."""
     return {name: array.copy() for name, array in to_numpy(dict(policy.state_dict())).items()}
 
 

@@ -26,11 +26,11 @@ class Plan(NamedTuple):
     resumed: Resumed | None = None
 
     def this_time(self, steps: int, seconds: float) -> tuple[int, float]:
-        """The same, less what came before the resume."""
+        """The steps and seconds since the resume, or all of them if there was none."""
         return (steps - self.resumed.steps, seconds - self.resumed.seconds) if self.resumed else (steps, seconds)
 
     def share_done(self, steps: int, seconds: float) -> float:
-        """Of the steps or of the time, whichever is further on."""
+        """The share of the steps or of the time, whichever is further on."""
         _, spent = self.this_time(steps, seconds)
         return min(1.0, max(steps / self.steps, spent / self.seconds if self.seconds else 0.0))
 

@@ -137,7 +137,7 @@ def _as_batch(column: Any, leaf: Leaf) -> NDArray[Any]:
 
 
 def _unclipped(space: spaces.Space[Any]) -> spaces.Space[Any]:
-    """That of the samples: a Box's are any float32 numbers."""
+    """The space of an action's samples, where a Box holds any float32 numbers."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _unclipped(part)) for key, part in space.spaces.items()])
     if isinstance(space, spaces.Tuple):
@@ -146,7 +146,7 @@ def _unclipped(space: spaces.Space[Any]) -> spaces.Space[Any]:
 
 
 def _episode_numbers(ids: Any) -> NDArray[np.int64]:
-    """They change just where the ids do."""
+    """A number for each row, which changes just where the id does."""
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     for row, each in enumerate(ids):
         if not isinstance(each, str | bytes | int | float | np.number) or each != each:

@@ -66,7 +66,7 @@ def error_in(message: dict[str, Any], prefix: str) -> ServiceError:
 
 
 def as_name(value: object, key: str) -> str:
-    """A worker's or a trainer's. The number 1 and the text "1" are the same name."""
+    """A `worker_id` or a `uid` as text. The number 1 and the text "1" are the same name."""
     if not isinstance(value, str | Integral):
         raise BadJob(f"the {key} is {brief(value)}, not text or a whole number.")
     if len(name := str(value)) > _LONGEST_NAME:

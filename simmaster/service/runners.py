@@ -17,7 +17,7 @@ _GRACE_SECONDS = 5.0
 
 
 class Job(NamedTuple):
-    """One that the server has accepted."""
+    """A job that the server has accepted."""
 
     client: bytes
     id: int
@@ -38,7 +38,7 @@ class Runner(Protocol):
 
 
 class Here:
-    """On the caller's thread. A job that is overdue is abandoned between two gradient steps."""
+    """Runs jobs on the caller's thread. One that is overdue is abandoned between two gradient steps."""
 
     def __init__(self, idle_seconds: float) -> None:
         from simmaster.service.trainers import Trainers  # Unless it is serial, the server needs no torch.
@@ -70,7 +70,7 @@ class Here:
 
 
 class Apart:
-    """In a process that starts with the first job, and is replaced if it has ended. Its trainers go with it."""
+    """Runs jobs in a process that starts with the first, and is replaced if it has ended. Its trainers go with it."""
 
     def __init__(self, idle_seconds: float) -> None:
         self._idle_seconds, self._lock, self._closed = idle_seconds, threading.Lock(), False

@@ -44,7 +44,7 @@ class _Trainer:
 
 
 class Trainers:
-    """One for each worker and uid. Those with no job for `idle_seconds` are freed, as are the oldest of too many."""
+    """A trainer for each worker and uid. Those idle for `idle_seconds` are freed, as are the oldest of too many."""
 
     def __init__(self, idle_seconds: float) -> None:
         self._idle_seconds = idle_seconds
@@ -124,7 +124,7 @@ def _as_segments(columns: Columns, policy: Policy) -> Segments:
 
 
 def _learner(trainer: _Trainer, settings: JobConfig, weights: object) -> tuple[Learner, np.random.Generator]:
-    """With the job's settings and weights, and copies of all else."""
+    """A learner with the job's settings and weights and a copy of the trainer's state, and its generator."""
     policy, rng = trainer.policy, copy.deepcopy(trainer.rng)
     images, continuous = sees_images(policy.spaces.observation, policy.settings), is_continuous(policy.spaces.action)
     learner = Learner(policy, PPO(algorithm_for_spaces(settings, images=images, continuous=continuous)), rng)

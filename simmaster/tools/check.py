@@ -36,7 +36,7 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
     config, trial = load_config(source, overrides), None
     earlier = Outset.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
-    placement_for(config, usable_cores())
+    placement_for(config, usable_cores())  # These two only for their refusals, before anything slow.
     keys_for(config.simulators)
     with ExitStack() as resources:
         resources.enter_context(policies_importable(config))

@@ -84,7 +84,7 @@ def _name(role: str, leaf: Leaf) -> str:
 
 
 def _computable(tensor: Tensor) -> Tensor:
-    """As `to_device` has it."""
+    """Wide unsigned integers as float64, as `as_tensor` gives them to a policy that acts."""
     return tensor.double() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
 
 

@@ -89,7 +89,7 @@ class Lender:
                 _log.warning("the master is lost: %s.", cause)
 
     def _await_masters(self, name: str, resources: ExitStack) -> list[_Found]:
-        """All of a run's: there is one for each rank."""
+        """Wait until all of a run's masters answer. It has one for each rank."""
         is_first_try = True
         while True:
             with ExitStack() as links:
@@ -103,7 +103,10 @@ class Lender:
             self._rest()
 
     def _reach(self, master: Whereabouts, name: str, links: ExitStack) -> _Found | None:
-        """A refusal counts only if none of its addresses answers: from here, one may be another machine's."""
+        """Try each of a master's addresses, and keep the link that works in `links`.
+
+        A refusal is raised only if none works: seen from here, one of them may be another machine's.
+        """
         refusal, expected = None, self.keys.master.decode() if self.keys else None
         for address in master.addresses:
             with ExitStack() as attempt:
@@ -124,7 +127,10 @@ class Lender:
         return None
 
     def _lend(self, name: str, masters: list[_Found]) -> None:
-        """The master is told once the simulators have ended, so that none speaks after it has been dismissed."""
+        """Run simulators for these masters until a link breaks or the lending ends.
+
+        The masters are told only once the simulators have ended, so that none speaks after it has been dismissed.
+        """
         links, cause = [master.link for master in masters], ""
         for link in links:
             link.tell(loans.Leave(self._simulators, ""))
@@ -206,6 +212,6 @@ def _work_lent(name: str, loan: Loan, groups: Groups, uplink: Uplink, incarnatio
 
 
 def share_out(processes: int, ranks: Sequence[loans.Terms]) -> Counter[int]:
-    """By rank. Any that are left over go to those with the fewest clients."""
+    """How many processes each rank gets. Any that are left over go to those with the fewest clients."""
     order = sorted(range(len(ranks)), key=lambda rank: (ranks[rank].clients, (rank - ranks[0].turn) % len(ranks)))
     return Counter(itertools.islice(itertools.cycle(order), processes))

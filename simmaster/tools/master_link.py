@@ -48,7 +48,7 @@ class MasterLink:
             raise ConfigError(f"cannot connect to {address}: {zmq.strerror(error.errno or 0)}.") from None
 
     def ask(self, request: loans.Request, kind: type[_Reply]) -> _Reply:
-        """Raises `LinkBroken`, or a `ConfigError` if the master refuses."""
+        """The reply to a request. Raises `LinkBroken`, or a `ConfigError` if the master refuses."""
         self.tell(request)
         reply = self._receive()
         while isinstance(reply, loans.Terms) and not isinstance(request, loans.Offer):  # For an earlier link's offer.
@@ -59,7 +59,7 @@ class MasterLink:
         raise ConfigError(f"the master at {self.address} refused this machine: {cause}.")
 
     def tell(self, request: loans.Request) -> None:
-        """With no reply, and no error if it cannot go."""
+        """Send a request that has no reply. If it cannot go, it is dropped."""
         with suppress(zmq.Again):
             self._dealer.send(messages.encode(request), zmq.DONTWAIT)
 
@@ -74,7 +74,7 @@ class MasterLink:
         self._ended[name] = incarnation
 
     def close(self) -> None:
-        """After a moment for a last message to leave."""
+        """Close the socket, after a moment for a last message to leave."""
         self._context.destroy(linger=_PARTING_MILLISECONDS)
 
     def _receive(self) -> loans.Reply:

@@ -11,7 +11,7 @@ from simmaster.runtime.address_file import Whereabouts
 
 
 class Target:
-    """Text that could be neither is refused."""
+    """An address or a run folder. Text that could be neither is refused."""
 
     def __init__(self, text: str) -> None:
         path = Path(text).expanduser()
@@ -27,11 +27,11 @@ class Target:
             raise refusal
 
     def masters(self) -> list[Whereabouts]:
-        """Where to look for them now."""
+        """Where to look for the run's masters now."""
         return [Whereabouts([self._address.pair[0]])] if self._address else address_file.read_masters(self._folder)
 
     def describe(self) -> str:
-        """With any sign that it is mistyped. It may also just be early."""
+        """The text as given, with any sign that it is mistyped. The master may also just not have started."""
         if self._address is None:
             return self._text + ", which does not exist yet" * (not self._folder.exists())
         try:
