@@ -1,7 +1,6 @@
 """`report.html`: one file with no script and no link, so that it opens anywhere."""
 
 import html
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,35 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from simmaster.report.chart import Points, line_chart
+from simmaster.config.yaml_text import Document
+from simmaster.report.bottleneck import PARTS, advise
+from simmaster.report.chart import line_chart
+from simmaster.report.samples import Points, Samples
 from simmaster.report.text import duration, number, printable
 
 _Lines = Iterable[Mapping[str, Any]]
 _SMALL, _WIDE = (330, 190), (1050, 280)
-_MOST_SAMPLES = 1600
-_PARTS = ("simulators", "predictor", "learner")
-_ADVICE = {
-    "simulators": "More simulators.processes, or a faster environment, would help.",
-    "predictor": "A larger env.count, fewer simulators.groups or a GPU would help.",
-    "learner": "Fewer algorithm.epochs, a larger algorithm.minibatch_size or a GPU would help.",
-}
+_LARGEST_DRAWN = 1e300  # Beyond it, an axis would overflow.
+_RETURNS = {"return_mean", "unperturbed_return", "return_std"}
 _SHOWN_ELSEWHERE = {"steps", "seconds", "updates", "learned_steps", "episodes", "return_mean", "steps_per_second"}
-_SHOWN_ELSEWHERE |= {
-    "eval_return_mean",
-    "withheld",
-    "dropped_messages",
-    "restarts",
-    *(f"{part}_busy" for part in _PARTS),
-}
+_SHOWN_ELSEWHERE |= {"eval_return_mean", "withheld", "dropped_messages", "restarts"}
+_SHOWN_ELSEWHERE |= {f"{part}_busy" for part in PARTS}
 
 
 def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluations: _Lines, config: str) -> str:
     """From the contents of `summary.json`, `metrics.jsonl`, `eval.jsonl` and `config.yaml`."""
     series = _series(map(_scores, evaluations)) | _series(metrics)
-    shared = {name: name.split("/", 2)[-1] if name.startswith("policies/") else name for name in series}
-    infos = [name for name, key in shared.items() if key.startswith(("eval/", "info/")) or name != key == "return_mean"]
-    repeated = {key for name, key in shared.items() if name != key}  # The leading policy's, which has them as its own.
-    losses = [name for name, key in shared.items() if key not in _SHOWN_ELSEWHERE and name not in {*infos, *repeated}]
+    scores, losses = _sort_out(series)
     returns = _figure("return_mean", series, _WIDE) if "return_mean" in series else "<p>No episode has ended.</p>"
     ending = f" (stop reason: {summary['stop_reason']})" if summary["stop_reason"] else ""
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
@@ -55,11 +44,11 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluat
 {_headline(summary)}
 <h2>Returns</h2>
 {returns}
-{_grid(_figure(name, series) for name in infos)}
+{_grid(_figure(name, series) for name in scores)}
 <h2>Losses and other metrics</h2>
 {_grid(_figure(name, series) for name in losses) or "<p>There has been no update.</p>"}
 <h2>Throughput, and where the time went</h2>
-{_time(series) if "steps_per_second" in series else "<p>There has been no update.</p>"}
+{_time(series, config, summary["device"]) if "steps_per_second" in series else "<p>There has been no update.</p>"}
 <h2>Config</h2>
 <pre>{_text(config)}</pre>
 <p>On {_text(summary["device"])}, with {_text(versions)}. Every chart's horizontal axis is steps.</p>
@@ -75,30 +64,27 @@ def _scores(evaluation: Mapping[str, Any]) -> dict[str, Any]:
     return {"steps": evaluation["steps"], **{f"eval/{k}/return_mean": v["return_mean"] for k, v in policies.items()}}
 
 
-class _Samples:
-    """Evenly spaced points of a series, and its last, in bounded memory however long the run."""
-
-    def __init__(self) -> None:
-        self._kept: list[tuple[float, float]] = []
-        self._count, self._stride = 0, 1
-
-    def add(self, point: tuple[float, float]) -> None:
-        if self._count % self._stride == 0:
-            self._kept.append(point)
-        if len(self._kept) > _MOST_SAMPLES:
-            self._kept, self._stride = self._kept[::2], 2 * self._stride
-        self._count, self._last = self._count + 1, point
-
-    def points(self) -> Points:
-        return np.array(self._kept + [self._last] * bool((self._count - 1) % self._stride), float)
+def _sort_out(names: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Those that get a small chart: under the returns, and among the losses."""
+    keys = {name: name.split("/", 2)[-1] if name.startswith("policies/") else name for name in names}
+    repeated = {key for name, key in keys.items() if name != key}  # The leading policy's, again without its name.
+    scores, losses = [], []
+    for name, key in keys.items():
+        if name in repeated:
+            continue
+        if key.startswith(("eval/", "info/")) or (key in _RETURNS and name != "return_mean"):
+            scores.append(name)
+        elif key not in _SHOWN_ELSEWHERE:
+            losses.append(name)
+    return scores, losses
 
 
 def _series(metrics: _Lines) -> dict[str, Points]:
-    series: dict[str, _Samples] = defaultdict(_Samples)
+    series: dict[str, Samples] = defaultdict(Samples)
     for line in metrics:
         for name, value in line.items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                series[name].add((line["steps"], value))
+            if isinstance(value, int | float) and abs(value) < _LARGEST_DRAWN:
+                series[name].add(line["steps"], value)
     return {name: samples.points() for name, samples in series.items()}
 
 
@@ -117,8 +103,8 @@ def _headline(summary: Mapping[str, Any]) -> str:
     return f"<dl>{cards}</dl>" + (f'<pre class="error">{_text(summary["error"])}</pre>' if summary["error"] else "")
 
 
-def _time(series: Mapping[str, Points]) -> str:
-    busy = {part: series[f"{part}_busy"] * [1, 100] for part in _PARTS}
+def _time(series: Mapping[str, Points], config: str, device: str) -> str:
+    busy = {part: series[f"{part}_busy"] * [1, 100] for part in PARTS}
     seconds = np.diff(series["seconds"][:, 1], prepend=0) + 1e-9
     shares = {part: float(np.average(points[:, 1], weights=seconds)) for part, points in busy.items()}
     bars = "".join(
@@ -127,7 +113,8 @@ def _time(series: Mapping[str, Points]) -> str:
         for index, (part, share) in enumerate(shares.items())
     )
     busiest = max(shares, key=shares.__getitem__)
-    advice = f"<p>The bottleneck was the {busiest}. {_ADVICE[busiest]}</p>"
+    remedies = advise(busiest, Document(config, "config.yaml").value, device)
+    advice = f"<p>The bottleneck was the {busiest}. {remedies}</p>"
     figures = [
         _figure("steps_per_second", series, from_zero=True),
         f"<figure><figcaption>Share of the run spent busy</figcaption><table>{bars}</table>{advice}</figure>",
@@ -137,7 +124,8 @@ def _time(series: Mapping[str, Points]) -> str:
 
 
 def _figure(name: str, series: Mapping[str, Points], size: tuple[int, int] = _SMALL, from_zero: bool = False) -> str:
-    caption = f"<figcaption>{_text(name)}<span>last {number(series[name][-1, 1])}</span></figcaption>"
+    title = _text(name).replace("/", "/<wbr>")  # A long name wraps there.
+    caption = f"<figcaption><div>{title}</div><span>last {number(series[name][-1, 1])}</span></figcaption>"
     kind = ' class="wide"' if size == _WIDE else ""
     return f"<figure{kind}>{caption}{line_chart({printable(name): series[name]}, *size, from_zero)}</figure>"
 
