@@ -4,8 +4,9 @@ import statistics
 from functools import partial
 from pathlib import Path
 
-from simmaster.config.loading import load_config
+from simmaster.config.loading import load_config, plain_config
 from simmaster.launch.limits import usable_cores
+from simmaster.report.bottleneck import PARTS, advise
 from simmaster.runtime.probing import find_cast
 from simmaster.simulators.recipes import open_experiment
 from simmaster.wire.layout import Layout
@@ -13,33 +14,33 @@ from simmaster.wire.layout import Layout
 from speed import ours
 from speed.tables import OURS, Contender, Sample, Table, interleave
 
-_ADVICE = {
-    "simulators": "more simulators.processes if cores are idle, or a cheaper environment",
-    "predictor": "a larger env.count, fewer simulators.groups, a smaller network or a GPU",
-    "learner": "fewer algorithm.epochs, a larger algorithm.minibatch_size, a smaller network or a GPU",
-}
-
 
 def diagnose(options, overrides: dict) -> Table:
     """Nothing is written to its `run.dir`."""
-    observation = _plain_observation(load_config(options.config, overrides))
+    observation = _plain_observation(config := load_config(options.config, overrides))
     contender = Contender(partial(_measure, options.config, overrides, options.seconds, observation))
     title = " ".join(["Training", Path(options.config).name, *options.overrides])
     table = interleave(title, {OURS: contender}, options.rounds)
-    busy = {part: table.median(OURS, f"{part}_busy") for part in _ADVICE}
+    busy = {part: table.median(OURS, f"{part}_busy") for part in PARTS}
     part, cores = max(busy, key=busy.get), table.median(OURS, "busy_cores")
     table.remarks += [
         f"Bound by the {part}: busy {busy[part]:.0%} of the time, with {cores:.1f} of {usable_cores()} cores in use.",
-        f"Try {_ADVICE[part]}.",
+        advise(part, plain_config(config), _device(config)),
     ]
     return table
+
+
+def _device(config) -> str:
+    from simmaster.policy.tensors import choose_device  # Only once the measuring is over: it imports torch.
+
+    return str(choose_device(config.run.device))
 
 
 def _measure(config: str, overrides: dict, seconds: float, observation: object) -> Sample:
     with ours.training(config, overrides, cwd=str(Path.cwd())) as run, ours.joined(run, observation) as latencies:
         sample = run.steady_rate(seconds)
     sample.latencies = latencies[1:]
-    for name in (*(f"{part}_busy" for part in _ADVICE), "withheld"):
+    for name in (*(f"{part}_busy" for part in PARTS), "withheld"):
         sample.details[name] = statistics.median(report[name] for report in run.reports)
     return sample
 

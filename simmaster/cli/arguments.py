@@ -84,6 +84,7 @@ def _parser_for(command: str) -> _Parser:
     if command == "compare":
         add("runs", nargs="+", metavar="RUN", help="run folders; those that differ only in seed become one curve")
         add("--out", required=True, metavar="FILE", help="a .png, .svg or .csv file")
+        add("--policy", metavar="NAME", help="the policy to plot, if the runs have several (the leading one)")
         return parser
     if command == "keygen":
         add("folder", metavar="DIR", help="a new folder, or one from an earlier keygen")

@@ -90,7 +90,7 @@ def compare(options: Namespace) -> None:
     """`simmaster compare`."""
     from simmaster.tools.compare import compare
 
-    for curve in compare(options.runs, options.out):
+    for curve in compare(options.runs, options.out, options.policy):
         runs = int(curve.runs.max())
         last = (curve.runs == runs).nonzero()[0][-1]
         seeds = f"{runs} seeds" if runs > 1 else "1 run"

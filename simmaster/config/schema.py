@@ -143,8 +143,8 @@ class PolicyConfig(Section):
     """[A shipped network or a reference](policies.md#networks). `auto` takes `nature_cnn` for images from 64 pixels a
     side, `quick_cnn` from 16, and otherwise `mlp`."""
     network_kwargs: Kwargs = {}
-    """For an MLP, `hidden` ([64, 64]) and `activation` (`tanh` or `relu`). For a CNN, `features` too. For your own, its
-    arguments."""
+    """For an MLP, `hidden` ([64, 64], and at most 256 layers) and `activation` (`tanh` or `relu`). For a CNN,
+    `features` too. For your own, its arguments."""
     recurrent: Annotated[str, one_of("none", "gru", "lstm")] = "none"
     """[A memory](policies.md#memory) after the network."""
     recurrent_size: Count = 64

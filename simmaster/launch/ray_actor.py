@@ -23,18 +23,16 @@ class Host:
         """For the master to allow."""
         return self._pair.public
 
-    def run(self, name: str, job: bytes, path: Sequence[str], uplink: Uplink, master: bytes, incarnation: int) -> str:
-        """What ended the job. `path` has the folders that the caller imports from; this node's own go first."""
+    def run(
+        self, name: str, job: bytes, path: Sequence[str], uplink: Uplink, master: bytes, incarnation: int
+    ) -> tuple[str, bool]:
+        """What ended the job, and whether that was fatal. It imports from this node's folders, and then `path`."""
         sys.path += [folder for folder in path if folder not in sys.path]
         uplink = uplink._replace(keys=ClientKeys(self._pair, master))
         self._process = Process(name, partial(_call, job, uplink, incarnation))
         while not self._process.wait():
             time.sleep(0.1)
-        return f"on {socket.gethostname()}, {self._process.failure}"
-
-    def is_fatal(self) -> bool:
-        """Whether the job ended with a `FatalError`."""
-        return self._process is not None and self._process.is_fatal
+        return f"on {socket.gethostname()}, {self._process.failure}", self._process.is_fatal
 
     def stack(self) -> str:
         """Where the job is now."""

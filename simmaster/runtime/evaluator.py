@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from simmaster.config.schema import SimulatorsConfig
-from simmaster.errors import ConfigError, SimmasterError
+from simmaster.errors import ConfigError, FatalError, SimmasterError
 from simmaster.launch.countdown import Countdown
 from simmaster.launch.process import start_with_pipe, stop_all
 from simmaster.policy.tensors import to_numpy
@@ -66,7 +66,7 @@ class Evaluator:
                 self._playing = self._playing or self._waiting.popleft()
                 self._judge.send({name: to_numpy(self._playing.weights(name)) for name in self._playing.states})
         except SimmasterError as error:
-            if self._settings.processes == 0:
+            if self._settings.processes == 0 or isinstance(error, FatalError):
                 raise SimmasterError(f"the evaluation failed: {error}") from error.__cause__
             self._check()
             pause = self._restarts.allow("the evaluation", str(error), self._has_scored)
@@ -114,7 +114,7 @@ class _Apart:
                     self.idle = self._started = True
                     return None if message == READY else dict(message)
         if self._process.wait():
-            raise SimmasterError(self._process.failure)
+            raise (FatalError if self._process.is_fatal else SimmasterError)(self._process.failure)
         if not self.idle and self._silence.expired():
             key, seconds = self._limit
             raise SimmasterError(

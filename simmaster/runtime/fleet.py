@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from simmaster.errors import SimmasterError
 from simmaster.launch.process import Process, stop_all
@@ -18,6 +18,13 @@ Job = Callable[[Uplink, int], object]
 
 class SimulatorFailure(SimmasterError):
     """A simulator could not be started, or failed on the caller's thread."""
+
+
+class Failure(NamedTuple):
+    """What ended a simulator. One that `is_fatal` would only be met again after a restart."""
+
+    cause: str
+    is_fatal: bool = False
 
 
 class Fleet(Protocol):
@@ -45,7 +52,7 @@ class KeptFleet(Fleet, Protocol):
     def is_queued(self, name: str) -> bool:
         """Whether it still waits for a place to run."""
 
-    def failures(self) -> dict[str, str]:
+    def failures(self) -> dict[str, Failure]:
         """What ended each one that has ended, until it is stopped."""
 
     def stack(self, name: str) -> str:
@@ -88,9 +95,10 @@ class ProcessFleet:
         """See `Fleet`."""
         time.sleep(seconds)
 
-    def failures(self) -> dict[str, str]:
+    def failures(self) -> dict[str, Failure]:
         """See `KeptFleet`."""
-        return {name: str(process.failure) for name, process in self._processes.items() if process.wait()}
+        ended = {name: process for name, process in self._processes.items() if process.wait()}
+        return {name: Failure(str(process.failure), process.is_fatal) for name, process in ended.items()}
 
     def stack(self, name: str) -> str:
         """See `KeptFleet`."""

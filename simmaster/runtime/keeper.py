@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from simmaster.config.schema import SimulatorsConfig
+from simmaster.errors import FatalError
 from simmaster.launch.countdown import Countdown
 from simmaster.master.roll import Presence
-from simmaster.runtime.fleet import KeptFleet
+from simmaster.runtime.fleet import Failure, KeptFleet
 from simmaster.runtime.restarts import Restarts
 
 
@@ -46,9 +47,11 @@ class Keeper:
         heard = {n: answers[n] for n, life in self._lives.items() if n in answers and answers[n][0] == life.incarnation}
         for name in [name for name in self._lives if name not in failures]:
             if silence := self._silence(name, heard.get(name)):
-                failures[name] = f"{silence}. It is here:\n{self._fleet.stack(name)}"
+                failures[name] = Failure(f"{silence}. It is here:\n{self._fleet.stack(name)}")
         check()
-        for name, cause in failures.items():
+        for name, (cause, is_fatal) in failures.items():
+            if is_fatal:
+                raise FatalError(f"simulator {name} failed: {cause}")
             self._master.dismiss(name, incarnation := self._lives.pop(name).incarnation)
             self._plan_restart(name, incarnation, cause, name in heard and heard[name].steps >= self._segment_steps)
         self._fleet.stop(failures)

@@ -74,7 +74,7 @@ def _watch(
     fleet: ProcessFleet, leaving: threading.Event, failures: list[str], on_failure: Callable[[], object] | None
 ) -> None:
     while not leaving.wait(0.05):
-        for name, cause in fleet.failures().items():
+        for name, (cause, _) in fleet.failures().items():
             failures.append(f"simulator {name} failed: {cause}")
             logging.getLogger("simmaster").error("%s", failures[0])
             if on_failure is not None:

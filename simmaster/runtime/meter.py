@@ -7,12 +7,12 @@ from typing import Any
 
 from simmaster.master.controls import Controls
 from simmaster.master.peer import Peer
+from simmaster.report.bottleneck import PARTS
 from simmaster.training.progress import Progress
 from simmaster.training.setup import Setup
 
 _RATE_SECONDS = 5.0
 _LATEST = ("lr", "learned_steps", "updates")
-_PARTS = ("simulators", "predictor", "learner")
 _Updates = Sequence[Mapping[str, float]]
 
 
@@ -66,7 +66,7 @@ class Meter:
             self._latest[name] = found[-1:]
             self._totals[name] = int(found[-1]["updates"]), int(found[-1]["learned_steps"])
         now, rates = self._rates()
-        busy = {part: min(1.0, max(0.0, rates[part])) for part in _PARTS}
+        busy = {part: min(1.0, max(0.0, rates[part])) for part in PARTS}
         scoreboard = self._setup.scoreboard
         metrics = {
             "steps": int(now["steps"]),

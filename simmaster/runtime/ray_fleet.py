@@ -16,7 +16,7 @@ from simmaster.errors import ConfigError
 from simmaster.launch.countdown import Countdown
 from simmaster.launch.pickling import pickle_for_child
 from simmaster.launch.ray_actor import Host
-from simmaster.runtime.fleet import Job, SimulatorFailure
+from simmaster.runtime.fleet import Failure, Job, SimulatorFailure
 from simmaster.wire.keys import MasterKeys
 from simmaster.wire.line import Uplink
 
@@ -31,7 +31,7 @@ class _Actor:
     awaited: Any
     """Its public key, and after that the end of its job."""
     key: bytes | None = None
-    failure: str | None = None
+    failure: Failure | None = None
 
 
 class RayFleet:
@@ -74,7 +74,7 @@ class RayFleet:
         """See `KeptFleet`."""
         return self._actors[name].key is None
 
-    def failures(self) -> dict[str, str]:
+    def failures(self) -> dict[str, Failure]:
         """See `KeptFleet`."""
         return {name: actor.failure for name, actor in self._actors.items() if actor.failure is not None}
 
@@ -102,10 +102,10 @@ class RayFleet:
         try:
             answer = ray.get(actor.awaited)
         except RayError as error:
-            actor.failure = f"Ray lost it: {' '.join(str(error).strip().splitlines()[-1:])}"
+            actor.failure = Failure(f"Ray lost it: {' '.join(str(error).strip().splitlines()[-1:])}")
             return
         if actor.key is not None:
-            actor.failure = answer
+            actor.failure = Failure(*answer)
             return
         self._keys.own.add(answer)
         actor.key, path = answer, [str(Path(folder).absolute()) for folder in sys.path]

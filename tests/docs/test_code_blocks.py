@@ -51,7 +51,7 @@ def run_command(words):
         case ["simmaster", "simulate" | "serve-trainer", *_]:  # They never end.
             parse(words[1:])
         case ["simmaster", *arguments]:
-            _dispatch(arguments)
+            _dispatch([str(path) for word in arguments for path in (Path().glob(word) if word[-1] == "*" else [word])])
         case ["make", *arguments]:
             subprocess.run(["make", "--dry-run", *arguments], cwd=PROJECT, check=True, capture_output=True)
         case ["sbatch", *_]:

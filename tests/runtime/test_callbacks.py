@@ -160,13 +160,12 @@ def test_a_simulator_that_joins_late_has_the_params_from_its_first_episode():
     assert {line["return"] for line in lines("out", "episodes") if line["client"].endswith("/1")} == {15}
 
 
-def test_params_that_cannot_arrive_are_an_error():
+@pytest.mark.parametrize("processes", [0, 1])
+def test_params_that_cannot_arrive_are_an_error_and_bring_no_restart(processes, caplog):
+    overrides = {"env.id": lambda: SyncVectorEnv([Toy]), "run.steps": 1e9, "simulators.processes": processes}
     with pytest.raises(RunError, match=r"resets itself\. Use AutoresetMode\.DISABLED"):
-        train(
-            SMALL,
-            {"env.id": lambda: SyncVectorEnv([Toy]), "run.steps": 1e9},
-            lambda run, _: run.set_env_params({"a": 1}),
-        )
+        train(SMALL, overrides, lambda run, _: run.set_env_params({"a": 1}))
+    assert "restarted" not in caplog.text
 
 
 def test_thirty_runs_however_they_end_leave_the_process_as_it_was():
