@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import logging
 import os
 import secrets
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -21,6 +24,7 @@ from simmaster.errors import ConfigError, RunError
 from simmaster.files import to_json
 from simmaster.launch.ranks import Rank
 
+_QUIET_SECONDS = 10.0
 _stores: dict[tuple[str, str | None], Any] = {}
 
 
@@ -39,13 +43,11 @@ class Collectives:
         try:
             store = _store_at(os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT"), self._limit)
             self._store = _meet(PrefixStore("simmaster", store), rank, seconds, check)
-            self._groups: dict[str, Any] = {
-                "cpu": dist.ProcessGroupGloo(self._store, rank.number, rank.of, self._limit)
-            }
+            self._groups = {"cpu": _connect(self._store, rank, self._limit, check)}
         except ConfigError:
             raise
         except (RuntimeError, ValueError) as error:
-            hint = " Name the network's interface in GLOO_SOCKET_IFNAME." * ("Gloo" in str(error))
+            hint = " Name the network's interface in GLOO_SOCKET_IFNAME." * ("gloo" in str(error).lower())
             raise ConfigError(f"rank {rank.number} could not join the others: {_gist(error)}.{hint}") from None
 
     def prepare(self, device: torch.device, seconds: float) -> None:
@@ -119,7 +121,7 @@ def _store_at(host: str, port: str | None, limit: timedelta) -> Any:
 
 def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> Any:
     """Wait for every rank, and give them a fresh part of the store, which still has the keys of earlier runs."""
-    deadline, numbers = time.monotonic() + seconds, range(rank.of)
+    began, numbers, is_quiet = time.monotonic(), range(rank.of), True
 
     def read(name: str) -> list[str]:
         return [store.get(key).decode() if store.check([key := f"{name}/{number}"]) else "" for number in numbers]
@@ -131,9 +133,32 @@ def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> 
         if not (absent := [number for number, theirs in enumerate(read("meeting")) if theirs != meeting]):
             return PrefixStore(meeting, store)
         check()
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise ConfigError(f"rank {absent[0]} did not start within simulators.startup_seconds ({seconds:g}).")
+        if is_quiet and waited > _QUIET_SECONDS:
+            is_quiet = False
+            logging.getLogger("simmaster").info("waiting for rank %d. If it has failed, it says why.", absent[0])
         time.sleep(0.02 * rank.of)
+
+
+def _connect(store: Any, rank: Rank, limit: timedelta, check: Callable[[], None]) -> Any:
+    """Gloo's group. Gloo heeds no signal while it connects, nor another rank's failure, so it gets a thread."""
+    group, news = Future[Any](), store.clone()  # A store serves one call at a time.
+
+    def connect() -> None:
+        try:
+            group.set_result(dist.ProcessGroupGloo(store, rank.number, rank.of, limit))
+        except Exception as error:
+            group.set_exception(error)
+
+    threading.Thread(target=connect, name="simmaster-gloo", daemon=True).start()
+    while not wait([group], 0.1).done:
+        check()
+        if news.check(["failure"]):
+            raise RuntimeError(news.get("failure").decode())
+    if error := group.exception():
+        news.set("failure", f"gloo failed on rank {rank.number}: {_gist(error)}")
+    return group.result()
 
 
 def _as_tensor(data: bytes, size: int) -> Tensor:
@@ -141,7 +166,7 @@ def _as_tensor(data: bytes, size: int) -> Tensor:
     return torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
 
 
-def _gist(error: Exception) -> str:
+def _gist(error: BaseException) -> str:
     """Its first sentence, without the place in torch's source that it begins with."""
     text = str(error).strip().partition("\n")[0]
     return (text.partition("] ")[2] if text.startswith("[") else text).partition(". ")[0]

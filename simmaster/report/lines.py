@@ -1,6 +1,7 @@
 """A run as plain lines, for logs and pipes."""
 
 import re
+import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -86,6 +87,10 @@ class Lines(Display):
             self._print(f"There was nothing left to do. To go on, raise run.{summary['stop_reason']}.")
         if checkpoint is not None:
             self._print(f"Checkpoint {_short(checkpoint)}")
+            if summary["status"] == "interrupted":
+                self._print(
+                    f"To carry on, repeat the command with run.dir={shlex.quote(str(_short(self._plan.folder)))}"
+                )
 
     def _position(self, steps: int, seconds: float) -> str:
         left = self._plan.seconds_left(steps, seconds)

@@ -80,7 +80,7 @@ class Terms(BaseModel):
             flags = " ".join(f"--allow {shlex.quote(text[:200])}" for text in missing)
             raise ConfigError(
                 "the experiment needs code other than a registered environment. "
-                f"To load this machine's copy, add {flags}, with the path to any file that is elsewhere."
+                f"Copy it to the lending machine, and there add {flags}, with the path to any file that is elsewhere."
             )
         wrappers = [wrapper.model_copy(update={"id": ours[str(wrapper.id)]}) for wrapper in self.env.wrappers]
         env = self.env.model_copy(update={"id": ours.get(named[0], named[0]), "wrappers": wrappers})
@@ -99,7 +99,10 @@ class Terms(BaseModel):
         ours = origins(config)
         for name in ours | self.origins:
             if (here := ours.get(name, "none")) != (there := self.origins.get(name, "none")):
-                raise ConfigError(f"{name[:200]} is {here} on the lending machine, but {there[:500]} on the master's.")
+                raise ConfigError(
+                    f"{name[:200]} is {here} on the lending machine, but {there[:500]} on the master's. "
+                    "Give both the same copy."
+                )
 
     def check_spaces(self, cast: Cast) -> None:
         """Refuse an environment that is built otherwise here, for whatever reason."""

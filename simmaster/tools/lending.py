@@ -32,7 +32,7 @@ from simmaster.simulators.terms import Terms
 from simmaster.tools.master_link import LinkBroken, MasterLink
 from simmaster.tools.target import Target
 from simmaster.wire import loans
-from simmaster.wire.handshakes import Rejected
+from simmaster.wire.handshakes import Rejected, mechanism_at
 from simmaster.wire.keys import ClientKeys
 from simmaster.wire.line import Uplink
 
@@ -70,7 +70,7 @@ class Lender:
         self._target = Target(self.target)
         for text in self.offer.allow:
             Reference.parse(anchor(text, Path.cwd()), "--allow")
-        self._bench = Bench()
+        self._bench, self._half_open = Bench(), set[str]()
         self._simulators: list[str] = []  # The latest. If a link breaks, the master has yet to hear that they ended.
 
     def serve(self) -> NoReturn:
@@ -86,7 +86,7 @@ class Lender:
             try:
                 self._lend(name, self._await_masters(name, resources))
             except LinkBroken as cause:
-                _log.warning("the master is lost: %s.", cause)
+                _log.warning("the master has gone: %s.", cause)
 
     def _await_masters(self, name: str, resources: ExitStack) -> list[_Found]:
         """Wait until all of a run's masters answer. It has one for each rank."""
@@ -119,9 +119,14 @@ class Lender:
                     is_a_stranger = type(error) is Rejected and master.run is not None and master.key == expected
                     refusal = refusal or (None if is_a_stranger else error)  # One may have taken a dead master's port.
                     continue
-                if master.run in (None, terms.run):
+                if master.run not in (None, terms.run):
+                    continue
+                if mechanism_at(address):
                     links.push(attempt.pop_all())
                     return _Found(link, terms)
+                if address not in self._half_open:
+                    self._half_open.add(address)
+                    _log.warning("the master answers at %s, but not at %s. Open both.", link.uplink.pipes.s2c, address)
         if refusal is not None:
             raise refusal
         return None

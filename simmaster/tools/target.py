@@ -38,4 +38,4 @@ class Target:
             socket.gethostbyname(self._address.host)
         except (OSError, UnicodeError):
             return f"{self._text}, whose name does not resolve yet"
-        return self._text
+        return f"{self._text}, on ports {self._address.port} and {self._address.port + 1}"

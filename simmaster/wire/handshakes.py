@@ -52,7 +52,7 @@ class Monitor:
         return broken
 
     def _diagnose(self, address: str) -> str | None:
-        if (mechanism := _mechanism_at(address)) is None:
+        if (mechanism := mechanism_at(address)) is None:
             return None
         if mechanism == b"CURVE" and not self._has_keys:
             return "needs keys. Give this client its folder from `simmaster keygen`, as --keys or keys=."
@@ -66,7 +66,7 @@ class Monitor:
         return "is a ZeroMQ socket of another kind. Check the port."
 
 
-def _mechanism_at(address: str) -> bytes | None:
+def mechanism_at(address: str) -> bytes | None:
     """None unless ZeroMQ listens there."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     with suppress(OSError, ValueError), socket.create_connection((host, int(port)), _GREETING_SECONDS) as connection:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import zmq
 from games import game
 from hosts import ip, namespaces, says, started
 from support import free_port, lines, run_toy, summary, until, wait_for
@@ -17,7 +18,7 @@ from simmaster import ConfigError, SimulatorMaster
 from simmaster.config.addresses import Address
 from simmaster.runtime.address_file import Whereabouts, published
 from simmaster.tools.lending import Lender, Offer, share_out
-from simmaster.wire import loans
+from simmaster.wire import loans, messages
 from simmaster.wire.keys import ClientKeys, MasterKeys, keygen
 
 pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("frequent_reports")]
@@ -125,6 +126,22 @@ def test_a_stranger_on_a_dead_masters_port_is_waited_out():
         Lender(".", keys, Offer(1, 2, None, []), tired).serve()
 
 
+def test_a_master_with_only_its_second_port_open_is_not_lent_to(caplog):
+    def answer():
+        if "Open both" in caplog.text:
+            raise KeyboardInterrupt
+        if router.poll(0):
+            router.send_multipart([router.recv_multipart()[0], messages.encode(loans.Terms("run", {}, 0, 0))])
+
+    first, second = Address("127.0.0.1", free_port()).pair
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as router:
+        router.linger = 0
+        router.bind(second)
+        with pytest.raises(KeyboardInterrupt):
+            Lender(first, None, Offer(1, 2, None, []), answer).serve()
+    assert f"answers at {second}, but not at {first}" in caplog.text
+
+
 def test_a_subclass_has_no_experiment_to_lend_to():
     pipes = Address("127.0.0.1", free_port()).pair
     with SimulatorMaster(*pipes), pytest.raises(ConfigError, match=r"refused this machine: .* no experiment"):
@@ -159,5 +176,5 @@ def test_across_namespaces_a_run_goes_on_as_hosts_join_lose_their_link_and_leave
         goes_on_with(4)
         master.terminate()
         assert (first.wait(20), master.wait(60), summary("out")["restarts"]) == (130, 143, 0)
-        assert "the master is lost" in first.said()
+        assert "the master has gone" in first.said()
         assert "is restarted" not in first.said()

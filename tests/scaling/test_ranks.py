@@ -44,6 +44,17 @@ def test_two_ranks_learn_as_one_keep_one_folder_and_end_together():
     assert (summary("lost")["status"], int(checkpoint("lost")[0]["default/updates"])) == ("failed", 3)
 
 
+def test_a_rank_that_cannot_use_its_interface_ends_the_other_with_the_cause():
+    shared = RANK_ENV | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with (
+        started("train", "env.id=CartPole-v1", env=shared | {"RANK": "0"}) as first,
+        started("train", "env.id=CartPole-v1", env=shared | {"RANK": "1", "GLOO_SOCKET_IFNAME": "nowhere"}) as second,
+    ):
+        assert (second.wait(60), first.wait(30)) == (2, 2)
+        assert "on rank 1" in first.said()
+        assert all("GLOO_SOCKET_IFNAME" in rank.said() for rank in (first, second))
+
+
 @pytest.mark.slow
 def test_a_rank_that_falls_silent_ends_the_run():
     with two_ranks("on_ranks", "frozen") as ranks:
