@@ -1,9 +1,10 @@
 """Pickling for a child that has our import path but none of our modules."""
 
 import io
+import marshal
 import sys
 from contextlib import ExitStack
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -15,6 +16,8 @@ def pickle_for_child(value: object) -> bytes:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def reducer_override(self, obj: Any) -> Any:
+                if isinstance(obj, CodeType):  # Cloudpickle would drop its file's name, which tracebacks need.
+                    return marshal.loads, (marshal.dumps(obj),)
                 module = sys.modules.get(obj.__module__) if isinstance(obj, type | FunctionType) else None
                 if module and _is_hidden(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                     cloudpickle.register_pickle_by_value(module)

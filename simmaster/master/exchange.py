@@ -123,7 +123,9 @@ class Exchange:
         value = None
         try:
             value = loads(data)
-            if type(value) is list and sender is None:
+            if type(value) is list:
+                if sender is not None:
+                    raise WireError("a list came by the DEALER, but requests go by the PUSH socket")
                 accept = self._check_plain(plain.parse(value, owner), is_compressed(data))
             elif sender is not None and type(value) is dict and str(value.get("kind")) in loans.REQUESTS:
                 deal = self.desk.check(messages.parse_as(loans.REQUESTS, value), sender, owner)

@@ -3,10 +3,12 @@
 import atexit
 import copy
 import logging
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from traceback import format_stack
 from types import TracebackType
 from typing import Any, Self
 
@@ -49,7 +51,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     """
 
     unanswered_seconds = 5.0
-    """A state that has had no reply for this long gets a warning."""
+    """A state that has had no reply for this long gets a warning, as does a hook that holds up the end of `with`."""
 
     def __init__(
         self,
@@ -172,6 +174,10 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.stop()
+        super().join(self.unanswered_seconds)
+        if self.is_alive() and (frame := sys._current_frames().get(self.ident or 0)):
+            advice = "the master cannot end until its hook returns. One that waits should give up once self.stopping"
+            log.warning("%s is true. It is here:\n%s", advice, "".join(format_stack(frame, 4)).rstrip())
         if error is None:
             self.join()
         else:

@@ -55,7 +55,7 @@ class MasterSockets:
         self._stopped = self._wake_pending = False
         self._held: dict[bytes, _Held] = {}
         self._retries: list[tuple[float, bytes, float]] = []  # A heap of (when, peer, the `since` of what is held).
-        self._routes, self._warn = Routes(), Warnings()
+        self._routes, self._reached, self._warn = Routes(), set[bytes](), Warnings()
         with ExitStack() as resources:
             context: zmq.Context[Socket] = zmq.Context()
             resources.callback(context.destroy)
@@ -91,7 +91,9 @@ class MasterSockets:
     def send(self, peer: bytes, message: bytes) -> None:
         """Send a reply, or hold it for a while: a client's DEALER often connects after its first state is read."""
         self._held.pop(peer, None)
-        if not self._try(peer, message):
+        if self._try(peer, message):
+            self._reached.add(peer)
+        else:
             self._hold(peer, message, _REPLY_HOLD_SECONDS)
 
     def notify(self, peer: bytes, message: bytes) -> None:
@@ -102,6 +104,7 @@ class MasterSockets:
     def forget(self, peer: bytes) -> None:
         """Drop what is held for a peer."""
         self._held.pop(peer, None)
+        self._reached.discard(peer)
 
     def wake(self) -> None:
         """End the current wait."""
@@ -176,6 +179,7 @@ class MasterSockets:
                 del self._held[peer]
                 continue
             heapq.heappush(self._retries, (due := now + _FIRST_RETRY_SECONDS + (now - since) / 4, peer, since))
-            if now < since + _PROBE_SECONDS <= due and self._gate and not self._routes.identity_of(peer):
-                self._warn("there is no DEALER to answer %s on: %s", brief_name(peer), RULE)
+            if now < since + _PROBE_SECONDS <= due and peer not in self._reached:
+                rule = RULE if self._gate else f"it must have that identity, and connect to {self.pipes.s2c}"
+                self._warn("there is no DEALER to answer %s on: %s", brief_name(peer), rule)
         return self._retries[0][0] - now if self._retries else float("inf")

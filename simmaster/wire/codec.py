@@ -68,7 +68,8 @@ def loads(data: bytes) -> Any:
     except msgpack.StackError:
         raise WireError("the message is nested too deeply") from None
     except msgpack.ExtraData:
-        raise WireError("the message is not one msgpack value: bytes follow the first") from None
+        hint = ". It looks like JSON" * (data[:1] in (b"[", b"{"))
+        raise WireError(f"the message is not one msgpack value: bytes follow the first{hint}") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise WireError(f"the message is not msgpack, or is cut short ({str(error) or 'bad format'})") from None
 

@@ -190,6 +190,8 @@ def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
     if type(value) is not dict:
         raise WireError(f"the message is {brief(value)}, which is none of the protocol's forms")
     version, name = value.get("version"), value.get("kind")
+    if version is None and name is None:
+        raise WireError("the message is a map with no `kind`. A plain request is a list")
     if type(version) is not int or version != VERSION:
         raise WireError(f"the message has protocol version {brief(version)}, but this side speaks version {VERSION}")
     if type(name) is not str or name not in kinds:

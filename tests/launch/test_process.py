@@ -36,7 +36,12 @@ def test_a_child_is_fresh_and_has_one_blas_thread_and_its_parents_simmaster_and_
 
 @pytest.mark.parametrize(
     ("entry", "cause"),
-    [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(7), "exited with code 7"), (os.abort, "signal 6")],
+    [
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        (lambda: {}[0], "test_process.py"),
+        (lambda: os._exit(7), "exited with code 7"),
+        (os.abort, "signal 6"),
+    ],
 )
 def test_a_failure_is_named(entry, cause):
     _, failure, is_fatal = outcome(entry)

@@ -258,3 +258,31 @@ def test_a_master_that_is_dropped_unstarted_frees_its_addresses():
 def test_a_reply_to_a_clients_number_is_refused(pipes):
     with Echo(*pipes) as master, pytest.raises(TypeError, match="takes an ident or a ClientState, not 0"):
         master.reply(0, "action")
+
+
+@pytest.mark.parametrize(
+    ("socket", "data", "cause"),
+    [
+        ("push", dumps([b"other", "request", 0, None, False]), "no DEALER to answer 'other' on: it must have that"),
+        ("push", dumps({"ident": "plain", "state": 0}), "A plain request is a list"),
+        ("push", b'["plain", "request", 0, null, false]', "It looks like JSON"),
+        ("dealer", dumps([b"plain", "request", 0, None, False]), "requests go by the PUSH socket"),
+    ],
+)
+def test_a_first_simulators_mistakes_are_named(context, pipes, caplog, socket, data, cause):
+    with Echo(*pipes):
+        getattr(PlainClient(context, pipes), socket).send(data)
+        wait_for(lambda: cause in caplog.text)
+
+
+def test_a_hook_that_holds_up_the_end_is_shown(context, pipes, caplog):
+    class Waiting(SimulatorMaster):
+        unanswered_seconds = 0.1
+
+        def _on_state(self, state, ident):
+            wait_for(lambda: "in _on_state" in caplog.text)
+
+    with Waiting(*pipes) as master:
+        PlainClient(context, pipes).send("request", 0, None, False)
+        wait_for(lambda: master.clients)
+    assert "cannot end until its hook returns" in caplog.text
