@@ -62,7 +62,7 @@ def require(purpose: str, extra: str, packages: Mapping[str, str]) -> None:
     if not all(map(importlib.util.find_spec, packages)):
         raise ConfigError(
             f"{purpose} needs the {extra!r} extra. Install it with\n    pip install {' '.join(packages.values())}\n"
-            f'or, in a clone of simmaster, with\n    pip install ".[{extra}]"'
+            f'or, in a clone of simmaster, with\n    pip install -c constraints.txt ".[{extra}]"'
         )
 
 

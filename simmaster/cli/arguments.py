@@ -54,7 +54,12 @@ def parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
     if unknown:
         flag = unknown[0].partition("=")[0]
         match = nearest(flag, parser._option_string_actions)
-        keys = "Config keys are set without dashes, as in run.steps=1e6." if command in ("train", "check") else ""
+        example = {"--seed": "run.seed=1", "--env": "env.id=CartPole-v1", "--resume": "run.dir=runs/my-run"}
+        keys = (
+            f"Config keys are set without dashes, as in {example.get(flag, 'run.steps=1e6')}."
+            if command in ("train", "check")
+            else ""
+        )
         hint = f"Did you mean {match}?" if match else keys or f"See `{parser.prog} --help`."
         raise ConfigError(f"there is no option {flag}. {hint}")
     return command, options

@@ -3,12 +3,14 @@
 import itertools
 import json
 import os
+import re
 import shlex
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import simmaster
@@ -135,11 +137,22 @@ def serve_trainer(options: Namespace) -> None:
 
 
 def _config(options: Namespace) -> Source:
-    if options.config is None and not any("=" in override for override in options.overrides):
-        if options.overrides:
-            raise ConfigError(f"a config follows --config. Did you mean --config {options.overrides[0]}?")
+    """With neither a config nor an environment, a run folder's own config."""
+    if options.config is not None:
+        return str(options.config)
+    if not options.overrides:
         raise ConfigError(f"give --config FILE, or env.id=ID. The shipped configs are: {', '.join(shipped_configs())}.")
-    return {} if options.config is None else str(options.config)
+    if "=" not in "".join(options.overrides):
+        word = options.overrides[0]
+        is_env = ":" in word or re.search(r"-v\d+$", word)
+        raise ConfigError(f"{word!r} is not an override. Did you mean {'env.id=' if is_env else '--config '}{word}?")
+    given = _overrides(options)
+    if not given.keys() & {"env", "env.id", "env.observation_space"} and isinstance(
+        folder := given.get("run.dir"), str
+    ):
+        saved = Path(folder, "config.yaml").expanduser()
+        return saved if saved.is_file() else {}
+    return {}
 
 
 def _overrides(options: Namespace) -> dict[str, object]:

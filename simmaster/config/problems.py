@@ -72,6 +72,8 @@ def _wrong_value(key: Key, problem: ErrorDetails) -> str:
             main = "agents" if len(key) == 2 and key[0] == "policies" else _MAIN_KEYS.get(".".join(as_shared(key)))
             main = main if isinstance(value, str) else None
             hint = f" Did you mean {name}.{main}: {value}?" if main else ""
+            if main and value.startswith(f"{main}:"):
+                hint = " Put a space after the colon."
             return f"{name} must be a section of `key: value` lines, not {brief(value)}.{hint}"
         case "int_from_float":
             return f"{name} must be a whole number, not {brief(value)}."

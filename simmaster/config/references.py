@@ -37,7 +37,8 @@ class Reference(NamedTuple):
             return cls(path.parent if path.is_absolute() else None, path.name, name)
         if not path.is_file():
             beside = [file.name for file in path.parent.glob("*.py")]
-            raise ConfigError(f"{key}: there is no file {path}. {suggest(path.name, beside)}".strip())
+            hint = "A path in a config file is relative to that file." * Path(path.name).is_file()
+            raise ConfigError(f"{key}: there is no file {path}. {hint or suggest(path.name, beside)}".strip())
         folder, parts = path.parent, [path.stem]
         while (folder / "__init__.py").is_file() and folder.name.isidentifier():
             folder, parts = folder.parent, [folder.name, *parts]

@@ -90,12 +90,13 @@ class Dashboard(Lines):
         plan, m = self._plan, self._metrics
         share = plan.share_done(steps, seconds)
         timing = f"{share:.0%}   {steps:,} of {plan.steps:,} steps   {duration(seconds)}"
+        if plan.seconds is not None:
+            timing += f" of {duration(seconds - plan.this_time(steps, seconds)[1] + plan.seconds)}"
         if not ended and (left := plan.seconds_left(steps, seconds)) is not None:
             timing += f"   {'at most ' * (plan.stop_at_return is not None)}{duration(left)} left"
         rows: list[tuple[str, RenderableType]] = [("progress", ProgressBar(1.0, share, width)), ("", timing)]
         if not m:
-            awaited = "the first update" if plan.this_time(steps, seconds)[0] else "the simulators"
-            return rows if ended else [*rows, ("", f"waiting for {awaited}")]
+            return rows if ended else [*rows, ("", self._awaited(steps, seconds))]
         score = "no episode has ended yet"
         if m["return_mean"] is not None:
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"

@@ -49,7 +49,8 @@ class Lines(Display):
         """A slow environment's first update may be minutes away."""
         if seconds > self._next_line + 2 * _LINE_SECONDS and seconds > self._next_sign:
             self._next_sign = seconds + 3 * _LINE_SECONDS
-            self._print(f"{self._position(steps, seconds)}  {steps / seconds:,.0f}/s  waiting for an update")
+            waiting = self._awaited(steps, seconds)
+            self._print(f"{self._position(steps, seconds)}  {steps / seconds:,.0f}/s  {waiting}")
 
     def report(self, metrics: Mapping[str, Any]) -> None:
         """See `Display`."""
@@ -91,6 +92,9 @@ class Lines(Display):
                 self._print(
                     f"To carry on, repeat the command with run.dir={shlex.quote(str(_short(self._plan.folder)))}"
                 )
+
+    def _awaited(self, steps: int, seconds: float) -> str:
+        return f"waiting for {'an update' if self._plan.this_time(steps, seconds)[0] else 'the simulators'}"
 
     def _position(self, steps: int, seconds: float) -> str:
         left = self._plan.seconds_left(steps, seconds)

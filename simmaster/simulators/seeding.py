@@ -1,5 +1,6 @@
 """The global generators, which many environments draw from."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,11 @@ def seed_globals(seed: int, stream: int) -> None:
     """Seed `random` and `np.random`. Stream 0 is for a constructor, and 1 for play."""
     np.random.seed([seed, stream])  # noqa: NPY002
     random.seed(2 * seed + stream)
+
+
+def global_state() -> object:
+    """A value that differs once either generator has been drawn from."""
+    return random.getstate(), pickle.dumps(np.random.get_state())  # noqa: NPY002
 
 
 @contextmanager

@@ -26,6 +26,7 @@ from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import most_in_one_process
 from simmaster.simulators.recipes import open_experiment
 from simmaster.simulators.seats import rows_that_ask
+from simmaster.simulators.seeding import global_state
 from simmaster.simulators.watching import with_watcher
 from simmaster.wire.layout import Layout, as_numbers
 from simmaster.wire.leaves import Leaf
@@ -35,6 +36,7 @@ from simmaster.wire.paths import spell
 _STEPS, _SECONDS = 2000, 3.0
 _REPLAYED_STEPS = 200
 _STEPS_TO_JUDGE_REWARDS = 200
+_SEEDING_ADVICE = "Call super().reset(seed=seed), and draw from self.np_random."
 
 
 @dataclass
@@ -90,8 +92,7 @@ def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Tri
     trial.seeds_matter = not _replays(replace(experiment, seed=experiment.seed + 1), actions, digests)
     if not trial.repeatable:
         trial.warnings["seeding"] = (
-            "the same seed and actions gave different results, so run.seed will not repeat a run. "
-            "Call super().reset(seed=seed), and draw from self.np_random."
+            f"the same seed and actions gave different results, so run.seed will not repeat a run. {_SEEDING_ADVICE}"
         )
     if not trial.returns and trial.steps == _STEPS:
         trial.warnings["endings"] = (
@@ -112,6 +113,7 @@ def _play(group: AnyGroup, cast: Cast, trial: Trial, inspector: "_Inspector") ->
     if any(MaskLayout(spaces).observed for spaces in cast.spaces.values()):
         trial.masks = "observation"
     actions: list[dict[str, Any]] = []
+    undrawn = global_state()
     digests, times, deadline = [_digest(fields)], [], time.monotonic() + _SECONDS
     while len(actions) < _STEPS and time.monotonic() < deadline:
         if any("action_mask" in rows for rows in _parts(fields).values()):
@@ -130,6 +132,11 @@ def _play(group: AnyGroup, cast: Cast, trial: Trial, inspector: "_Inspector") ->
             trial.lengths[policy].append(length)
             trial.info_numbers = list(dict.fromkeys([*trial.info_numbers, *(info[0] if info else ())]))[:20]
     trial.steps, trial.step_seconds = len(actions), statistics.median(times) / group.size
+    if global_state() != undrawn:
+        trial.warnings["seeding"] = (
+            "it draws from `random` or `np.random`, which all the environments in a process share, so run.seed may "
+            f"not repeat a run. {_SEEDING_ADVICE}"
+        )
     return actions, digests
 
 

@@ -34,6 +34,8 @@ def test_the_main_command_trains_on_pong_in_plain_lines():
         (["--config", "atari.yaml"], "name a command first"),
         (["train"], "The shipped configs are: acrobot.yaml, adversary.yaml"),
         (["train", "cartpole.yaml"], "Did you mean --config cartpole.yaml?"),
+        (["check", "my_env.py:MyEnv"], "Did you mean env.id=my_env.py:MyEnv?"),
+        (["train", "env=id:CartPole-v1"], "Put a space after the colon"),
         (["train", "--confg", "atari.yaml"], "Did you mean --config?"),
         (["train", "--config", "atari.yaml", "--run.steps=5"], "without dashes"),
         (["train", "--config", "atary.yaml"], "Did you mean 'atari.yaml'?"),

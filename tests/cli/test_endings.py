@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import alive, checkpoint, free_port, lines, run_toy, running, summary, wait_for
+from support import alive, checkpoint, command, free_port, lines, run_toy, running, summary, wait_for
 from toys import toy
 
 from simmaster import ConfigError, train
@@ -35,11 +35,18 @@ def test_a_signal_leaves_one_message_a_checkpoint_and_no_process(number):
         wait_for(lambda: lines("out", "metrics"))
         family = process.children(recursive=True)
         os.killpg(process.pid, number)  # As a terminal does.
-        _, errors = process.communicate(timeout=60)
+        output, errors = process.communicate(timeout=60)
     assert (process.returncode, errors) == (128 + number, f"simmaster: interrupted by {number.name}\n")
     assert (summary("out")["status"], summary("out")["stop_reason"]) == ("interrupted", number.name)
     assert checkpoint("out")[1]["steps"] == summary("out")["steps"] > 0
     wait_for(lambda: not alive(family), 5)
+    assert output.endswith("run.dir=out\n")
+
+
+def test_a_run_folder_alone_is_enough_to_carry_on():
+    train({"env.id": "CartPole-v1", "env.count": 2, "simulators.processes": 0, "run.steps": 64, "run.dir": "out"})
+    assert command("train", "run.dir=out", "run.steps=200").returncode == 0
+    assert (summary("out")["steps"] >= 200, checkpoint("out")[1]["resumes"]) == (True, 1)
 
 
 def test_ctrl_c_during_start_up_leaves_nothing():

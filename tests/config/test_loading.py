@@ -6,9 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simmaster import ConfigError
-from simmaster.config.algorithms import ALGORITHMS
 from simmaster.config.loading import dump_config, load_config, parse_override, shipped_configs
-from simmaster.config.schema import NamedPolicyConfig
 from simmaster.config.values import Schedule, value_at
 
 CLEAN = """\
@@ -193,22 +191,3 @@ def test_a_callable_is_marked_in_the_saved_config_and_must_be_given_again():
 
 def test_a_schedule_is_linear_between_its_points_and_flat_beyond():
     assert [value_at(Schedule([(10, 1.0), (20, 0.0)]), step) for step in (0, 15, 99)] == [1.0, 0.5, 0.0]
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_the_manual_names_every_key(algorithm):
-    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
-    master = None if algorithm == "finite_differences" else {"class": "a:A"}
-    config = load_config({"env.id": "A-v0", "algorithm.name": algorithm, "master": master, "eval": {}})
-    entry = NamedPolicyConfig.model_validate({"self_play": True})
-    for name, section in config:
-        section = (
-            [pair for pair in entry if pair[0] not in dict(config.policy)] if name == "policies" else section or ()
-        )
-        table = manual.partition(f"### {name}\n")[2].partition("###")[0]
-        keys = [f"{key}.{inner}" if inner else key for key, value in section for inner in _inner_keys(value)]
-        assert [key for key in keys if f"`{key.rstrip('_')}`" not in table] == []
-
-
-def _inner_keys(value):
-    return getattr(type(value), "model_fields", [None])

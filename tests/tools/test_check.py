@@ -45,6 +45,8 @@ class Unseeded(Toy):
         (lambda: Doubles("float32"), "declared as float32[1], but comes as float64[1]"),
         (lambda: Toy(observation_space=spaces.Box(0, 2, (1,))), "observation[0] was 3, outside its bounds of 0 to 2"),
         (Unseeded, "the same seed and actions gave different results"),
+        (lambda: Toy(pay=lambda action: random.random()), "it draws from `random` or `np.random`"),
+        (lambda: Toy(pay=lambda action: np.random.rand()), "it draws from `random` or `np.random`"),  # noqa: NPY002
         (lambda: Toy(length=None), "no episode ended in 2,000 steps"),
         (lambda: Toy(pay=lambda action: 0), "every reward was 0 in 2,000 steps"),
     ],
