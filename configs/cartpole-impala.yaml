@@ -5,7 +5,6 @@ env:
 algorithm:
   name: impala
   lr: [[0, 2e-3], [3e5, 2e-4]]
-  segment_steps: 8
   minibatch_size: 128
   entropy_coef: 0.001
 run:

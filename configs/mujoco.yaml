@@ -1,5 +1,5 @@
 # PPO on Hopper-v5 as Gymnasium defines it. It reaches 2,000, as a mean over 100 episodes, in 330k to 850k steps.
-# It needs the mujoco extra: pip install "gymnasium[mujoco]"
+# Needs the `mujoco` extra.
 env:
   id: Hopper-v5
   count: 32
