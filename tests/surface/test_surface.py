@@ -16,9 +16,9 @@ from simmaster.master.batch import Batch, Episode
 from simmaster.master.hooks import ClientState
 from simmaster.policy.standalone import StandalonePolicy
 from simmaster.runtime.handle import Run
-from simmaster.segments import Segments
 from simmaster.service import protocol
 from simmaster.simulators.environments import Context
+from simmaster.training.sifting import Segment
 from simmaster.wire import loans, messages, workers
 
 HERE = Path(__file__).parent
@@ -32,7 +32,7 @@ GIVEN = {
     "minibatch": Minibatch,
     "policy": StandalonePolicy,
     "run": Run,
-    "segment": Segments,
+    "segment": Segment,
 }
 """Users get these as arguments or results, and never name their classes."""
 HOOKS = set(re.findall(r"`(_[a-z]\w+)", (PROJECT / "docs" / "subclassing.md").read_text()))
