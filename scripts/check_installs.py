@@ -18,7 +18,12 @@ METADATA = tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]
 SHORT = "run.steps=2000 run.dir=out"
 CARTPOLE = f"train --config cartpole.yaml {SHORT}"
 USES = {
-    "alone": [f"train --config atari.yaml {SHORT}", "eval out --episodes 1 --video out.gif", "compare out --out a.png"],
+    "alone": [
+        "train --config atari.yaml run.steps=2000 run.dir=pong",
+        "eval pong --episodes 1 --video out.gif",
+        CARTPOLE,
+        "compare out --out out.png",
+    ],
     "mujoco": [f"train --config mujoco.yaml {SHORT}"],
     "multi-agent": [f"train --config cooperative.yaml {SHORT}", "train --config tictactoe.yaml run.steps=2000"],
     "onnx": [CARTPOLE, "export out --onnx out.onnx"],
