@@ -34,16 +34,21 @@ def main(descriptor: int, stack_descriptor: int) -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # A background process group may still print.
     signal.signal(signal.SIGTERM, _stop)
     try:
-        sys.argv[:] = parent.recv()
-        parent.send(Ending(pickle.loads(parent.recv_bytes())()))
+        _call(parent)
     except _Stop:
         sys.exit(128 + signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _call(parent: Connection) -> None:
+    try:
+        sys.argv[:] = parent.recv()
+        parent.send(Ending(pickle.loads(parent.recv_bytes())()))
     except (Exception, SystemExit) as error:
         with suppress(OSError):
             parent.send(Ending(None, explain(error) or repr(error), isinstance(error, FatalError)))
         sys.exit(error.code if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _stop(number: int, frame: FrameType | None) -> None:

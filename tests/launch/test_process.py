@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -53,6 +54,18 @@ def test_a_failure_that_no_restart_could_mend_is_known_as_such():
         raise FatalError("it has no policy.")
 
     assert outcome(fail) == (None, "it has no policy.", True)
+
+
+def test_a_child_that_is_stopped_while_it_words_a_failure_ends_quietly(capfd):
+    class UntimelyError(FatalError):
+        def __str__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def fail():
+        raise UntimelyError
+
+    assert outcome(fail)[1] == "it exited with code 143"
+    assert capfd.readouterr().err == ""
 
 
 def test_what_cannot_be_sent_is_refused_at_once():
