@@ -68,7 +68,7 @@ def run_command(words):
 
 def run_config(text):
     """A fragment is given an environment that suits it."""
-    config = YAML(typ="safe").load(text)
+    config = YAML(typ="safe", pure=True).load(text)
     usual = "classic/tictactoe-v3" if "policies" in config else "my_env.py:MyEnv"
     config.setdefault("env", {})
     if "observation_space" not in config["env"]:

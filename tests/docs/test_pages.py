@@ -42,7 +42,7 @@ def test_the_generated_files_are_current():
 
 @pytest.mark.parametrize("path", shipped_configs().values(), ids=shipped_configs())
 def test_the_schema_takes_a_shipped_config_as_written_and_as_saved(path):
-    SCHEMA.validate(YAML(typ="safe").load(path))
+    SCHEMA.validate(YAML(typ="safe", pure=True).load(path))
     SCHEMA.validate(plain_config(load_config(path)))
 
 
@@ -57,4 +57,4 @@ def test_the_schema_takes_a_shipped_config_as_written_and_as_saved(path):
     ],
 )
 def test_the_schema_refuses_what_a_run_would(text):
-    assert not SCHEMA.is_valid(YAML(typ="safe").load(text))
+    assert not SCHEMA.is_valid(YAML(typ="safe", pure=True).load(text))
