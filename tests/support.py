@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import safetensors
 import zmq
 from toys import toy
@@ -172,3 +173,8 @@ def running(*overrides, **options):
 
 def command(*arguments):
     return subprocess.run([sys.executable, "-m", "simmaster", *map(str, arguments)], capture_output=True, text=True)
+
+
+def slow(*values):
+    """Parameters that only `-m slow` runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support import free_port, lines, on_one_core
+from support import free_port, lines, on_one_core, slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -24,9 +24,7 @@ def test_the_minimal_master_balances_the_pole():
     assert min(returns) > 200
 
 
-@pytest.mark.parametrize(
-    "name", ["actor_critic", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sliding_window", "dqn"))]
-)
+@pytest.mark.parametrize("name", ["actor_critic", *slow("sliding_window", "dqn")])
 def test_a_learning_example_clearly_beats_random_play(name):
     assert float(run(EXAMPLES / f"{name}.py", "--target", "60")[-1].split()[-1]) >= 60
 

@@ -119,6 +119,7 @@ def test_a_master_killed_while_saving_goes_back_to_the_checkpoint_before(caplog)
     assert list(Path("out").rglob("*.partial")) == []
 
 
+@pytest.mark.slow
 def test_ctrl_z_for_longer_than_the_time_limit_restarts_nobody():
     with running("simulators.timeout_seconds=2", process_group=0) as process:
         wait_for(lambda: lines("out", "metrics"))

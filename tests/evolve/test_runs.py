@@ -89,6 +89,7 @@ def test_what_it_cannot_do_is_refused_by_name(changes, named):
         train({"env.id": "CartPole-v1", **HERE}, changes)
 
 
+@pytest.mark.slow
 @pytest.mark.faults
 def test_a_lent_worker_outlives_its_master_keeps_its_returns_and_takes_up_another_experiment(monkeypatch):
     def workers():

@@ -45,6 +45,7 @@ def test_instant_frames_and_a_slow_learner_keep_memory_flat_and_the_lag_bounded(
     assert max(line["policy_lag"] for line in metrics) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.faults
 @pytest.mark.usefixtures("frequent_reports")
 def test_clients_that_vanish_and_an_episode_that_never_ends_keep_memory_flat(context):

@@ -168,6 +168,7 @@ def test_params_that_cannot_arrive_are_an_error_and_bring_no_restart(processes, 
     assert "restarted" not in caplog.text
 
 
+@pytest.mark.slow
 def test_thirty_runs_however_they_end_leave_the_process_as_it_was():
     class NotANumber(PPO):
         def loss(self, policy, batch):

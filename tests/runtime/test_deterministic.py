@@ -40,6 +40,7 @@ def test_the_weights_follow_from_the_seed_and_not_from_timing_or_processes(monke
     assert outcome(env, 0, {**settings, "run.seed": 1})[0] != first[0]
 
 
+@pytest.mark.slow
 def test_pong_repeats_with_a_learner_on_several_threads(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(2))
     settings = {"run.deterministic": True, "run.steps": 768, "env.count": 2, "algorithm.segment_steps": 128}

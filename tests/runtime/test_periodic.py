@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from support import checkpoint, lines, onnx_runner, run_toy, summary
+from support import checkpoint, lines, onnx_runner, run_toy, slow, summary
 from toys import Toy
 
 from simmaster import ConfigError, RunError, evaluate, load_policy, make_policy, train
@@ -34,7 +34,7 @@ class Place(Toy):
         self.licence.close()
 
 
-@pytest.mark.parametrize("processes", [0, 1])
+@pytest.mark.parametrize("processes", [0, *slow(1)])
 def test_evaluation_has_its_own_environments_and_log_and_moves_no_statistic(tmp_path, processes):
     changes = {"every_steps": 500, "episodes": 3, "env": {"kwargs": {"value": 1000, "length": 2}}}
     result = run_toy(Place, 2000, {"eval": changes, "simulators.processes": processes}, folder=str(tmp_path))

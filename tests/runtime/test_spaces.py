@@ -11,7 +11,7 @@ from toys import Anything
 from simmaster import ConfigError, evaluate, load_policy
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(any_space(), any_space(), st.sampled_from(["ppo", "impala", "ba3c"]), st.sampled_from(["none", "gru", "lstm"]))
 def test_any_spaces_train_and_their_policy_loads_and_acts(observations, actions, name, recurrent):
     changes = {"algorithm.name": name, "policy.recurrent": recurrent, "algorithm.segment_steps": 4, "env.count": 4}

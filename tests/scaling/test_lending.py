@@ -63,6 +63,7 @@ def test_lenders_start_first_follow_a_restarted_master_and_leave_with_no_seed_us
     assert not any(secret in file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
 
 
+@pytest.mark.slow
 def test_a_lender_takes_up_another_experiment_and_minds_its_own_simulators(caplog):
     address = f"tcp://127.0.0.1:{free_port()}"
     settings = {"simulators.listen": address, "simulators.timeout_seconds": 2, "simulators.max_restarts": 1}
@@ -154,7 +155,8 @@ def test_what_is_neither_an_address_nor_a_folder_is_refused(target):
         Lender(target, None, Offer(1, 2, None, []), lambda: None)
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", pytest.param("ALE/Pong-v5", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["CartPole-v1", "ALE/Pong-v5"])
 def test_across_namespaces_a_run_goes_on_as_hosts_join_lose_their_link_and_leave(env):
     def goes_on_with(clients):
         before = len(lines("out", "metrics"))

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import zmq
 from jobs import changed, make_job, policy_for, same, sample
-from support import alive, command, free_port, wait_for
+from support import alive, command, free_port, slow, wait_for
 
 from simmaster import ConfigError, SimulatorMaster, dumps, loads
 from simmaster.learn.threads import torch_borrowed
@@ -62,7 +62,7 @@ def test_two_workers_jobs_overlap_and_one_workers_stay_in_order(serve):
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [signal.SIGKILL, *slow(signal.SIGTERM, signal.SIGSTOP)])
 def test_losing_the_server_mid_job_raises_and_changes_no_policy(serve, monkeypatch, number):
     monkeypatch.setitem(link._HEARTBEATS, "heartbeat_timeout", 3000)
     server, env = serve(), gymnasium.make("CartPole-v1")
@@ -118,6 +118,7 @@ def test_an_overdue_job_is_abandoned_and_leaves_its_trainer_as_it_was(serve, fla
     assert same(*(client.submit("a", **JOB | {"uid": uid}).result()["weights"] for uid in ("u", "v")))
 
 
+@pytest.mark.slow
 @pytest.mark.faults
 def test_a_stuck_worker_is_replaced_and_its_queue_is_bounded(serve):
     client = TrainerClient((server := serve()).address)
@@ -133,6 +134,7 @@ def test_a_stuck_worker_is_replaced_and_its_queue_is_bounded(serve):
     assert not alive([stuck])
 
 
+@pytest.mark.slow
 def test_workers_are_bounded_and_idle_ones_freed(serve):
     server = serve("--workers", 1, "--idle-seconds", 1)
     with TrainerClient(server.address, timeout_seconds=3) as client:
