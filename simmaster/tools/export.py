@@ -113,11 +113,15 @@ def _trace(module: nn.Module, inputs: Arrays, outputs: list[str]) -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of libraries that we do not use."""
+    """The exporter warns of libraries that we do not use, and some versions count their rewrites aloud."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(unread := io.StringIO()),
+            contextlib.redirect_stderr(unread),
+        ):
             yield
     finally:
         logging.disable(level)

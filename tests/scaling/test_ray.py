@@ -34,9 +34,10 @@ def test_cartpole_goes_on_when_one_of_two_nodes_is_removed(sealed, target):
     settings = {"run.stop_at_return": target, "run.steps": 4e5, "simulators.timeout_seconds": 30}
     with started(json.dumps(settings), module="on_ray", **sealed) as process:
         assert process.wait(230) == 0
-    [restart], result = lines("out", "restarts"), summary("out")
+    restarts, result = lines("out", "restarts"), summary("out")
     assert result["stop_reason"] == ("stop_at_return" if target else "callback")
-    assert restart["cause"].startswith("Ray lost it")
+    assert len(restarts) in (1, 2)  # Until Ray notices the loss, it may place the replacement on that node.
+    assert {restart["cause"].partition(":")[0] for restart in restarts} == {"Ray lost it"}
     assert lines("out", "metrics")[-1]["clients"] == 8
 
 
