@@ -71,7 +71,7 @@ class _Game:
         self._watcher(None, getattr(self._env, "render", lambda: None), getattr(self._env, "metadata", {}), False)
 
 
-class _Vector(VectorWrapper):  # type: ignore[type-arg]  # Gymnasium 1.2's is not generic.
+class _Vector(VectorWrapper):  # With no type arguments, which Gymnasium 1.2's does not take.
     def __init__(self, env: Any, watcher: Watcher) -> None:
         super().__init__(env)
         self._watcher = watcher
