@@ -100,5 +100,5 @@ def requests(options) -> Iterator[Table]:
     masters, seconds = {OURS: Trivial, BARE: bare_loop}, options.seconds / 12
     contenders = {name: Contender(partial(measure, master, seconds)) for name, master in masters.items()}
     table = interleave(f"{CLIENTS} plain clients", contenders, 2 * options.rounds + 1, "requests a second")
-    table.compare(OURS, BARE)
+    table.compare(OURS, BARE, at_least=1)
     yield table

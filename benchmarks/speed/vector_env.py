@@ -46,5 +46,5 @@ def vector(options) -> Iterator[Table]:
             steps_per_second(env, seconds / 4)
         contenders = {name: Contender(partial(steps_per_second, env, seconds)) for name, env in envs.items()}
         table = interleave(f"A vector of {ENVIRONMENTS} CartPoles", contenders, 2 * options.rounds + 1)
-    table.compare(OURS, SHARED, PIPED)
+    table.compare(OURS, SHARED, PIPED, at_least=3)
     yield table
