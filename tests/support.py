@@ -96,7 +96,6 @@ def checkpoint(run_dir, name=None):
     """The tensors and facts of the latest checkpoint, or of the named one."""
     folder = Path(run_dir, "checkpoints")
     with safetensors.safe_open(folder / name if name else max(folder.glob("step-*")), "pt") as file:
-        assert file.metadata()["format"] == "1"
         return {key: file.get_tensor(key) for key in file.keys()}, json.loads(file.metadata()["run"])  # noqa: SIM118
 
 

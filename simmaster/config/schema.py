@@ -158,6 +158,9 @@ class PolicyConfig(Section):
     """Keys of a Dict observation that [only the value sees](extending.md#ports-licences-and-privileged-state)."""
     image_layout: Annotated[str, one_of("auto", "channels_first", "channels_last")] = "auto"
     """`auto` takes the shorter of an image's first and last axes for its channels, and shows its guess."""
+    encoding_version: Annotated[Count, Field(le=2)] = 2
+    """The rules by which spaces become the network's inputs and actions. Leave it out: weights that are resumed or
+    loaded bring [the rules that they were trained under](run-folder.md#format-1)."""
     load: Annotated[Text | None, OR_NULL] = None
     """A run folder or a checkpoint, whose weights [a new run starts from](reliability.md#starting-from-old-weights)."""
     load_name: Annotated[Text | None, OR_NULL] = None

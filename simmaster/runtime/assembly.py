@@ -15,7 +15,6 @@ from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.master.controls import Controls
-from simmaster.policy.tensors import choose_device
 from simmaster.report.display import Display, Plan, Resumed
 from simmaster.runtime.address_file import Whereabouts, published
 from simmaster.runtime.callbacks import Callback
@@ -75,7 +74,7 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
     outset, collectives, rank, fleet = stage.outset, stage.collectives, stage.rank, stage.staff.fleet
     roster = Roster.resolve(config, stage.cast, outset.checkpoint)
     config, run, simulators = roster.config, config.run, config.simulators
-    device = choose_device(run.device, rank=rank.local_number if collectives else None)
+    device = roster.device(rank.local_number if collectives else None)
     changes = [] if outset.checkpoint is None else compare(config, outset.checkpoint)
     with ExitStack() as resources:
         resources.enter_context(torch_borrowed(run.seed + (outset.resumes << 32) + (rank.number << 48)))

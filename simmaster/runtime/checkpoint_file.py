@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import os
 import re
 import zlib
 from collections.abc import Mapping
@@ -14,13 +15,15 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import safetensors
 
 from simmaster.config.policies import saved_settings
-from simmaster.config.yaml_text import Document
+from simmaster.config.yaml_text import Document, dump
 from simmaster.errors import ConfigError
+from simmaster.files import FilePath
+from simmaster.runtime.logs import find_run
 
 if TYPE_CHECKING:
     from simmaster.policy.tensors import Tensors
 
-FORMAT = 1
+FORMAT = 2
 BEST = "best.safetensors"
 _NUMBERED = re.compile(r"(kept|step)-(\d+)\.safetensors")
 _CRC, _BLANK = re.compile(rb'(?<="crc32":")[0-9a-f]{8}'), "00000000"
@@ -59,7 +62,7 @@ class Checkpoint:
             safetensors.deserialize(data)  # type: ignore[no-untyped-call]
         except safetensors.SafetensorError as error:
             raise Damaged(f"{path} is damaged: {error}.") from None
-        return cls(path, metadata["run"], data)
+        return cls(path, _from_format_1(metadata["run"], path) if version == 1 else metadata["run"], data)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -88,6 +91,13 @@ def encode(facts: Mapping[str, Any], tensors: "Tensors") -> bytes:
 
     data = safetensors.torch.save(tensors, {"format": str(FORMAT), "run": json.dumps(facts), "crc32": _BLANK})
     return _CRC.sub(_checksum(data).encode(), data, count=1)
+
+
+def _from_format_1(facts: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Migrate a checkpoint's facts to format 2. Its tensors need no change."""
+    config = Document(facts["config"], str(path)).value
+    config["policy"]["encoding_version"] = 1
+    return facts | {"config": dump(config)}
 
 
 def _checksum(data: bytes) -> str:
@@ -133,3 +143,14 @@ def read_newest(folder: Path) -> Checkpoint | None:
             "Put back a copy of one, or start anew in another run.dir."
         )
     return None
+
+
+def read_checkpoint(run: FilePath, best: bool = False) -> Checkpoint:
+    """The latest sound checkpoint of a run folder, or its best; or the checkpoint at that path."""
+    if os.path.isfile(path := Path(run).expanduser()):  # noqa: PTH113 (Path.is_file raises on too long a name)
+        return Checkpoint.read(path)
+    folder = find_run(run) / "checkpoints"
+    found = next(map(Checkpoint.read, folder.glob(BEST)), None) if best else read_newest(folder)
+    if found is None:
+        raise ConfigError(f"{run} has no {'best ' * best}checkpoint.")
+    return found

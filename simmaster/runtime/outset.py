@@ -1,13 +1,14 @@
 """Where a run starts from: nothing, or the checkpoint that an earlier invocation left. No torch."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
-from simmaster.runtime.checkpoint_file import Checkpoint, newest_first, read_newest
+from simmaster.runtime.checkpoint_file import Checkpoint, newest_first, read_checkpoint, read_newest
 from simmaster.runtime.logs import LOGS
 
 _OURS = ("config.yaml", *LOGS, "summary.json", "report.html", "checkpoints")
@@ -55,3 +56,16 @@ def _changed(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -
     """The params that callbacks had left, but for any that `env.params` has changed since."""
     kept = {name: value for name, value in params.items() if name in now or name not in was}
     return kept | {name: value for name, value in now.items() if name not in was or was[name] != value}
+
+
+def with_trained_encoding(config: Config, checkpoint: Checkpoint | None) -> Config:
+    """The config, with the `policy.encoding_version` of the weights that it resumes or loads, unless it names one."""
+    if "encoding_version" in config.policy.model_fields_set:
+        return config
+    if checkpoint is None and config.policy.load is not None:
+        with suppress(ConfigError):  # Loading the weights reports this, with its key.
+            checkpoint = read_checkpoint(config.policy.load)
+    if checkpoint is None:
+        return config
+    policy = config.policy.model_copy(update={"encoding_version": checkpoint.config["policy"]["encoding_version"]})
+    return config.model_copy(update={"policy": policy})

@@ -17,6 +17,7 @@ from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.learner import Learner
 from simmaster.policy.description import describe_policy
+from simmaster.policy.devices import device_for
 from simmaster.runtime.capacity import weights_kept_within_memory
 from simmaster.runtime.changes import check_same_policies
 from simmaster.runtime.checkpoint_file import Checkpoint
@@ -65,6 +66,11 @@ class Roster(NamedTuple):
         shared = for_policy(config, "", cast.seats(model))
         shared = resolve_for_spaces(_carried_on(shared, "", earlier), cast.spaces[model])
         return cls(with_resolved(config, shared, configs), cast, configs, earlier)
+
+    def device(self, rank: int | None = None) -> torch.device:
+        """The device on which all the policies act and learn. `rank` is this process's number on its machine."""
+        policies = [(self.configs[name].policy, spaces) for name, spaces in self.cast.spaces.items()]
+        return device_for(self.config.run.device, policies, rank)
 
     def describe(self, name: str, device: torch.device) -> str:
         """One policy, in a line."""

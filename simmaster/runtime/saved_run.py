@@ -1,8 +1,6 @@
 """Opening a run folder that was written earlier."""
 
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +12,7 @@ from simmaster.errors import ConfigError, suggest
 from simmaster.files import FilePath
 from simmaster.policy.policy import Policy
 from simmaster.policy.standalone import StandalonePolicy
-from simmaster.runtime.checkpoint_file import BEST, Checkpoint, read_newest
-from simmaster.runtime.logs import find_run
+from simmaster.runtime.checkpoint_file import Checkpoint, read_checkpoint
 from simmaster.simulators.cast import Cast
 from simmaster.wire.spaces import Spaces
 
@@ -29,13 +26,7 @@ class SavedRun:
     @classmethod
     def open(cls, run: FilePath, best: bool = False) -> "SavedRun":
         """The latest sound checkpoint of a run folder, or its best; or the checkpoint at that path."""
-        if os.path.isfile(path := Path(run).expanduser()):  # noqa: PTH113 (Path.is_file raises on too long a name)
-            return cls(Checkpoint.read(path))
-        folder = find_run(run) / "checkpoints"
-        found = next(map(Checkpoint.read, folder.glob(BEST)), None) if best else read_newest(folder)
-        if found is None:
-            raise ConfigError(f"{run} has no {'best ' * best}checkpoint.")
-        return cls(found)
+        return cls(read_checkpoint(run, best))
 
     def config(self, sections: set[str], overrides: Mapping[str, Any]) -> Config:
         """The run's config with only these sections, so that the code which the others name is not needed.

@@ -21,7 +21,7 @@ from simmaster.runtime.capacity import check_room_to_launch
 from simmaster.runtime.claim import claim
 from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.listening import keys_for, pipes_at
-from simmaster.runtime.outset import Outset
+from simmaster.runtime.outset import Outset, with_trained_encoding
 from simmaster.runtime.probing import find_cast
 from simmaster.runtime.ranks import check_one_learner, meet, share_outset
 from simmaster.runtime.signals import Signals
@@ -75,6 +75,7 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
         collectives = resources.enter_context(meet(rank, settings, signals.check))
         found = None if rank.number else Outset.find(resources.enter_context(claim(settings.run.dir, name)), settings)
         outset = share_outset(collectives, found)
+        settings = with_trained_encoding(settings, outset.checkpoint)
         live = settings.simulators.processes != 0 and rank.of == 1  # A dashboard would draw over other writers.
         display = resources.enter_context(closing(open_display(live) if progress and not rank.number else Display()))
         display.starting(settings.env.name, describe_staff(settings, rank))

@@ -19,7 +19,7 @@ from simmaster.runtime.changes import compare
 from simmaster.runtime.claim import writable
 from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.listening import keys_for
-from simmaster.runtime.outset import Outset
+from simmaster.runtime.outset import Outset, with_trained_encoding
 from simmaster.runtime.probing import find_cast, try_apart
 from simmaster.simulators.placement import fit_vector_size, placement_for
 from simmaster.simulators.recipes import open_experiment
@@ -36,6 +36,7 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
     config, trial = load_config(source, overrides), None
     earlier = Outset.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
+    config = with_trained_encoding(config, earlier)
     placement_for(config, usable_cores())  # These two only for their refusals, before anything slow.
     keys_for(config.simulators)
     with ExitStack() as resources:
@@ -52,16 +53,18 @@ def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
         check_room_to_launch(config, cast, usable_cores())
         resources.enter_context(open_eval_envs(config, cast, lambda: None))
 
-        from simmaster.policy.tensors import choose_device
+        import torch
+
         from simmaster.runtime.roster import Roster
         from simmaster.training.subclass import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
-        roster, device = Roster.resolve(config, cast, earlier), choose_device(config.run.device)
+        roster = Roster.resolve(config, cast, earlier)
+        device = roster.device()
         config, memory = roster.config, {"master": psutil.Process().memory_info().rss}
         if earlier is not None:
             compare(config, earlier)
-        learners = roster.build_learners(choose_device("cpu"))
+        learners = roster.build_learners(torch.device("cpu"))
         memory |= (needs := roster.footprint(learners, Rank()))
         if device.type == "cpu":
             check_room(needs)

@@ -12,7 +12,7 @@ from simmaster.config.values import Count, Natural
 from simmaster.errors import ConfigError, RunError, SimmasterError, brief
 from simmaster.files import FilePath
 from simmaster.learn.threads import torch_borrowed
-from simmaster.policy.tensors import choose_device
+from simmaster.policy.devices import device_for
 from simmaster.report.video import Video
 from simmaster.runtime.eval_envs import check_random, check_survey, for_evaluation, how_many
 from simmaster.runtime.playing import EVAL_INCARNATION, play
@@ -73,7 +73,9 @@ def play_saved(
         chosen = saved.choose(request.policy or cast.lead, "")
         resources.enter_context(torch_borrowed(seed))
         resources.enter_context(global_generators_kept())
-        policies = {name: saved.policy(name, overrides).to(choose_device(config.run.device)) for name in saved.names}
+        policies = {name: saved.policy(name, overrides) for name in saved.names}
+        device = device_for(config.run.device, [(policy.settings, policy.spaces) for policy in policies.values()])
+        policies = {name: policy.to(device) for name, policy in policies.items()}
         try:
             _, experiment = resources.enter_context(open_experiment(config))
         except ConfigError as error:
