@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import re
 import reprlib
 import signal
 import traceback
@@ -13,10 +14,28 @@ from typing import Any
 
 _OUR_CODE = f"{Path(__file__).parent}/"
 _PLUMBING = ("/torch/nn/modules/module.py", "/torch/nn/modules/container.py")
+_SHORTEST_SECRET = 4  # Replacing anything shorter would garble messages, and hide nothing.
+_secrets: set[str] = set()
+
+
+def keep_secret(text: str) -> None:
+    """Have `redacted` hide this text from now on, in case the user's code quotes it in an exception."""
+    if len(text) >= _SHORTEST_SECRET:
+        _secrets.add(text)
+
+
+def redacted(message: str) -> str:
+    """The message without the secrets of any config that this process has loaded."""
+    for secret in sorted(_secrets, key=len, reverse=True):
+        message = message.replace(secret, "<secret>")
+    return message
 
 
 class SimmasterError(Exception):
     """An error whose message says it all: it is shown without a traceback."""
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class ConfigError(SimmasterError, ValueError):
@@ -32,7 +51,7 @@ class FatalError(SimmasterError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """SIGINT or SIGTERM ended a run, which has been saved and cleaned up."""
+    """A signal ended a run, which has been saved and cleaned up."""
 
     def __init__(self, number: int) -> None:
         self.signal = signal.Signals(number)
@@ -45,14 +64,28 @@ class Interrupted(KeyboardInterrupt):
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The choice that `word` is most likely a misspelling of, whatever its case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    matches = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1, cutoff=cutoff)
     return by_lower_case[matches[0]] if matches else None
+
+
+def misspelt(name: str, choices: Iterable[str]) -> str | None:
+    """The choice that a name of several words is a slip for. One that only shares a word with it means another thing.
+
+    So `gama` is `gamma` and `entropy` is `entropy_coef`, but `normalize_advantages` is not `normalize_returns`.
+    """
+
+    def is_slip(choice: str) -> bool:
+        ours, theirs = (set(re.split(r"[_-]", each.lower())) - {"n", "num"} for each in (name, choice))
+        extra, missing = "".join(sorted(ours - theirs)), "".join(sorted(theirs - ours))
+        return missing.startswith(extra) or nearest(extra, [missing], 0.65) is not None
+
+    return nearest(name, filter(is_slip, choices))
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them when none is near."""
     choices = sorted(choices)
-    if match := nearest(word, choices):
+    if match := misspelt(word, choices):
         return f"Did you mean {match!r}?"
     return f"Choose from: {', '.join(choices)}." if choices else ""
 
@@ -70,6 +103,10 @@ class _Shortener(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel, self.maxstring, self.maxother = 3, 80, 80
+
+    def repr_str(self, value: Any, level: int) -> str:
+        """Secrets go first: once text is cut, a part of one could no longer be recognised."""
+        return super().repr_str(redacted(value) if isinstance(value, str) else value, level)
 
     def repr_bytes(self, value: Any, level: int) -> str:
         """Cut as text is. The base class would spell all of it out first."""
@@ -109,7 +146,7 @@ def explain(error: BaseException) -> str:
     theirs = [frame for frame in theirs if not frame.filename.endswith(_PLUMBING)]
     if theirs:  # With no frame of theirs the fault is ours, and the whole stack is wanted.
         report.stack = traceback.StackSummary.from_list(theirs)
-    return "".join(report.format()).rstrip()
+    return redacted("".join(report.format()).rstrip())
 
 
 def explain_call(error: BaseException) -> str:

@@ -1,8 +1,10 @@
 """Writing files: JSON, the user's outputs, and replacing one so that a crash leaves the old or the new."""
 
+import itertools
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,12 @@ from simmaster.errors import ConfigError, RunError
 FilePath = str | os.PathLike[str]
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Replace `path` whole, and return only once that is on the disk."""
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
+    """Replace `path` whole with these pieces of data, and return only once that is on the disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -28,6 +30,12 @@ def write_atomically(path: Path, data: bytes) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or if that is taken the first free one of `name-2.suffix`, `name-3.suffix` and so on."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
@@ -42,12 +50,12 @@ def _plain(value: Any) -> Any:
 
 def check_output(file: FilePath, suffixes: Collection[str] = ()) -> Path:
     """Refuse, before any work is done, a file that the user asks for but that could not be written."""
-    path = Path(file).expanduser()
+    path = Path(file).expanduser().absolute()  # The user's code may change the working folder before it is written.
     if suffixes and path.suffix.lower() not in suffixes:
         raise ConfigError(f"{file} must end in {' or '.join(suffixes)}.")
     if os.path.isdir(path) or os.fspath(file).endswith("/"):  # noqa: PTH112
         raise ConfigError(f"{file} is a folder. Name a file.")
-    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    folder = next(parent for parent in path.parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ConfigError(f"cannot write {file}: {folder} is not a folder that you may write to.")
     return path
@@ -63,3 +71,14 @@ def write_output(path: Path, data: bytes) -> None:
             write_atomically(path.resolve(), data)
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def working_folder_kept() -> Iterator[None]:
+    """Return to the present working folder when the block ends, in case the user's code has left it."""
+    descriptor = os.open(".", os.O_PATH)
+    try:
+        yield
+    finally:
+        os.fchdir(descriptor)
+        os.close(descriptor)

@@ -17,8 +17,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder_leaving_no_process(tmp_path, monkeypatch):
+def in_an_empty_folder_leaving_no_process(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     yield
     wait_for(lambda: not alive(psutil.Process().children(recursive=True)), 10)
 

@@ -35,7 +35,7 @@ _EXAMPLES = {
     "serve-trainer": ["--port 50001", "--serial"],
     "keygen": ["keys", "keys --client alice"],
 }
-_STATUS = "exit status: 0 finished, 1 failed, 2 bad usage, config or environment, 130 and 143 after SIGINT and SIGTERM"
+_STATUS = "exit status: 0 finished, 1 failed, 2 bad usage, config or environment, 128 + N after signal N"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -118,6 +118,7 @@ def _parser_for(command: str) -> _Parser:
         add("run", metavar="RUN", help="a run folder, or one of its checkpoints")
         add("--best", action="store_true", help="take the best checkpoint, not the latest")
     add("overrides", nargs="*", default=[], metavar="key=value", help="a dotted config key and its value")
+    add("--trust", action="store_true", help="run the code that someone else's run names, now and from now on")
     if command == "eval":
         add("--episodes", type=_whole(1), default=10, metavar="N", help="whole games to play (10)")
         add("--greedy", action="store_true", help="take the likeliest action, not a sample")

@@ -24,7 +24,7 @@ _MOST_EPISODES_SHOWN = 50
 
 def train(options: Namespace) -> None:
     """`simmaster train`."""
-    simmaster.train(_config(options), _overrides(options), progress=True)
+    simmaster.train(_config(options), _overrides(options), progress=True, trust=options.trust)
 
 
 def check(options: Namespace) -> None:
@@ -33,7 +33,7 @@ def check(options: Namespace) -> None:
     with _output_kept_clean():
         from simmaster.tools.check import check
 
-        findings = check(source, overrides)
+        findings = check(source, overrides, options.trust)
     _say(json.dumps(findings) if options.json else describe_findings(findings))
 
 
@@ -150,8 +150,10 @@ def _config(options: Namespace) -> Source:
     if not given.keys() & {"env", "env.id", "env.observation_space"} and isinstance(
         folder := given.get("run.dir"), str
     ):
+        from simmaster.runtime.trust import is_runs_config
+
         saved = Path(folder, "config.yaml").expanduser()
-        return saved if saved.is_file() else {}
+        return saved if is_runs_config(saved) else {}
     return {}
 
 

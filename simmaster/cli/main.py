@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import signal
 import sys
 from collections.abc import Sequence
@@ -47,7 +48,11 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _fail(error: BaseException, status: int) -> int:
-    _tell(error)
+    """Tell of the error. After a signal, that does not wait long for a terminal that takes no output."""
+    from simmaster.report.unblocked import output_unblocked
+
+    with output_unblocked(patient=not isinstance(error, KeyboardInterrupt)):
+        _tell(error)
     return status
 
 
@@ -62,7 +67,8 @@ def _exit_at_once(number: int, frame: FrameType | None) -> None:
     """Each child's reaper ends it when this process goes."""
     with suppress(OSError):
         show_cursor = b"\x1b[?25h\n" if os.isatty(2) else b""
-        os.write(2, show_cursor + b"simmaster: interrupted by SIGINT\n")
+        if select.select([], [2], [], 0)[1]:  # A terminal that is paused must not hold this up.
+            os.write(2, show_cursor + b"simmaster: interrupted by SIGINT\n")
     os._exit(128 + number)
 
 

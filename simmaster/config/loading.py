@@ -3,9 +3,12 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import webencodings
 from pydantic import ValidationError
 
 from simmaster.config import yaml_text
@@ -13,8 +16,10 @@ from simmaster.config.algorithms import section_for
 from simmaster.config.policies import algorithm_for, algorithm_section, as_shared
 from simmaster.config.problems import describe
 from simmaster.config.references import anchor
-from simmaster.config.schema import Config, EnvConfig
+from simmaster.config.schema import Config, EnvConfig, NamedPolicyConfig
+from simmaster.config.secrets import NOT_SAVED, as_saved, expand_variables, register_secrets
 from simmaster.config.section import Section
+from simmaster.config.values import Schedule
 from simmaster.config.yaml_text import Document, Key
 from simmaster.errors import ConfigError, brief, nearest, suggest
 
@@ -24,6 +29,7 @@ _REFERENCES = [("env", "id"), ("eval", "env", "id"), ("policy", "network"), ("al
 _LISTS_OF_REFERENCES = [("env", "wrappers"), ("eval", "env", "wrappers"), ("run", "callbacks")]
 _VERBATIM = [*_REFERENCES, ("run", "dir"), ("policy", "load"), ("policy", "load_name"), ("simulators", "keys")]
 _PATTERNS = [("policy", "agents"), ("policy", "self_play", "teams"), ("eval", "random")]
+_PARAMS = [("env", "params"), ("eval", "env", "params")]
 _LARGEST_FILE = 1 << 20
 _SECTION = object()  # Stands for a section's heading, which changes none of its keys.
 
@@ -37,27 +43,58 @@ def shipped_configs() -> dict[str, Path]:
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
     """Read, override and validate. Every fault is a `ConfigError` that says where it is."""
-    origins: dict[Key, str] = {}
-    tree: dict[str, Any] = {}
+    return read_draft(source).validated(overrides)
+
+
+def read_draft(source: Source, is_saved: bool = False) -> "Draft":
+    """Read a config without validating it, and so without importing anything that it names.
+
+    One that `is_saved` was written by a run, so a module that it names with no folder is an installed one.
+    """
+    draft = Draft()
     if isinstance(source, Mapping):
         given, base = source, Path.cwd()
     else:
         path = _find(source)
         document = Document(_read(path), str(source), _is_verbatim)
-        origins = {key: f"{source}, line {line}" for key, line in document.lines.items()}
+        draft.origins = {key: f"{source}, line {line}" for key, line in document.lines.items()}
         given, base = document.value, path.parent
         if not isinstance(given, dict):
             found = "is empty" if given is None else f"holds {brief(given)}"
             raise ConfigError(f"{source} {found}. A config is a set of keys, at the least `env: {{id: CartPole-v1}}`.")
     for key, value in _settings(given):
-        if _get(tree, key) is not None and value is not _SECTION and not isinstance(value, Mapping):
-            raise ConfigError(f"{origins.get(key, 'config')}: {'.'.join(key)} is given twice.")
-        _put(tree, key, value, base)
-    for key, value in _settings(overrides or {}):
-        if value is not _SECTION:
-            origins[key] = "override"
-        _put(tree, key, value, Path.cwd())
-    _refuse_unsaved(tree, ())
+        if value_in(draft.tree, key) is not None and value is not _SECTION and not isinstance(value, Mapping):
+            raise ConfigError(f"{draft.origins.get(key, 'config')}: {'.'.join(key)} is given twice.")
+        _put(draft.tree, key, value if is_saved else _with_whole_paths(key, value, base))
+    return draft
+
+
+@dataclass
+class Draft:
+    """A config as nested dicts, with its dotted keys resolved, that has yet to be validated."""
+
+    tree: dict[str, Any] = field(default_factory=dict)
+    origins: dict[Key, str] = field(default_factory=dict)
+    """Where each key was given, for errors."""
+
+    def validated(self, overrides: Mapping[str, Any] | None = None) -> Config:
+        """The config with these dotted overrides. This imports any algorithm of the user's, to learn its keys."""
+        tree, origins = _copy(self.tree), dict(self.origins)
+        for key, value in _settings(overrides or {}):
+            if value is not _SECTION:
+                origins[key] = "override"
+            _put(tree, key, _with_whole_paths(key, value, Path.cwd()))
+        _refuse_unsaved(tree, ())
+        register_secrets(tree := expand_variables(tree))
+        return _validate(tree, origins)
+
+
+def overridden_keys(overrides: Mapping[str, Any] | None) -> list[Key]:
+    """The keys whose values these overrides replace whole."""
+    return [key for key, value in _settings(overrides or {}) if value is not _SECTION]
+
+
+def _validate(tree: dict[str, Any], origins: Mapping[Key, str]) -> Config:
     algorithm = section_for(tree.get("algorithm"))
     try:
         config = Config.model_validate({"env": None, **tree})
@@ -82,7 +119,7 @@ def eval_env(config: Config) -> EnvConfig:
 
 
 def changed_env(env: dict[str, Any], changes: dict[str, Any]) -> Any:
-    """`env`, less its params, with `eval.env`. Dicts merge key by key, but another `id` starts with no `kwargs`."""
+    """`env` with the changes in `eval.env`. Dicts merge key by key, but another `id` starts with no arguments."""
 
     def merged(base: Any, change: Any) -> Any:
         if not isinstance(base, dict) or not isinstance(change, dict):
@@ -90,8 +127,8 @@ def changed_env(env: dict[str, Any], changes: dict[str, Any]) -> Any:
         return base | {name: merged(base.get(name), item) for name, item in change.items()}
 
     if changes.get("id", env["id"]) != env["id"]:
-        env = env | {"kwargs": {}, "observation_space": None, "action_space": None}
-    return merged(env | {"params": {}}, changes)
+        env = env | {"kwargs": {}, "params": {}, "observation_space": None, "action_space": None}
+    return merged(env, changes)
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -121,18 +158,32 @@ def config_tree(value: Any) -> Any:
         tree = {type(value).model_fields[name].alias or name: config_tree(item) for name, item in items}
         if isinstance(value, Config):
             tree["policies"] = {name: config_tree(entry) for name, entry in value.policies.items()}
+        if isinstance(value, NamedPolicyConfig) and "algorithm" in tree:
+            tree["algorithm"] = {name: config_tree(item) for name, item in value.algorithm.items()}
         return tree
+    if isinstance(value, Schedule):
+        return [list(point) for point in value]
     return [config_tree(item) for item in value] if type(value) is list else value
 
 
 def dump_config(config: Config) -> str:
-    """The config as YAML that `load_config` takes back."""
-    return yaml_text.dump(config_tree(config))
+    """The config as YAML that `load_config` takes back, but for its secrets and its Python objects."""
+    return yaml_text.dump(as_saved(config_tree(config)))
 
 
 def plain_config(config: Config) -> dict[str, Any]:
     """The same as strict JSON data: an infinite number becomes text."""
-    return dict(json.loads(json.dumps(Document(dump_config(config), "the config").value), parse_constant=str))
+    return dict(
+        json.loads(json.dumps(_for_json(Document(dump_config(config), "the config").value)), parse_constant=str)
+    )
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key if type(key) in (str, bool) else str(key): _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_for_json, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _is_verbatim(key: Key) -> bool:
@@ -162,33 +213,47 @@ def _read(path: Path) -> str:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > _LARGEST_FILE:
         raise ConfigError(f"{path} is over 1 MiB, too large to be a config.")
-    return yaml_text.decode(data, str(path))
+    # Bytes that are not text become U+FFFD, which `Document` refuses anywhere but in a comment.
+    return str(webencodings.decode(data, "utf-8")[0])
 
 
 def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
     """Each setting under its whole key. Sections merge key by key; `kwargs`, spaces and lists are set whole."""
     for name, value in given.items():
         key = (*above, *str(name).split("."))
-        if isinstance(value, Mapping) and not any(
-            part.endswith(("kwargs", "_space", "wrappers", "callbacks")) for part in as_shared((*key, ""))
-        ):
+        if isinstance(value, Mapping) and key in _PARAMS and all(isinstance(name, str) for name in value):
+            yield key, _SECTION
+            yield from (((*key, name), item) for name, item in value.items())
+        elif isinstance(value, Mapping) and not _is_set_whole(key):
             yield key, _SECTION
             yield from _settings(value, key)
         else:
             yield key, value
 
 
-def _get(tree: Any, key: Key) -> Any:
+def _is_set_whole(key: Key) -> bool:
+    return any(key[: len(params)] == params for params in _PARAMS) or any(
+        part.endswith(("kwargs", "_space", "wrappers", "callbacks")) for part in as_shared((*key, ""))
+    )
+
+
+def value_in(tree: Any, key: Key) -> Any:
+    """The value at a key of an unvalidated config, or None."""
     for part in key:
         tree = tree.get(part) if isinstance(tree, dict) else None
     return tree
 
 
-def _put(tree: dict[str, Any], key: Key, value: Any, base: Path) -> None:
+def _with_whole_paths(key: Key, value: Any, base: Path) -> Any:
+    """The value with its paths made absolute, so that they keep their meaning if the working folder changes."""
     if as_shared(key) in _REFERENCES or key in _LISTS_OF_REFERENCES:
-        value = _anchored(value, base)
-    elif as_shared(key) in (("policy", "load"), ("simulators", "keys")):
-        value = _located(value, base)
+        return _anchored(expand_variables(value, key) if isinstance(value, str) else value, base)
+    if as_shared(key) in (("policy", "load"), ("simulators", "keys"), ("run", "dir")):
+        return _located(expand_variables(value, key), Path.cwd() if key == ("run", "dir") else base)
+    return value
+
+
+def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
     for depth, part in enumerate(key[:-1], 1):
         if tree.get(part) is None:
             tree[part] = {}
@@ -227,10 +292,15 @@ def _copy(value: Any) -> Any:
 
 
 def _refuse_unsaved(value: Any, key: Key) -> None:
+    if isinstance(value, str) and value == NOT_SAVED:
+        raise ConfigError(
+            f"{'.'.join(key)} was a secret, which is never saved. Give it again, as an override. "
+            "A run that is given it as ${env:NAME} reads that variable each time."
+        )
     if isinstance(value, str) and value.startswith(yaml_text.UNSAVED):
         raise ConfigError(
             f"{'.'.join(key)} was a Python object, which a file cannot hold: {value}. Give it again, as an override."
         )
-    if type(value) in (dict, list):
+    if type(value) in (dict, list, tuple):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             _refuse_unsaved(item, (*key, str(name)))

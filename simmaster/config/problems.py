@@ -11,7 +11,7 @@ from simmaster.config.policies import as_shared
 from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
-from simmaster.errors import brief, nearest
+from simmaster.errors import brief, misspelt, nearest
 
 _MAIN_KEYS = {"algorithm": "name", "env": "id", "master": "class", "policy": "network"}
 _OTHER_NAMES = {  # What other frameworks call our keys.
@@ -23,14 +23,18 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
     "grad_clip": "max_grad_norm",
     "lambda": "gae_lambda",
     "learning_rate": "lr",
+    "max_steps": "steps",
     "multiagent": "policies",
     "n_envs": "count",
     "n_steps": "segment_steps",
     "num_envs": "count",
     "num_sgd_iter": "epochs",
+    "num_steps": "segment_steps",
     "num_workers": "processes",
+    "policy_kwargs": "network_kwargs",
     "total_timesteps": "steps",
     "trainable": "train",
+    "update_epochs": "epochs",
     "vf_coef": "value_coef",
     "vf_loss_coeff": "value_coef",
 }
@@ -101,9 +105,9 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
     elsewhere = {other[-1]: other for other in known}
     if word not in siblings and word in elsewhere:
         meant = elsewhere[word]
-    elif match := nearest(word, siblings):
+    elif match := word if word in siblings else misspelt(word, siblings):
         meant = (*key[:-1], match)
-    elif match := nearest(word, elsewhere, cutoff=0.75):
+    elif match := nearest(word, elsewhere, cutoff=0.9):
         meant = elsewhere[match]
     else:
         is_users = of_algorithm and algorithm not in ALGORITHMS.values()

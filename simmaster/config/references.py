@@ -7,6 +7,7 @@ folder in front (`/home/me/package.module:name`), so it means the same from anyw
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -15,6 +16,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from simmaster.errors import ConfigError, brief, explain, suggest
+from simmaster.files import working_folder_kept
+
+_folders_entered: dict[str, Path] = {}  # By module: where importing it changed the working folder to.
 
 
 class Reference(NamedTuple):
@@ -60,16 +64,25 @@ class Reference(NamedTuple):
                 del sys.path[len(sys.path) - 1 - sys.path[::-1].index(entry)]
 
     def import_module(self, key: str) -> ModuleType:
-        """The module. Call it while `importable`."""
+        """The module. Call it while `importable`. If importing it changes the working folder, that is undone."""
         try:
             importlib.invalidate_caches()
-            return self._import()
+            with working_folder_kept():
+                before, module = Path.cwd(), self._import()
+                if Path.cwd() != before:
+                    _folders_entered[module.__name__] = Path.cwd()
+            return module
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{self.module}.".startswith(f"{error.name}."):
                 hint = f" Did you mean {self.module.replace('-', '_')!r}?" if "-" in self.module else ""
                 where = f"in {self.folder}" if self.folder else "local"
                 raise ConfigError(f"{key}: there is no module {error.name!r}, installed or {where}.{hint}") from None
             raise ConfigError(f"{key}: importing {self.module} failed.\n{explain(error)}") from error
+
+    def enter_its_folder(self) -> None:
+        """Change the working folder as importing the module did. An environment that it builds may rely on that."""
+        if _folders_entered and (folder := _folders_entered.get(self._import().__name__)):
+            os.chdir(folder)
 
     def find_callable(self, module: ModuleType, key: str) -> Callable[..., Any]:
         """The class or function that the name stands for."""
@@ -83,24 +96,42 @@ class Reference(NamedTuple):
             raise ConfigError(f"{key}: {self.name} is {brief(found)}, not a class or function.")
         return found
 
+    @property
+    def file(self) -> Path | None:
+        """The module's source, if it lies in `folder`."""
+        path = self.module.replace(".", "/")
+        names = (f"{self.module}.py", f"{path}.py", f"{path}/__init__.py")
+        return next(filter(Path.is_file, (self.folder / name for name in names)), None) if self.folder else None
+
     def _import(self) -> ModuleType:
-        names = (f"{self.module}.py", f"{self.module.replace('.', '/')}.py")
-        files = [self.folder / name for name in names] if self.folder else []
-        if (file := next(filter(Path.is_file, files), None)) is None or _is_found_at(self.module, file):
+        if (file := self.file) is None or _is_found_at(self.module, file):
             return importlib.import_module(self.module)
         # Another module has this name already: a library's, or that of another folder's file.
-        alias = f"_simmaster_reference_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
-        if alias not in sys.modules:
-            spec = importlib.util.spec_from_file_location(alias, file)
-            assert spec is not None
-            assert spec.loader is not None
-            sys.modules[alias] = importlib.util.module_from_spec(spec)
-            try:
+        package, *inner = self.module.split(".")
+        if self.folder is None or not inner or not (self.folder / package).is_dir():
+            return _import_aliased(file)
+        _import_aliased(self.folder / package / "__init__.py")
+        return importlib.import_module(".".join([_alias(self.folder / package / "__init__.py"), *inner]))
+
+
+def _alias(file: Path) -> str:
+    return f"_simmaster_reference_{hashlib.sha256(bytes(file)).hexdigest()[:12]}"
+
+
+def _import_aliased(file: Path) -> ModuleType:
+    """Import a module under a name of its own. If `file` is an `__init__.py` that is missing, its package is empty."""
+    if (alias := _alias(file)) not in sys.modules:
+        spec = importlib.util.spec_from_file_location(alias, file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[alias] = importlib.util.module_from_spec(spec)
+        try:
+            if file.exists():
                 spec.loader.exec_module(sys.modules[alias])
-            except BaseException:
-                del sys.modules[alias]
-                raise
-        return sys.modules[alias]
+        except BaseException:
+            del sys.modules[alias]
+            raise
+    return sys.modules[alias]
 
 
 def _is_found_at(module: str, file: Path) -> bool:

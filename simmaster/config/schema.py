@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from simmaster.config.addresses import Address
 from simmaster.config.algorithms import AlgorithmConfig, AnyAlgorithm, FiniteDifferencesConfig, PPOConfig
@@ -23,6 +23,7 @@ from simmaster.config.values import (
     Kwargs,
     NameOrCallable,
     Natural,
+    Params,
     Patterns,
     Positive,
     Real,
@@ -51,7 +52,7 @@ class AtariConfig(Section):
     frame_skip: Count = 4
     """Emulator frames for each step. The last two are max-pooled."""
     noop_max: Natural = 30
-    """A game starts with FIRE and up to this many idle frames."""
+    """A game starts with up to this many idle frames, and then FIRE."""
     sticky_actions: Annotated[Fraction | None, OR_NULL] = None
     """The chance that a frame repeats the previous action. By default the id's own: 0.25 for v5, 0 for v4."""
     clip_rewards: bool = False
@@ -86,7 +87,7 @@ class EnvConfig(Section):
     count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
     """Environments, over all simulators."""
     atari: AtariConfig = AtariConfig()
-    params: dict[str, JsonValue] = {}
+    params: Params = {}
     """Plain data for each `reset(options=)`, until [a callback](extending.md#callbacks) changes it."""
     info_keys: Annotated[list[Text], AS_LIST, Field(max_length=MAX_INFO_NAMES)] = []
     """Numeric entries of each step's info, for [a loss](extending.md#the-batch) or a hook."""
@@ -117,8 +118,9 @@ class SimulatorsConfig(Section):
     """The limit on one environment's step or reset. Past it, its simulator is restarted."""
     startup_seconds: Positive = 300.0
     """The limit on starting a simulator and building its environments, and on a vector environment's first reset."""
-    max_restarts: Natural = 3
-    """[Restarts](reliability.md#a-simulator-fails) of one simulator in a row. One more failure ends the run."""
+    max_restarts: Annotated[int | Auto, auto_or(Natural)] = "auto"
+    """[Restarts](reliability.md#a-simulator-fails) of one simulator in a row. One more failure ends the run. `auto` is
+    3, but a simulator that has worked and cannot start again is tried for ten minutes."""
     launcher: Annotated[str, one_of("local", "ray", "none")] = "local"
     """`ray` places them [on Ray](scaling.md#ray). `none` starts none, and waits for others at `listen`."""
     ray_address: Annotated[Text | None, OR_NULL] = None
@@ -225,8 +227,8 @@ class EvalConfig(Section):
     max_steps: Count = 100_000
     """An episode that lasts this long is scored as it stands, and is its environment's last."""
     env: dict[str, Any] = {}
-    """Changes to `env`, whose `params` are left out. `kwargs` merge, unless `id` changes. `count` is `episodes` by
-    default, up to 16."""
+    """Changes to `env`. `kwargs` and `params` merge with the run's, unless `id` changes; `params: null` gives none.
+    `count` is `episodes` by default, up to 16."""
     random: Patterns = []
     """Patterns of [agents](multi-agent.md) that take random legal actions, in place of their policy's."""
 

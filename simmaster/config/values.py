@@ -131,6 +131,43 @@ def _refuse_ambiguity(value: Any, path: str = "") -> Any:
 Kwargs = Annotated[dict[str, Any], AfterValidator(_refuse_ambiguity)]
 """Arguments for the user's code. No type says what they mean, so nothing about them is guessed."""
 
+_PAIRS = "!pairs"
+
+
+def _plain_data(value: Any) -> Any:
+    if type(value) is dict and all(type(key) in (str, int, float, bool) for key in value):
+        return {key: _plain_data(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_plain_data, value))
+    if value is None or isinstance(value, str | float) or (isinstance(value, int) and abs(value) < 2**63):
+        return value
+    raise ValueError(
+        f"may hold only numbers, text, lists and dicts, since it is sent to simulators, not {brief(value)}"
+    )
+
+
+Params = Annotated[Kwargs, AfterValidator(_plain_data)]
+"""Options for an environment's `reset`. They are read as `Kwargs` are, but must be plain data."""
+
+
+def params_to_json(value: Any) -> Any:
+    """Params as JSON data. JSON's keys are text, so a dict with other keys becomes {"!pairs": [[key, value], ...]}."""
+    if isinstance(value, list):
+        return list(map(params_to_json, value))
+    if not isinstance(value, dict):
+        return value
+    pairs = [(key, params_to_json(item)) for key, item in value.items()]
+    return dict(pairs) if all(isinstance(key, str) and key != _PAIRS for key in value) else {_PAIRS: pairs}
+
+
+def params_from_json(value: Any) -> Any:
+    """The inverse of `params_to_json`."""
+    if isinstance(value, list):
+        return list(map(params_from_json, value))
+    if not isinstance(value, dict):
+        return value
+    return {key: params_from_json(item) for key, item in value.get(_PAIRS, value.items())}
+
 
 class Schedule(list[tuple[int, float]]):
     """[[step, value], ...], with straight lines between the points and constant beyond them."""

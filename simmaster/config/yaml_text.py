@@ -1,10 +1,10 @@
 """YAML 1.2 text to plain values, remembering the line of each key; and back."""
 
-import codecs
 import io
 import re
 import zlib
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
+from simmaster.config.secrets import is_secret_key, without_secrets
 from simmaster.config.values import Unquoted
 from simmaster.errors import ConfigError, brief
 
@@ -22,24 +23,16 @@ Key = tuple[str, ...]
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 32
+_MOST_DIGITS = 300
 _TAG = "tag:yaml.org,2002:"
 _AMBIGUOUS_WORDS = {"yes", "no", "on", "off", "none"}
-_EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+")
+_EXPONENT = re.compile(r"[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+")
+_SCALARS = ("str", "int", "float", "bool", "null", "timestamp", "value")
+_TUPLE = "!tuple"
+_NUMPY_SCALARS = {f"!{np.dtype(code).name}": np.dtype(code).type for code in "?bhilBHILefd"}
+_UNDECODED = "\ufffd"  # What stands for bytes that were not text.
 _PASTED_SPACES = re.compile("[\u00a0\u202f\u3000]")
 _INVISIBLE = re.compile("[\u200b\ufeff]")
-
-
-def decode(data: bytes, source: str) -> str:
-    """A file's text, however an editor saved it."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        text = data.decode(encoding, errors="replace")
-        for number, line in enumerate(text.splitlines(), 1):
-            if "\ufffd" in re.split(r"(?:^|\s)#", line)[0]:  # A comment may be in any encoding.
-                raise ConfigError(f"{source}, line {number}: this is not UTF-8 text. Save it as UTF-8.") from error
-        return text
 
 
 class Document:
@@ -50,7 +43,7 @@ class Document:
         self._source, self._verbatim = source, verbatim
         self._budget = _MAX_VALUES
         self._yaml = YAML(typ="safe", pure=True)
-        text = "\n".join(_tidy(line) for line in re.split(r"\r\n|\r|\n", text))
+        self._text = text = "\n".join(_tidy(line) for line in re.split(r"\r\n|\r|\n", text))
         try:
             root = self._yaml.compose(text)
         except (YAMLError, RecursionError) as error:
@@ -63,8 +56,9 @@ class Document:
             raise self._error(node, "the values nest too deeply, or aliases repeat them too often")
         if isinstance(node, MappingNode) and node.tag == _TAG + "map":
             return self._read_mapping(node, key)
-        if isinstance(node, SequenceNode) and node.tag == _TAG + "seq":
-            return [self._read(item, (*key, str(index))) for index, item in enumerate(node.value)]
+        if isinstance(node, SequenceNode) and node.tag in (_TAG + "seq", _TUPLE):
+            items = [self._read(item, (*key, str(index))) for index, item in enumerate(node.value)]
+            return tuple(items) if node.tag == _TUPLE else items
         return self._read_scalar(node, key)
 
     def _read_mapping(self, node: MappingNode, key: Key) -> dict[Any, Any]:
@@ -79,10 +73,7 @@ class Document:
                         raise self._error(value_node, "<< merges only sections of keys")
                     merged = {**part, **merged}
                 continue
-            if not isinstance(name_node, ScalarNode):
-                raise self._error(name_node, "a key must be one word")
-            name = self._read_scalar(name_node, ())
-            name = str(name) if isinstance(name, str) else name
+            name = self._read_key(name_node)
             path = (*key, *str(name).split("."))
             if name in own:
                 raise self._error(name_node, f"{'.'.join(path)} is given twice, first on line {lines[name]}")
@@ -90,28 +81,37 @@ class Document:
             own[name] = self._read(value_node, path)
         return {**merged, **own}
 
+    def _read_key(self, node: Node) -> Any:
+        if isinstance(node, SequenceNode) and node.tag == _TUPLE and all(item.id == "scalar" for item in node.value):
+            return self._read(node, ())
+        if not isinstance(node, ScalarNode):
+            raise self._error(node, "a key must be one word")
+        name = self._read_scalar(node, ())
+        return str(name) if isinstance(name, Unquoted) else name
+
     def _read_scalar(self, node: Node, key: Key) -> Any:
         kind = str(node.tag).removeprefix(_TAG)
-        if not isinstance(node, ScalarNode) or kind not in (
-            "str",
-            "int",
-            "float",
-            "bool",
-            "null",
-            "timestamp",
-            "value",
-        ):
+        if not isinstance(node, ScalarNode) or kind not in (*_SCALARS, *_NUMPY_SCALARS):
             raise self._error(node, f"the tag {brief(kind)} is not supported: a config holds plain values only")
         text = str(node.value)
+        if _UNDECODED in self._text[node.start_mark.index : node.end_mark.index]:
+            raise self._error(node, "this is not UTF-8 text. Save the file as UTF-8")
+        if kind in _NUMPY_SCALARS:
+            try:
+                return _NUMPY_SCALARS[kind](text == "True" if kind == "!bool" else text)
+            except (ValueError, OverflowError):
+                raise self._error(node, f"{brief(text)} is not a valid {kind[1:]}") from None
         if node.style is None:
             if text[:1] in tuple("\u2018\u2019\u201c\u201d"):
-                raise self._error(node, f"{text} is in typographic quotes. Use straight ones, or none")
+                raise self._error(node, "this value is in typographic quotes. Use straight ones, or none")
             if text.lower() in _AMBIGUOUS_WORDS:
                 return Unquoted(text)
             if not self._verbatim(key) and _EXPONENT.fullmatch(number := text.replace("\u2212", "-")):
                 return float(number.replace("_", ""))
         if kind in ("str", "timestamp", "value") or (self._verbatim(key) and kind != "null"):
             return text
+        if kind == "int" and len(text) > _MOST_DIGITS:
+            raise self._error(node, f"this number has over {_MOST_DIGITS} digits. If it is text, put it in quotes")
         try:
             return self._yaml.constructor.construct_object(node)
         except (ValueError, KeyError, IndexError):
@@ -122,7 +122,8 @@ class Document:
 
     def _syntax_error(self, error: Exception, text: str) -> ConfigError:
         if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
-            return ConfigError(f"{self._source} is not YAML: {str(error).splitlines()[0]}.")
+            hint = " If it is text, save it as UTF-8." if "\0" in text else ""
+            return ConfigError(f"{self._source} is not YAML: {str(error).splitlines()[0]}.{hint}")
         lines = text.split("\n")
         index = min(error.problem_mark.line, len(lines) - 1)
         problem = " ".join(filter(None, [error.context, error.problem]))
@@ -132,7 +133,9 @@ class Document:
             problem += ". If that is a pattern, put it in quotes"
         elif index and re.match(r"\s*[\w.]+(:\S|\s*=)", lines[index - 1]):
             index, problem = index - 1, "write each key as `key: value`, with a space after the colon"
-        return ConfigError(f"{self._source}, line {index + 1}: {problem}.\n    {lines[index].strip()[:100]}")
+        line = lines[index].strip()[:100]
+        may_be_secret = any(map(is_secret_key, re.findall(r"[\w-]+", f"{self._source} {line}")))
+        return ConfigError(f"{self._source}, line {index + 1}: {problem}." + ("" if may_be_secret else f"\n    {line}"))
 
 
 def _tidy(line: str) -> str:
@@ -147,7 +150,7 @@ UNSAVED = "<not saved"
 
 
 def dump(value: Any) -> str:
-    """`value` as YAML that `Document` reads back. An object that YAML cannot hold is marked with `UNSAVED`."""
+    """`value` as YAML that `Document` reads back with the same types. Any other object is marked with `UNSAVED`."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer = _Representer
     yaml.default_flow_style = False
@@ -155,7 +158,7 @@ def dump(value: Any) -> str:
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
     yaml.dump(_plain(value), text)
-    return text.getvalue()
+    return text.getvalue().replace(_UNDECODED, "\\uFFFD")  # It can stand only within double quotes.
 
 
 class _Representer(SafeRepresenter):
@@ -164,28 +167,55 @@ class _Representer(SafeRepresenter):
         bare = re.fullmatch(r"[A-Za-z_/][\w/.:-]*", text, re.ASCII) and text.lower() not in _AMBIGUOUS_WORDS
         return self.represent_scalar(_TAG + "str", text, style=None if bare else '"')
 
+    def represent_tuple(self, items: tuple[Any, ...]) -> SequenceNode:
+        return self.represent_sequence(_TUPLE, items, flow_style=True)
+
+    def represent_numpy(self, number: np.generic) -> ScalarNode:
+        return self.represent_scalar(f"!{number.dtype.name}", repr(number.item()))
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
 
 _Representer.add_representer(str, _Representer.represent_text)
+_Representer.add_representer(tuple, _Representer.represent_tuple)
+_Representer.add_multi_representer(np.generic, _Representer.represent_numpy)
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, str):
+    """The value, with a mark for each part that would not come back as it is. A subclass would lose its class."""
+    if type(value) is dict and all(map(_is_simple_key, value)):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, Unquoted):
         return str.__str__(value)
-    if value is None or type(value) in (bool, int, float):
-        return value
-    return f"{UNSAVED}: {_describe(value)}>"
+    return value if _is_scalar(value) else f"{UNSAVED}: {_describe(value)}>"
+
+
+def _is_scalar(value: object) -> bool:
+    return value is None or type(value) in (str, bool, int, float, *_NUMPY_SCALARS.values())
+
+
+def _is_simple_key(key: object) -> bool:
+    return all(map(_is_scalar, key if type(key) is tuple else [key]))
+
+
+def contents(value: dict[Any, Any] | list[Any] | tuple[Any, ...] | str) -> str:
+    """What a container or a text holds, spelt the same whatever its class."""
+    if isinstance(value, dict):
+        return str([[_plain(key), _plain(item)] for key, item in without_secrets(dict(value)).items()])
+    return str.__repr__(value) if isinstance(value, str) else str(_plain(list(value)))
 
 
 def _describe(value: object) -> str:
     """Enough to tell one lambda, partial or array from another."""
     if isinstance(value, partial):
-        return f"partial {_plain([value.func, *value.args, value.keywords])}"
+        return f"partial {_plain([value.func, *value.args, without_secrets(value.keywords)])}"
+    if isinstance(value, dict | list | tuple | str):
+        return f"{type(value).__qualname__} {contents(value)}"
+    if isinstance(value, Enum):
+        return f"{type(value).__qualname__}.{value.name}"
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return f"ndarray {value.dtype}{list(value.shape)} with CRC {zlib.crc32(value.tobytes()):08x}"
     code = getattr(value, "__code__", None)

@@ -13,12 +13,15 @@ from simmaster.evolve.evolver import Evolver
 from simmaster.evolve.intake import Intake
 from simmaster.evolve.population import tag_of
 from simmaster.master.batched_peer import BatchedPeer
+from simmaster.master.peer import Peer
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, to_numpy
 from simmaster.training.learner_thread import LearnerThread
 from simmaster.training.progress import Abroad
 from simmaster.training.run_master import RunMaster
+from simmaster.training.scoreboard import Counted
 from simmaster.training.setup import Setup
+from simmaster.training.start_order import StartOrder
 from simmaster.training.stopwatch import Stopwatch
 from simmaster.wire.layout import Arrays
 from simmaster.wire.workers import UNPERTURBED, Parameters, Returns
@@ -119,8 +122,20 @@ class EvolvingMaster(RunMaster):
         super().__init__(pipe_c2s, pipe_s2c, setup)
         self.__evolution, self.__scoreboard = setup.progress, setup.scoreboard
         self.__owed: dict[BatchedPeer, tuple[int, int]] = {}  # The edition that each has, and the update it waits for.
+        self.__order = StartOrder[Counted]()
         self._exchange.check_returns = self.__check
         setup.progress.learning[DEFAULT_POLICY].on_update = partial(self.call_soon, partial(self.__advance, True))
+
+    def _peer_joined(self, peer: Peer) -> None:
+        super()._peer_joined(peer)
+        self.__order.begin(self.__idents(peer))
+
+    def _peer_lost(self, peer: Peer, reason: str) -> None:
+        self.__scoreboard.count(self.__order.forget(self.__idents(peer)))
+        super()._peer_lost(peer, reason)
+
+    def __idents(self, peer: Peer) -> list[bytes]:
+        return [self._exchange.table.idents[client] for client in peer.clients.tolist()]
 
     def __check(self, peer: BatchedPeer, message: Returns) -> Callable[[], None]:
         self.__evolution.intake.check(message)
@@ -132,7 +147,11 @@ class EvolvingMaster(RunMaster):
             for each in evolution.receive(message):
                 record = {"steps": evolution.steps, "client": f"{name}/{each.environment}", "return": each.reward}
                 record |= {"length": each.length, "perturbed": each.noise != UNPERTURBED}
-                self.__scoreboard.add(DEFAULT_POLICY, record | {"info": each.info} if each.info else record)
+                record |= {"info": each.info} if each.info else {}
+                self.__scoreboard.log(DEFAULT_POLICY, record)
+                ident = b"%s/%d" % (peer.name, each.environment)
+                self.__scoreboard.count(self.__order.end(ident, [Counted.of(DEFAULT_POLICY, record)]))
+                peer.episodes += 1
             due = evolution.updates + -(-len(message.returns) // evolution.batch_size)
             self.__owed[peer] = message.edition, due
             self.__advance(False)

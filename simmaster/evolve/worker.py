@@ -18,12 +18,13 @@ from simmaster.evolve.plan import Plan
 from simmaster.evolve.player import Centre, Player, Takings
 from simmaster.evolve.population import Population, tag_of
 from simmaster.launch.allocator import freed_memory_kept
+from simmaster.launch.child import end_if_asked
 from simmaster.launch.standby import Standby
 from simmaster.learn.threads import prepare_thread
 from simmaster.policy.normalizers import Normalizer
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device
-from simmaster.simulators.building import build_group
+from simmaster.simulators.building import build_group, load_states, take_states
 from simmaster.simulators.group import Group
 from simmaster.simulators.simulator import NICENESS
 from simmaster.wire import messages, workers
@@ -53,6 +54,7 @@ class Worker:
     ) -> None:
         experiment, self._settings = plan.experiment, plan.settings
         self._identity, self._incarnation = name.encode(), incarnation
+        self._numbers = groups
         self._run: str | None = None
         self._centre: Centre | None = None
         self._is_waiting, self._steps_left, self._submitted, self._last_sent = True, 0, 0.0, 0.0
@@ -104,8 +106,10 @@ class Worker:
         if (data := self._line.receive(seconds)) is None:
             return
         match messages.parse_as(workers.REPLIES, loads(data)):
-            case messages.Welcome(run, self._incarnation, params) if self._run is None:
+            case messages.Welcome(run, self._incarnation, params, saved) if self._run is None:
                 self._run = run
+                for group, numbers in zip(self._groups, self._numbers, strict=True):
+                    load_states(group, numbers, saved)
                 self._set_params(params)
                 self._submit()
             case workers.Parameters(incarnation=self._incarnation) as parameters:
@@ -134,6 +138,9 @@ class Worker:
     def _submit(self) -> None:
         assert self._run is not None
         self._receive(0)  # If the master has gone, this raises, and the returns are kept.
+        for group, numbers in zip(self._groups, self._numbers, strict=True):
+            if saved := take_states(group, numbers):
+                self._line.send(messages.encode(messages.Saved(self._identity, self._run, self._incarnation, saved)))
         sent = self.takings
         probes = {path: rows[-self._settings.zeta_size :] for path, rows in _joined(sent.probes).items()}
         fields = sent.returns, sent.steps, sent.seconds, sent.masked, self._moments(_joined(sent.samples)), probes
@@ -174,6 +181,7 @@ def work(
         try:
             while not (standby and standby.is_called()):
                 worker.turn(1.0)
+                end_if_asked()
         except Disconnected:
             if standby is None:
                 raise

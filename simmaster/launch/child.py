@@ -1,10 +1,13 @@
 """What runs in a child process: take an entry point from the parent, call it, and report how it ended."""
 
 import faulthandler
+import os
 import pickle
 import signal
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 from simmaster.errors import FatalError, explain
 
 STACK_SIGNAL = signal.SIGUSR1
+_WAKE_SIGNAL = signal.SIGURG  # It is harmless whatever a library does with signals, since by default it is ignored.
 
 
 class Ending(NamedTuple):
@@ -26,31 +30,83 @@ class _Stop(BaseException):
     """The parent asked this process to end. Raised so that `finally` blocks run."""
 
 
+class _Link:
+    """This process's pipe to its parent, if it has one, and what has come of the parent's request to end.
+
+    The request comes by the pipe and not as SIGTERM, which libraries such as SDL take over or ignore.
+    """
+
+    parent: Connection | None = None
+    is_asked_to_end = False
+    is_ending = False
+
+
 def main(descriptor: int, stack_descriptor: int) -> None:
     """Run the parent's entry point, and send back an `Ending`."""
-    parent = Connection(descriptor)
+    _Link.parent = parent = Connection(descriptor)
     faulthandler.enable(stack_descriptor)
     faulthandler.register(STACK_SIGNAL, stack_descriptor)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # A background process group may still print.
-    signal.signal(signal.SIGTERM, _stop)
+    signal.signal(signal.SIGTERM, _on_signal)
+    signal.signal(_WAKE_SIGNAL, _on_signal)
     try:
         _call(parent)
+        _Link.is_ending = True
     except _Stop:
         sys.exit(128 + signal.SIGTERM)
     finally:
+        signal.signal(_WAKE_SIGNAL, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def end_if_asked() -> None:
+    """End this process in good order if it has been asked to. A loop calls it, in case a library caught the signal."""
+    if _Link.is_asked_to_end:
+        _Link.is_ending = True
+        raise _Stop
+
+
+def close_all(environments: Iterable[Any]) -> None:
+    """Close each, even if one raises. A parent that waits for this process to end gives each of them time."""
+    with ExitStack() as closing:
+        for env in environments:
+            closing.callback(_close, env)
+
+
+def _close(env: Any) -> None:
+    _tell_parent(int(getattr(env, "num_envs", 1)))
+    try:
+        env.close()
+    finally:
+        _tell_parent(0)
+
+
+def _tell_parent(closing: int) -> None:
+    if _Link.parent is not None and _Link.is_ending:
+        with suppress(OSError):
+            _Link.parent.send(closing)
 
 
 def _call(parent: Connection) -> None:
     try:
         sys.argv[:] = parent.recv()
-        parent.send(Ending(pickle.loads(parent.recv_bytes())()))
+        job = parent.recv_bytes()
+        threading.Thread(target=_await_request, args=(parent.fileno(),), name="simmaster-stop", daemon=True).start()
+        parent.send(Ending(pickle.loads(job)()))
     except (Exception, SystemExit) as error:
         with suppress(OSError):
             parent.send(Ending(None, explain(error) or repr(error), isinstance(error, FatalError)))
         sys.exit(error.code if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
 
 
-def _stop(number: int, frame: FrameType | None) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    raise _Stop
+def _await_request(descriptor: int) -> None:
+    with suppress(OSError):
+        if os.read(descriptor, 64):
+            _Link.is_asked_to_end = True
+            signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)  # It ends any call that waits.
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    _Link.is_asked_to_end |= number == signal.SIGTERM
+    if not _Link.is_ending:
+        end_if_asked()

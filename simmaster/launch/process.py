@@ -34,6 +34,7 @@ main(int(pipe), int(stacks))
 """
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _GRACE_SECONDS = 3.0
+_CLOSE_SECONDS = 20.0  # For one `close`. A vector environment gets a second more for each of its copies.
 _POLL_SECONDS = 0.01
 
 
@@ -60,6 +61,7 @@ class Process:
         self.is_fatal = False
         """The failure was a `FatalError`."""
         self._ended, self._lock = False, threading.Lock()
+        self._closing, self._last_word = 0, 0.0  # How many environments the child is closing, and when it said so.
         with ExitStack() as undo:
             self._stacks = undo.enter_context(tempfile.TemporaryFile())
             self._pipe, theirs = map(undo.enter_context, multiprocessing.Pipe())
@@ -84,7 +86,7 @@ class Process:
         while True:
             with self._lock:
                 # The exit status is needed too: the child's own children may hold the pipe open.
-                if not self._ended and (self._pipe.poll() or self._child.poll() is not None):
+                while not self._ended and (self._pipe.poll() or self._child.poll() is not None):
                     self._read_ending()
             if self._ended or (left := deadline - time.monotonic()) <= 0:
                 return self._ended
@@ -113,18 +115,25 @@ class Process:
 
     def terminate(self) -> None:
         """Ask the child to end. Its `finally` blocks run."""
-        if not self._ended:
-            self._child.terminate()
+        with self._lock, suppress(OSError):
+            if not self._ended:
+                self._pipe.send(None)
 
-    def kill(self, grace: float = 0.0) -> None:
-        """After at most `grace` seconds, end the child and all that it started, and free what it held."""
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                self._child.wait(grace)
-        finally:
-            with self._lock:
-                if not self._pipe.closed:
-                    self._free()
+    def is_ending(self, asked: float, patient: bool) -> bool:
+        """Whether a child that was asked to end at that time has yet to, and should be given longer."""
+        self.wait()
+        deadline = asked + _GRACE_SECONDS
+        if patient:
+            deadline = max(
+                deadline, self._last_word + (_CLOSE_SECONDS + self._closing if self._closing else _GRACE_SECONDS)
+            )
+        return self._child.poll() is None and time.monotonic() < deadline
+
+    def kill(self) -> None:
+        """End the child and all that it started, and free what it held."""
+        with self._lock:
+            if not self._pipe.closed:
+                self._free()
 
     def _free(self) -> None:
         self._ended = True
@@ -142,6 +151,9 @@ class Process:
             ending = self._pipe.recv() if self._pipe.poll() else None
         except (EOFError, OSError):
             ending = None
+        if isinstance(ending, int):  # It has not ended yet.
+            self._closing, self._last_word = ending, time.monotonic()
+            return
         self.result, self.failure, self.is_fatal = ending or Ending(failure=self._describe_exit())
         self._ended = True
 
@@ -173,14 +185,20 @@ def _with_pipe(serve: Callable[[Connection], object], descriptor: int) -> None:
         serve(pipe)
 
 
-def stop_all(processes: Iterable[Process]) -> None:
-    """Ask every process to end, then kill those that have not within a few seconds."""
-    processes = list(processes)
-    for process in processes:
-        process.terminate()
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for process in processes:
-        process.kill(grace=max(0.0, deadline - time.monotonic()))
+def stop_all(processes: Iterable[Process], patient: bool = True) -> None:
+    """Ask every process to end, then kill those that have not within a few seconds.
+
+    If it is `patient`, those seconds begin only once they have closed their environments.
+    """
+    processes, began = list(processes), time.monotonic()
+    try:
+        for process in processes:
+            process.terminate()
+        while [process for process in processes if process.is_ending(began, patient)]:
+            time.sleep(_POLL_SECONDS)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def _import_path() -> list[Path]:

@@ -13,7 +13,7 @@ _reapers: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 def start_reaper(command: str, *arguments: str) -> subprocess.Popen[bytes]:
     """It leads a new process group, and runs `command` once its input closes, as it does when this process dies."""
-    script = f"trap '' HUP INT TERM; read -r line; {command}"
+    script = f"trap '' HUP INT TERM USR1 USR2 XCPU; read -r line; {command}"
     reaper = subprocess.Popen(["/bin/sh", "-c", script, "sh", *arguments], stdin=subprocess.PIPE, process_group=0)
     _reapers.add(reaper)
     return reaper

@@ -1,7 +1,7 @@
 """A simulator that speaks the batched form: its groups take turns with the master."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,9 @@ class BatchedPeer(Peer):
         self.incarnation, self._groups = incarnation, groups
         self.new_params: dict[str, Any] = {}
         """To go with its next actions."""
+        self.on_saved: Callable[[dict[int, bytes]], None] = lambda states: None
+        self.episodes = 0
+        """How many it has finished."""
         self._played = 0
 
     @property
@@ -70,6 +73,8 @@ class BatchedPeer(Peer):
 
     def receive(self, report: messages.Pulse) -> list[Batch]:
         """Check a report against what its group declared and where it stands. It makes a batch for each policy."""
+        if isinstance(report, messages.Saved):
+            self.on_saved(report.saved)
         if not isinstance(report, messages.Report):
             self.quiet_seconds = None
             return []
@@ -81,6 +86,7 @@ class BatchedPeer(Peer):
         batches = self._read(report)
         group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
         self._note_work(report.seconds)
+        self.episodes += len(report.episodes)
         return batches
 
     def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:

@@ -14,6 +14,7 @@ from simmaster.errors import brief_name
 from simmaster.master.admission import Admission, Expected, count_environments, read_spaces
 from simmaster.master.batch import Batch
 from simmaster.master.batched_peer import BatchedPeer, Group
+from simmaster.master.env_states import EnvStates
 from simmaster.master.games_peer import GamesPeer
 from simmaster.master.peer import Numbers, Peer
 from simmaster.master.plain_peer import PlainPeer
@@ -39,6 +40,7 @@ class ClientTable:
         """Shared by every peer, so that their columns can be joined. Its keys are those taken from plain requests."""
         self.params: dict[str, Any] = {}
         """The options for each environment's resets."""
+        self.env_states = EnvStates()
         self.reserved: frozenset[bytes] = frozenset()
         """The names of a run's own simulators. No plain client may take one, or a client's, while it restarts."""
         self.fixed_numbers = 0
@@ -66,10 +68,15 @@ class ClientTable:
             peer: BatchedPeer = GamesPeer(name, admission.incarnation, groups, spaces, self.infos, enrol)
         else:
             peer = StatesPeer(name, admission.incarnation, groups, spaces, self.infos)
-        self.peers[name] = peer
+        self.peers[name], peer.on_saved = peer, self.env_states.note
         for group, idents in enumerate(admission.groups):
             self.places |= {ident: (peer, group, row) for row, ident in enumerate(idents)}
         return peer
+
+    def welcome(self, admission: Admission) -> messages.Welcome:
+        """The reply to a hello that has been admitted."""
+        saved = self.env_states.for_environments(number for group in admission.groups for number in group.values())
+        return messages.Welcome(self.run, admission.incarnation, self.params, saved)
 
     def plain_peer(self, ident: bytes) -> PlainPeer | None:
         """The plain client of that name, or None if the name is free."""

@@ -18,6 +18,7 @@ class Controls:
         """As they were bound."""
         self.run = self._exchange.table.run
         """What the master calls itself."""
+        self.env_states = self._exchange.table.env_states
         self.env_params: dict[str, Any] = {}
         """As last set."""
 

@@ -16,6 +16,7 @@ class Presence(NamedTuple):
     steps: int
     lost: str | None = None
     """Why the master has given up on it."""
+    episodes: int = 0
 
 
 class Roll:
@@ -28,7 +29,7 @@ class Roll:
     def note_loss(self, peer: Peer, reason: str) -> None:
         """Before the peer leaves the table."""
         if isinstance(peer, BatchedPeer):
-            self._lost[peer.name] = Presence(peer.incarnation, peer.steps, reason)
+            self._lost[peer.name] = Presence(peer.incarnation, peer.steps, reason, peer.episodes)
             if len(self._lost) > MAX_CLIENTS:
                 del self._lost[next(iter(self._lost))]
 
@@ -38,4 +39,6 @@ class Roll:
 
     def _find(self, name: bytes) -> Presence | None:
         peer = self._table.peers.get(name)
-        return Presence(peer.incarnation, peer.steps) if isinstance(peer, BatchedPeer) else self._lost.get(name)
+        if isinstance(peer, BatchedPeer):
+            return Presence(peer.incarnation, peer.steps, None, peer.episodes)
+        return self._lost.get(name)

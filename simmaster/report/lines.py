@@ -84,8 +84,6 @@ class Lines(Display):
             + f"; {summary['restarts']:,} restart{'s' * (summary['restarts'] > 1)}"
             * bool(summary["restarts"])
         )
-        if self._plan.resumed and self._plan.resumed.steps == summary["steps"] and summary["status"] == "finished":
-            self._print(f"There was nothing left to do. To go on, raise run.{summary['stop_reason']}.")
         if checkpoint is not None:
             self._print(f"Checkpoint {_short(checkpoint)}")
             if summary["status"] == "interrupted":

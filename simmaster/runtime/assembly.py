@@ -1,15 +1,20 @@
 """Building a run's parts, once its spaces are known."""
 
+import json
+import logging
 import math
+import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from simmaster.config.addresses import Address
-from simmaster.config.loading import dump_config
+from simmaster.config.loading import config_tree, dump_config
 from simmaster.config.schema import Config
+from simmaster.config.yaml_text import Document
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives
@@ -18,7 +23,9 @@ from simmaster.master.controls import Controls
 from simmaster.report.display import Display, Plan, Resumed
 from simmaster.runtime.address_file import Whereabouts, published
 from simmaster.runtime.callbacks import Callback
-from simmaster.runtime.changes import compare, same_measure
+from simmaster.runtime.changes import Change, compare, same_measure
+from simmaster.runtime.checkpoint_file import Checkpoint
+from simmaster.runtime.claim import Claim
 from simmaster.runtime.engine import Engine
 from simmaster.runtime.eval_envs import EvalEnvs
 from simmaster.runtime.evaluator import Evaluator
@@ -30,16 +37,20 @@ from simmaster.runtime.keeper import Keeper
 from simmaster.runtime.liaison import Liaison
 from simmaster.runtime.masters import Site, build_master
 from simmaster.runtime.outset import Outset
-from simmaster.runtime.recorder import Recorder
+from simmaster.runtime.provenance import code_digests, warn_of_changed_code
+from simmaster.runtime.recorder import Recorded, Recorder
 from simmaster.runtime.restarts import Restarts
 from simmaster.runtime.roster import Roster
 from simmaster.runtime.signals import Signals
 from simmaster.runtime.staffing import Staff
 from simmaster.runtime.supervisor import Supervisor
+from simmaster.runtime.trust import remember
+from simmaster.runtime.user_states import UserStates, env_states_in
 from simmaster.runtime.watchdog import STUCK_SECONDS, Watchdog
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.terms import terms_for
-from simmaster.training.setup import TrainingSetup
+from simmaster.training.progress import Progress
+from simmaster.training.setup import Setup, TrainingSetup
 from simmaster.training.subclass import MasterFactory
 from simmaster.wire.endpoints import Pipes
 
@@ -51,6 +62,8 @@ class Stage(NamedTuple):
     """All that is ready before torch is needed."""
 
     outset: Outset
+    claim: Claim | None
+    """The run folder, on rank 0."""
     cast: Cast
     pipes: Pipes
     staff: Staff
@@ -66,13 +79,15 @@ class UserCode(NamedTuple):
     make_master: MasterFactory | None
     callbacks: Sequence[Callback]
     eval_envs: EvalEnvs | None
+    trust: bool
+    """Whether a run that a policy loads may name code, whoever made it."""
 
 
 @contextmanager
 def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[[], dict[str, Any]]]:
     """What runs the run. The policy, the master and then the folder, so that a mistake in those two changes no file."""
     outset, collectives, rank, fleet = stage.outset, stage.collectives, stage.rank, stage.staff.fleet
-    roster = Roster.resolve(config, stage.cast, outset.checkpoint)
+    roster = Roster.resolve(config, stage.cast, outset.checkpoint, code.trust)
     config, run, simulators = roster.config, config.run, config.simulators
     device = roster.device(rank.local_number if collectives else None)
     changes = [] if outset.checkpoint is None else compare(config, outset.checkpoint)
@@ -89,6 +104,8 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
         setup, master = build_master(roster, site, code.make_master)
         resources.callback(master.stop)
         controls, liaison, keeper, evaluator = Controls(master), None, None, None
+        saved = outset.checkpoint.user_states() if outset.checkpoint else {}
+        controls.env_states.open(config.env.count, bool(fleet.names), env_states_in(saved))
         if collectives is not None:
             assert isinstance(setup, TrainingSetup)
             liaison = Liaison(collectives, setup, master, controls, restarts)
@@ -98,6 +115,7 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
             controls.reserve(fleet.names)
             keeper = Keeper(fleet, controls, simulators, config.proving_steps, restarts)
         watchdog = Watchdog(max(STUCK_SECONDS, timeout))
+        user_states = UserStates(code.callbacks, master, controls.env_states, watchdog, saved)
         engine = Engine(setup, master, controls, fleet, keeper, watchdog, stage.signals, liaison)
         if config.eval is not None and code.eval_envs is not None:
             brief = Brief(*code.eval_envs, {name: own.policy for name, own in roster.configs.items()}, config.eval)
@@ -106,17 +124,25 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
         if collectives is not None:
             collectives.prepare(device, max(_RANK_SECONDS, simulators.timeout_seconds))
         stage.signals.check()
+        if (earlier := outset.checkpoint) is not None:
+            earlier.release_tensors()
         if liaison is not None and rank.number:
             yield Follower(engine, liaison, outset.folder).run
             return
 
-        # The saved config leaves out where it lies, so the folder can move and the file can start another run.
-        text = dump_config(config.model_copy(update={"run": run.model_copy(update={"dir": None})}))
-        folder = resources.enter_context(closing(RunFolder(outset.folder, text, outset.checkpoint)))
-        resources.enter_context(published(folder.path, masters))
-        recorder = Recorder(config, engine, outset, folder, stage.display, evaluator, code.callbacks, restarts)
+        assert stage.claim is not None
+        reason = earlier and _rule_met_already(setup, changes, outset.folder)
+        if reason and (summary := _finished_summary(stage.claim, changes)):
+            engine.start(reason)  # This only tells any other ranks.
+            yield lambda: summary
+            return
+        recorded = _recorded(config, stage.claim, earlier)
+        folder = resources.enter_context(closing(RunFolder(stage.claim, recorded.config, earlier)))
+        resources.enter_context(published(stage.claim.pinned, masters))
+        parts = stage.display, evaluator, code.callbacks, restarts, user_states, recorded
+        recorder = Recorder(config, engine, outset, folder, *parts)
         resumed = None
-        if (earlier := outset.checkpoint) is not None:
+        if earlier is not None:
             same_lead = stage.cast.lead == next(iter(earlier.facts["spaces"]))
             recorder.archivist.carry_on(earlier, same_lead and same_measure(config, changes))
             resumed = Resumed(earlier.facts["steps"], outset.seconds, list(map(str, changes)))
@@ -125,6 +151,41 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
         plan = Plan(folder.path, description, run.steps, run.seconds, run.stop_at_return, listening, resumed)
         stage.display.training(plan)
         yield Supervisor(config, engine, recorder).run
+
+
+def _rule_met_already(setup: Setup[Progress], changes: Sequence[Change], folder: Path) -> str | None:
+    """The stopping rule that a resumed run has met before it begins, if any. The user is told of it."""
+    reason = "stop_at_return" if setup.scoreboard.reached else "steps" if setup.progress.finished else None
+    if reason is not None:
+        unused = "; ".join(str(change) for change in changes if not change.is_under("eval", f"run.{reason}"))
+        logging.getLogger("simmaster").warning(
+            "the run in %s has reached run.%s already, so nothing is trained%s. "
+            "Raise that key to go on, or choose another run.dir to start anew.",
+            folder,
+            reason,
+            f", and these changes are not recorded: {unused}" if unused else "",
+        )
+    return reason
+
+
+def _finished_summary(folder: Claim, changes: Sequence[Change]) -> dict[str, Any] | None:
+    """The summary of a run with no steps left, unless it has yet to be concluded or is to be evaluated anew."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        summary = json.loads((folder.pinned / "summary.json").read_bytes())
+        if summary["status"] == "finished" and not any(change.is_under("eval") for change in changes):
+            return dict(summary, run_dir=str(folder.path))
+    return None
+
+
+def _recorded(config: Config, folder: Claim, earlier: Checkpoint | None) -> Recorded:
+    """What this invocation's checkpoints will say that it trained. The user is on record as its maker from here on."""
+    # The saved config leaves out where it lies, so the folder can move and the file can start another run.
+    text = dump_config(config.model_copy(update={"run": config.run.model_copy(update={"dir": None})}))
+    run_id, digests = secrets.token_hex(16), code_digests(config_tree(config))
+    remember(Document(text, "the config").value, run_id)
+    if earlier is not None:
+        warn_of_changed_code(earlier.facts["provenance"]["code"], digests)
+    return Recorded(text, {"id": run_id, "folder": str(folder.path), "code": digests})
 
 
 def _open_desk(config: Config, stage: Stage, controls: Controls, environments: int) -> list[Whereabouts]:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from simmaster.config.loading import dump_config
 from simmaster.config.policies import as_shared, saved_settings
 from simmaster.config.schema import Config, PolicyConfig
-from simmaster.config.yaml_text import UNSAVED, Document
+from simmaster.config.secrets import without_secrets
+from simmaster.config.yaml_text import UNSAVED, Document, contents
 from simmaster.errors import ConfigError, brief
 from simmaster.runtime.checkpoint_file import Checkpoint
 
@@ -56,7 +57,12 @@ def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
 
 def same_measure(config: Config, changes: list[Change]) -> bool:
     """Whether scores from here on can be set against the best so far."""
-    measure = ("eval", "policy.train", *(() if config.eval else ("run.return_window", "policy.self_play")))
+    measure = (
+        "eval",
+        "env.params",
+        "policy.train",
+        *(() if config.eval else ("run.return_window", "policy.self_play")),
+    )
     return not any(change.is_under(*measure) and change.key != "eval.every_steps" for change in changes)
 
 
@@ -71,16 +77,16 @@ def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
 
 def policy_changes(config: Config, checkpoint: Checkpoint, name: str) -> list[Change]:
     """How a resolved config's network differs from that of one of the checkpoint's policies."""
-    was, now = checkpoint.settings_of(name), _as_saved(config)["policy"]
+    was, now = without_secrets(checkpoint.settings_of(name)), _as_saved(config)["policy"]
     return [each for each in differences(was, now, ("policy",)) if not each.key.startswith("policy.load")]
 
 
 def _as_saved(config: Config) -> dict[str, Any]:
-    return dict(Document(dump_config(config), "the config").value)
+    return dict(without_secrets(Document(dump_config(config), "the config").value))
 
 
 def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
-    was, now = checkpoint.config, _as_saved(config)
+    was, now = without_secrets(checkpoint.config), _as_saved(config)
     now["run"]["dir"] = None
     for name in was.setdefault("policies", {}) | now["policies"]:
         entries = [tree["policies"].get(name, {}) for tree in (was, now)]
@@ -109,13 +115,23 @@ def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Chang
         for name in was | now:
             if is_open or (name in was and name in now):
                 yield from differences(was.get(name), now.get(name), (*key, str(name)))
-    elif _placeless(was, key) != _placeless(now, key):
+    elif _placeless(was, key) != _placeless(now, key) and not _is_same_but_for_its_class(was, now):
         yield Change(".".join(key), was, now)
+
+
+def _is_same_but_for_its_class(was: Any, now: Any) -> bool:
+    """Format 1 saved a subclass of dict, list or str as a plain one, where it is now marked as not saved."""
+    return (
+        isinstance(was, dict | list | str)
+        and isinstance(now, str)
+        and now.startswith(UNSAVED)
+        and now.endswith(f" {contents(was)}>")
+    )
 
 
 def _placeless(value: Any, key: tuple[str, ...]) -> Any:
     """Code and runs may move, and a function may be on another line."""
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):  # Format 1 saved a tuple as a list.
         return [_placeless(item, key) for item in value]
     if isinstance(value, dict):
         return {name: _placeless(item, (*key, name)) for name, item in value.items()}

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -17,7 +18,7 @@ import safetensors
 from simmaster.config.policies import saved_settings
 from simmaster.config.yaml_text import Document, dump
 from simmaster.errors import ConfigError
-from simmaster.files import FilePath
+from simmaster.files import FilePath, write_atomically
 from simmaster.runtime.logs import find_run
 
 if TYPE_CHECKING:
@@ -25,10 +26,13 @@ if TYPE_CHECKING:
 
 FORMAT = 2
 BEST = "best.safetensors"
-_NUMBERED = re.compile(r"(kept|step)-(\d+)\.safetensors")
+_NUMBERED = re.compile(r"(kept|step)-(\d{12}|[1-9]\d{12,})\.safetensors")
 _CRC, _BLANK = re.compile(rb'(?<="crc32":")[0-9a-f]{8}'), "00000000"
 _FACTS = {"steps", "seconds", "episodes", "restarts", "resumes", "returns", "return_mean", "best_return_mean"}
 _FACTS |= {"spaces", "masked", "env_params", "environments", "config", "log_bytes"}
+_SINCE_FORMAT_2 = {"provenance", "rotation"}
+_DTYPE_KINDS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "complex": "C", "bool": "BOOL"}
+_USER_STATE = "user.state/"  # No policy's name has a dot.
 _LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
@@ -36,7 +40,7 @@ class Damaged(ConfigError):
     """A file is not a whole checkpoint, although an earlier one may be."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
     """One file, read whole: its run may go on, and delete it."""
 
@@ -56,13 +60,13 @@ class Checkpoint:
             raise ConfigError(f"{path} has format {version}, but this simmaster reads up to {FORMAT}. Upgrade it.")
         if "crc32" in metadata and metadata["crc32"] != _checksum(data):
             raise Damaged(f"{path} is damaged: its contents do not match its checksum.")
-        if missing := _FACTS - metadata["run"].keys():
+        if missing := (_FACTS if version == 1 else _FACTS | _SINCE_FORMAT_2) - metadata["run"].keys():
             raise Damaged(f"{path} is damaged: its metadata lacks {', '.join(sorted(missing))}.")
         try:
             safetensors.deserialize(data)  # type: ignore[no-untyped-call]
         except safetensors.SafetensorError as error:
             raise Damaged(f"{path} is damaged: {error}.") from None
-        return cls(path, _from_format_1(metadata["run"], path) if version == 1 else metadata["run"], data)
+        return cls(path, _migrated(metadata, path), data)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -84,20 +88,62 @@ class Checkpoint:
         found = safetensors.torch.load(self.data)
         return {name.removeprefix(prefix): tensor for name, tensor in found.items() if name.startswith(prefix)}
 
+    def user_states(self) -> dict[str, bytes]:
+        """The saved states of the user's own objects, by their names in `write_checkpoint`."""
+        found = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
+        return {name.removeprefix(_USER_STATE): bytes(t["data"]) for name, t in found if name.startswith(_USER_STATE)}
 
-def encode(facts: Mapping[str, Any], tensors: "Tensors") -> bytes:
-    """The bytes of a checkpoint."""
-    import safetensors.torch
-
-    data = safetensors.torch.save(tensors, {"format": str(FORMAT), "run": json.dumps(facts), "crc32": _BLANK})
-    return _CRC.sub(_checksum(data).encode(), data, count=1)
+    def release_tensors(self) -> None:
+        """Free the RAM that its tensors take, once a run has resumed from them. Its facts stay."""
+        self.data = b""
 
 
-def _from_format_1(facts: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Migrate a checkpoint's facts to format 2. Its tensors need no change."""
-    config = Document(facts["config"], str(path)).value
-    config["policy"]["encoding_version"] = 1
-    return facts | {"config": dump(config)}
+def write_checkpoint(path: Path, facts: Mapping[str, Any], tensors: "Tensors", states: Mapping[str, bytes]) -> None:
+    """Write a safetensors file straight from the tensors' memory, with the `states` of the user's objects.
+
+    The library's own writers would copy them all, or could not put a checksum in the header.
+    """
+    import torch
+
+    metadata = {"format": str(FORMAT), "run": json.dumps(facts), "crc32": _BLANK}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    parts = [  # The widest dtypes come first, so that each tensor is aligned.
+        (name, _dtype_name(tensor.dtype), tensor.shape, tensor.reshape(-1).view(torch.uint8).numpy().data)
+        for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0]))
+    ]
+    parts += [(_USER_STATE + name, "U8", torch.Size([len(data)]), memoryview(data)) for name, data in states.items()]
+    end = 0
+    for name, dtype, shape, data in parts:
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [end, end := end + data.nbytes]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    head, pieces = len(text).to_bytes(8, "little") + text, [data for *_, data in parts]
+    checksum = reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, zlib.crc32(head))
+    write_atomically(path, _CRC.sub(f"{checksum:08x}".encode(), head, count=1), *pieces)
+
+
+def _dtype_name(dtype: object) -> str:
+    """The name that safetensors has for one of torch's dtypes, such as F32 for torch.float32."""
+    kind, bits = re.findall(r"torch\.([a-z]+)(\w*)", str(dtype))[0]
+    return f"{_DTYPE_KINDS[kind]}{bits.upper().removesuffix('FN')}"
+
+
+def _migrated(metadata: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A checkpoint's facts as the present format has them. The tensors of format 1 need no change."""
+    facts: dict[str, Any] = metadata["run"]
+    if metadata["format"] > 1:
+        return facts
+    try:
+        config = Document(facts["config"], str(path)).value
+        config["policy"]["encoding_version"] = 1
+    except (KeyError, TypeError, ConfigError):
+        raise Damaged(f"{path} is damaged: its config cannot be read.") from None
+    folder = None
+    with suppress(OSError, ValueError, LookupError, TypeError):  # Only the summary says where the run was then.
+        folder = json.loads((path.parent.parent / "summary.json").read_bytes())["run_dir"]
+    steps = [each.name for each in path.parent.glob("step-*") if _NUMBERED.fullmatch(each.name)]
+    provenance: dict[str, Any] = {"id": None, "folder": folder, "code": {}}
+    return facts | {"config": dump(config), "provenance": provenance, "rotation": sorted(steps)}
 
 
 def _checksum(data: bytes) -> str:
@@ -147,10 +193,18 @@ def read_newest(folder: Path) -> Checkpoint | None:
 
 def read_checkpoint(run: FilePath, best: bool = False) -> Checkpoint:
     """The latest sound checkpoint of a run folder, or its best; or the checkpoint at that path."""
-    if os.path.isfile(path := Path(run).expanduser()):  # noqa: PTH113 (Path.is_file raises on too long a name)
+    if os.path.isfile(path := Path(run).expanduser().absolute()):  # noqa: PTH113 (Path.is_file raises on too long a name)
         return Checkpoint.read(path)
-    folder = find_run(run) / "checkpoints"
+    folder = find_run(run).absolute() / "checkpoints"
     found = next(map(Checkpoint.read, folder.glob(BEST)), None) if best else read_newest(folder)
     if found is None:
         raise ConfigError(f"{run} has no {'best ' * best}checkpoint.")
     return found
+
+
+def newest_provenance(run: Path) -> dict[str, Any]:
+    """The `provenance` in the header of a run's newest checkpoint that has one, or else an empty one."""
+    for path in newest_first(run / "checkpoints"):
+        with suppress(OSError, Damaged, KeyError), path.open("rb") as file:
+            return dict(_migrated(_metadata(path, file), path)["provenance"])
+    return {}

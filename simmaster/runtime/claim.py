@@ -1,9 +1,7 @@
 """Taking a run folder for one run's sole use. No torch."""
 
 import itertools
-import logging
 import os
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,21 +14,35 @@ from simmaster.runtime.logs import LOGS
 _LOCK = ".lock"
 
 
+class Claim:
+    """A run folder that this process has locked. It stays the same folder if it is renamed or moved."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.pinned = Path(f"/proc/self/fd/{descriptor}")
+        """The path to write through, which no other folder can take over."""
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now, to show to the user."""
+        return self.pinned.readlink()
+
+
 @contextmanager
-def claim(folder: str | None, name: str) -> Iterator[Path]:
-    """The folder, locked until the block or the process ends. By default it is a new `runs/<name>-<time>`.
+def claim(folder: str, must_be_new: bool) -> Iterator[Claim]:
+    """The folder, locked until the block or the process ends. One that `must_be_new` may get a number after its name.
 
     Folders that were made for it are removed again if nothing was written there.
     """
     with ExitStack() as resources:
-        path = writable(folder or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        path = writable(folder)
         try:
             resources.callback(_remove_if_empty, [parent for parent in path.parents if not parent.exists()])
-            path = _make(path, resources, must_be_new=folder is None)
-            _lock(path, resources)
+            path = _make(path, resources, must_be_new)
+            resources.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+            _lock(claimed := Claim(descriptor), resources)
         except OSError as error:
-            raise ConfigError(f"cannot create {error.filename}: {error.strerror}. Set another run.dir.") from None
-        yield path
+            raise ConfigError(f"cannot create {path}: {error.strerror}. Set another run.dir.") from None
+        yield claimed
 
 
 def writable(folder: str) -> Path:
@@ -58,24 +70,30 @@ def _make(stem: Path, resources: ExitStack, must_be_new: bool) -> Path:
     return path
 
 
-def _lock(path: Path, resources: ExitStack) -> None:
-    """The kernel holds it, so it goes when its holder does, however that happens."""
-    lock = filelock.FileLock(path / _LOCK, blocking=False, fallback_to_soft=False)
+def _lock(folder: Claim, resources: ExitStack) -> None:
+    """The kernel holds the lock, so it goes when its holder does, however that happens."""
+    is_new = not os.path.lexists(file := folder.pinned / _LOCK)
     try:
-        resources.enter_context(lock)
+        resources.enter_context(filelock.FileLock(file, blocking=False, fallback_to_soft=False))
     except filelock.Timeout:
-        raise ConfigError(f"run.dir is {path}, which another run is using. Stop that one, or choose another.") from None
+        raise ConfigError(
+            f"run.dir is {folder.path}, which another run is using. Stop that one, or choose another."
+        ) from None
     except (OSError, NotImplementedError) as error:
-        if not (path / _LOCK).exists():
-            raise
-        logging.getLogger("simmaster").warning("%s cannot be locked (%s). Start no other run there.", path, error)
-    resources.callback(_remove_unused_lock, path)
+        if is_new:
+            _remove_unused_lock(folder)
+        raise ConfigError(
+            f"run.dir is {folder.path}, which cannot be locked ({error}), so two runs could overwrite each other "
+            "there. Choose a folder on a file system that has locks."
+        ) from None
+    if is_new:
+        resources.callback(_remove_unused_lock, folder)
 
 
-def _remove_unused_lock(path: Path) -> None:
-    if not os.path.lexists(path / LOGS[0]):
+def _remove_unused_lock(folder: Claim) -> None:
+    if not os.path.lexists(folder.pinned / LOGS[0]):
         with suppress(OSError):
-            (path / _LOCK).unlink()
+            (folder.pinned / _LOCK).unlink()
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

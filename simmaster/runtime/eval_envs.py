@@ -1,14 +1,17 @@
 """The environments that a policy is evaluated on: which, how many, and whether it fits them. No torch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from simmaster.config.loading import eval_env
-from simmaster.config.schema import Config
+from simmaster.config.loading import config_tree, eval_env
+from simmaster.config.schema import Config, EnvConfig
+from simmaster.config.secrets import as_saved, without_secrets
+from simmaster.config.yaml_text import Document, dump
 from simmaster.errors import ConfigError, SimmasterError
+from simmaster.runtime.changes import differences
 from simmaster.runtime.probing import try_apart
 from simmaster.simulators.building import Survey, probe
 from simmaster.simulators.cast import Cast, check_patterns, matches
@@ -50,12 +53,22 @@ def open_eval_envs(config: Config, cast: Cast, check: Callable[[], None]) -> Ite
         count = survey.fixed_size or (
             env.count if "count" in config.eval.env else how_many(config, config.eval.episodes)
         )
-        yield EvalEnvs(replace(experiment, mode="eval", cast=cast), range(config.env.count, config.env.count + count))
+        experiment = replace(experiment, mode="eval", cast=cast, changed=changed_keys(env, config_tree(config.env)))
+        yield EvalEnvs(experiment, range(config.env.count, config.env.count + count))
+
+
+def changed_keys(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:
+    """Which of `id`, `kwargs` and `wrappers` an evaluation's environment has changed from the `trained` section."""
+    was, now = (without_secrets(Document(dump(as_saved(tree)), "env").value) for tree in (trained, config_tree(env)))
+    changes = [change for change in differences(was, now, ("env",)) if change.key != "env.kwargs.render_mode"]
+    return frozenset(
+        key for key in ("id", "kwargs", "wrappers") if any(each.is_under(f"env.{key}") for each in changes)
+    )
 
 
 def for_evaluation(cast: Cast, random: Sequence[str]) -> Cast:
-    """No snapshot plays, the `random` agents play by chance, and the task may be another variant."""
-    return replace(cast, self_play={}, random=random, lenient=True)
+    """The cast of an evaluation: no snapshot plays, and the `random` agents play by chance."""
+    return replace(cast, self_play={}, random=random)
 
 
 def check_survey(survey: Survey, cast: Cast) -> None:

@@ -17,6 +17,7 @@ from simmaster.policy.tensors import to_numpy
 from simmaster.runtime.checkpoints import Snapshot
 from simmaster.runtime.judging import PULSE, READY, Brief, Judge, serve
 from simmaster.runtime.restarts import Restarts
+from simmaster.runtime.user_states import env_states_in
 from simmaster.simulators.seeding import global_generators_kept
 from simmaster.wire.layout import Arrays
 
@@ -30,7 +31,7 @@ class Evaluator:
     def __init__(self, brief: Brief, settings: SimulatorsConfig, restarts: Restarts, check: Callable[[], None]) -> None:
         self.numbers = brief.numbers
         self._brief, self._settings, self._restarts, self._check = brief, settings, restarts, check
-        self._has_scored = False
+        self._has_scored = self._has_ever_scored = False
         self._restart_at: float | None = None
         self._judge: _Channel = _Here(brief, check) if settings.processes == 0 else _Apart(brief, settings)
         self._waiting: deque[Snapshot] = deque(maxlen=_MOST_WAITING)
@@ -61,15 +62,17 @@ class Evaluator:
             if (scores := self._judge.receive()) is not None:
                 assert self._playing is not None
                 played, self._playing, self._has_scored = self._playing, None, True
+                self._has_ever_scored = True
                 return played, scores
             if self.busy and self._judge.idle:
                 self._playing = self._playing or self._waiting.popleft()
-                self._judge.send({name: to_numpy(self._playing.weights(name)) for name in self._playing.states})
+                weights = {name: to_numpy(self._playing.weights(name)) for name in self._playing.states}
+                self._judge.send(weights, env_states_in(self._playing.user_states))
         except SimmasterError as error:
             if self._settings.processes == 0 or isinstance(error, FatalError):
                 raise SimmasterError(f"the evaluation failed: {error}") from error.__cause__
             self._check()
-            pause = self._restarts.allow("the evaluation", str(error), self._has_scored)
+            pause = self._restarts.allow("the evaluation", str(error), self._has_scored, self._has_ever_scored)
             self._judge.close()
             self._restart_at, self._has_scored = time.monotonic() + pause, False
         return None
@@ -82,7 +85,7 @@ class Evaluator:
 class _Channel(Protocol):
     idle: bool
 
-    def send(self, weights: dict[str, Arrays]) -> None: ...
+    def send(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> None: ...
     def receive(self) -> Scores | None: ...
     def close(self) -> None: ...
 
@@ -99,10 +102,12 @@ class _Apart:
         self._silence = Countdown(settings.startup_seconds)
         self._sender: threading.Thread | None = None
 
-    def send(self, weights: dict[str, Arrays]) -> None:
+    def send(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> None:
         self.idle, self._silence = False, Countdown(self._settings.timeout_seconds)
         # Weights may not fit in the pipe, and a process that has been stopped would never read them.
-        self._sender = threading.Thread(target=self._send, args=(weights,), name="simmaster-sender", daemon=True)
+        self._sender = threading.Thread(
+            target=self._send, args=(weights, env_states), name="simmaster-sender", daemon=True
+        )
         self._sender.start()
 
     def receive(self) -> Scores | None:
@@ -133,9 +138,9 @@ class _Apart:
         key = "timeout_seconds" if self._started else "startup_seconds"
         return key, getattr(self._settings, key)
 
-    def _send(self, weights: dict[str, Arrays]) -> None:
+    def _send(self, *request: object) -> None:
         with suppress(OSError):  # `receive` says why.
-            self._pipe.send(weights)
+            self._pipe.send(request)
 
 
 class _Here:
@@ -148,9 +153,9 @@ class _Here:
             self._judge = Judge(brief, check)
         self._scores: Scores | None = None
 
-    def send(self, weights: dict[str, Arrays]) -> None:
+    def send(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> None:
         with global_generators_kept(*self._judge.shared_spaces):
-            self._scores = self._judge.judge(weights)
+            self._scores = self._judge.judge(weights, env_states)
 
     def receive(self) -> Scores | None:
         scores, self._scores = self._scores, None

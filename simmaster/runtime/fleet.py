@@ -106,7 +106,7 @@ class ProcessFleet:
 
     def stop(self, names: Iterable[str]) -> None:
         """See `KeptFleet`."""
-        stop_all([self._processes.pop(name) for name in names])
+        stop_all([self._processes.pop(name) for name in names], patient=False)  # The run goes on meanwhile.
 
     def close(self) -> None:
         """See `Fleet`."""

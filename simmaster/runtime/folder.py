@@ -10,38 +10,56 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from simmaster.errors import ConfigError
-from simmaster.files import to_json, write_atomically
+from simmaster.files import to_json, unused_name, write_atomically
 from simmaster.report.page import render_page
 from simmaster.report.tensorboard import EventFile
 from simmaster.runtime.checkpoint_file import Checkpoint
+from simmaster.runtime.claim import Claim
 from simmaster.runtime.logs import LOGS, read_log
+
+_SET_ASIDE = "set-aside"
 
 
 class RunFolder:
     """A folder that has been claimed. Its logs carry on from where they were at `checkpoint`."""
 
-    def __init__(self, path: Path, config_text: str, checkpoint: Checkpoint | None) -> None:
-        self.path, self.config_text = path, config_text
+    def __init__(self, claimed: Claim, config_text: str, checkpoint: Checkpoint | None) -> None:
+        self.claim, self._pinned = claimed, claimed.pinned
+        self.config_text = checkpoint.facts["config"] if checkpoint else ""
+        """The config of the last checkpoint. A resumed run's new config replaces it only once that has been used."""
         self._logs: dict[str, BinaryIO] = {}
         steps, lengths = (checkpoint.facts["steps"], checkpoint.facts["log_bytes"]) if checkpoint else (0, {})
         try:
             with ExitStack() as self._files:
-                cut = [name for name in LOGS if _cut_back(path / name, lengths.get(name, 0), steps)]
+                cut = [name for name in LOGS if _cut_back(self._pinned / name, lengths.get(name, 0), steps)]
                 for name in LOGS:  # First, since two empty logs mark a folder whose config may be replaced.
-                    if name in LOGS[:2] or (path / name).exists():
+                    if name in LOGS[:2] or (self._pinned / name).exists():
                         self._open(name)
-                write_atomically(path / "config.yaml", config_text.encode())
-                (path / "summary.json").unlink(missing_ok=True)
-                self._events = self._files.enter_context(closing(EventFile(path, steps)))
+                if checkpoint is None:
+                    self.write_config(config_text)
+                (self._pinned / "summary.json").unlink(missing_ok=True)
+                self._events = self._files.enter_context(closing(EventFile(self._pinned, steps)))
                 self._files = self._files.pop_all()
         except OSError as error:
-            raise ConfigError(f"cannot write to {path}: {error.strerror}.") from None
+            raise ConfigError(f"cannot write to {self.path}: {error.strerror}.") from None
         if cut and checkpoint is not None:
             logging.getLogger("simmaster").warning(
-                "the run had gone on beyond %s, so it goes back to step %s, and so do its logs.",
+                "the run had gone on beyond %s, so it goes back to step %s. Its logs' later lines are now in %s/.",
                 checkpoint.path.name,
                 f"{steps:,}",
+                _SET_ASIDE,
             )
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now, to show to the user."""
+        return self.claim.path
+
+    def write_config(self, text: str) -> None:
+        """Write `config.yaml`, unless it has that text."""
+        if text != self.config_text:
+            write_atomically(self._pinned / "config.yaml", text.encode())
+            self.config_text = text
 
     def log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         """Append to `<name>.jsonl`, where a number that is not finite is null."""
@@ -64,7 +82,7 @@ class RunFolder:
 
     def evaluations(self) -> Iterable[dict[str, Any]]:
         """The lines of `eval.jsonl`."""
-        return read_log(self.path / "eval.jsonl") if "eval.jsonl" in self._logs else ()
+        return read_log(self._pinned / "eval.jsonl") if "eval.jsonl" in self._logs else ()
 
     def log_bytes(self) -> dict[str, int]:
         """Each log's length."""
@@ -77,12 +95,14 @@ class RunFolder:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """Write `summary.json`."""
-        write_atomically(self.path / "summary.json", to_json(summary, indent=2))
+        write_atomically(self._pinned / "summary.json", to_json(summary, indent=2))
 
     def write_page(self, title: str, summary: Mapping[str, Any]) -> None:
         """Write `report.html`."""
-        page = render_page(title, summary, read_log(self.path / "metrics.jsonl"), self.evaluations(), self.config_text)
-        write_atomically(self.path / "report.html", page.encode())
+        page = render_page(
+            title, summary, read_log(self._pinned / "metrics.jsonl"), self.evaluations(), self.config_text
+        )
+        write_atomically(self._pinned / "report.html", page.encode())
 
     def close(self) -> None:
         """Close the logs. Every line was flushed when written, so a failure here has been reported already."""
@@ -90,7 +110,7 @@ class RunFolder:
             self._files.close()
 
     def _open(self, name: str) -> BinaryIO:
-        self._logs[name] = self._files.enter_context((self.path / name).open("ab"))
+        self._logs[name] = self._files.enter_context((self._pinned / name).open("ab"))
         return self._logs[name]
 
 
@@ -102,7 +122,7 @@ def _line(record: Mapping[str, Any]) -> bytes:
 
 
 def _cut_back(log: Path, length: int, steps: int) -> bool:
-    """Keep the whole lines within `length` bytes, and say whether there was more.
+    """Keep the whole lines within `length` bytes, move any more to a file of their own, and say whether there were any.
 
     An evaluation is logged some time after its snapshot, so there the lines up to `steps` stay too.
     """
@@ -118,7 +138,11 @@ def _cut_back(log: Path, length: int, steps: int) -> bool:
             if not fits or not line.endswith(b"\n"):
                 break
             kept += len(line)
-        file.truncate(kept)
+        if kept < end:
+            file.seek(kept)
+            (folder := log.parent / _SET_ASIDE).mkdir(exist_ok=True)
+            write_atomically(unused_name(folder / f"{log.stem}-after-{steps:012}.jsonl"), file.read())
+            file.truncate(kept)
     return kept < end
 
 

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from simmaster.config.secrets import register_secrets
 from simmaster.errors import brief
+from simmaster.runtime.claim import Claim
 
 
 class Requests:
@@ -44,11 +46,16 @@ class Requests:
 class Run:
     """A run under way. `save` belongs to callbacks; any thread may call the rest."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], requests: Requests) -> None:
-        self.dir = folder
+    def __init__(self, folder: Claim, config: dict[str, Any], requests: Requests) -> None:
+        self._folder = folder
         self.config = config
         """The resolved config, as plain data."""
         self._requests = requests
+
+    @property
+    def dir(self) -> Path:
+        """The run folder, wherever it is now."""
+        return self._folder.path
 
     def stop(self) -> None:
         """Finish the run, as if it had met a stopping rule."""
@@ -73,6 +80,7 @@ class Run:
         plain, requests = _as_plain_data(params, "run.set_env_params", exact=True), self._requests
         with requests.lock:
             if (merged := requests.env_params | plain) != requests.env_params:
+                register_secrets(merged)
                 requests.env_params = merged
                 requests.send_params(merged)
 
@@ -82,7 +90,7 @@ def _as_plain_data(values: Mapping[str, Any], method: str, exact: bool) -> dict[
 
     def plain(value: Any) -> Any:
         value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        if isinstance(value, Mapping) and all(isinstance(name, str | int | float if exact else str) for name in value):
             return {name: plain(item) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
@@ -90,8 +98,8 @@ def _as_plain_data(values: Mapping[str, Any], method: str, exact: bool) -> dict[
             return value
         if isinstance(value, float) and (math.isfinite(value) or not exact):
             return value if math.isfinite(value) else None
-        raise TypeError(f"{method} takes a dict of numbers, text, lists, and dicts with text keys, not {brief(value)}")
+        raise TypeError(f"{method} takes a dict of numbers, text, lists and dicts, not {brief(value)}")
 
-    if not isinstance(values, Mapping):
+    if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
         raise TypeError(f"{method} takes a dict, as in {method}({{'level': 2}}), not {brief(values)}")
     return dict(plain(values))

@@ -11,14 +11,16 @@ from typing import Any
 import torch
 
 from simmaster.config.schema import EvalConfig, PolicyConfig
+from simmaster.launch.child import end_if_asked
 from simmaster.learn.threads import prepare_thread
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device
 from simmaster.runtime.playing import EVAL_INCARNATION, play
 from simmaster.runtime.scores import tally
-from simmaster.simulators.building import build_group
+from simmaster.simulators.building import build_group, load_states
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.simulator import NICENESS
+from simmaster.user_state import states_for
 from simmaster.wire.layout import Arrays
 from simmaster.wire.messages import PULSE_SECONDS
 
@@ -49,11 +51,13 @@ class Judge:
         self._group = build_group(brief.experiment, brief.numbers, EVAL_INCARNATION, pulse)
         self.shared_spaces = self._group.shared_spaces
 
-    def judge(self, weights: dict[str, Arrays]) -> dict[str, Any]:
-        """Play the episodes with these weights, by policy, and give their scores."""
+    def judge(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> dict[str, Any]:
+        """Play the episodes with these weights, by policy, and the training environments' states. Gives the scores."""
         settings, seed = self._brief.settings, self._brief.experiment.seed
         for name, policy in self._policies.items():
             policy.load_state_dict(to_device(weights[name], policy.device))
+        numbers = self._brief.numbers
+        load_states(self._group, numbers, states_for(numbers, env_states), self._brief.experiment.changed)
         played = play(self._policies, self._group, settings.episodes, seed, settings.greedy, settings.max_steps)
         return tally(played, self._cast, self._cast.lead)
 
@@ -70,6 +74,7 @@ def serve(brief: Brief, parent: Connection) -> None:
 
     def pulse() -> None:
         nonlocal last_pulse
+        end_if_asked()
         if time.monotonic() - last_pulse > PULSE_SECONDS:
             last_pulse = time.monotonic()
             parent.send(PULSE)
@@ -77,4 +82,6 @@ def serve(brief: Brief, parent: Connection) -> None:
     with closing(Judge(brief, pulse)) as judge, suppress(EOFError):
         parent.send(READY)
         while True:
-            parent.send(judge.judge(parent.recv()))
+            end_if_asked()
+            if parent.poll(1.0):
+                parent.send(judge.judge(*parent.recv()))

@@ -1,5 +1,7 @@
 """Keeping simulators going: noticing each failure, and replacing the process."""
 
+import re
+import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
@@ -10,6 +12,8 @@ from simmaster.launch.countdown import Countdown
 from simmaster.master.roll import Presence
 from simmaster.runtime.fleet import Failure, KeptFleet
 from simmaster.runtime.restarts import Restarts
+
+_STEPS_OF_A_LONG_LIFE = 10_000
 
 
 class Witness(Protocol):
@@ -29,6 +33,24 @@ class _Life(NamedTuple):
     startup: Countdown
 
 
+class _Death(NamedTuple):
+    """How far one incarnation got, and what ended it."""
+
+    cause: str
+    steps: int
+    episodes: int
+
+    @property
+    def is_premature(self) -> bool:
+        """Whether it came before any episode's end, and too soon for a task whose episodes have none."""
+        return not self.episodes and self.steps < _STEPS_OF_A_LONG_LIFE
+
+    def repeats(self, earlier: "_Death") -> bool:
+        """Whether it is the same premature failure at about the same step, so that no episode will ever get past it."""
+        is_alike = re.sub(r"\d+", "", self.cause) == re.sub(r"\d+", "", earlier.cause)
+        return self.is_premature and is_alike and abs(self.steps - earlier.steps) <= max(2, 0.05 * self.steps)
+
+
 class Keeper:
     """Restarts a fleet's failed simulators. The master goes on serving the others whatever this waits for."""
 
@@ -39,6 +61,16 @@ class Keeper:
         self._startup_seconds, self._segment_steps = settings.startup_seconds, segment_steps
         self._lives = {name: _Life(0, Countdown(self._startup_seconds)) for name in fleet.names}
         self._due: dict[str, tuple[float, int]] = {}  # When each of the others starts again, and as which incarnation.
+        self._deaths: dict[str, _Death] = {}  # Each one's latest, until a successor gets further.
+        self._have_worked: set[str] = set()
+
+    @property
+    def unsolved_failure(self) -> str | None:
+        """A premature failure of the environment's own making that no restart has got past, if there is one."""
+        for name, death in self._deaths.items():
+            if death.is_premature and f"signal {signal.SIGKILL:d} " not in death.cause:
+                return f"simulator {name} failed: {death.cause}"
+        return None
 
     def tick(self, check: Callable[[], None]) -> None:
         """Deal with any failures. `check` comes first, and may raise: a scheduler signals a whole job at once."""
@@ -48,12 +80,18 @@ class Keeper:
         for name in [name for name in self._lives if name not in failures]:
             if silence := self._silence(name, heard.get(name)):
                 failures[name] = Failure(f"{silence}. It is here:\n{self._fleet.stack(name)}")
+        for name, presence in heard.items():
+            if presence.steps >= self._segment_steps:
+                self._have_worked.add(name)
+            if name in self._deaths and presence.steps > 1.1 * self._deaths[name].steps + 2:
+                del self._deaths[name]
         check()
         for name, (cause, is_fatal) in failures.items():
             if is_fatal:
                 raise FatalError(f"simulator {name} failed: {cause}")
             self._master.dismiss(name, incarnation := self._lives.pop(name).incarnation)
-            self._plan_restart(name, incarnation, cause, name in heard and heard[name].steps >= self._segment_steps)
+            last = heard.get(name, Presence(incarnation, 0))
+            self._plan_restart(name, incarnation, _Death(cause, last.steps, last.episodes))
         self._fleet.stop(failures)
         for name, (when, incarnation) in list(self._due.items()):
             if when <= time.monotonic():
@@ -66,15 +104,19 @@ class Keeper:
             return f"it did not start within simulators.startup_seconds ({self._startup_seconds:g})"
         return None
 
-    def _plan_restart(self, name: str, incarnation: int, cause: str, made_progress: bool) -> None:
-        pause = self._restarts.allow(f"simulator {name}", cause, made_progress)
+    def _plan_restart(self, name: str, incarnation: int, death: _Death) -> None:
+        got_going, earlier = death.steps >= self._segment_steps, self._deaths.get(name)
+        made_progress = got_going and not (earlier and death.repeats(earlier))
+        self._deaths[name] = death
+        may_be_outage = not got_going and name in self._have_worked
+        pause = self._restarts.allow(f"simulator {name}", death.cause, made_progress, may_be_outage)
         self._due[name] = time.monotonic() + pause, incarnation + 1
 
     def _restart(self, name: str, incarnation: int) -> None:
         try:
             self._fleet.start(name, incarnation)
         except OSError as error:  # The machine may be short of memory or processes only for a moment.
-            self._plan_restart(name, incarnation, f"it could not be started: {error.strerror}", False)
+            self._plan_restart(name, incarnation, _Death(f"it could not be started: {error.strerror}", 0, 0))
         else:
             del self._due[name]
             self._lives[name] = _Life(incarnation, Countdown(self._startup_seconds))

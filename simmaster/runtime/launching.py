@@ -50,7 +50,7 @@ def launch_simulators(
     uplink = Uplink(Pipes(pipe_c2s, pipe_s2c), None if keys is None else ClientKeys.read(keys))
     prefix = f"local-{secrets.token_hex(2)}"  # Several launches may serve one master.
     with ExitStack() as resources:
-        config, experiment = resources.enter_context(open_experiment(config))
+        config, experiment = resources.enter_context(open_experiment(config, has_our_policy=False))
         config, cast = find_cast(config, experiment)
         jobs = jobs_for(simulate, replace(experiment, cast=cast), placement_for(config, usable_cores()), prefix)
         fleet = resources.enter_context(closing(ProcessFleet(jobs)))

@@ -2,8 +2,10 @@
 
 import logging
 import signal
+from collections import deque
 from typing import Any
 
+from simmaster.config.values import params_from_json, params_to_json
 from simmaster.errors import Interrupted, RunError, explain
 from simmaster.launch.countdown import Countdown
 from simmaster.learn.collectives import Collectives
@@ -13,6 +15,7 @@ from simmaster.runtime.restarts import Restarts
 from simmaster.training.progress import Abroad
 from simmaster.training.rank_thread import RankThread
 from simmaster.training.run_master import RunMaster
+from simmaster.training.scoreboard import Counted
 from simmaster.training.setup import TrainingSetup
 
 Ending = str | BaseException
@@ -36,6 +39,9 @@ class Liaison:
         self._setup, self._master, self._restarts, self._dispatcher = setup, master, restarts, setup.progress
         self._at_start = {name: actor.steps for name, actor in self._dispatcher.actors.items()}
         self._idle = Countdown(_IDLE_SECONDS)
+        self._counted, self._states_told = deque[Counted](), controls.env_states.copy()
+        if self._number:
+            setup.scoreboard.on_count = self._counted.extend
         [trainer] = self._dispatcher.trainers.values()
         assert isinstance(trainer.learning, RankThread)
         self._thread = trainer.learning
@@ -84,8 +90,16 @@ class Liaison:
             "digest": self.digest() if last else None,
         }
         if self._number:
-            return news | {"episodes": scoreboard.take(), "restarts": self._restarts.take()}
-        return news | {"params": self._controls.env_params, "return_mean": scoreboard.mean(scoreboard.lead)}
+            states, told = self._controls.env_states.copy(), self._states_told
+            self._states_told = states
+            return news | {
+                "counted": [self._counted.popleft() for _ in range(len(self._counted))],
+                "episodes": scoreboard.take(),
+                "restarts": self._restarts.take(),
+                "states": [[number, state.hex()] for number, state in states.items() if state is not told.get(number)],
+            }
+        params = params_to_json(self._controls.env_params)
+        return news | {"params": params, "return_mean": scoreboard.mean(scoreboard.lead)}
 
     def hear(self, everyones: list[Any]) -> None:
         """See `News`."""
@@ -98,9 +112,11 @@ class Liaison:
             for each in others:
                 self._restarts.note(each["restarts"])
                 for record in each["episodes"]:
-                    scoreboard.add(record.get("policy", scoreboard.lead), record | {"steps": self._dispatcher.steps})
-        elif everyones[0]["params"] != self._controls.env_params:
-            self._controls.set_env_params(everyones[0]["params"])
+                    scoreboard.log(record.get("policy", scoreboard.lead), record | {"steps": self._dispatcher.steps})
+                scoreboard.count([Counted(*fields) for fields in each["counted"]])
+                self._controls.env_states.note({number: bytes.fromhex(state) for number, state in each["states"]})
+        elif (params := params_from_json(everyones[0]["params"])) != self._controls.env_params:
+            self._controls.set_env_params(params)
         self.everyones = everyones
 
     def _mind_idle_ranks(self, clients: list[int]) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from simmaster.config.schema import Config
+from simmaster.config.secrets import NOT_SAVED
+from simmaster.config.values import params_from_json
 from simmaster.errors import ConfigError
 from simmaster.runtime.checkpoint_file import Checkpoint, newest_first, read_checkpoint, read_newest
 from simmaster.runtime.logs import LOGS
@@ -39,7 +41,7 @@ class Outset:
                 "Choose another, or leave it out."
             )
         facts = checkpoint.facts
-        params = _changed(facts["env_params"], checkpoint.config["env"]["params"], config.env.params)
+        params = _changed(params_from_json(facts["env_params"]), checkpoint.config["env"]["params"], config.env.params)
         return cls(folder, params, checkpoint, facts["seconds"], facts["restarts"], facts["resumes"] + 1)
 
 
@@ -54,7 +56,7 @@ def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
 
 def _changed(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """The params that callbacks had left, but for any that `env.params` has changed since."""
-    kept = {name: value for name, value in params.items() if name in now or name not in was}
+    kept = {name: value for name, value in params.items() if (name in now or name not in was) and value != NOT_SAVED}
     return kept | {name: value for name, value in now.items() if name not in was or was[name] != value}
 
 

@@ -7,11 +7,12 @@ from typing import TypeVar
 from simmaster.config.schema import Config, EnvConfig, SimulatorsConfig
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.countdown import Countdown
+from simmaster.launch.limits import usable_cores
 from simmaster.launch.process import Process, stop_all
-from simmaster.simulators.building import probe
+from simmaster.simulators.building import Survey, probe
 from simmaster.simulators.cast import Cast, cast_of_one
 from simmaster.simulators.group import Experiment
-from simmaster.simulators.placement import fit_vector_size
+from simmaster.simulators.placement import fit_message_size
 from simmaster.simulators.seeding import global_generators_kept
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.spaces import SpaceError, Spaces, build_space
@@ -26,7 +27,13 @@ def find_cast(
     if experiment is None:
         return config, cast_of_one(config, _declared_spaces(config.env))
     survey = try_apart(partial(probe, experiment), config.simulators, "env.id could not be built", check)
-    return fit_vector_size(config, survey.fixed_size), survey.cast(config)
+    return fitted_to(config, survey)
+
+
+def fitted_to(config: Config, survey: Survey) -> tuple[Config, Cast]:
+    """The config with the settings that the surveyed environment needs, and its policies."""
+    cast = survey.cast(config)
+    return fit_message_size(survey.fitted(config), cast, usable_cores()), cast
 
 
 def try_apart(

@@ -13,6 +13,7 @@ import simmaster
 from simmaster.config.loading import plain_config
 from simmaster.config.policies import entry_for
 from simmaster.config.schema import Config
+from simmaster.config.values import params_from_json, params_to_json
 from simmaster.errors import ConfigError
 from simmaster.files import to_json
 from simmaster.launch.ranks import Rank
@@ -69,11 +70,12 @@ def share_outset(collectives: "Collectives | None", outset: Outset | None) -> Ou
         assert outset is not None
         return outset
     checkpoint = outset and outset.checkpoint
-    fields = (
-        to_json(vars(outset) | {"checkpoint": checkpoint and [checkpoint.path, checkpoint.facts]}) if outset else b""
-    )
+    fields = b""
+    if outset is not None:
+        saved = checkpoint and [checkpoint.path, checkpoint.facts]
+        fields = to_json(vars(outset) | {"checkpoint": saved, "env_params": params_to_json(outset.env_params)})
     first = json.loads(collectives.bytes_from_first(fields))
     data = collectives.bytes_from_first(checkpoint.data if checkpoint else b"")
     if first["checkpoint"]:
         first["checkpoint"] = Checkpoint(Path(first["checkpoint"][0]), first["checkpoint"][1], data)
-    return Outset(**first | {"folder": Path(first["folder"])})
+    return Outset(**first | {"folder": Path(first["folder"]), "env_params": params_from_json(first["env_params"])})

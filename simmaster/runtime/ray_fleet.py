@@ -22,6 +22,7 @@ from simmaster.wire.line import Uplink
 
 _ANSWER_SECONDS = 5.0
 _WARNING_SECONDS = 20.0
+_CLOSING_SECONDS = 120.0
 
 
 @dataclass
@@ -84,11 +85,11 @@ class RayFleet:
             return str(ray.get(self._actors[name].handle.stack.remote(), timeout=_ANSWER_SECONDS))
         return "(its node does not answer)"
 
-    def stop(self, names: Iterable[str]) -> None:
-        """See `KeptFleet`."""
+    def stop(self, names: Iterable[str], seconds: float = _ANSWER_SECONDS) -> None:
+        """See `KeptFleet`. They get that many `seconds` to close their environments."""
         actors = [self._actors.pop(name) for name in list(names)]
         if stopping := [actor.handle.stop.remote() for actor in actors if actor.key and actor.failure is None]:
-            ray.wait(stopping, num_returns=len(stopping), timeout=_ANSWER_SECONDS)
+            ray.wait(stopping, num_returns=len(stopping), timeout=seconds)
         for actor in actors:
             self._keys.own.discard(actor.key or b"")
             ray.kill(actor.handle)
@@ -96,7 +97,7 @@ class RayFleet:
     def close(self) -> None:
         """See `Fleet`."""
         with suppress(RayError):  # The whole cluster may have gone.
-            self.stop(self._actors)
+            self.stop(self._actors, _CLOSING_SECONDS)
 
     def _advance(self, name: str, actor: _Actor) -> None:
         try:

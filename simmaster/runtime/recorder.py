@@ -6,11 +6,14 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import simmaster
 from simmaster.config.loading import plain_config
 from simmaster.config.schema import Config
+from simmaster.config.secrets import without_secrets
+from simmaster.config.values import params_to_json
+from simmaster.config.yaml_text import Document, dump
 from simmaster.errors import ConfigError, name_of
 from simmaster.report.display import Display
 from simmaster.runtime.archivist import Archivist
@@ -22,10 +25,18 @@ from simmaster.runtime.handle import Requests, Run
 from simmaster.runtime.meter import Meter
 from simmaster.runtime.outset import Outset
 from simmaster.runtime.restarts import Restarts
+from simmaster.runtime.user_states import UserStates
 
 _REPORT_SECONDS = 2.0
 _PAGE_SHARE = 0.002  # Of the time, at most: the page rereads a log that only grows.
 _FEWEST_REPORTS = 100  # So that a run of a few seconds still has a curve.
+
+
+class Recorded(NamedTuple):
+    """The facts of a checkpoint that say what was trained: the text of `config.yaml`, and where its code came from."""
+
+    config: str
+    provenance: dict[str, Any]
 
 
 class Recorder:
@@ -41,15 +52,18 @@ class Recorder:
         evaluator: Evaluator | None,
         callbacks: Sequence[Callback],
         restarts: Restarts,
+        user_states: UserStates,
+        recorded: Recorded,
     ) -> None:
         setup, send_params = engine.setup, engine.controls.set_env_params
-        self.archivist = Archivist(folder, setup, config, evaluator, self._facts, engine.watchdog)
+        self.archivist = Archivist(folder, setup, config, evaluator, self._facts, user_states, engine.watchdog)
         self.requests = Requests(partial(self.archivist.save_now, keep=True), send_params, outset.env_params)
         self._outset, self._restarts, self._liaison, self._controls = outset, restarts, engine.liaison, engine.controls
-        self._run = Run(folder.path, plain_config(config), self.requests)
+        self._run = Run(folder.claim, plain_config(config), self.requests)
         self._environments = evaluator.numbers.stop if evaluator else config.env.count
         self._config, self._setup, self._folder, self._display = config, setup, folder, display
         self._callbacks, self._progress = callbacks, setup.progress
+        self._recorded, self._steps_at_start = recorded, self._progress.steps
         self._meter: Meter | None = None
         self._updates, self._reported, self._next_page = self._progress.updates, False, 0.0
         self._ended_at: float | None = None
@@ -63,6 +77,16 @@ class Recorder:
     def seconds_this_time(self) -> float:
         """The same since the last resume."""
         return self.seconds - self._outset.seconds
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the run has a checkpoint from an earlier invocation."""
+        return self._outset.checkpoint is not None
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether a step has been taken since the run was last started."""
+        return self._progress.steps > self._steps_at_start
 
     def begin(self) -> None:
         """Start the clock."""
@@ -182,7 +206,15 @@ class Recorder:
             "spaces": {name: spaces.describe() for name, spaces in cast.spaces.items()},
             "masked": {name: self._progress.masked(name) for name in cast.spaces},
             "environments": self._environments,
-            "env_params": self.requests.env_params,
-            "config": self._folder.config_text,
+            "env_params": params_to_json(without_secrets(self.requests.env_params)),
+            **self._what_was_trained()._asdict(),
             "simmaster": simmaster.__version__,
         }
+
+    def _what_was_trained(self) -> Recorded:
+        """A resumed run's new config goes on record only once it has been used. Before a step, only `eval` can be."""
+        if (earlier := self._outset.checkpoint) is None or self.has_stepped:
+            return self._recorded
+        text, evaluation = earlier.facts["config"], Document(self._recorded.config, "the config").value["eval"]
+        text = text if evaluation == earlier.config["eval"] else dump(earlier.config | {"eval": evaluation})
+        return Recorded(text, earlier.facts["provenance"])

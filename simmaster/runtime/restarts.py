@@ -1,22 +1,30 @@
 """Whether a process that has failed gets another try, and how soon."""
 
 import logging
+import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
-from simmaster.errors import SimmasterError
+from simmaster.config.values import Auto
+from simmaster.errors import SimmasterError, redacted
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30.0
+_USUAL_MOST = 3
+_OUTAGE_SECONDS = 600.0
 
 
 class Restarts:
-    """Allows each process `most` in a row. If it `is_logged`, it keeps a record of each until that is taken."""
+    """Allows each process `most` in a row. If it `is_logged`, it keeps a record of each until that is taken.
 
-    def __init__(self, most: int, total: int = 0, is_logged: bool = True) -> None:
+    `auto` allows three, but waits out what may be an outage, such as a licence server's, for ten minutes.
+    """
+
+    def __init__(self, most: int | Auto, total: int = 0, is_logged: bool = True) -> None:
         self._own, self._others = total, 0
-        self._most = most
+        self._most, self._waits_out_outages = (_USUAL_MOST, True) if most == "auto" else (most, False)
         self._in_a_row: Counter[str] = Counter()
+        self._failing_since: dict[str, float] = {}
         self._last_cause: dict[str, str] = {}
         self._unlogged: deque[dict[str, Any]] = deque(maxlen=None if is_logged else 0)
 
@@ -25,17 +33,27 @@ class Restarts:
         """Other ranks' included."""
         return self._own + self._others
 
-    def allow(self, who: str, cause: str, made_progress: bool) -> float:
-        """Name the failure, and give the seconds to wait before the restart; or raise it, if it is one too many."""
-        before = 0 if made_progress else self._in_a_row[who]
-        if before >= self._most:
+    def allow(self, who: str, cause: str, made_progress: bool, may_be_outage: bool = False) -> float:
+        """Name the failure, and give the seconds to wait before the restart; or raise it, if it is one too many.
+
+        It `may_be_outage` if the process has worked earlier in the run, and now cannot get going.
+        """
+        before, cause = 0 if made_progress else self._in_a_row[who], redacted(cause)
+        if not before:
+            self._failing_since[who] = time.monotonic()
+        is_patient = may_be_outage and self._waits_out_outages
+        left = self._failing_since[who] + _OUTAGE_SECONDS - time.monotonic()
+        if before >= self._most and not (is_patient and left > 0):
             tries = f" again, after {before} restart{'s' * (before > 1)} in a row (simulators.max_restarts)"
             raise SimmasterError(f"{who} failed{tries * bool(before)}: {cause}")
         self._in_a_row[who], self._own = before + 1, self._own + 1
         self._unlogged.append({"process": who, "cause": cause})
         detail = ", in the same way as last time." if cause == self._last_cause.get(who) else f": {cause}"
         self._last_cause[who] = cause
-        count = f" ({before + 1} of at most {self._most} in a row)" * bool(before)
+        limit = (
+            f"for up to {max(0, left):.0f} s more" if is_patient else f"{before + 1} of at most {self._most} in a row"
+        )
+        count = f" ({limit})" if before else ""
         logging.getLogger("simmaster").warning("%s failed, and is restarted%s%s", who, count, detail)
         return min(_FIRST_PAUSE_SECONDS * 2.0 ** min(before - 1, 32), _LONGEST_PAUSE_SECONDS) if before else 0.0
 

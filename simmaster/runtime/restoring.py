@@ -23,20 +23,20 @@ def restore(learner: AnyLearner, config: Config, name: str, earlier: Checkpoint 
             _load_weights(learner, config, saved, theirs)
 
 
-def as_loaded(config: Config, name: str, entry: Mapping[str, Any], earlier: Checkpoint | None) -> Config:
+def as_loaded(config: Config, name: str, entry: Mapping[str, Any], earlier: Checkpoint | None, trust: bool) -> Config:
     """A policy's own config, with the network that its weights were made for, but for any keys in its `entry`."""
     own = {key: value for key, value in config.policy if key in entry or key.startswith("load")}
     if earlier is not None:  # The run that it first loaded may be gone.
-        return config.model_copy(update={"policy": SavedRun(earlier).settings(name, own)})
-    with _source(config, name) as (saved, theirs):
+        return config.model_copy(update={"policy": SavedRun(earlier, trust).settings(name, own)})
+    with _source(config, name, trust) as (saved, theirs):
         return config.model_copy(update={"policy": saved.settings(theirs, own)})
 
 
 @contextmanager
-def _source(config: Config, name: str) -> Iterator[tuple[SavedRun, str]]:
+def _source(config: Config, name: str, trust: bool = False) -> Iterator[tuple[SavedRun, str]]:
     assert config.policy.load is not None
     try:
-        saved = SavedRun.open(config.policy.load)
+        saved = SavedRun.open(config.policy.load, trust=trust)
         wanted = config.policy.load_name or (name if name in saved.names else None)
         yield saved, saved.choose(wanted, "Set load_name")
     except ConfigError as error:

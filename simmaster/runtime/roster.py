@@ -44,7 +44,7 @@ class Roster(NamedTuple):
     """What the run resumes from."""
 
     @classmethod
-    def resolve(cls, config: Config, cast: Cast, earlier: Checkpoint | None) -> "Roster":
+    def resolve(cls, config: Config, cast: Cast, earlier: Checkpoint | None, trust: bool = False) -> "Roster":
         """Decide all that follows from the spaces, from the runs that policies load, and from the run so far."""
         configs = {}
         if earlier is not None:
@@ -56,7 +56,7 @@ class Roster(NamedTuple):
                     raise ConfigError("policy.load_name is set, but no `load` says which run has that policy.")
                 if own.policy.load is not None and cast.several:
                     shared_keys = given(config.policy) if entry.load is None else {}
-                    own = as_loaded(own, name, shared_keys | given(entry), earlier)
+                    own = as_loaded(own, name, shared_keys | given(entry), earlier, trust)
                 configs[name] = resolve_for_spaces(_carried_on(own, name, earlier), spaces)
                 if entry.train:
                     warn_of_lag(configs[name])

@@ -5,37 +5,44 @@ from typing import Any
 
 import torch
 
-from simmaster.config.loading import changed_env, load_config
-from simmaster.config.policies import as_shared
+from simmaster.config.loading import changed_env, config_tree, value_in
+from simmaster.config.policies import as_shared, saved_settings
 from simmaster.config.schema import Config, PolicyConfig
 from simmaster.errors import ConfigError, suggest
 from simmaster.files import FilePath
 from simmaster.policy.policy import Policy
 from simmaster.policy.standalone import StandalonePolicy
 from simmaster.runtime.checkpoint_file import Checkpoint, read_checkpoint
+from simmaster.runtime.provenance import code_digests, warn_of_changed_code
+from simmaster.runtime.trust import SavedConfig
 from simmaster.simulators.cast import Cast
 from simmaster.wire.spaces import Spaces
 
 
 class SavedRun:
-    """A run as one of its checkpoints has it."""
+    """A run as one of its checkpoints has it. Code that it names is imported only as `SavedConfig` allows."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, trust: bool = False) -> None:
         self.checkpoint, self.path, self.facts = checkpoint, checkpoint.path, checkpoint.facts
+        place = self.path.parents[1] if self.path.parent.name == "checkpoints" else self.path
+        self._config = SavedConfig(checkpoint.config, place, self.facts["provenance"], trust)
 
     @classmethod
-    def open(cls, run: FilePath, best: bool = False) -> "SavedRun":
+    def open(cls, run: FilePath, best: bool = False, trust: bool = False) -> "SavedRun":
         """The latest sound checkpoint of a run folder, or its best; or the checkpoint at that path."""
-        return cls(read_checkpoint(run, best))
+        return cls(read_checkpoint(run, best), trust)
 
-    def config(self, sections: set[str], overrides: Mapping[str, Any]) -> Config:
-        """The run's config with only these sections, so that the code which the others name is not needed.
-
-        Its `env` is the one that the run evaluates on.
-        """
-        saved = self.checkpoint.config
-        saved["env"] = changed_env(saved["env"], saved["eval"]["env"] if saved.get("eval") else {})
-        return load_config({"env": {"id": "unused"}} | {name: saved[name] for name in sections}, overrides)
+    def eval_config(self, overrides: Mapping[str, Any]) -> Config:
+        """A config for the environment that the run evaluates on. It names none of the run's other code."""
+        saved = self._config.tree
+        part = {
+            "env": changed_env(saved["env"], value_in(saved, ("eval", "env")) or {}),
+            "simulators.processes": saved["simulators"]["processes"],
+            "policy.encoding_version": saved["policy"]["encoding_version"],
+        }
+        config = self._config.load(overrides, part)
+        warn_of_changed_code(self.facts["provenance"]["code"], code_digests(config_tree(config)))
+        return config
 
     @property
     def names(self) -> list[str]:
@@ -60,8 +67,11 @@ class SavedRun:
 
     def settings(self, name: str, changes: Mapping[str, Any]) -> PolicyConfig:
         """One policy's network. `changes` are keys of `policy:`."""
-        saved = {k: v for k, v in self.checkpoint.settings_of(name).items() if k in PolicyConfig.model_fields}
-        return load_config({"env.id": "unused", "policy": saved}, {f"policy.{k}": v for k, v in changes.items()}).policy
+        saved = {k: v for k, v in saved_settings(self._config.tree, name).items() if k in PolicyConfig.model_fields}
+        overrides = {f"policy.{key}": value for key, value in changes.items()}
+        config = self._config.load(overrides, {"env.id": "unused", "policy": saved})
+        warn_of_changed_code(self.facts["provenance"]["code"], code_digests(config_tree(config)))
+        return config.policy
 
     def policy(self, name: str, overrides: Mapping[str, Any]) -> Policy:
         """On the CPU, with its weights. `overrides` may give its network again, as `is_network_key` allows."""
@@ -84,14 +94,20 @@ def is_network_key(key: str) -> bool:
 
 
 def load_policy(
-    run_dir: FilePath, name: str | None = None, *, best: bool = False, network: str | Callable[..., Any] | None = None
+    run_dir: FilePath,
+    name: str | None = None,
+    *,
+    best: bool = False,
+    network: str | Callable[..., Any] | None = None,
+    trust: bool = False,
 ) -> StandalonePolicy:
     """The policy in a run's latest or `best` checkpoint, on the CPU. It never needs the environment.
 
     `name` chooses among several. `run_dir` may also be one checkpoint's path. A network of the user's is imported
-    from where the run found it; give it as `network` if it has moved, or was a Python object.
+    from where the run found it; give it as `network` if it has moved, or was a Python object. If someone else made
+    the run, its network is imported only with `trust`.
     """
-    saved = SavedRun.open(run_dir, best)
+    saved = SavedRun.open(run_dir, best, trust)
     name = saved.choose(name, "Set `name`")
     policy = saved.policy(name, {} if network is None else {"policy.network": network})
     return StandalonePolicy(policy, expects_mask=saved.facts["masked"][name])

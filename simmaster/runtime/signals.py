@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from simmaster.errors import Interrupted
 
+_FATAL_BY_DEFAULT = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+"""What terminals and schedulers send. One that the program ignores, as under nohup, or handles is left to it."""
 _ECHO_SECONDS = 0.1  # `timeout` and some launchers deliver one signal twice.
 
 
@@ -27,8 +29,7 @@ class Signals:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
-            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # Not under nohup.
-                numbers.append(signal.SIGHUP)
+            numbers += [number for number in _FATAL_BY_DEFAULT if signal.getsignal(number) == signal.SIG_DFL]
             self._previous = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
@@ -52,5 +53,5 @@ class Signals:
         elif number == signal.SIGINT:
             previous = self._previous[number]
             (previous if callable(previous) else signal.default_int_handler)(number, frame)
-        elif not self._raised:
+        elif not self._raised and number != signal.SIGXCPU:  # The kernel repeats that one every second.
             self.check()

@@ -26,12 +26,14 @@ class Supervisor:
     def run(self) -> dict[str, Any]:
         """Give the summary, or raise what ended the run once it has been saved."""
         try:
-            self.recorder.archivist.save_now()
+            if not self.recorder.is_resumed:
+                self.recorder.archivist.save_now()
             if (reason := self.engine.start(self._rule_met())) is None:  # A resumed run may have finished already.
                 self._await_first_step()
                 reason = self._await_stop()
             self.engine.halt(reason)
             self.engine.check()
+            self._refuse_empty_success(reason)
             self.recorder.end(with_callbacks=True)
             self._conclude()
             return self.recorder.summarise("finished", reason)
@@ -78,9 +80,20 @@ class Supervisor:
             return "steps"
         return "seconds" if self.recorder.seconds_this_time >= (self.config.run.seconds or math.inf) else None
 
+    def _refuse_empty_success(self, reason: str) -> None:
+        """Fail a run whose steps or time have run out with nothing to show, because its environment does not work."""
+        if reason not in ("steps", "seconds") or self.engine.master.ident is None:
+            return
+        failure = self.engine.keeper.unsolved_failure if self.engine.keeper else None
+        if not self.recorder.has_stepped:
+            cause = f", since {failure}" if failure else "."
+            raise RunError(f"no step was completed within run.seconds ({self.config.run.seconds:g}){cause}")
+        if failure and not self.engine.setup.scoreboard.lead_totals[0]:
+            raise RunError(f"run.{reason} ran out before any episode had ended, since {failure}")
+
     def _conclude(self) -> None:
         """Write the last checkpoint, and wait for its evaluation and any others that are owed."""
-        self.recorder.archivist.save_now(evaluate=True)
+        self.recorder.archivist.save_now(evaluate=True, is_last=True)
         if not self.recorder.archivist.evaluating:
             return
         while self.recorder.archivist.evaluating:
@@ -97,9 +110,9 @@ class Supervisor:
         with suppress(Exception):
             self.recorder.end(with_callbacks=False)
         try:
-            if status == "interrupted" or self.recorder.archivist.worth_saving:
-                self.recorder.archivist.save_now()
-            elif self._began:
+            if self.recorder.archivist.worth_saving or (status == "interrupted" and self.recorder.has_stepped):
+                self.recorder.archivist.save_now(is_last=True)
+            elif self.recorder.has_stepped:
                 _log.warning("the run has made no update since it resumed, so its new steps are not saved.")
         except Exception as refusal:
             cause = refusal.strerror if isinstance(refusal, OSError) else refusal

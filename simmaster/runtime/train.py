@@ -4,18 +4,22 @@ Torch takes seconds to import, so nothing here does that until the config has be
 simulators are starting.
 """
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from simmaster.config.loading import Source, config_name, load_config
+from simmaster.config.loading import Source, config_name
 from simmaster.config.policies import policies_importable
 from simmaster.config.schema import Config
+from simmaster.files import working_folder_kept
 from simmaster.launch.ranks import Rank
 from simmaster.launch.reaper import reaped_pipes
 from simmaster.report.display import Display
 from simmaster.report.terminal import open_display
+from simmaster.report.unblocked import output_unblocked
 from simmaster.runtime.callbacks import Callback, CallbackFailure, open_callbacks
 from simmaster.runtime.capacity import check_room_to_launch
 from simmaster.runtime.claim import claim
@@ -26,6 +30,7 @@ from simmaster.runtime.probing import find_cast
 from simmaster.runtime.ranks import check_one_learner, meet, share_outset
 from simmaster.runtime.signals import Signals
 from simmaster.runtime.staffing import describe_staff, open_staff
+from simmaster.runtime.trust import open_config
 from simmaster.simulators.recipes import open_experiment
 
 
@@ -35,12 +40,14 @@ def train(
     callbacks: Iterable[Callback] | Callback = (),
     *,
     progress: bool = False,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Train, and return the run's summary.
 
     `config` is a path, the name of a shipped config or a nested dict. `overrides` maps dotted keys
     to values, as in `{"run.steps": 1e6}`. Each callback gets `(run, metrics)` at each report, on this
     thread. With `progress`, the run is shown on standard output. A `run.dir` that holds a run is resumed.
+    `trust` allows the code that someone else's run names, when that run's config or policies are used.
     Under `torchrun` each rank calls this, and only rank 0 shows anything, calls callbacks or writes.
 
     Raises `ConfigError` before training begins, `RunError` after, and `KeyboardInterrupt` on SIGINT
@@ -49,7 +56,8 @@ def train(
     """
     given = [callbacks] if callable(callbacks) else list(callbacks or ())
     try:
-        return _train(load_config(config, overrides), config_name(config), given, progress)
+        with working_folder_kept(), output_unblocked():
+            return _train(open_config(config, overrides, trust), config_name(config), given, progress, trust)
     except CallbackFailure as failure:
         if failure.__cause__ is None or not any(failure.callback is callback for callback in given):
             raise
@@ -57,8 +65,9 @@ def train(
     raise error  # Out here, so that its traceback is the user's alone.
 
 
-def _train(settings: Config, name: str, given: Sequence[Callback], progress: bool) -> dict[str, Any]:
+def _train(settings: Config, name: str, given: Sequence[Callback], progress: bool, trust: bool) -> dict[str, Any]:
     rank, keys = Rank.from_environment(), keys_for(settings.simulators)
+    folder = settings.run.dir or str(Path.cwd() / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     with ExitStack() as resources:
         experiment = None
         if settings.env.id is not None:
@@ -73,9 +82,11 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
 
         signals = resources.enter_context(Signals())
         collectives = resources.enter_context(meet(rank, settings, signals.check))
-        found = None if rank.number else Outset.find(resources.enter_context(claim(settings.run.dir, name)), settings)
-        outset = share_outset(collectives, found)
+        claimed = None if rank.number else resources.enter_context(claim(folder, settings.run.dir is None))
+        outset = share_outset(collectives, Outset.find(claimed.path, settings) if claimed else None)
         settings = with_trained_encoding(settings, outset.checkpoint)
+        if experiment is not None:  # Again, now that the encoding is known.
+            settings, experiment = resources.enter_context(open_experiment(settings))
         live = settings.simulators.processes != 0 and rank.of == 1  # A dashboard would draw over other writers.
         display = resources.enter_context(closing(open_display(live) if progress and not rank.number else Display()))
         display.starting(settings.env.name, describe_staff(settings, rank))
@@ -94,6 +105,6 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
 
         signals.check()
         pipes = pipes_at(listen, rank) if listen else private
-        stage = Stage(outset, cast, pipes, staff, rank, collectives, display, signals)
-        with assemble(settings, stage, UserCode(make_master, callbacks, eval_envs)) as run:
+        stage = Stage(outset, claimed, cast, pipes, staff, rank, collectives, display, signals)
+        with assemble(settings, stage, UserCode(make_master, callbacks, eval_envs, trust)) as run:
             return run()

@@ -16,6 +16,7 @@ from simmaster.config.values import OR_NULL, Count, Natural, one_of
 from simmaster.errors import ConfigError, FatalError
 from simmaster.simulators.atari_game import AtariGame
 from simmaster.simulators.environments import Context, EnvironmentFault, Outcome
+from simmaster.simulators.saved_states import SavedStates
 from simmaster.wire.layout import Arrays
 from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
@@ -79,10 +80,13 @@ class AtariEnvironments:
     """A group of games. They show what single ones would, for less, since their frames are made together."""
 
     fixed_size, is_vector = None, False
+    observation_clip: float | None = None
 
     def __init__(self, games: Sequence[AtariGame], seeds: Sequence[int], pulse: Callable[[], None]) -> None:
         self._games, self._seeds, self._pulse = games, seeds, pulse
         self.spaces = Spaces(games[0].observation_space, games[0].action_space)
+        self.action_spaces: Sequence[Any] = [self.spaces.action]
+        self.saved_states = SavedStates()
         self._frames = games[0].frames_for(len(games))
 
     def reset(self) -> Outcome:

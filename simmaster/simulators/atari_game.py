@@ -13,6 +13,7 @@ from simmaster.config.schema import AtariConfig
 from simmaster.simulators.atari_frames import Frames
 
 _FRAMES_A_SECOND = 60
+_CHANCE_OF_NO_FIRE, _MOST_FIRE_FRAMES = 1e-6, 120
 
 
 class AtariGame(AtariEnv):
@@ -28,6 +29,9 @@ class AtariGame(AtariEnv):
         self.observation_space = spaces.Box(0, 255, (atari.size, atari.size, atari.stack), np.uint8)
         self.metadata = {**self.metadata, "render_fps": _FRAMES_A_SECOND / atari.frame_skip}
         self._frames = self.frames_for(1)
+        sticky = options["repeat_action_probability"]  # The chance that a frame ignores its button.
+        enough = (n for n in range(1, _MOST_FIRE_FRAMES) if sticky**n < _CHANCE_OF_NO_FIRE)
+        self._fire_frames = next(enough, _MOST_FIRE_FRAMES) if Action.FIRE in self._action_set else 0
 
     def frames_for(self, count: int) -> Frames:
         """Room for so many games like this one."""
@@ -39,15 +43,12 @@ class AtariGame(AtariEnv):
         return super().seed_game(self._unused_seed if seed is None else seed)
 
     def begin(self, screen: NDArray[np.uint8], seed: int | None = None) -> None:
-        """Start a game, press FIRE, which some wait for, idle for a random while, and draw on `screen`."""
+        """Start a game, idle for a random while, press FIRE, which some games wait for, and draw on `screen`."""
         super().reset(seed=None if seed == self._unused_seed else seed)
         self._unused_seed = None
         idle = int(self.np_random.integers(max(1, self._atari.noop_max)))
-        if Action.FIRE in self._action_set:
-            self.ale.act(Action.FIRE)
-            idle -= 1
-        for _ in range(idle):
-            self.ale.act(Action.NOOP)
+        for button in [Action.NOOP] * idle + [Action.FIRE] * self._fire_frames:
+            self.ale.act(button)
             if self.ale.game_over():
                 self.ale.reset_game()
         self.ale.getScreenGrayscale(screen)

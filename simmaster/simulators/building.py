@@ -1,6 +1,7 @@
 """Building a group of either kind, and finding out which kind an environment makes."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from simmaster.simulators.environments import Context
 from simmaster.simulators.faults import naming_faults
 from simmaster.simulators.games_group import GamesGroup
 from simmaster.simulators.group import Experiment, Group
+from simmaster.simulators.placement import fit_vector_size
 from simmaster.wire.spaces import Spaces
 
 AnyGroup = Group | GamesGroup
@@ -25,6 +27,18 @@ class Survey(NamedTuple):
     fixed_size: int | None
     """Its number of environments, if it is a vector environment whose size cannot be chosen."""
     is_vector: bool
+    observation_clip: float | None
+    """If the policy takes over from a `NormalizeObservation`: where its results were clipped, or infinity."""
+
+    def fitted(self, config: Config) -> Config:
+        """The config, with the settings that this environment needs."""
+        config = fit_vector_size(config, self.fixed_size)
+        if self.observation_clip is None:
+            return config
+        changes: dict[str, object] = {"normalize_observations": True}
+        if self.observation_clip < math.inf and "observation_clip_range" not in config.policy.model_fields_set:
+            changes["observation_clip_range"] = self.observation_clip
+        return config.model_copy(update={"policy": config.policy.model_copy(update=changes)})
 
     def cast(self, config: Config) -> Cast:
         """The policies that the config gives it."""
@@ -57,10 +71,23 @@ def build_group(
     return group
 
 
+def take_states(group: AnyGroup, numbers: Sequence[int]) -> dict[int, bytes]:
+    """The states that the group's environments have given since the last call, by their `numbers`."""
+    return {numbers[place]: state for place, state in group.saved_states.take().items()}
+
+
+def load_states(
+    group: AnyGroup, numbers: Sequence[int], states: Mapping[int, bytes], changed: Container[str] = ()
+) -> None:
+    """Restore the environments that have one of these states. `kwargs` that have been `changed` outrank their own."""
+    by_place = {place: states[number] for place, number in enumerate(numbers) if number in states}
+    group.saved_states.load(by_place, wrappers_only="kwargs" in changed)
+
+
 def survey(group: AnyGroup) -> Survey:
     """Look at a group's spaces or agents. One with several agents is reset for that."""
     found = group.survey() if isinstance(group, GamesGroup) else Spaces.build(group.spaces.describe())
-    return Survey(found, group.fixed_size, group.is_vector)
+    return Survey(found, group.fixed_size, group.is_vector, group.observation_clip)
 
 
 def probe(experiment: Experiment) -> Survey:

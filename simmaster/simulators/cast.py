@@ -51,8 +51,6 @@ class Cast:
     """By policy. With none, an agent goes to the policy that has its spaces."""
     self_play: Mapping[str, SelfPlayConfig] = field(default_factory=dict)
     random: Sequence[str] = ()
-    lenient: bool = False
-    """An agent's observations may have other bounds than its policy's."""
 
     @property
     def lead(self) -> str:
@@ -80,10 +78,10 @@ class Cast:
         return ", ".join(names[:_MOST_SHOWN]) + f" and {len(names) - _MOST_SHOWN:,} more" * (len(names) > _MOST_SHOWN)
 
     def policy_of(self, agent: str, spaces: Spaces) -> str:
-        """The agent's policy. It is an error if there is none, or if that has other spaces."""
+        """The agent's policy. It is an error if there is none, or if that could not act in its spaces."""
         choices = [_matching_policy(agent, self.patterns)] if self.patterns else list(self.spaces)
         equal = (name for name in choices if spaces == self.spaces[name])
-        fitting = (name for name in choices if self.lenient and spaces.fit(self.spaces[name]))
+        fitting = (name for name in choices if spaces.fit(self.spaces[name]))
         if (found := next(equal, None) or next(fitting, None)) is not None:
             return found
         if len(choices) > 1:

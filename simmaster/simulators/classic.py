@@ -12,6 +12,7 @@ import zmq
 
 from simmaster.errors import SimmasterError, explain
 from simmaster.files import FilePath
+from simmaster.launch.child import close_all, end_if_asked
 from simmaster.launch.process import Process, stop_all
 from simmaster.simulators.players import Move, Player, adapt
 from simmaster.wire.codec import dumps, loads
@@ -63,7 +64,7 @@ class SimulatorProcessBase(ABC):
             self.terminate()
 
     def terminate(self) -> None:
-        """End it, and anything that it started. Its player is closed if that takes under three seconds."""
+        """End it, and anything that it started. Its player is closed first."""
         if self.__process is not None:
             stop_all([self.__process])
             _running.discard(self.__process)
@@ -123,7 +124,7 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
         """Send a state, wait for an action, take it, and so on."""
         with ExitStack() as resources:
             built = self._build_player()
-            resources.callback(getattr(built, "close", lambda: None))
+            resources.callback(close_all, [built] if hasattr(built, "close") else [])
             context: zmq.Context[Any] = zmq.Context()
             resources.callback(context.destroy)
             self.__line = Line(context, Uplink(Pipes(self.c2s, self.s2c), self.__keys), self.identity)
@@ -136,8 +137,9 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
             self.__request(Move(state, 0.0, False, False, info), first_reward)
             first_reward, is_over = 0.0, False
             while not is_over:
-                while (data := self.__line.receive(60)) is None:
-                    pass
+                while (data := self.__line.receive(1)) is None:
+                    end_if_asked()
+                end_if_asked()
                 reply = loads(data)
                 if error := refusal_in(reply):
                     raise SimmasterError(f"the master refused a message: {error}")

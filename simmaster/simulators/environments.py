@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
+from gymnasium import Space
 from numpy.typing import NDArray
 
 from simmaster.errors import SimmasterError, brief
-from simmaster.wire.layout import Arrays
-from simmaster.wire.spaces import Spaces
+from simmaster.simulators.saved_states import SavedStates
+from simmaster.wire.layout import Arrays, Layout
+from simmaster.wire.masks import MaskLayout
+from simmaster.wire.spaces import SpaceError, Spaces
 
 Mode = Literal["train", "eval", "probe"]
 
@@ -51,12 +54,20 @@ class Outcome:
     """The entries in `env.info_keys`, from the infos that came with the rewards."""
     resetting: NDArray[np.bool_] | None = None
     """Rows that ended and will spend their next step on the reset, ignoring its action. Never all rows."""
+    raw_reward: NDArray[np.float64] | None = None
+    """What counts toward the score, if a wrapper has normalised `reward`."""
 
 
 class Environments(Protocol):
     """Environments that step together. They may reuse the arrays that they return."""
 
     spaces: Spaces
+    """The first environment's. The others' may have other bounds."""
+    action_spaces: Sequence[Space[Any]]
+    """Each environment's, or one for all."""
+    saved_states: SavedStates
+    observation_clip: float | None
+    """As `hand_normalization_to_policy` gives it."""
     is_vector: bool
     """They are stepped and reset by one call, with no pulse in between."""
 
@@ -96,6 +107,25 @@ class EnvironmentFault(Exception):
     def __init__(self, row: int | None, doing: str) -> None:
         super().__init__(row, doing)
         self.row, self.doing = row, doing
+
+
+def write_last(layout: Layout, outcome: Outcome, row: int, observation: object) -> None:
+    """Write an episode's last observation. After a termination nothing is computed from it, so it may be anything."""
+    try:
+        layout.write(outcome.final_observation, row, observation)
+    except SpaceError:
+        if not outcome.terminated[row]:
+            raise
+        for path, blank in layout.blanks(1).items():
+            outcome.final_observation[path][row] = blank[0]
+
+
+def add_mask(masks: MaskLayout, outcome: Outcome, row: int, mask: object) -> None:
+    """Allow one row only the actions that this mask allows too, if there is one."""
+    if mask is not None:
+        if outcome.action_mask is None:
+            outcome.action_mask = np.ones((len(outcome.reward), masks.width), bool)
+        outcome.action_mask[row] &= masks.to_row(mask, row)
 
 
 def as_reward(reward: Any) -> float:

@@ -8,10 +8,12 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from simmaster.config.references import Reference
 from simmaster.config.signatures import names_parameter
-from simmaster.errors import SimmasterError, brief
+from simmaster.errors import FatalError, SimmasterError, brief, name_of
 from simmaster.simulators.environments import Context, EnvironmentFault, Environments
 from simmaster.simulators.gym import GymEnvironments
+from simmaster.simulators.normalizing import hand_normalization_to_policy
 from simmaster.simulators.old_gym import as_expected_by, modernise
 from simmaster.simulators.seeding import seed_globals
 from simmaster.simulators.sources import creator_of, look_up
@@ -31,30 +33,48 @@ class Factory:
     source: Maker
     wrappers: Sequence[Maker] = ()
     info_keys: Sequence[str] = ()
+    asks_for_masks: bool = True
+    """Whether an environment's `action_masks()` is called."""
+    policy_normalizes: bool = False
+    """Whether the policy takes over from any `NormalizeObservation`."""
 
     def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments | list[Game]:
         """A single environment or a game for each context, or one vector environment for all."""
         source, kwargs = look_up(self.source[0], "env.id"), self.source[1]
+        if isinstance(self.source[0], Reference):
+            self.source[0].enter_its_folder()
         wanted, infos = wanted_by(source) - kwargs.keys(), InfoColumns(self.info_keys)
         envs: list[Any] = []
         group: Environments | list[Game]
+        clip = None
         with ExitStack() as closing:
             for row, context in enumerate(contexts):
                 offered = {"context": context, "num_envs": len(contexts)}
                 try:
                     seed_globals(context.seed, 0)
                     envs.append(self._build(source, {**kwargs, **{name: offered[name] for name in wanted}}))
+                    closing.callback(envs[-1].close)
+                    if self.policy_normalizes:
+                        clip = hand_normalization_to_policy(envs[-1], verify=context.mode == "probe")
                 except Exception as error:
                     raise EnvironmentFault(row, "its constructor") from error
-                closing.callback(envs[-1].close)
                 if isinstance(envs[-1], gymnasium.vector.VectorEnv):
-                    group = VectorEnvironments(envs[-1], context.seed, pulse, infos, "num_envs" in wanted)
-                    if "num_envs" in wanted and envs[-1].num_envs != len(contexts):
-                        raise SimmasterError(f"it was given num_envs={len(contexts)}, but built {envs[-1].num_envs}.")
+                    resizable = "num_envs" in wanted
+                    group = VectorEnvironments(envs[-1], context.seed, pulse, infos, resizable, self.asks_for_masks)
+                    if resizable and envs[-1].num_envs != len(contexts):
+                        raise FatalError(f"it was given num_envs={len(contexts)}, but built {envs[-1].num_envs}.")
                     break
+                if "num_envs" in wanted:
+                    raise FatalError(
+                        f"{name_of(source)} takes num_envs, but what it builds is not a gymnasium.vector.VectorEnv. "
+                        "Subclass that, or to use each copy as a single environment set env.kwargs.num_envs=1."
+                    )
             else:
                 seeds = [context.seed for context in contexts]
-                group = envs if isinstance(envs[0], Game) else GymEnvironments(envs, seeds, pulse, infos)
+                is_games = isinstance(envs[0], Game)
+                group = envs if is_games else GymEnvironments(envs, seeds, pulse, infos, self.asks_for_masks)
+            if not isinstance(group, list):
+                group.observation_clip = clip
             closing.pop_all()
         return group
 

@@ -4,18 +4,20 @@ import copy
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from simmaster.errors import FatalError, SimmasterError
+from simmaster.launch.child import close_all
 from simmaster.simulators.cast import Agent, Cast, Draw
 from simmaster.simulators.environments import EnvironmentFault, as_reward
 from simmaster.simulators.faults import naming_faults
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.old_gym import takes
+from simmaster.simulators.saved_states import SavedStates
 from simmaster.simulators.seats import SeatRows
 from simmaster.simulators.seeding import seed_globals
 from simmaster.simulators.zoo import Game, Turn
@@ -64,7 +66,7 @@ class _Table:
 class GamesGroup:
     """Steps the games with the given `numbers`, and gives the fields of their `Games` messages. It closes them."""
 
-    fixed_size, is_vector = None, False
+    fixed_size, is_vector, observation_clip = None, False, None
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class GamesGroup:
         """The places of the games that ended in the last step."""
         self._experiment, self._numbers, self._pulse = experiment, numbers, pulse
         self._tables = [_Table(game, seed) for game, seed in zip(games, seeds, strict=True)]
+        self.saved_states = SavedStates([game.env for game in games])
         self._asking: dict[str, list[tuple[int, Any]]] = {}  # By role: a place and an agent for each action.
         self._episodes: list[list[Any]] = []
         self._policies: dict[Any, str] = {}
@@ -142,9 +145,8 @@ class GamesGroup:
 
     def close(self) -> None:
         """Close every environment, even if one raises."""
-        with ExitStack() as closing:
-            while self._tables:
-                closing.callback(self._tables.pop().game.close)
+        tables, self._tables = self._tables, []
+        close_all(table.game for table in tables)
 
     def _clear(self) -> None:
         self._episodes, self.finished = [], []
@@ -195,6 +197,7 @@ class GamesGroup:
                 if (games := games + 1) > _MOST_EMPTY_GAMES:
                     raise SimmasterError(f"{_MOST_EMPTY_GAMES} games in a row ended before any agent had to act.")
                 self.finished += [place] * (games == 1)
+                self.saved_states.note(place)
                 self._begin(place, table.game.reset(**self._options()))
 
     def _take(self, place: int, turn: Turn) -> None:

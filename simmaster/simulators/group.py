@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
+from simmaster.errors import FatalError
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.environments import Environments, Mode, Outcome, Recipe
 from simmaster.simulators.faults import naming_faults
 from simmaster.wire.layout import Arrays, Layout, RowError
+from simmaster.wire.leaves import leaves
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, TERMINATED, TRUNCATED
 
@@ -29,6 +33,8 @@ class Experiment:
     info_keys: Sequence[str] = ()
     cast: Cast | None = None
     """Once the environment has been probed."""
+    changed: frozenset[str] = frozenset()
+    """Which of `id`, `kwargs` and `wrappers` an evaluation has changed from the environment that was trained on."""
 
     def seed_for(self, environment: int, incarnation: int) -> int:
         """A seed that depends on neither the groups nor the processes. It has 31 bits, so it fits a C int."""
@@ -46,7 +52,13 @@ class Group:
         self.steps = 0
         self._experiment, self._numbers, self._environments = experiment, numbers, environments
         self.spaces, self.fixed_size = self._environments.spaces, self._environments.fixed_size
-        self.is_vector = self._environments.is_vector
+        self.is_vector, self.observation_clip = environments.is_vector, environments.observation_clip
+        self.saved_states = environments.saved_states
+        shared = experiment.cast.spaces[experiment.cast.lead] if experiment.cast else self.spaces
+        shared = shared if self.spaces.is_like(shared) else self.spaces
+        self._action_bounds = _own_bounds(shared.action, environments.action_spaces)
+        if not experiment.changed:  # Copies may differ in their bounds, but a changed task's spaces are to be checked.
+            self.spaces = shared
         self.size = self.fixed_size or len(numbers)
         self._layout, self._masks = Layout(self.spaces.observation, "observation"), MaskLayout(self.spaces)
         self._returns = np.zeros(self.size)
@@ -57,7 +69,7 @@ class Group:
     @property
     def shared_spaces(self) -> Sequence[Any]:
         """Those that a reset seeds, which other environments of their class may hold too."""
-        return self.spaces
+        return self._environments.spaces
 
     def reset(self) -> dict[str, Any]:
         """The first observations. Any episodes under way are forgotten."""
@@ -71,6 +83,8 @@ class Group:
     def step(self, action: Arrays) -> dict[str, Any]:
         """What the actions led to."""
         self.steps += 1
+        if self._action_bounds:
+            action = action | {path: action[path].clip(*bounds) for path, bounds in self._action_bounds.items()}
         with naming_faults(self._numbers, self.steps):
             return self._report(self._environments.step(action))
 
@@ -103,7 +117,7 @@ class Group:
         if not np.abs(reward).max() <= MAX_REWARD:
             row = int(np.argmin(np.abs(reward) <= MAX_REWARD))
             raise RowError(row, f"the reward is not finite, or is beyond ±{MAX_REWARD:g}: {reward[row]}")
-        self._returns += reward
+        self._returns += reward if outcome.raw_reward is None else outcome.raw_reward
         game_over = terminated | truncated
         if self._experiment.life_loss:
             terminated = terminated | ((lives < self._lives) & ~game_over)
@@ -134,13 +148,33 @@ class Group:
             path: np.stack([(final if game_over[row] else observation)[path][row] for row in ended])
             for path in observation
         }
-        try:
-            self._layout.check(rows, len(ended))
-        except RowError as error:
-            raise RowError(ended[error.row], str(error)) from None
-        return rows
+        while True:
+            try:
+                self._layout.check(rows, len(ended))
+            except RowError as error:
+                if not outcome.terminated[ended[error.row]]:
+                    raise RowError(ended[error.row], str(error)) from None
+                for path, blank in self._layout.blanks(1).items():  # Nothing is computed from a terminal one.
+                    rows[path][error.row] = blank[0]
+            else:
+                return rows
 
     def _finish_game(self, row: int, outcome: Outcome) -> list[Any]:
         record = [row, float(self._returns[row]), self.steps - int(self._began[row])]
         self._returns[row], self._began[row] = 0.0, self.steps
         return [*record, info] if (info := outcome.final_info.get(row)) else record
+
+
+def _own_bounds(shared: Space[Any], each: Sequence[Space[Any]]) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
+    """By path, the lows and highs of each environment's actions, for the boxes in which those are not all `shared`."""
+    bounds = {}
+    for ours, *theirs in zip(leaves(shared), *map(leaves, each), strict=True):
+        if isinstance(box := ours.space, Box) and any(leaf.space != box for leaf in theirs):
+            low, high = (np.stack([getattr(leaf.space, side) for leaf in theirs]) for side in ("low", "high"))
+            if ((low > box.high) | (high < box.low)).any():
+                raise FatalError(
+                    f"one copy's actions lie outside the first copy's bounds, {box}, so no policy could play both. "
+                    "Give them one range with gymnasium.wrappers:RescaleAction."
+                )
+            bounds[ours.path] = low, high
+    return bounds

@@ -2,25 +2,37 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from simmaster.errors import FatalError, SimmasterError
-from simmaster.simulators.environments import EnvironmentFault, Outcome, as_reward, supported_spaces
+from simmaster.launch.child import close_all
+from simmaster.simulators.environments import (
+    EnvironmentFault,
+    Outcome,
+    add_mask,
+    as_reward,
+    supported_spaces,
+    write_last,
+)
+from simmaster.simulators.layers import mask_method
+from simmaster.simulators.normalizing import RawRewards
 from simmaster.simulators.old_gym import modern_reset, modern_step, takes
+from simmaster.simulators.saved_states import SavedStates
 from simmaster.simulators.seeding import seed_globals
 from simmaster.wire.infos import InfoColumns, numbers_in
 from simmaster.wire.layout import Arrays, Layout
 from simmaster.wire.masks import MASK_KEY, MaskLayout
+from simmaster.wire.spaces import Spaces
 
 
 class GymEnvironments:
     """A group of environments, each with its own seed. It closes them."""
 
     fixed_size, is_vector = None, False
+    observation_clip: float | None = None
 
     def __init__(
         self,
@@ -28,16 +40,23 @@ class GymEnvironments:
         seeds: Sequence[int],
         pulse: Callable[[], None],
         infos: InfoColumns,
+        asks_for_masks: bool,
     ) -> None:
         self._envs, self._seeds, self._pulse = list(envs), seeds, pulse
         self._infos = infos
         self._params: dict[str, Any] = {}
         self.spaces = supported_spaces(envs[0].observation_space, envs[0].action_space)
         for env in envs:
-            if (theirs := (env.observation_space, env.action_space)) != self.spaces:
-                raise SimmasterError(f"one environment's spaces are {theirs}, but another's are {tuple(self.spaces)}.")
+            if not (theirs := Spaces(env.observation_space, env.action_space)).is_like(self.spaces):
+                raise SimmasterError(
+                    f"one environment's spaces are {tuple(theirs)}, but another's are {tuple(self.spaces)}."
+                )
         self._observations = Layout(self.spaces.observation, "observation")
         self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
+        self.action_spaces: Sequence[Any] = [env.action_space for env in envs]
+        self.saved_states = SavedStates(envs)
+        self._mask_methods = [mask_method(env) if asks_for_masks and self._masks.width else None for env in envs]
+        self._raw_rewards = [RawRewards.of(env) for env in envs]
         count = len(envs)
         self._outcome = Outcome(
             observation=self._observations.zeros(count),
@@ -46,6 +65,7 @@ class GymEnvironments:
             truncated=np.zeros(count, bool),
             final_observation=self._observations.zeros(count),
             lives=np.zeros(count, np.int64),
+            raw_reward=np.zeros(count) if any(self._raw_rewards) else None,
         )
 
     def reset(self) -> Outcome:
@@ -53,6 +73,8 @@ class GymEnvironments:
         outcome = self._outcome
         outcome.reward[:], outcome.terminated[:], outcome.truncated[:] = 0, False, False
         outcome.action_mask, outcome.info = None, {}
+        if outcome.raw_reward is not None:
+            outcome.raw_reward[:] = 0
         for row, (env, seed) in enumerate(zip(self._envs, self._seeds, strict=True)):
             seed_globals(seed, 1)
             env.observation_space.seed(seed + 1)
@@ -73,8 +95,10 @@ class GymEnvironments:
                 outcome.reward[row] = reward if type(reward) is float else as_reward(reward)
                 outcome.terminated[row], outcome.truncated[row] = bool(terminated), bool(truncated)
                 self._infos.write(outcome.info, row, len(self._envs), info)
+                if outcome.raw_reward is not None:
+                    outcome.raw_reward[row] = raw.take()[0] if (raw := self._raw_rewards[row]) else outcome.reward[row]
                 if terminated or truncated:
-                    write(outcome.final_observation, row, observation)
+                    write_last(self._observations, outcome, row, observation)
                     outcome.final_info[row] = numbers_in(info)
                 else:
                     write(outcome.observation, row, observation)
@@ -83,6 +107,7 @@ class GymEnvironments:
                 raise EnvironmentFault(row, "step") from error
             self._pulse()
             if terminated or truncated:
+                self.saved_states.note(row)
                 self._reset(row)
         return outcome
 
@@ -94,9 +119,8 @@ class GymEnvironments:
 
     def close(self) -> None:
         """Close every environment, even if one raises."""
-        with ExitStack() as closing:
-            while self._envs:
-                closing.callback(self._envs.pop().close)
+        envs, self._envs = self._envs, []
+        close_all(envs)
 
     def _reset(self, row: int, **arguments: Any) -> None:
         if self._params:
@@ -111,11 +135,9 @@ class GymEnvironments:
         self._pulse()
 
     def _read_info(self, row: int, info: object) -> None:
-        if not isinstance(info, dict | Mapping) or not info:
-            return
-        if isinstance(lives := info.get("lives"), int | np.integer):
-            self._outcome.lives[row] = lives
-        if (mask := info.get(MASK_KEY)) is not None:
-            if self._outcome.action_mask is None:
-                self._outcome.action_mask = np.ones((len(self._envs), self._masks.width), bool)
-            self._outcome.action_mask[row] = self._masks.to_row(mask, row)
+        if isinstance(info, dict | Mapping) and info:
+            if isinstance(lives := info.get("lives"), int | np.integer):
+                self._outcome.lives[row] = lives
+            add_mask(self._masks, self._outcome, row, info.get(MASK_KEY))
+        if (method := self._mask_methods[row]) is not None:
+            add_mask(self._masks, self._outcome, row, method())

@@ -7,6 +7,9 @@ import numpy as np
 
 from simmaster.config.schema import Config
 from simmaster.errors import ConfigError
+from simmaster.simulators.cast import Cast
+from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError, dumps, loads
+from simmaster.wire.layout import Layout
 
 Groups = list[list[int]]
 
@@ -77,3 +80,27 @@ def fit_vector_size(config: Config, size: int | None) -> Config:
         logging.getLogger("simmaster").warning(message, groups * size, env.count, size)
     env, simulators = env.model_copy(update={"count": groups * size}), simulators.model_copy(update={"groups": groups})
     return config.model_copy(update={"env": env, "simulators": simulators})
+
+
+def fit_message_size(config: Config, cast: Cast, cores: int) -> Config:
+    """The config, with enough groups that each one's step fits in a message; or a refusal, if that cannot be."""
+    try:
+        loads(dumps([spaces.describe() for spaces in cast.roles.values()], compress=False))
+    except WireError:
+        raise ConfigError(
+            "the environment's spaces have too many different bounds to be sent to the master. "
+            "Give each large Box the same bounds throughout, or bounds for each channel."
+        ) from None
+    observations = sum(cast.seats(name) * Layout(each.observation, "").row_bytes for name, each in cast.spaces.items())
+    most = int(0.99 * MAX_MESSAGE_BYTES) // (2 * observations + 64)  # A step that ends an episode sends two.
+    groups = [group for groups in placement_for(config, cores) for group in groups]
+    if config.evolves or max(map(len, groups), default=0) <= most:
+        return config
+    if not most or config.simulators.groups != "auto":
+        raise ConfigError(
+            f"a group of {max(map(len, groups)):,} environments, with observations of {observations:,} bytes, could "
+            f"send more in one step than a message's {MAX_MESSAGE_BYTES >> 20} MiB. At most {most:,} fit in a group. "
+            "Raise simulators.groups, or make the observations or a vector environment smaller."
+        )
+    simulators = config.simulators.model_copy(update={"groups": max(len(groups), -(-config.env.count // most))})
+    return config.model_copy(update={"simulators": simulators})

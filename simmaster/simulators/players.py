@@ -7,7 +7,9 @@ import numpy as np
 
 from simmaster.errors import brief
 from simmaster.simulators.environments import as_reward
+from simmaster.simulators.layers import mask_method
 from simmaster.simulators.old_gym import modern_reset, modern_step
+from simmaster.wire.masks import MASK_KEY
 
 
 class Move(NamedTuple):
@@ -43,17 +45,22 @@ def adapt(player: Any) -> Player:
 
 class _Gym:
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self._env, self._mask_method = env, mask_method(env)
 
     def start(self) -> tuple[Any, Mapping[Any, Any]]:
-        return modern_reset(self._env.reset())
+        state, info = modern_reset(self._env.reset())
+        return state, self._with_mask(info)
 
     def play(self, action: Any) -> Move:
         space = getattr(self._env, "action_space", None)
         if getattr(space, "shape", None) and getattr(space, "dtype", None) is not None:
             action = np.asarray(action, space.dtype)  # type: ignore[union-attr]
         state, reward, terminated, truncated, info = modern_step(self._env.step(action))
+        info = info if terminated or truncated else self._with_mask(info)
         return Move(state, as_reward(reward), bool(terminated or truncated), bool(truncated and not terminated), info)
+
+    def _with_mask(self, info: Any) -> Any:
+        return info if self._mask_method is None else {MASK_KEY: self._mask_method(), **(info or {})}
 
 
 class _SelfRestarting:

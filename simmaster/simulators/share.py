@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from simmaster.config.references import Reference
 from simmaster.errors import explain
 from simmaster.simulators.old_gym import modernise
 from simmaster.simulators.sources import look_up
@@ -86,6 +87,8 @@ class _Share:
 
     def build(self, index: int, name: Any) -> tuple[Any, ...]:
         source = look_up(name, "env")
+        if isinstance(name, Reference):
+            name.enter_its_folder()
         env = self._envs[index] = modernise(gymnasium.make(source) if isinstance(source, EnvSpec) else source())
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise TypeError("the callable must return a single environment, not a vector of them")

@@ -13,7 +13,8 @@ import zmq
 
 from simmaster.errors import SimmasterError
 from simmaster.launch.allocator import freed_memory_kept
-from simmaster.simulators.building import AnyGroup, build_group
+from simmaster.launch.child import end_if_asked
+from simmaster.simulators.building import AnyGroup, build_group, load_states, take_states
 from simmaster.simulators.games_group import GamesGroup
 from simmaster.simulators.group import Experiment
 from simmaster.wire import messages
@@ -31,6 +32,7 @@ class Simulator:
         self, name: str, uplink: Uplink, experiment: Experiment, groups: Sequence[Sequence[int]], incarnation: int = 0
     ) -> None:
         self._identity, self._incarnation = name.encode(), incarnation
+        self._numbers = groups
         self._welcome: messages.Welcome | None = None
         self._listening, self._last_sent = False, 0.0
         with ExitStack() as resources:
@@ -55,7 +57,7 @@ class Simulator:
         if self._welcome is None or not self._first_states:
             self._receive(seconds)
         if self._welcome is not None and self._first_states:
-            self._begin(self._welcome.params)
+            self._begin(self._welcome)
 
     def close(self) -> None:
         """Close the sockets and the environments."""
@@ -77,9 +79,11 @@ class Simulator:
             case messages.Refusal(error):
                 raise SimmasterError(f"the master refused it: {error}")
 
-    def _begin(self, params: dict[str, Any]) -> None:
-        if params:  # It joins late, so its first episodes must begin again with them.
-            self._set_params(params)
+    def _begin(self, welcome: messages.Welcome) -> None:
+        if welcome.params or welcome.saved:  # It joins late, so its first episodes must begin again with them.
+            self._set_params(welcome.params)
+            for group, numbers in zip(self._groups, self._numbers, strict=True):
+                load_states(group, numbers, welcome.saved)
             self._first_states = [group.reset() for group in self._groups]
         for index, fields in enumerate(self._first_states):
             self._send_states(index, fields)
@@ -92,6 +96,10 @@ class Simulator:
     def _send_states(self, index: int, fields: dict[str, Any]) -> None:
         assert self._welcome is not None
         group = self._groups[index]
+        if saved := take_states(group, self._numbers[index]):
+            self._line.send(
+                messages.encode(messages.Saved(self._identity, self._welcome.run, self._incarnation, saved))
+            )
         kind = messages.Games if isinstance(group, GamesGroup) else messages.States
         report = kind(self._identity, self._welcome.run, self._incarnation, index, group.steps, **fields)
         self._line.send(messages.encode(report))
@@ -125,3 +133,4 @@ def simulate(
     with freed_memory_kept(), closing(Simulator(name, uplink, experiment, groups, incarnation)) as simulator:
         while True:
             simulator.turn(1.0)
+            end_if_asked()

@@ -6,17 +6,21 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from pydantic import BaseModel, Field, ValidationError
 
+from simmaster.config.addresses import is_private
 from simmaster.config.algorithms import FiniteDifferencesConfig
 from simmaster.config.loading import config_tree
 from simmaster.config.references import Reference, anchor
 from simmaster.config.schema import Config, EnvConfig, PolicyConfig, SelfPlayConfig
-from simmaster.config.values import Count, Natural, Positive, is_reference
+from simmaster.config.secrets import register_secrets
+from simmaster.config.values import Auto, Count, Natural, Positive, is_reference
 from simmaster.errors import ConfigError, brief, name_of
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.sources import creator_of, look_up
@@ -33,7 +37,7 @@ class _Policy(BaseModel):
 class _Limits(BaseModel):
     timeout_seconds: Positive
     startup_seconds: Positive
-    max_restarts: Natural
+    max_restarts: Natural | Auto
 
 
 class _Workers(BaseModel):
@@ -50,6 +54,7 @@ class Terms(BaseModel):
     seed: Natural
     resumes: Natural
     segment_steps: Count
+    encoding_version: Count
     roles: dict[str, dict[str, Any]]
     """Their spaces."""
     origins: Annotated[dict[str, str], Field(max_length=1024)]
@@ -84,7 +89,10 @@ class Terms(BaseModel):
             )
         wrappers = [wrapper.model_copy(update={"id": ours[str(wrapper.id)]}) for wrapper in self.env.wrappers]
         env = self.env.model_copy(update={"id": ours.get(named[0], named[0]), "wrappers": wrappers})
-        rest = self.model_dump(include={"policies", "simulators"})
+        register_secrets(config_tree(env))
+        rest = self.model_dump(include={"policies", "simulators"}) | {
+            "policy": {"encoding_version": self.encoding_version}
+        }
         if self.workers is not None:
             network = ours.get(str(network), network)
             rest["policy"] = self.workers.policy.model_copy(update={"network": network, "load": None})
@@ -135,13 +143,16 @@ def terms_for(config: Config, cast: Cast, resumes: int, params: dict[str, Any]) 
         "seed": config.run.seed,
         "resumes": resumes,
         "segment_steps": config.proving_steps,
+        "encoding_version": config.policy.encoding_version,
         "roles": {role: spaces.describe() for role, spaces in cast.roles.items()},
         "origins": origins(config),
     }
     if config.evolves:
         terms["workers"] = {"policy": policy, "algorithm": config_tree(config.algorithm)}
-    if _has_tuple(env):
-        return "env has a tuple among its arguments, which would arrive as a list. Give a list"
+    if changed := _changed_by_the_wire(env):
+        return f"env has a {changed} among its arguments, which would arrive as another type. Give plain data and lists"
+    if register_secrets(terms) and config.simulators.keys is None and not is_private(config.simulators.listen or ""):
+        return "env has a secret, which is sent to other machines only with simulators.keys"
     try:
         dumps(terms)
     except (TypeError, OverflowError, ValueError) as error:
@@ -178,9 +189,14 @@ def _version_of(module: str) -> str:
     return "of no known version"
 
 
-def _has_tuple(value: object) -> bool:
+def _changed_by_the_wire(value: object) -> str | None:
+    """The type of some part of a value that msgpack would send as another, such as a tuple."""
+    if isinstance(value, tuple | np.generic | Enum) or (
+        isinstance(value, dict | list) and type(value) not in (dict, list)
+    ):
+        return type(value).__name__
     items = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
-    return isinstance(value, tuple) or any(map(_has_tuple, items))
+    return next(filter(None, map(_changed_by_the_wire, items)), None)
 
 
 def _placeless(text: str) -> str:

@@ -1,7 +1,7 @@
 """A Gymnasium vector environment, in any autoreset mode, as one group."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
 from simmaster.errors import FatalError, SimmasterError, brief
-from simmaster.simulators.environments import EnvironmentFault, Outcome, supported_spaces
+from simmaster.launch.child import close_all
+from simmaster.simulators.environments import EnvironmentFault, Outcome, add_mask, supported_spaces, write_last
+from simmaster.simulators.layers import mask_method
+from simmaster.simulators.normalizing import RawRewards
+from simmaster.simulators.saved_states import SavedStates
 from simmaster.simulators.seeding import seed_globals
 from simmaster.wire.infos import InfoColumns, numbers_in
 from simmaster.wire.layout import Arrays, Layout, RowError, as_numbers
@@ -21,9 +25,16 @@ class VectorEnvironments:
     """`resizable` says that the factory builds any number of environments, not only this one."""
 
     is_vector = True
+    observation_clip: float | None = None
 
     def __init__(
-        self, env: VectorEnv[Any, Any, Any], seed: int, pulse: Callable[[], None], infos: InfoColumns, resizable: bool
+        self,
+        env: VectorEnv[Any, Any, Any],
+        seed: int,
+        pulse: Callable[[], None],
+        infos: InfoColumns,
+        resizable: bool,
+        asks_for_masks: bool,
     ) -> None:
         self._env, self._seed, self._pulse, self._size = env, seed, pulse, int(env.num_envs)
         self._infos = infos
@@ -33,6 +44,9 @@ class VectorEnvironments:
         self._observations = Layout(self.spaces.observation, "observation")
         self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
         self._mode = autoreset_mode(env)
+        self.action_spaces: Sequence[Any] = [self.spaces.action]
+        self.saved_states, self._raw_rewards = SavedStates([env]), RawRewards.of(env)
+        self._mask_method = mask_method(env) if asks_for_masks and self._masks.width else None
 
     def reset(self) -> Outcome:
         """Start the first episodes."""
@@ -46,7 +60,11 @@ class VectorEnvironments:
     def step(self, action: Arrays) -> Outcome:
         """Take one action in each. In next-step mode, a row that ends is left `resetting` if any other goes on."""
         with _doing("step"):
-            observation, reward, terminated, truncated, info = self._env.step(self._actions.to_batch(action))
+            result = self._env.step(self._actions.to_batch(action))
+        with _doing("step"), _contract():
+            if not isinstance(result, tuple | list) or len(result) != 5:
+                raise SimmasterError(f"it returned {brief(result)}, not Gymnasium's five values.")
+            observation, reward, terminated, truncated, info = result
             outcome = Outcome(
                 self._observations.zeros(self._size),
                 self._column(reward, "rewards").astype(np.float64),
@@ -55,6 +73,8 @@ class VectorEnvironments:
                 {},
                 np.zeros(self._size, np.int64),
             )
+            if self._raw_rewards is not None:
+                outcome.raw_reward = self._column(self._raw_rewards.take(), "rewards beneath NormalizeReward")
             ended = outcome.terminated | outcome.truncated
             same_step = self._mode == AutoresetMode.SAME_STEP
             self._show(outcome, ~ended | same_step, observation, info)
@@ -62,6 +82,8 @@ class VectorEnvironments:
                 self._infos.write(outcome.info, row, self._size, _last_info(info, row))
             if ended.any():
                 self._note_endings(outcome, ended, *((None, info) if same_step else (observation, info)))
+        if ended.any():
+            self.saved_states.note(0)
         if ended.any() and not same_step:
             with _doing("reset"):
                 self._restart(outcome, ended, action)
@@ -76,7 +98,7 @@ class VectorEnvironments:
 
     def close(self) -> None:
         """Close the vector environment."""
-        self._env.close()
+        close_all([self._env])
 
     def _restart(self, outcome: Outcome, ended: Flags, action: Arrays) -> None:
         if self._mode == AutoresetMode.DISABLED:
@@ -88,8 +110,8 @@ class VectorEnvironments:
             self._show(outcome, ended, observation, info)
         else:
             outcome.resetting = ended
-            for path, array in outcome.observation.items():
-                array[ended] = outcome.final_observation[path][ended]
+            for path, blank in self._observations.blanks(1).items():  # Nobody acts on these.
+                outcome.observation[path][ended] = blank
 
     def _show(self, outcome: Outcome, rows: Flags, observation: Any, info: Any) -> None:
         """Copy what these rows see now."""
@@ -98,28 +120,25 @@ class VectorEnvironments:
         if (lives := as_numbers(info.get("lives"))) is not None and lives.shape == rows.shape:
             outcome.lives[rows] = lives[rows]
         if info.get(MASK_KEY) is not None:
-            if outcome.action_mask is None:
-                outcome.action_mask = np.ones((self._size, self._masks.width), bool)
             for row in np.flatnonzero(rows & info.get(f"_{MASK_KEY}", True)).tolist():
-                if (mask := part_for(info[MASK_KEY], row)) is not None:
-                    outcome.action_mask[row] = self._masks.to_row(mask, row)
+                add_mask(self._masks, outcome, row, part_for(info[MASK_KEY], row))
+        if self._mask_method is not None:
+            masks = self._mask_method()
+            for row in np.flatnonzero(rows).tolist():
+                add_mask(self._masks, outcome, row, masks[row])
 
     def _note_endings(self, outcome: Outcome, ended: Flags, observation: Any, info: Any) -> None:
         """`observation` holds the final ones, or is None if `info` does."""
         outcome.final_observation = self._observations.zeros(self._size)
         if observation is None:
             observation = info.get("final_obs", info.get("final_observation"))
-        if observation is None and outcome.truncated.any():
+        if observation is None and (outcome.truncated & ~outcome.terminated).any():
             raise SimmasterError(
                 "it resets in the same step, so a time limit needs the last state in info['final_obs']."
             )
         for row in np.flatnonzero(ended).tolist():
             outcome.final_info[row] = numbers_in(_last_info(info, row))
-            if observation is not None:
-                self._observations.write(outcome.final_observation, row, part_for(observation, row))
-            else:  # Nothing follows a death, so any sound observation will do.
-                for path, array in outcome.final_observation.items():
-                    array[row] = outcome.observation[path][row]
+            write_last(self._observations, outcome, row, part_for(observation, row))
 
     def _column(self, values: object, name: str) -> NDArray[Any]:
         if (array := as_numbers(values)) is None or array.size != self._size:
@@ -159,3 +178,12 @@ def _doing(method: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise EnvironmentFault(error.row if isinstance(error, RowError) else None, method) from error
+
+
+@contextmanager
+def _contract() -> Iterator[None]:
+    """Results of the wrong form would come again after any restart, however many episodes end in between."""
+    try:
+        yield
+    except SimmasterError as error:
+        raise FatalError(f"the vector environment's step does not keep Gymnasium's contract: {error}") from None

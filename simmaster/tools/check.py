@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from simmaster.config.loading import Source, load_config, plain_config
+from simmaster.config.loading import Source, plain_config
 from simmaster.config.policies import entry_for, policies_importable
-from simmaster.config.schema import Config, RunConfig
+from simmaster.config.schema import Config, PolicyConfig, RunConfig
+from simmaster.files import working_folder_kept
 from simmaster.launch.limits import free_memory, usable_cores
 from simmaster.launch.ranks import Rank
 from simmaster.runtime.callbacks import open_callbacks
@@ -20,8 +21,9 @@ from simmaster.runtime.claim import writable
 from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.listening import keys_for
 from simmaster.runtime.outset import Outset, with_trained_encoding
-from simmaster.runtime.probing import find_cast, try_apart
-from simmaster.simulators.placement import fit_vector_size, placement_for
+from simmaster.runtime.probing import find_cast, fitted_to, try_apart
+from simmaster.runtime.trust import open_config
+from simmaster.simulators.placement import placement_for
 from simmaster.simulators.recipes import open_experiment
 from simmaster.tools.trial import Trial, try_environment
 
@@ -32,43 +34,46 @@ if TYPE_CHECKING:
 _SLOW_STEP_SECONDS = 0.02
 
 
-def check(source: Source, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> dict[str, Any]:
     """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
-    config, trial = load_config(source, overrides), None
+    config, trial = open_config(source, overrides, trust), None
     earlier = Outset.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
     config = with_trained_encoding(config, earlier)
     placement_for(config, usable_cores())  # These two only for their refusals, before anything slow.
     keys_for(config.simulators)
     with ExitStack() as resources:
+        resources.enter_context(working_folder_kept())
         resources.enter_context(policies_importable(config))
         resources.enter_context(open_callbacks(config.run.callbacks, ()))
         if config.env.id is None:
             config, cast = find_cast(config, None)
         else:
             config, _ = resources.enter_context(open_experiment(config))
-            run = RunConfig(seed=config.run.seed)
-            alone = Config(env=config.env, simulators=config.simulators, policies=config.policies, run=run)
+            run, policy = RunConfig(seed=config.run.seed), PolicyConfig(encoding_version=config.policy.encoding_version)
+            alone = Config(
+                env=config.env, simulators=config.simulators, policy=policy, policies=config.policies, run=run
+            )
             trial = try_apart(partial(try_environment, alone), config.simulators, "the environment did not pass")
-            config, cast = fit_vector_size(config, trial.survey.fixed_size), trial.survey.cast(config)
+            config, cast = fitted_to(config, trial.survey)
         check_room_to_launch(config, cast, usable_cores())
         resources.enter_context(open_eval_envs(config, cast, lambda: None))
 
-        import torch
-
         from simmaster.runtime.roster import Roster
+        from simmaster.tools.rehearsal import rehearse_updates
         from simmaster.training.subclass import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
-        roster = Roster.resolve(config, cast, earlier)
+        roster = Roster.resolve(config, cast, earlier, trust)
         device = roster.device()
         config, memory = roster.config, {"master": psutil.Process().memory_info().rss}
         if earlier is not None:
             compare(config, earlier)
-        learners = roster.build_learners(torch.device("cpu"))
+        learners = roster.build_learners(device)
         memory |= (needs := roster.footprint(learners, Rank()))
         if device.type == "cpu":
             check_room(needs)
         roster.restore(learners)
+        rehearse_updates(roster, learners, trial)
         if config.eval is not None and config.simulators.processes:
             memory["evaluation"] = memory["master"]
         policies = {name: _policy(roster, name, learner.policy, device, trial) for name, learner in learners.items()}

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from simmaster.config.schema import DEFAULT_POLICY
+from simmaster.config.secrets import without_secrets
 from simmaster.config.yaml_text import UNSAVED, Document
 from simmaster.errors import ConfigError, name_of, suggest
 from simmaster.files import FilePath, check_output, write_output
 from simmaster.report.curves import Curve, Floats, as_csv, as_picture, merge
 from simmaster.report.lines import returns_by_policy
+from simmaster.runtime.checkpoint_file import newest_provenance
 from simmaster.runtime.logs import find_run, read_log
+from simmaster.runtime.provenance import code_keys
 
 _Settings = dict[str, Any]
 _NOT_THE_EXPERIMENT = ("run.seed", "run.dir", "run.checkpoint_seconds")
@@ -40,24 +43,29 @@ def compare(runs: Sequence[FilePath], out: FilePath, policy: str | None = None) 
 
 
 def _group(runs: Iterable[Path]) -> list[tuple[_Settings, list[Path]]]:
-    """A Python object is saved only by name, so where there is one, a repeated seed is taken for another experiment."""
+    """Group runs by their settings and code. Where the code is unknown, a repeated seed is taken for other code."""
     groups: dict[tuple[str, int], tuple[_Settings, list[Path]]] = {}
     repeats: Counter[tuple[str, Any]] = Counter()
     for run in runs:
-        settings = _settings_of(run)
+        tree, code = _config_of(run), _code_of(run)
+        settings = dict(_flat(without_secrets(tree), "")) | {name: digest[:7] for name, digest in code.items()}
         shared = {key: value for key, value in settings.items() if key not in _NOT_THE_EXPERIMENT}
         seeded = (text := repr(sorted(shared.items())), settings.get("run.seed"))
         groups.setdefault((text, repeats[seeded]), (shared, []))[1].append(run)
-        repeats[seeded] += UNSAVED in text
+        repeats[seeded] += UNSAVED in text or (not code and any(each.is_reference for each in code_keys(tree)))
     return list(groups.values())
 
 
-def _settings_of(run: Path) -> _Settings:
+def _config_of(run: Path) -> Any:
     try:
-        tree = Document((run / "config.yaml").read_text(encoding="utf-8"), str(run / "config.yaml")).value
+        return Document((run / "config.yaml").read_text(encoding="utf-8"), str(run / "config.yaml")).value
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"cannot read {run / 'config.yaml'}: {error}.") from None
-    return dict(_flat(tree, ""))
+
+
+def _code_of(run: Path) -> dict[str, str]:
+    """The digests of the user's files by name, if the run has recorded them."""
+    return dict(newest_provenance(run).get("code", {}))
 
 
 def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:

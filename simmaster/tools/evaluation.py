@@ -10,19 +10,21 @@ from pydantic import TypeAdapter, ValidationError
 from simmaster.config.schema import Config
 from simmaster.config.values import Count, Natural
 from simmaster.errors import ConfigError, RunError, SimmasterError, brief
-from simmaster.files import FilePath
+from simmaster.files import FilePath, working_folder_kept
 from simmaster.learn.threads import torch_borrowed
 from simmaster.policy.devices import device_for
 from simmaster.report.video import Video
-from simmaster.runtime.eval_envs import check_random, check_survey, for_evaluation, how_many
+from simmaster.runtime.eval_envs import changed_keys, check_random, check_survey, for_evaluation, how_many
 from simmaster.runtime.playing import EVAL_INCARNATION, play
 from simmaster.runtime.saved_run import SavedRun, is_network_key
 from simmaster.runtime.scores import Played, tally
-from simmaster.simulators.building import build_group, survey
+from simmaster.runtime.user_states import env_states_in
+from simmaster.simulators.building import build_group, load_states, survey
 from simmaster.simulators.cast import Cast
 from simmaster.simulators.recipes import can_take, open_experiment
 from simmaster.simulators.seeding import global_generators_kept
 from simmaster.simulators.watching import with_watcher
+from simmaster.user_state import states_for
 
 
 def evaluate(
@@ -36,6 +38,7 @@ def evaluate(
     video: FilePath | None = None,
     policy: str | None = None,
     random: str | Sequence[str] | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Play whole games with a run's latest or `best` checkpoint, in this process. Nothing in the run folder changes.
 
@@ -43,9 +46,10 @@ def evaluate(
     first episode. The result has `return_mean`, `return_std`, `returns`, `lengths` and the means of `info`.
 
     With several agents those are `policy`'s, by default the leading one's, and `policies` and `agents` have the
-    rest. Agents that match a pattern in `random` take random legal actions.
+    rest. Agents that match a pattern in `random` take random legal actions. If someone else made the run, the
+    code that it names is imported only with `trust`.
     """
-    request = Request(episodes, greedy, best, seed, video, policy, random)
+    request = Request(episodes, greedy, best, seed, video, policy, random, trust)
     return play_saved(run_dir, dict(overrides or {}), request, lambda game: None)
 
 
@@ -59,6 +63,7 @@ class Request(NamedTuple):
     video: FilePath | None
     policy: str | None
     random: str | Sequence[str] | None
+    trust: bool
 
 
 def play_saved(
@@ -67,9 +72,12 @@ def play_saved(
     """`evaluate`, telling of each game as it ends."""
     episodes, seed = _episodes_and_seed(request)
     with ExitStack() as resources:
+        resources.enter_context(working_folder_kept())
         film = resources.enter_context(Video(request.video)) if request.video is not None else None
-        saved = SavedRun.open(run_dir, request.best)
-        config, cast = _playable(saved, overrides, film), _cast(saved, request.random)
+        saved = SavedRun.open(run_dir, request.best, request.trust)
+        config, cast = _playable(saved, overrides), _cast(saved, request.random)
+        changed = changed_keys(config.env, saved.checkpoint.config["env"])
+        config = config if film is None else _filmed(config, film)
         chosen = saved.choose(request.policy or cast.lead, "")
         resources.enter_context(torch_borrowed(seed))
         resources.enter_context(global_generators_kept())
@@ -85,11 +93,12 @@ def play_saved(
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
             numbers = range(first, first + how_many(config, episodes))
-            experiment = replace(experiment, seed=seed, mode="eval", cast=cast)
+            experiment = replace(experiment, seed=seed, mode="eval", cast=cast, changed=changed)
             group = resources.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
             resources.enter_context(global_generators_kept(*group.shared_spaces))
             check_survey(found := survey(group), cast)
             check_random(found, cast, chosen, "random")
+            load_states(group, numbers, states_for(numbers, env_states_in(saved.checkpoint.user_states())), changed)
         except SimmasterError as error:
             raise ConfigError(str(error)) from error.__cause__
         played = []
@@ -119,7 +128,7 @@ def _cast(saved: SavedRun, random: str | Sequence[str] | None) -> Cast:
     return for_evaluation(saved.cast(), [each for each in ([random] if isinstance(random, str) else random) if each])
 
 
-def _playable(saved: SavedRun, overrides: dict[str, Any], film: Video | None) -> Config:
+def _playable(saved: SavedRun, overrides: dict[str, Any]) -> Config:
     for key in overrides:
         if not key.startswith(("env", "run.device")) and not is_network_key(key):
             hint = "Use --seed." if key == "run.seed" else "Give keys of env, or policy.network or run.device."
@@ -127,11 +136,13 @@ def _playable(saved: SavedRun, overrides: dict[str, Any], film: Video | None) ->
     changes = {"run.device": "cpu"} | {key: value for key, value in overrides.items() if not is_network_key(key)}
     if "env.id" in changes:
         changes |= {"env.observation_space": None, "env.action_space": None}
-    config = saved.config({"env", "simulators"}, changes)
+    config = saved.eval_config(changes)
     if config.env.id is None:
         raise ConfigError("the run was fed by outside simulators. Give an environment to play in, as env.id=ID.")
-    if film is None:
-        return config
+    return config
+
+
+def _filmed(config: Config, film: Video) -> Config:
     if can_take(config.env, "render_mode"):
         env = config.env.model_copy(update={"kwargs": {**config.env.kwargs, "render_mode": "rgb_array"}})
         config = config.model_copy(update={"env": env})

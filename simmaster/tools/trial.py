@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,13 @@ from simmaster.simulators.watching import with_watcher
 from simmaster.wire.layout import Layout, as_numbers
 from simmaster.wire.leaves import Leaf
 from simmaster.wire.masks import MaskLayout
+from simmaster.wire.messages import asking
+from simmaster.wire.nests import map_arrays
 from simmaster.wire.paths import spell
 
 _STEPS, _SECONDS = 2000, 3.0
 _REPLAYED_STEPS = 200
+_SAMPLES = 16
 _STEPS_TO_JUDGE_REWARDS = 200
 _SEEDING_ADVICE = "Call super().reset(seed=seed), and draw from self.np_random."
 
@@ -60,6 +64,8 @@ class Trial:
     environment_bytes: int = 0
     warnings: dict[str, str] = field(default_factory=dict)
     """By subject, so that each is given once."""
+    samples: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
+    """By policy, a few rows that had to act: their `observation`, any `action_mask`, and `reward` and `info`."""
 
 
 def try_environment(config: Config) -> Trial:
@@ -83,6 +89,7 @@ def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Tri
             else:
                 inspector.layout = Layout(group.spaces.observation, "observation")
             actions, digests = _play(group, cast, trial, inspector)
+            group.saved_states.note(0)  # A state that cannot be saved is refused here.
         trial.process_bytes = process.memory_info().rss
         if most_in_one_process(config) > group.size:
             with closing(build_group(experiment, [1], 0)) as second:
@@ -124,6 +131,11 @@ def _play(group: AnyGroup, cast: Cast, trial: Trial, inspector: "_Inspector") ->
         fields = group.step(action)
         times.append(time.perf_counter() - inspector.seconds - began)
         digests += [_digest(fields)] if len(actions) <= _REPLAYED_STEPS else []
+        for role, rows in _parts(fields).items():
+            asks = np.flatnonzero(asking(rows["flags"]))[:1]
+            if len(asks) and len(trial.samples[role]) < _SAMPLES:
+                wanted = {key: rows.get(key) for key in ("observation", "action_mask", "reward", "info")}
+                trial.samples[role].append(map_arrays(itemgetter(asks), wanted))
         rewards = np.concatenate([rows["reward"] for rows in _parts(fields).values()]).tolist()
         trial.reward_range = min(trial.reward_range[0], *rewards), max(trial.reward_range[1], *rewards)
         for record in fields.get("episodes", ()):
@@ -148,8 +160,8 @@ def _parts(fields: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def _random_action(players: dict[str, RandomPlay], fields: dict[str, Any]) -> dict[str, Any]:
     if "roles" not in fields:
         return players[DEFAULT_POLICY].act(fields)
-    asking = {role: rows_that_ask(rows) for role, rows in fields["roles"].items()}
-    return {role: players[role].act(rows) for role, rows in asking.items() if len(rows["flags"])}
+    waiting = {role: rows_that_ask(rows) for role, rows in fields["roles"].items()}
+    return {role: players[role].act(rows) for role, rows in waiting.items() if len(rows["flags"])}
 
 
 def _digest(fields: dict[str, Any]) -> bytes:
@@ -204,7 +216,7 @@ class _Inspector:
         self.seconds = 0.0
 
     def __call__(self, observation: Any, *_: object) -> None:
-        if self.layout is None:
+        if self.layout is None or observation is None:  # A terminal observation may be None.
             return
         began = time.perf_counter()
         for leaf in self.layout.leaves:

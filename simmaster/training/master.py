@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from simmaster.errors import RunError, brief
-from simmaster.master.batch import Batch, Episode
+from simmaster.master.batch import Batch, Episode, environments_of
 from simmaster.master.peer import Peer
 from simmaster.training.run_master import RunMaster
-from simmaster.training.scoreboard import Record
+from simmaster.training.scoreboard import Counted, Record
 from simmaster.training.setup import TrainingSetup
 from simmaster.training.sifting import Segment, sift
+from simmaster.training.start_order import StartOrder
 from simmaster.training.turns import Turns
 
 
@@ -27,6 +28,7 @@ class TrainingMaster(RunMaster):
     def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: TrainingSetup, /) -> None:
         super().__init__(pipe_c2s, pipe_s2c, setup)
         self.__setup, self.__dispatcher, self.__crowd = setup, setup.progress, setup.crowd
+        self.__order = StartOrder[Counted](sum(map(setup.cast.seats, setup.cast.spaces)))
         self.__turns = None if setup.teams is None else Turns(setup.teams)
         table = self._exchange.table
         table.infos.keys, table.most_clients = setup.info_keys, setup.most_clients
@@ -77,6 +79,7 @@ class TrainingMaster(RunMaster):
 
     def _peer_lost(self, peer: Peer, reason: str) -> None:
         self.__dispatcher.forget(peer.clients)
+        self.__setup.scoreboard.count(self.__order.forget(peer.clients.tolist()))
         if self.__turns is not None:
             self.__turns.forget(peer.clients)
         super()._peer_lost(peer, reason)
@@ -84,10 +87,15 @@ class TrainingMaster(RunMaster):
 
     def __hear(self, batch: Batch) -> None:
         self.__dispatcher.observe(self.__shaped(batch))
+        if batch.first.any():
+            self.__order.begin(environments_of(batch)[batch.first].tolist())
         for episode in batch.episodes:
+            counted = []
             if episode.policy in self.__setup.cast.spaces:  # A snapshot's are not its policy's.
                 self._on_episode(record := self.__record(episode))
-                self.__setup.scoreboard.add(episode.policy, record)
+                self.__setup.scoreboard.log(episode.policy, record)
+                counted = [Counted.of(episode.policy, record)]
+            self.__setup.scoreboard.count(self.__order.end(episode.client, counted))
 
     def __record(self, episode: Episode) -> Record:
         name = self._exchange.table.idents[episode.client].decode(errors="replace")

@@ -1,10 +1,10 @@
 """Finished episodes: each policy's recent mean, and whether the leading one's has reached the target."""
 
-import statistics
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from simmaster.wire.infos import mean_infos, numbers_in
 
@@ -12,51 +12,106 @@ Record = dict[str, Any]
 _MOST_UNLOGGED = 50_000
 
 
+class Counted(NamedTuple):
+    """What one episode adds to its policy's means."""
+
+    policy: str
+    score: float
+    info: dict[str, float]
+
+    @classmethod
+    def of(cls, policy: str, record: Record) -> "Counted":
+        """From a line of `episodes.jsonl`."""
+        return cls(policy, float(record["return"]), numbers_in(record.get("info")))
+
+
+class _Window:
+    """The latest returns. Their sum is kept, exactly, so that a mean costs the same for any length."""
+
+    def __init__(self, length: int) -> None:
+        self.returns, self.infos = deque[float](maxlen=length), deque[dict[str, float]](maxlen=length)
+        self._sum = Fraction()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.returns) == self.returns.maxlen
+
+    @property
+    def mean(self) -> float | None:
+        return float(self._sum) / len(self.returns) if self.returns else None
+
+    def add(self, score: float) -> None:
+        self._sum += Fraction(score) - (Fraction(self.returns[0]) if self.is_full else 0)
+        self.returns.append(score)
+
+
 class Scoreboard:
-    """The master's thread adds episodes, and any thread reads. The first of the `policies` leads."""
+    """The master's thread adds episodes, and any thread reads. The first of the `policies` leads.
+
+    An episode is logged when it ends, and counted in the means when `StartOrder` releases it.
+    """
 
     def __init__(self, policies: Sequence[str], window: int, target: float | None = None) -> None:
         self.lead = policies[0]
         self.episodes = dict.fromkeys(policies, 0)
         self.reached = False
         """A full window has met the target. Later episodes are left out, so that the record ends on that window."""
+        self.lead_totals = 0, 0.0
+        """The number and the summed return of the leading policy's episodes that have ended since this was made."""
         self.on_room: Callable[[], None] = lambda: None
         """Called when it is no longer `full`."""
+        self.on_count: Callable[[Sequence[Counted]], None] = lambda scores: None
         self._target, self._steps = target, 0
-        self._recent = {name: deque[float](maxlen=window) for name in policies}
-        self._recent_info = {name: deque[dict[str, float]](maxlen=window) for name in policies}
+        self._windows = {name: _Window(window) for name in policies}
         self._unlogged: list[Record] = []
         self._lock = threading.RLock()
 
     def mean(self, policy: str) -> float | None:
         """Over the window, or over as much of it as there is."""
         with self._lock:
-            return statistics.fmean(recent) if (recent := self._recent[policy]) else None
+            return self._windows[policy].mean
+
+    @property
+    def lead_score(self) -> float | None:
+        """The leading policy's mean, once its window is full."""
+        with self._lock:
+            return window.mean if (window := self._windows[self.lead]).is_full else None
 
     def info_means(self, policy: str) -> dict[str, float]:
         """Of each number in the window's infos, over the episodes that have it."""
         with self._lock:
-            return mean_infos(self._recent_info[policy])
+            infos = list(self._windows[policy].infos)
+        return mean_infos(filter(None, infos))
 
     @property
     def full(self) -> bool:
         """Whether nobody has taken the records for so long that acting should wait."""
         return len(self._unlogged) >= _MOST_UNLOGGED
 
-    def add(self, policy: str, record: Record) -> None:
-        """Count a line of `episodes.jsonl`."""
+    def log(self, policy: str, record: Record) -> None:
+        """Add a line of `episodes.jsonl`."""
         if self.reached:
             return
         with self._lock:  # Other ranks' come from another thread, and the log must not go back.
             record["steps"] = self._steps = max(self._steps, record["steps"])
             self.episodes[policy] += 1
-            self._recent[policy].append(record["return"])
-            self._recent_info[policy].append(numbers_in(record.get("info")))
             self._unlogged.append(record)
+            if policy == self.lead:
+                self.lead_totals = self.lead_totals[0] + 1, self.lead_totals[1] + record["return"]
+
+    def count(self, scores: Sequence[Counted]) -> None:
+        """Add episodes to the means."""
+        if self.reached or not scores:
+            return
+        with self._lock:
+            for policy, score, info in scores:
+                self._windows[policy].add(score)
+                self._windows[policy].infos.append(info)
             self._judge()
+        self.on_count(scores)
 
     def take(self) -> list[Record]:
-        """The records added since the last call."""
+        """The records logged since the last call."""
         with self._lock:
             records, self._unlogged = self._unlogged, []
         if len(records) >= _MOST_UNLOGGED:
@@ -67,16 +122,17 @@ class Scoreboard:
         """The same, and by policy what `restore` needs to carry on just after them."""
         with self._lock:
             return self.take(), {
-                name: {"episodes": count, "return_mean": self.mean(name), "returns": list(self._recent[name])}
+                name: {"episodes": count, "return_mean": self.mean(name), "returns": list(self._windows[name].returns)}
                 for name, count in self.episodes.items()
             }
 
     def restore(self, policy: str, state: Mapping[str, Any]) -> None:
         """Carry on from a state, with this scoreboard's window and target."""
         self.episodes[policy] = state["episodes"]
-        self._recent[policy].extend(state["returns"])
+        for score in state["returns"]:
+            self._windows[policy].add(score)
         self._judge()
 
     def _judge(self) -> None:
-        if self._target is not None and len(recent := self._recent[self.lead]) == recent.maxlen:
-            self.reached = statistics.fmean(recent) >= self._target
+        if self._target is not None and (score := self.lead_score) is not None:
+            self.reached = score >= self._target

@@ -6,6 +6,7 @@
     PUSH   ── States of one group ─────▶ PULL      a group has one request outstanding at most
     DEALER ◀─ Actions for that group ─── ROUTER
     PUSH   ── Pulse ───────────────────▶ PULL      between the environments of a slow group
+    PUSH   ── Saved ───────────────────▶ PULL      only for environments that have a `state_dict`
 
 For environments with several agents, `Games` takes the place of `States`.
 
@@ -58,6 +59,8 @@ class Welcome:
     incarnation: int
     params: dict[str, Any] = field(default_factory=dict)
     """The options for each reset, if the run has set any."""
+    saved: dict[int, bytes] = field(default_factory=dict)
+    """By environment, a state to restore before its first reset."""
 
 
 @dataclass
@@ -74,6 +77,14 @@ class Pulse:
     simulator: bytes
     run: str
     incarnation: int
+
+
+@dataclass
+class Saved(Pulse):
+    """The latest `state_dict()` of some environments, for checkpoints and for the simulator's successor."""
+
+    saved: dict[int, bytes]
+    """By environment. The master never looks inside them."""
 
 
 @dataclass
@@ -146,10 +157,10 @@ class Actions:
     """New options for every reset in the simulator from now on. Empty if they have not changed."""
 
 
-Message = Hello | Welcome | Refusal | Pulse | States | Games | Actions
+Message = Hello | Welcome | Refusal | Pulse | Saved | States | Games | Actions
 _Kind = TypeVar("_Kind")
 
-_RARE = ("action_mask", "info", "params", "roles")  # Left out when empty.
+_RARE = ("action_mask", "info", "params", "roles", "saved")  # Left out when empty.
 
 
 def by_kind(union: object) -> dict[str, Any]:

@@ -48,6 +48,10 @@ class Spaces(NamedTuple):
         """Whether a policy for those can act in these. A variant of a task may have other bounds on what it shows."""
         return _form(self.observation) == _form(trained.observation) and self.action == trained.action
 
+    def is_like(self, other: "Spaces") -> bool:
+        """Whether the two differ in nothing but their boxes' bounds, as those of two copies of an environment may."""
+        return self == other or list(map(_form, self)) == list(map(_form, other))
+
     @classmethod
     def build(cls, description: Mapping[str, Any], most: int = MAX_ELEMENTS) -> "Spaces":
         """The inverse of `describe`."""
@@ -123,7 +127,11 @@ def _describe(space: spaces.Space[Any]) -> dict[str, Any]:
 
 
 def _describe_bound(bound: NDArray[Any]) -> Any:
-    return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
+    """One number, or nested lists that broadcast to the space's shape: an image's bounds may differ by channel."""
+    for axis in range(bound.ndim):
+        first = bound.take([0], axis)
+        bound = first if (bound == first).all() else bound
+    return bound.item() if bound.size == 1 else bound.tolist()
 
 
 class _Builder:

@@ -129,7 +129,7 @@ def test_shipped_configs_load_by_name_unless_a_file_has_it(name):
 
 def test_overrides_are_typed_and_leave_their_neighbours():
     config = load(CLEAN, "run.steps=1e3", "env.kwargs.sizes=[1, 2]", "run.dir=010", "policy={network: mlp}")
-    assert (config.run.steps, config.run.return_window, config.run.dir) == (1000, 10_000, "010")
+    assert (config.run.steps, config.run.return_window, config.run.dir) == (1000, 10_000, str(Path.cwd() / "010"))
     assert config.env.kwargs == {"tolerance": 0.001, "sizes": [1, 2]}
     assert config.policy.network == "mlp"
 

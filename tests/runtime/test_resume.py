@@ -17,7 +17,7 @@ from toys import Toy
 
 from simmaster import ConfigError, RunError, evaluate, load_policy, make_policy, train
 from simmaster.learn.learner import Learner
-from simmaster.runtime import checkpoints
+from simmaster.runtime import checkpoint_file
 from simmaster.runtime.checkpoint_file import Checkpoint
 from simmaster.runtime.folder import _cut_back
 
@@ -90,8 +90,9 @@ def test_the_best_checkpoint_is_resumed_from_when_it_is_the_newest(caplog):
     for steps in (400, 800):
         last = run_toy("Toy", steps, OUT)
     max(Path("out/checkpoints").glob("step-*")).unlink()
+    Path("out/summary.json").unlink()
     assert run_toy("Toy", 800, OUT)["weights_sha256"] == last["weights_sha256"]
-    assert (caplog.text, list(Path("out/checkpoints").glob("damaged-*"))) == ("", [])
+    assert ("goes back" in caplog.text, list(Path("out/checkpoints").glob("damaged-*"))) == (False, [])
 
 
 def test_a_run_that_fails_again_and_again_spends_neither_its_steps_nor_its_checkpoints(monkeypatch):
@@ -220,15 +221,15 @@ def test_a_run_with_no_sound_checkpoint_never_starts_from_zero(harm, message):
 
 @pytest.mark.faults
 def test_a_full_disk_fails_the_run_and_the_previous_checkpoint_carries_it_on(monkeypatch, caplog, states):
-    first, write = run_toy("Toy", 300, OUT), checkpoints.write_atomically
+    first, write = run_toy("Toy", 300, OUT), checkpoint_file.write_atomically
 
-    def with_no_room(path, data):
+    def with_no_room(path, *data):
         if f"{first['steps']:012}" not in path.name and path.stem != "best":
             path.with_name(f".{path.name}.partial").symlink_to("/dev/full")
-        write(path, data)
+        write(path, *data)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):  # noqa: PT012
-        patch.setattr(checkpoints, "write_atomically", with_no_room)
+        patch.setattr(checkpoint_file, "write_atomically", with_no_room)
         run_toy("Toy", 600, {**OUT, "simulators.processes": 1})
     assert "the last checkpoint could not be written (No space left on device)" in caplog.text
     states.clear()

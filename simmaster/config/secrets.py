@@ -1,0 +1,94 @@
+"""Keeping passwords and tokens out of all that a run writes or shows, and reading `${env:NAME}`."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, Self
+
+from simmaster.errors import ConfigError, keep_secret
+
+NOT_SAVED = "<not saved: a secret>"
+"""What a saved config holds in place of a secret."""
+VARIABLE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
+
+_SECRET_KEY = re.compile(
+    r"^token$|(password|passwd|passphrase|secret|credential|authorization)s?$"
+    r"|(api|access|secret|private|licen[cs]e)keys?$|(api|access|auth|bearer|refresh|secret|session|hf)tokens?$"
+)
+
+
+class Expanded(str):
+    """Text in which each `${env:NAME}` has been replaced. It remembers how it was `written`, to be saved that way."""
+
+    written: str
+
+    def __new__(cls, written: str) -> Self:
+        text = super().__new__(cls, VARIABLE.sub(lambda match: os.environ[match[1]], written))
+        text.written = written
+        return text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the plain text, and so never reads a variable of its own."""
+        return str, (str.__str__(self),)
+
+
+def is_secret_key(key: object) -> bool:
+    """Whether a key is named like a secret, in any case and with any separators: `api_key`, `dbPassword`."""
+    return isinstance(key, str) and bool(_SECRET_KEY.search(re.sub(r"[\W_]", "", key[-100:].lower())))
+
+
+def expand_variables(tree: Any, above: tuple[str, ...] = ()) -> Any:
+    """A copy of a config's tree, with each `${env:NAME}` read from this process's environment."""
+
+    def expand(text: str, key: tuple[object, ...]) -> str:
+        if isinstance(text, Expanded) or not VARIABLE.search(text):
+            return text
+        try:
+            return Expanded(text)
+        except KeyError as error:
+            raise ConfigError(
+                f"{'.'.join(map(str, key))} needs the environment variable {error.args[0]}, which is not set."
+            ) from None
+
+    return _map_text(tree, expand, above)
+
+
+def variables_in(tree: Any) -> list[tuple[tuple[str, ...], str]]:
+    """The key and the text of each value that has a `${env:NAME}`."""
+    found = []
+    _map_text(tree, lambda text, key: found.append((tuple(map(str, key)), text)) if VARIABLE.search(text) else None)
+    return found
+
+
+def register_secrets(tree: Any) -> bool:
+    """Keep the secrets in a config's tree out of error messages, and say whether it has any."""
+    found = []
+    _map_text(tree, lambda text, key: found.append(text) if any(map(is_secret_key, key)) else None)
+    for text in found:
+        keep_secret(text)
+    return any(found)
+
+
+def as_saved(tree: Any) -> Any:
+    """A copy of a config's tree that is safe to write: variables are as written, and other secrets are left out."""
+
+    def hide(text: str, key: tuple[object, ...]) -> str:
+        if isinstance(text, Expanded):
+            return text.written
+        return NOT_SAVED if text and any(map(is_secret_key, key)) else text
+
+    return _map_text(tree, hide)
+
+
+def without_secrets(tree: Any) -> Any:
+    """A copy in which all the text under secret keys is the same, for comparing configs whose secrets may differ."""
+    return _map_text(tree, lambda text, key: NOT_SAVED if any(map(is_secret_key, key)) else text)
+
+
+def _map_text(value: Any, change: Callable[[str, tuple[object, ...]], Any], key: tuple[object, ...] = ()) -> Any:
+    """Apply `change` to each piece of text and the keys above it. Objects of other types are left as they are."""
+    if type(value) is dict:
+        return {name: _map_text(item, change, (*key, name)) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_map_text(item, change, (*key, index)) for index, item in enumerate(value))
+    return change(value, key) if isinstance(value, str) else value

@@ -1,0 +1,62 @@
+"""Choosing the best checkpoint by training returns, which come too late to vouch for the newest weights."""
+
+import math
+import statistics
+import time
+from typing import NamedTuple
+
+from simmaster.runtime.checkpoints import Checkpoints, Snapshot
+from simmaster.training.scoreboard import Scoreboard
+
+_TIME_SHARE = 0.02  # The most that writing candidates may take.
+_UPDATES_ON_TRIAL = 2
+_STANDARD_ERRORS = 3
+
+
+class _Trial(NamedTuple):
+    score: float
+    deviation: float
+    updates: int
+    totals: tuple[int, float]
+
+
+class Peak:
+    """Whenever `return_mean` is at its highest, a snapshot becomes the candidate for `best`.
+
+    It is accepted if the next few `episodes` show no sudden fall. Otherwise the update that began a collapse
+    would be saved with the score of those before it.
+    """
+
+    def __init__(self, checkpoints: Checkpoints, scoreboard: Scoreboard, episodes: int) -> None:
+        self._checkpoints, self._scoreboard, self._episodes = checkpoints, scoreboard, max(2, episodes)
+        self._trial: _Trial | None = None
+        self._not_before = 0.0
+
+    @property
+    def wants_candidate(self) -> bool:
+        """Whether a snapshot should be taken now, and proposed."""
+        if self._trial is not None or time.monotonic() < self._not_before:
+            return False
+        return (score := self._scoreboard.lead_score) is not None and self._checkpoints.would_beat(score)
+
+    def propose(self, snapshot: Snapshot) -> None:
+        """Write the candidate, and begin its trial."""
+        began, score = time.monotonic(), snapshot.facts["return_mean"]
+        self._checkpoints.propose(snapshot, score)
+        deviation = statistics.pstdev(snapshot.facts["returns"][-1000:])
+        self._trial = _Trial(score, deviation, snapshot.updates, self._scoreboard.lead_totals)
+        self._not_before = began + (time.monotonic() - began) / _TIME_SHARE
+
+    def judge(self, updates: int, is_last_chance: bool = False) -> None:
+        """Accept or withdraw the candidate, if there is enough to go by after that many updates."""
+        if (trial := self._trial) is None:
+            return
+        count, total = (now - then for now, then in zip(self._scoreboard.lead_totals, trial.totals, strict=True))
+        if not is_last_chance and (count < self._episodes or updates < trial.updates + _UPDATES_ON_TRIAL):
+            return
+        self._trial = None
+        allowance = _STANDARD_ERRORS * trial.deviation * math.sqrt(count) + 1e-6 * abs(total)
+        if total >= count * trial.score - allowance:
+            self._checkpoints.accept_candidate()
+        else:
+            self._checkpoints.withdraw_candidate()

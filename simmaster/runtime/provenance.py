@@ -1,0 +1,157 @@
+"""The code that a config names: where it stands in the config, where it lies now, and whether it has changed."""
+
+import ast
+import hashlib
+import logging
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+
+import simmaster
+from simmaster.config.loading import value_in
+from simmaster.config.references import Reference
+from simmaster.config.yaml_text import UNSAVED, Key
+
+_MOST_FILES = 256
+_LIBRARIES = (Path(simmaster.__file__).parent, Path(sysconfig.get_path("stdlib")))
+
+
+class CodeKey(NamedTuple):
+    """A place in a config's tree that may name code."""
+
+    key: Key
+    holder: Any
+    """The dict or list that holds the name, at `index`."""
+    index: Any
+    kwargs: Any
+
+    @property
+    def value(self) -> Any:
+        """A reference, a Python object, or a name that needs no import."""
+        return self.holder[self.index]
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether using the value would import a module that it names."""
+        return isinstance(self.value, str) and ":" in self.value and not self.value.startswith(UNSAVED)
+
+
+def code_keys(tree: Mapping[str, Any]) -> Iterator[CodeKey]:
+    """Each place in a config's tree that may name code. The tree need not be valid."""
+    policies = [("policies", name) for name in _section(tree, ("policies",))]
+    key: Key
+    for key in (("env",), ("eval", "env")):
+        yield from _one(_section(tree, key), key, "id", "kwargs")
+        yield from _listed(_section(tree, key), key, "wrappers")
+    for key in (("policy",), *policies):
+        yield from _one(_section(tree, key), key, "network", "network_kwargs")
+    for key in (("algorithm",), *((*policy, "algorithm") for policy in policies)):
+        yield from _one(_section(tree, key), key, "name", "")
+    yield from _one(_section(tree, ("master",)), ("master",), "class", "kwargs")
+    yield from _listed(_section(tree, ("run",)), ("run",), "callbacks")
+
+
+def relocate(tree: Mapping[str, Any], was: str, now: Path) -> None:
+    """Point each reference at the code that lies where it did relative to the run's folder, if there is any.
+
+    So a project that is copied or moved whole uses its own files. `was` is the folder that the run had.
+    """
+    for each in code_keys(tree):
+        location, _, name = each.value.rpartition(":") if each.is_reference else ("", "", "")
+        if location.startswith("/") and was != str(now) and not isinstance(each.holder, tuple):
+            beside = Path(os.path.normpath(now / os.path.relpath(os.path.realpath(location), was)))
+            if beside.is_file() if beside.suffix == ".py" else Reference(beside.parent, beside.name, name).file:
+                each.holder[each.index] = f"{beside}:{name}"
+
+
+def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
+    """The SHA-256 of each of the user's source files that a valid config's tree names, or that those import.
+
+    Nothing is imported for this. Installed libraries are left out, as is a script that gives its own objects.
+    """
+    waiting = [found for each in code_keys(tree) for found in _sources(each)]
+    digests: dict[str, str] = {}
+    while waiting and len(digests) < _MOST_FILES:
+        root, file = waiting.pop(0)
+        if (name := str(file.relative_to(root))) not in digests and not _is_library(file):
+            with suppress(OSError, SyntaxError, ValueError):
+                digests[name] = hashlib.sha256(source := file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+                modules = _imports(ast.parse(source), Path(name).parent.parts)
+                waiting += [(root, found) for module in modules if (found := Reference(root, module, "").file)]
+    return digests
+
+
+def warn_of_changed_code(was: Mapping[str, str], now: Mapping[str, str]) -> None:
+    """Name the files that differ between two results of `code_digests`."""
+    if changed := [name for name in now if was.get(name, now[name]) != now[name]]:
+        logging.getLogger("simmaster").warning(
+            "%s %s changed since this checkpoint was written. The present code is used.",
+            ", ".join(changed),
+            "has" if len(changed) == 1 else "have",
+        )
+
+
+def _section(tree: Any, key: Key) -> dict[str, Any]:
+    return section if isinstance(section := value_in(tree, key), dict) else {}
+
+
+def _one(section: dict[str, Any], key: Key, name: str, arguments: str) -> Iterator[CodeKey]:
+    if name in section:
+        yield CodeKey((*key, name), section, name, section.get(arguments))
+
+
+def _listed(section: dict[str, Any], key: Key, name: str) -> Iterator[CodeKey]:
+    """Wrappers or callbacks. Each is a name or an `{id, kwargs}`, and one alone need not be in a list."""
+    items = section.get(name)
+    places: list[tuple[Any, Any]]
+    places = [(items, at) for at in range(len(items))] if isinstance(items, list | tuple) else [(section, name)]
+    for holder, index in places if items is not None else ():
+        if not isinstance(item := holder[index], dict):
+            yield CodeKey((*key, name), holder, index, None)
+        elif "id" in item:
+            yield CodeKey((*key, name), item, "id", item.get("kwargs"))
+
+
+def _sources(each: CodeKey) -> Iterator[tuple[Path, Path]]:
+    """The files that define what a key names, each with the folder from which its imports are found."""
+    given, modules = each.value, []
+    if each.is_reference:
+        reference = Reference.parse(given, ".".join(each.key))
+        if reference.folder is not None and reference.file is not None:
+            yield reference.folder, reference.file
+        else:
+            modules.append(reference.module)
+        given = reference.name
+    if isinstance(given, str):
+        given = getattr(gymnasium.registry.get(given), "entry_point", None)
+    while isinstance(given, partial):
+        given = given.func
+    modules.append(given.partition(":")[0] if isinstance(given, str) else getattr(given, "__module__", None) or "")
+    for module in filter(lambda module: module not in ("", "__main__"), modules):
+        beside = [reference.folder] if each.is_reference and reference.folder else []
+        for folder in (*beside, *(Path(entry).absolute() for entry in sys.path)):
+            if file := Reference(folder, module, "").file:
+                yield folder, file
+                break
+
+
+def _imports(module: ast.Module, package: tuple[str, ...]) -> Iterable[str]:
+    """The names that a module's import statements may stand for."""
+    for node in ast.walk(module):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            above = package[: len(package) + 1 - node.level] if node.level else ()
+            origin = [*above, *filter(None, [node.module])]
+            yield from (".".join(parts) for parts in (origin, *([*origin, each.name] for each in node.names)) if parts)
+
+
+def _is_library(file: Path) -> bool:
+    return any(part.endswith("-packages") for part in file.parts) or any(map(file.is_relative_to, _LIBRARIES))

@@ -1,0 +1,74 @@
+"""Gathering the states of the user's callbacks, master and environments for a checkpoint, and handing them back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from simmaster.errors import ConfigError, FatalError
+from simmaster.master.env_states import EnvStates
+from simmaster.master.master import SimulatorMaster
+from simmaster.runtime.watchdog import Watchdog
+from simmaster.user_state import has_state, load_states, save_states
+
+_CALLBACKS, _MASTER, _ENVIRONMENT = "callbacks", "master", "environment."
+
+
+class UserStates:
+    """Used by the caller's thread. The constructor restores what a checkpoint has `saved`, but for environments."""
+
+    def __init__(
+        self,
+        callbacks: Sequence[Callable[..., object]],
+        master: SimulatorMaster,
+        environments: EnvStates,
+        watchdog: Watchdog,
+        saved: Mapping[str, bytes],
+    ) -> None:
+        self._master, self._environments, self._watchdog = master, environments, watchdog
+        candidates = {_CALLBACKS: {id(owner): owner for owner in map(_owner, callbacks)}.values(), _MASTER: [master]}
+        self._holders = {name: found for name, each in candidates.items() if (found := list(filter(has_state, each)))}
+        self._latest = {name: saved[name] for name in candidates if name in saved}
+        try:
+            for name in self._holders.keys() & self._latest.keys():
+                load_states(self._holders[name], self._latest[name])
+        except FatalError as error:
+            raise ConfigError(str(error)) from error.__cause__
+
+    def collect(self) -> dict[str, bytes]:
+        """All the states, by name. A holder that fails is not asked again, so that the weights can still be saved."""
+        for name in list(self._holders):
+            save = partial(save_states, holders := self._holders.pop(name))
+            if (state := self._between_hooks(save) if name == _MASTER else save()) is not None:
+                self._latest[name] = state
+            self._holders[name] = holders
+        return self._latest | {f"{_ENVIRONMENT}{number}": state for number, state in self._environments.copy().items()}
+
+    def _between_hooks(self, save: Callable[[], bytes]) -> bytes | None:
+        """Call `save` on the master's thread, or here once that has ended. None if it is stuck."""
+        future = Future[bytes]()
+
+        def call() -> None:
+            try:
+                future.set_result(save())
+            except FatalError as error:
+                future.set_exception(error)
+
+        if self._master.is_alive():
+            self._master.call_soon(call)
+            self._watchdog.wait(self._master, future.done)
+        if future.done():
+            return future.result()
+        return None if self._master.is_alive() else save()
+
+
+def env_states_in(saved: Mapping[str, bytes]) -> dict[int, bytes]:
+    """The environments' states among those that `collect` gave, by number."""
+    return {int(name.removeprefix(_ENVIRONMENT)): each for name, each in saved.items() if name.startswith(_ENVIRONMENT)}
+
+
+def _owner(callback: Any) -> object:
+    """The object whose `__call__` or method a callback is."""
+    while isinstance(callback, partial):
+        callback = callback.func
+    return getattr(callback, "__self__", callback)

@@ -1,0 +1,104 @@
+"""The optional `state_dict()` of the user's environments, wrappers, callbacks and master, as bytes with no pickle.
+
+The bytes are msgpack, with extension types for the values that it lacks, so that each comes back with its type.
+"""
+
+import io
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from simmaster.errors import FatalError, brief, explain
+
+_TUPLE, _SET, _DEQUE, _ORDERED_DICT, _LARGE_INT, _ARRAY, _SCALAR, _TENSOR = range(8)
+
+
+def has_state(holder: object) -> bool:
+    """Whether its own class has both methods. A wrapper that only forwards attributes has no state."""
+    return all(callable(getattr(type(holder), name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def save_states(holders: Iterable[Any]) -> bytes:
+    """The `state_dict()` of each holder. One that fails, or is not plain data, is a `FatalError`."""
+    states = {}
+    for name, holder in _named(holders):
+        try:
+            states[name] = _pack(holder.state_dict())
+        except Exception as error:
+            raise FatalError(f"{type(holder).__name__}.state_dict() cannot be saved: {explain(error)}") from error
+    return _pack(states)
+
+
+def load_states(holders: Sequence[Any], data: bytes) -> None:
+    """Give each holder the state that `save_states` took from its like. A holder that is new gets none."""
+    states = _unpack(data)
+    for name, holder in _named(holders):
+        try:
+            if name in states:
+                holder.load_state_dict(_unpack(states[name]))
+        except Exception as error:
+            raise FatalError(f"{type(holder).__name__}.load_state_dict() failed:\n{explain(error)}") from error
+
+
+def _named(holders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Name each holder by its class and its place among those of that class, so that others may come and go."""
+    seen: list[str] = []
+    for holder in holders:
+        seen.append(name := type(holder).__name__)
+        yield f"{name}.{seen.count(name)}", holder
+
+
+def _pack(value: Any) -> bytes:
+    return bytes(msgpack.packb(value, default=_extension, strict_types=True))
+
+
+def _unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False)
+
+
+def _extension(value: Any) -> Any:
+    containers: Mapping[type, int] = {tuple: _TUPLE, set: _SET}
+    if type(value) in containers:
+        return msgpack.ExtType(containers[type(value)], _pack(list(value)))
+    if type(value) is deque:
+        return msgpack.ExtType(_DEQUE, _pack([list(value), value.maxlen]))
+    if type(value) is OrderedDict:
+        return msgpack.ExtType(_ORDERED_DICT, _pack(dict(value)))
+    if type(value) is int:  # Beyond 64 bits, as in the state of NumPy's generators.
+        return msgpack.ExtType(_LARGE_INT, hex(value).encode())
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        np.save(file := io.BytesIO(), value, allow_pickle=False)
+        return msgpack.ExtType(_ARRAY if isinstance(value, np.ndarray) else _SCALAR, file.getvalue())
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        import safetensors.torch
+
+        return msgpack.ExtType(_TENSOR, safetensors.torch.save({"": value.detach().cpu().contiguous()}))
+    raise FatalError(
+        f"it holds {brief(value)}, a {type(value).__name__}. A state may hold only numbers, text, bytes, arrays "
+        "and tensors, in plain lists, tuples, sets, deques and dicts."
+    )
+
+
+def _from_extension(code: int, data: bytes) -> Any:
+    if code == _LARGE_INT:
+        return int(data, 16)
+    if code in (_ARRAY, _SCALAR):
+        array = np.load(io.BytesIO(data), allow_pickle=False)
+        return array if code == _ARRAY else array[()]
+    if code == _TENSOR:
+        import safetensors.torch
+
+        return safetensors.torch.load(data)[""]
+    if code == _DEQUE:
+        return deque(*_unpack(data))
+    return {_TUPLE: tuple, _SET: set, _ORDERED_DICT: OrderedDict}[code](_unpack(data))
+
+
+def states_for(numbers: Iterable[int], saved: Mapping[int, bytes]) -> dict[int, bytes]:
+    """A saved state for each of these environments, by number. One that has none of its own gets another's."""
+    others = [saved[number] for number in sorted(saved)]
+    return {number: saved.get(number) or others[number % len(others)] for number in numbers} if saved else {}
