@@ -46,12 +46,19 @@ class Curriculum:
         run.set_env_params({"digits": self.digits})
         run.log({"digits": self.digits})
 
+    def state_dict(self):
+        """Checkpoints keep this, so that a resumed run goes on at its level."""
+        return {"digits": self.digits}
+
+    def load_state_dict(self, state):
+        self.digits = state["digits"]
+
 
 if __name__ == "__main__":
     config = {
         "env": {"id": Lock, "count": 32},
         "algorithm": {"lr": 2e-3, "entropy_coef": 0.1, "segment_steps": 16, "epochs": 4},
-        "eval": {"every_steps": 10_000, "episodes": 1, "greedy": True},  # On the whole lock: it gets no params.
+        "eval": {"every_steps": 10_000, "episodes": 1, "greedy": True},  # On the whole lock: no callback reaches it.
         "run": {"steps": 50_000},
     }
     summary = simmaster.train(config, callbacks=[] if "--without" in sys.argv else [Curriculum()], progress=True)

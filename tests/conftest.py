@@ -16,10 +16,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def trusting_no_run_of_the_real_users(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def in_an_empty_folder_leaving_no_process(tmp_path, tmp_path_factory, monkeypatch):
+def in_an_empty_folder_leaving_no_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     yield
     wait_for(lambda: not alive(psutil.Process().children(recursive=True)), 10)
 

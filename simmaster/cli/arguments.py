@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import simmaster
-from simmaster.errors import ConfigError, nearest, suggest
+from simmaster.errors import ConfigError, misspelt, suggest
 
 _COMMANDS = {
     "train": "train a policy",
@@ -53,14 +53,15 @@ def parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
     options, unknown = parser.parse_known_intermixed_args(arguments[1:])
     if unknown:
         flag = unknown[0].partition("=")[0]
-        match = nearest(flag, parser._option_string_actions)
+        options_there = [each.lstrip("-") for each in parser._option_string_actions if each.startswith("--")]
+        match = misspelt(flag.lstrip("-"), options_there)
         example = {"--seed": "run.seed=1", "--env": "env.id=CartPole-v1", "--resume": "run.dir=runs/my-run"}
         keys = (
             f"Config keys are set without dashes, as in {example.get(flag, 'run.steps=1e6')}."
             if command in ("train", "check")
             else ""
         )
-        hint = f"Did you mean {match}?" if match else keys or f"See `{parser.prog} --help`."
+        hint = f"Did you mean --{match}?" if match else keys or f"See `{parser.prog} --help`."
         raise ConfigError(f"there is no option {flag}. {hint}")
     return command, options
 

@@ -50,7 +50,7 @@ def writable(folder: str) -> Path:
     path = Path(folder).expanduser().absolute()
     nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not nearest.is_dir():
-        raise ConfigError(f"run.dir is {folder}, but {nearest} is not a folder.")
+        raise ConfigError(f"run.dir is {folder}, but {'that' if nearest == path else nearest} is not a folder.")
     if not os.access(nearest, os.W_OK):
         raise ConfigError(f"run.dir is {folder}, but {nearest} is not writable.")
     return path

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from simmaster.config.loading import config_tree, eval_env
+from simmaster.config.loading import eval_env
 from simmaster.config.schema import Config, EnvConfig
 from simmaster.config.secrets import as_saved, without_secrets
 from simmaster.config.yaml_text import Document, dump
@@ -53,17 +53,16 @@ def open_eval_envs(config: Config, cast: Cast, check: Callable[[], None]) -> Ite
         count = survey.fixed_size or (
             env.count if "count" in config.eval.env else how_many(config, config.eval.episodes)
         )
-        experiment = replace(experiment, mode="eval", cast=cast, changed=changed_keys(env, config_tree(config.env)))
+        experiment = replace(
+            experiment, mode="eval", cast=cast, has_other_kwargs=has_other_kwargs(env, config.env.kwargs)
+        )
         yield EvalEnvs(experiment, range(config.env.count, config.env.count + count))
 
 
-def changed_keys(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:
-    """Which of `id`, `kwargs` and `wrappers` an evaluation's environment has changed from the `trained` section."""
-    was, now = (without_secrets(Document(dump(as_saved(tree)), "env").value) for tree in (trained, config_tree(env)))
-    changes = [change for change in differences(was, now, ("env",)) if change.key != "env.kwargs.render_mode"]
-    return frozenset(
-        key for key in ("id", "kwargs", "wrappers") if any(each.is_under(f"env.{key}") for each in changes)
-    )
+def has_other_kwargs(env: EnvConfig, trained: Mapping[str, Any]) -> bool:
+    """Whether an evaluation's environment has other arguments than the `trained` ones. They outrank a saved state."""
+    was, now = (without_secrets(Document(dump(as_saved(each)), "env").value) for each in (trained, env.kwargs))
+    return any(change.key != "env.kwargs.render_mode" for change in differences(was, now, ("env", "kwargs")))
 
 
 def for_evaluation(cast: Cast, random: Sequence[str]) -> Cast:

@@ -18,6 +18,7 @@ import simmaster
 from simmaster.config.loading import value_in
 from simmaster.config.references import Reference
 from simmaster.config.yaml_text import UNSAVED, Key
+from simmaster.errors import ConfigError
 
 _MOST_FILES = 256
 _LIBRARIES = (Path(simmaster.__file__).parent, Path(sysconfig.get_path("stdlib")))
@@ -123,7 +124,10 @@ def _sources(each: CodeKey) -> Iterator[tuple[Path, Path]]:
     """The files that define what a key names, each with the folder from which its imports are found."""
     given, modules = each.value, []
     if each.is_reference:
-        reference = Reference.parse(given, ".".join(each.key))
+        try:
+            reference = Reference.parse(given, ".".join(each.key))
+        except ConfigError:  # Importing it will say what is wrong.
+            return
         if reference.folder is not None and reference.file is not None:
             yield reference.folder, reference.file
         else:

@@ -1,7 +1,7 @@
 """Building a group of either kind, and finding out which kind an environment makes."""
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -77,11 +77,11 @@ def take_states(group: AnyGroup, numbers: Sequence[int]) -> dict[int, bytes]:
 
 
 def load_states(
-    group: AnyGroup, numbers: Sequence[int], states: Mapping[int, bytes], changed: Container[str] = ()
+    group: AnyGroup, numbers: Sequence[int], states: Mapping[int, bytes], wrappers_only: bool = False
 ) -> None:
-    """Restore the environments that have one of these states. `kwargs` that have been `changed` outrank their own."""
+    """Restore the environments that have one of these states, by number."""
     by_place = {place: states[number] for place, number in enumerate(numbers) if number in states}
-    group.saved_states.load(by_place, wrappers_only="kwargs" in changed)
+    group.saved_states.load(by_place, wrappers_only)
 
 
 def survey(group: AnyGroup) -> Survey:

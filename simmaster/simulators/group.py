@@ -33,8 +33,8 @@ class Experiment:
     info_keys: Sequence[str] = ()
     cast: Cast | None = None
     """Once the environment has been probed."""
-    changed: frozenset[str] = frozenset()
-    """Which of `id`, `kwargs` and `wrappers` an evaluation has changed from the environment that was trained on."""
+    has_other_kwargs: bool = False
+    """An evaluation has given the environment other arguments than it was trained with."""
 
     def seed_for(self, environment: int, incarnation: int) -> int:
         """A seed that depends on neither the groups nor the processes. It has 31 bits, so it fits a C int."""
@@ -57,7 +57,8 @@ class Group:
         shared = experiment.cast.spaces[experiment.cast.lead] if experiment.cast else self.spaces
         shared = shared if self.spaces.is_like(shared) else self.spaces
         self._action_bounds = _own_bounds(shared.action, environments.action_spaces)
-        if not experiment.changed:  # Copies may differ in their bounds, but a changed task's spaces are to be checked.
+        # Copies may differ in their bounds. An evaluation whose copies all agree keeps its own, to be checked.
+        if experiment.mode != "eval" or any(each != self.spaces.action for each in environments.action_spaces):
             self.spaces = shared
         self.size = self.fixed_size or len(numbers)
         self._layout, self._masks = Layout(self.spaces.observation, "observation"), MaskLayout(self.spaces)

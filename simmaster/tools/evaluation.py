@@ -14,7 +14,7 @@ from simmaster.files import FilePath, working_folder_kept
 from simmaster.learn.threads import torch_borrowed
 from simmaster.policy.devices import device_for
 from simmaster.report.video import Video
-from simmaster.runtime.eval_envs import changed_keys, check_random, check_survey, for_evaluation, how_many
+from simmaster.runtime.eval_envs import check_random, check_survey, for_evaluation, has_other_kwargs, how_many
 from simmaster.runtime.playing import EVAL_INCARNATION, play
 from simmaster.runtime.saved_run import SavedRun, is_network_key
 from simmaster.runtime.scores import Played, tally
@@ -76,7 +76,7 @@ def play_saved(
         film = resources.enter_context(Video(request.video)) if request.video is not None else None
         saved = SavedRun.open(run_dir, request.best, request.trust)
         config, cast = _playable(saved, overrides), _cast(saved, request.random)
-        changed = changed_keys(config.env, saved.checkpoint.config["env"])
+        is_changed = has_other_kwargs(config.env, saved.checkpoint.config["env"]["kwargs"])
         config = config if film is None else _filmed(config, film)
         chosen = saved.choose(request.policy or cast.lead, "")
         resources.enter_context(torch_borrowed(seed))
@@ -93,12 +93,12 @@ def play_saved(
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
             numbers = range(first, first + how_many(config, episodes))
-            experiment = replace(experiment, seed=seed, mode="eval", cast=cast, changed=changed)
+            experiment = replace(experiment, seed=seed, mode="eval", cast=cast)
             group = resources.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
             resources.enter_context(global_generators_kept(*group.shared_spaces))
             check_survey(found := survey(group), cast)
             check_random(found, cast, chosen, "random")
-            load_states(group, numbers, states_for(numbers, env_states_in(saved.checkpoint.user_states())), changed)
+            load_states(group, numbers, states_for(numbers, env_states_in(saved.checkpoint.user_states())), is_changed)
         except SimmasterError as error:
             raise ConfigError(str(error)) from error.__cause__
         played = []

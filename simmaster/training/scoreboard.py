@@ -107,7 +107,9 @@ class Scoreboard:
             for policy, score, info in scores:
                 self._windows[policy].add(score)
                 self._windows[policy].infos.append(info)
-            self._judge()
+                self._judge()
+                if self.reached:
+                    break
         self.on_count(scores)
 
     def take(self) -> list[Record]:

@@ -191,3 +191,29 @@ def test_a_callable_is_marked_in_the_saved_config_and_must_be_given_again():
 
 def test_a_schedule_is_linear_between_its_points_and_flat_beyond():
     assert [value_at(Schedule([(10, 1.0), (20, 0.0)]), step) for step in (0, 15, 99)] == [1.0, 0.5, 0.0]
+
+
+def test_params_are_read_as_kwargs_are_and_merge_with_an_override():
+    config = load("env: {id: A-v0, params: {weights: {1: 0.9}, speeds: {0.5: slow}}}", "env.params={a.b: 1}")
+    assert config.env.params == {"weights": {1: 0.9}, "speeds": {0.5: "slow"}, "a.b": 1}
+    assert load(dump_config(config)) == config
+    with pytest.raises(ConfigError, match="ambiguous wind: no"):
+        load("env: {id: A-v0, params: {wind: no}}")
+
+
+@pytest.mark.parametrize("key", ["normalize_advantages", "clip_range_vf", "clip_vloss", "num_minibatches_per"])
+def test_a_key_that_only_shares_a_word_with_one_of_ours_gets_no_hint(key):
+    with pytest.raises(ConfigError, match="The keys there are"):
+        load(CLEAN, f"algorithm.{key}=1")
+
+
+@pytest.mark.parametrize("digits", ["1" * 30_000, "0x" + "f" * 30_000], ids=["decimal", "hexadecimal"])
+def test_a_number_with_thousands_of_digits_is_refused(digits):
+    with pytest.raises(ConfigError, match="line 2: this number has over 300 digits"):
+        load(f"env: {{id: A-v0}}\nrun: {{steps: {digits}}}")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
+def test_a_value_that_cannot_be_read_as_text_is_refused_with_the_cure(encoding):
+    with pytest.raises(ConfigError, match="as UTF-8"):
+        load("env: {id: A-v0, kwargs: {town: Gen\xe8ve}}".encode(encoding))

@@ -93,6 +93,7 @@ def blocks(page):
 def test_a_pages_code_runs(page, monkeypatch, serve):
     monkeypatch.setattr(simmaster, "train", short_train, raising=False)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("SIM_TOKEN", "made up")
     monkeypatch.setattr("signal.signal", lambda number, handler: None)
     for name, text in USERS_FILES.items():
         Path(name).write_text(text)

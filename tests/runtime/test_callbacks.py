@@ -94,7 +94,7 @@ def test_a_callbacks_exception_is_raised_after_a_checkpoint_as_it_is_or_by_name(
         (lambda metrics: None, ConfigError, r"<lambda>\(run, metrics\) cannot be called"),
         ("hooks.py:tag", ConfigError, "is not a function"),
         (lambda run, metrics: run.log({"steps": 1}), ValueError, "cannot replace the run's own metric 'steps'"),
-        (lambda run, metrics: run.set_env_params({"w": {0: 1}}), TypeError, "dicts with text keys"),
+        (lambda run, metrics: run.set_env_params({"w": {(0, 0): 1}}), TypeError, "lists and dicts"),
         (lambda run, metrics: run.set_env_params({"seed": 2**100}), TypeError, "set_env_params takes a dict"),
         (lambda run, metrics: (yield), ConfigError, "would never run"),
         (lambda run, metrics: run.set_env_params({"f": print}), TypeError, "set_env_params takes a dict"),
@@ -131,11 +131,11 @@ def test_params_reach_each_next_episode_add_up_and_are_checkpointed(make):
     assert checkpoint("out")[1]["env_params"] == {"level": 2, "bonus": 1}
 
 
-def test_the_config_has_the_first_params_and_an_evaluation_has_only_its_own():
+def test_the_config_has_the_first_params_and_an_evaluation_may_change_them():
     changes = {"env.id": Levelled, "env.params": {"level": 1, "bonus": 1}, "run.steps": 50}
     result = train(SMALL, {**changes, "eval.env.params": {"level": 5, "bonus": 0}})
     assert (result["return_mean"], result["eval_return_mean"]) == (6, 15)
-    assert train(SMALL, {**changes, "eval": {}, "run.dir": "plain"})["eval_return_mean"] == 0
+    assert train(SMALL, {**changes, "eval": {}, "run.dir": "plain"})["eval_return_mean"] == 6
 
 
 def test_a_run_that_a_callback_stops_is_evaluated_and_calls_back_no_more():

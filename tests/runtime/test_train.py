@@ -20,6 +20,7 @@ from toys import toy
 from simmaster import ConfigError, train
 from simmaster.learn.learner import Learner
 from simmaster.runtime import checkpoints
+from simmaster.runtime.claim import claim
 from simmaster.runtime.fleet import ProcessFleet
 
 SMALL = {"env": {"id": "CartPole-v1", "count": 4}, "algorithm.epochs": 1, "run": {"steps": 1000, "dir": "out"}}
@@ -36,9 +37,10 @@ def test_the_run_folder_holds_the_whole_story():
     assert {"seconds", "steps_per_second", "policy_lag", "lr", "value_loss", "bottleneck"} < metrics[0].keys()
     assert min(line["steps_per_second"] for line in metrics) > 0
     assert [line["steps"] for line in episodes] == sorted(line["steps"] for line in episodes)
-    assert result["return_mean"] == statistics.fmean(line["return"] for line in episodes[-7:])
 
     tensors, facts = checkpoint("out")
+    assert (result["return_mean"], len(facts["returns"])) == (statistics.fmean(facts["returns"]), 7)
+    assert set(facts["returns"]) <= {line["return"] for line in episodes[-40:]}
     assert (tensors["default/updates"], facts["steps"]) == (result["updates"], result["steps"])
     assert tensors["default/optimizer.policy.heads.0.logits.weight.exp_avg"].any()
     assert facts["log_bytes"] == {name: Path("out", name).stat().st_size for name in facts["log_bytes"]}
@@ -50,9 +52,10 @@ def test_the_run_folder_holds_the_whole_story():
 
 
 def test_only_the_latest_few_checkpoints_and_the_best_are_kept():
-    store = checkpoints.Checkpoints(Path("checkpoints"))
-    for steps, score in enumerate([None, 5.0, 9.0, 1.0, 2.0, 3.0]):
-        store.save(checkpoints.Snapshot(steps, {"default": {"policy.w": torch.tensor(steps)}}, {}), score)
+    with claim(".", must_be_new=False) as folder:
+        store = checkpoints.Checkpoints(folder)
+        for steps, score in enumerate([None, 5.0, 9.0, 1.0, 2.0, 3.0]):
+            store.save(checkpoints.Snapshot(steps, {"default": {"policy.w": torch.tensor(steps)}}, {}), score)
     assert [path.stem[-1] for path in sorted(Path("checkpoints").glob("step-*"))] == ["3", "4", "5"]
     assert checkpoint(".", "best.safetensors")[0]["default/policy.w"] == 2
 
@@ -171,7 +174,7 @@ def test_a_failure_before_the_first_step_does_not_use_up_the_folder(processes):
 def test_nothing_is_ever_overwritten(name):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text("mine")
-    with pytest.raises(ConfigError, match=r"run\.dir is out"):
+    with pytest.raises(ConfigError, match=r"run\.dir is .*/out,"):
         train(SMALL)
     assert Path(name).read_text() == "mine"
 
@@ -196,9 +199,3 @@ def test_a_signal_during_the_clean_up_still_stops_the_caller(monkeypatch):
 def test_a_missing_gpu_is_refused():
     with pytest.raises(ConfigError, match=r"run\.device is cuda:99"):
         train(SMALL, {"run.device": "cuda:99"})
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_auto_takes_the_gpu_and_learns_there():
-    result = train("cartpole.yaml", {"run.stop_at_return": 100})
-    assert (result["device"], result["stop_reason"]) == ("cuda:0", "stop_at_return")

@@ -96,7 +96,7 @@ def test_breakout_loses_five_lives_in_one_game():
 
 
 def test_atari_scores_are_raw_and_its_time_limit_shows_the_final_frames():
-    env = {"kwargs": {"max_num_frames_per_episode": 600}, "atari": {"noop_max": 0}}
+    env = {"kwargs": {"max_num_frames_per_episode": 600}, "atari": {"noop_max": 0, "sticky_actions": 0}}
     with group_of("ALE/SpaceInvaders-v5", env=env, clip_rewards=True) as g:
         g.reset()
         *_, before, last = steps = [step(g, action=1) for _ in range(150)]

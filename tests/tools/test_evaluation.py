@@ -136,9 +136,9 @@ def test_a_fault_in_play_names_the_step(run):
 
 def test_a_damaged_or_newer_checkpoint_or_an_unknown_policy_is_named(run):
     tensors, facts = checkpoint(run)
-    safetensors.torch.save_file(tensors, "newer", {"format": "2", "run": json.dumps(facts)})
+    safetensors.torch.save_file(tensors, "newer", {"format": "99", "run": json.dumps(facts)})
     Path("half").write_bytes(Path("newer").read_bytes()[:5000])
-    for arguments, message in [(["newer"], "has format 2"), (["half"], "is damaged"), ([run, "defualt"], "'default'")]:
+    for arguments, message in [(["newer"], "has format 99"), (["half"], "is damaged"), ([run, "defualt"], "'default'")]:
         with pytest.raises(ConfigError, match=message):
             load_policy(*arguments)
 
