@@ -3,13 +3,25 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 import torch
 
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+
+
+class _Borrowed(NamedTuple):
+    """What `torch_borrowed` must give back."""
+
+    threads: int
+    cpu_generator: torch.Tensor
+    gpu_generators: list[torch.Tensor]
+
+
 _lock = threading.Lock()
-_before: list[tuple[int, torch.Tensor]] = []  # One for each run under way.
+_borrowed: list[_Borrowed] = []  # One for each run under way.
+_repeatable: list[ExitStack] = []  # One for each block of `repeatable_on_gpu` under way. They are all the same.
 
 
 def prepare_thread() -> None:
@@ -22,45 +34,82 @@ def prepare_thread() -> None:
 def take_own_stream(device: torch.device, urgent: bool = False) -> None:
     """On a GPU, give the calling thread a stream, so that acting does not queue behind learning."""
     if device.type == "cuda":
-        stream = torch.cuda.Stream(device, priority=-int(urgent))  # type: ignore[no-untyped-call]
-        stream.wait_stream(torch.cuda.default_stream(device))  # The weights were put there by that one.
-        torch.cuda.set_stream(stream)
+        torch.cuda.set_stream(torch.cuda.Stream(device, priority=-int(urgent)))  # type: ignore[no-untyped-call]
+
+
+def wait_for_stream(device: torch.device) -> None:
+    """On a GPU, wait for all that the calling thread has queued, so that other threads may use the results."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
 @contextmanager
 def torch_borrowed(seed: int) -> Iterator[None]:
-    """Compute on one core and seed the CPU's generator, for the user's modules; then restore both.
+    """Compute on one core and seed the generators of the CPU and every GPU, for the user's modules; then restore them.
 
-    The generator is the whole process's, and any thread's count is also the default for new threads.
+    The generators are the whole process's, and any thread's count is also the default for new threads.
     """
     with _lock:
-        # While another run is under way, what this thread sees may be that run's doing.
-        _before.append(_before[0] if _before else (torch.get_num_threads(), torch.get_rng_state()))
-        torch.set_num_threads(1)
-        if len(_before) == 1:  # Or an evaluation in a callback would make the run's draws start again.
+        if _borrowed:  # Seeding again, for an evaluation in a callback, would make the run's draws start again.
+            before = _borrowed[0]
+        else:
+            before = _Borrowed(torch.get_num_threads(), torch.get_rng_state(), _gpu_generators())
             torch.default_generator.manual_seed(seed % 2**63)
+            if before.gpu_generators:
+                torch.cuda.manual_seed_all(seed % 2**63)
+        _borrowed.append(before)
+        torch.set_num_threads(1)
     try:
         yield
     finally:
         with _lock:
-            threads, generator = _before.pop()
-            torch.set_num_threads(threads)
-            if not _before:
-                torch.set_rng_state(generator)
+            _borrowed.pop()
+            torch.set_num_threads(before.threads)
+            if not _borrowed:
+                torch.set_rng_state(before.cpu_generator)
+                torch.cuda.set_rng_state_all(before.gpu_generators)
 
 
 @contextmanager
 def repeatable_on_gpu() -> Iterator[None]:
-    """Make CUDA choose kernels whose results repeat, or warn where it has none; then restore the settings."""
-    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    """Make CUDA choose kernels whose results repeat, and raise for an operation that has none.
+
+    The settings are the whole process's, so they are restored when the last of any overlapping blocks ends.
+    """
+    with _lock:
+        if _repeatable:
+            settings = _repeatable[0]
+        else:
+            settings = ExitStack()
+            settings.enter_context(_deterministic_kernels())
+        _repeatable.append(settings)
+    try:
+        yield
+    finally:
+        with _lock:
+            _repeatable.pop()
+            if not _repeatable:
+                settings.close()
+
+
+@contextmanager
+def _deterministic_kernels() -> Iterator[None]:
+    enabled, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     tunes, workspace = torch.backends.cudnn.benchmark, os.environ.get(_WORKSPACE)
     os.environ.setdefault(_WORKSPACE, ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(strict, warn_only=warns)
+        torch.use_deterministic_algorithms(enabled, warn_only=warns)
         torch.backends.cudnn.benchmark = tunes
         if workspace is None:
             os.environ.pop(_WORKSPACE, None)
+
+
+def _gpu_generators() -> list[torch.Tensor]:
+    """The state of each GPU's generator. There are none where CUDA cannot start, as in a forked child."""
+    with suppress(RuntimeError, AssertionError):
+        return torch.cuda.get_rng_state_all()
+    return []

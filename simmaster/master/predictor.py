@@ -2,11 +2,13 @@
 
 import copy
 from collections import deque
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.modules import module as torch_module
 
 from simmaster.master.graphs import Graphs
 from simmaster.policy.choices import is_shipped
@@ -49,7 +51,9 @@ class Predictor:
         self._staging = Staging(policy.device)
         # The user's network may branch on its input, or mix its rows.
         is_recordable = policy.device.type == "cuda" and is_shipped(policy.settings)
+        self._step = partial(_step, self._packed.policy)  # A method would tie the graphs into a reference cycle.
         self._graphs = Graphs(self._step, self._staging) if is_recordable else None
+        self._hooks = _forward_hooks(self._policy)
 
     def publish(self, policy: Policy, version: int) -> None:
         """Offer a copy of the policy's weights."""
@@ -82,8 +86,9 @@ class Predictor:
         """Sample an action for each row."""
         heads = self._policy.heads
         arguments = observation, state, action_mask, heads.noise(self._rng, len(state))
-        with torch.inference_mode(self._graphs is None):  # A recording made in it would spoil the generator's state.
-            outputs = self._graphs(*arguments) if self._graphs else self._step(*self._staging.upload(arguments))
+        graphs = None if self._graphs is None or any(self._hooks) else self._graphs  # A replay would call no hook.
+        with torch.inference_mode(graphs is None):  # A capture made in it would spoil the generator's state.
+            outputs = graphs(*arguments) if graphs else self._step(*self._staging.upload(arguments))
             decoded, action, log_prob, value, state = self._staging.download(outputs)
         return Prediction(heads.cast(decoded), action, log_prob, value, state, self._version)
 
@@ -93,6 +98,18 @@ class Predictor:
             value = self._packed.policy.value(*self._staging.upload((observation, state)))
             return cast(Floats, self._staging.download(value))
 
-    def _step(self, *arguments: Any) -> tuple[Any, ...]:
-        step = self._packed.policy.step(*arguments)
-        return self._policy.heads.decode(step.action), *step
+    def close(self) -> None:
+        """Destroy the predictor's CUDA graphs, if it has any."""
+        if self._graphs is not None:
+            self._graphs.close()
+
+
+def _step(policy: Policy, *arguments: Any) -> tuple[Any, ...]:
+    step = policy.step(*arguments)
+    return policy.heads.decode(step.action), *step
+
+
+def _forward_hooks(policy: Policy) -> list[dict[int, Any]]:
+    """Torch's live tables of the forward hooks that apply to the policy's modules, the global ones included."""
+    own = [hooks for module in policy.modules() for hooks in (module._forward_pre_hooks, module._forward_hooks)]
+    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks, *own]

@@ -106,6 +106,11 @@ class Dispatcher:
         """See `Progress`."""
         return self.idle_pools | {name: opponents.state_dict() for name, opponents in self._opponents.items()}
 
+    def close(self) -> None:
+        """Destroy the predictors' CUDA graphs, once acting is over."""
+        for actor in self.actors.values():
+            actor.predictor.close()
+
     def _forecast(self, own: int, everyones: int) -> float:
         """A policy's steps at the end, if it keeps its share. It has taken that many just when the budget is spent."""
         return own + (self._budget - everyones) * ((own + 1) / (everyones + 1))

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import torch
 
 from simmaster.learn.joint import Joint
-from simmaster.learn.threads import prepare_thread, take_own_stream
+from simmaster.learn.threads import prepare_thread, take_own_stream, wait_for_stream
+from simmaster.master import captures
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.training.stopwatch import Stopwatch
@@ -60,6 +61,7 @@ class LearnerThread(threading.Thread):
         self._publish, self._choose_threads = publish, choose_threads
         self._jobs: queue.SimpleQueue[tuple[Any, int] | Future[Tensors] | None] = queue.SimpleQueue()
         self._stopping, self._gradient_steps = False, 0
+        self._device = learner.policy.device
 
     def submit(self, batch: Any, steps_elsewhere: int = 0) -> None:
         """Queue a batch, and the count of the run's steps since the last one that are not in it."""
@@ -84,8 +86,12 @@ class LearnerThread(threading.Thread):
         """Work through the queue."""
         try:
             prepare_thread()
-            take_own_stream(self.learner.policy.device)
-            self._work()
+            take_own_stream(self._device)
+            try:
+                self._work()
+            finally:
+                captures.allow()
+                wait_for_stream(self._device)  # Another thread reads the weights for the last checkpoint.
         except BaseException as error:
             self.error = error
 
@@ -99,14 +105,21 @@ class LearnerThread(threading.Thread):
     def _learn(self, batch: Any, steps_elsewhere: int, *joint: Joint) -> None:
         self._gradient_steps = 0
         with self.busy:
+            self._hold_off_captures()
             metrics = self.learner.update(batch, self._before_step, *joint)
+            captures.allow()
             self.metrics.append(metrics | {"updates": self.learner.updates})
             self._publish(self.learner.policy, self.learner.updates)
         self.learner.skipped += steps_elsewhere
         self.updates += 1  # After the weights, so that the clients whom this releases get them.
         self.on_update()
 
+    def _hold_off_captures(self) -> None:
+        if self._device.type == "cuda":
+            captures.hold_off()
+
     def _before_step(self) -> None:
+        self._hold_off_captures()
         if (threads := self._choose_threads(self._gradient_steps)) != torch.get_num_threads():
             torch.set_num_threads(threads)
         self._gradient_steps += 1

@@ -2,8 +2,9 @@
 
 import math
 
-from simmaster.learn.threads import prepare_thread, take_own_stream
+from simmaster.learn.threads import prepare_thread, take_own_stream, wait_for_stream
 from simmaster.master.master import SimulatorMaster
+from simmaster.training.dispatcher import Dispatcher
 from simmaster.training.progress import Progress
 from simmaster.training.setup import Setup
 
@@ -17,13 +18,18 @@ class RunMaster(SimulatorMaster):
         spaces = setup.cast.roles if setup.cast.several else setup.cast.spaces[setup.cast.lead]
         timeout = setup.timeout_seconds
         super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=timeout, spaces=spaces, keys=setup.keys, insecure=True)
-        self.__setup = setup
+        self.__setup, self.__device = setup, setup.learners[setup.cast.lead].policy.device
+
+    def start(self) -> None:
+        """Start the thread, once the weights that the caller's stream is writing have reached the device."""
+        wait_for_stream(self.__device)
+        super().start()
 
     def run(self) -> None:
         """Serve until stopped, with the learners running beside."""
         try:
             prepare_thread()
-            take_own_stream(self.__setup.learners[self.__setup.cast.lead].policy.device, urgent=True)
+            take_own_stream(self.__device, urgent=True)
             for learner in self.__setup.progress.learning.values():
                 learner.start()
         except Exception as error:
@@ -32,6 +38,8 @@ class RunMaster(SimulatorMaster):
         super().run()
         for learner in self.__setup.progress.learning.values():
             learner.stop(drain=self._must_drain())
+        if isinstance(self.__setup.progress, Dispatcher):  # A traceback or the user may keep this master for long.
+            self.__setup.progress.close()
 
     def _must_drain(self) -> bool:
         """Whether batches that still wait at the end are learned from."""
