@@ -1,6 +1,7 @@
 """The user's own config: how fast it trains, and what bounds it."""
 
 import statistics
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -31,9 +32,10 @@ def diagnose(options, overrides: dict) -> Table:
 
 
 def _device(config) -> str:
-    from simmaster.policy.tensors import choose_device  # Only once the measuring is over: it imports torch.
+    from simmaster.runtime.roster import Roster  # Only once the measuring is over: it imports torch.
 
-    return str(choose_device(config.run.device))
+    with nullcontext((config, None)) if config.env.id is None else open_experiment(config) as (config, experiment):
+        return str(Roster.resolve(*find_cast(config, experiment), None).device())
 
 
 def _measure(config: str, overrides: dict, seconds: float, observation: object) -> Sample:

@@ -14,11 +14,13 @@ def uses_bf16(config: Config) -> bool:
     `auto` takes it only for shipped CNNs. An MLP gains no speed, and the user's network may need the bits.
     On the CPU a plain CNN keeps to fp32, where it can skip repeated windows.
     """
-    precision, network, device = config.run.precision, config.policy.network, choose_device(config.run.device)
+    precision, network = config.run.precision, config.policy.network
+    if precision == "fp32" or (precision == "auto" and (config.evolves or network not in list(FEATURES))):
+        return False
+    device = choose_device(config.run.device)  # The run's own, since neither a CNN nor bf16 is kept off a GPU.
     if precision == "bf16" and not has_bf16(device):
         raise ConfigError(f"run.precision is bf16, which this machine's {device} would only emulate. Use auto or fp32.")
-    gains = not config.evolves and network in (["impala_resnet"] if device.type == "cpu" else list(FEATURES))
-    return precision == "bf16" or (precision == "auto" and gains and has_bf16(device))
+    return precision == "bf16" or (has_bf16(device) and (device.type == "cuda" or network == "impala_resnet"))
 
 
 def has_bf16(device: torch.device) -> bool:
