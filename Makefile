@@ -6,7 +6,7 @@ READY := .venv/.installed
 # Only what is imported gets compiled, and then once: the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint bench docs
+.PHONY: train test lint bench gpu-check docs
 train: $(READY)
 	$(BIN)/python -m simmaster.run --config $(CONFIG) $(ARGS)
 
@@ -21,6 +21,15 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/throughput.py $(ARGS)
+
+# A GPU machine often has its own torch and no network, so this builds .venv only if it finds no Python with torch.
+# It prefers a .venv that is already there, unless PYTHON is given.
+ifneq ($(filter gpu-check,$(MAKECMDGOALS)),)
+FOUND := $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(READY))),$(BIN)/python,$(PYTHON))
+HAS_TORCH := $(shell $(FOUND) -c 'import importlib.util; print(importlib.util.find_spec("torch") and "yes" or "")')
+endif
+gpu-check: $(if $(HAS_TORCH),,$(READY))
+	$(if $(HAS_TORCH),$(FOUND),$(BIN)/python) scripts/gpu_check.py $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python scripts/generate_reference.py

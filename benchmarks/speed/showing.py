@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from simmaster import __version__
 from simmaster.launch.limits import usable_cores
 
 from speed.tables import LIMIT, OURS, Table
@@ -53,7 +54,7 @@ def write_json(tables: Sequence[Table], path: Path) -> None:
     """A time that never came is null."""
     results = {
         "cores": usable_cores(),
-        "versions": {name: version(name) for name in ("simmaster", "torch", "ale-py")},
+        "versions": {"simmaster": __version__, **{name: version(name) for name in ("torch", "ale-py")}},
         "tables": [
             {
                 "title": table.title,

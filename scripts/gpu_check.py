@@ -1,0 +1,190 @@
+"""Check the CUDA path on this machine's GPU in under eight minutes, and write one report.
+
+Each step has a process and a time limit of its own, so one that fails or hangs does not stop the others. Nothing is
+installed or downloaded: the steps use this interpreter and this checkout. The exit status is 1 if any step failed.
+"""
+
+import argparse
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+PROJECT = Path(__file__).resolve().parents[1]
+GRACE_SECONDS = 3  # Between SIGTERM and SIGKILL.
+REHEARSAL_PATIENCE = 3  # A rehearsal's time limits are so many times longer, since it may have only two cores.
+REQUIRED = ("cloudpickle", "filelock", "gymnasium", "lz4", "msgpack", "psutil", "pydantic", "rich", "ruamel")
+REQUIRED += ("safetensors", "tensorboard", "torch", "zmq")
+REPORTED_LINES = 400  # Of each step's output.
+PONG_STEPS, PONG_RETURN = 400_000, -10  # Random play scores -20, and `atari.yaml` is far past this by then.
+
+
+class Step(NamedTuple):
+    """The arguments for Python, a time limit in seconds, and the modules without which the step is skipped."""
+
+    name: str
+    arguments: list[str]
+    limit: float
+    needs: tuple[str, ...] = ()
+
+
+class Outcome(NamedTuple):
+    name: str
+    verdict: str
+    seconds: float = 0.0
+    output: str = ""
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict.startswith("FAILED")
+
+
+def steps_for(device: str) -> list[Step]:
+    """The first step shows that there is a device to check."""
+    rehearsing = device == "cpu"
+    tests = [path for path in sorted(PROJECT.glob("tests/*/test_*.py")) if "import DEVICES" in path.read_text()]
+    pytest = ["-m", "pytest", str(PROJECT / "tests" / "cuda"), *map(str, tests), "-k", "cuda"]
+    pytest += ["-v", "-rs", "--tb=short", "--timeout=90", "-p", "no:cacheprovider"]
+    benchmark = [str(PROJECT / "benchmarks" / "throughput.py"), "--suite", "training", "--device", device]
+    benchmark += ["--quick"] if rehearsing else ["--rounds", "1", "--seconds", "4", "--peers", "no-peers"]
+
+    def part(*arguments: object) -> list[str]:
+        return [str(Path(__file__).resolve()), "--device", device, "--part", *map(str, arguments)]
+
+    steps = [
+        Step("The machine", part("machine"), 30),
+        Step("The CUDA tests", pytest, 130, ("pytest", "pytest_timeout", "hypothesis")),
+        Step("Two train calls in one process", part("twice"), 40),
+        Step("Pong with atari.yaml", part("pong", "atari.yaml", 5 if rehearsing else 50), 75, ("ale_py",)),
+        Step("Pong with atari-nature.yaml", part("pong", "atari-nature.yaml", 15), 45, ("ale_py",)),
+        Step("The benchmark's training suite", benchmark, 130, ("ale_py", "matplotlib")),
+    ]
+    return [step._replace(limit=step.limit * REHEARSAL_PATIENCE) for step in steps] if rehearsing else steps
+
+
+def machine(device: str) -> None:
+    """Say what is installed, and fail unless a kernel runs on the device."""
+    print(f"Python {platform.python_version()} at {sys.executable}, {len(os.sched_getaffinity(0))} cores")
+    if missing := absent(REQUIRED):
+        sys.exit(f"This Python lacks {missing}. Install simmaster's dependencies, or name another with PYTHON=.")
+    import torch
+
+    from simmaster.policy.tensors import choose_device
+
+    print(f"torch {torch.__version__}, CUDA {torch.version.cuda}, {torch.cuda.device_count()} GPUs")
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit("There is no GPU that torch can use. To rehearse without one, add --device=cpu.")
+    if choose_device(device).type == "cuda":
+        print(torch.cuda.get_device_properties(0))
+
+
+def twice(device: str) -> None:
+    """Learn CartPole twice, so that the second run captures its graphs after the first has made and dropped its own."""
+    import simmaster
+
+    for seed in (0, 1):
+        settings = {"run.device": device, "run.seed": seed, "run.steps": 50_000, "run.stop_at_return": 100}
+        summary = simmaster.train("cartpole.yaml", settings)
+        judge(summary, device)
+        if summary["stop_reason"] != "stop_at_return":
+            sys.exit("It did not learn.")
+
+
+def pong(device: str, config: str, seconds: str) -> None:
+    """Train with the real command, until +18 or the time is up."""
+    settings = [f"run.device={device}", f"run.seconds={seconds}", "run.stop_at_return=18", "run.dir=out"]
+    subprocess.run([sys.executable, "-m", "simmaster.run", "--config", config, *settings], check=True)
+    judge(summary := json.loads(Path("out/summary.json").read_text()), device)
+    if config == "atari.yaml" and summary["steps"] >= PONG_STEPS and summary["return_mean"] < PONG_RETURN:
+        sys.exit("It did not learn.")
+
+
+def judge(summary: dict, device: str) -> None:
+    print(*(f"{key}={summary[key]}" for key in ("device", "steps", "steps_per_second", "updates", "return_mean")))
+    if summary["status"] != "finished" or not summary["device"].startswith(device) or not summary["updates"]:
+        sys.exit(f"The run should have finished on {device}, with some updates.")
+
+
+PARTS = {part.__name__: part for part in (machine, twice, pong)}
+
+
+def absent(modules: tuple[str, ...]) -> str:
+    return ", ".join(name for name in modules if find_spec(name) is None)
+
+
+def run(step: Step, device: str) -> Outcome:
+    """Run the step in an empty folder, and end whatever is left of its process group."""
+    if missing := absent(step.needs):
+        return Outcome(step.name, f"skipped: this Python lacks {missing}")
+    inherited = [Path(path).resolve() for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    paths = os.pathsep.join(map(str, [PROJECT, *inherited]))
+    environment = os.environ | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    if device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""  # So that the tests take the stand-in.
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, tempfile.TemporaryFile() as output:
+        options = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT, "cwd": folder}
+        process = subprocess.Popen([sys.executable, *step.arguments], env=environment, process_group=0, **options)
+        try:
+            status = process.wait(step.limit)
+            verdict = f"FAILED with exit status {status}" if status else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = f"FAILED to end within {step.limit:g} s"
+        finally:
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait(GRACE_SECONDS)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        output.seek(0)
+        lines = output.read().decode(errors="replace").splitlines()
+    return Outcome(step.name, verdict, time.monotonic() - began, "\n".join(lines[-REPORTED_LINES:]))
+
+
+def as_markdown(outcomes: list[Outcome], device: str) -> str:
+    title = "GPU check" if device == "cuda" else "Rehearsal of the GPU check, which used no GPU"
+    lines = [f"# {title}", "", "| Step | Result | Seconds |", "|---|---|---|"]
+    lines += [f"| {each.name} | {each.verdict} | {each.seconds:.0f} |" for each in outcomes]
+    lines += [f"\n## {each.name}\n\n```text\n{each.output}\n```" for each in outcomes if each.output]
+    return "\n".join(lines) + "\n"
+
+
+def check(steps: list[Step], device: str, report: Path) -> bool:
+    """Run the steps, and say whether none failed. The report is rewritten after each, in case this is interrupted."""
+    outcomes = [Outcome(step.name, "not run") for step in steps]
+    report.parent.mkdir(parents=True, exist_ok=True)
+    for index, step in enumerate(steps):
+        outcome = outcomes[index] = run(step, device)
+        report.write_text(as_markdown(outcomes, device))
+        print(f"{step.name}: {outcome.verdict} ({outcome.seconds:.0f} s)", flush=True)
+        if outcome.failed:
+            print(*(f"    {line}" for line in outcome.output.splitlines()[-15:]), sep="\n", flush=True)
+        if outcomes[0].failed:  # With no GPU the tests would pass on the stand-in, which would mislead.
+            break
+    print(f"The report is {report}")
+    return not any(outcome.failed for outcome in outcomes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses every step briefly")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"), metavar="DIR", help="for report.md")
+    parser.add_argument("--part", nargs="+", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.part:
+        PARTS[options.part[0]](options.device, *options.part[1:])
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # The step under way must be ended too.
+    sys.exit(0 if check(steps_for(options.device), options.device, options.out / "report.md") else 1)
+
+
+if __name__ == "__main__":
+    main()
