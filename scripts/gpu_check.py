@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 def steps_for(device: str) -> list[Step]:
     """The first step shows that there is a device to check."""
     rehearsing = device == "cpu"
-    tests = [path for path in sorted(PROJECT.glob("tests/*/test_*.py")) if "import DEVICES" in path.read_text()]
+    tests = [path for path in sorted(PROJECT.glob("tests/*/test_*.py")) if "from devices import" in path.read_text()]
     pytest = ["-m", "pytest", str(PROJECT / "tests" / "cuda"), *map(str, tests), "-k", "cuda"]
     pytest += ["-v", "-rs", "--tb=short", "--timeout=90", "-p", "no:cacheprovider"]
     benchmark = [str(PROJECT / "benchmarks" / "throughput.py"), "--suite", "training", "--device", device]

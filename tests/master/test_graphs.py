@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from devices import DEVICES
+from devices import available
 from gymnasium import spaces
 
 from simmaster.config.schema import PolicyConfig
@@ -26,7 +26,12 @@ def test_batches_are_padded_to_a_few_sizes_with_real_rows():
     assert all(batch.all() for batch in seen)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    with available(request.param):
+        yield request.param
+
+
 @pytest.mark.parametrize("recurrent", ["none", "lstm"])
 def test_a_replay_predicts_as_a_plain_call_does_and_follows_new_weights(device, recurrent):
     policy, rng = Policy(BOTH, PolicyConfig(recurrent=recurrent)).to(device), np.random.default_rng(0)
