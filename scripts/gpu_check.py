@@ -21,8 +21,8 @@ from typing import NamedTuple
 PROJECT = Path(__file__).resolve().parents[1]
 GRACE_SECONDS = 3  # Between SIGTERM and SIGKILL.
 REHEARSAL_PATIENCE = 3  # A rehearsal's time limits are so many times longer, since it may have only two cores.
-REQUIRED = ("cloudpickle", "filelock", "gymnasium", "lz4", "msgpack", "psutil", "pydantic", "rich", "ruamel")
-REQUIRED += ("safetensors", "tensorboard", "torch", "zmq")
+REQUIRED = ("ale_py", "cloudpickle", "filelock", "gymnasium", "lz4", "msgpack", "psutil", "pydantic", "rich")
+REQUIRED += ("ruamel", "safetensors", "tensorboard", "torch", "zmq")
 REPORTED_LINES = 400  # Of each step's output.
 PONG_STEPS, PONG_RETURN = 400_000, -10  # Random play scores -20, and `atari.yaml` is far past this by then.
 
@@ -63,9 +63,9 @@ def steps_for(device: str) -> list[Step]:
         Step("The machine", part("machine"), 30),
         Step("The CUDA tests", pytest, 130, ("pytest", "pytest_timeout", "hypothesis")),
         Step("Two train calls in one process", part("twice"), 40),
-        Step("Pong with atari.yaml", part("pong", "atari.yaml", 5 if rehearsing else 50), 75, ("ale_py",)),
-        Step("Pong with atari-nature.yaml", part("pong", "atari-nature.yaml", 15), 45, ("ale_py",)),
-        Step("The benchmark's training suite", benchmark, 130, ("ale_py", "matplotlib")),
+        Step("Pong with atari.yaml", part("pong", "atari.yaml", 5 if rehearsing else 50), 75),
+        Step("Pong with atari-nature.yaml", part("pong", "atari-nature.yaml", 15), 45),
+        Step("The benchmark's training suite", benchmark, 130, ("matplotlib",)),
     ]
     return [step._replace(limit=step.limit * REHEARSAL_PATIENCE) for step in steps] if rehearsing else steps
 

@@ -217,7 +217,7 @@ class Placement(TorchFunctionMode):
         if args and isinstance(args[0], Tensor):
             device = CUDA if is_on_gpu(args[0]) else CPU
         result = tensor if device is None else moved(tensor, device, non_blocking)
-        return result.to(dtype=dtype, copy=copy and result is tensor, memory_format=layout or torch.preserve_format)
+        return result.to(dtype=dtype, copy=copy, memory_format=layout or torch.preserve_format)
 
 
 @contextmanager

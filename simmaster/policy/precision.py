@@ -20,7 +20,7 @@ def uses_bf16(config: Config) -> bool:
     device = choose_device(config.run.device)  # The run's own, since neither a CNN nor bf16 is kept off a GPU.
     if precision == "bf16" and not has_bf16(device):
         raise ConfigError(f"run.precision is bf16, which this machine's {device} would only emulate. Use auto or fp32.")
-    return precision == "bf16" or (has_bf16(device) and (device.type == "cuda" or network == "impala_resnet"))
+    return precision == "bf16" or ((device.type == "cuda" or network == "impala_resnet") and has_bf16(device))
 
 
 def has_bf16(device: torch.device) -> bool:

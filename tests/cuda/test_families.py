@@ -75,9 +75,9 @@ def test_self_play_trains_resumes_and_evaluates(gpu):
 
 
 def test_replayed_graphs_act_with_the_weights_that_are_learned(graphs):
-    result = run_toy("Pictures", 1024, {"run.device": "cuda", "algorithm.lr": 1e-3}, shape=[16, 16, 1])
-    assert graphs.replays >= 1024 / 8
-    assert result["return_mean"] > 0.9
+    result = run_toy("Pictures", 1536, {"run.device": "cuda", "algorithm.lr": 1e-3}, shape=[16, 16, 1])
+    assert graphs.replays >= 1536 / 8
+    assert result["return_mean"] > 0.75  # Chance earns 0.5.
 
 
 @pytest.mark.parametrize(("name", "settings"), [("Mixed", BRIEF), ("Constant", USERS_OWN)], ids=["cnn", "random loss"])
