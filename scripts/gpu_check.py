@@ -8,12 +8,16 @@ import argparse
 import json
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from contextlib import suppress
+from importlib import import_module
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -21,8 +25,6 @@ from typing import NamedTuple
 PROJECT = Path(__file__).resolve().parents[1]
 GRACE_SECONDS = 3  # Between SIGTERM and SIGKILL.
 REHEARSAL_PATIENCE = 3  # A rehearsal's time limits are so many times longer, since it may have only two cores.
-REQUIRED = ("ale_py", "cloudpickle", "filelock", "gymnasium", "lz4", "msgpack", "psutil", "pydantic", "rich")
-REQUIRED += ("ruamel", "safetensors", "tensorboard", "torch", "zmq")
 REPORTED_LINES = 400  # Of each step's output.
 PONG_STEPS, PONG_RETURN = 400_000, -10  # Random play scores -20, and `atari.yaml` is far past this by then.
 
@@ -73,8 +75,14 @@ def steps_for(device: str) -> list[Step]:
 def machine(device: str) -> None:
     """Say what is installed, and fail unless a kernel runs on the device."""
     print(f"Python {platform.python_version()} at {sys.executable}, {len(os.sched_getaffinity(0))} cores")
-    if missing := absent(REQUIRED):
-        sys.exit(f"This Python lacks {missing}. Install simmaster's dependencies, or name another with PYTHON=.")
+    for requirement in tomllib.loads((PROJECT / "pyproject.toml").read_text())["project"]["dependencies"]:
+        found = next(iter(distributions(name=re.match(r"[\w.-]+", requirement)[0])), None)
+        print(f"{requirement}: {found.version if found else 'ABSENT'}")
+    try:
+        for module in ("simmaster.runtime.train", "simmaster.runtime.assembly"):
+            import_module(module)
+    except ImportError as error:
+        sys.exit(f"This Python cannot train: {error}. Install simmaster's dependencies, or name another with PYTHON=.")
     import torch
 
     from simmaster.policy.tensors import choose_device
@@ -116,13 +124,9 @@ def judge(summary: dict, device: str) -> None:
 PARTS = {part.__name__: part for part in (machine, twice, pong)}
 
 
-def absent(modules: tuple[str, ...]) -> str:
-    return ", ".join(name for name in modules if find_spec(name) is None)
-
-
 def run(step: Step, device: str) -> Outcome:
     """Run the step in an empty folder, and end whatever is left of its process group."""
-    if missing := absent(step.needs):
+    if missing := ", ".join(name for name in step.needs if find_spec(name) is None):
         return Outcome(step.name, f"skipped: this Python lacks {missing}")
     inherited = [Path(path).resolve() for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     paths = os.pathsep.join(map(str, [PROJECT, *inherited]))

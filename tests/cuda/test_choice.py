@@ -4,7 +4,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from support import run_toy
-from toys import Toy
+from toys import Toy, toy
 
 from simmaster import ConfigError
 from simmaster.config.loading import load_config
@@ -12,6 +12,7 @@ from simmaster.config.schema import PolicyConfig
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.policy.devices import device_for
 from simmaster.policy.precision import uses_bf16
+from simmaster.tools.check import check
 from simmaster.wire.spaces import Spaces
 
 VECTORS = Spaces(Toy.observation_space, Toy.action_space)
@@ -46,6 +47,11 @@ def test_a_default_run_of_a_small_mlp_launches_no_kernel(stand_in):
 
 def test_a_default_run_of_a_cnn_takes_the_gpu(gpu):
     assert run_toy("Mixed", 32, BRIEF)["device"] == "cuda:0"
+
+
+def test_check_tries_a_cnn_on_the_gpu_that_the_run_would_take(stand_in):
+    assert "on cuda" in str(check({"env.id": toy("Mixed"), "env.count": 2}, BRIEF))
+    assert stand_in.queued.total() > 100  # Far more kernels than it takes to try the device.
 
 
 def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over_or_refused(stand_in, caplog):
