@@ -34,7 +34,9 @@ def prepare_thread() -> None:
 def take_own_stream(device: torch.device, urgent: bool = False) -> None:
     """On a GPU, give the calling thread a stream, so that acting does not queue behind learning."""
     if device.type == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream(device, priority=-int(urgent)))  # type: ignore[no-untyped-call]
+        stream = torch.cuda.Stream(device, priority=-int(urgent))  # type: ignore[no-untyped-call]
+        stream.wait_stream(torch.cuda.default_stream(device))  # The user's set-up may have queued work on that one.
+        torch.cuda.set_stream(stream)
 
 
 def wait_for_stream(device: torch.device) -> None:

@@ -19,11 +19,7 @@ class RunMaster(SimulatorMaster):
         timeout = setup.timeout_seconds
         super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=timeout, spaces=spaces, keys=setup.keys, insecure=True)
         self.__setup, self.__device = setup, setup.learners[setup.cast.lead].policy.device
-
-    def start(self) -> None:
-        """Start the thread, once the weights that the caller's stream is writing have reached the device."""
-        wait_for_stream(self.__device)
-        super().start()
+        wait_for_stream(self.__device)  # The caller's stream, which need not be the default one, wrote the weights.
 
     def run(self) -> None:
         """Serve until stopped, with the learners running beside."""

@@ -74,6 +74,11 @@ def test_self_play_trains_resumes_and_evaluates(gpu):
     assert len({name.split(".")[1] for name in checkpoint("out")[0] if "/pool." in name}) == 2
 
 
+def test_a_run_may_be_started_from_a_stream_of_the_callers_own(gpu):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert train(toy("Constant"), 32, BRIEF)["updates"]
+
+
 def test_replayed_graphs_act_with_the_weights_that_are_learned(graphs):
     result = run_toy("Pictures", 1536, {"run.device": "cuda", "algorithm.lr": 1e-3}, shape=[16, 16, 1])
     assert graphs.replays >= 1536 / 8
