@@ -259,8 +259,9 @@ class RunConfig(Section):
     return_window: Count = 100
     """Episodes in `return_mean`."""
     device: Device = "auto"
-    """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is CUDA when present. [Several
-    ranks](scaling.md#several-learners) take the GPUs in turn."""
+    """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is [a GPU that
+    works](gpu.md#choosing-the-device), except for small MLPs. [Several ranks](scaling.md#several-learners) take the
+    GPUs in turn."""
     precision: Annotated[str, one_of("auto", "fp32", "bf16")] = "auto"
     """Of the network's layers. `auto` is [`bf16`](performance.md#precision) for `impala_resnet`, and on a GPU for any
     shipped CNN, if the device has instructions for it."""

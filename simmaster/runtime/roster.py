@@ -70,7 +70,7 @@ class Roster(NamedTuple):
     def device(self, rank: int | None = None) -> torch.device:
         """The device on which all the policies act and learn. `rank` is this process's number on its machine."""
         policies = [(self.configs[name].policy, spaces) for name, spaces in self.cast.spaces.items()]
-        return device_for(self.config.run.device, policies, rank)
+        return device_for(self.config.run.device, policies, rank, bf16=self.config.run.precision == "bf16")
 
     def describe(self, name: str, device: torch.device) -> str:
         """One policy, in a line."""
