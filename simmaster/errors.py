@@ -75,9 +75,10 @@ def misspelt(name: str, choices: Iterable[str]) -> str | None:
     """
 
     def is_slip(choice: str) -> bool:
-        ours, theirs = (set(re.split(r"[_-]", each.lower())) - {"n", "num"} for each in (name, choice))
-        extra, missing = "".join(sorted(ours - theirs)), "".join(sorted(theirs - ours))
-        return missing.startswith(extra) or nearest(extra, [missing], 0.65) is not None
+        ours, theirs = (re.findall(r"[^_-]+", re.sub(r"^(n|num)_", "", each.lower())) for each in (name, choice))
+        extra, missing = ("".join(word for word in a if word not in b) for a, b in ((ours, theirs), (theirs, ours)))
+        likeness = 0.65 if len(ours) == len(theirs) else 0.9
+        return missing.startswith(extra) or nearest(extra, [missing], likeness) is not None
 
     return nearest(name, filter(is_slip, choices))
 

@@ -75,6 +75,7 @@ def _exit_at_once(number: int, frame: FrameType | None) -> None:
 def _drop_unwritable_output() -> None:
     """If our reader has gone, Python's last flush would change the exit status."""
     try:
-        print(end="", flush=True)
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -201,7 +201,7 @@ def test_params_are_read_as_kwargs_are_and_merge_with_an_override():
         load("env: {id: A-v0, params: {wind: no}}")
 
 
-@pytest.mark.parametrize("key", ["normalize_advantages", "clip_range_vf", "clip_vloss", "num_minibatches_per"])
+@pytest.mark.parametrize("key", ["normalize_advantages", "clip_range_vf", "clip_vloss", "num_minibatches"])
 def test_a_key_that_only_shares_a_word_with_one_of_ours_gets_no_hint(key):
     with pytest.raises(ConfigError, match="The keys there are"):
         load(CLEAN, f"algorithm.{key}=1")

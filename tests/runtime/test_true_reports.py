@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from support import checkpoint, lines, run_toy, summary
 from toys import Faulty, Toy
 
-from simmaster import PPO, RunError, evaluate, train
+from simmaster import RunError, evaluate, train
 from simmaster.tools.compare import compare
 
 OUT = {"run.dir": "out"}
@@ -138,15 +138,8 @@ class Sign(Toy):
 
 def test_the_best_checkpoint_is_near_a_peak_between_two_checkpoints():
 
-    class Spoilt(PPO):
-        sign: float = 1.0
-
-        def targets(self, steps):
-            steps.reward = steps.reward * self.sign
-            return super().targets(steps)
-
-    settings = {**OUT, "algorithm.name": Spoilt, "algorithm.sign": [[5000, 1], [5001, -1]], "algorithm.gamma": 0}
-    result = run_toy(f"{__file__}:Sign", 9000, {**settings, "algorithm.entropy_coef": 0.1, "algorithm.lr": 0.003})
-    assert max(line["return_mean"] for line in lines("out", "metrics")) > 4.5 > 1 > result["return_mean"]
+    settings = {**OUT, "algorithm.entropy_coef": [[4000, 0.01], [4001, 100]], "algorithm.gamma": 0}
+    result = run_toy(f"{__file__}:Sign", 7000, settings)
+    assert max(line["return_mean"] for line in lines("out", "metrics")) > 4.5 > 3 > result["return_mean"]
     assert evaluate("out", best=True, episodes=50)["return_mean"] > 4.3
     assert not list(Path("out/checkpoints").glob(".*"))

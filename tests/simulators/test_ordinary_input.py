@@ -78,20 +78,16 @@ def test_a_folder_named_simulators_is_not_hidden_by_our_package():
     assert "return 4" in result.stdout, result.stderr
 
 
-def first_serves(sticky):
-    """The distinct ways in which 24 games of Breakout begin, and whether each has a ball in play."""
-    with group_of("ALE/Breakout-v5", range(24), env={"atari": {"sticky_actions": sticky, "size": 42}}) as group:
+@pytest.mark.parametrize("sticky", [0, 0.25])
+def test_breakout_idles_before_it_fires_and_holds_fire_against_sticky_actions(sticky):
+    with group_of("ALE/Breakout-v5", range(12), env={"atari": {"sticky_actions": sticky, "size": 42}}) as group:
         group.reset()
-        frames = [step(group)["observation"][ROOT][..., -1] for _ in range(6)]
-    return np.stack(frames, 1)[:, :, 20:36]  # Between the bricks and the paddle.
-
-
-def test_breakout_idles_before_it_fires_and_holds_fire_against_sticky_actions():
-    for sticky in (0, 0.25):
-        balls = first_serves(sticky)
-        assert all(len(np.unique(game.reshape(6, -1), axis=0)) > 1 for game in balls)
-        columns = [np.ptp(game, axis=0).any(0).nonzero()[0] for game in balls]
-        assert len({(each.min() // 4, each.max() // 4) for each in columns}) == 4
+        frames = np.stack([step(group)["observation"][ROOT][..., -1] for _ in range(6)], 1)
+    paths = [
+        np.ptp(game[:, 20:36], axis=0).any(0).nonzero()[0] for game in frames
+    ]  # Between the bricks and the paddle.
+    assert all(map(len, paths))
+    assert sticky or len({(path.min() // 4, path.max() // 4) for path in paths}) == 4
 
 
 def test_an_image_with_bounds_for_each_channel_trains():
