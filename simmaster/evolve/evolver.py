@@ -87,6 +87,8 @@ class Evolver:
             self._omega.adapt()
         for name, moments in harvest.moments.items():
             self.population.normalizers()[name].merge(Moments(*(each.to(device) for each in moments)))
+        if harvest.probes and self.policy.has_layer_statistics and settings.zeta_size > 1:
+            self.policy.update_layer_statistics(to_device(harvest.probes, device))
 
         lag = self.epoch - sum(each.epoch for each in returns) / len(returns)
         self.updates, self.steps = self.updates + 1, self.steps + sum(each.length for each in returns)

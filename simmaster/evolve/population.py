@@ -57,10 +57,9 @@ class Population:
 
     def shared(self) -> Tensors:
         """The rest of what the actor needs, by its name in the policy's `state_dict`."""
+        in_theta = {name for name, each in self._actor.named_parameters(remove_duplicate=False) if each.requires_grad}
         state = self.policy.state_dict()
-        return {
-            k: state[k] for k in state if k.startswith(("inputs.", "actor.", "heads.")) and k not in self._parameters
-        }
+        return {k: state[k] for k in state if k.startswith(("inputs.", "actor.", "heads.")) and k not in in_theta}
 
     def normalizers(self) -> dict[str, Normalizer]:
         """Those of the observations."""

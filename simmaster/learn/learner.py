@@ -1,5 +1,6 @@
 """The learner: segments in, better weights out."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,6 +19,7 @@ from simmaster.learn.joint import Joint, copy_from_first
 from simmaster.learn.minibatch import Minibatch, Steps, by_path
 from simmaster.learn.rate import Rate
 from simmaster.learn.vetting import vet_loss, vet_targets, whose
+from simmaster.policy.normalizers import Moments
 from simmaster.policy.policy import Evaluation, Policy
 from simmaster.policy.staging import Staging
 from simmaster.policy.tensors import Tensors
@@ -27,6 +29,7 @@ from simmaster.wire.nests import map_arrays
 
 _OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "policy_lag", "lr"}
 _OUR_METRICS |= {"learned_steps", "updates"}
+_PLAIN = torch.contiguous_format
 _Columns = dict[str, Any]
 """The fields of `Steps`, and the two targets."""
 
@@ -60,6 +63,8 @@ class Learner:
         trained = {name: parameter for name, parameter in self._modules.named_parameters() if parameter.requires_grad}
         self._optimizer = Adam(trained, self._settings.adam_epsilon)
         self._staging = Staging(policy.device)
+        self._first_scaled_version = 0
+        """The values of earlier versions of the policy are not in the units of the rewards."""
 
     def update(
         self, segments: Segments, before_step: Callable[[], None] = lambda: None, joint: Joint | None = None
@@ -71,7 +76,7 @@ class Learner:
         joint = joint or Joint([segments.rows], [len(segments.state)])
         self._algorithm._advance_to(self.position)
         lr = self._rate.at(self.position)
-        batch = self._with_targets(segments)
+        batch = self._with_targets(self._without_unscaled_values(segments))
         rows = _as_rows(batch)
         if not rows["returns"].isfinite().all():  # Before they reach the statistics.
             raise RunError(
@@ -79,7 +84,9 @@ class Learner:
                 "Scale the rewards down."
             )
         if self._settings.normalize_returns:
-            self.policy.returns.update(rows["returns"][0], joint.add_up)
+            moments = Moments.of(rows["returns"][0], joint.add_up)
+            if self.policy.returns.count or moments.mean or moments.variance:  # Zeros alone say nothing of the units.
+                self.policy.returns.merge(moments)
 
         taken: list[_Taken] = []
         in_order = self._algorithm.whole_segments or self.policy.state_size
@@ -100,6 +107,8 @@ class Learner:
         # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
         seen = by_path(self.policy.spaces.observation, map_arrays(lambda column: column[0], rows["observation"]))
         self.policy.observe(seen, joint.add_up)
+        if self.policy.has_layer_statistics:
+            self._update_layer_statistics(seen, len(rows["state"]))
         if joint.collectives is not None:
             self.match_first_rank(joint.collectives)
 
@@ -128,7 +137,7 @@ class Learner:
         state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
         state["lr_factor"] = torch.tensor(self._rate.factor, dtype=torch.float64)
-        return {name: value.to("cpu", copy=True).contiguous() for name, value in state.items()}
+        return {name: value.to("cpu", copy=True, memory_format=_PLAIN) for name, value in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
         """The inverse of `state_dict`. Weights that do not fit are a `RuntimeError`."""
@@ -142,6 +151,23 @@ class Learner:
     def position(self) -> int:
         """The step that schedules have reached."""
         return self.steps + self.skipped
+
+    def _without_unscaled_values(self, segments: Segments) -> Segments:
+        """Replace by 0 the values that were predicted before the first reward had set the scale of the returns.
+
+        They are of about unit size whatever the rewards are, and would drown small ones in the running statistics.
+        """
+        if self._settings.normalize_returns and not self.policy.returns.count:
+            self._first_scaled_version = self.updates + 1
+        scaled = segments.version >= self._first_scaled_version
+        return dataclasses.replace(segments, value=segments.value * scaled, next_value=segments.next_value * scaled)
+
+    def _update_layer_statistics(self, observation: Tensors, rows: int) -> None:
+        """Pass over the batch once more, in shuffled minibatches. Batch normalisation needs two rows in each."""
+        if rows > 1:
+            order = self._staging.upload(self._rng.permutation(rows))
+            for index in order.tensor_split(max(1, rows // max(2, self._settings.minibatch_size))):
+                self.policy.update_layer_statistics({path: column[index] for path, column in observation.items()})
 
     def _with_targets(self, segments: Segments) -> _Columns:
         columns: _Columns = self._staging.upload(vars(segments) | {"policy": None})

@@ -21,7 +21,7 @@ class PPO(Algorithm):
         """GAE from the acting policy's values, with the advantages standardised over the batch."""
         advantages = gae(steps.reward, steps.value, steps.next_value, *self.discounts(steps), self.gae_lambda)
         deviation, mean = torch.std_mean(advantages[steps.valid].double(), correction=0)
-        return ((advantages - mean) / (deviation + 1e-8)).float(), advantages + steps.value
+        return ((advantages - mean) / deviation.where(deviation > 0, 1)).float(), advantages + steps.value
 
     def loss(self, policy: Policy, batch: Minibatch) -> Loss:
         """The clipped surrogate."""

@@ -26,6 +26,8 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
         "image_layout": {image.layout for image in images},
         "normalize_observations": {normalizes(settings, box) for box in boxes},
     }
+    if _false_means_raw(settings) and False in choices["normalize_observations"]:
+        del choices["normalize_observations"]  # `auto` scales these images, which `false` would not.
     return settings.model_copy(update={key: found.pop() for key, found in choices.items() if len(found) == 1})
 
 
@@ -52,7 +54,17 @@ def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Spac
 
 def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Image]:
     """The parts of the space that count as images, by path."""
-    return {leaf.path: image for leaf in leaves(space) if (image := as_image(leaf.space, settings.image_layout))}
+    return {leaf.path: image for leaf in leaves(space) if (image := image_of(leaf.space, settings))}
+
+
+def image_of(space: spaces.Space[Any], settings: PolicyConfig) -> Image | None:
+    """One leaf of a space as an image, if it counts as one."""
+    return as_image(space, settings.image_layout, settings.encoding_version)
+
+
+def is_picture(image: Image | None) -> bool:
+    """Whether an image is large enough that its numbers are taken to be pixels, all in the same units."""
+    return image is not None and image.side >= _QUICK_SIDE
 
 
 def sees_images(space: spaces.Space[Any], settings: PolicyConfig) -> bool:
@@ -64,6 +76,17 @@ def normalizes(settings: PolicyConfig, box: spaces.Box) -> bool:
     """Whether a Box is standardised. Large networks, and the user's, expect a photo's pixels only to be scaled."""
     if settings.normalize_observations != "auto":
         return settings.normalize_observations
-    image = as_image(box, settings.image_layout)
-    is_photo = image is not None and image.side >= _QUICK_SIDE and float(box.high.max()) - float(box.low.min()) <= 255
-    return settings.network in ("mlp", "quick_cnn") or not is_photo
+    if settings.network in ("mlp", "quick_cnn") or not is_picture(image_of(box, settings)):
+        return True
+    low, high = float(box.low.min()), float(box.high.max())
+    one_factor_fits = low <= 0 <= high and (box.low == low).all() and (box.high == high).all()
+    return high - low > 255 or not (one_factor_fits or settings.encoding_version == 1)
+
+
+def keeps_raw_values(settings: PolicyConfig) -> bool:
+    """Whether the network gets every Box's numbers unchanged, even an image's, since they may be codes."""
+    return settings.normalize_observations is False and _false_means_raw(settings)
+
+
+def _false_means_raw(settings: PolicyConfig) -> bool:
+    return not is_shipped(settings) and settings.encoding_version > 1

@@ -41,7 +41,9 @@ def list_layers(policy: Policy) -> dict[str, list[str]]:
 
 
 def _layer(layer: nn.Module) -> str | None:
-    if isinstance(layer, nn.Linear | Dense):
+    if isinstance(layer, nn.Linear):
+        return f"dense {layer.in_features}→{layer.out_features}"
+    if isinstance(layer, Dense):
         return f"dense {layer.weight[0].numel()}→{len(layer.weight)}"
     if isinstance(layer, nn.Conv2d):
         return (

@@ -5,6 +5,7 @@ Sampling is a pure function of noise that the caller draws, and zero noise gives
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,8 @@ from simmaster.wire.leaves import Choices
 _ILLEGAL_LOGIT = -1e9  # Finite, so that 0 × log 0 is 0.
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 _LARGEST_EXACT = 2.0**53
-_WIDEST_SCALED_RANGE = 1e6  # Wider bounds stand in for infinity.
+_NEAR_FLOAT32_LIMIT = 1e38  # A float64 space often borrows this limit too.
+_VERSION_1_WIDEST_RANGE = 1e6
 
 
 class Head(nn.Module, ABC):
@@ -113,16 +115,18 @@ class GaussianHead(Head):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, features: int, space: spaces.Box) -> None:
+    def __init__(self, features: int, space: spaces.Box, encoding_version: int) -> None:
         super().__init__()
         self.shape, self._whole_numbers = space.shape, np.dtype(space.dtype).kind != "f"
         self.noise_size = math.prod(space.shape)
         self.mean = orthogonal(nn.Linear(features, self.noise_size), gain=0.01)
         self.log_std = nn.Parameter(torch.zeros(self.noise_size))
         low, high = (torch.from_numpy(bound.astype(np.float64).flatten()) for bound in (space.low, space.high))
+        bounded = torch.maximum(low.abs(), high.abs()) < _stand_in_for_infinity(np.dtype(space.dtype))
         if self._whole_numbers:  # Past this, float64 would round a bound out of its dtype.
             low, high = low.clamp(min=-_LARGEST_EXACT), high.clamp(max=_LARGEST_EXACT)
-        bounded = high - low <= _WIDEST_SCALED_RANGE
+        if encoding_version == 1:
+            bounded = high - low <= _VERSION_1_WIDEST_RANGE
         centre = torch.where(bounded, (low + high) / 2, torch.zeros_like(low).clamp(low, high))
         radius = torch.where(bounded, (high - low) / 2, 1.0)
         for name, tensor in {"low": low, "high": high, "centre": centre, "radius": radius}.items():
@@ -153,3 +157,10 @@ class GaussianHead(Head):
 
     def _log_density(self, deviations: Tensor) -> Tensor:
         return -(0.5 * deviations.square() + (self.log_std + _LOG_SQRT_TAU)).sum(1)
+
+
+def _stand_in_for_infinity(dtype: np.dtype[Any]) -> float:
+    """A bound this large means "unbounded". The whole range of an 8-bit or 16-bit integer is an ordinary one."""
+    if dtype.kind == "f":
+        return min(0.99 * float(np.finfo(dtype).max), _NEAR_FLOAT32_LIMIT)
+    return 0.99 * float(np.iinfo(dtype).max) if dtype.itemsize > 2 else math.inf

@@ -1,8 +1,9 @@
 """Encoders: from all of an observation's prepared arrays to one row of features."""
 
+import copy
 import math
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Self, TypeVar
 
 import torch
 from gymnasium import spaces
@@ -16,6 +17,7 @@ from simmaster.config.section import Section
 from simmaster.config.values import Count, Kwargs, one_of
 from simmaster.errors import ConfigError, brief, explain, explain_call, name_of
 from simmaster.policy.choices import images_in, is_shipped
+from simmaster.policy.layers import estimate_spectral_norms, find_stateful_layers
 from simmaster.policy.networks import FEATURES, cnn, mlp, smallest_side
 from simmaster.policy.tensors import Tensors
 from simmaster.wire.leaves import leaves, nest
@@ -31,6 +33,11 @@ class Encoder(nn.Module):
     """Maps [rows, ...] by path to [rows, `features`]."""
 
     features: int
+    stateful_layers: Sequence[nn.Module] = ()
+    """The layers that may update their buffers when they are called in training mode."""
+
+    def check_learnable(self) -> None:
+        """Refuse a network whose output for an observation would differ between acting and learning."""
 
 
 def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
@@ -99,11 +106,15 @@ class _Shipped(Encoder):
 
 
 class _Users(Encoder):
-    """The user's module gets batches nested as the space is. It is tried once, to learn its number of features."""
+    """The user's module gets batches nested as the space is. It is tried once, to learn its number of features.
+
+    The module stays in evaluation mode, so that a loss sees the very function that acted.
+    """
 
     def __init__(self, space: spaces.Space[Any], shapes: Shapes, make: Callable[..., Any], kwargs: Kwargs) -> None:
         super().__init__()
-        self._space, self._paths, name = space, list(shapes), name_of(make)
+        self._space, self._paths = space, list(shapes)
+        self._name = name = name_of(make)
         try:
             self.module = make(space, **kwargs)
         except Exception as error:
@@ -114,22 +125,55 @@ class _Users(Encoder):
             raise ConfigError(f"{_KEY}: {name} returned {brief(self.module)}, not a torch.nn.Module.")
         trial = {path: torch.zeros(_TRIAL_ROWS, *shape) for path, shape in shapes.items()}
         given = nest(space, ([_TRIAL_ROWS, *shape] for shape in shapes.values()))
-        modes = {module: module.training for module in self.module.modules()}
+        self.stateful_layers = find_stateful_layers(self.module)
+        estimate_spectral_norms(self.module)
+        self.train()
         try:
             with torch.no_grad():
-                output = self.eval()(trial)
+                output, again = (self(copy.deepcopy(trial)) for _ in range(2))
         except Exception as error:
             hint = " An image's axes are in the environment's order." if max(map(len, shapes.values())) > 2 else ""
             problem = f"{_KEY}: {name} failed on float32 batches of shape {given}, rows first.{hint}"
             raise ConfigError(f"{problem}\n{explain(error)}") from error
-        for module, training in modes.items():
-            module.training = training
         if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != _TRIAL_ROWS:
             found = f"shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise ConfigError(
                 f"{_KEY}: for {_TRIAL_ROWS} rows, {name} gave {found}, not a tensor of [{_TRIAL_ROWS}, features]."
             )
         self.features = output.shape[1]
+        self._is_repeatable = torch.allclose(output, again, rtol=1e-3, atol=1e-6, equal_nan=True)
+
+    def check_learnable(self) -> None:
+        problem = f"{_KEY}: the loss could not reproduce the policy that acted, since {self._name}"
+        if not self._is_repeatable:
+            raise ConfigError(
+                f"{problem} gives different outputs for the same input, even in evaluation mode. "
+                "Use nn.Dropout, or draw noise only if self.training."
+            )
+        for layer in self.module.modules():
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
+                raise ConfigError(
+                    f"{problem} has a {type(layer).__name__} whose output depends on the other rows of its batch. "
+                    "Give it track_running_stats=True, or use nn.LayerNorm."
+                )
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self.module.eval()
+        for layer in self.module.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN can differentiate these only in training mode.
+                layer.training, layer.dropout = mode, 0.0
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Torch refuses to copy a computed tensor, such as the weight that `spectral_norm` leaves on its layer."""
+        for layer in self.modules():
+            for value in vars(layer).values():
+                if isinstance(value, Tensor) and not value.is_leaf:
+                    memo[id(value)] = value.detach().clone()
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def forward(self, inputs: Tensors) -> Any:
         output = self.module(nest(self._space, (inputs[path] for path in self._paths)))

@@ -19,8 +19,8 @@ from simmaster.wire.leaves import choices, leaves
 class Heads(nn.ModuleList):
     """`Head`'s methods for a whole action, by path. Masks and noise have each head's columns in turn."""
 
-    def __init__(self, features: int, space: spaces.Space[Any]) -> None:
-        parts = {leaf.path: _build(features, leaf.space) for leaf in leaves(space)}
+    def __init__(self, features: int, space: spaces.Space[Any], encoding_version: int = 2) -> None:
+        parts = {leaf.path: _build(features, leaf.space, encoding_version) for leaf in leaves(space)}
         super().__init__(parts.values())
         self._parts = parts
         self.dtypes = {leaf.path: leaf.dtype for leaf in leaves(space)}
@@ -85,11 +85,11 @@ def is_continuous(space: spaces.Space[Any]) -> bool:
     return all(choices(leaf.space) is None for leaf in leaves(space))
 
 
-def _build(features: int, space: spaces.Space[Any]) -> Head:
+def _build(features: int, space: spaces.Space[Any], encoding_version: int) -> Head:
     if (found := choices(space)) is not None:
         return CategoricalHead(features, found)
     assert isinstance(space, spaces.Box)
-    return GaussianHead(features, space)
+    return GaussianHead(features, space, encoding_version)
 
 
 def _total(terms: list[Tensor]) -> Tensor:

@@ -1,5 +1,7 @@
 """From observations in the environment's own dtypes to the float batches that a network takes."""
 
+import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,10 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from simmaster.config.schema import PolicyConfig
-from simmaster.policy.choices import normalizes
-from simmaster.policy.images import as_image
+from simmaster.policy.choices import image_of, is_picture, keeps_raw_values, normalizes
+from simmaster.policy.images import Image
 from simmaster.policy.networks import takes_bytes
-from simmaster.policy.normalizers import AddUp, Normalizer
+from simmaster.policy.normalizers import AddUp, Floor, Moments, Normalizer, rounding_floor
 from simmaster.policy.tensors import Tensors
 from simmaster.wire.leaves import Choices, Leaf, choices, leaves
 from simmaster.wire.masks import MASK_KEY
@@ -19,7 +21,9 @@ from simmaster.wire.masks import MASK_KEY
 _PIXEL_DEVIATION_FLOOR = 5 / 255  # Of the full range, so that a still background does not turn into noise.
 _PIXEL_CLIP = 5.0
 _IMAGES_FOR_STATISTICS = 128
-_VECTOR_VARIANCE_FLOOR = 1e-8
+_DEVIATIONS_IN_A_RANGE = 4
+_NUMBER_FLOOR = partial(rounding_floor, 1e-13)  # The mean itself is no more exact than this.
+_VERSION_1_NUMBER_FLOOR = 1e-8
 
 
 class Inputs(nn.ModuleList):
@@ -66,10 +70,11 @@ class _OneHot(_Input):
 
 
 class _Numbers(_Input):
-    def __init__(self, shape: tuple[int, ...], normalize: bool, clip: float) -> None:
+    def __init__(self, shape: tuple[int, ...], normalize: bool, settings: PolicyConfig) -> None:
         super().__init__()
-        self.shape, self._clip = shape, clip
-        self.normalizer = Normalizer(shape, _VECTOR_VARIANCE_FLOOR) if normalize else None
+        self.shape, self._clip = shape, settings.observation_clip_range
+        floor: Floor = _VERSION_1_NUMBER_FLOOR if settings.encoding_version == 1 else _NUMBER_FLOOR
+        self.normalizer = Normalizer(shape, floor) if normalize else None
 
     def forward(self, observations: Tensor) -> Tensor:
         if self.normalizer is None:
@@ -83,16 +88,22 @@ class _Numbers(_Input):
 
 
 class _Pixels(_Input):
-    """Without normalisation, the space's whole range becomes a range of 1. With `keeps_bytes` the CNN does that."""
+    """Without normalisation, the space's whole range becomes a range of 1. A CNN that `takes_bytes` does that."""
 
-    def __init__(self, space: spaces.Box, normalize: bool, keeps_bytes: bool) -> None:
+    def __init__(self, space: spaces.Box, image: Image, normalize: bool, settings: PolicyConfig) -> None:
         super().__init__()
         self.shape = space.shape
         extent = float(space.high.max()) - float(space.low.min())
         self._extent = extent if 0 < extent < 2**16 else 1.0
-        self._keeps_bytes = keeps_bytes and extent == 255
-        # Any other dtype's bounds may be loose, and must not drown its signal.
-        floor = (_PIXEL_DEVIATION_FLOOR * (self._extent if space.dtype == np.uint8 else min(self._extent, 1))) ** 2
+        self._keeps_bytes = takes_bytes(settings.network, image) and extent == 255
+        is_bytes = space.dtype == np.uint8
+        floor: Floor
+        if settings.encoding_version == 1:
+            floor = (_PIXEL_DEVIATION_FLOOR * (self._extent if is_bytes else min(self._extent, 1))) ** 2
+        elif is_bytes or (is_picture(image) and math.isfinite(extent)):
+            floor = partial(_pixel_floor, image, self._extent if is_bytes else None)
+        else:  # Each number of a small or unbounded grid may have units of its own.
+            floor = _NUMBER_FLOOR
         self.normalizer = Normalizer(space.shape, floor, 1 / self._extent) if normalize else None
 
     def forward(self, observations: Tensor) -> Tensor:
@@ -110,13 +121,21 @@ class _Pixels(_Input):
             self.normalizer.update(observations[::stride], add_up)
 
 
+def _pixel_floor(image: Image, byte_range: float | None, moments: Moments) -> Tensor:
+    """A floor for each channel. Bounds may be loose, so it follows the pixel of that channel that varies most."""
+    peak = moments.variance.amax((image.height_axis, image.height_axis + 1), keepdim=True)
+    if byte_range is not None:
+        return peak.clamp(max=(_PIXEL_DEVIATION_FLOOR * byte_range) ** 2)
+    return (_PIXEL_DEVIATION_FLOOR * _DEVIATIONS_IN_A_RANGE) ** 2 * peak + _NUMBER_FLOOR(moments)
+
+
 def _build(leaf: Leaf, settings: PolicyConfig) -> _Input:
     if isinstance(leaf.space, spaces.MultiBinary) or (leaf.keys[:1] == (MASK_KEY,) and choices(leaf.space) is None):
-        return _Numbers(leaf.shape, False, settings.observation_clip_range)
+        return _Numbers(leaf.shape, False, settings)
     if (found := choices(leaf.space)) is not None:
         return _OneHot(found)
     assert isinstance(leaf.space, spaces.Box)
-    normalize = normalizes(settings, leaf.space)
-    if (image := as_image(leaf.space, settings.image_layout)) and (leaf.dtype == np.uint8 or settings.network != "mlp"):
-        return _Pixels(leaf.space, normalize, keeps_bytes=takes_bytes(settings.network, image))
-    return _Numbers(leaf.shape, normalize, settings.observation_clip_range)
+    normalize, image = normalizes(settings, leaf.space), image_of(leaf.space, settings)
+    if image is None or keeps_raw_values(settings) or (leaf.dtype != np.uint8 and settings.network == "mlp"):
+        return _Numbers(leaf.shape, normalize, settings)
+    return _Pixels(leaf.space, image, normalize, settings)

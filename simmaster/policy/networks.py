@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from simmaster.policy.images import ForConvolution, Image
+from simmaster.policy.images import ForConvolution, Image, as_floats
+from simmaster.policy.layers import has_hooks
 from simmaster.policy.repeats import convolve_once
 
 _Layer = TypeVar("_Layer", nn.Linear, nn.Conv2d)
@@ -66,7 +67,7 @@ def cnn(name: str, image: Image, features: int) -> nn.Sequential:
         layers.append(nn.ReLU())
     else:
         for filters, kernel, stride in _CONVOLUTIONS[name]:
-            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU(inplace=True)]
+            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU()]
             channels, size = filters, [(side - kernel) // stride + 1 for side in size]
     layers += [orthogonal(Dense(channels, features, (size[0], size[1]))), nn.ReLU()]
     kind = PlainCNN if name in _CONVOLUTIONS else nn.Sequential
@@ -74,7 +75,10 @@ def cnn(name: str, image: Image, features: int) -> nn.Sequential:
 
 
 class PlainCNN(nn.Sequential):
-    """`ForConvolution`, and then only convolutions and a `Dense`, each with a ReLU."""
+    """`ForConvolution`, and then only convolutions and a `Dense`, each with a ReLU.
+
+    Its fast path skips layers and overwrites their outputs, so it calls each layer in turn if any has a hook.
+    """
 
     @property
     def weighted(self) -> list[nn.Conv2d]:
@@ -87,8 +91,15 @@ class PlainCNN(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         """[rows, *the space's shape] to [rows, features]."""
-        maps, done = self.begin(input)
-        for layer in list(self)[1 + 2 * done :]:
+        arrange, *layers = self
+        if has_hooks(self):
+            maps = as_floats(arrange(input))
+        else:
+            maps, done = self.begin(input)
+            for convolution in self.weighted[done:-1]:
+                maps = convolution(maps).relu_()
+            layers = layers[-2:]
+        for layer in layers:
             maps = layer(maps)
         return maps
 
@@ -117,7 +128,7 @@ class _Residual(nn.Sequential):
 
     def __init__(self, filters: int) -> None:
         first, second = (nn.Conv2d(filters, filters, 3, padding=1) for _ in range(2))
-        super().__init__(nn.ReLU(), first, nn.ReLU(inplace=True), second)
+        super().__init__(nn.ReLU(), first, nn.ReLU(), second)
 
     def forward(self, input: Tensor) -> Tensor:
         change: Tensor = super().forward(input)  # type: ignore[no-untyped-call]

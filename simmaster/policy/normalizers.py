@@ -1,6 +1,8 @@
 """Running statistics that keep observations and returns near unit scale."""
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,8 @@ AddUp = Callable[[Tensor], Tensor]
 """The sum of a tensor over the ranks."""
 
 _FINER_THAN_FLOAT32 = (torch.float64, torch.int64, torch.int32)
+_NUMBERS_AT_ONCE = 1 << 20
+_LEAST_VARIANCE = 1e-70  # Its inverse square root still fits in float32.
 
 
 class Moments(NamedTuple):
@@ -19,11 +23,30 @@ class Moments(NamedTuple):
     mean: Tensor
     variance: Tensor
 
+    @classmethod
+    @torch.no_grad()
+    def of(cls, values: Tensor, add_up: AddUp) -> "Moments":
+        """The moments of [rows, ...], and of any other ranks' rows. Only a few rows are widened at a time."""
+        pieces = torch.split(values, max(1, _NUMBERS_AT_ONCE // max(1, math.prod(values.shape[1:]))))
+        rows = add_up(values.new_full((), len(values), dtype=torch.float64))
+        mean = add_up(reduce(Tensor.add_, (piece.double().sum(0) for piece in pieces))) / rows
+        squares = reduce(Tensor.add_, ((piece.double() - mean).square_().sum(0) for piece in pieces))
+        return cls(rows, mean, add_up(squares) / rows)
+
     def merged(self, other: "Moments") -> "Moments":
         """Those of both sets of rows together (Chan, Golub and LeVeque 1979)."""
         share, gap = other.count / (self.count + other.count), other.mean - self.mean
         variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
         return Moments(self.count + other.count, self.mean + share * gap, variance)
+
+
+Floor = float | Callable[[Moments], Tensor]
+"""What a `Normalizer` adds to each variance: a constant, or a function of the statistics so far."""
+
+
+def rounding_floor(precision: float, moments: Moments) -> Tensor:
+    """A floor that hides only differences below `precision` times the mean, and so does not depend on the units."""
+    return (precision * moments.mean).square()
 
 
 class Normalizer(nn.Module):
@@ -38,7 +61,7 @@ class Normalizer(nn.Module):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, shape: tuple[int, ...], floor: float, scale: float = 1.0) -> None:
+    def __init__(self, shape: tuple[int, ...], floor: Floor, scale: float = 1.0) -> None:
         super().__init__()
         self._floor = floor
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
@@ -58,13 +81,9 @@ class Normalizer(nn.Module):
         """The values that have these scores."""
         return torch.addcdiv(self.shift, scores, self.scale)
 
-    @torch.no_grad()
     def update(self, values: Tensor, add_up: AddUp = lambda tensor: tensor) -> None:
         """Merge in [rows, *shape] more values, and those of any other ranks."""
-        values = values.double()
-        rows = add_up(values.new_full((), len(values)))
-        mean = add_up(values.sum(0)) / rows
-        self.merge(Moments(rows, mean, add_up((values - mean).square_().sum(0)) / rows))
+        self.merge(Moments.of(values, add_up))
 
     @torch.no_grad()
     def merge(self, more: Moments) -> None:
@@ -73,4 +92,5 @@ class Normalizer(nn.Module):
         for buffer, value in zip(ours, ours.merged(more), strict=True):
             buffer.copy_(value)
         self.shift.copy_(self.mean)
-        self.scale.copy_((self.variance + self._floor).rsqrt())
+        floor = self._floor(ours) if callable(self._floor) else self._floor
+        self.scale.copy_((self.variance + floor).clamp(min=_LEAST_VARIANCE).rsqrt())

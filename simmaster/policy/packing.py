@@ -9,6 +9,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from simmaster.policy.layers import has_hooks
 from simmaster.policy.networks import Dense, PlainCNN, flatten_channels_last
 from simmaster.policy.policy import Policy
 
@@ -37,16 +38,21 @@ class _PackedCNN(nn.Module):
     def __init__(self, cnn: PlainCNN, dtype: torch.dtype) -> None:
         super().__init__()
         self.weights: dict[int, tuple[Tensor, Tensor]] = {}
-        self._begin, self._layers, self._dtype = cnn.begin, cnn.weighted, dtype
+        self._cnn, self._layers, self._dtype = cnn, cnn.weighted, dtype
+        self._skipped = list(cnn.modules())
 
     def forward(self, pixels: Tensor) -> Tensor:
-        maps, done = self._begin(pixels)
+        features: Tensor
+        if has_hooks(self._skipped):
+            features = self._cnn(pixels)
+            return features
+        maps, done = self._cnn.begin(pixels)
         maps = maps.to(self._dtype)
         for index, layer in enumerate(self._layers[done:-1], done):
             weights, geometry = self._packed(index, maps), _geometry(layer)
             maps = _OPERATORS._convolution_pointwise.default(maps, *weights, *geometry, *_RELU)
         weights = self._packed(len(self._layers) - 1, maps)
-        features: Tensor = _OPERATORS._linear_pointwise.default(flatten_channels_last(maps), *weights, *_RELU)
+        features = _OPERATORS._linear_pointwise.default(flatten_channels_last(maps), *weights, *_RELU)
         return features
 
     def _packed(self, index: int, maps: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The policy: one step for acting, and an evaluation of segments for learning."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,15 @@ from simmaster.policy.choices import actor_space, resolve_policy
 from simmaster.policy.encoders import Encoder, build_encoder
 from simmaster.policy.heads import Heads
 from simmaster.policy.inputs import Inputs
+from simmaster.policy.layers import in_training_mode
 from simmaster.policy.networks import orthogonal
-from simmaster.policy.normalizers import AddUp, Normalizer
+from simmaster.policy.normalizers import AddUp, Normalizer, rounding_floor
 from simmaster.policy.recurrence import Recurrence
 from simmaster.policy.tensors import Tensors
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.spaces import Spaces
 
-_RETURN_VARIANCE_FLOOR = 1e-8
+_RETURN_FLOOR = partial(rounding_floor, 1e-6)  # Returns are float32.
 
 
 class Step(NamedTuple):
@@ -85,9 +87,9 @@ class Policy(nn.Module):
         self.critic = self._build_tower(spaces.observation) if has_own_critic else None
         self.feature_size = self.actor.features
         self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
-        self.heads = Heads(self.actor.features, spaces.action)
+        self.heads = Heads(self.actor.features, spaces.action, settings.encoding_version)
         self.value_head = orthogonal(nn.Linear((self.critic or self.actor).features, 1), gain=1.0)
-        self.returns = Normalizer((), _RETURN_VARIANCE_FLOOR)
+        self.returns = Normalizer((), _RETURN_FLOOR)
         """The value head predicts standard scores under these statistics. Left alone, they change nothing."""
 
     @property
@@ -117,6 +119,19 @@ class Policy(nn.Module):
     def observe(self, observation: Tensors, add_up: AddUp = lambda tensor: tensor) -> None:
         """Add [rows, ...] to the observation statistics, if there are any."""
         self.inputs.observe(observation, add_up)
+
+    @property
+    def has_layer_statistics(self) -> bool:
+        """Whether the network has layers, such as batch normalisation, that need `update_layer_statistics`."""
+        return any(tower.encoder.stateful_layers for tower in (self.actor, self.critic) if tower)
+
+    @torch.no_grad()
+    def update_layer_statistics(self, observation: Tensors) -> None:
+        """Show [rows, ...] to the layers that keep statistics. Acting and learning leave those unchanged."""
+        inputs = self.inputs(observation)
+        for tower in filter(None, (self.actor, self.critic)):
+            with in_training_mode(tower.encoder.stateful_layers):
+                tower.encoder(inputs)
 
     def legal(self, observation: Tensors, action_mask: Tensor | None) -> Tensor | None:
         """The flags that both masks allow, [rows, flags]."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import numpy as np
+import torch
 
 from simmaster.config.schema import MAX_CLIENTS, SelfPlayConfig
 from simmaster.master.batch import Batch, environments_of
@@ -47,9 +48,9 @@ class Opponents(Actor):
         self._playing = {step: each for step, each in self._playing.items() if step in self._drawn} | self._pool
 
     def state_dict(self) -> Tensors:
-        """The pool, as `pool.<step>.<weight>`. Any thread may ask."""
+        """A copy of the pool, as `pool.<step>.<weight>`, in which no two tensors share memory. Any thread may ask."""
         return {
-            f"{_PREFIX}{step}.{key}": tensor.cpu().contiguous()
+            f"{_PREFIX}{step}.{key}": tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for step, snapshot in self._pool.items()
             for key, tensor in snapshot.weights().items()
         }

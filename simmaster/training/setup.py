@@ -145,6 +145,8 @@ def build_learner(
     """A new policy and its learner, from a resolved config."""
     with first_weights_seeded(config, resumes, name):
         policy = Policy(spaces, config.policy, uses_bf16(config)).to(device)
+        if config.policy.encoding_version > 1:  # An older run must still resume.
+            policy.actor.encoder.check_learnable()
         algorithm = build_algorithm(config.on_segments, policy).to(device)
     return Learner(policy, algorithm, np.random.default_rng(_seeds(config, resumes, name, rank)[2]))
 
