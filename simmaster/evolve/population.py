@@ -43,6 +43,14 @@ class Population:
         self._parameters = {name: each for name, each in self._actor.named_parameters() if each.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._parameters.values()]
         self.size = sum(self._sizes)
+        # Each layer's attributes are listed once. Torch's own tying would not restore a layer that is used twice.
+        names = {parameter: name for name, parameter in self._parameters.items()}
+        self._attributes = {
+            attribute: names[parameter]
+            for prefix, layer in self._actor.named_modules()
+            for attribute, parameter in layer.named_parameters(prefix, recurse=False, remove_duplicate=False)
+            if parameter in names
+        }
 
     @torch.no_grad()
     def theta(self) -> Tensor:
@@ -88,7 +96,8 @@ class Population:
         return Strategies(*vmap(self._call, (0, None, None), chunk_size=at_once)(self.split(thetas), probes, state))
 
     def _call(self, weights: Tensors, *arguments: Any) -> Any:
-        return functional_call(self._actor, weights, arguments)
+        by_attribute = {attribute: weights[name] for attribute, name in self._attributes.items()}
+        return functional_call(self._actor, by_attribute, arguments, tie_weights=False)
 
 
 def tag_of(theta: Tensor, epoch: int) -> int:

@@ -2,9 +2,11 @@
 
 A plain call has oneDNN rearrange its weights each time, which for a few rows is a fifth of the work. These are the
 operators that torch's compiler emits for frozen weights. Called directly, they need no compiler.
+A CNN that has a hook runs unpacked, so that the hook is called.
 """
 
 import copy
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -42,17 +44,15 @@ class _PackedCNN(nn.Module):
         self._skipped = list(cnn.modules())
 
     def forward(self, pixels: Tensor) -> Tensor:
-        features: Tensor
         if has_hooks(self._skipped):
-            features = self._cnn(pixels)
-            return features
+            return cast(Tensor, self._cnn(pixels))
         maps, done = self._cnn.begin(pixels)
         maps = maps.to(self._dtype)
         for index, layer in enumerate(self._layers[done:-1], done):
             weights, geometry = self._packed(index, maps), _geometry(layer)
             maps = _OPERATORS._convolution_pointwise.default(maps, *weights, *geometry, *_RELU)
         weights = self._packed(len(self._layers) - 1, maps)
-        features = _OPERATORS._linear_pointwise.default(flatten_channels_last(maps), *weights, *_RELU)
+        features: Tensor = _OPERATORS._linear_pointwise.default(flatten_channels_last(maps), *weights, *_RELU)
         return features
 
     def _packed(self, index: int, maps: Tensor) -> tuple[Tensor, Tensor]:
