@@ -21,11 +21,12 @@ import numpy as np
 import psutil
 
 TOLERANCE = 0.25
-_SHORT = ["algorithm.epochs=1", "run.steps=6000"]
+_SHORT = ["algorithm.epochs=1", "run.steps=5000"]
+_SHORTER = ["algorithm.epochs=1", "env.count=8", "run.steps=1000"]
 CASES = {
     "flat_bytes": ["env.kwargs.shape=[50000]", *_SHORT],
-    "large_mlp": ["env.kwargs.shape=[4]", "policy.network_kwargs.hidden=[3500,3500,3500]", *_SHORT],
-    "large_cnn": ["env.kwargs.shape=[336,336,3]", "env.count=8", "algorithm.minibatch_size=64", "run.steps=1200"],
+    "large_mlp": ["env.kwargs.shape=[4]", "policy.network_kwargs.hidden=[3500,3500,3500]", *_SHORTER],
+    "large_cnn": ["env.kwargs.shape=[336,336,3]", "algorithm.minibatch_size=64", *_SHORTER],
     "atari_frames": ["env.kwargs.shape=[84,84,4]", *_SHORT],
     "depth_frames": ["env.kwargs={shape: [128,128,2], dtype: uint16}", *_SHORT],
     "evaluated": ["env.kwargs.shape=[50000]", "eval={every_steps: 2000, episodes: 2}", *_SHORT],
@@ -63,7 +64,7 @@ def peak(overrides: list[str]) -> int:
     """The most that the processes which were alive together had each taken."""
     highest = 0
     with tempfile.TemporaryDirectory() as folder:
-        ours = [f"run.dir={folder}/run", "run.checkpoint_seconds=2"]
+        ours = [f"run.dir={folder}/run", "run.checkpoint_seconds=5"]
         with psutil.Popen(command("train", [*overrides, *ours]), stdout=subprocess.DEVNULL) as run:
             while run.poll() is None:
                 with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):

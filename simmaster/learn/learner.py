@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from simmaster.config.values import value_at
@@ -84,9 +85,7 @@ class Learner:
                 "Scale the rewards down."
             )
         if self._settings.normalize_returns:
-            moments = Moments.of(rows["returns"][0], joint.add_up)
-            if self.policy.returns.count or moments.mean or moments.variance:  # Zeros alone say nothing of the units.
-                self.policy.returns.merge(moments)
+            self._update_return_statistics(Moments.of(rows["returns"][0], joint.add_up))
 
         taken: list[_Taken] = []
         in_order = self._algorithm.whole_segments or self.policy.state_size
@@ -153,14 +152,22 @@ class Learner:
         return self.steps + self.skipped
 
     def _without_unscaled_values(self, segments: Segments) -> Segments:
-        """Replace by 0 the values that were predicted before the first reward had set the scale of the returns.
+        """Replace by 0 the values that were predicted before the value head had learned from any reward.
 
         They are of about unit size whatever the rewards are, and would drown small ones in the running statistics.
         """
-        if self._settings.normalize_returns and not self.policy.returns.count:
+        is_untrained = not (self.policy.returns.count or self.policy.value_head.bias.any())
+        if self._settings.normalize_returns and is_untrained:
             self._first_scaled_version = self.updates + 1
         scaled = segments.version >= self._first_scaled_version
         return dataclasses.replace(segments, value=segments.value * scaled, next_value=segments.next_value * scaled)
+
+    def _update_return_statistics(self, moments: Moments) -> None:
+        """Zeros alone say nothing of the units, so until the first reward the value is just held at 0."""
+        if self.policy.returns.count or moments.mean or moments.variance:
+            self.policy.returns.merge(moments)
+        else:
+            torch.nn.init.zeros_(self.policy.value_head.weight)
 
     def _update_layer_statistics(self, observation: Tensors, rows: int) -> None:
         """Pass over the batch once more, in shuffled minibatches. Batch normalisation needs two rows in each."""
@@ -170,7 +177,8 @@ class Learner:
                 self.policy.update_layer_statistics({path: column[index] for path, column in observation.items()})
 
     def _with_targets(self, segments: Segments) -> _Columns:
-        columns: _Columns = self._staging.upload(vars(segments) | {"policy": None})
+        observation = map_arrays(computable, segments.observation)
+        columns: _Columns = self._staging.upload(vars(segments) | {"observation": observation, "policy": None})
         del columns["policy"]
         for role, space in self.policy.spaces._asdict().items():
             columns[role] = nest(space, iter([columns[role][leaf.path] for leaf in leaves(space)]))
@@ -207,6 +215,11 @@ class Learner:
             f"the loss or its gradient in update {self.updates + 1} is not finite: {whose(self._algorithm.loss)} "
             f"gave {step.loss.item():.3g}{terms}. If its terms are sound, lower algorithm.lr or the rewards."
         )
+
+
+def computable(array: NDArray[Any]) -> NDArray[Any]:
+    """Widen uint16, as depth images have, to int32. A whole batch would otherwise be uploaded as float64."""
+    return array.astype(np.int32) if array.dtype == np.uint16 else array
 
 
 def _means(taken: list[_Taken]) -> dict[str, float]:

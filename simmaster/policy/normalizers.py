@@ -74,7 +74,7 @@ class Normalizer(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         """Standard float32 scores, in a new tensor."""
         if values.dtype in _FINER_THAN_FLOAT32:  # Centre first, or a large offset would swallow the detail.
-            return (values.double() - self.mean).float().mul_(self.scale)
+            return values.to(torch.float64, copy=True).sub_(self.mean).float().mul_(self.scale)
         return values.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)
 
     def invert(self, scores: Tensor) -> Tensor:

@@ -44,13 +44,18 @@ class _Greedy(nn.Module):
 
 
 def export_onnx(
-    run: FilePath, file: FilePath, overrides: Mapping[str, Any], best: bool = False, name: str | None = None
+    run: FilePath,
+    file: FilePath,
+    overrides: Mapping[str, Any],
+    best: bool = False,
+    name: str | None = None,
+    trust: bool = False,
 ) -> dict[str, list[str]]:
-    """Write the file, and give a line about each of its inputs and outputs."""
+    """Write the file, and give a line about each of its inputs and outputs. `trust` is as for `load_policy`."""
     require("Exporting to ONNX", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"})
     for key in itertools.filterfalse(is_network_key, overrides):
         raise ConfigError(f"{key} has no effect on an export. Only policy.network may be given again.")
-    path, saved = check_output(file), SavedRun.open(run, best)
+    path, saved = check_output(file), SavedRun.open(run, best, trust)
     name = saved.choose(name, "Set --policy")
     policy, masked = saved.policy(name, overrides), saved.facts["masked"][name]
     inputs, outputs = _examples(policy.actor_space, "observation"), _examples(policy.spaces.action, "action")

@@ -1,33 +1,55 @@
 """The memory that training will take, worked out before it is taken."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from gymnasium import Space
 from torch import Tensor
 
 from simmaster.config.schema import Config, NamedPolicyConfig
+from simmaster.learn.learner import computable
+from simmaster.policy.networks import PlainCNN
 from simmaster.policy.policy import Policy, Step
 from simmaster.policy.repeats import FEWEST_ROWS
-from simmaster.policy.tensors import to_device
+from simmaster.policy.tensors import as_tensor, to_device
 from simmaster.training.storage import WEIGHT_COPIES, batch_rows, stored_bytes
 from simmaster.wire.layout import Layout
 
 _TRIAL_ROWS = FEWEST_ROWS // 4  # Even twice as many are too few to be searched for repeats, as blanks would be.
-_SNAPSHOT_COPIES = 3  # What is being evaluated keeps Adam's moments too, since it may become the best checkpoint.
-_FROZEN_COPIES = 3  # The predictor's, and a checkpoint's as tensors and as bytes.
+_STATISTICS_COPIES = 4  # The learner's, the predictor's, one in transit and a checkpoint's.
+_FROZEN_COPIES = 2  # A predictor's and a checkpoint's.
+_EVALUATION_COPIES = 4  # The evaluator's, and those on their way to it as a snapshot, a message and arrays.
+_MOMENT_COPIES = 2  # A snapshot that is being evaluated keeps Adam's moments, since it may become the best checkpoint.
+_REORDER_COPIES = 2  # On the CPU, a gradient step rearranges a convolution's weights and their gradient.
+_KERNEL_BYTES = 64 << 20  # Torch's code and scratch space, which take no RAM until the first gradient step.
 
 
 def footprint(config: Config, policy: Policy, entry: NamedPolicyConfig) -> dict[str, int]:
     """Bytes for the steps in store, the weights, and one gradient step, under one policy's resolved config."""
-    weights = sum(tensor.nbytes for tensor in policy.state_dict().values())
+    trained = sum(each.nbytes for each in policy.parameters() if each.requires_grad and entry.train)
+    whole = sum(tensor.nbytes for tensor in policy.state_dict().values())
+    packed = sum(each.nbytes for cnn in policy.modules() if isinstance(cnn, PlainCNN) for each in cnn.parameters())
+    frozen = _FROZEN_COPIES * whole + packed
+    evaluation = _EVALUATION_COPIES * whole + _MOMENT_COPIES * trained if config.eval else 0
     if not entry.train:
-        return {"weights": (1 + _FROZEN_COPIES) * weights}
-    copies = WEIGHT_COPIES + _SNAPSHOT_COPIES * (config.eval is not None)
-    copies += _FROZEN_COPIES * entry.self_play.pool if entry.self_play else 0
+        return {"weights": whole + frozen + evaluation}
+    pool = entry.self_play.pool * frozen if entry.self_play else 0
+    rows = batch_rows(config)
+    batch = rows * _bytes_as_learned(policy.spaces.observation)
+    layers = min(config.on_segments.minibatch_size, rows) * gradient_row_bytes(policy)
     return {
         "steps": stored_bytes(config, policy.spaces),
-        "weights": copies * weights,
-        "gradient_step": min(config.on_segments.minibatch_size, batch_rows(config)) * gradient_row_bytes(policy),
+        "weights": WEIGHT_COPIES * trained + _STATISTICS_COPIES * (whole - trained) + packed + pool + evaluation,
+        "gradient_step": batch + layers + _REORDER_COPIES * packed + _KERNEL_BYTES,
     }
+
+
+def _bytes_as_learned(space: Space[Any]) -> int:
+    """What the learner copies of each observation: all, to drop any padding, and first to widen unsigned integers."""
+    arrays = Layout(space, "observation").zeros(1).values()
+    widened = [as_tensor(computable(array)).nbytes for array in arrays]
+    return sum(size if size == array.nbytes else 2 * size for size, array in zip(widened, arrays, strict=True))
 
 
 def gradient_row_bytes(policy: Policy) -> int:
@@ -51,12 +73,6 @@ def _saved_for_backward(policy: Policy, rows: int) -> int:
 
 
 def _trial_step(policy: Policy, rows: int) -> Step:
-    """In evaluation mode, so that it moves no statistic of the user's and draws no random number."""
     observation = Layout(policy.spaces.observation, "observation").blanks(rows)
     state, noise = (np.zeros((rows, n), np.float32) for n in (policy.state_size, policy.heads.noise_size))
-    modes = {module: module.training for module in policy.modules()}
-    try:
-        return policy.eval().step(*to_device((observation, state, None, noise), policy.device))
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    return policy.step(*to_device((observation, state, None, noise), policy.device))

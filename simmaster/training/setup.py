@@ -16,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from simmaster.config.algorithms import AlgorithmConfig
 from simmaster.config.defaults import algorithm_for_spaces
+from simmaster.config.policies import entry_for
 from simmaster.config.references import open_callable
 from simmaster.config.schema import DEFAULT_POLICY, Config
 from simmaster.errors import ConfigError, explain_call, name_of
@@ -145,7 +146,7 @@ def build_learner(
     """A new policy and its learner, from a resolved config."""
     with first_weights_seeded(config, resumes, name):
         policy = Policy(spaces, config.policy, uses_bf16(config)).to(device)
-        if config.policy.encoding_version > 1:  # An older run must still resume.
+        if entry_for(config, name).train and config.policy.encoding_version > 1:  # An older run must still resume.
             policy.actor.encoder.check_learnable()
         algorithm = build_algorithm(config.on_segments, policy).to(device)
     return Learner(policy, algorithm, np.random.default_rng(_seeds(config, resumes, name, rank)[2]))

@@ -5,7 +5,8 @@ from simmaster.wire.layout import Layout
 from simmaster.wire.masks import MaskLayout
 from simmaster.wire.spaces import Spaces
 
-WEIGHT_COPIES = 7  # The learner's, the gradient, Adam's two moments, the predictor's, one in transit and a checkpoint.
+WEIGHT_COPIES = 9
+"""The learner's, the gradient, Adam's two moments, the predictor's, one in transit, and a checkpoint's three."""
 _SCALAR_BYTES = 32  # A row's reward, values, flags and version.
 
 

@@ -87,6 +87,16 @@ def test_the_service_gives_the_same_weights_for_rewards_in_any_unit():
         torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("name", ["ppo", "impala", "ba3c"])
+def test_until_the_first_reward_the_value_is_zero_and_the_policy_does_not_drift(name, states):
+    settings = {"algorithm.name": name, "algorithm.entropy_coef": 0}
+    policy = load_policy(run_toy(lambda: Sides(unpaid=10**6), 600, settings)["run_dir"])
+    assert policy.value([1]) == 0
+    np.testing.assert_array_equal(
+        policy.get_weights()["heads.0.logits.weight"], states[0]["policy.heads.0.logits.weight"]
+    )
+
+
 def test_returns_that_never_vary_are_learned_in_their_own_unit():
     policy = load_policy(run_toy(lambda: Toy(length=1, pay=lambda action: 1e-9), 500)["run_dir"])
     assert policy.value([0]) == pytest.approx(1e-9, rel=1e-3, abs=0)
