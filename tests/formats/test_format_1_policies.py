@@ -19,7 +19,7 @@ from simmaster.tools.export import export_onnx
 FOLDERS = Path(__file__).with_name("1-policies")
 EXPECTED = json.loads((FOLDERS / "expected.json").read_text())
 NETWORKS = {"codes": "format_toys:Corners", "other_images": "format_toys:Corners"}
-QUICK_EXPORTS = ["wide_actions", "codes", "float_stack"]
+QUICK_EXPORTS = ["wide_actions", "codes"]
 
 
 @pytest.fixture

@@ -38,7 +38,9 @@ def assert_same_but_for_units(weights, reference):
         np.testing.assert_allclose(weights[name], reference[name], atol=1e-5, err_msg=name)
 
 
-@pytest.mark.parametrize(("name", "unpaid"), [("ppo", 50), ("impala", 0), ("ba3c", 0)])
+@pytest.mark.parametrize(
+    ("name", "unpaid"), [("ppo", 50), ("impala", 0), pytest.param("ba3c", 0, marks=pytest.mark.slow)]
+)
 def test_rewards_in_any_unit_give_the_same_weights_even_with_lag_or_none_at_first(name, unpaid):
     def weights(unit):
         settings = {"algorithm.name": name, "algorithm.gamma": 0.5, "run.deterministic": True}
