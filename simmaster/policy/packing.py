@@ -2,13 +2,16 @@
 
 A plain call has oneDNN rearrange its weights each time, which for a few rows is a fifth of the work. These are the
 operators that torch's compiler emits for frozen weights. Called directly, they need no compiler.
+A CNN that has a hook runs unpacked, so that the hook is called.
 """
 
 import copy
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from simmaster.policy.layers import has_hooks
 from simmaster.policy.networks import Dense, PlainCNN, flatten_channels_last
 from simmaster.policy.policy import Policy
 
@@ -37,10 +40,13 @@ class _PackedCNN(nn.Module):
     def __init__(self, cnn: PlainCNN, dtype: torch.dtype) -> None:
         super().__init__()
         self.weights: dict[int, tuple[Tensor, Tensor]] = {}
-        self._begin, self._layers, self._dtype = cnn.begin, cnn.weighted, dtype
+        self._cnn, self._layers, self._dtype = cnn, cnn.weighted, dtype
+        self._skipped = list(cnn.modules())
 
     def forward(self, pixels: Tensor) -> Tensor:
-        maps, done = self._begin(pixels)
+        if has_hooks(self._skipped):
+            return cast(Tensor, self._cnn(pixels))
+        maps, done = self._cnn.begin(pixels)
         maps = maps.to(self._dtype)
         for index, layer in enumerate(self._layers[done:-1], done):
             weights, geometry = self._packed(index, maps), _geometry(layer)
