@@ -82,7 +82,7 @@ def export(options: Namespace) -> None:
     overrides = _overrides(options)
     from simmaster.tools.export import export_onnx
 
-    ports = export_onnx(options.run, options.onnx, overrides, options.best, options.policy)
+    ports = export_onnx(options.run, options.onnx, overrides, options.best, options.policy, options.trust)
     _say(f"Wrote {options.onnx}")
     for role, lines in ports.items():
         _say(f"  {role:<8}" + "\n          ".join(lines))

@@ -152,14 +152,15 @@ class PolicyConfig(Section):
     recurrent_size: Count = 64
     """Its number of units."""
     normalize_observations: Annotated[bool | Auto, auto_or(bool)] = "auto"
-    """Standardise each number of a `Box` by running statistics. `auto` does, but under `nature_cnn`, `impala_resnet` or
-    your own network it only scales images of 16 pixels a side or more and a range of 255 or less."""
+    """Standardise each number of a `Box` by running statistics. `auto` does, except for [photos under large networks or
+    your own](policies.md#what-the-network-sees). With `false`, your own network gets every number unchanged."""
     observation_clip_range: Positive = 10.0
     """A standardised number, other than a pixel, is clipped to ± this."""
     critic_only: Annotated[list[str | int], AS_LIST] = []
     """Keys of a Dict observation that [only the value sees](extending.md#ports-licences-and-privileged-state)."""
     image_layout: Annotated[str, one_of("auto", "channels_first", "channels_last")] = "auto"
-    """`auto` takes the shorter of an image's first and last axes for its channels, and shows its guess."""
+    """`auto` takes the shorter of an image's first and last axes for its channels, and shows its guess. A stack's axis
+    may come before or after the height and width."""
     encoding_version: Annotated[Count, Field(le=2)] = 2
     """The rules by which spaces become the network's inputs and actions. Leave it out: weights that are resumed or
     loaded bring [the rules that they were trained under](run-folder.md#format-1)."""

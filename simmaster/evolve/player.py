@@ -101,7 +101,8 @@ class Player:
         """The first ζ comes from any play, which is all but random at first. Later states come from θ itself."""
         draws = self._rng.random(self._group.size)
         wanted = [(takings.samples, draws < self._chance_to_sample)]
-        if self._settings.novelty and (self._settings.collect_zeta or not centre.has_probes):
+        for_novelty = self._settings.novelty and (self._settings.collect_zeta or not centre.has_probes)
+        if for_novelty or self._population.policy.has_layer_statistics:
             wanted.append((takings.probes, (draws > 1 - _PROBE_CHANCE) & (self._unperturbed | (not centre.has_probes))))
         for kept, rows in wanted:
             if rows.any():

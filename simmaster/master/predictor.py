@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.nn.modules import module as torch_module
 
 from simmaster.master.graphs import Graphs
 from simmaster.policy.choices import is_shipped
+from simmaster.policy.layers import has_hooks
 from simmaster.policy.packing import Packed
 from simmaster.policy.policy import Policy
 from simmaster.policy.staging import Staging
@@ -53,7 +53,7 @@ class Predictor:
         is_recordable = policy.device.type == "cuda" and is_shipped(policy.settings)
         self._step = partial(_step, self._packed.policy)  # A method would tie the graphs into a reference cycle.
         self._graphs = Graphs(self._step, self._staging) if is_recordable else None
-        self._hooks = _forward_hooks(self._policy)
+        self._layers = list(self._policy.modules())
 
     def publish(self, policy: Policy, version: int) -> None:
         """Offer a copy of the policy's weights."""
@@ -86,7 +86,9 @@ class Predictor:
         """Sample an action for each row."""
         heads = self._policy.heads
         arguments = observation, state, action_mask, heads.noise(self._rng, len(state))
-        graphs = None if self._graphs is None or any(self._hooks) else self._graphs  # A replay would call no hook.
+        graphs = (
+            None if self._graphs is None or has_hooks(self._layers) else self._graphs
+        )  # A replay would call no hook.
         with torch.inference_mode(graphs is None):  # A capture made in it would spoil the generator's state.
             outputs = graphs(*arguments) if graphs else self._step(*self._staging.upload(arguments))
             decoded, action, log_prob, value, state = self._staging.download(outputs)
@@ -107,9 +109,3 @@ class Predictor:
 def _step(policy: Policy, *arguments: Any) -> tuple[Any, ...]:
     step = policy.step(*arguments)
     return policy.heads.decode(step.action), *step
-
-
-def _forward_hooks(policy: Policy) -> list[dict[int, Any]]:
-    """Torch's live tables of the forward hooks that apply to the policy's modules, the global ones included."""
-    own = [hooks for module in policy.modules() for hooks in (module._forward_pre_hooks, module._forward_hooks)]
-    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks, *own]

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from simmaster.errors import ConfigError
 from simmaster.policy.policy import Policy, Step
 from simmaster.policy.tensors import to_device, to_numpy
 from simmaster.policy.weights import get_weights, set_weights
-from simmaster.wire.layout import Arrays, Layout
+from simmaster.wire.layout import Arrays, Layout, as_numbers
 from simmaster.wire.leaves import children
 from simmaster.wire.spaces import SpaceError, Spaces
 
@@ -98,13 +99,22 @@ class StandalonePolicy:
         try:
             self._observations.write(row, 0, observation)
         except SpaceError as error:
-            is_pair = isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
-            hint = "Of what reset returns, pass the first" if is_pair else "Apply the run's env.wrappers too"
-            if isinstance(observation, Mapping) and self._stand_ins.keys() - observation.keys():
-                hint = "A value needs the entries in policy.critic_only too"
-            raise SpaceError(f"{error}. {hint}.") from None
+            raise SpaceError(f"{error}.{self._hint_for(observation)}") from None
         self._observations.check(row, 1)
         return row
+
+    def _hint_for(self, misfit: Any) -> str:
+        """A sentence on why an observation does not fit, if its form shows that."""
+        if isinstance(misfit, tuple) and len(misfit) == 2 and isinstance(misfit[1], dict):
+            return " Of what reset returns, pass the first."
+        if isinstance(misfit, Mapping) and self._stand_ins.keys() - misfit.keys():
+            return " A value needs the entries in policy.critic_only too."
+        leaf = self._observations.leaves[0]
+        with suppress(SpaceError):
+            first = as_numbers(self._observations.pick(leaf, misfit, 0))
+            if first is not None and first.ndim > len(leaf.shape) and first.shape[1:] == leaf.shape:
+                return " That looks like a batch: pass one observation at a time."
+        return ""
 
 
 def make_policy(

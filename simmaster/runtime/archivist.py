@@ -115,6 +115,7 @@ class Archivist:
         if (earlier := self._pending) is not None:
             self._pending = None
             self._fulfil(earlier)
+            del earlier  # Its snapshot would otherwise stay in RAM beside the next one.
         keep = self._keeping.take(self._progress.steps) or keep
         path = self._fulfil(self._order(_Uses(True, keep, evaluate, is_last=is_last)))
         assert path is not None

@@ -1,14 +1,15 @@
 """Choosing the best checkpoint by training returns, which come too late to vouch for the newest weights."""
 
 import math
-import statistics
 import time
 from typing import NamedTuple
+
+import numpy as np
 
 from simmaster.runtime.checkpoints import Checkpoints, Snapshot
 from simmaster.training.scoreboard import Scoreboard
 
-_TIME_SHARE = 0.02  # The most that writing candidates may take.
+_CORE_SHARE, _TIME_SHARE = 0.02, 0.25  # The most that writing candidates may take: of a core, and of the time.
 _UPDATES_ON_TRIAL = 2
 _STANDARD_ERRORS = 3
 
@@ -41,11 +42,13 @@ class Peak:
 
     def propose(self, snapshot: Snapshot) -> None:
         """Write the candidate, and begin its trial."""
-        began, score = time.monotonic(), snapshot.facts["return_mean"]
+        began, computed, score = time.monotonic(), time.thread_time(), snapshot.facts["return_mean"]
         self._checkpoints.propose(snapshot, score)
-        deviation = statistics.pstdev(snapshot.facts["returns"][-1000:])
+        deviation = float(np.std(snapshot.facts["returns"]))
         self._trial = _Trial(score, deviation, snapshot.updates, self._scoreboard.lead_totals)
-        self._not_before = began + (time.monotonic() - began) / _TIME_SHARE
+        self._not_before = began + max(
+            (time.thread_time() - computed) / _CORE_SHARE, (time.monotonic() - began) / _TIME_SHARE
+        )
 
     def judge(self, updates: int, is_last_chance: bool = False) -> None:
         """Accept or withdraw the candidate, if there is enough to go by after that many updates."""

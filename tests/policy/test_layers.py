@@ -89,6 +89,14 @@ def test_batch_statistics_follow_the_data_that_acting_sees_unless_the_layer_was_
     assert weights["3.num_batches_tracked"] == 0
 
 
+def test_batch_statistics_follow_the_data_under_finite_differences():
+    config = {"env": {"id": toy("Offsets"), "count": 32}, "run.steps": 8000, "simulators.processes": 0}
+    algorithm = {"name": "finite_differences", "lr": 1e-12, "zeta_size": 32}
+    weights = weights_of(train(config, using("batch_norm") | {"algorithm": algorithm})["run_dir"])
+    outputs = weights["0.weight"].T + weights["0.bias"]
+    torch.testing.assert_close(weights["1.running_mean"], outputs.mean(0), atol=0.2, rtol=0)
+
+
 def test_a_network_with_dropout_and_batch_norm_learns():
     assert run_toy("FarFromZero", 3000, using("batch_norm", "dropout"))["return_mean"] > 0.9
 

@@ -97,3 +97,11 @@ def test_a_wrong_key_or_space_is_named():
         make_policy(SEEN, MIXED, recurent="gru")
     with pytest.raises(ConfigError, match="is Text"):
         make_policy(spaces.Text(3), MIXED)
+
+
+def test_a_batch_is_named_as_one_and_another_misfit_gets_no_hint():
+    policy = make_policy(spaces.Box(0, 1, (4,)), spaces.Discrete(2))
+    with pytest.raises(ValueError, match="looks like a batch"):
+        policy.act(np.zeros((8, 4)))
+    with pytest.raises(ValueError, match=r"\(4,\)\.$"):
+        policy.act(np.zeros(5))
