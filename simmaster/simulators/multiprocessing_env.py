@@ -105,9 +105,12 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Reset every environment, or only those in `options["reset_mask"]` that have episodes left."""
         seeds = self._one_seed_each(self._seeds if seed is None else seed)
+        mask = None
         if options is not None and "reset_mask" in options:
             options = dict(options)
-            chosen = self._check_reset_mask(options.pop("reset_mask")) & (self._episodes_left > 0)
+            mask = self._check_reset_mask(options.pop("reset_mask"))
+        if mask is not None and self._observations:
+            chosen = mask & (self._episodes_left > 0)
         else:
             chosen, slots = np.ones(self.num_envs, bool), np.arange(self.num_envs)
             self._episodes_left = np.ceil(((self.episode_limit or np.inf) - slots) / self.num_envs)
@@ -219,7 +222,8 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         try:
             each = list(iterate(self.action_space, actions))
         except (TypeError, ValueError) as error:
-            raise ValueError(f"expected a batch of {self.num_envs} actions: {error}") from None
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"expected a batch of {self.num_envs} actions: {error}") from None
         self._check_count(each, "actions")
         return each
 
@@ -234,8 +238,11 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
             raise ValueError(f"got {len(values)} {what} for {self.num_envs} environments")
 
     def _check_reset_mask(self, mask: Any) -> Flags:
-        if not isinstance(mask, np.ndarray) or mask.dtype != bool or mask.shape != (self.num_envs,) or not mask.any():
-            raise ValueError(f"options['reset_mask'] must be {self.num_envs} booleans, with one set, not {mask!r}")
-        if not self._observations:
+        rule = f"options['reset_mask'] must be an array of {self.num_envs} booleans, with one set, not {mask!r}"
+        if not isinstance(mask, np.ndarray) or (mask.shape == (self.num_envs,) and mask.dtype != bool):
+            raise TypeError(rule)
+        if mask.shape != (self.num_envs,) or not mask.any():
+            raise ValueError(rule)
+        if not self._observations and not mask.all():
             raise ResetNeeded("the first reset must be of every environment")
         return mask

@@ -171,3 +171,26 @@ def test_every_environment_is_closed_and_no_process_is_left(tmp_path, forgotten)
     gc.collect()
     assert (len(list(tmp_path.glob("closed-*"))), psutil.Process().children()) == (3, [])
     assert (tmp_path / "torch-False").exists()
+
+
+def test_a_first_reset_by_mask_and_each_mistake_go_as_in_gymnasiums_own():
+    def outcome(env, act):
+        try:
+            return act(env)
+        except Exception as error:
+            return type(error).__name__
+
+    def reset_with(mask):
+        return lambda env: env.reset(seed=1, options={"reset_mask": mask})
+
+    make = partial(gymnasium.make, "CartPole-v1")
+    masks = np.ones(2, bool), [True, True], np.ones(2, int), np.ones(3, bool), np.ones(3), np.zeros(2, bool)
+    acts = [*map(reset_with, masks), lambda env: env.step(np.array([0, 1])), lambda env: env.step(0)]
+    acts += [lambda env: env.step(None), lambda env: env.reset(seed=[1]), lambda env: env.reset(seed=1.5)]
+    acts += [lambda env: env.set_attr("x", [1]), lambda env: env.get_attr("missing"), lambda env: env.step([0] * 3)]
+    with (
+        MultiprocessingEnv(make, 2, 1, autoreset_mode="NextStep") as ours,
+        closing(SyncVectorEnv([make] * 2)) as theirs,
+    ):
+        for number, act in enumerate(acts):
+            assert data_equivalence(outcome(ours, act), outcome(theirs, act), exact=True), number
