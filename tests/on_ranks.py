@@ -7,8 +7,10 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import numpy as np
+import psutil
 import torch
 from games import game
 from gymnasium import spaces
@@ -67,6 +69,37 @@ def one_update(device="cpu"):
             states.append(learner.state_dict())
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-5)
     return len(states[0])
+
+
+def listening():
+    """The hosts at which this rank listens, when no interface is named."""
+    interface = os.environ.pop("GLOO_SOCKET_IFNAME")
+    with closing(Collectives(RANK, 60, lambda: None)) as collectives:
+        hosts = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+        collectives.gather(None)
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
+    return hosts
+
+
+def nccl_settings():
+    """What NCCL's group would be made with, if each rank had a GPU, and what is left of that afterwards."""
+
+    def settings():
+        return {name: value for name, value in os.environ.items() if "NCCL" in name}
+
+    def make_group(*arguments):
+        seen.append(settings())
+        return Mock()
+
+    seen = []
+    with (
+        closing(Collectives(RANK, 60, lambda: None)) as collectives,
+        patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="1"),  # As torchrun sets it.
+        patch("torch.cuda.get_device_properties", return_value=Mock(uuid=RANK.number)),
+        patch("torch.distributed.ProcessGroupNCCL", side_effect=make_group, create=True),
+    ):
+        collectives.prepare(torch.device("cuda"), 60)
+        return [*seen, settings()]
 
 
 def whole_run():

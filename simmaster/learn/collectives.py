@@ -1,6 +1,8 @@
 """What several ranks can do together. Every rank must make the same calls in the same order, from one thread."""
 
+import errno
 import hashlib
+import ipaddress
 import json
 import logging
 import os
@@ -17,15 +19,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import PrefixStore  # type: ignore[attr-defined]
-from torch.distributed.rendezvous import rendezvous
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from simmaster.errors import ConfigError, RunError
 from simmaster.files import to_json
 from simmaster.launch.ranks import Rank
 
 _QUIET_SECONDS = 10.0
-_stores: dict[tuple[str, str | None], Any] = {}
+# By default NCCL's watchdog aborts the process when a rank is lost. With these, the call that waits raises instead.
+_NCCL_RAISES = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+_stores: dict[tuple[str, int], Any] = {}
 
 
 class RankLost(RunError):
@@ -41,12 +44,13 @@ class Collectives:
     def __init__(self, rank: Rank, seconds: float, check: Callable[[], None]) -> None:
         self.rank, self._limit = rank, timedelta(seconds=seconds)
         try:
-            store = _store_at(os.environ["MASTER_ADDR"], os.environ.get("MASTER_PORT"), self._limit)
+            store = _store_at(*(first := _first_ranks_address()), rank, self._limit)
+            self._host = _own_address_towards(*first)
             self._store = _meet(PrefixStore("simmaster", store), rank, seconds, check)
-            self._groups = {"cpu": _connect(self._store, rank, self._limit, check)}
+            self._groups = {"cpu": _connect(self._store, rank, self._host, self._limit, check)}
         except ConfigError:
             raise
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, OSError) as error:
             hint = " Name the network's interface in GLOO_SOCKET_IFNAME." * ("gloo" in str(error).lower())
             raise ConfigError(f"rank {rank.number} could not join the others: {_gist(error)}.{hint}") from None
 
@@ -56,10 +60,7 @@ class Collectives:
         gpus = self.gather(gpu and f"{socket.gethostname()}/{gpu}")
         self._limit = timedelta(seconds=seconds)
         if all(gpus) and len(set(gpus)) == len(gpus):
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = self._limit
-            store = PrefixStore("nccl", self._store)
-            self._groups["cuda"] = dist.ProcessGroupNCCL(store, self.rank.number, self.rank.of, options)
+            self._groups["cuda"] = _nccl_group(PrefixStore("nccl", self._store), self.rank, self._host, self._limit)
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """The sum of every rank's, to the same bits on each. The tensor may be overwritten."""
@@ -109,14 +110,51 @@ class Collectives:
             ) from None
 
 
-def _store_at(host: str, port: str | None, limit: timedelta) -> Any:
+def _first_ranks_address() -> tuple[str, int]:
+    port = os.environ.get("MASTER_PORT", "")
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"MASTER_PORT must be a port's number, not {port!r}")
+    return os.environ["MASTER_ADDR"].strip("[]"), int(port)
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    """The family and the socket address of a host, by IPv4 if it has both."""
+    family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
+    return family, address
+
+
+def _own_address_towards(host: str, port: int) -> str:
+    """The address by which this machine reaches a host. Connecting a datagram socket sends nothing."""
+    family, address = _resolve(host, port)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+def _store_at(host: str, port: int, rank: Rank, limit: timedelta) -> Any:
     """The key-value store through which ranks meet.
 
     It outlives the run: without `torchrun` rank 0 serves it, and another rank may already be in the next run.
     """
     if (host, port) not in _stores:
-        _stores[host, port], *_ = next(rendezvous("env://", timeout=limit))
+        serves = not rank.number and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        listener = _listen_at(host, port) if serves else None
+        _stores[host, port] = TCPStore(host, port, rank.of, serves, limit, multi_tenant=True, master_listen_fd=listener)
     return _stores[host, port]
+
+
+def _listen_at(host: str, port: int) -> int | None:
+    """The descriptor of a socket for the store, which by itself would listen on every interface.
+
+    None if the port is taken. Torch then shares the store of the user's own process group, or else refuses the port.
+    """
+    family, address = _resolve(host, port)
+    try:
+        return socket.create_server(address, family=family).detach()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return None
+        raise ConfigError(f"rank 0 cannot listen at MASTER_ADDR, {host}: {os.strerror(error.errno or 0)}.") from None
 
 
 def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> Any:
@@ -141,13 +179,13 @@ def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> 
         time.sleep(0.02 * rank.of)
 
 
-def _connect(store: Any, rank: Rank, limit: timedelta, check: Callable[[], None]) -> Any:
+def _connect(store: Any, rank: Rank, host: str, limit: timedelta, check: Callable[[], None]) -> Any:
     """Gloo's group. Gloo heeds no signal while it connects, nor another rank's failure, so it gets a thread."""
     group, news = Future[Any](), store.clone()  # A store serves one call at a time.
 
     def connect() -> None:
         try:
-            group.set_result(dist.ProcessGroupGloo(store, rank.number, rank.of, limit))
+            group.set_result(_gloo_group(store, rank, host, limit))
         except Exception as error:
             group.set_exception(error)
 
@@ -159,6 +197,35 @@ def _connect(store: Any, rank: Rank, limit: timedelta, check: Callable[[], None]
     if error := group.exception():
         news.set("failure", f"gloo failed on rank {rank.number}: {_gist(error)}")
     return group.result()
+
+
+def _gloo_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
+    """A group that listens on the interfaces in GLOO_SOCKET_IFNAME, or else at `host`.
+
+    Left to itself, gloo would listen wherever the machine's name leads.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        return gloo(store, rank.number, rank.of, limit)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=host)], limit
+    return gloo(store, rank.number, rank.of, options)
+
+
+def _nccl_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
+    """A group whose calls raise when a rank is lost, so that the run can still write a last checkpoint."""
+    if ipaddress.ip_address(host).is_loopback:  # NCCL prefers any other interface, and reads this at its first call.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = limit
+    before = {name: os.environ[name] for name in _NCCL_RAISES if name in os.environ}
+    os.environ.update(_NCCL_RAISES)  # Only the constructor reads them, so the user's own groups are not affected.
+    try:
+        return dist.ProcessGroupNCCL(store, rank.number, rank.of, options)
+    finally:
+        for name in _NCCL_RAISES:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _as_tensor(data: bytes, size: int) -> Tensor:

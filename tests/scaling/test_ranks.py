@@ -16,8 +16,14 @@ def results(scene, ranks=(0, 1)):
 
 def test_two_ranks_learn_as_one_keep_one_folder_and_end_together():
     scenes = "one_update", "whole_run", "resumed", "finished", "self_play", "two_policies", "other_configs"
-    with two_ranks("on_ranks", *scenes, "lucky", "starved", "failing_on_one", "lost") as ranks:
+    with two_ranks(
+        "on_ranks", "listening", "nccl_settings", *scenes, "lucky", "starved", "failing_on_one", "lost"
+    ) as ranks:
         assert ranks[0].wait(200) == 0
+    assert results("listening") == [["127.0.0.1"] * 2, ["127.0.0.1"]]  # Rank 0's store, and each one's gloo.
+    made_with, left = results("nccl_settings")[0]
+    assert (made_with["TORCH_NCCL_BLOCKING_WAIT"], made_with["TORCH_NCCL_ASYNC_ERROR_HANDLING"]) == ("1", "0")
+    assert left == {"NCCL_SOCKET_IFNAME": "lo", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     assert all(type(count) is int and count > 20 for count in results("one_update")), results("one_update")
 
     for scene, steps in (("whole_run", 1000), ("resumed", 1500), ("finished", 1500), ("self_play", 600)):
