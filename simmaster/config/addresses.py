@@ -6,19 +6,28 @@ from typing import NamedTuple
 
 from simmaster.errors import brief
 
+HOST = r"[\w.*-]+|\[[\w:.%-]+\]"
+"""A pattern for a name, an IPv4 address, `*`, or an IPv6 address in brackets."""
+
 
 class Address(NamedTuple):
     """PULL binds `port`, and ROUTER the next one."""
 
     host: str
+    """As it is written in an address, so an IPv6 one has its brackets."""
     port: int
 
     @classmethod
     def parse(cls, text: object, any_port: bool = False) -> "Address":
         """From `tcp://HOST:PORT`. With `any_port`, PORT may be 0."""
-        match = re.fullmatch(r"tcp://([\w.*-]+):(\d{1,5})", str(text).strip(), re.ASCII)
+        match = re.fullmatch(rf"tcp://({HOST}):(\d{{1,5}})", str(text).strip(), re.ASCII)
         if match is None or not (0 if any_port else 1) <= int(match[2]) < 65535:
             raise ValueError(f"must be like tcp://127.0.0.1:5555, with a port from 1 to 65534, not {brief(text)}")
+        if match[1].startswith("["):
+            try:
+                return cls(f"[{ipaddress.IPv6Address(match[1][1:-1])}]", int(match[2]))
+            except ValueError:
+                raise ValueError(f"must have an IPv6 address between its brackets, not {brief(text)}") from None
         return cls("127.0.0.1" if match[1] == "localhost" else match[1], int(match[2]))
 
     @classmethod
@@ -29,17 +38,28 @@ class Address(NamedTuple):
     @property
     def is_everywhere(self) -> bool:
         """Whether it stands for each of this machine's interfaces."""
-        return self.host in ("*", "0.0.0.0")
+        return self.host in ("*", "0.0.0.0", "[::]")
+
+    @property
+    def is_ipv6(self) -> bool:
+        """Whether the host is an IPv6 address."""
+        return self.host.startswith("[")
 
     @property
     def local(self) -> "Address":
         """For connecting from this machine."""
-        return self._replace(host="127.0.0.1") if self.is_everywhere else self
+        loopback = "[::1]" if self.is_ipv6 else "127.0.0.1"
+        return self._replace(host=loopback) if self.is_everywhere else self
 
     @property
     def pair(self) -> tuple[str, str]:
         """The addresses of PULL and ROUTER."""
         return f"tcp://{self.host}:{self.port}", f"tcp://{self.host}:{self.port + 1}"
+
+
+def bracketed(host: str) -> str:
+    """A host as it is written before a port: an IPv6 address goes in brackets."""
+    return f"[{host}]" if ":" in host and not host.startswith("[") else host
 
 
 def is_private(address: str) -> bool:

@@ -19,6 +19,7 @@ from simmaster.master.sockets import MasterSockets
 from simmaster.master.throttle import Warnings
 from simmaster.wire import loans, messages, plain, workers
 from simmaster.wire.codec import WireError, first_of_list, is_compressed, loads
+from simmaster.wire.endpoints import Pipes
 from simmaster.wire.layout import Arrays
 from simmaster.wire.spaces import SpaceError, Spaces
 
@@ -77,6 +78,10 @@ class Exchange:
             self.last_tick += elapsed
             self._check_deadlines(min(elapsed, _MOST_SECONDS_A_TURN) if drained else _TICK_SECONDS, patience)
         self._deliver()
+
+    def listen_privately(self, pipes: Pipes) -> None:
+        """Also take simulators at two private addresses, which outside clients cannot crowd them out of."""
+        self._sockets.listen_privately(pipes)
 
     def reply(self, ident: bytes, action: object) -> None:
         """Answer one client."""
@@ -201,6 +206,8 @@ class Exchange:
         )
 
     def _report(self, peer: Peer, clients_before: int, batches: list[Batch]) -> None:
+        if batches:  # A group cannot report again until it is answered, however many groups its simulator has.
+            self._sockets.excuse()
         if len(peer.clients) > clients_before:
             self._listener._peer_joined(peer)
         self._arrive(*batches)

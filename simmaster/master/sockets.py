@@ -2,6 +2,7 @@
 
 import heapq
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,8 +14,9 @@ import zmq.backend
 
 from simmaster.errors import brief_name
 from simmaster.master.routes import RULE, Routes
-from simmaster.master.throttle import Warnings
-from simmaster.wire.endpoints import Pipes, Socket, bind, open_socket
+from simmaster.master.throttle import Shares, Warnings
+from simmaster.wire.doorman import Doorman
+from simmaster.wire.endpoints import Pipes, Socket, bind, connection_of, open_socket
 from simmaster.wire.gate import Gate
 from simmaster.wire.keys import MasterKeys
 
@@ -56,6 +58,7 @@ class MasterSockets:
         self._held: dict[bytes, _Held] = {}
         self._retries: list[tuple[float, bytes, float]] = []  # A heap of (when, peer, the `since` of what is held).
         self._routes, self._reached, self._warn = Routes(), set[bytes](), Warnings()
+        self._shares = Shares()
         with ExitStack() as resources:
             context: zmq.Context[Socket] = zmq.Context()
             resources.callback(context.destroy)
@@ -66,17 +69,23 @@ class MasterSockets:
             options |= {"router_handover": 1, "router_mandatory": 1}
             self._router = resources.enter_context(open_socket(context, zmq.ROUTER, **options))
             self._woken, self._waker = map(resources.enter_context, socket.socketpair())
-            self.pipes = Pipes(*map(bind, (self._pull, self._router), pipes))
+            doorman = resources.enter_context(closing(Doorman((self._pull, self._router), pipes, self._gate)))
+            self.pipes = Pipes(*doorman.addresses)
             # Left to the collector, a context that is in a cycle with its open sockets would wait for them for ever.
-            self._close = weakref.finalize(self, resources.pop_all().close)
+            self._close = weakref.finalize(self, _release, resources.pop_all(), doorman.thread)
         self._close.atexit = False  # The master's thread may be using them then.
         self._waker.setblocking(False)
         self._poller = zmq.Poller()
         for source in (self._pull, self._router, self._woken.fileno()):
             self._poller.register(source, zmq.POLLIN)
 
+    def listen_privately(self, pipes: Pipes) -> None:
+        """Bind two more addresses, at which nobody is turned away. Call it before the sockets' thread starts."""
+        for listener, address in zip((self._pull, self._router), pipes, strict=True):
+            bind(listener, address)
+
     def receive(self, seconds: float) -> Iterator[Arrival]:
-        """Wait up to `seconds`, then give all that waits."""
+        """Wait up to `seconds`, then give all that waits, or under a flood as much as is fair."""
         if self._retries:
             seconds = min(seconds, self._retry())
         ready = dict(self._poller.poll(int(seconds * 1000) + 1))
@@ -87,6 +96,10 @@ class MasterSockets:
         for source, read in ((self._router, self._read_router), (self._pull, self._read_pull)):
             if source in ready:
                 yield from self._drain(read)
+
+    def excuse(self) -> None:
+        """Leave the latest message out of its connection's share: the protocol made its sender wait for its turn."""
+        self._shares.refund()
 
     def send(self, peer: bytes, message: bytes) -> None:
         """Send a reply, or hold it for a while: a client's DEALER often connects after its first state is read."""
@@ -123,6 +136,7 @@ class MasterSockets:
         self._close()
 
     def _drain(self, read: Callable[[], Arrival | None]) -> Iterator[Arrival]:
+        self._shares.begin_turn()
         for _ in range(_MOST_A_TURN):
             if self._stopped:
                 return
@@ -132,16 +146,19 @@ class MasterSockets:
                 return
             if arrival is not None:
                 yield arrival
+            if self._shares.is_turn_over():
+                break
         self.drained = False
 
     def _read_pull(self) -> Arrival | None:
-        if self._gate is None:
-            return Arrival(None, self._pull.recv(_DONTWAIT))
         frame = self._pull.recv(_DONTWAIT, copy=False)
-        return None if (owner := self._gate.owner_of(frame)) is None else Arrival(None, frame.bytes, owner)
+        self._shares.charge(connection_of(frame))
+        owner = self._gate.owner_of(frame) if self._gate else b""
+        return None if owner is None else Arrival(None, frame.bytes, owner)
 
     def _read_router(self) -> Arrival | None:
         identity, *frames = self._router.recv_multipart(_DONTWAIT, copy=False)
+        self._shares.charge(connection_of(frames[0]))
         data = b"".join(frame.buffer for frame in frames)
         if self._gate is None:
             return Arrival(identity.bytes, data)
@@ -183,3 +200,11 @@ class MasterSockets:
                 rule = RULE if self._gate else f"it must have that identity, and connect to {self.pipes.s2c}"
                 self._warn("there is no DEALER to answer %s on: %s", brief_name(peer), rule)
         return self._retries[0][0] - now if self._retries else float("inf")
+
+
+def _release(resources: ExitStack, doorman: threading.Thread) -> None:
+    """Close the sockets. The garbage collector may call this on the doorman's thread, which cannot wait for itself."""
+    if threading.current_thread() is doorman:
+        threading.Thread(target=resources.close, name="simmaster-closer", daemon=True).start()
+    else:
+        resources.close()

@@ -1,4 +1,4 @@
-"""Warnings that a flood of faults cannot turn into a flood of lines."""
+"""Limits on what a flood of messages can take: lines of the log, and the master's time."""
 
 import logging
 import time
@@ -7,6 +7,8 @@ log = logging.getLogger("simmaster")
 
 _BURST = 10
 _SECONDS_EACH = 5.0
+_FLOOD_MESSAGES = 16
+_FLOOD_SECONDS = 1.0
 
 
 class Warnings:
@@ -23,3 +25,41 @@ class Warnings:
         if paid_until <= now + _BURST * _SECONDS_EACH:
             self._paid_until[template] = paid_until
             log.log(self._level, template, *arguments)
+
+
+class Shares:
+    """Ends a turn of reading early, so that a connection that floods cannot keep the others waiting.
+
+    A turn normally reads all that waits, and only then are batches answered. A client that waits for its answers has
+    little to send in one turn. A connection that sends many messages is flooding, and for a while after that each of
+    its messages ends the turn. ZeroMQ reads the connections in rotation, so the others go first in the next one.
+    """
+
+    def __init__(self) -> None:
+        self._latest = -1
+        self._counts: dict[int, int] = {}  # The messages in this turn, by connection.
+        self._flooding: set[int] = set()
+        self._pardon_at = 0.0
+
+    def begin_turn(self) -> None:
+        """Start counting again."""
+        self._counts.clear()
+        if self._flooding and time.monotonic() > self._pardon_at:
+            self._flooding.clear()
+
+    def charge(self, connection: int) -> None:
+        """Count a message that has been read."""
+        self._latest = connection
+        self._counts[connection] = self._counts.get(connection, 0) + 1
+
+    def refund(self) -> None:
+        """Leave the latest message out of the count."""
+        self._counts[self._latest] -= 1
+
+    def is_turn_over(self) -> bool:
+        """Whether the latest message came from a connection that is flooding."""
+        count = self._counts[self._latest]
+        if count > _FLOOD_MESSAGES:
+            self._flooding.add(self._latest)
+            self._pardon_at = time.monotonic() + _FLOOD_SECONDS
+        return count > 0 and self._latest in self._flooding

@@ -1,6 +1,7 @@
 """`address.json`: where a run's masters listen, for as long as they do."""
 
 import json
+import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import psutil
 
-from simmaster.config.addresses import Address, is_private
+from simmaster.config.addresses import Address, bracketed, is_private
 from simmaster.errors import ConfigError
 from simmaster.files import to_json, write_atomically
 
@@ -32,7 +33,9 @@ class Whereabouts(NamedTuple):
         hosts = [bound.host]
         if bound.is_everywhere:
             up = [found for name, found in psutil.net_if_addrs().items() if getattr(_stats(name), "isup", False)]
-            hosts = [each.address for found in up for each in found if each.family == socket.AF_INET]
+            families = (socket.AF_INET, socket.AF_INET6) if bound.is_ipv6 else (socket.AF_INET,)
+            hosts = [bracketed(each.address) for found in up for each in found if each.family in families]
+            hosts = [host for host in hosts if "%" not in host]  # A link-local one names this machine's interface.
         addresses = [bound._replace(host=host).pair[0] for host in hosts]
         addresses = [address for address in addresses if not is_private(address)] or [bound.local.pair[0]]
         return cls(addresses, run, key.decode() if key else None)
@@ -44,19 +47,43 @@ def _stats(interface: str) -> object:
 
 @contextmanager
 def published(folder: Path, masters: Sequence[Whereabouts]) -> Iterator[None]:
-    """With no masters, this only removes what a crash has left."""
-    path = folder / NAME
+    """Keep the file in a run folder for the length of the block. With no masters, only remove what a crash has left.
+
+    A file of that name that no run wrote is left alone, and refused if the name is needed.
+    """
+    path, text = folder / NAME, _text_for(masters)
     try:
-        path.unlink(missing_ok=True)
+        if _is_from_a_run(path):
+            path.unlink()
+        if masters and os.path.lexists(path):
+            raise ConfigError(
+                f"{folder.resolve() / NAME} was not written by a run, but a run with simulators.listen keeps its "
+                "address under that name. Move or rename the file."
+            )
         if masters:
-            write_atomically(path, to_json({"masters": [each._asdict() for each in masters]}, indent=2))
+            write_atomically(path, text)
     except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}.") from None
+        raise ConfigError(f"cannot write {folder.resolve() / NAME}: {error.strerror}.") from None
     try:
         yield
     finally:
         with suppress(OSError):
-            path.unlink()
+            if masters and _is_from_a_run(path) and path.read_bytes() == text:
+                path.unlink()
+
+
+def _text_for(masters: Sequence[Whereabouts]) -> bytes:
+    return to_json({"masters": [each._asdict() for each in masters]}, indent=2)
+
+
+def _is_from_a_run(path: Path) -> bool:
+    """Whether the file is, to the byte, what a run would write for the masters that it lists."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if path.is_file() and not path.is_symlink():
+            text = path.read_bytes()
+            masters = [Whereabouts(**each) for each in json.loads(text)["masters"]]
+            return bool(masters) and text == _text_for(masters)
+    return False
 
 
 def read_masters(folder: Path) -> list[Whereabouts]:
@@ -69,4 +96,6 @@ def read_masters(folder: Path) -> list[Whereabouts]:
     except OSError:  # A network's file system has many ways to say that a file has just been replaced.
         return []
     except (ValueError, LookupError, TypeError):
-        raise ConfigError(f"{folder / NAME} is damaged. Remove it, and start the master again.") from None
+        raise ConfigError(
+            f"{folder / NAME} does not hold a run's address. Move it, and start the master again."
+        ) from None

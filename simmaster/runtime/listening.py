@@ -1,8 +1,10 @@
 """Where a run's master listens, and with which keys."""
 
+import errno
 import secrets
 import socket
-from contextlib import suppress
+
+import psutil
 
 from simmaster.config.addresses import Address
 from simmaster.config.schema import SimulatorsConfig
@@ -29,15 +31,29 @@ def keys_for(settings: SimulatorsConfig) -> MasterKeys | None:
 def pipes_at(listen: str, rank: Rank) -> Pipes:
     """Each further rank on a machine takes the next two ports."""
     address = Address.parse(listen, any_port=True)
-    port = address.port + 2 * rank.local_number if address.port else _free_pair()
+    port = address.port + 2 * rank.local_number if address.port else _free_pair(address)
     return Pipes(*address._replace(port=port).pair)
 
 
-def _free_pair() -> int:
+def _free_pair(address: Address) -> int:
+    """The first of two ports in a row that are free. They are tried at the given host, and nowhere else."""
+    family, host = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET, _numeric_host(address)
     for _ in range(_TRIES):
         port = secrets.choice(_PORTS)
-        with socket.socket() as first, socket.socket() as second, suppress(OSError):
-            first.bind(("", port))
-            second.bind(("", port + 1))
-            return port
+        try:
+            with socket.socket(family) as first, socket.socket(family) as second:
+                first.bind((host, port))
+                second.bind((host, port + 1))
+                return port
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise ConfigError(f"cannot listen on {address.pair[0]}: {error.strerror}.") from None
     raise ConfigError(f"found no two free ports in a row from {_PORTS.start} up. Give one in simulators.listen.")
+
+
+def _numeric_host(address: Address) -> str:
+    """The host as Python's sockets take it. ZeroMQ also takes `*`, and the name of an interface."""
+    for each in psutil.net_if_addrs().get(address.host, ()):
+        if each.family == socket.AF_INET:
+            return each.address
+    return "" if address.host == "*" else address.host.strip("[]")

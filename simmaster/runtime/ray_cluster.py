@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+from simmaster.config.addresses import bracketed
 from simmaster.config.schema import SimulatorsConfig
 from simmaster.errors import ConfigError, require
 from simmaster.launch.ranks import Rank
+from simmaster.wire.endpoints import host_and_port
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # On Linux too. Ray reads it when it is imported.
@@ -47,7 +49,7 @@ def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[Cluster]:
         elif address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
             raise ConfigError(f"simulators.ray_address is {address}, but this process has joined the Ray at {joined}.")
         cpus = int(ray.cluster_resources().get("CPU", 0)) // (1 if is_private else rank.of)
-        yield Cluster(ray.util.get_node_ip_address(), max(1, cpus))  # type: ignore[no-untyped-call]
+        yield Cluster(bracketed(ray.util.get_node_ip_address()), max(1, cpus))  # type: ignore[no-untyped-call]
 
 
 @contextmanager
@@ -69,9 +71,8 @@ def _knock(address: str) -> None:
             "Run it on a node of the cluster, with the address that `ray start` printed, or with auto."
         )
     if address != "auto":
-        host, _, port = address.rpartition(":")
         try:
-            socket.create_connection((host, int(port)), _KNOCK_SECONDS).close()
+            socket.create_connection(host_and_port(address), _KNOCK_SECONDS).close()
         except (OSError, ValueError, OverflowError) as error:
             cause = f" ({error.strerror or error})" if isinstance(error, OSError) else ""
             raise ConfigError(

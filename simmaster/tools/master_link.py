@@ -12,7 +12,7 @@ from simmaster.launch.countdown import Countdown
 from simmaster.master.roll import Presence
 from simmaster.wire import loans, messages
 from simmaster.wire.codec import WireError, loads
-from simmaster.wire.endpoints import Pipes, Socket
+from simmaster.wire.endpoints import Pipes, Socket, connect
 from simmaster.wire.handshakes import Monitor
 from simmaster.wire.keys import ClientKeys
 from simmaster.wire.line import Uplink, open_dealer
@@ -42,7 +42,7 @@ class MasterLink:
         self._dealer = open_dealer(self._context, name.encode(), keys)
         self._monitor = Monitor(self._dealer, f"the master at {address}")
         try:
-            self._dealer.connect(self.uplink.pipes.s2c)
+            connect(self._dealer, self.uplink.pipes.s2c)
         except zmq.ZMQError as error:
             self.close()
             raise ConfigError(f"cannot connect to {address}: {zmq.strerror(error.errno or 0)}.") from None

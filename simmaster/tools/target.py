@@ -4,7 +4,7 @@ import re
 import socket
 from pathlib import Path
 
-from simmaster.config.addresses import Address
+from simmaster.config.addresses import HOST, Address
 from simmaster.errors import ConfigError, brief
 from simmaster.runtime import address_file
 from simmaster.runtime.address_file import Whereabouts
@@ -18,7 +18,7 @@ class Target:
         self._text, self._folder = text, path.parent if path.name == address_file.NAME else path
         self._address: Address | None = None
         refusal = ConfigError(f"--connect must be a run folder, or like tcp://HOST:5555, not {brief(text)}.")
-        if "://" in text or (re.fullmatch(r"[\w.*-]+:\d+|[\d.]+", text) and not path.is_dir()):
+        if "://" in text or (re.fullmatch(rf"({HOST}):\d+|[\d.]+", text) and not path.is_dir()):
             try:
                 self._address = Address.of_server(text)
             except ValueError:
@@ -35,7 +35,7 @@ class Target:
         if self._address is None:
             return self._text + ", which does not exist yet" * (not self._folder.exists())
         try:
-            socket.gethostbyname(self._address.host)
+            socket.getaddrinfo(self._address.host.strip("[]"), None)
         except (OSError, UnicodeError):
             return f"{self._text}, whose name does not resolve yet"
         return f"{self._text}, on ports {self._address.port} and {self._address.port + 1}"

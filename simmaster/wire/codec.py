@@ -21,6 +21,7 @@ COMPRESS_ABOVE_BYTES = 1024
 
 _LZ4_MAGIC = b"\x04\x22\x4d\x18"
 _LZ4_BEST_RATIO = 256
+_PICKLE_HEADERS = tuple(bytes((0x80, protocol)) for protocol in range(2, 6))
 _TOO_SMALL_TO_HARM = 512
 _LIST_HEADERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _MAP_HEADERS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
@@ -68,8 +69,7 @@ def loads(data: bytes) -> Any:
     except msgpack.StackError:
         raise WireError("the message is nested too deeply") from None
     except msgpack.ExtraData:
-        hint = ". It looks like JSON" * (data[:1] in (b"[", b"{"))
-        raise WireError(f"the message is not one msgpack value: bytes follow the first{hint}") from None
+        raise WireError(f"the message is not one msgpack value: bytes follow the first{_hint(data)}") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise WireError(f"the message is not msgpack, or is cut short ({str(error) or 'bad format'})") from None
 
@@ -90,6 +90,16 @@ def first_of_list(data: bytes) -> bytes | str | None:
         if reader.read_array_header() and isinstance(first := reader.unpack(), bytes | str):
             return first
     return None
+
+
+def _hint(data: bytes) -> str:
+    """What to add to the refusal of a message that is in some other well-known format."""
+    if data.startswith(_PICKLE_HEADERS):
+        return (
+            ". It looks like a pickle, which is never read. tensorpack's simulators pickle by default: "
+            "start them with TENSORPACK_SERIALIZE=msgpack"
+        )
+    return ". It looks like JSON" if data.startswith((b"[", b"{")) else ""
 
 
 def _decompress(frame: bytes) -> bytes:

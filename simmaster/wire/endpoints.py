@@ -1,7 +1,9 @@
 """Addresses, and sockets with the options that both sides rely on."""
 
+import errno
 import os
 import socket
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ ROUTE_SEPARATOR = b"#"
 """With keys, it stands between the ident and the secret in a DEALER's identity."""
 
 _LONGEST_FOLDER = 70  # An ipc path has at most 103 bytes on macOS and 107 on Linux.
+_SRCFD = int(zmq.SRCFD)
 
 
 class Pipes(NamedTuple):
@@ -47,11 +50,20 @@ def open_socket(context: zmq.Context[Socket], kind: int, **options: int | bytes)
     return opened
 
 
+def connect(client: Socket, address: str) -> None:
+    """Connect a socket. Only an IPv6 address turns IPv6 on, since with it `localhost` would miss an IPv4 server."""
+    client.ipv6 = address.startswith("tcp://[")
+    client.connect(address)
+
+
 def bind(listener: Socket, address: str) -> str:
     """Listen, and give the address with its host and port as numbers. ZeroMQ itself binds to no host's name."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     numeric = address
-    if address.startswith("tcp://") and host not in ("*", *(name for _, name in socket.if_nameindex())):
+    listener.ipv6 = is_ipv6 = address.startswith("tcp://[")
+    if address.startswith("ipc://") and (obstacle := _obstacle_at(address.removeprefix("ipc://"))):
+        raise ConfigError(f"cannot listen on {address}: {obstacle}. Choose another path.")
+    if address.startswith("tcp://") and not is_ipv6 and host not in ("*", *dict(socket.if_nameindex()).values()):
         with suppress(OSError, UnicodeError):
             numeric = f"tcp://{socket.gethostbyname(host)}:{port}"
     listener.tcp_keepalive = 1  # Or the connections of a machine that has vanished would stay for ever.
@@ -60,3 +72,31 @@ def bind(listener: Socket, address: str) -> str:
     except zmq.ZMQError as error:
         raise ConfigError(f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}.") from None
     return listener.getsockopt_string(zmq.LAST_ENDPOINT)
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """A TCP address as Python's sockets take it. One with no port is a `ValueError`."""
+    host, _, port = address.removeprefix("tcp://").rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def connection_of(frame: zmq.Frame) -> int:
+    """The file descriptor that a frame came in by, or -1 if it came from this process."""
+    try:
+        return int(frame.get(_SRCFD))
+    except zmq.ZMQError:
+        return -1
+
+
+def _obstacle_at(path: str) -> str | None:
+    """Why a path must not be bound. ZeroMQ would delete whatever is there, but only a dead server's socket may go."""
+    try:
+        if not stat.S_ISSOCK(os.lstat(path).st_mode):
+            return "there is a file at that path, which is not a socket"
+    except OSError:  # Nothing is there, or binding will fail too and say why.
+        return None
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(path) in (errno.ECONNREFUSED, errno.ENOENT):
+            return None
+    return "the address is already in use, by a master or another program that is still running"

@@ -7,7 +7,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from simmaster.errors import ConfigError
-from simmaster.wire.endpoints import Socket
+from simmaster.wire.endpoints import Socket, host_and_port
 
 _FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _EVENTS = _FAILED | zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -68,10 +68,9 @@ class Monitor:
 
 def mechanism_at(address: str) -> bytes | None:
     """None unless ZeroMQ listens there."""
-    host, _, port = address.removeprefix("tcp://").rpartition(":")
-    with suppress(OSError, ValueError), socket.create_connection((host, int(port)), _GREETING_SECONDS) as connection:
-        connection.sendall(_GREETING)
-        with connection.makefile("rb") as stream:
+    with suppress(OSError, ValueError), socket.create_connection(host_and_port(address), _GREETING_SECONDS) as probe:
+        probe.sendall(_GREETING)
+        with probe.makefile("rb") as stream:
             if len(greeting := stream.read(_MECHANISM.stop)) == _MECHANISM.stop and greeting[0] == _GREETING[0]:
                 return greeting[_MECHANISM].rstrip(b"\0")
     return None

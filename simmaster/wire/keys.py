@@ -7,6 +7,7 @@
 Each file is a ZeroMQ certificate.
 """
 
+import errno
 import os
 import re
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ OWN = "."
 
 _MASTER, _CLIENT, _MASTERS_PUBLIC = "master.key_secret", "client.key_secret", "master.key"
 _NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
+_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE)
 
 
 @dataclass(frozen=True)
@@ -86,14 +88,27 @@ class MasterKeys:
             _read(file)
         return cls(_read_pair(path / _MASTER), path.absolute() / "allowed")
 
+    def names(self) -> dict[bytes, str]:
+        """The name of each public key that is allowed now. Raises `OSError` if the list is there but cannot be read."""
+        names: dict[bytes, str] = {}
+        files = []
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            files = sorted(self.allowed.iterdir()) if self.allowed else []
+        for file in files:
+            if file.suffix == ".key" and _NAME.fullmatch(file.stem):
+                try:
+                    names.setdefault(_read(file)[0], file.stem)
+                except ConfigError as error:
+                    if isinstance(cause := error.__context__, OSError) and cause.errno in _PASSING_ERRORS:
+                        raise cause from None
+        return names | dict.fromkeys(self.own.copy(), OWN)
+
     def name_of(self, public: bytes) -> str | None:
         """None unless the key is allowed. The list is read each time, so it may change during a run."""
         if public in self.own:
             return OWN
-        for file in sorted(self.allowed.glob("*.key")) if self.allowed else ():
-            with suppress(ConfigError):
-                if _NAME.fullmatch(file.stem) and _read(file)[0] == public:
-                    return file.stem
+        with suppress(OSError):
+            return self.names().get(public)
         return None
 
     def for_own_client(self) -> ClientKeys:

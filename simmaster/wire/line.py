@@ -6,7 +6,7 @@ from typing import NamedTuple
 import zmq
 
 from simmaster.errors import SimmasterError
-from simmaster.wire.endpoints import ROUTE_SEPARATOR, Pipes, Socket, open_socket
+from simmaster.wire.endpoints import ROUTE_SEPARATOR, Pipes, Socket, connect, open_socket
 from simmaster.wire.handshakes import Monitor
 from simmaster.wire.keys import ClientKeys
 
@@ -38,7 +38,7 @@ class Line:
             if address.startswith("tcp://"):
                 self._monitors.append(Monitor(socket, f"the master at {uplink.pipes.c2s}"))
                 self._poller.register(self._monitors[-1].events, zmq.POLLIN)
-            socket.connect(address)
+            connect(socket, address)
 
     def send(self, message: bytes) -> None:
         """Push a message. It waits while the master's queue is full."""

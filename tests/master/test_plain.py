@@ -1,6 +1,7 @@
 """The plain forms, over real sockets."""
 
 import gc
+import pickle
 import queue
 import threading
 import time
@@ -286,3 +287,38 @@ def test_a_hook_that_holds_up_the_end_is_shown(context, pipes, caplog):
         PlainClient(context, pipes).send("request", 0, None, False)
         wait_for(lambda: master.clients)
     assert "cannot end until its hook returns" in caplog.text
+
+
+def test_a_pickle_is_refused_with_the_way_to_make_tensorpack_send_msgpack(context, pipes, caplog):
+    with Echo(*pipes) as master:
+        PlainClient(context, pipes).push.send(pickle.dumps((b"simulator-0", np.zeros(4), 0, False), protocol=-1))
+        wait_for(lambda: "dropped a message" in caplog.text)
+    assert "TENSORPACK_SERIALIZE=msgpack" in caplog.text
+    assert not master.events
+
+
+def test_a_client_is_answered_after_only_a_few_of_a_flooding_clients_messages(context):
+    class Counting(SimulatorMaster):
+        def _window_sample(self, *feed):
+            feeds.append(feed)
+
+        def _on_batch(self, batch):
+            if b"honest" in self.idents(batch):
+                heard.append(len(feeds))
+            self.reply_batch(batch, np.zeros(len(batch), int))
+
+    feeds, heard, pipes = [], [], ("ipc://c2s", "ipc://s2c")
+    with Counting(*pipes) as master:
+        honest, flooder = PlainClient(context, pipes, b"honest"), PlainClient(context, pipes, b"flooder")
+        for client in (honest, flooder):
+            client.ask(0, 0, False)
+        go_on = threading.Event()
+        master.call_soon(go_on.wait)
+        for _ in range(500):
+            flooder.send("feed", 0, 1.0, 0.0, 0.0)
+        honest.send(0, 0, False)
+        time.sleep(0.2)  # For ZeroMQ to queue them while the master is held.
+        go_on.set()
+        honest.receive()
+        wait_for(lambda: len(feeds) == 500)
+    assert heard[1] <= 20
