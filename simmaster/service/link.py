@@ -15,7 +15,7 @@ from simmaster.service import protocol
 from simmaster.service.mailbox import Mailbox
 from simmaster.service.protocol import Overdue, ServiceError, Unreachable
 from simmaster.wire.codec import WireError
-from simmaster.wire.endpoints import Socket, open_socket
+from simmaster.wire.endpoints import Socket, connect, open_socket
 from simmaster.wire.handshakes import Monitor, Rejected
 from simmaster.wire.keys import ClientKeys
 
@@ -88,7 +88,7 @@ class Link(threading.Thread):
             self._unsent.close()
 
     def _exchange(self, dealer: Socket, monitor: Monitor) -> None:
-        dealer.connect(self._address)
+        connect(dealer, self._address)
         with suppress(zmq.Again):  # It has been turned away already.
             dealer.send(protocol.encode("hello"), zmq.DONTWAIT)
         poller, greeting, held = zmq.Poller(), Countdown(_GREETING_SECONDS), list[int | None]()

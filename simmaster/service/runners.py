@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -11,6 +12,7 @@ from simmaster.errors import SimmasterError, explain
 from simmaster.launch.process import Process, start_with_pipe
 from simmaster.service import protocol
 from simmaster.service.protocol import BadJob, Overdue, ServiceError
+from simmaster.service.shelf import Shelf
 from simmaster.wire.codec import WireError, dumps, loads
 
 _GRACE_SECONDS = 5.0
@@ -40,10 +42,10 @@ class Runner(Protocol):
 class Here:
     """Runs jobs on the caller's thread. One that is overdue is abandoned between two gradient steps."""
 
-    def __init__(self, idle_seconds: float) -> None:
+    def __init__(self, shelf: Shelf, is_allowed: Callable[[str], bool] = lambda worker_id: True) -> None:
         from simmaster.service.trainers import Trainers  # Unless it is serial, the server needs no torch.
 
-        self._trainers, self._closed = Trainers(idle_seconds), False
+        self._trainers, self._is_allowed, self._closed = Trainers(shelf), is_allowed, False
 
     def run(self, job: Job) -> bytes:
         """See `Runner`."""
@@ -65,15 +67,17 @@ class Here:
     def _check(self, job: Job) -> None:
         if self._closed:
             raise ServiceError("the service is stopping.")
+        if not self._is_allowed(job.worker_id):
+            raise ServiceError("its client's key is no longer allowed.")
         if time.monotonic() > job.deadline:
             raise Overdue("its time ran out, so it was abandoned.")
 
 
 class Apart:
-    """Runs jobs in a process that starts with the first, and is replaced if it has ended. Its trainers go with it."""
+    """Runs jobs in a process that starts with the first, and is replaced if it has ended."""
 
-    def __init__(self, idle_seconds: float) -> None:
-        self._idle_seconds, self._lock, self._closed = idle_seconds, threading.Lock(), False
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self._lock, self._closed = shelf, threading.Lock(), False
         self._child: tuple[Process, Connection] | None = None
 
     def run(self, job: Job) -> bytes:
@@ -92,7 +96,7 @@ class Apart:
             pipe.close()
             cause = "it was stuck past the job's deadline" if time.monotonic() > limit else process.failure
             raise ServiceError(
-                f"{process.name} has ended, and will be replaced by one with new trainers: {cause or 'it was stopped'}"
+                f"{process.name} has ended, so this job's trainer will start anew: {cause or 'it was stopped'}"
             ) from None
         finally:
             executioner.cancel()
@@ -113,16 +117,14 @@ class Apart:
                 self._child[1].close()
                 self._child = None
             try:
-                self._child = self._child or start_with_pipe(
-                    f"the worker {worker_id!r}", partial(_serve, self._idle_seconds)
-                )
+                self._child = self._child or start_with_pipe(f"the worker {worker_id!r}", partial(_serve, self._shelf))
             except (OSError, SimmasterError) as error:
                 raise ServiceError(f"the worker {worker_id!r} could not be started: {error}") from None
             return self._child
 
 
-def _serve(idle_seconds: float, pipe: Connection) -> None:
-    here = Here(idle_seconds)
+def _serve(shelf: Shelf, pipe: Connection) -> None:
+    here = Here(shelf)
     with suppress(EOFError):
         while True:
             pipe.send_bytes(here.run(Job(*loads(pipe.recv_bytes()))._replace(body=pipe.recv_bytes())))

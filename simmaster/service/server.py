@@ -7,15 +7,17 @@ from typing import Any
 
 import zmq
 
-from simmaster.config.addresses import is_private
+from simmaster.config.addresses import bracketed, is_private
 from simmaster.errors import ConfigError, brief
 from simmaster.service import protocol
 from simmaster.service.mailbox import Mailbox
 from simmaster.service.protocol import BadJob, ServiceError
 from simmaster.service.runners import Job
+from simmaster.service.shelf import temporary_shelf
 from simmaster.service.workers import Limits, Workers
 from simmaster.wire.codec import WireError
-from simmaster.wire.endpoints import Socket, bind, open_socket
+from simmaster.wire.doorman import Doorman
+from simmaster.wire.endpoints import Socket, open_socket
 from simmaster.wire.gate import Gate
 from simmaster.wire.keys import MasterKeys
 
@@ -28,7 +30,8 @@ class Server:
     """Binds when constructed. Port 0 is any free one. It decodes no job's body, so it is always quick to answer."""
 
     def __init__(self, host: str, port: int, keys: MasterKeys | None, insecure: bool, limits: Limits) -> None:
-        if keys is None and not insecure and not is_private(f"tcp://{host}:{port}"):
+        address = f"tcp://{bracketed(host)}:{port}"
+        if keys is None and not insecure and not is_private(address):
             raise ConfigError(
                 f"--host is {host}, so anyone who can reach this machine could give it work and disturb others' "
                 "trainers. Add --keys, a folder from `simmaster keygen`; or on a network that you trust, --insecure."
@@ -40,10 +43,16 @@ class Server:
             options = {"rcvhwm": _MOST_UNREAD, "sndhwm": 2 * protocol.MOST_UNANSWERED}
             router = open_socket(context, zmq.ROUTER, **options, **self._gate.options if self._gate else {})
             self._router = self._sockets.enter_context(router)
-            self.address = bind(router, f"tcp://{host}:{port}")
+            [self.address] = self._sockets.enter_context(closing(Doorman([router], [address], self._gate))).addresses
             self._sockets = self._sockets.pop_all()
         self._replies = Mailbox[tuple[bytes, bytes]]()
-        self._workers = Workers(limits, lambda job, reply: self._replies.put((job.client, reply)))
+        self._storage = ExitStack()
+        self._workers = Workers(
+            limits,
+            self._storage.enter_context(temporary_shelf()),
+            deliver=lambda job, reply: self._replies.put((job.client, reply)),
+            is_allowed=self._gate.admits if self._gate else lambda worker_id: True,
+        )
 
     def serve(self, check: Callable[[], None]) -> None:
         """Until `check`, which is called several times a second, raises."""
@@ -60,12 +69,14 @@ class Server:
             for addressed in self._replies.take():
                 self._router.send_multipart(addressed)
             self._workers.free_idle()
+            self._workers.drop_revoked()
 
     def close(self) -> None:
         """Clients learn of it first, so that none waits for the workers to end."""
         self._sockets.close()
         self._workers.close()
         self._replies.close()
+        self._storage.close()
 
     def _take(self, client: bytes, owner: bytes, frames: list[bytes]) -> bytes | None:
         """The reply, if it is due at once."""

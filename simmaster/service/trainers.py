@@ -1,12 +1,13 @@
 """Doing jobs: one update each, by the learner that a run uses."""
 
-import copy
-import time
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
@@ -14,6 +15,7 @@ from simmaster.config.defaults import algorithm_for_spaces
 from simmaster.errors import ConfigError, RunError, brief
 from simmaster.learn.learner import Learner
 from simmaster.learn.ppo import PPO
+from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
@@ -23,72 +25,93 @@ from simmaster.segments import Segments
 from simmaster.service.columns import Columns, read_columns
 from simmaster.service.protocol import BadJob, as_name
 from simmaster.service.settings import JobConfig, read_settings
+from simmaster.service.shelf import Shelf
+from simmaster.wire.codec import dumps
 from simmaster.wire.layout import Arrays
 from simmaster.wire.leaves import choices, leaves
 from simmaster.wire.masks import MASK_KEY
 from simmaster.wire.spaces import SpaceError, Spaces
 
 _INFO = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "explained_variance")
-_MOST_TRAINERS = 256
+_MOST_POLICIES = 8
+_FACTS = "facts"
 
 
-@dataclass(frozen=True)
-class _Trainer:
-    """What outlives a job. A job that fails changes only the policy's weights, which the next one replaces."""
+class _Trainer(NamedTuple):
+    """All that outlives a job."""
 
-    policy: Policy
+    network: str
+    """The spaces and the policy's settings. Adam's moments mean nothing to another network."""
     rng: np.random.Generator
-    state: Tensors | None = None
-    """Its learner's."""
-    used: float = field(default_factory=time.monotonic)
+    state: Tensors
+    """Its learner's, or nothing before its first job."""
+
+    def to_bytes(self) -> bytes:
+        facts = json.dumps([self.network, self.rng.bit_generator.state]).encode()
+        return safetensors.torch.save(self.state | {_FACTS: torch.frombuffer(bytearray(facts), dtype=torch.uint8)})
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "_Trainer":
+        state, rng = safetensors.torch.load(data), np.random.default_rng()
+        network, rng.bit_generator.state = json.loads(state.pop(_FACTS).numpy().tobytes())
+        return cls(network, rng, state)
 
 
 class Trainers:
-    """A trainer for each worker and uid. Those idle for `idle_seconds` are freed, as are the oldest of too many."""
+    """A trainer for each worker and uid, which waits on the shelf between its jobs, however long that is."""
 
-    def __init__(self, idle_seconds: float) -> None:
-        self._idle_seconds = idle_seconds
-        self._trainers: dict[Hashable, _Trainer] = {}  # The longest idle comes first.
-
-    def __len__(self) -> int:
-        return len(self._trainers)
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._policies: dict[str, Policy] = {}  # By network, to save building one for each job. The latest is last.
 
     def run(self, worker_id: str, job: object, before_step: Callable[[], None] = lambda: None) -> dict[str, Any]:
-        """The answer to a job's body. `before_step` may raise, to abandon it."""
+        """The answer to a job's body. `before_step` may raise, to abandon it. A job that fails changes no trainer."""
         if not isinstance(job, Mapping):
             raise BadJob(f"the job is {brief(job)}, not a map.")
-        key, (settings, spaces) = (worker_id, as_name(job.get("uid"), "uid")), read_settings(job.get("config"))
-        columns = read_columns(job.get("rollouts"), spaces)
-        self._free_idle()
-        torch.set_num_threads(settings.threads)
+        name, (settings, spaces) = repr((worker_id, as_name(job.get("uid"), "uid"))), read_settings(job.get("config"))
+        columns, saved = read_columns(job.get("rollouts"), spaces), self._shelf.take(name)
         try:
-            trainer = self._trainer_for(key, settings, spaces, job.get("weights"))
-            learner, rng = _learner(trainer, settings, job.get("weights"))
-            metrics = learner.update(_as_segments(columns, learner.policy), before_step)
+            network, policy = self._policy_for(settings, spaces, job.get("weights"))
+            trainer = _Trainer.from_bytes(saved) if saved else None
+            if trainer is None or trainer.network != network:
+                trainer = _Trainer(network, np.random.default_rng(settings.seed), {})
+            with _repeatably(device := choose_device(settings.device, "config.device"), settings):
+                learner = _learner(trainer, policy.to(device), settings, job.get("weights"))
+                metrics = learner.update(_as_segments(columns, policy), before_step)
+            weights = get_weights(policy)
+            if not all(np.isfinite(array).all() for array in weights.values()):
+                raise BadJob("the new weights are not finite. Lower config.lr.")
+            saved = trainer._replace(state=learner.state_dict()).to_bytes()
         except (ConfigError, RunError, SpaceError) as error:
             raise BadJob(str(error)) from None
-        weights = get_weights(learner.policy)
-        if not all(np.isfinite(array).all() for array in weights.values()):
-            raise BadJob("the new weights are not finite. Lower config.lr.")
-        self._trainers.pop(key, None)
-        self._trainers[key] = replace(trainer, rng=rng, state=learner.state_dict(), used=time.monotonic())
+        finally:
+            if saved:
+                self._shelf.put(name, saved)
         return {"info": {name: metrics[name] for name in _INFO}, "weights": weights}
 
-    def _trainer_for(self, key: Hashable, settings: JobConfig, spaces: Spaces, weights: object) -> _Trainer:
-        """Adam's moments mean nothing to another network, so that gets a new trainer."""
-        network, known = resolve_policy(settings.policy, spaces.observation), self._trainers.get(key)
-        if known is None or known.policy.spaces != spaces or known.policy.settings != network:
+    def _policy_for(self, settings: JobConfig, spaces: Spaces, weights: object) -> tuple[str, Policy]:
+        """The name of the job's network, and a policy of that kind whose weights are to be replaced."""
+        resolved = resolve_policy(settings.policy, spaces.observation)
+        network = hashlib.sha256(dumps([spaces.describe(), resolved.model_dump_json()])).hexdigest()
+        if (policy := self._policies.pop(network, None)) is None:
             with torch.device("meta"):  # It has shapes but takes no memory, however large a network the job names.
-                outline = Policy(spaces, network)
+                outline = Policy(spaces, resolved)
             _fitted(weights, outline)
-            known = _Trainer(Policy(spaces, network), np.random.default_rng(settings.seed))
-        known.policy.to(choose_device(settings.device, "config.device"))
-        return known
+            policy = Policy(spaces, resolved)
+        self._policies = dict([*self._policies.items(), (network, policy)][-_MOST_POLICIES:])
+        return network, policy
 
-    def _free_idle(self) -> None:
-        since = time.monotonic() - self._idle_seconds
-        recent = [(key, trainer) for key, trainer in self._trainers.items() if trainer.used > since]
-        self._trainers = dict(recent[-_MOST_TRAINERS:])
+
+@contextmanager
+def _repeatably(device: torch.device, settings: JobConfig) -> Iterator[None]:
+    """Set torch up so that the same job gives the same bits: seeded, on the job's threads, with repeatable kernels."""
+    with ExitStack() as restore:
+        if device.type == "cuda":
+            restore.enter_context(repeatable_on_gpu())
+            restore.enter_context(torch.cuda.device(device))
+        restore.enter_context(torch_borrowed(settings.seed))
+        torch.set_num_threads(settings.threads)
+        yield
 
 
 def _as_segments(columns: Columns, policy: Policy) -> Segments:
@@ -123,15 +146,15 @@ def _as_segments(columns: Columns, policy: Policy) -> Segments:
     )
 
 
-def _learner(trainer: _Trainer, settings: JobConfig, weights: object) -> tuple[Learner, np.random.Generator]:
-    """A learner with the job's settings and weights and a copy of the trainer's state, and its generator."""
-    policy, rng = trainer.policy, copy.deepcopy(trainer.rng)
+def _learner(trainer: _Trainer, policy: Policy, settings: JobConfig, weights: object) -> Learner:
+    """A learner with the job's settings and weights, and the trainer's state and generator."""
     images, continuous = sees_images(policy.spaces.observation, policy.settings), is_continuous(policy.spaces.action)
-    learner = Learner(policy, PPO(algorithm_for_spaces(settings, images=images, continuous=continuous)), rng)
-    if trainer.state is not None:
+    algorithm = PPO(algorithm_for_spaces(settings, images=images, continuous=continuous))
+    learner = Learner(policy, algorithm, trainer.rng)
+    if trainer.state:
         learner.load_state_dict(trainer.state)
     policy.load_state_dict(_fitted(weights, policy))
-    return learner, rng
+    return learner
 
 
 def _fitted(weights: object, policy: Policy) -> Tensors:

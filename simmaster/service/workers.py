@@ -10,6 +10,7 @@ from typing import NamedTuple
 from simmaster.service import protocol
 from simmaster.service.protocol import Overdue, ServiceError
 from simmaster.service.runners import Apart, Here, Job, Runner
+from simmaster.service.shelf import Shelf
 
 _MOST_QUEUED = 64
 _MOST_QUEUED_BYTES = 1 << 30
@@ -27,10 +28,13 @@ class Limits(NamedTuple):
 
 
 class Workers:
-    """One thread calls every method. Each job's answer or failure goes to `deliver`, on its worker's thread."""
+    """One thread calls every method. Each job's answer or failure goes to `deliver`, on its worker's thread.
 
-    def __init__(self, limits: Limits, deliver: Deliver) -> None:
-        self._limits, self._deliver = limits, deliver
+    `is_allowed` says whether the client behind a `worker_id` may still have work done.
+    """
+
+    def __init__(self, limits: Limits, shelf: Shelf, deliver: Deliver, is_allowed: Callable[[str], bool]) -> None:
+        self._limits, self._shelf, self._deliver, self._is_allowed = limits, shelf, deliver, is_allowed
         self._workers: dict[str, _Worker] = {}
         if limits.serial:  # Importing torch takes seconds, which no client should have to wait for a welcome.
             self._start("")
@@ -51,6 +55,12 @@ class Workers:
         for name in [name for name, worker in self._workers.items() if not worker.jobs and worker.used < since]:
             self._workers.pop(name).close()
 
+    def drop_revoked(self) -> None:
+        """Abandon the jobs of clients that are no longer allowed."""
+        if not self._limits.serial:  # A serial worker is everyone's, and looks before each gradient step.
+            for name in [name for name in self._workers if not self._is_allowed(name)]:
+                self._workers.pop(name).close()
+
     def close(self) -> None:
         """Abandon every job."""
         while self._workers:
@@ -61,8 +71,8 @@ class Workers:
             if not (idle := {other: worker.used for other, worker in self._workers.items() if not worker.jobs}):
                 raise ServiceError(f"all {len(self._workers)} workers are busy. Raise the service's --workers.")
             self._workers.pop(oldest := min(idle, key=idle.__getitem__)).close()
-            _log.warning("the worker %r and its trainers were freed, to make room. Raise --workers.", oldest)
-        runner = (Here if self._limits.serial else Apart)(self._limits.idle_seconds)
+            _log.warning("the worker %r was ended to make room, so its next job will be slow. Raise --workers.", oldest)
+        runner = Here(self._shelf, self._is_allowed) if self._limits.serial else Apart(self._shelf)
         worker = self._workers[name] = _Worker(runner, self._deliver)
         worker.start()
         return worker

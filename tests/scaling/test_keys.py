@@ -1,5 +1,6 @@
 """CURVE keys, over real TCP."""
 
+import errno
 import queue
 import shutil
 from pathlib import Path
@@ -7,15 +8,15 @@ from pathlib import Path
 import gymnasium
 import pytest
 import zmq
-from jobs import make_job, same
-from support import command, free_port, wait_for
+from jobs import changed, make_job, same
+from support import command, free_port, slow, wait_for
 
 from simmaster import ConfigError, SimulatorMaster, SimulatorProcess, dumps, launch_simulators, loads
 from simmaster.config.addresses import Address
 from simmaster.errors import SimmasterError
 from simmaster.service import ServiceError, TrainerClient
 from simmaster.wire.endpoints import Pipes, open_socket
-from simmaster.wire.handshakes import Rejected
+from simmaster.wire.handshakes import NotAllowed, Rejected
 from simmaster.wire.keys import ClientKeys, KeyPair, MasterKeys, keygen
 from simmaster.wire.line import Line, Uplink
 
@@ -128,6 +129,54 @@ def test_the_allow_list_may_change_during_a_run(master, context):
     assert ask(Line(context, Uplink(master.pipes, keys_of("carol")), b"bot"), "hello") == "hello"
     with pytest.raises(Rejected, match="does not allow"):
         ask(Line(context, Uplink(master.pipes, keys_of("bob")), b"bot"), "hello")
+
+
+@pytest.mark.parametrize("is_name_reused", [False, True])
+def test_a_key_that_leaves_the_allow_list_is_cut_off_and_others_are_not(master, context, is_name_reused):
+    alice = Line(context, Uplink(master.pipes, keys_of("alice"), is_remote=True), b"bot")
+    bob = Line(context, Uplink(master.pipes, keys_of("bob")), b"bot")
+    assert [ask(alice, "a"), ask(bob, "b")] == ["a", "b"]
+    Path("keys/allowed/bob.key").unlink()
+    if is_name_reused:
+        shutil.rmtree("keys/clients/bob")
+        keygen("keys", ["bob"])
+    with pytest.raises(NotAllowed):
+        wait_for(lambda: bob.receive(0.1), 10)
+    assert ask(alice, "still") == "still"
+
+
+def test_a_list_that_cannot_be_read_for_a_moment_revokes_nobody(master, context, monkeypatch):
+    def failing(path):
+        tries.append(path)
+        raise OSError(errno.EIO, "the disk is away")
+
+    alice, tries = Line(context, Uplink(master.pipes, keys_of("alice"), is_remote=True), b"bot"), []
+    assert ask(alice, "a") == "a"
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "iterdir", failing)
+        wait_for(lambda: len(tries) > 1, 10)
+    assert ask(alice, "still") == "still"
+
+
+@pytest.mark.parametrize("flags", [["--serial"], *slow([])])
+def test_the_service_cuts_off_a_revoked_key_and_abandons_its_jobs(serve, flags):
+    keygen("keys", ["alice", "bob"])
+    server, job = serve("--keys", "keys", "--workers", 1, *flags), make_job()
+    alice, bob = (TrainerClient(server.address, keys=f"keys/clients/{name}") for name in ("alice", "bob"))
+    first, endless = bob.submit("w", **job), bob.submit("w", **changed(job, "config", epochs=10**9, lr=0))
+    first.result()
+    Path("keys/allowed/bob.key").unlink()
+    assert isinstance(endless.exception(10), ServiceError)
+    wait_for(lambda: alice.submit("w", **job).exception(30) is None)  # The only worker has become free.
+
+
+@pytest.mark.parametrize("file", ["master.key_secret", "allowed/new.key", "clients/new/notes", "clients", "allowed"])
+def test_keygen_leaves_a_file_of_the_users_where_it_would_write(file):
+    (path := Path("keys", file)).parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(ConfigError):
+        keygen("keys", ["new"])
+    assert path.read_text() == "mine"
 
 
 def test_a_remote_simulator_ends_when_its_connection_breaks(master, context):

@@ -4,6 +4,7 @@ import signal
 import socket
 import statistics
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium
@@ -17,6 +18,7 @@ from support import alive, command, free_port, slow, wait_for
 from simmaster import ConfigError, SimulatorMaster, dumps, loads
 from simmaster.learn.threads import torch_borrowed
 from simmaster.service import ServiceError, TrainerClient, link, train_external
+from simmaster.service.shelf import Shelf
 from simmaster.service.trainers import Trainers
 
 JOB = make_job()
@@ -35,7 +37,7 @@ def wait_until_learning(server, count=1):
 
 def test_a_job_gives_the_same_weights_served_serial_and_in_process(serve):
     with torch_borrowed(0):
-        trainers = Trainers(60)
+        trainers = Trainers(Shelf(Path()))
         expected = [trainers.run("w", JOB) for _ in range(2)]
     for server in (serve(), serial := serve("--serial")):
         client = TrainerClient(server.address)
@@ -145,6 +147,21 @@ def test_workers_are_bounded_and_idle_ones_freed(serve):
     wait_for(lambda: not server.children())
     with TrainerClient(server.address) as client:  # The process may end a moment before its job is struck off.
         wait_for(lambda: client.submit("b", **JOB).exception() is None)
+
+
+def test_a_trainer_goes_on_after_its_idle_worker_has_ended_and_its_file_goes_with_the_server(serve, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(Path.cwd()))
+    server = serve("--idle-seconds", 1)
+    client = TrainerClient(server.address)
+    first, second, last = [client.submit("w", **JOB | {"uid": uid}) for uid in ("busy", "busy", "idle")]
+    last.result()
+    wait_for(lambda: not workers(server))
+    after_a_rest = client.submit("w", **JOB | {"uid": "idle"}).result()["weights"]
+    assert same(after_a_rest, second.result()["weights"])
+    assert not same(after_a_rest, first.result()["weights"])
+    assert len(list(Path().glob("simmaster-trainers-*/*"))) == 2
+    server.kill()
+    wait_for(lambda: not list(Path().glob("simmaster-trainers-*")))
 
 
 def test_no_message_harms_the_server(serve, context):

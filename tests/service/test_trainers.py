@@ -1,11 +1,14 @@
 """What a job does, with no socket."""
 
-import time
+import tempfile
 from collections import deque
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -18,6 +21,7 @@ from simmaster.learn.threads import torch_borrowed
 from simmaster.service import ServiceError, train_external
 from simmaster.service.client import _encode
 from simmaster.service.protocol import BadJob
+from simmaster.service.shelf import Shelf
 from simmaster.service.trainers import Trainers
 
 JOB = make_job()
@@ -30,8 +34,16 @@ def keeping_torchs_settings():
         yield
 
 
+def new_shelf():
+    return Shelf(Path(tempfile.mkdtemp(dir=".")))
+
+
+def new_trainers():
+    return Trainers(new_shelf())
+
+
 def run(job, trainers=None, worker="w"):
-    return (Trainers(60) if trainers is None else trainers).run(worker, job)
+    return (new_trainers() if trainers is None else trainers).run(worker, job)
 
 
 def over_the_wire(job):
@@ -43,7 +55,7 @@ def spoilt(column, row, value):
 
 
 def test_adams_state_outlives_a_job_but_the_weights_are_the_jobs():
-    trainers = Trainers(60)
+    trainers = new_trainers()
     first, second = (run(changed(JOB, "config", minibatch_size=64), trainers)["weights"] for _ in range(2))
     assert not same(first, second)
     for other in ({"uid": "another"}, {}):
@@ -52,13 +64,44 @@ def test_adams_state_outlives_a_job_but_the_weights_are_the_jobs():
     assert all(np.array_equal(still[name], JOB["weights"][name]) for name in still if name.endswith(("weight", "bias")))
 
 
-def test_an_idle_trainer_is_freed():
-    trainers = Trainers(0.01)
+def test_a_trainer_goes_on_in_another_process_with_its_moments_order_and_schedule():
+    job, staying, shelf = changed(JOB, "config", lr=[[0, 1e-2], [200, 1e-4]]), new_trainers(), new_shelf()
+    for _ in range(3):
+        assert same(run(job, Trainers(shelf))["weights"], run(job, staying)["weights"])
+
+
+def test_another_network_gets_a_new_trainer():
+    trainers, job = new_trainers(), make_job("Acrobot-v1")
+    run(JOB, trainers)
+    assert same(run(job, trainers)["weights"], run(job)["weights"])
+
+
+def test_a_trainer_that_was_dropped_for_room_fails_one_job_and_says_so(monkeypatch):
+    monkeypatch.setattr("simmaster.service.shelf._MOST_BYTES", 1)
+    trainers = new_trainers()
     first = run(JOB, trainers)
     run(JOB | {"uid": "another"}, trainers)
-    time.sleep(0.02)
+    with pytest.raises(ServiceError, match="its trainer was dropped"):
+        run(JOB, trainers)
     assert same(run(JOB, trainers)["weights"], first["weights"])
-    assert len(trainers) == 1
+
+
+def test_a_job_on_a_gpu_is_seeded_and_uses_repeatable_kernels(monkeypatch):
+    """The tensors stay on the CPU. Only the choice of a GPU is pretended."""
+
+    @contextmanager
+    def seeded(seed):
+        seeds.append(seed)
+        yield
+
+    seeds, modes = [], []
+    monkeypatch.setattr("simmaster.service.trainers.choose_device", lambda *_, **__: torch.device("cuda"))
+    monkeypatch.setattr("simmaster.service.trainers.torch_borrowed", seeded, raising=False)
+    monkeypatch.setattr("simmaster.policy.policy.Policy.to", lambda self, device: self)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    job = changed(JOB, "config", seed=7)
+    new_trainers().run("w", job, lambda: modes.append(torch.are_deterministic_algorithms_enabled()))
+    assert (set(modes), seeds, torch.are_deterministic_algorithms_enabled()) == ({True}, [7], False)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +143,7 @@ def test_an_idle_trainer_is_freed():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_job_is_named_and_leaves_the_trainer_as_it_was(job, message):
-    disturbed, undisturbed = Trainers(60), Trainers(60)
+    disturbed, undisturbed = new_trainers(), new_trainers()
     for trainers in (disturbed, undisturbed):
         run(JOB, trainers)
     with pytest.raises(BadJob, match=message):
