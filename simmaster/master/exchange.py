@@ -206,8 +206,7 @@ class Exchange:
         )
 
     def _report(self, peer: Peer, clients_before: int, batches: list[Batch]) -> None:
-        if batches:  # A group cannot report again until it is answered, however many groups its simulator has.
-            self._sockets.excuse()
+        self._sockets.was_awaited = bool(batches)  # A group cannot report again until it has been answered.
         if len(peer.clients) > clients_before:
             self._listener._peer_joined(peer)
         self._arrive(*batches)

@@ -54,11 +54,13 @@ class MasterSockets:
     def __init__(self, pipes: Pipes, keys: MasterKeys | None = None) -> None:
         self.drained = True
         """Whether the last `receive` left nothing waiting."""
+        self.was_awaited = False
+        """Set by the reader if the latest message had to wait for an answer, and so can be no part of a flood."""
         self._stopped = self._wake_pending = False
         self._held: dict[bytes, _Held] = {}
         self._retries: list[tuple[float, bytes, float]] = []  # A heap of (when, peer, the `since` of what is held).
         self._routes, self._reached, self._warn = Routes(), set[bytes](), Warnings()
-        self._shares = Shares()
+        self._shares, self._connection = Shares(), -1  # The latest message came by that connection.
         with ExitStack() as resources:
             context: zmq.Context[Socket] = zmq.Context()
             resources.callback(context.destroy)
@@ -96,10 +98,6 @@ class MasterSockets:
         for source, read in ((self._router, self._read_router), (self._pull, self._read_pull)):
             if source in ready:
                 yield from self._drain(read)
-
-    def excuse(self) -> None:
-        """Leave the latest message out of its connection's share: the protocol made its sender wait for its turn."""
-        self._shares.refund()
 
     def send(self, peer: bytes, message: bytes) -> None:
         """Send a reply, or hold it for a while: a client's DEALER often connects after its first state is read."""
@@ -144,21 +142,22 @@ class MasterSockets:
                 arrival = read()
             except zmq.Again:
                 return
+            self.was_awaited = False
             if arrival is not None:
                 yield arrival
-            if self._shares.is_turn_over():
+            if not self.was_awaited and self._shares.ends_turn(self._connection):
                 break
         self.drained = False
 
     def _read_pull(self) -> Arrival | None:
         frame = self._pull.recv(_DONTWAIT, copy=False)
-        self._shares.charge(connection_of(frame))
+        self._connection = connection_of(frame)
         owner = self._gate.owner_of(frame) if self._gate else b""
         return None if owner is None else Arrival(None, frame.bytes, owner)
 
     def _read_router(self) -> Arrival | None:
         identity, *frames = self._router.recv_multipart(_DONTWAIT, copy=False)
-        self._shares.charge(connection_of(frames[0]))
+        self._connection = connection_of(frames[0])
         data = b"".join(frame.buffer for frame in frames)
         if self._gate is None:
             return Arrival(identity.bytes, data)

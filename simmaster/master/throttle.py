@@ -36,7 +36,6 @@ class Shares:
     """
 
     def __init__(self) -> None:
-        self._latest = -1
         self._counts: dict[int, int] = {}  # The messages in this turn, by connection.
         self._flooding: set[int] = set()
         self._pardon_at = 0.0
@@ -47,19 +46,10 @@ class Shares:
         if self._flooding and time.monotonic() > self._pardon_at:
             self._flooding.clear()
 
-    def charge(self, connection: int) -> None:
-        """Count a message that has been read."""
-        self._latest = connection
-        self._counts[connection] = self._counts.get(connection, 0) + 1
-
-    def refund(self) -> None:
-        """Leave the latest message out of the count."""
-        self._counts[self._latest] -= 1
-
-    def is_turn_over(self) -> bool:
-        """Whether the latest message came from a connection that is flooding."""
-        count = self._counts[self._latest]
+    def ends_turn(self, connection: int) -> bool:
+        """Count a message, and say whether its connection is flooding."""
+        self._counts[connection] = count = self._counts.get(connection, 0) + 1
         if count > _FLOOD_MESSAGES:
-            self._flooding.add(self._latest)
+            self._flooding.add(connection)
             self._pardon_at = time.monotonic() + _FLOOD_SECONDS
-        return count > 0 and self._latest in self._flooding
+        return connection in self._flooding

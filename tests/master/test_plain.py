@@ -312,12 +312,13 @@ def test_a_client_is_answered_after_only_a_few_of_a_flooding_clients_messages(co
         honest, flooder = PlainClient(context, pipes, b"honest"), PlainClient(context, pipes, b"flooder")
         for client in (honest, flooder):
             client.ask(0, 0, False)
-        go_on = threading.Event()
-        master.call_soon(go_on.wait)
+        is_held, go_on = threading.Event(), threading.Event()
+        master.call_soon(lambda: (is_held.set(), go_on.wait(60)))
+        assert is_held.wait(60)
         for _ in range(500):
             flooder.send("feed", 0, 1.0, 0.0, 0.0)
         honest.send(0, 0, False)
-        time.sleep(0.2)  # For ZeroMQ to queue them while the master is held.
+        time.sleep(0.5)  # ZeroMQ gives no sign of when it has queued them.
         go_on.set()
         honest.receive()
         wait_for(lambda: len(feeds) == 500)
