@@ -90,6 +90,8 @@ class MasterSockets:
         """Wait up to `seconds`, then give all that waits, or under a flood as much as is fair."""
         if self._retries:
             seconds = min(seconds, self._retry())
+        if pause := self._shares.take_pause():
+            time.sleep(pause)
         ready = dict(self._poller.poll(int(seconds * 1000) + 1))
         self.drained = True
         if self._woken.fileno() in ready:
@@ -145,7 +147,7 @@ class MasterSockets:
             self.was_awaited = False
             if arrival is not None:
                 yield arrival
-            if not self.was_awaited and self._shares.ends_turn(self._connection):
+            if self._shares.ends_turn(self._connection, self.was_awaited):
                 break
         self.drained = False
 

@@ -9,6 +9,7 @@ _BURST = 10
 _SECONDS_EACH = 5.0
 _FLOOD_MESSAGES = 16
 _FLOOD_SECONDS = 1.0
+_PAUSE_SECONDS = 1e-4
 
 
 class Warnings:
@@ -33,12 +34,14 @@ class Shares:
     A turn normally reads all that waits, and only then are batches answered. A client that waits for its answers has
     little to send in one turn. A connection that sends many messages is flooding, and for a while after that each of
     its messages ends the turn. ZeroMQ reads the connections in rotation, so the others go first in the next one.
+    When they are still busy with their answers, the master pauses, so that the flood does not take their processor.
     """
 
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}  # The messages in this turn, by connection.
         self._flooding: set[int] = set()
-        self._pardon_at = 0.0
+        self._pardon_at = self._pause = 0.0
+        self._latest, self._changed_at = -1, 0.0  # The connection last heard, and when it followed another.
 
     def begin_turn(self) -> None:
         """Start counting again."""
@@ -46,10 +49,24 @@ class Shares:
         if self._flooding and time.monotonic() > self._pardon_at:
             self._flooding.clear()
 
-    def ends_turn(self, connection: int) -> bool:
-        """Count a message, and say whether its connection is flooding."""
+    def ends_turn(self, connection: int, was_awaited: bool) -> bool:
+        """Count a message, unless it had to wait for an answer, and say whether its connection is flooding."""
+        now = time.monotonic()
+        if not (is_again := connection == self._latest):
+            self._latest, self._changed_at = connection, now
+        if was_awaited:
+            return False
         self._counts[connection] = count = self._counts.get(connection, 0) + 1
         if count > _FLOOD_MESSAGES:
             self._flooding.add(connection)
-            self._pardon_at = time.monotonic() + _FLOOD_SECONDS
-        return connection in self._flooding
+            self._pardon_at = now + _FLOOD_SECONDS
+        if connection not in self._flooding:
+            return False
+        if is_again and now - self._changed_at < _FLOOD_SECONDS:  # A client that is alone may send all that it likes.
+            self._pause = _PAUSE_SECONDS
+        return True
+
+    def take_pause(self) -> float:
+        """The seconds to rest before the next turn."""
+        pause, self._pause = self._pause, 0.0
+        return pause
