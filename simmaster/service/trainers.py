@@ -17,6 +17,7 @@ from simmaster.learn.learner import Learner
 from simmaster.learn.ppo import PPO
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.policy.choices import resolve_policy, sees_images
+from simmaster.policy.devices import device_for
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, choose_device, to_device, to_numpy
@@ -75,7 +76,7 @@ class Trainers:
             trainer = _Trainer.from_bytes(saved) if saved else None
             if trainer is None or trainer.network != network:
                 trainer = _Trainer(network, np.random.default_rng(settings.seed), {})
-            with _repeatably(device := choose_device(settings.device, "config.device"), settings):
+            with _repeatably(device := _device(settings, policy), settings):
                 learner = _learner(trainer, policy.to(device), settings, job.get("weights"))
                 metrics = learner.update(_as_segments(columns, policy), before_step)
             weights = get_weights(policy)
@@ -100,6 +101,13 @@ class Trainers:
             policy = Policy(spaces, resolved)
         self._policies = dict([*self._policies.items(), (network, policy)][-_MOST_POLICIES:])
         return network, policy
+
+
+def _device(settings: JobConfig, policy: Policy) -> torch.device:
+    """The device that the job names. `auto` chooses as it does for a run, so a small MLP stays on the CPU."""
+    if settings.device == "auto":
+        return device_for("auto", [(policy.settings, policy.spaces)])
+    return choose_device(settings.device, "config.device")
 
 
 @contextmanager

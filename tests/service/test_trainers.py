@@ -99,7 +99,7 @@ def test_a_job_on_a_gpu_is_seeded_and_uses_repeatable_kernels(monkeypatch):
     monkeypatch.setattr("simmaster.service.trainers.torch_borrowed", seeded, raising=False)
     monkeypatch.setattr("simmaster.policy.policy.Policy.to", lambda self, device: self)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    job = changed(JOB, "config", seed=7)
+    job = changed(JOB, "config", seed=7, device="cuda")
     new_trainers().run("w", job, lambda: modes.append(torch.are_deterministic_algorithms_enabled()))
     assert (set(modes), seeds, torch.are_deterministic_algorithms_enabled()) == ({True}, [7], False)
 
