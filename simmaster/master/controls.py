@@ -7,10 +7,11 @@ from typing import Any
 from simmaster.master.master import SimulatorMaster
 from simmaster.master.peer import Peer
 from simmaster.master.roll import Presence
+from simmaster.wire.endpoints import Pipes
 
 
 class Controls:
-    """`reserve` and `open_desk` come before the master starts. Any thread may use the rest."""
+    """`reserve`, `listen_privately` and `open_desk` come before the master starts. Any thread may use the rest."""
 
     def __init__(self, master: SimulatorMaster) -> None:
         self._master, self._exchange = master, master._exchange
@@ -44,6 +45,11 @@ class Controls:
     def reserve(self, names: Iterable[str]) -> None:
         """These are the run's own simulators."""
         self._exchange.table.reserved = frozenset(name.encode() for name in names)
+
+    def listen_privately(self, pipes: Pipes) -> Pipes:
+        """Bind these too, for the run's own simulators, so that outside clients cannot crowd them out."""
+        self._exchange.listen_privately(pipes)
+        return pipes
 
     def open_desk(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
         """Let machines be lent. See `Desk.open`."""

@@ -66,7 +66,7 @@ class Desk:
     def _answer(self, owner: bytes, call: loans.Call) -> loans.Answer:
         for name, incarnation in call.ended.items():
             self._dismiss(owner + name.encode(), incarnation, "it failed on its own machine, which says why")
-        return loans.Answer({name: each[:3] for name, each in self._roll.call(call.simulators, owner).items()})
+        return loans.Answer(self._roll.call(call.simulators, owner))
 
     def _part(self, lender: bytes, owner: bytes, leave: loans.Leave) -> None:
         was_here = any(each.lost is None for each in self._roll.call(leave.simulators, owner).values())

@@ -201,9 +201,7 @@ class Exchange:
         if name in self.table.peers:
             self._lose(self.table.peers[name], "it started again")
         self._listener._peer_joined(self.table.admit(name, admission))
-        self._sockets.send(
-            name, messages.encode(messages.Welcome(self.table.run, admission.incarnation, self.table.params))
-        )
+        self._sockets.send(name, messages.encode(self.table.welcome(admission)))
 
     def _report(self, peer: Peer, clients_before: int, batches: list[Batch]) -> None:
         self._sockets.was_awaited = bool(batches)  # A group cannot report again until it has been answered.

@@ -17,6 +17,7 @@ from simmaster.config.schema import Config
 from simmaster.config.yaml_text import Document
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.ranks import Rank
+from simmaster.launch.reaper import reaped_pipes
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.master.controls import Controls
@@ -109,8 +110,10 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
         if collectives is not None:
             assert isinstance(setup, TrainingSetup)
             liaison = Liaison(collectives, setup, master, controls, restarts)
-        if stage.pipes.c2s.startswith("tcp://"):
+        if stage.staff.host:
             stage.staff.launch(controls.pipes)
+        elif stage.pipes.c2s.startswith("tcp://"):
+            stage.staff.launch(controls.listen_privately(resources.enter_context(reaped_pipes())))
         if isinstance(fleet, KeptFleet):
             controls.reserve(fleet.names)
             keeper = Keeper(fleet, controls, simulators, config.proving_steps, restarts)

@@ -96,6 +96,6 @@ class MasterLink:
 
 def _presence(fields: object) -> Presence:
     match fields:
-        case [int(incarnation), int(steps), str() | None as lost]:
-            return Presence(incarnation, steps, lost)
+        case [int(incarnation), int(steps), str() | None as lost, int(episodes)]:
+            return Presence(incarnation, steps, lost, episodes)
     raise ConfigError(f"the master cannot be understood: it says {brief(fields)} of a simulator.")
