@@ -2,6 +2,7 @@
 
 import difflib
 import importlib.util
+import json
 import re
 import reprlib
 import signal
@@ -15,19 +16,19 @@ from typing import Any
 _OUR_CODE = f"{Path(__file__).parent}/"
 _PLUMBING = ("/torch/nn/modules/module.py", "/torch/nn/modules/container.py")
 _SHORTEST_SECRET = 4  # Replacing anything shorter would garble messages, and hide nothing.
-_secrets: set[str] = set()
+_secrets: dict[str, str] = {}
 
 
-def keep_secret(text: str) -> None:
+def keep_secret(text: str, shown_as: str = "<secret>") -> None:
     """Have `redacted` hide this text from now on, in case the user's code quotes it in an exception."""
-    if len(text) >= _SHORTEST_SECRET:
-        _secrets.add(text)
+    spellings = (text, repr(text)[1:-1], json.dumps(text)[1:-1], *text.splitlines())
+    _secrets.update({each: shown_as for each in spellings if len(each) >= _SHORTEST_SECRET})
 
 
 def redacted(message: str) -> str:
     """The message without the secrets of any config that this process has loaded."""
     for secret in sorted(_secrets, key=len, reverse=True):
-        message = message.replace(secret, "<secret>")
+        message = message.replace(secret, _secrets[secret])
     return message
 
 

@@ -5,7 +5,7 @@ The bytes are msgpack, with extension types for the values that it lacks, so tha
 
 import io
 import sys
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +14,9 @@ import numpy as np
 
 from simmaster.errors import FatalError, brief, explain
 
-_TUPLE, _SET, _DEQUE, _ORDERED_DICT, _LARGE_INT, _ARRAY, _SCALAR, _TENSOR = range(8)
+_CONTAINERS: list[type] = [tuple, set, frozenset, OrderedDict, Counter]  # Each one's code is its place.
+_DEQUE, _DEFAULT_DICT, _LARGE_INT, _ARRAY, _SCALAR, _TENSOR = range(16, 22)
+_DEFAULTS: list[Any] = [None, int, float, list, dict, set]
 
 
 def has_state(holder: object) -> bool:
@@ -61,13 +63,13 @@ def _unpack(data: bytes) -> Any:
 
 
 def _extension(value: Any) -> Any:
-    containers: Mapping[type, int] = {tuple: _TUPLE, set: _SET}
-    if type(value) in containers:
-        return msgpack.ExtType(containers[type(value)], _pack(list(value)))
+    if type(value) in _CONTAINERS:
+        items = dict(value) if isinstance(value, dict) else list(value)
+        return msgpack.ExtType(_CONTAINERS.index(type(value)), _pack(items))
     if type(value) is deque:
         return msgpack.ExtType(_DEQUE, _pack([list(value), value.maxlen]))
-    if type(value) is OrderedDict:
-        return msgpack.ExtType(_ORDERED_DICT, _pack(dict(value)))
+    if type(value) is defaultdict and value.default_factory in _DEFAULTS:
+        return msgpack.ExtType(_DEFAULT_DICT, _pack([_DEFAULTS.index(value.default_factory), dict(value)]))
     if type(value) is int:  # Beyond 64 bits, as in the state of NumPy's generators.
         return msgpack.ExtType(_LARGE_INT, hex(value).encode())
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -79,7 +81,7 @@ def _extension(value: Any) -> Any:
         return msgpack.ExtType(_TENSOR, safetensors.torch.save({"": value.detach().cpu().contiguous()}))
     raise FatalError(
         f"it holds {brief(value)}, a {type(value).__name__}. A state may hold only numbers, text, bytes, arrays "
-        "and tensors, in plain lists, tuples, sets, deques and dicts."
+        "and tensors, in Python's own kinds of list, tuple, set and dict."
     )
 
 
@@ -95,7 +97,10 @@ def _from_extension(code: int, data: bytes) -> Any:
         return safetensors.torch.load(data)[""]
     if code == _DEQUE:
         return deque(*_unpack(data))
-    return {_TUPLE: tuple, _SET: set, _ORDERED_DICT: OrderedDict}[code](_unpack(data))
+    if code == _DEFAULT_DICT:
+        default, items = _unpack(data)
+        return defaultdict(_DEFAULTS[default], items)
+    return _CONTAINERS[code](_unpack(data))
 
 
 def states_for(numbers: Iterable[int], saved: Mapping[int, bytes]) -> dict[int, bytes]:

@@ -344,3 +344,62 @@ class Cue(Toy):
 
     def info(self):
         return {"action_mask": np.int8([1, 1, 0])}
+
+
+class Guarded(Toy):
+    def pay(self, action):
+        if not self.api_token.startswith("s3cret"):
+            raise PermissionError(f"the token {self.api_token} is wrong")
+        return 1.0
+
+
+class Counts:
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Climbing(Counts, Toy):
+    """Each episode pays its own number."""
+
+    length, dies_at = 1, None
+
+    def reset(self, **arguments):
+        self.count += 1
+        return super().reset(**arguments)
+
+    def pay(self, action):
+        if self.count == self.dies_at and not Path("died").exists():
+            Path("died").touch()
+            os._exit(3)
+        return self.count
+
+
+class Doubling(Counts, gymnasium.Wrapper):
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        self.count += 2
+        return *outcome, {"doubled": self.count}
+
+
+class Levelled(Toy):
+    length = 1
+
+    def reset(self, *, seed=None, options=None):
+        self.options = options or {}
+        return super().reset(seed=seed)
+
+    def pay(self, action):
+        return self.options.get("level", 1) + self.options.get("bonus", {}).get(1, 0)
+
+
+class Sized(Toy):
+    """Each copy has bounds of its own, and refuses an action outside them."""
+
+    def __init__(self, context):
+        reach = 1 / (1 + context.index)
+        super().__init__(observation_space=spaces.Box(0, 3 + reach, (1,)), action_space=spaces.Box(-reach, reach, (1,)))

@@ -19,7 +19,7 @@ from simmaster.config.references import anchor
 from simmaster.config.schema import Config, EnvConfig, NamedPolicyConfig
 from simmaster.config.secrets import NOT_SAVED, as_saved, expand_variables, register_secrets
 from simmaster.config.section import Section
-from simmaster.config.values import Schedule
+from simmaster.config.values import Schedule, own_copy
 from simmaster.config.yaml_text import Document, Key
 from simmaster.errors import ConfigError, brief, nearest, suggest
 
@@ -79,7 +79,7 @@ class Draft:
 
     def validated(self, overrides: Mapping[str, Any] | None = None) -> Config:
         """The config with these dotted overrides. This imports any algorithm of the user's, to learn its keys."""
-        tree, origins = _copy(self.tree), dict(self.origins)
+        tree, origins = own_copy(self.tree), dict(self.origins)
         for key, value in _settings(overrides or {}):
             if value is not _SECTION:
                 origins[key] = "override"
@@ -263,7 +263,7 @@ def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
                 f"{'.'.join(key)} cannot be set: {'.'.join(key[:depth])} is {brief(tree)}, not a section."
             )
     if value is not _SECTION:
-        tree[key[-1]] = _copy(value)
+        tree[key[-1]] = own_copy(value)
     elif not isinstance(tree.get(key[-1]), dict):
         tree[key[-1]] = {}
 
@@ -284,11 +284,6 @@ def _located(value: Any, base: Path) -> Any:
         return value
     here, beside = (folder / os.path.expanduser(value) for folder in (Path.cwd(), base))  # noqa: PTH111
     return str(beside if os.path.lexists(beside) and not os.path.lexists(here) else here)
-
-
-def _copy(value: Any) -> Any:
-    """Overrides must not reach into the caller's dicts."""
-    return {name: _copy(item) for name, item in value.items()} if type(value) is dict else value
 
 
 def _refuse_unsaved(value: Any, key: Key) -> None:

@@ -15,10 +15,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from simmaster.config.imported import importing_from
 from simmaster.errors import ConfigError, brief, explain, suggest
 from simmaster.files import working_folder_kept
 
-_folders_entered: dict[str, Path] = {}  # By module: where importing it changed the working folder to.
+_folders_entered: dict[tuple[Path | None, str], Path] = {}  # Where importing each module changed the working folder to.
 
 
 class Reference(NamedTuple):
@@ -67,10 +68,10 @@ class Reference(NamedTuple):
         """The module. Call it while `importable`. If importing it changes the working folder, that is undone."""
         try:
             importlib.invalidate_caches()
-            with working_folder_kept():
+            with working_folder_kept(), importing_from(self.folder) if self.folder else nullcontext():
                 before, module = Path.cwd(), self._import()
                 if Path.cwd() != before:
-                    _folders_entered[module.__name__] = Path.cwd()
+                    _folders_entered[self.folder, self.module] = Path.cwd()
             return module
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{self.module}.".startswith(f"{error.name}."):
@@ -81,7 +82,7 @@ class Reference(NamedTuple):
 
     def enter_its_folder(self) -> None:
         """Change the working folder as importing the module did. An environment that it builds may rely on that."""
-        if _folders_entered and (folder := _folders_entered.get(self._import().__name__)):
+        if folder := _folders_entered.get((self.folder, self.module)):
             os.chdir(folder)
 
     def find_callable(self, module: ModuleType, key: str) -> Callable[..., Any]:

@@ -11,9 +11,10 @@ NOT_SAVED = "<not saved: a secret>"
 """What a saved config holds in place of a secret."""
 VARIABLE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
 
+_SHORTEST_HIDDEN_VARIABLE = 12  # A shorter value under an ordinary key is a setting, and may be any common word.
 _SECRET_KEY = re.compile(
     r"^token$|(password|passwd|passphrase|secret|credential|authorization)s?$"
-    r"|(api|access|secret|private|licen[cs]e)keys?$|(api|access|auth|bearer|refresh|secret|session|hf)tokens?$"
+    r"|(api|access|secret|private|licen[cs]e)keys?$|(api|access|auth|bearer|refresh|secret|session|hf|github|wandb)tokens?$"
 )
 
 
@@ -63,10 +64,16 @@ def variables_in(tree: Any) -> list[tuple[tuple[str, ...], str]]:
 def register_secrets(tree: Any) -> bool:
     """Keep the secrets in a config's tree out of error messages, and say whether it has any."""
     found = []
-    _map_text(tree, lambda text, key: found.append(text) if any(map(is_secret_key, key)) else None)
-    for text in found:
-        keep_secret(text)
-    return any(found)
+
+    def register(text: str, key: tuple[object, ...]) -> None:
+        if text and any(map(is_secret_key, key)):
+            keep_secret(str.__str__(text))
+            found.append(text)
+        elif isinstance(text, Expanded) and len(text) >= _SHORTEST_HIDDEN_VARIABLE:
+            keep_secret(str.__str__(text), text.written)
+
+    _map_text(tree, register)
+    return bool(found)
 
 
 def as_saved(tree: Any) -> Any:

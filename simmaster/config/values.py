@@ -131,6 +131,14 @@ def _refuse_ambiguity(value: Any, path: str = "") -> Any:
 Kwargs = Annotated[dict[str, Any], AfterValidator(_refuse_ambiguity)]
 """Arguments for the user's code. No type says what they mean, so nothing about them is guessed."""
 
+
+def own_copy(kwargs: Any) -> Any:
+    """A copy of the dicts, lists and sets in some arguments, for code that may take them apart. Objects are shared."""
+    if type(kwargs) is dict:
+        return {name: own_copy(item) for name, item in kwargs.items()}
+    return type(kwargs)(map(own_copy, kwargs)) if type(kwargs) in (list, tuple, set) else kwargs
+
+
 _PAIRS = "!pairs"
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, Self, TypeVar
 
 import torch
@@ -14,10 +15,10 @@ from simmaster.config.problems import describe
 from simmaster.config.references import open_callable
 from simmaster.config.schema import PolicyConfig
 from simmaster.config.section import Section
-from simmaster.config.values import Count, Kwargs, one_of
+from simmaster.config.values import Count, Kwargs, one_of, own_copy
 from simmaster.errors import ConfigError, brief, explain, explain_call, name_of
 from simmaster.policy.choices import images_in, is_shipped
-from simmaster.policy.layers import estimate_spectral_norms, find_stateful_layers
+from simmaster.policy.layers import estimate_spectral_norms, find_stateful_layers, has_unsaved_arrays
 from simmaster.policy.networks import FEATURES, cnn, mlp, smallest_side
 from simmaster.policy.tensors import Tensors
 from simmaster.wire.leaves import leaves, nest
@@ -116,7 +117,7 @@ class _Users(Encoder):
         self._space, self._paths = space, list(shapes)
         self._name = name = name_of(make)
         try:
-            self.module = make(space, **kwargs)
+            self.module = make(space, **own_copy(kwargs))
         except Exception as error:
             raise ConfigError(
                 f"{_KEY}: {name}(observation_space, **network_kwargs) failed for {space}.\n{explain_call(error)}"
@@ -142,6 +143,9 @@ class _Users(Encoder):
             )
         self.features = output.shape[1]
         self._is_repeatable = torch.allclose(output, again, rtol=1e-3, atol=1e-6, equal_nan=True)
+        self._is_reloadable = not has_unsaved_arrays(self.module) or self._is_like(
+            partial(make, space, **own_copy(kwargs)), trial
+        )
 
     def check_learnable(self) -> None:
         problem = f"{_KEY}: the loss could not reproduce the policy that acted, since {self._name}"
@@ -150,12 +154,27 @@ class _Users(Encoder):
                 f"{problem} gives different outputs for the same input, even in evaluation mode. "
                 "Use nn.Dropout, or draw noise only if self.training."
             )
+        if not self._is_reloadable:
+            raise ConfigError(
+                f"{_KEY}: {self._name} holds random numbers that are neither parameters nor persistent buffers, so a "
+                "checkpoint could not bring it back. Keep them with self.register_buffer."
+            )
         for layer in self.module.modules():
             if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
                 raise ConfigError(
                     f"{problem} has a {type(layer).__name__} whose output depends on the other rows of its batch. "
                     "Give it track_running_stats=True, or use nn.LayerNorm."
                 )
+
+    @torch.no_grad()
+    def _is_like(self, build: Callable[[], nn.Module], trial: Tensors) -> bool:
+        """Whether another module, built afresh and given this one's `state_dict`, computes the same."""
+        with torch.random.fork_rng(devices=[]):
+            twin = build().eval()
+            twin.load_state_dict(self.module.state_dict())
+            inputs = [torch.rand_like(trial[path]) for path in self._paths]
+            ours, theirs = (each(nest(self._space, map(torch.clone, inputs))) for each in (self.module, twin))
+        return torch.allclose(ours, theirs, rtol=1e-3, atol=1e-6, equal_nan=True)
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode

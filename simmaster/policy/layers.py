@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -30,6 +31,15 @@ def find_stateful_layers(network: nn.Module) -> list[nn.Module]:
     built_to_train = [layer for layer in network.modules() if layer.training]
     network.train()  # A network may override this method to keep some layers frozen.
     return [layer for layer in built_to_train if layer.training and list(layer.buffers(recurse=False))]
+
+
+def has_unsaved_arrays(network: nn.Module) -> bool:
+    """Whether some layer holds a tensor or an array that its `state_dict` leaves out."""
+    return any(
+        layer._non_persistent_buffers_set
+        or any(isinstance(each, torch.Tensor | np.ndarray) for each in vars(layer).values())
+        for layer in network.modules()
+    )
 
 
 @contextmanager

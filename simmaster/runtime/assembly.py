@@ -147,7 +147,7 @@ def assemble(config: Config, stage: Stage, code: UserCode) -> Iterator[Callable[
         resumed = None
         if earlier is not None:
             same_lead = stage.cast.lead == next(iter(earlier.facts["spaces"]))
-            recorder.archivist.carry_on(earlier, same_lead and same_measure(config, changes))
+            recorder.archivist.carry_on(earlier, same_lead and same_measure(config, changes, earlier))
             resumed = Resumed(earlier.facts["steps"], outset.seconds, list(map(str, changes)))
         description = "\n".join(roster.describe(name, device) for name in stage.cast.spaces)
         listening = [Address.parse(each.addresses[0]).pair for each in masters]
@@ -184,11 +184,12 @@ def _recorded(config: Config, folder: Claim, earlier: Checkpoint | None) -> Reco
     """What this invocation's checkpoints will say that it trained. The user is on record as its maker from here on."""
     # The saved config leaves out where it lies, so the folder can move and the file can start another run.
     text = dump_config(config.model_copy(update={"run": config.run.model_copy(update={"dir": None})}))
-    run_id, digests = secrets.token_hex(16), code_digests(config_tree(config))
-    remember(Document(text, "the config").value, run_id)
+    digests = code_digests(config_tree(config))
+    provenance = {"id": secrets.token_hex(16), "folder": str(folder.path), "code": digests}
+    remember(Document(text, "the config").value, provenance)
     if earlier is not None:
         warn_of_changed_code(earlier.facts["provenance"]["code"], digests)
-    return Recorded(text, {"id": run_id, "folder": str(folder.path), "code": digests})
+    return Recorded(text, provenance)
 
 
 def _open_desk(config: Config, stage: Stage, controls: Controls, environments: int) -> list[Whereabouts]:

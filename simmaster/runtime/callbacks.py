@@ -9,6 +9,7 @@ from typing import Any
 from simmaster.config.references import open_callable
 from simmaster.config.schema import CallConfig
 from simmaster.config.signatures import check_call
+from simmaster.config.values import own_copy
 from simmaster.errors import ConfigError, RunError, brief, explain, name_of
 from simmaster.runtime.handle import Requests, Run
 
@@ -42,7 +43,9 @@ def open_callbacks(named: Iterable[CallConfig], given: Iterable[Callback]) -> It
         callbacks = []
         for index, item in enumerate(named):
             key = f"run.callbacks.{index}"
-            callbacks.append(_prepare(importable.enter_context(open_callable(item.id, key)), item.kwargs, key))
+            callbacks.append(
+                _prepare(importable.enter_context(open_callable(item.id, key)), own_copy(item.kwargs), key)
+            )
         for callback in given:
             if not callable(callback) or isinstance(callback, type):
                 hint = f" Write {callback.__name__}()." if isinstance(callback, type) else ""

@@ -55,8 +55,10 @@ def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
     return changes
 
 
-def same_measure(config: Config, changes: list[Change]) -> bool:
+def same_measure(config: Config, changes: list[Change], checkpoint: Checkpoint) -> bool:
     """Whether scores from here on can be set against the best so far."""
+    if config.eval and config.env.params and checkpoint.facts["provenance"]["id"] is None:
+        return False  # Format 1 evaluated without them.
     measure = (
         "eval",
         "env.params",

@@ -1,15 +1,16 @@
 """The environments that a policy is evaluated on: which, how many, and whether it fits them. No torch."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from simmaster.config.loading import eval_env
+from simmaster.config.loading import config_tree, eval_env
 from simmaster.config.schema import Config, EnvConfig
 from simmaster.config.secrets import as_saved, without_secrets
-from simmaster.config.yaml_text import Document, dump
+from simmaster.config.yaml_text import UNSAVED, Document, dump
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.runtime.changes import differences
 from simmaster.runtime.probing import try_apart
@@ -18,6 +19,7 @@ from simmaster.simulators.cast import Cast, check_patterns, matches
 from simmaster.simulators.group import Experiment
 from simmaster.simulators.placement import most_in_one_process
 from simmaster.simulators.recipes import open_experiment
+from simmaster.simulators.saved_states import UNWRAPPED
 from simmaster.wire.spaces import Spaces
 
 _MOST_AT_ONCE = 16
@@ -54,15 +56,30 @@ def open_eval_envs(config: Config, cast: Cast, check: Callable[[], None]) -> Ite
             env.count if "count" in config.eval.env else how_many(config, config.eval.episodes)
         )
         experiment = replace(
-            experiment, mode="eval", cast=cast, has_other_kwargs=has_other_kwargs(env, config.env.kwargs)
+            experiment, mode="eval", cast=cast, reconfigured=reconfigured(env, config_tree(config.env))
         )
         yield EvalEnvs(experiment, range(config.env.count, config.env.count + count))
 
 
-def has_other_kwargs(env: EnvConfig, trained: Mapping[str, Any]) -> bool:
-    """Whether an evaluation's environment has other arguments than the `trained` ones. They outrank a saved state."""
-    was, now = (without_secrets(Document(dump(as_saved(each)), "env").value) for each in (trained, env.kwargs))
-    return any(change.key != "env.kwargs.render_mode" for change in differences(was, now, ("env", "kwargs")))
+def reconfigured(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:
+    """The wrappers, by name, that an evaluation builds otherwise than the `trained` section of the config did.
+
+    `UNWRAPPED` stands for the environment itself. Code that is only named again, from wherever, is the same.
+    """
+
+    def as_built(call: Mapping[str, Any]) -> tuple[str, Any]:
+        saved = without_secrets(Document(dump(as_saved(dict(call))), "env").value)
+        name = re.split(r"[:.]", saved["id"].removeprefix(f"{UNSAVED}: ").partition(",")[0].rstrip(">"))[-1]
+        return name, {key: value for key, value in saved["kwargs"].items() if key != "render_mode"}
+
+    def differs(was: tuple[str, Any], now: tuple[str, Any]) -> bool:
+        return was[0] != now[0] or any(differences(was[1], now[1], ("env", "kwargs")))
+
+    ours, before = config_tree(env), [as_built(each) for each in trained["wrappers"]]
+    names = {now[0] for now in map(as_built, ours["wrappers"]) if all(differs(was, now) for was in before)}
+    return frozenset(
+        names | {UNWRAPPED} if trained["id"] is None or differs(as_built(trained), as_built(ours)) else names
+    )
 
 
 def for_evaluation(cast: Cast, random: Sequence[str]) -> Cast:

@@ -57,7 +57,7 @@ class Judge:
         for name, policy in self._policies.items():
             policy.load_state_dict(to_device(weights[name], policy.device))
         numbers = self._brief.numbers
-        load_states(self._group, numbers, states_for(numbers, env_states), self._brief.experiment.has_other_kwargs)
+        load_states(self._group, numbers, states_for(numbers, env_states), self._brief.experiment.reconfigured)
         played = play(self._policies, self._group, settings.episodes, seed, settings.greedy, settings.max_steps)
         return tally(played, self._cast, self._cast.lead)
 

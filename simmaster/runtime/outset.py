@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from simmaster.config.schema import Config
-from simmaster.config.secrets import NOT_SAVED
+from simmaster.config.secrets import NOT_SAVED, as_saved
 from simmaster.config.values import params_from_json
 from simmaster.errors import ConfigError
 from simmaster.runtime.checkpoint_file import Checkpoint, newest_first, read_checkpoint, read_newest
@@ -55,9 +55,15 @@ def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
 
 
 def _changed(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """The params that callbacks had left, but for any that `env.params` has changed since."""
-    kept = {name: value for name, value in params.items() if (name in now or name not in was) and value != NOT_SAVED}
-    return kept | {name: value for name, value in now.items() if name not in was or was[name] != value}
+    """The `params` that callbacks had left, but for any that `env.params` has changed since.
+
+    `params` and `was` are as they were saved. So all that no callback changed comes from `now`, secrets included.
+    """
+    saved_now = as_saved(now)
+    left = {name: value for name, value in params.items() if value != was.get(name, NOT_SAVED)}
+    return now | {
+        name: value for name, value in left.items() if name not in was | now or saved_now.get(name) == was.get(name)
+    }
 
 
 def with_trained_encoding(config: Config, checkpoint: Checkpoint | None) -> Config:

@@ -46,17 +46,17 @@ class CodeKey(NamedTuple):
 
 def code_keys(tree: Mapping[str, Any]) -> Iterator[CodeKey]:
     """Each place in a config's tree that may name code. The tree need not be valid."""
-    policies = [("policies", name) for name in _section(tree, ("policies",))]
+    policies = [("policies", name) for name in section_at(tree, ("policies",))]
     key: Key
     for key in (("env",), ("eval", "env")):
-        yield from _one(_section(tree, key), key, "id", "kwargs")
-        yield from _listed(_section(tree, key), key, "wrappers")
+        yield from _one(section_at(tree, key), key, "id", "kwargs")
+        yield from _listed(section_at(tree, key), key, "wrappers")
     for key in (("policy",), *policies):
-        yield from _one(_section(tree, key), key, "network", "network_kwargs")
+        yield from _one(section_at(tree, key), key, "network", "network_kwargs")
     for key in (("algorithm",), *((*policy, "algorithm") for policy in policies)):
-        yield from _one(_section(tree, key), key, "name", "")
-    yield from _one(_section(tree, ("master",)), ("master",), "class", "kwargs")
-    yield from _listed(_section(tree, ("run",)), ("run",), "callbacks")
+        yield from _one(section_at(tree, key), key, "name", "")
+    yield from _one(section_at(tree, ("master",)), ("master",), "class", "kwargs")
+    yield from _listed(section_at(tree, ("run",)), ("run",), "callbacks")
 
 
 def relocate(tree: Mapping[str, Any], was: str, now: Path) -> None:
@@ -99,7 +99,8 @@ def warn_of_changed_code(was: Mapping[str, str], now: Mapping[str, str]) -> None
         )
 
 
-def _section(tree: Any, key: Key) -> dict[str, Any]:
+def section_at(tree: Any, key: Key) -> dict[str, Any]:
+    """The section at a key of an unvalidated config. It is empty if there is none."""
     return section if isinstance(section := value_in(tree, key), dict) else {}
 
 

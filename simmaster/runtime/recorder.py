@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import simmaster
 from simmaster.config.loading import plain_config
 from simmaster.config.schema import Config
-from simmaster.config.secrets import without_secrets
+from simmaster.config.secrets import as_saved
 from simmaster.config.values import params_to_json
 from simmaster.config.yaml_text import Document, dump
 from simmaster.errors import ConfigError, name_of
@@ -206,7 +206,7 @@ class Recorder:
             "spaces": {name: spaces.describe() for name, spaces in cast.spaces.items()},
             "masked": {name: self._progress.masked(name) for name in cast.spaces},
             "environments": self._environments,
-            "env_params": params_to_json(without_secrets(self.requests.env_params)),
+            "env_params": params_to_json(as_saved(self.requests.env_params)),
             **self._what_was_trained()._asdict(),
             "simmaster": simmaster.__version__,
         }

@@ -1,7 +1,7 @@
 """Opening the config that a run has saved, without running code that this user has not asked for.
 
 Anyone can write a checkpoint that names any function. So each run has a random id, and its maker's home folder has
-a record of that id together with the code and the arguments that it names. No file in the run's folder counts.
+a record of that id together with the code that it names, that code's arguments and digests, and where it lay.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from simmaster.config.addresses import is_private
 from simmaster.config.loading import Source, load_config, overridden_keys, read_draft, value_in
 from simmaster.config.schema import Config
 from simmaster.config.secrets import variables_in
@@ -18,7 +19,7 @@ from simmaster.config.yaml_text import Key
 from simmaster.errors import ConfigError, brief
 from simmaster.runtime.checkpoint_file import newest_first, newest_provenance
 from simmaster.runtime.logs import LOGS
-from simmaster.runtime.provenance import code_keys, relocate
+from simmaster.runtime.provenance import code_keys, relocate, section_at
 
 
 class SavedConfig:
@@ -29,12 +30,13 @@ class SavedConfig:
 
     def __init__(self, source: Source, place: Path, provenance: Mapping[str, Any], trust: bool) -> None:
         self._draft, self._place = read_draft(source, is_saved=True), place.resolve()
+        self._beside = "" if isinstance(source, Mapping) else f", together with --config {source}"
         self.tree = self._draft.tree
         """Unvalidated, with its references pointing to where the code lies now."""
-        record = _record_of(self.tree, provenance.get("id"), self._place)
+        as_made, as_trusted = (_record_of(self.tree, subject) for subject in (dict(provenance), str(self._place)))
         if trust:
-            _write(record)
-        self._is_trusted = trust or (record is not None and os.path.exists(record))  # noqa: PTH110 (it never raises)
+            _write(as_trusted)
+        self._is_trusted = trust or any(map(os.path.exists, filter(None, (as_made, as_trusted))))
         if isinstance(was := provenance.get("folder"), str):
             relocate(self.tree, was, self._place)
 
@@ -47,7 +49,7 @@ class SavedConfig:
                 raise ConfigError(
                     f"{self._place} has {'.'.join(key)}: {brief(value)}, and there is no record that you made this "
                     "run. Opening it could run any code, with the arguments that it holds. If you trust it, add "
-                    "--trust (in Python, trust=True), which is remembered; or give that key yourself."
+                    f"--trust (in Python, trust=True), which is remembered; or give that key yourself{self._beside}."
                 )
         return draft.validated(overrides)
 
@@ -67,26 +69,33 @@ def is_runs_config(path: Path) -> bool:
     )
 
 
-def remember(saved: Mapping[str, Any], run_id: str) -> None:
-    """Record that this user has made the run with this id, whose config was saved as this tree."""
-    _write(_record_of(read_draft(saved, is_saved=True).tree, run_id, Path()))
+def remember(saved: Mapping[str, Any], provenance: dict[str, Any]) -> None:
+    """Record that this user has made the run with this provenance, whose config was saved as this tree."""
+    _write(_record_of(read_draft(saved, is_saved=True).tree, provenance))
 
 
 def _powers(tree: dict[str, Any]) -> Iterator[tuple[Key, Any, Any]]:
     """The key, value and arguments of each setting that runs code, reads a variable or reaches other machines."""
     yield from ((each.key, each.value, each.kwargs) for each in code_keys(tree) if each.is_reference)
     yield from ((key, text, None) for key, text in variables_in(tree))
-    for key in (("simulators", "insecure"), ("simulators", "ray_address")):
-        if value := value_in(tree, key):
+    for key in (("simulators", "listen"), ("simulators", "ray_address")):
+        if (value := value_in(tree, key)) and not (key[1] == "listen" and is_private(str(value))):
             yield key, value, None
 
 
-def _record_of(tree: dict[str, Any], run_id: object, place: Path) -> Path | None:
-    """The empty file that vouches for a config, or None if it needs none. A run of format 1 is known by its place."""
+def _record_of(tree: dict[str, Any], subject: object) -> Path | None:
+    """The empty file that vouches for a config, or None if it needs none.
+
+    The `subject` is the provenance of a run that this user made, or the place of one that they have trusted.
+    """
     if not (powers := list(_powers(tree))):
         return None
-    eval_arguments = value_in(tree, ("eval", "env", "kwargs"))  # They reach `env.id` too.
-    digest = hashlib.sha256(ascii([run_id or place, powers, eval_arguments]).encode()).hexdigest()
+    inheriting = [
+        ("eval", "env", "kwargs"),
+        *(("policies", name, "network_kwargs") for name in section_at(tree, ("policies",))),
+    ]
+    arguments = [value_in(tree, key) for key in inheriting]  # These reach code that another section names.
+    digest = hashlib.sha256(ascii([subject, powers, arguments]).encode()).hexdigest()
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "simmaster/trusted", digest)  # noqa: PTH111
 
 

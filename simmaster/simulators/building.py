@@ -1,7 +1,7 @@
 """Building a group of either kind, and finding out which kind an environment makes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -67,6 +67,8 @@ def build_group(
                 "env.atari.life_loss cannot be used with several agents. End their episodes in a wrapper."
             )
         group.set_params(experiment.params)
+        if experiment.mode == "eval":
+            group.saved_states.stop_noting()
         on_failure.pop_all()
     return group
 
@@ -77,11 +79,11 @@ def take_states(group: AnyGroup, numbers: Sequence[int]) -> dict[int, bytes]:
 
 
 def load_states(
-    group: AnyGroup, numbers: Sequence[int], states: Mapping[int, bytes], wrappers_only: bool = False
+    group: AnyGroup, numbers: Sequence[int], states: Mapping[int, bytes], fresh: Container[str] = ()
 ) -> None:
-    """Restore the environments that have one of these states, by number."""
+    """Restore the environments that have one of these states, by number. See `SavedStates.load` for `fresh`."""
     by_place = {place: states[number] for place, number in enumerate(numbers) if number in states}
-    group.saved_states.load(by_place, wrappers_only)
+    group.saved_states.load(by_place, fresh)
 
 
 def survey(group: AnyGroup) -> Survey:

@@ -10,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from simmaster.config.references import Reference
 from simmaster.config.signatures import names_parameter
+from simmaster.config.values import own_copy
 from simmaster.errors import FatalError, SimmasterError, brief, name_of
 from simmaster.simulators.environments import Context, EnvironmentFault, Environments
 from simmaster.simulators.gym import GymEnvironments
@@ -33,8 +34,8 @@ class Factory:
     source: Maker
     wrappers: Sequence[Maker] = ()
     info_keys: Sequence[str] = ()
-    asks_for_masks: bool = True
-    """Whether an environment's `action_masks()` is called."""
+    is_format_1: bool = False
+    """The weights were trained with no `action_masks()`, and with scores that a wrapper may have normalised."""
     policy_normalizes: bool = False
     """Whether the policy takes over from any `NormalizeObservation`."""
 
@@ -52,7 +53,7 @@ class Factory:
                 offered = {"context": context, "num_envs": len(contexts)}
                 try:
                     seed_globals(context.seed, 0)
-                    envs.append(self._build(source, {**kwargs, **{name: offered[name] for name in wanted}}))
+                    envs.append(self._build(source, {**own_copy(kwargs), **{name: offered[name] for name in wanted}}))
                     closing.callback(envs[-1].close)
                     if self.policy_normalizes:
                         clip = hand_normalization_to_policy(envs[-1], verify=context.mode == "probe")
@@ -60,11 +61,11 @@ class Factory:
                     raise EnvironmentFault(row, "its constructor") from error
                 if isinstance(envs[-1], gymnasium.vector.VectorEnv):
                     resizable = "num_envs" in wanted
-                    group = VectorEnvironments(envs[-1], context.seed, pulse, infos, resizable, self.asks_for_masks)
+                    group = VectorEnvironments(envs[-1], context.seed, pulse, infos, resizable, not self.is_format_1)
                     if resizable and envs[-1].num_envs != len(contexts):
                         raise FatalError(f"it was given num_envs={len(contexts)}, but built {envs[-1].num_envs}.")
                     break
-                if "num_envs" in wanted:
+                if "num_envs" in wanted and not self.is_format_1:
                     raise FatalError(
                         f"{name_of(source)} takes num_envs, but what it builds is not a gymnasium.vector.VectorEnv. "
                         "Subclass that, or to use each copy as a single environment set env.kwargs.num_envs=1."
@@ -72,7 +73,7 @@ class Factory:
             else:
                 seeds = [context.seed for context in contexts]
                 is_games = isinstance(envs[0], Game)
-                group = envs if is_games else GymEnvironments(envs, seeds, pulse, infos, self.asks_for_masks)
+                group = envs if is_games else GymEnvironments(envs, seeds, pulse, infos, not self.is_format_1)
             if not isinstance(group, list):
                 group.observation_clip = clip
             closing.pop_all()
@@ -90,7 +91,7 @@ class Factory:
             closing.callback(getattr(env, "close", lambda: None))
             for index, (name, arguments) in enumerate(self.wrappers):
                 wrapper = look_up(name, key := f"env.wrappers.{index}.id")
-                if (env := wrapper(as_expected_by(wrapper, env), **arguments)) is None:
+                if (env := wrapper(as_expected_by(wrapper, env), **own_copy(arguments))) is None:
                     raise SimmasterError(f"{key} returned {brief(env)}, not an environment.")
                 env = env if is_game(env) else modernise(env)
             closing.pop_all()

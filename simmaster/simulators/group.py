@@ -33,8 +33,8 @@ class Experiment:
     info_keys: Sequence[str] = ()
     cast: Cast | None = None
     """Once the environment has been probed."""
-    has_other_kwargs: bool = False
-    """An evaluation has given the environment other arguments than it was trained with."""
+    reconfigured: frozenset[str] = frozenset()
+    """What an evaluation has given other arguments, which outrank a saved state: see `SavedStates.load`."""
 
     def seed_for(self, environment: int, incarnation: int) -> int:
         """A seed that depends on neither the groups nor the processes. It has 31 bits, so it fits a C int."""

@@ -29,7 +29,10 @@ from simmaster.wire.spaces import Spaces
 
 
 class GymEnvironments:
-    """A group of environments, each with its own seed. It closes them."""
+    """A group of environments, each with its own seed. It closes them.
+
+    If it `looks_inside` them, it applies their `action_masks()` and scores beneath any `NormalizeReward`.
+    """
 
     fixed_size, is_vector = None, False
     observation_clip: float | None = None
@@ -40,7 +43,7 @@ class GymEnvironments:
         seeds: Sequence[int],
         pulse: Callable[[], None],
         infos: InfoColumns,
-        asks_for_masks: bool,
+        looks_inside: bool,
     ) -> None:
         self._envs, self._seeds, self._pulse = list(envs), seeds, pulse
         self._infos = infos
@@ -55,8 +58,8 @@ class GymEnvironments:
         self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
         self.action_spaces: Sequence[Any] = [env.action_space for env in envs]
         self.saved_states = SavedStates(envs)
-        self._mask_methods = [mask_method(env) if asks_for_masks and self._masks.width else None for env in envs]
-        self._raw_rewards = [RawRewards.of(env) for env in envs]
+        self._mask_methods = [mask_method(env) if looks_inside and self._masks.width else None for env in envs]
+        self._raw_rewards = [RawRewards.of(env) if looks_inside else None for env in envs]
         count = len(envs)
         self._outcome = Outcome(
             observation=self._observations.zeros(count),

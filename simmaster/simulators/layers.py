@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from gymnasium import Env
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium import Env, Wrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from simmaster.simulators.multiprocessing_env import MultiprocessingEnv
 
@@ -40,14 +40,20 @@ def workers_have(env: Any, name: str) -> bool:
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
     """The environment's `action_masks()`, as sb3-contrib has it, or None. A vector environment's gives many rows."""
-    for layer in layers(env):
-        if callable(getattr(type(layer), "action_masks", None) or getattr(layer, "__dict__", {}).get("action_masks")):
-            method: Callable[[], Any] = layer.action_masks
-            return method
-        if isinstance(layer, SyncVectorEnv):
-            methods = [found for each in layer.envs if (found := mask_method(each))]
-            return partial(_call_each, methods) if len(methods) == layer.num_envs else None
-    return (lambda: env.unwrapped.call("action_masks")) if workers_have(env, "action_masks") else None
+    while not callable(getattr(type(env), "action_masks", None) or getattr(env, "__dict__", {}).get("action_masks")):
+        if isinstance(env, SyncVectorEnv):
+            methods = [found for each in env.envs if (found := mask_method(each))]
+            return partial(_call_each, methods) if len(methods) == env.num_envs else None
+        if isinstance(env, AsyncVectorEnv | MultiprocessingEnv):
+            return partial(env.call, "action_masks") if workers_have(env, "action_masks") else None
+        if not isinstance(env, Wrapper | VectorWrapper):  # Old Gym's wrappers pass any attribute on.
+            forwarded = getattr(env, "action_masks", None)
+            return forwarded if callable(forwarded) else None
+        if env.action_space != env.env.action_space:  # Masks beneath this wrapper are for other actions.
+            return None
+        env = env.env
+    method: Callable[[], Any] = env.action_masks
+    return method
 
 
 def _call_each(methods: list[Callable[[], Any]]) -> list[Any]:

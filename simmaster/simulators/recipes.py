@@ -57,9 +57,9 @@ def open_recipe(env: EnvConfig) -> Iterator[Recipe]:
 def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tuple[Config, Experiment]]:
     """The config with the defaults that its environment implies, and what a simulator needs of it."""
     with open_recipe(config.env) as recipe:
-        if isinstance(recipe, Factory):  # Weights of version 1 were trained without either.
-            is_current = config.policy.encoding_version > 1
-            recipe = replace(recipe, asks_for_masks=is_current, policy_normalizes=is_current and has_our_policy)
+        if isinstance(recipe, Factory):
+            is_format_1 = config.policy.encoding_version == 1
+            recipe = replace(recipe, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1)
         if not isinstance(recipe, Factory) or isinstance(recipe.source[0], AtariGames):
             config = for_atari(config)
         env, simulators = config.env, config.simulators

@@ -1,13 +1,14 @@
 """The `state_dict()` of a group's environments and wrappers, on its way to checkpoints and back."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from simmaster.simulators.layers import inner_layers, layers
 from simmaster.simulators.normalizing import RewardStatistics, reward_normalizers
 from simmaster.user_state import has_state, load_states, save_states
 
+UNWRAPPED = ""
 _REFRESH_SECONDS = 1.0
 
 
@@ -21,11 +22,12 @@ class SavedStates:
         holders = {place: _holders(env) for place, env in enumerate(envs)}
         self._holders = {place: found for place, found in holders.items() if found}
         self._noted: dict[int, bytes] = {}
+        self._is_noting = True
         self._stale, self._last_refresh = set(self._holders), time.monotonic()
 
     def note(self, place: int) -> None:
         """Take one environment's state, if it has any."""
-        if place in self._holders:
+        if place in self._holders and self._is_noting:
             self._noted[place] = save_states(self._holders[place])
             self._stale.discard(place)
 
@@ -38,16 +40,23 @@ class SavedStates:
         noted, self._noted = self._noted, {}
         return noted
 
-    def load(self, states: Mapping[int, bytes], wrappers_only: bool = False) -> None:
-        """Restore these environments. Each must be reset next."""
+    def load(self, states: Mapping[int, bytes], fresh: Container[str] = ()) -> None:
+        """Restore these environments, which must be reset next.
+
+        Wrappers of the classes that `fresh` names are left out, and with `UNWRAPPED` the environment itself.
+        """
         for place in states.keys() & self._holders.keys():
-            holders = [each for each in self._holders[place] if not wrappers_only or _is_wrapper(each)]
+            holders = [each for each in self._holders[place] if _name_of(each) not in fresh]
             load_states(holders, states[place])
+
+    def stop_noting(self) -> None:
+        """Take no more states. Nobody keeps an evaluation's."""
+        self._is_noting = False
 
 
 def _holders(env: Any) -> list[Any]:
     return [*filter(has_state, layers(env)), *map(RewardStatistics, reward_normalizers(env))]
 
 
-def _is_wrapper(holder: Any) -> bool:
-    return isinstance(holder, RewardStatistics) or bool(inner_layers(holder))
+def _name_of(holder: Any) -> str:
+    return type(holder).__name__ if isinstance(holder, RewardStatistics) or inner_layers(holder) else UNWRAPPED

@@ -22,7 +22,10 @@ from simmaster.wire.masks import MASK_KEY, Flags, MaskLayout
 
 
 class VectorEnvironments:
-    """`resizable` says that the factory builds any number of environments, not only this one."""
+    """`resizable` says that the factory builds any number of environments, not only this one.
+
+    `looks_inside` is as for `GymEnvironments`.
+    """
 
     is_vector = True
     observation_clip: float | None = None
@@ -34,7 +37,7 @@ class VectorEnvironments:
         pulse: Callable[[], None],
         infos: InfoColumns,
         resizable: bool,
-        asks_for_masks: bool,
+        looks_inside: bool,
     ) -> None:
         self._env, self._seed, self._pulse, self._size = env, seed, pulse, int(env.num_envs)
         self._infos = infos
@@ -45,8 +48,8 @@ class VectorEnvironments:
         self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
         self._mode = autoreset_mode(env)
         self.action_spaces: Sequence[Any] = [self.spaces.action]
-        self.saved_states, self._raw_rewards = SavedStates([env]), RawRewards.of(env)
-        self._mask_method = mask_method(env) if asks_for_masks and self._masks.width else None
+        self.saved_states, self._raw_rewards = SavedStates([env]), RawRewards.of(env) if looks_inside else None
+        self._mask_method = mask_method(env) if looks_inside and self._masks.width else None
 
     def reset(self) -> Outcome:
         """Start the first episodes."""

@@ -1,5 +1,6 @@
 """`evaluate`: a score for a saved policy, and a video of it."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -14,7 +15,7 @@ from simmaster.files import FilePath, working_folder_kept
 from simmaster.learn.threads import torch_borrowed
 from simmaster.policy.devices import device_for
 from simmaster.report.video import Video
-from simmaster.runtime.eval_envs import check_random, check_survey, for_evaluation, has_other_kwargs, how_many
+from simmaster.runtime.eval_envs import check_random, check_survey, for_evaluation, how_many, reconfigured
 from simmaster.runtime.playing import EVAL_INCARNATION, play
 from simmaster.runtime.saved_run import SavedRun, is_network_key
 from simmaster.runtime.scores import Played, tally
@@ -76,7 +77,7 @@ def play_saved(
         film = resources.enter_context(Video(request.video)) if request.video is not None else None
         saved = SavedRun.open(run_dir, request.best, request.trust)
         config, cast = _playable(saved, overrides), _cast(saved, request.random)
-        is_changed = has_other_kwargs(config.env, saved.checkpoint.config["env"]["kwargs"])
+        fresh = reconfigured(config.env, saved.checkpoint.config["env"])
         config = config if film is None else _filmed(config, film)
         chosen = saved.choose(request.policy or cast.lead, "")
         resources.enter_context(torch_borrowed(seed))
@@ -98,7 +99,13 @@ def play_saved(
             resources.enter_context(global_generators_kept(*group.shared_spaces))
             check_survey(found := survey(group), cast)
             check_random(found, cast, chosen, "random")
-            load_states(group, numbers, states_for(numbers, env_states_in(saved.checkpoint.user_states())), is_changed)
+            states = states_for(numbers, env_states_in(saved.checkpoint.user_states()))
+            load_states(group, numbers, states, fresh)
+            for name in sorted(fresh) if states else ():
+                logging.getLogger("simmaster").warning(
+                    "%s is built otherwise than in training, so no saved state is restored to it.",
+                    name or "the environment",
+                )
         except SimmasterError as error:
             raise ConfigError(str(error)) from error.__cause__
         played = []

@@ -7,6 +7,7 @@ import json
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ def export_onnx(
     require("Exporting to ONNX", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"})
     for key in itertools.filterfalse(is_network_key, overrides):
         raise ConfigError(f"{key} has no effect on an export. Only policy.network may be given again.")
+    if Path(file).suffix == ".safetensors":
+        raise ConfigError(f"{file} is named like a checkpoint, but --onnx names the file to write. Use .onnx.")
     path, saved = check_output(file), SavedRun.open(run, best, trust)
     name = saved.choose(name, "Set --policy")
     policy, masked = saved.policy(name, overrides), saved.facts["masked"][name]

@@ -6,6 +6,7 @@ from functools import partial
 
 from simmaster.config.references import open_callable
 from simmaster.config.schema import MasterConfig
+from simmaster.config.values import own_copy
 from simmaster.errors import ConfigError, brief, explain_call
 from simmaster.training.master import TrainingMaster
 from simmaster.training.setup import TrainingSetup
@@ -31,7 +32,7 @@ def open_master_factory(settings: MasterConfig | None) -> Iterator[MasterFactory
                     f"{_KEY}: {found.__name__} overrides {hook}, which a TrainingMaster never calls: it works on whole "
                     "batches. Use _shape_rewards, _on_segment or _on_episode, or subclass SimulatorMaster."
                 )
-        yield partial(_construct, found, settings.kwargs)
+        yield partial(_construct, found, own_copy(settings.kwargs))
 
 
 def _construct(kind: type[TrainingMaster], kwargs: dict[str, object], *arguments: object) -> TrainingMaster:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from gymnasium import spaces
 from support import lines, run_toy
-from toys import Toy
+from toys import Toy, toy
 
 from simmaster import ConfigError, RunError, dumps, evaluate, loads, train
 from simmaster.config.loading import dump_config, load_config, parse_override
@@ -15,14 +15,7 @@ from simmaster.tools.check import check
 from simmaster.wire.spaces import Spaces
 
 OUT = {"run.dir": "out"}
-GUARDED = f"{__file__}:Guarded"
-
-
-class Guarded(Toy):
-    def pay(self, action):
-        if not self.api_token.startswith("s3cret"):
-            raise PermissionError(f"the token {self.api_token} is wrong")
-        return 1.0
+GUARDED = toy("Guarded")
 
 
 def files_with(text):
@@ -87,3 +80,22 @@ def test_a_remote_host_gets_the_masters_value_and_never_reads_a_variable_of_its_
     terms = Terms.read(loads(dumps(sent(listen="tcp://127.0.0.1:0"))))
     assert terms.config([]).env.kwargs == {"token": "${env:HOME}"}
     assert "only with simulators.keys" in sent(listen="tcp://*:0", insecure=True)
+
+
+def test_a_secret_is_hidden_however_an_error_spells_it(monkeypatch):
+    monkeypatch.setenv("DATABASE", "user:hunter22@somewhere")
+    with pytest.raises(ConfigError) as error:
+        run_toy("CartPole-v1", 50, private_key="BEGIN\nhunter22\\", address="${env:DATABASE}")
+    assert ("hunter22" in str(error.value), "${env:DATABASE}" in str(error.value)) == (False, True)
+
+
+def test_a_variable_among_the_params_is_not_saved_and_is_read_again_on_a_resume(monkeypatch):
+    class Told(Toy):
+        def reset(self, *, seed=None, options=None):
+            self.length = len(options["address"])
+            return super().reset(seed=seed)
+
+    for steps, value in [(100, "hunter22"), (300, "hunter2")]:
+        monkeypatch.setenv("DATABASE", value)
+        run_toy(Told, steps, {**OUT, "env.params": {"address": "${env:DATABASE}"}})
+        assert (lines("out", "episodes")[-1]["length"], files_with("hunter2")) == (len(value), [])

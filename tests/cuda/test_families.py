@@ -1,6 +1,8 @@
 """Every family of algorithm trains, resumes and evaluates on a GPU: the real one, or else the stand-in."""
 
 import math
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 from toys import toy
 
 import simmaster
+from simmaster.service.shelf import Shelf
 from simmaster.service.trainers import Trainers
 
 ON_GPU = {"run.device": "cuda", "env.count": 4, "run.dir": "out"}
@@ -96,4 +99,4 @@ def test_a_deterministic_run_repeats_whatever_the_gpu_drew_before(gpu, name, set
 
 def test_the_service_gives_equal_bits_for_equal_jobs(gpu):
     job = changed(make_job(), "config", device="cuda")
-    assert same(*(Trainers(60).run("worker", job)["weights"] for _ in range(2)))
+    assert same(*(Trainers(Shelf(Path(tempfile.mkdtemp(dir=".")))).run("worker", job)["weights"] for _ in range(2)))

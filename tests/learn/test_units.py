@@ -1,5 +1,8 @@
 """What is learned does not depend on the units or the encoding of rewards, observations and actions."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +15,7 @@ from simmaster import load_policy, make_policy, train
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy.heads import Heads
 from simmaster.policy.policy import Policy
+from simmaster.service.shelf import Shelf
 from simmaster.service.trainers import Trainers
 from simmaster.wire.paths import ROOT
 from simmaster.wire.spaces import Spaces
@@ -65,7 +69,7 @@ def test_finite_differences_learn_from_rewards_and_observations_in_any_unit(unit
 def test_the_service_gives_the_same_weights_for_rewards_in_any_unit():
     def weights(unit):
         torch.manual_seed(0)
-        env, trainers = Sides(reward_unit=unit), Trainers(60)
+        env, trainers = Sides(reward_unit=unit), Trainers(Shelf(Path(tempfile.mkdtemp(dir="."))))
         policy = make_policy(env.observation_space, env.action_space)
         config = {"observation_space": env.observation_space, "action_space": env.action_space}
         policy.reset(seed=0)

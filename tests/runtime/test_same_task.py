@@ -2,14 +2,16 @@
 
 import collections
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces, wrappers
 from support import command, lines, onnx_runner, run_toy
-from toys import Toy, toy
+from toys import Levelled, Toy, toy
 
 from simmaster import ConfigError, evaluate, load_policy, train
 
@@ -40,20 +42,9 @@ def test_an_argument_whose_class_a_file_would_lose_must_be_given_again(thing):
     assert run_toy("Toy", 60, OUT, thing=thing)["steps"] >= 60
 
 
-class Levelled(Toy):
-    length = 1
-
-    def reset(self, *, seed=None, options=None):
-        self.options = options or {}
-        return super().reset(seed=seed)
-
-    def pay(self, action):
-        return self.options.get("level", 1) + self.options.get("bonus", {}).get(1, 0)
-
-
 @pytest.mark.parametrize(("changes", "score"), [({}, 7), ({"params": {"level": 3}}, 3), ({"params": None}, 1)])
 def test_an_evaluation_has_the_runs_params_unless_it_sets_its_own(changes, score):
-    result = run_toy(f"{__file__}:Levelled", 50, {**OUT, "env.params": {"level": 7}, "eval": {"env": changes}})
+    result = run_toy(toy("Levelled"), 50, {**OUT, "env.params": {"level": 7}, "eval": {"env": changes}})
     assert (result["return_mean"], result["eval_return_mean"], evaluate("out")["return_mean"]) == (7, score, score)
 
 
@@ -143,3 +134,40 @@ def test_a_copied_project_uses_its_own_files_and_says_that_they_have_changed():
         assert "return 22" in result.stdout
         assert "wage.py has changed" in result.stderr
     assert str(Path("copy/task.py").absolute()) in Path("copy/runs/a/config.yaml").read_text()
+
+
+def test_one_process_runs_each_projects_own_helpers_as_they_are_now():
+    for project, wage in (("a", 1), ("b", 22), ("b", 333)):
+        Path(project, "pay").mkdir(parents=True, exist_ok=True)
+        Path(project, "pay/rates.py").write_text(f"WAGE = {wage}\n")
+        Path(project, "job.py").write_text(
+            "import toys\nfrom pay.rates import WAGE\n\nmake = lambda: toys.Toy(length=1, pay=lambda action: WAGE)\n"
+        )
+        assert run_toy(f"{project}/job.py:make", 20)["return_mean"] == wage
+
+
+def test_each_copy_gets_arguments_of_its_own_to_take_apart():
+    def make(settings):
+        return Toy(length=settings.pop("length", 1))
+
+    train(
+        {"env": {"id": make, "count": 3, "kwargs.settings": {"length": 7}}, "run.steps": 99, "simulators.processes": 0},
+        OUT,
+    )
+    assert {line["length"] for line in lines("out", "episodes")} == {7}
+    assert "length: 7" in Path("out/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_network_whose_random_numbers_a_checkpoint_would_lose_is_refused(is_buffer):
+    class Fourier(torch.nn.Module):
+        def __init__(self, space):
+            super().__init__()
+            self.fixed = torch.ones(4)
+            (self.register_buffer if is_buffer else self.__setattr__)("basis", torch.randn(1, 4))
+
+        def forward(self, observation):
+            return (observation @ self.basis).sin() * self.fixed
+
+    with nullcontext() if is_buffer else pytest.raises(ConfigError, match="register_buffer"):
+        assert run_toy("Toy", 20, {"policy.network": Fourier})["status"] == "finished"

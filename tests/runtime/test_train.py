@@ -77,7 +77,8 @@ def test_a_run_stops_on_time():
 
 def test_a_run_stops_at_its_return_only_on_a_full_window():
     result = train(SMALL, {"run.steps": 1e9, "run.stop_at_return": 1, "run.return_window": 50})
-    assert (result["stop_reason"], result["episodes"], len(lines("out", "episodes"))) == ("stop_at_return", 50, 50)
+    assert (result["stop_reason"], len(checkpoint("out")[1]["returns"])) == ("stop_at_return", 50)
+    assert 50 <= result["episodes"] == len(lines("out", "episodes")) < 80  # Some that began later have ended too.
     assert [line["return_mean"] for line in lines("out", "metrics")[-1:]] == [result["return_mean"]]
 
 

@@ -118,7 +118,7 @@ def test_a_resume_that_fails_before_it_trains_does_not_record_its_config():
 def test_runs_of_different_code_are_different_curves_whatever_their_seeds():
     for name, (wage, seed) in {"a": (1, 0), "b": (1, 1), "c": (2, 0)}.items():
         Path("paid.py").write_text(f"from toys import Toy\n\nWAGE = {wage}\n")
-        run_toy("paid.py:Toy", 100, {"run.dir": name, "run.seed": seed})
+        run_toy("paid.py:Toy", 500, {"run.dir": name, "run.seed": seed})
     curves = compare(["a", "b", "c"], "curves.csv")
     assert [(curve.runs.max(), curve.label.startswith("paid.py=")) for curve in curves] == [(2, True), (1, True)]
 

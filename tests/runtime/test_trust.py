@@ -121,3 +121,17 @@ def test_a_policy_that_loads_someone_elses_network_needs_trust(become_someone_el
     with pytest.raises(ConfigError, match="--trust"):
         train(config)
     assert train(config, trust=True)["status"] == "finished"
+
+
+def test_a_copy_of_ones_own_run_cannot_point_its_code_at_a_file_that_it_brings():
+    Path("net.py").write_text("import torch\nmake = lambda space: torch.nn.Flatten()\n")
+    run_toy("CartPole-v1", 20, {"run.dir": "runs/mine", "policy.network": "net.py:make"})
+    Path("download/checkpoints").mkdir(parents=True)
+    Path("download/net.py").write_text(NETWORK)
+    tensors, facts = checkpoint("runs/mine")
+    facts["provenance"]["folder"] = str(Path.cwd())
+    safetensors.torch.save_file(
+        tensors, "download/checkpoints/best.safetensors", {"format": "2", "run": json.dumps(facts)}
+    )
+    with pytest.raises(ConfigError, match="--trust"):
+        load_policy("download")

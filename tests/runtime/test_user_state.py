@@ -1,9 +1,7 @@
 """Checkpoints keep the `state_dict()` of callbacks, masters, wrappers and environments."""
 
 import collections
-import os
 import threading
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -13,45 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from support import checkpoint, lines, run_toy
-from toys import Toy
+from toys import Climbing, Counts, Doubling, toy
 
 from simmaster import ConfigError, RunError, TrainingMaster, evaluate, train
 from simmaster.user_state import load_states, save_states
 
 OUT = {"run.dir": "out"}
-
-
-class Counts:
-    count = 0
-
-    def state_dict(self):
-        return {"count": self.count}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
-
-
-class Climbing(Counts, Toy):
-    """Each episode pays its own number."""
-
-    length, dies_at = 1, None
-
-    def reset(self, **arguments):
-        self.count += 1
-        return super().reset(**arguments)
-
-    def pay(self, action):
-        if self.count == self.dies_at and not Path("died").exists():
-            Path("died").touch()
-            os._exit(3)
-        return self.count
-
-
-class Doubling(Counts, gymnasium.Wrapper):
-    def step(self, action):
-        *outcome, _ = self.env.step(action)
-        self.count += 2
-        return *outcome, {"doubled": self.count}
 
 
 def test_a_callback_and_a_master_carry_on_where_they_were():
@@ -87,7 +52,7 @@ def test_finite_differences_keep_their_environments_states():
 
 
 def test_an_evaluation_starts_from_the_trained_state_unless_it_changes_the_arguments():
-    result = run_toy(f"{__file__}:Climbing", 20, {**OUT, "env.count": 1, "eval.episodes": 1})
+    result = run_toy(toy("Climbing"), 20, {**OUT, "env.count": 1, "eval.episodes": 1})
     assert result["eval_return_mean"] == evaluate("out", episodes=1)["return_mean"] == 21
     assert evaluate("out", {"env.kwargs.count": 5}, episodes=1)["return_mean"] == 6
 
@@ -134,3 +99,24 @@ def test_a_generators_and_a_modules_states_come_back():
     generator, weights = after_saving((rng.bit_generator.state, module.state_dict()))
     assert generator == rng.bit_generator.state
     torch.testing.assert_close(weights, module.state_dict(), rtol=0, atol=0)
+
+
+class Bonus(Counts, gymnasium.RewardWrapper):
+    def __init__(self, env, count):
+        super().__init__(env)
+        self.count = count
+
+    def reward(self, reward):
+        return reward + self.count
+
+
+def test_a_wrapper_that_an_evaluation_gives_other_arguments_keeps_them_and_the_rest_is_restored():
+    trained, judged = ([{"id": f"{__file__}:Bonus", "kwargs": {"count": count}}] for count in (100, 900))
+    settings = {**OUT, "env.count": 1, "env.wrappers": trained, "eval": {"episodes": 1, "env.wrappers": judged}}
+    assert run_toy(Climbing, 20, settings)["eval_return_mean"] == 921
+    assert evaluate("out", {"env.id": toy("Climbing")}, episodes=1)["return_mean"] == 921
+
+
+def test_counts_come_back_in_their_containers():
+    visits = collections.Counter("aab"), collections.defaultdict(list, {(1, 2): [3]})
+    assert repr(after_saving(visits)) == repr(visits)

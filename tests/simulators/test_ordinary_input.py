@@ -42,6 +42,13 @@ def test_the_masks_of_an_action_masks_method_are_applied(name):
         assert onnx_runner("out")(inputs)["action"] == 5
 
 
+def test_masks_that_are_for_other_actions_are_left_alone():
+    narrowed = gymnasium.wrappers.TransformAction(Masked(), lambda action: action, spaces.Discrete(2))
+    for env in (narrowed, Toy(planner=Masked(), action_space=Masked.action_space)):
+        with group_of(lambda env=env: env) as group:
+            assert "action_mask" not in group.reset()
+
+
 @pytest.mark.parametrize("last", [None, np.float32([np.nan])])
 def test_a_terminal_observation_may_be_anything_but_a_truncated_one_may_not(last):
     class Ending(Toy):
@@ -54,16 +61,8 @@ def test_a_terminal_observation_may_be_anything_but_a_truncated_one_may_not(last
         check({"env": {"id": Ending, "kwargs.time_limit": True}, "simulators.processes": 0}, {})
 
 
-class Sized(Toy):
-    """Each copy has bounds of its own, and refuses an action outside them."""
-
-    def __init__(self, context):
-        reach = 1 / (1 + context.index)
-        super().__init__(observation_space=spaces.Box(0, 3 + reach, (1,)), action_space=spaces.Box(-reach, reach, (1,)))
-
-
 def test_copies_whose_bounds_differ_train_and_get_actions_within_their_own():
-    result = run_toy(f"{__file__}:Sized", 100, {**OUT, "simulators.processes": 2, "env.count": 6})
+    result = run_toy(toy("Sized"), 100, {**OUT, "simulators.processes": 2, "env.count": 6})
     assert (result["return_mean"], result["restarts"], evaluate("out")["return_mean"]) == (3, 0, 3)
 
 
