@@ -1,4 +1,4 @@
-# Quick Pong, for a CPU. Three seeds reached +18, as a mean over 32 games, in 410k to 610k steps.
+# Quick Pong, for a CPU. Three seeds reached +18, as a mean over 32 games, in 410k to 620k steps.
 # `env.id=ALE/Breakout-v5` switches the game; Breakout passes 20 in 490k to 620k steps.
 #
 # Protocol: no sticky actions, up to 30 no-ops at the start, 42×42 frames. Learning sees clipped rewards and

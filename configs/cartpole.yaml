@@ -1,4 +1,4 @@
-# PPO on CartPole-v1 as Gymnasium defines it. It reaches 475, as a mean over 100 episodes, in about 60k steps.
+# PPO on CartPole-v1 as Gymnasium defines it. It reaches 475, as a mean over 100 episodes, in 60k to 90k steps.
 env:
   id: CartPole-v1
   count: 16

@@ -46,7 +46,7 @@ def _to_target(started: AbstractContextManager[Run]) -> Sample:
     rules = load_config(RECIPE.config).run
 
     def has_reached(report: dict) -> bool:
-        return report["episodes"] >= rules.return_window and report["return_mean"] >= TARGET
+        return report["episodes"] >= rules.return_window and (report["return_mean"] or 0) >= TARGET
 
     with started as run:
         run.wait_for(lambda reports: any(map(has_reached, reports)) or reports[-1]["steps"] >= rules.steps)

@@ -1,4 +1,4 @@
-"""Run folders of every format, as they were written. They are never edited or made anew."""
+"""Run folders of every released format, as they were written. They are never edited or made anew."""
 
 import shutil
 from pathlib import Path
@@ -14,7 +14,7 @@ VALUES = {1: (87.6208, 42.8359)}
 """What the latest and the best weights made of a cart at rest, when they were written."""
 
 
-@pytest.fixture(params=[1])
+@pytest.fixture(params=list(VALUES))
 def version(request):
     shutil.copytree(Path(__file__).with_name(str(request.param)), "old")
     return request.param

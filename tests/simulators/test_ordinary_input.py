@@ -82,11 +82,11 @@ def test_breakout_idles_before_it_fires_and_holds_fire_against_sticky_actions(st
     with group_of("ALE/Breakout-v5", range(12), env={"atari": {"sticky_actions": sticky, "size": 42}}) as group:
         group.reset()
         frames = np.stack([step(group)["observation"][ROOT][..., -1] for _ in range(6)], 1)
-    paths = [
-        np.ptp(game[:, 20:36], axis=0).any(0).nonzero()[0] for game in frames
-    ]  # Between the bricks and the paddle.
-    assert all(map(len, paths))
-    assert sticky or len({(path.min() // 4, path.max() // 4) for path in paths}) == 4
+    balls = frames[:, :, 20:36] > frames[:, :, 20:36].min(1, keepdims=True)  # Between the bricks and the paddle.
+    assert balls[:, 1:].any((2, 3)).all()
+    columns = balls.any(2).argmax(2)
+    serves = {(path[1] < 21, path[-1] > path[1]) for path in columns}  # From which half, and which way.
+    assert len(serves) == 4
 
 
 def test_an_image_with_bounds_for_each_channel_trains():
