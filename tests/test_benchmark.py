@@ -37,6 +37,7 @@ def test_rounds_alternate_and_a_ratio_is_to_the_fastest_peer_that_is_there(speed
     assert all(words in text for words in ("(1 to 9)", "missing", "a ÷ c: 2.00, which MISSES", "a ÷ d: not measured"))
 
 
+@pytest.mark.slow
 def test_a_users_config_is_measured_and_its_bound_named():
     Path("slow.py").write_text(
         "import time, gymnasium\n"

@@ -24,11 +24,12 @@ def test_the_minimal_master_balances_the_pole():
     assert min(returns) > 200
 
 
-@pytest.mark.parametrize("name", ["actor_critic", *slow("sliding_window", "dqn")])
+@pytest.mark.parametrize("name", slow("actor_critic", "sliding_window", "dqn"))
 def test_a_learning_example_clearly_beats_random_play(name):
     assert float(run(EXAMPLES / f"{name}.py", "--target", "60")[-1].split()[-1]) >= 60
 
 
+@pytest.mark.slow
 def test_the_auxiliary_heads_error_falls():
     errors = [float(line.split()[1]) for line in run(EXAMPLES / "auxiliary_loss.py")]
     assert errors[-1] < errors[0] / 3

@@ -75,6 +75,7 @@ def test_a_terminal_gets_the_dashboard_and_its_cursor_back():
     assert text.rindex("\x1b[?25h") > text.rindex("\x1b[?25l")
 
 
+@pytest.mark.slow
 def test_a_users_own_simulators_module_and_script_classes_work():
     Path("simulators.py").write_text("import gymnasium\ndef make(): return gymnasium.make('CartPole-v1')")
     assert run(*TRAIN, *SMALL, "env.id=simulators:make").returncode == 0

@@ -83,6 +83,7 @@ def test_nothing_outlives_a_killed_master_and_the_same_config_carries_on_at_once
     assert logged == sorted(logged)
 
 
+@pytest.mark.slow
 def test_a_fork_of_a_killed_master_keeps_neither_its_simulators_nor_its_folder():
     Path("forking.py").write_text(
         "import os, pathlib, time\n"
@@ -104,6 +105,7 @@ def test_a_fork_of_a_killed_master_keeps_neither_its_simulators_nor_its_folder()
             os.kill(fork, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_master_killed_while_saving_goes_back_to_the_checkpoint_before(caplog):
     Path("sabotage.py").write_text(
         "import os, pathlib\n"
@@ -133,6 +135,7 @@ def test_ctrl_z_for_longer_than_the_time_limit_restarts_nobody():
     assert (errors, summary("out")["restarts"]) == ("simmaster: interrupted by SIGTERM\n", 0)
 
 
+@pytest.mark.slow
 def test_a_rival_for_the_folder_or_the_address_is_refused_and_harms_nothing():
     listen = f"tcp://127.0.0.1:{free_port()}"
     with running(f"simulators.listen={listen}") as process:

@@ -23,6 +23,7 @@ from simmaster.training import scoreboard
 
 @pytest.mark.faults
 @pytest.mark.usefixtures("frequent_reports")
+@pytest.mark.slow
 def test_instant_frames_and_a_slow_learner_keep_memory_flat_and_the_lag_bounded(monkeypatch):
     sizes, update = [], Learner.update
 

@@ -144,6 +144,7 @@ def test_a_run_that_a_callback_stops_is_evaluated_and_calls_back_no_more():
     assert (len(calls), result["eval_return_mean"]) == (1, 3)
 
 
+@pytest.mark.slow
 def test_a_simulator_that_joins_late_has_the_params_from_its_first_episode():
     def make(context):
         while context.index == 1 and not Path("set").exists():

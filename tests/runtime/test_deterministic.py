@@ -27,8 +27,14 @@ def outcome(env, processes, settings, steps=700):
     ("env", "settings"),
     [
         ("CartPole-v1", {}),
-        ("CartPole-v1", {"algorithm.max_lag": 0, "policy.recurrent": "gru", "env.count": 5}),
-        ("Pendulum-v1", {"algorithm.max_lag": 2, "algorithm.name": "impala", "algorithm.batch_size": 80}),
+        pytest.param(
+            "CartPole-v1", {"algorithm.max_lag": 0, "policy.recurrent": "gru", "env.count": 5}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "Pendulum-v1",
+            {"algorithm.max_lag": 2, "algorithm.name": "impala", "algorithm.batch_size": 80},
+            marks=pytest.mark.slow,
+        ),
         ("CartPole-v1", {"run.stop_at_return": 1, "run.return_window": 30}),
     ],
 )

@@ -102,7 +102,10 @@ def test_an_episode_that_never_ends_is_scored_as_it_stands():
     assert run_toy("Toy", 50, changes)["eval_return_mean"] == 50
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("raise", "gearbox"), ("hang", "(?s)silent for 3 s.*in misbehave")])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("raise", "gearbox"), pytest.param("hang", "(?s)silent for 3 s.*in misbehave", marks=pytest.mark.slow)],
+)
 def test_a_failed_evaluation_is_named_and_leaves_a_checkpoint(fault, cause):
     changes = {"eval.env.kwargs": {"fault": fault, "at": 2}, "simulators": {"processes": 1, "timeout_seconds": 3}}
     changes["simulators.max_restarts"] = 0
@@ -112,6 +115,7 @@ def test_a_failed_evaluation_is_named_and_leaves_a_checkpoint(fault, cause):
     assert checkpoint("out")[1]["steps"] >= 100
 
 
+@pytest.mark.slow
 def test_a_failed_evaluation_is_played_again_in_a_new_process():
     class Fragile(Toy):
         def __init__(self, context):

@@ -59,6 +59,7 @@ def test_scores_are_whole_games_unclipped(learned):
 
 
 @pytest.mark.parametrize("use_global", [False, True])
+@pytest.mark.slow
 def test_every_environment_and_seed_starts_differently_and_a_rerun_the_same(use_global):
     def firsts(seed, processes):
         settings = {"env.count": 4, "run.seed": seed, "simulators.processes": processes, "simulators.groups": 4}
@@ -89,6 +90,7 @@ def test_float64_values_are_cast_and_actions_have_the_declared_dtype(dtype):
     assert run_toy("Doubles", 5000, dtype=dtype)["return_mean"] > 0.8
 
 
+@pytest.mark.slow
 def test_infinite_and_empty_ranges_get_finite_actions_within_them():
     returns = [line["return"] for line in lines(run_toy("OddBounds", 8000)["run_dir"], "episodes")]
     assert np.mean(returns[-200:]) > np.mean(returns[:200]) + 0.7

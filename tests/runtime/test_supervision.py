@@ -62,7 +62,12 @@ def test_a_failure_is_named_and_restarted_and_its_trajectories_are_closed(learne
 
 
 @pytest.mark.parametrize(
-    ("at", "limit", "seconds"), [(50, "timeout_seconds", 2), ("reset", "timeout_seconds", 2), (0, "startup_seconds", 9)]
+    ("at", "limit", "seconds"),
+    [
+        (50, "timeout_seconds", 2),
+        ("reset", "timeout_seconds", 2),
+        pytest.param(0, "startup_seconds", 9, marks=pytest.mark.slow),
+    ],
 )
 def test_a_hang_shows_its_stack_and_is_replaced_while_the_others_go_on(learned, at, limit, seconds):
     done = until(lambda: len(lives(learned)[0]) >= 1 + (at == 50))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from hosts import namespaces, says, started
-from support import alive, free_port, lines, slow, summary, wait_for
+from support import alive, free_port, lines, summary, wait_for
 from toys import toy
 
 from simmaster import ConfigError, train
@@ -29,7 +29,8 @@ def sealed():
         yield {"host": host, "env": os.environ | ours}
 
 
-@pytest.mark.parametrize("target", [None, *slow(475)])
+@pytest.mark.parametrize("target", [None, 475])
+@pytest.mark.slow
 def test_cartpole_goes_on_when_one_of_two_nodes_is_removed(sealed, target):
     settings = {"run.stop_at_return": target, "run.steps": 4e5, "simulators.timeout_seconds": 30}
     with started(json.dumps(settings), module="on_ray", **sealed) as process:

@@ -95,6 +95,7 @@ def test_losing_the_server_mid_job_raises_and_changes_no_policy(serve, monkeypat
 
 
 @pytest.mark.faults
+@pytest.mark.slow
 def test_a_workers_crash_fails_only_its_job_and_it_is_replaced(serve):
     server = serve()
     client = TrainerClient(server.address)

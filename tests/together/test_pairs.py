@@ -50,6 +50,7 @@ def test_a_deterministic_run_learns_and_repeats(case):
     assert one[1]["policies"] == other[1]["policies"]
 
 
+@pytest.mark.slow
 def test_runs_learn_from_a_lent_machine():
     with lender("out", 1):
         for case in REMOTE:
@@ -57,6 +58,7 @@ def test_runs_learn_from_a_lent_machine():
             Path("out").rename(case[0])
 
 
+@pytest.mark.slow
 def test_ranks_learn_as_one():
     with lender("ppo", 2), two_ranks("features", json.dumps(RANKS)) as ranks:
         assert [rank.wait(200) for rank in ranks] == [0, 0]

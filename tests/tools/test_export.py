@@ -82,6 +82,7 @@ def test_onnx_runtime_alone_picks_the_loaded_policys_greedy_actions(observations
             np.testing.assert_allclose(outputs[name], array, atol=1e-3, strict=True)
 
 
+@pytest.mark.slow
 def test_the_command_lists_the_files_inputs_and_outputs():
     result = command("export", run_toy("FewLegal", 50, where="info")["run_dir"], "--onnx", "p.onnx")
     assert (result.returncode, result.stderr) == (0, "")
