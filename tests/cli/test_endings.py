@@ -68,6 +68,7 @@ def test_a_second_signal_exits_even_from_a_hang(number):
     assert process.returncode in (128 + number, -number)  # A third may come once the handlers are gone.
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_master_and_the_same_config_carries_on_at_once():
     listen = f"tcp://127.0.0.1:{free_port()}"
     with running("run.checkpoint_seconds=0.2", f"simulators.listen={listen}") as process:

@@ -162,6 +162,7 @@ class Privileged(Toy):
         return float(self.secret + (action == self.seen))
 
 
+@pytest.mark.slow
 def test_a_critic_only_entry_moves_the_value_and_is_needed_neither_to_act_nor_by_the_export():
     run_dir = run_toy(Privileged, 5000, {"policy.critic_only": ["secret"]})["run_dir"]
     policy = load_policy(run_dir)

@@ -22,6 +22,7 @@ def test_a_time_limit_is_not_a_death(time_limit, low, high, normalize):
 
 
 @pytest.mark.parametrize("name", ["impala", "ba3c"])
+@pytest.mark.slow
 def test_the_other_algorithms_bootstrap_time_limits_and_learn(name):
     settings = {"algorithm.name": name, "algorithm.gamma": 0.9, "algorithm.lr": 0.01}
     settings |= {"env.count": 25, "algorithm.segment_steps": 5}
@@ -146,6 +147,7 @@ def test_an_empty_mask_on_a_live_step_is_named(where):
         run_toy("FewLegal", 1000, where=where, empty_at=7)
 
 
+@pytest.mark.slow
 def test_statistics_travel_with_the_checkpoint_and_the_export_and_playing_leaves_them_alone():
     run_dir = run_toy("FarFromZero", 4000)["run_dir"]
     before = {path: path.read_bytes() for path in Path(run_dir).rglob("*.*")}

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import zmq
 from jobs import changed, make_job, policy_for, same, sample
-from support import alive, command, free_port, slow, wait_for
+from support import alive, command, free_port, wait_for
 
 from simmaster import ConfigError, SimulatorMaster, dumps, loads
 from simmaster.learn.threads import torch_borrowed
@@ -64,7 +64,8 @@ def test_two_workers_jobs_overlap_and_one_workers_stay_in_order(serve):
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize("number", [signal.SIGKILL, *slow(signal.SIGTERM, signal.SIGSTOP)])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+@pytest.mark.slow
 def test_losing_the_server_mid_job_raises_and_changes_no_policy(serve, monkeypatch, number):
     monkeypatch.setitem(link._HEARTBEATS, "heartbeat_timeout", 3000)
     server, env = serve(), gymnasium.make("CartPole-v1")

@@ -29,6 +29,7 @@ class Contrary(simmaster.TrainingMaster):
 """
 
 
+@pytest.mark.slow
 def test_shaped_rewards_are_learned_from_while_the_log_keeps_the_real_ones():
     Path("mine.py").write_text(CONTRARY)
     master = {"class": "mine.py:Contrary", "kwargs": {"scale": -2}}
