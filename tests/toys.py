@@ -403,3 +403,11 @@ class Sized(Toy):
     def __init__(self, context):
         reach = 1 / (1 + context.index)
         super().__init__(observation_space=spaces.Box(0, 3 + reach, (1,)), action_space=spaces.Box(-reach, reach, (1,)))
+
+
+def module_paying(wage, preamble):
+    """The source of a user's module, for any process, whose `make()` gives a toy that pays `wage` for its one step."""
+    return (
+        f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nimport toys\n{preamble}\n\n"
+        f"def make():\n    return toys.Toy(length=1, pay=lambda action: {wage})\n"
+    )

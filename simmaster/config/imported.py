@@ -35,14 +35,18 @@ def importing_from(folder: Path) -> Iterator[None]:
     finally:
         for name in sys.modules.keys() - before:
             file = Path(str(getattr(sys.modules[name], "__dict__", {}).get("__file__")))
-            is_installed = any(part.endswith("-packages") for part in file.parts)
             if (
                 file.suffix == ".py"
                 and file.is_relative_to(folder)
-                and not is_installed
+                and not is_installed(file)
                 and _package(name) != "simmaster"
             ):
                 _origins[name] = _Origin(folder, file, _stamp(file))
+
+
+def is_installed(file: Path) -> bool:
+    """Whether a file lies among the installed packages, even if those are inside the user's project."""
+    return any(part.endswith("-packages") for part in file.parts)
 
 
 def _package(module: str) -> str:

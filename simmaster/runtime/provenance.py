@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import gymnasium
 
 import simmaster
+from simmaster.config.imported import is_installed
 from simmaster.config.loading import value_in
 from simmaster.config.references import Reference
 from simmaster.config.yaml_text import UNSAVED, Key
@@ -159,4 +160,4 @@ def _imports(module: ast.Module, package: tuple[str, ...]) -> Iterable[str]:
 
 
 def _is_library(file: Path) -> bool:
-    return any(part.endswith("-packages") for part in file.parts) or any(map(file.is_relative_to, _LIBRARIES))
+    return is_installed(file) or any(map(file.is_relative_to, _LIBRARIES))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support import checkpoint, lines, run_toy, running, summary, wait_for
-from toys import Toy, toy
+from toys import Toy, module_paying
 
 from simmaster import ConfigError, evaluate
 
@@ -117,10 +117,8 @@ def test_every_environment_is_closed_at_a_normal_end(seconds, library):
 def test_paths_keep_their_meaning_when_the_environments_module_changes_folder(processes):
     Path("assets").mkdir()
     Path("assets/wage").write_text("5")
-    Path(name := f"wandering{processes}.py").write_text(
-        f"import os, pathlib, sys\nsys.path.append({str(Path(toy('')).parent)!r})\nimport toys\nos.chdir('assets')\n\n"
-        "def make():\n    return toys.Toy(length=1, pay=lambda action: int(pathlib.Path('wage').read_text()))\n"
-    )
+    source = module_paying("int(pathlib.Path('wage').read_text())", "import os, pathlib\nos.chdir('assets')")
+    Path(name := f"wandering{processes}.py").write_text(source)
     start = Path.cwd()
     assert run_toy(f"{name}:make", 50, {**OUT, "simulators.processes": processes})["return_mean"] == 5
     assert (Path.cwd(), os.listdir(start / "assets")) == (start, ["wage"])  # noqa: PTH208

@@ -11,7 +11,7 @@ import pytest
 import torch
 from gymnasium import spaces, wrappers
 from support import command, lines, onnx_runner, run_toy
-from toys import Levelled, Toy, toy
+from toys import Levelled, Toy, module_paying, toy
 
 from simmaster import ConfigError, evaluate, load_policy, train
 
@@ -122,10 +122,7 @@ def test_a_wrapper_that_only_rearranges_normalised_numbers_is_taken_and_one_that
 def test_a_copied_project_uses_its_own_files_and_says_that_they_have_changed():
     Path("first").mkdir()
     Path("first/wage.py").write_text("WAGE = 1\n")
-    Path("first/task.py").write_text(
-        f"import sys\nsys.path.append({str(Path(toy('')).parent)!r})\nimport toys, wage\n\n"
-        "def make():\n    return toys.Toy(length=1, pay=lambda action: wage.WAGE)\n"
-    )
+    Path("first/task.py").write_text(module_paying("wage.WAGE", "import wage"))
     small = ["env.count=2", "simulators.processes=0", "run.return_window=4"]
     assert command("train", "env.id=first/task.py:make", "run.dir=first/runs/a", "run.steps=20", *small).returncode == 0
     shutil.copytree("first", "copy", ignore=shutil.ignore_patterns("__pycache__"))
@@ -140,9 +137,7 @@ def test_one_process_runs_each_projects_own_helpers_as_they_are_now():
     for project, wage in (("a", 1), ("b", 22), ("b", 333)):
         Path(project, "pay").mkdir(parents=True, exist_ok=True)
         Path(project, "pay/rates.py").write_text(f"WAGE = {wage}\n")
-        Path(project, "job.py").write_text(
-            "import toys\nfrom pay.rates import WAGE\n\nmake = lambda: toys.Toy(length=1, pay=lambda action: WAGE)\n"
-        )
+        Path(project, "job.py").write_text(module_paying("WAGE", "from pay.rates import WAGE"))
         assert run_toy(f"{project}/job.py:make", 20)["return_mean"] == wage
 
 

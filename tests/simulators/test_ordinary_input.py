@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from support import command, group_of, lines, onnx_runner, run_toy, step
-from toys import Toy, toy
+from toys import Toy, module_paying, toy
 
 from simmaster import PPO, ConfigError, evaluate
 from simmaster.tools.check import check
@@ -69,10 +69,7 @@ def test_copies_whose_bounds_differ_train_and_get_actions_within_their_own():
 def test_a_folder_named_simulators_is_not_hidden_by_our_package():
     Path("simulators").mkdir()
     Path("simulators/wage.py").write_text("WAGE = 4\n")
-    Path("simulators/mine.py").write_text(
-        f"import sys\nsys.path.append({str(Path(toy('')).parent)!r})\nimport toys\nfrom simulators.wage import WAGE\n\n"
-        "def make():\n    return toys.Toy(length=1, pay=lambda action: WAGE)\n"
-    )
+    Path("simulators/mine.py").write_text(module_paying("WAGE", "from simulators.wage import WAGE"))
     result = command("train", "env.id=simulators.mine:make", "run.steps=20", "env.count=2", "simulators.processes=1")
     assert "return 4" in result.stdout, result.stderr
 
