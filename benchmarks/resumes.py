@@ -17,7 +17,7 @@ import psutil
 from live_run import LiveRun
 
 from simmaster import evaluate
-from simmaster.runtime.checkpoint_file import read_newest
+from simmaster.rundir.checkpoint_file import read_newest
 
 LEARNED = 475
 _STEPS_A_KILL = 25_000

@@ -79,13 +79,13 @@ def machine(device: str) -> None:
         found = next(iter(distributions(name=re.match(r"[\w.-]+", requirement)[0])), None)
         print(f"{requirement}: {found.version if found else 'ABSENT'}")
     try:
-        for module in ("simmaster.runtime.train", "simmaster.runtime.assembly"):
+        for module in ("simmaster.runtime.train", "simmaster.runtime.build"):
             import_module(module)
     except ImportError as error:
         sys.exit(f"This Python cannot train: {error}. Install simmaster's dependencies, or name another with PYTHON=.")
     import torch
 
-    from simmaster.policy.tensors import choose_device
+    from simmaster.policy.devices import choose_device
 
     print(f"torch {torch.__version__}, CUDA {torch.version.cuda}, {torch.cuda.device_count()} GPUs")
     if device == "cuda" and not torch.cuda.is_available():

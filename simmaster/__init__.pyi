@@ -1,19 +1,19 @@
 # For editors and type checkers, which cannot follow the lazy imports in __init__.py.
+from simmaster.algorithms.algorithm import Algorithm as Algorithm
+from simmaster.algorithms.ppo import PPO as PPO
+from simmaster.envs.multiprocessing.env import MultiprocessingEnv as MultiprocessingEnv
 from simmaster.errors import ConfigError as ConfigError
 from simmaster.errors import RunError as RunError
-from simmaster.learn.algorithm import Algorithm as Algorithm
-from simmaster.learn.ppo import PPO as PPO
 from simmaster.master.batched_predictor import BatchedPredictor as BatchedPredictor
 from simmaster.master.hooks import TransitionExperience as TransitionExperience
 from simmaster.master.master import SimulatorMaster as SimulatorMaster
 from simmaster.policy.standalone import make_policy as make_policy
-from simmaster.runtime.launching import launch_simulators as launch_simulators
-from simmaster.runtime.saved_run import load_policy as load_policy
+from simmaster.rundir.saved_run import load_policy as load_policy
 from simmaster.runtime.train import train as train
-from simmaster.simulators.classic import SimulatorProcess as SimulatorProcess
-from simmaster.simulators.classic import SimulatorProcessBase as SimulatorProcessBase
-from simmaster.simulators.classic import SimulatorProcessStateExchange as SimulatorProcessStateExchange
-from simmaster.simulators.multiprocessing_env import MultiprocessingEnv as MultiprocessingEnv
+from simmaster.simulators.launching import launch_simulators as launch_simulators
+from simmaster.simulators.process import SimulatorProcess as SimulatorProcess
+from simmaster.simulators.process import SimulatorProcessBase as SimulatorProcessBase
+from simmaster.simulators.process import SimulatorProcessStateExchange as SimulatorProcessStateExchange
 from simmaster.tools.evaluation import evaluate as evaluate
 from simmaster.training.master import TrainingMaster as TrainingMaster
 from simmaster.wire.codec import dumps as dumps

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from simmaster.simulators.multiprocessing_env import MultiprocessingEnv
+from simmaster.envs.multiprocessing.env import MultiprocessingEnv
 
 __all__ = ["MultiprocessingEnv"]
 

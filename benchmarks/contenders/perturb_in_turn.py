@@ -8,8 +8,8 @@ from torch import nn
 
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy.policy import Policy
-from simmaster.wire.paths import ROOT
-from simmaster.wire.spaces import Spaces
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.leaves import ROOT
 
 
 def same_policy():

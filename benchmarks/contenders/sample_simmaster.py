@@ -11,10 +11,10 @@ from simmaster import SimulatorMaster, launch_simulators
 from simmaster.config.loading import load_config
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.ranks import Rank
-from simmaster.master.memory import SegmentMemory
 from simmaster.runtime.listening import pipes_at
+from simmaster.spaces.leaves import ROOT
+from simmaster.training.rollout_buffer import RolloutBuffer
 from simmaster.wire.endpoints import private_pipes
-from simmaster.wire.paths import ROOT
 
 
 class Sampler(SimulatorMaster):
@@ -42,8 +42,8 @@ class Sampler(SimulatorMaster):
 
 def by_policy(config, spaces):
     from simmaster.learn.threads import prepare_thread
-    from simmaster.master.predictor import Predictor
     from simmaster.policy.policy import Policy
+    from simmaster.policy.predictor import Predictor
 
     prepare_thread()
     predictor = Predictor(Policy(spaces, config.policy), np.random.default_rng(0))
@@ -65,7 +65,7 @@ if __name__ == "__main__":
     ):
         master = Sampler(*pipes, keys=job.keys)
         master.choose = (by_policy if job.with_policy else at_random)(config, spaces)
-        master.memory = SegmentMemory(32, 2 * job.environments) if job.stores else None
+        master.memory = RolloutBuffer(32, 2 * job.environments) if job.stores else None
         with freed_memory_kept(), master:
             while master.is_alive():
                 time.sleep(0.25)

@@ -10,10 +10,10 @@ import numpy as np
 
 from simmaster import dumps, loads
 from simmaster.config.loading import load_config
+from simmaster.envs.building import build_group
+from simmaster.envs.from_config import open_experiment
 from simmaster.launch.allocator import freed_memory_kept
-from simmaster.simulators.building import build_group
-from simmaster.simulators.recipes import open_experiment
-from simmaster.wire.paths import ROOT
+from simmaster.spaces.leaves import ROOT
 
 from speed.tables import OURS, Contender, Sample, Table, interleave
 from speed.work import CARTPOLE, PONG, Work

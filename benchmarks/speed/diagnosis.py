@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from simmaster.config.loading import load_config, plain_config
+from simmaster.envs.from_config import open_experiment
 from simmaster.launch.limits import usable_cores
 from simmaster.report.bottleneck import PARTS, advise
-from simmaster.runtime.probing import find_cast
-from simmaster.simulators.recipes import open_experiment
-from simmaster.wire.layout import Layout
+from simmaster.simulators.probing import find_policy_mapping
+from simmaster.spaces.layout import Layout
 
 from speed import ours
 from speed.tables import OURS, Contender, Sample, Table, interleave
@@ -32,10 +32,10 @@ def diagnose(options, overrides: dict) -> Table:
 
 
 def _device(config) -> str:
-    from simmaster.runtime.roster import Roster  # Only once the measuring is over: it imports torch.
+    from simmaster.runtime.policies import RunPolicies  # Only once the measuring is over: it imports torch.
 
     with nullcontext((config, None)) if config.env.id is None else open_experiment(config) as (config, experiment):
-        return str(Roster.resolve(*find_cast(config, experiment), None).device())
+        return str(RunPolicies.resolve(*find_policy_mapping(config, experiment), None).device())
 
 
 def _measure(config: str, overrides: dict, seconds: float, observation: object) -> Sample:
@@ -53,7 +53,7 @@ def _plain_observation(config) -> object:
     if is_closed or config.env.id is None or config.simulators.listen:
         return None
     with open_experiment(config) as (config, experiment):
-        _, cast = find_cast(config, experiment)
-    if cast.several or "action_mask" in getattr(space := cast.spaces[cast.lead].observation, "spaces", ()):
+        _, mapping = find_policy_mapping(config, experiment)
+    if mapping.several or "action_mask" in getattr(space := mapping.spaces[mapping.lead].observation, "spaces", ()):
         return None
     return (layout := Layout(space, "observation")).read(layout.blanks(1), 0)

@@ -13,11 +13,11 @@ from functools import partial
 import numpy as np
 
 from simmaster.config.loading import load_config
+from simmaster.envs.base import Context
+from simmaster.envs.from_config import open_recipe
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.limits import usable_cores
-from simmaster.simulators.environments import Context
-from simmaster.simulators.recipes import open_recipe
-from simmaster.wire.paths import ROOT
+from simmaster.spaces.leaves import ROOT
 
 from speed.tables import Sample
 from speed.work import Work
@@ -39,8 +39,8 @@ def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, 
     import torch
 
     from simmaster.learn.threads import prepare_thread
-    from simmaster.master.memory import SegmentMemory
-    from simmaster.master.predictor import Predictor
+    from simmaster.policy.predictor import Predictor
+    from simmaster.training.rollout_buffer import RolloutBuffer
     from simmaster.training.setup import build_learner, resolve_for_spaces
 
     def per_row(part: Callable[[], object], rows: int) -> float:
@@ -70,7 +70,7 @@ def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, 
         for _ in range(_OPENING_STEPS):
             outcome = play_at_random()
         batch = config.algorithm.batch_size
-        memory, clients = SegmentMemory(batch // group, 2 * group), np.arange(group)
+        memory, clients = RolloutBuffer(batch // group, 2 * group), np.arange(group)
         state, nobody = np.zeros((group, 0), np.float32), np.zeros(group, bool)
         while memory.closed_rows < batch:
             reply, action, log_prob, value, _, version = predictor.predict(outcome.observation, state, None)

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from simmaster.launch.limits import usable_cores
-from simmaster.runtime.address_file import read_masters
+from simmaster.rundir.address_file import read_masters
 from simmaster.wire.keys import keygen
 
 from speed import ours

@@ -10,8 +10,8 @@ from pathlib import Path
 import zmq
 
 from simmaster import dumps
+from simmaster.wire.client import ClientSockets, MasterEndpoint
 from simmaster.wire.endpoints import Pipes
-from simmaster.wire.line import Line, Uplink
 
 from speed.tables import Sample
 from speed.watching import Run, running
@@ -35,9 +35,12 @@ def training_rate(config: str, overrides: dict, seconds: float, observation: obj
 
 
 def has_bf16(device: str) -> bool:
-    from simmaster.policy import precision, tensors  # Here, since they import torch.
+    from simmaster.policy import (
+        devices,
+        tensors,  # Here, since they import torch.
+    )
 
-    return precision.has_bf16(tensors.choose_device(device))
+    return devices.has_bf16(tensors.choose_device(device))
 
 
 def joined(run: Run, observation: object) -> AbstractContextManager[list[float]]:
@@ -53,7 +56,7 @@ def _slow_client(run: Run, observation: object) -> Iterator[list[float]]:
 
     def play() -> None:
         with zmq.Context() as context:
-            line = Line(context, Uplink(Pipes(f"ipc://{folder}/c2s", f"ipc://{folder}/s2c")), b"slow")
+            line = ClientSockets(context, MasterEndpoint(Pipes(f"ipc://{folder}/c2s", f"ipc://{folder}/s2c")), b"slow")
             while not leaving.wait(SLOW_STEP_SECONDS):
                 message, began = dumps([b"slow", observation, 0.0, False]), time.monotonic()
                 line.send(message)

@@ -20,7 +20,7 @@ from speed.watching import Failed, steady_rate
 DEFAULT_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "simmaster", "peers")
 
 
-class Peer(NamedTuple):
+class Connection(NamedTuple):
     name: str
     script: str
     requirements: list[str]
@@ -50,16 +50,18 @@ def _as_ours(*packages: str) -> list[str]:
 
 _OPENCV = "opencv-python-headless"
 _OLD_ATARI = ["numpy<2", f"{_OPENCV}<4.12", "ale-py==0.8.1", "shimmy<1.0"]
-SB3 = Peer("Stable-Baselines3", "train_sb3.py", ["stable-baselines3==2.9.*", _OPENCV, *_as_ours("torch", "ale-py")])
-SAMPLE_FACTORY = Peer(
+SB3 = Connection(
+    "Stable-Baselines3", "train_sb3.py", ["stable-baselines3==2.9.*", _OPENCV, *_as_ours("torch", "ale-py")]
+)
+SAMPLE_FACTORY = Connection(
     "Sample Factory", "train_sample_factory.py", ["sample-factory==2.1.1", *_OLD_ATARI, *_as_ours("torch")]
 )
-GYMNASIUM = Peer("AsyncVectorEnv", "sample_gymnasium.py", [_OPENCV, *_as_ours("gymnasium", "ale-py")])
-ENVPOOL = Peer("EnvPool", "sample_envpool.py", ["envpool==1.2.*"])
+GYMNASIUM = Connection("AsyncVectorEnv", "sample_gymnasium.py", [_OPENCV, *_as_ours("gymnasium", "ale-py")])
+ENVPOOL = Connection("EnvPool", "sample_envpool.py", ["envpool==1.2.*"])
 PEERS = (SB3, SAMPLE_FACTORY, GYMNASIUM, ENVPOOL)
 
 
-def candidates(peer: Peer, job: dict) -> list[dict]:
+def candidates(peer: Connection, job: dict) -> list[dict]:
     """The settings that decide its speed."""
     cores, count = usable_cores(), job["environments"]
     threads = sorted({1, max(1, cores // 2), cores})
@@ -77,7 +79,7 @@ def candidates(peer: Peer, job: dict) -> list[dict]:
     return [{"environments": size, "batch": batch, "threads": n} for size, batch in sizes for n in threads[-2:]]
 
 
-def best_settings(peer: Peer, home: Path, job: dict, seconds: float) -> dict:
+def best_settings(peer: Connection, home: Path, job: dict, seconds: float) -> dict:
     """By a trial of each. The winner is kept beside the peer, for this job on this machine."""
     job = job if job["game"] == "CartPole" else job | {"game": "Pong"}  # No peer's cost depends on what a screen shows.
     python, key = peer.python(home), json.dumps([platform.node(), usable_cores(), job])
@@ -99,7 +101,7 @@ def best_settings(peer: Peer, home: Path, job: dict, seconds: float) -> dict:
     return known[key]
 
 
-def enter(options, job: dict, *peers: Peer) -> dict[str, Contender | None]:
+def enter(options, job: dict, *peers: Connection) -> dict[str, Contender | None]:
     """Those that are not installed are None. A quick run leaves them all out."""
     contenders = {}
     for peer in () if options.quick else peers:

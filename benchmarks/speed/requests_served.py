@@ -17,8 +17,8 @@ import zmq
 
 from simmaster import SimulatorMaster, dumps
 from simmaster.launch.process import Process, stop_all
+from simmaster.wire.client import ClientSockets, MasterEndpoint
 from simmaster.wire.endpoints import private_pipes
-from simmaster.wire.line import Line, Uplink
 
 from speed.tables import OURS, Contender, Sample, Table, interleave
 
@@ -66,7 +66,7 @@ def load(pipes, seconds: float) -> float:
     clients = []
     for number in range(CLIENTS):
         ident = b"client-%d" % number
-        line = Line(context, Uplink(pipes), ident)
+        line = ClientSockets(context, MasterEndpoint(pipes), ident)
         clients.append((line.push, line.dealer, dumps([ident, np.zeros(4, np.float32), 1.0, False])))
     time.sleep(0.5)  # The bare loop loses replies to a DEALER that has not connected yet.
     for push, _, request in clients:

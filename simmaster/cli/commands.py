@@ -40,9 +40,9 @@ def check(options: Namespace) -> None:
 def evaluate(options: Namespace) -> None:
     """`simmaster eval`."""
     overrides = _overrides(options)
-    from simmaster.tools.evaluation import Request, play_saved
+    from simmaster.tools.evaluation import EvalOptions, play_saved
 
-    request = Request(*(getattr(options, name) for name in Request._fields))
+    request = EvalOptions(*(getattr(options, name) for name in EvalOptions._fields))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The environments are in this process, and must close.
     if options.json:
         with _output_kept_clean():
@@ -102,14 +102,14 @@ def compare(options: Namespace) -> None:
 
 def simulate(options: Namespace) -> None:
     """`simmaster simulate`."""
+    from simmaster.remote.host import HostOptions, RemoteHost
     from simmaster.runtime.signals import Signals
-    from simmaster.tools.lending import Lender, Offer
     from simmaster.wire.keys import ClientKeys
 
     keys = None if options.keys is None else ClientKeys.read(options.keys)
-    offer = Offer(*(getattr(options, name) for name in Offer._fields))
+    offer = HostOptions(*(getattr(options, name) for name in HostOptions._fields))
     with Signals() as signals:
-        Lender(options.connect, keys, offer, signals.check).serve()
+        RemoteHost(options.connect, keys, offer, signals.check).serve()
 
 
 def keygen(options: Namespace) -> None:
@@ -125,13 +125,16 @@ def keygen(options: Namespace) -> None:
 def serve_trainer(options: Namespace) -> None:
     """`simmaster serve-trainer`."""
     from simmaster.runtime.signals import Signals
-    from simmaster.service.server import Server
+    from simmaster.service.server import TrainerServer
     from simmaster.service.workers import Limits
     from simmaster.wire.keys import MasterKeys
 
     keys = None if options.keys is None else MasterKeys.read(options.keys)
     limits = Limits(options.serial, options.workers, options.idle_seconds)
-    with closing(Server(options.host, options.port, keys, options.insecure, limits)) as server, Signals() as signals:
+    with (
+        closing(TrainerServer(options.host, options.port, keys, options.insecure, limits)) as server,
+        Signals() as signals,
+    ):
         _say(f"Serving trainers at {server.address}")
         server.serve(signals.check)
 
@@ -150,7 +153,7 @@ def _config(options: Namespace) -> Source:
     if not given.keys() & {"env", "env.id", "env.observation_space"} and isinstance(
         folder := given.get("run.dir"), str
     ):
-        from simmaster.runtime.trust import is_runs_config
+        from simmaster.rundir.trust import is_runs_config
 
         saved = Path(folder, "config.yaml").expanduser()
         return saved if is_runs_config(saved) else {}

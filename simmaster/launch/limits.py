@@ -21,7 +21,7 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
 
 
-def free_memory(root: Path = Path("/")) -> int:
+def free_ram(root: Path = Path("/")) -> int:
     """The bytes that could still be taken without swapping, or fewer under a container's or a job's limit."""
     free = [psutil.virtual_memory().available]
     for controller, (limit, used, cached) in _MEMORY_FILES.items():

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from simmaster.errors import ConfigError
-from simmaster.launch.child import STACK_SIGNAL, Ending
+from simmaster.launch.bootstrap import STACK_SIGNAL, Ending
 from simmaster.launch.pickling import pickle_for_child
 from simmaster.launch.reaper import start_reaper
 
@@ -29,7 +29,7 @@ import importlib.machinery, importlib.util
 spec = importlib.machinery.PathFinder.find_spec("simmaster", [home])
 sys.modules["simmaster"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["simmaster"])
-from simmaster.launch.child import main
+from simmaster.launch.bootstrap import main
 main(int(pipe), int(stacks))
 """
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")

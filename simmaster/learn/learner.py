@@ -11,22 +11,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
+from simmaster.algorithms.minibatch import Minibatch, Steps, by_path
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
-from simmaster.learn.adam import Adam
-from simmaster.learn.algorithm import LARGEST_LOG_RATIO, Algorithm
-from simmaster.learn.collectives import Collectives
-from simmaster.learn.joint import Joint, copy_from_first
-from simmaster.learn.minibatch import Minibatch, Steps, by_path
-from simmaster.learn.rate import Rate
-from simmaster.learn.vetting import vet_loss, vet_targets, whose
+from simmaster.learn.collectives import Collectives, RankBatches, copy_from_first
+from simmaster.learn.loss_checks import check_loss, check_targets, whose
+from simmaster.learn.optimizer import Adam, LearningRate
+from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.normalizers import Moments
 from simmaster.policy.policy import Evaluation, Policy
-from simmaster.policy.staging import Staging
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
-from simmaster.wire.leaves import leaves, nest
-from simmaster.wire.nests import map_arrays
+from simmaster.spaces.leaves import leaves, nest
+from simmaster.spaces.nests import map_arrays
 
 _OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "policy_lag", "lr"}
 _OUR_METRICS |= {"learned_steps", "updates"}
@@ -58,7 +56,7 @@ class Learner:
         self.skipped = 0
         """The run's other steps: those lost when it was last stopped, and those of other policies."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
-        self._rate = Rate(self._settings.lr, self._settings.kl_target)
+        self._rate = LearningRate(self._settings.lr, self._settings.kl_target)
         self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
         self._known = set(self._modules.parameters())
         trained = {name: parameter for name, parameter in self._modules.named_parameters() if parameter.requires_grad}
@@ -68,13 +66,13 @@ class Learner:
         """The values of earlier versions of the policy are not in the units of the rewards."""
 
     def update(
-        self, segments: Segments, before_step: Callable[[], None] = lambda: None, joint: Joint | None = None
+        self, segments: Segments, before_step: Callable[[], None] = lambda: None, joint: RankBatches | None = None
     ) -> dict[str, float]:
         """Learn from one batch, and give its metrics. `before_step` runs before each gradient step.
 
         With `joint`, other ranks make the same update from their batches. The losses reported are this rank's.
         """
-        joint = joint or Joint([segments.rows], [len(segments.state)])
+        joint = joint or RankBatches([segments.rows], [len(segments.state)])
         self._algorithm._advance_to(self.position)
         lr = self._rate.at(self.position)
         batch = self._with_targets(self._without_unscaled_values(segments))
@@ -184,7 +182,7 @@ class Learner:
             columns[role] = nest(space, iter([columns[role][leaf.path] for leaf in leaves(space)]))
         with torch.no_grad():
             targets = self._algorithm.targets(Steps(**columns))
-        advantage, returns = vet_targets(targets, columns["valid"].shape, self._algorithm.targets)
+        advantage, returns = check_targets(targets, columns["valid"].shape, self._algorithm.targets)
         return {**columns, "advantage": advantage, "returns": returns}
 
     def _minibatches(self, batch: _Columns, parts: int) -> Iterator[_Columns]:
@@ -193,10 +191,10 @@ class Learner:
             for index in order.tensor_split(parts):
                 yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch["state"][index])
 
-    def _step(self, columns: _Columns, lr: float, spoilt: Tensor | bool, joint: Joint) -> _Taken:
+    def _step(self, columns: _Columns, lr: float, spoilt: Tensor | bool, joint: RankBatches) -> _Taken:
         now = _as_steps(columns).evaluate(self.policy)
         batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=now)
-        loss, terms = vet_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
+        loss, terms = check_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
         self._optimizer.zero_grad()
         try:
             loss.backward()  # type: ignore[no-untyped-call]

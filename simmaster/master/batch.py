@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.config.schema import DEFAULT_POLICY
-from simmaster.wire.layout import Arrays
-from simmaster.wire.nests import map_arrays, unflatten
+from simmaster.spaces.layout import Arrays
+from simmaster.spaces.nests import map_arrays, unflatten
 
 
 class Episode(NamedTuple):

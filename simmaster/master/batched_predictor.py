@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 import numpy as np
 
 from simmaster.master.master import EXIT_SECONDS, SimulatorMaster
-from simmaster.wire.nests import map_arrays, stack
+from simmaster.spaces.nests import map_arrays, stack
 
 log = logging.getLogger("simmaster")
 

@@ -3,26 +3,84 @@
 import heapq
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from simmaster.config.schema import MAX_CLIENTS
-from simmaster.errors import brief_name
-from simmaster.master.admission import Admission, Expected, count_environments, read_spaces
+from simmaster.errors import brief, brief_name
 from simmaster.master.batch import Batch
-from simmaster.master.batched_peer import BatchedPeer, Group
+from simmaster.master.connection import BatchedConnection, Connection, GroupState, Numbers, StatesConnection
 from simmaster.master.env_states import EnvStates
-from simmaster.master.games_peer import GamesPeer
-from simmaster.master.peer import Numbers, Peer
-from simmaster.master.plain_peer import PlainPeer
-from simmaster.master.states_peer import StatesPeer
+from simmaster.master.games_connection import GamesConnection
+from simmaster.master.plain_connection import PlainConnection
+from simmaster.spaces.description import MAX_ELEMENTS, SpaceError, Spaces, elements
+from simmaster.spaces.infos import InfoColumns
+from simmaster.spaces.layout import Arrays, Layout
+from simmaster.spaces.masks import MaskLayout
 from simmaster.wire import messages
-from simmaster.wire.codec import WireError
-from simmaster.wire.infos import InfoColumns
-from simmaster.wire.layout import Arrays
+from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError
+from simmaster.wire.remote_messages import SimulatorStatus
+
+Expected = Spaces | Mapping[str, Spaces] | None
+"""What a master's clients must fit: one pair of spaces, a pair for each role, or anything."""
+
+_MOST_ROLES = 1024
+
+
+@dataclass
+class Admission:
+    """A hello that has been checked."""
+
+    incarnation: int
+    spaces: Spaces | dict[str, Spaces]
+    """By role, if its environments have several agents."""
+    groups: list[dict[bytes, int]]
+    """For each group, its clients' idents and their environments' numbers."""
+
+
+def count_environments(hello: messages.Hello) -> int:
+    """Over all its groups, which must be well formed."""
+    groups = hello.groups
+    if not groups or not all(type(g) is list and g and all(type(n) is int for n in g) for g in groups):
+        raise WireError(f"the groups are {brief(groups)}, not lists of environment numbers")
+    if len(set().union(*groups)) != (count := sum(map(len, groups))):
+        raise WireError("the groups name an environment twice")
+    return count
+
+
+def read_spaces(hello: messages.Hello, clients: int, expected: Expected) -> Spaces | dict[str, Spaces]:
+    """Refuse any but those `expected`."""
+    if isinstance(expected, Spaces) and hello.roles:
+        raise WireError("its environments have several agents, but this master's have one")
+    if isinstance(expected, Mapping) and hello.roles.keys() != expected.keys():
+        raise WireError(f"its roles are {brief(list(hello.roles))}, but this master's are {brief(list(expected))}")
+    if len(hello.roles) > _MOST_ROLES or not all(type(r) is str and type(d) is dict for r, d in hello.roles.items()):
+        raise WireError(f"the roles are {brief(hello.roles)}, not a map from up to {_MOST_ROLES:,} names to spaces")
+    most = MAX_ELEMENTS // max(1, len(hello.roles))
+    roles = {
+        role: _build(description, clients, expected[role] if isinstance(expected, Mapping) else expected, most)
+        for role, description in (hello.roles or {"": hello.spaces}).items()
+    }
+    return roles if hello.roles else roles[""]
+
+
+def _build(description: dict[str, Any], clients: int, expected: Spaces | None, most: int) -> Spaces:
+    try:  # Building a box allocates its bounds, so none may be larger than is expected.
+        spaces = Spaces.build(description, most if expected is None else max(map(elements, expected)))
+        MaskLayout(spaces)
+    except SpaceError as error:
+        if expected is None:
+            raise WireError(str(error)) from None
+        spaces = None
+    if spaces is None or (expected is not None and spaces != expected):
+        raise WireError(f"its spaces are {brief(description)}, but this master's are {tuple(expected or ())}")
+    if clients * Layout(spaces.action, "action").row_bytes > MAX_MESSAGE_BYTES:
+        raise WireError(f"its clients' actions would take more than {MAX_MESSAGE_BYTES:,} bytes")
+    return spaces
 
 
 class ClientTable:
@@ -31,10 +89,10 @@ class ClientTable:
     def __init__(self) -> None:
         self.run = secrets.token_hex(8)
         """Tells this master's simulators from those of an earlier one at the same address."""
-        self.peers: dict[bytes, Peer] = {}
+        self.connections: dict[bytes, Connection] = {}
         self.idents: dict[int, bytes] = {}
         """Each client's name, by number."""
-        self.places: dict[bytes, tuple[Peer, int, int]] = {}
+        self.places: dict[bytes, tuple[Connection, int, int]] = {}
         """Each client's peer, group and row, by name."""
         self.infos = InfoColumns()
         """Shared by every peer, so that their columns can be joined. Its keys are those taken from plain requests."""
@@ -53,74 +111,80 @@ class ClientTable:
 
     def check(self, name: bytes, hello: messages.Hello, expected: Expected) -> Admission:
         """Refuse a hello that is malformed, takes another's name, has other spaces than `expected` or is too large."""
-        replaced, count = self.peers.get(name), count_environments(hello)
+        replaced, count = self.connections.get(name), count_environments(hello)
         self._check_room(count, replaced, name in self.reserved)
         form = b"%s/%d/0" if hello.roles else b"%s/%d"
         idents = [{form % (name, number): number for number in group} for group in hello.groups]
         self._check_free(itertools.chain(*idents), replaced)
         return Admission(hello.incarnation, read_spaces(hello, count, expected), idents)
 
-    def admit(self, name: bytes, admission: Admission) -> BatchedPeer:
+    def admit(self, name: bytes, admission: Admission) -> BatchedConnection:
         """Add a simulator whose name is free."""
-        groups, spaces = [Group(*self._enrol(idents)) for idents in admission.groups], admission.spaces
+        groups, spaces = [GroupState(*self._enrol(idents)) for idents in admission.groups], admission.spaces
         if isinstance(spaces, dict):
             enrol = partial(self._enrol_seats, name, [list(idents.values()) for idents in admission.groups], groups)
-            peer: BatchedPeer = GamesPeer(name, admission.incarnation, groups, spaces, self.infos, enrol)
+            connection: BatchedConnection = GamesConnection(
+                name, admission.incarnation, groups, spaces, self.infos, enrol
+            )
         else:
-            peer = StatesPeer(name, admission.incarnation, groups, spaces, self.infos)
-        self.peers[name], peer.on_saved = peer, self.env_states.note
+            connection = StatesConnection(name, admission.incarnation, groups, spaces, self.infos)
+        self.connections[name], connection.on_saved = connection, self.env_states.note
         for group, idents in enumerate(admission.groups):
-            self.places |= {ident: (peer, group, row) for row, ident in enumerate(idents)}
-        return peer
+            self.places |= {ident: (connection, group, row) for row, ident in enumerate(idents)}
+        return connection
 
     def welcome(self, admission: Admission) -> messages.Welcome:
         """The reply to a hello that has been admitted."""
         saved = self.env_states.for_environments(number for group in admission.groups for number in group.values())
         return messages.Welcome(self.run, admission.incarnation, self.params, saved)
 
-    def plain_peer(self, ident: bytes) -> PlainPeer | None:
+    def plain_connection(self, ident: bytes) -> PlainConnection | None:
         """The plain client of that name, or None if the name is free."""
-        peer = self.peers.get(ident)
-        if isinstance(peer, PlainPeer):
-            return peer
-        if peer is not None or ident in self.places or ident.partition(b"/")[0] in self.reserved:
+        connection = self.connections.get(ident)
+        if isinstance(connection, PlainConnection):
+            return connection
+        if connection is not None or ident in self.places or ident.partition(b"/")[0] in self.reserved:
             raise WireError(f"the name {brief_name(ident)} belongs to a simulator of the batched form")
         self._check_room(1, None)
         return None
 
-    def admit_plain(self, ident: bytes) -> PlainPeer:
+    def admit_plain(self, ident: bytes) -> PlainConnection:
         """Add a plain client whose name is free."""
-        peer = self.peers[ident] = PlainPeer(ident, *self._enrol({ident: 0}))
-        self.places[ident] = peer, 0, 0
-        return peer
+        connection = self.connections[ident] = PlainConnection(ident, *self._enrol({ident: 0}))
+        self.places[ident] = connection, 0, 0
+        return connection
 
     def set_params(self, params: dict[str, Any]) -> None:
         """Send these to each simulator of the batched form, present or to come."""
         self.params = params
-        for peer in self.peers.values():
-            if isinstance(peer, BatchedPeer):
-                peer.new_params = params
+        for connection in self.connections.values():
+            if isinstance(connection, BatchedConnection):
+                connection.new_params = params
 
-    def remove(self, peer: Peer) -> None:
+    def remove(self, connection: Connection) -> None:
         """Forget a peer and its clients."""
-        del self.peers[peer.name]
-        self._serial[peer.clients] = 0
-        for client in peer.clients.tolist():
+        del self.connections[connection.name]
+        self._serial[connection.clients] = 0
+        for client in connection.clients.tolist():
             del self.places[self.idents.pop(client)]
             if not self.fixed_numbers:
                 heapq.heappush(self._free, client)
 
     def is_last_word(self, message: messages.Pulse) -> bool:
         """Whether it was on its way when one of the run's own simulators was given up on."""
-        current = getattr(self.peers.get(message.simulator), "incarnation", None)
+        current = getattr(self.connections.get(message.simulator), "incarnation", None)
         return message.incarnation != current and message.simulator in self.reserved and message.run == self.run
 
-    def sender(self, message: messages.Pulse) -> BatchedPeer:
+    def sender(self, message: messages.Pulse) -> BatchedConnection:
         """The simulator that sent a pulse or states. One of an earlier run or incarnation is a `WireError`."""
-        peer = self.peers.get(message.simulator)
-        if not isinstance(peer, BatchedPeer) or message.run != self.run or message.incarnation != peer.incarnation:
+        connection = self.connections.get(message.simulator)
+        if (
+            not isinstance(connection, BatchedConnection)
+            or message.run != self.run
+            or message.incarnation != connection.incarnation
+        ):
             raise WireError("its sender has not been welcomed by this master, or has since been given up on")
-        return peer
+        return connection
 
     def answer(self, batch: Batch, action: Arrays) -> Iterator[tuple[bytes, bytes]]:
         """Note the actions for the rows that need one, and give (peer, message) for each group now complete."""
@@ -129,23 +193,23 @@ class ClientTable:
         edges = [0, *(np.flatnonzero(leaders[1:] != leaders[:-1]) + 1).tolist(), len(leaders)]
         for start, stop in itertools.pairwise(edges):
             if start < stop and leaders[start] >= 0:
-                peer, group, _ = self.places[self.idents[int(leaders[start])]]
+                connection, group, _ = self.places[self.idents[int(leaders[start])]]
                 part = {path: array[start:stop] for path, array in action.items()}
-                if message := peer.answer(group, self._row[clients[start:stop]], part):
-                    yield peer.name, message
+                if message := connection.answer(group, self._row[clients[start:stop]], part):
+                    yield connection.name, message
 
-    def _check_room(self, count: int, replaced: Peer | None, reserved: bool = False) -> None:
+    def _check_room(self, count: int, replaced: Connection | None, reserved: bool = False) -> None:
         most = MAX_CLIENTS if reserved else self.most_clients
         if len(self.idents) + count - (0 if replaced is None else len(replaced.clients)) > most:
             reason = "" if most == MAX_CLIENTS else ", since it has no memory for more"
             raise WireError(f"the master serves at most {most:,} clients{reason}")
 
-    def _check_free(self, idents: Iterable[bytes], replaced: Peer | None) -> None:
+    def _check_free(self, idents: Iterable[bytes], replaced: Connection | None) -> None:
         for ident in self.places.keys() & idents:
             if self.places[ident][0] is not replaced:
                 raise WireError(f"another client is already called {brief_name(ident)}")
 
-    def _enrol(self, idents: dict[bytes, int], joining: Group | None = None) -> tuple[Numbers, Numbers]:
+    def _enrol(self, idents: dict[bytes, int], joining: GroupState | None = None) -> tuple[Numbers, Numbers]:
         numbers = []
         for ident, number in idents.items():
             if not self.fixed_numbers:
@@ -160,7 +224,7 @@ class ClientTable:
         return clients, serials
 
     def _enrol_seats(
-        self, name: bytes, numbers: list[list[int]], groups: list[Group], group: int, seats: list[tuple[int, int]]
+        self, name: bytes, numbers: list[list[int]], groups: list[GroupState], group: int, seats: list[tuple[int, int]]
     ) -> tuple[Numbers, Numbers]:
         seats = [(numbers[group][place], seat) for place, seat in seats]
         idents = {b"%s/%d/%d" % (name, number, seat): seat * self.fixed_numbers + number for number, seat in seats}
@@ -169,5 +233,32 @@ class ClientTable:
         if self.fixed_numbers and max(idents.values()) >= MAX_CLIENTS:
             raise WireError(f"env.count times the most agents in one game must be at most {MAX_CLIENTS:,}")
         rows = enumerate(idents, len(groups[group].clients))
-        self.places |= {ident: (self.peers[name], group, row) for row, ident in rows}
+        self.places |= {ident: (self.connections[name], group, row) for row, ident in rows}
         return self._enrol(idents, groups[group])
+
+
+class Roll:
+    """The master's thread writes it, and any thread may `call` it."""
+
+    def __init__(self, table: ClientTable) -> None:
+        self._table = table
+        self._lost: dict[bytes, SimulatorStatus] = {}
+
+    def note_loss(self, connection: Connection, reason: str) -> None:
+        """Before the peer leaves the table."""
+        if isinstance(connection, BatchedConnection):
+            self._lost[connection.name] = SimulatorStatus(
+                connection.incarnation, connection.steps, reason, connection.episodes
+            )
+            if len(self._lost) > MAX_CLIENTS:
+                del self._lost[next(iter(self._lost))]
+
+    def call(self, names: Iterable[str], owner: bytes = b"") -> dict[str, SimulatorStatus]:
+        """Those that it has never heard of are left out."""
+        return {name: found for name in names if (found := self._find(owner + name.encode()))}
+
+    def _find(self, name: bytes) -> SimulatorStatus | None:
+        connection = self._table.connections.get(name)
+        if isinstance(connection, BatchedConnection):
+            return SimulatorStatus(connection.incarnation, connection.steps, None, connection.episodes)
+        return self._lost.get(name)

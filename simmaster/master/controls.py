@@ -4,66 +4,66 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from simmaster.master.connection import Connection
 from simmaster.master.master import SimulatorMaster
-from simmaster.master.peer import Peer
-from simmaster.master.roll import Presence
 from simmaster.wire.endpoints import Pipes
+from simmaster.wire.remote_messages import SimulatorStatus
 
 
 class Controls:
     """`reserve`, `listen_privately` and `open_desk` come before the master starts. Any thread may use the rest."""
 
     def __init__(self, master: SimulatorMaster) -> None:
-        self._master, self._exchange = master, master._exchange
-        self.pipes = self._exchange.pipes
+        self._master, self._wire = master, master._wire
+        self.pipes = self._wire.pipes
         """As they were bound."""
-        self.run = self._exchange.table.run
+        self.run = self._wire.table.run
         """What the master calls itself."""
-        self.env_states = self._exchange.table.env_states
+        self.env_states = self._wire.table.env_states
         self.env_params: dict[str, Any] = {}
         """As last set."""
 
     @property
     def last_tick(self) -> float:
         """It moves on at least once a second, unless a hook is stuck."""
-        return self._exchange.last_tick
+        return self._wire.last_tick
 
     @property
     def clients(self) -> int:
         """How many there are now."""
-        return len(self._exchange.table.idents)
+        return len(self._wire.table.idents)
 
     @property
     def dropped_messages(self) -> int:
         """How many bad messages have come."""
-        return self._exchange.dropped
+        return self._wire.dropped
 
-    def peers(self) -> list[Peer]:
+    def connections(self) -> list[Connection]:
         """The simulators that are here now."""
-        return list(self._exchange.table.peers.values())
+        return list(self._wire.table.connections.values())
 
     def reserve(self, names: Iterable[str]) -> None:
         """These are the run's own simulators."""
-        self._exchange.table.reserved = frozenset(name.encode() for name in names)
+        self._wire.table.reserved = frozenset(name.encode() for name in names)
 
     def listen_privately(self, pipes: Pipes) -> Pipes:
         """Bind these too, for the run's own simulators, so that outside clients cannot crowd them out."""
-        self._exchange.listen_privately(pipes)
+        self._wire.listen_privately(pipes)
         return pipes
 
     def open_desk(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
-        """Let machines be lent. See `Desk.open`."""
-        self._exchange.desk.open(experiment, first, stride)
+        """Let machines be lent. See `RemoteHostHandler.open`."""
+        self._wire.desk.open(experiment, first, stride)
 
     def set_env_params(self, params: dict[str, Any]) -> None:
         """Send these to each simulator, present or to come."""
         self.env_params = params
-        self._master.call_soon(partial(self._exchange.table.set_params, params))
+        self._master.call_soon(partial(self._wire.table.set_params, params))
 
-    def roll_call(self, names: Iterable[str]) -> Mapping[str, Presence]:
+    def statuses(self, names: Iterable[str]) -> Mapping[str, SimulatorStatus]:
         """What the master has heard of these simulators."""
-        return self._exchange.roll.call(names)
+        return self._wire.roll.call(names)
 
     def dismiss(self, name: str, incarnation: int) -> None:
         """This simulator has ended."""
-        self._master.call_soon(partial(self._exchange.dismiss, name.encode(), incarnation, "it has ended"))
+        self._master.call_soon(partial(self._wire.dismiss, name.encode(), incarnation, "it has ended"))

@@ -17,18 +17,18 @@ from numpy.typing import ArrayLike
 from simmaster.config.addresses import is_private
 from simmaster.errors import ConfigError, brief, brief_name, explain
 from simmaster.files import FilePath
-from simmaster.master.admission import Expected
 from simmaster.master.batch import Batch
-from simmaster.master.exchange import Exchange
+from simmaster.master.clients import Expected
+from simmaster.master.connection import Connection
 from simmaster.master.hooks import ClientHooks
-from simmaster.master.peer import Peer
+from simmaster.master.server import Server
 from simmaster.master.sockets import MasterSockets
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.nests import flatten, row_of
 from simmaster.wire.codec import loads
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import MasterKeys
-from simmaster.wire.nests import flatten, row_of
 from simmaster.wire.plain import Request
-from simmaster.wire.spaces import Spaces
 
 log = logging.getLogger("simmaster")
 
@@ -79,7 +79,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         self.send_queue = _SendQueue(self)
         self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c), keys)
         batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
-        self._exchange = Exchange(self.__sockets, self, timeout_seconds, batch_plain, expected)
+        self._wire = Server(self.__sockets, self, timeout_seconds, batch_plain, expected)
         self.__calls: deque[Callable[[], object]] = deque()
         self.__stopping = False
 
@@ -102,7 +102,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None:
         """A client has sent a `feed`: it asks for its step number `idx` to be replayed."""
-        self._exchange.warn("ignored a feed from %s: this master has no _window_sample", brief_name(ident))
+        self._wire.warn("ignored a feed from %s: this master has no _window_sample", brief_name(ident))
 
     # For anyone, on any thread.
 
@@ -111,7 +111,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         if isinstance(ident, (bytes, str)):
             client = self.clients.get(ident.encode() if isinstance(ident, str) else ident)
             if client is None:
-                self._exchange.warn("a reply to %s was dropped: there is no such client now", brief_name(ident))
+                self._wire.warn("a reply to %s was dropped: there is no such client now", brief_name(ident))
                 return
         elif hasattr(ident, "ident"):
             client = ident
@@ -129,9 +129,9 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             if array.shape[:1] != (len(batch),):
                 raise ValueError(f"the batch has {len(batch)} rows, but the actions have shape {array.shape}")
         if threading.get_ident() == self.ident:
-            self._exchange.reply_batch(batch, arrays)
+            self._wire.reply_batch(batch, arrays)
         else:
-            self.call_soon(partial(self._exchange.reply_batch, batch, arrays))
+            self.call_soon(partial(self._wire.reply_batch, batch, arrays))
 
     def call_soon(self, function: Callable[[], object]) -> None:
         """Have the master's thread call `function`, between hooks. After a stop, it is never called."""
@@ -141,12 +141,12 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     def idents(self, batch: Batch) -> list[bytes]:
         """The name of each row's client. Call it from `_on_batch`, before any of them can be lost."""
-        return [self._exchange.table.idents[client] for client in batch.client.tolist()]
+        return [self._wire.table.idents[client] for client in batch.client.tolist()]
 
     @property
     def dropped_messages(self) -> int:
         """How many bad messages have come."""
-        return self._exchange.dropped
+        return self._wire.dropped
 
     @property
     def stopping(self) -> bool:
@@ -193,7 +193,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         """Serve until stopped."""
         try:
             while not self.__stopping:
-                self._exchange.turn(self.unanswered_seconds)
+                self._wire.turn(self.unanswered_seconds)
                 for _ in range(len(self.__calls)):
                     self.__calls.popleft()()
         except BaseException as error:
@@ -214,9 +214,9 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     # For the exchange to call.
 
-    def _peer_joined(self, peer: Peer) -> None:
-        for number in peer.clients.tolist():
-            self._enter_client(self._exchange.table.idents[number])
+    def _add_connection(self, connection: Connection) -> None:
+        for number in connection.clients.tolist():
+            self._enter_client(self._wire.table.idents[number])
 
     def _after_batches(self) -> None:
         """Each report so far has been delivered whole, whatever its number of policies."""
@@ -230,16 +230,16 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         if not request.is_last:
             self._deliver_state(client, request.state, reward)
 
-    def _peer_lost(self, peer: Peer, reason: str) -> None:
-        if reason and peer.name not in self._exchange.table.reserved:  # Whoever launched those names their failures.
-            self._exchange.warn("%s is lost: %s", brief_name(peer.name), reason)
-        for number in peer.clients.tolist():
-            self._leave_client(self._exchange.table.idents[number])
+    def _drop_connection(self, connection: Connection, reason: str) -> None:
+        if reason and connection.name not in self._wire.table.reserved:  # Whoever launched those names their failures.
+            self._wire.warn("%s is lost: %s", brief_name(connection.name), reason)
+        for number in connection.clients.tolist():
+            self._leave_client(self._wire.table.idents[number])
 
     def __reply(self, client: Any, action: Any) -> None:
         ident = client.ident
-        if self.clients.get(ident) is client and ident in self._exchange.table.places:
-            self._exchange.reply(ident, action)
+        if self.clients.get(ident) is client and ident in self._wire.table.places:
+            self._wire.reply(ident, action)
 
 
 class _SendQueue:

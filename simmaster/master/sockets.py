@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
@@ -12,13 +13,48 @@ from typing import NamedTuple
 import zmq
 import zmq.backend
 
+from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief_name
-from simmaster.master.routes import RULE, Routes
 from simmaster.master.throttle import Shares, Warnings
-from simmaster.wire.doorman import Doorman
-from simmaster.wire.endpoints import Pipes, Socket, bind, connection_of, open_socket
-from simmaster.wire.gate import Gate
+from simmaster.wire.auth import KeyAuthenticator
+from simmaster.wire.connection_limit import ConnectionLimiter
+from simmaster.wire.endpoints import ROUTE_SEPARATOR, Pipes, Socket, bind, connection_of, open_socket
 from simmaster.wire.keys import MasterKeys
+
+_SHORTEST_SECRET = 16
+RULE = (
+    f"with keys, a DEALER must set ZMQ_PROBE_ROUTER, and its identity must be its ident, `{ROUTE_SEPARATOR.decode()}` "
+    f"and at least {_SHORTEST_SECRET} random characters"
+)
+
+
+class Routes:
+    """With keys, the DEALER that gets each client's replies. A key's oldest are forgotten once it has too many.
+
+    A ROUTER gives an identity to whoever connected with it last, whatever their key. So a DEALER's identity is its
+    ident and then a secret, and the master learns it from a message, whose key it can check.
+    """
+
+    def __init__(self) -> None:
+        self._identities: dict[bytes, bytes] = {}
+        self._names: defaultdict[bytes, dict[bytes, None]] = defaultdict(dict)
+
+    def learn(self, owner: bytes, identity: bytes) -> bytes | None:
+        """The name of the DEALER that a message came from, or None if it breaks the `RULE`."""
+        ident, _, secret = identity.rpartition(ROUTE_SEPARATOR)
+        if not ident or len(secret) < _SHORTEST_SECRET:
+            return None
+        name, names = owner + ident, self._names[owner]
+        names.pop(name, None)
+        names[name], self._identities[name] = None, identity
+        if len(names) > 2 * MAX_CLIENTS:
+            del names[oldest := next(iter(names))], self._identities[oldest]
+        return name
+
+    def identity_of(self, name: bytes) -> bytes | None:
+        """None until that DEALER has spoken."""
+        return self._identities.get(name)
+
 
 _HIGH_WATER_MARK = 64  # Messages for each connection. Past it, the sender's own queue fills.
 _MOST_A_TURN = 1024
@@ -64,17 +100,17 @@ class MasterSockets:
         with ExitStack() as resources:
             context: zmq.Context[Socket] = zmq.Context()
             resources.callback(context.destroy)
-            self._gate = resources.enter_context(closing(Gate(context, keys))) if keys else None
-            options = {"rcvhwm": _HIGH_WATER_MARK, "linger": 100, **(self._gate.options if self._gate else {})}
+            self._auth = resources.enter_context(closing(KeyAuthenticator(context, keys))) if keys else None
+            options = {"rcvhwm": _HIGH_WATER_MARK, "linger": 100, **(self._auth.options if self._auth else {})}
             self._pull = resources.enter_context(open_socket(context, zmq.PULL, **options))
             # Without handover, a simulator that restarts under its old name would be ignored.
             options |= {"router_handover": 1, "router_mandatory": 1}
             self._router = resources.enter_context(open_socket(context, zmq.ROUTER, **options))
             self._woken, self._waker = map(resources.enter_context, socket.socketpair())
-            doorman = resources.enter_context(closing(Doorman((self._pull, self._router), pipes, self._gate)))
-            self.pipes = Pipes(*doorman.addresses)
+            limiter = resources.enter_context(closing(ConnectionLimiter((self._pull, self._router), pipes, self._auth)))
+            self.pipes = Pipes(*limiter.addresses)
             # Left to the collector, a context that is in a cycle with its open sockets would wait for them for ever.
-            self._close = weakref.finalize(self, _release, resources.pop_all(), doorman.thread)
+            self._close = weakref.finalize(self, _release, resources.pop_all(), limiter.thread)
         self._close.atexit = False  # The master's thread may be using them then.
         self._waker.setblocking(False)
         self._poller = zmq.Poller()
@@ -101,23 +137,23 @@ class MasterSockets:
             if source in ready:
                 yield from self._drain(read)
 
-    def send(self, peer: bytes, message: bytes) -> None:
+    def send(self, name: bytes, message: bytes) -> None:
         """Send a reply, or hold it for a while: a client's DEALER often connects after its first state is read."""
-        self._held.pop(peer, None)
-        if self._try(peer, message):
-            self._reached.add(peer)
+        self._held.pop(name, None)
+        if self._try(name, message):
+            self._reached.add(name)
         else:
-            self._hold(peer, message, _REPLY_HOLD_SECONDS)
+            self._hold(name, message, _REPLY_HOLD_SECONDS)
 
-    def notify(self, peer: bytes, message: bytes) -> None:
+    def notify(self, name: bytes, message: bytes) -> None:
         """Send something that matters less than a reply. It is held only briefly, and only if few others are."""
-        if not self._try(peer, message) and peer not in self._held and len(self._held) < _MOST_NOTICES_HELD:
-            self._hold(peer, message, _NOTICE_HOLD_SECONDS)
+        if not self._try(name, message) and name not in self._held and len(self._held) < _MOST_NOTICES_HELD:
+            self._hold(name, message, _NOTICE_HOLD_SECONDS)
 
-    def forget(self, peer: bytes) -> None:
+    def forget(self, name: bytes) -> None:
         """Drop what is held for a peer."""
-        self._held.pop(peer, None)
-        self._reached.discard(peer)
+        self._held.pop(name, None)
+        self._reached.discard(name)
 
     def wake(self) -> None:
         """End the current wait."""
@@ -154,23 +190,23 @@ class MasterSockets:
     def _read_pull(self) -> Arrival | None:
         frame = self._pull.recv(_DONTWAIT, copy=False)
         self._connection = connection_of(frame)
-        owner = self._gate.owner_of(frame) if self._gate else b""
+        owner = self._auth.owner_of(frame) if self._auth else b""
         return None if owner is None else Arrival(None, frame.bytes, owner)
 
     def _read_router(self) -> Arrival | None:
         identity, *frames = self._router.recv_multipart(_DONTWAIT, copy=False)
         self._connection = connection_of(frames[0])
         data = b"".join(frame.buffer for frame in frames)
-        if self._gate is None:
+        if self._auth is None:
             return Arrival(identity.bytes, data)
-        if (owner := self._gate.owner_of(frames[0])) is None:
+        if (owner := self._auth.owner_of(frames[0])) is None:
             return None
         if (name := self._routes.learn(owner, identity.bytes)) is None:
             self._warn("dropped a message with the key %s: %s", owner.decode().removesuffix(":"), RULE)
         return Arrival(name, data, owner) if name and data else None  # An empty one is only a probe.
 
-    def _try(self, peer: bytes, message: bytes) -> bool:
-        if (identity := self._routes.identity_of(peer) if self._gate else peer) is None:
+    def _try(self, name: bytes, message: bytes) -> bool:
+        if (identity := self._routes.identity_of(name) if self._auth else name) is None:
             return False
         try:
             _send_frame(self._router, identity, _MORE_DONTWAIT)
@@ -181,31 +217,31 @@ class MasterSockets:
         _send_frame(self._router, message, _DONTWAIT)
         return True
 
-    def _hold(self, peer: bytes, message: bytes, seconds: float) -> None:
+    def _hold(self, name: bytes, message: bytes, seconds: float) -> None:
         now = time.monotonic()
-        self._held[peer] = _Held(message, now, now + seconds)
-        heapq.heappush(self._retries, (now + _FIRST_RETRY_SECONDS, peer, now))
+        self._held[name] = _Held(message, now, now + seconds)
+        heapq.heappush(self._retries, (now + _FIRST_RETRY_SECONDS, name, now))
 
     def _retry(self) -> float:
         """Try what is due, ever less often as it ages. Gives the seconds until the next is due."""
         now = time.monotonic()
         while self._retries and self._retries[0][0] <= now:
-            _, peer, since = heapq.heappop(self._retries)
-            if (held := self._held.get(peer)) is None or held.since != since:
+            _, name, since = heapq.heappop(self._retries)
+            if (held := self._held.get(name)) is None or held.since != since:
                 continue
-            if now > held.until or self._try(peer, held.message):
-                del self._held[peer]
+            if now > held.until or self._try(name, held.message):
+                del self._held[name]
                 continue
-            heapq.heappush(self._retries, (due := now + _FIRST_RETRY_SECONDS + (now - since) / 4, peer, since))
-            if now < since + _PROBE_SECONDS <= due and peer not in self._reached:
-                rule = RULE if self._gate else f"it must have that identity, and connect to {self.pipes.s2c}"
-                self._warn("there is no DEALER to answer %s on: %s", brief_name(peer), rule)
+            heapq.heappush(self._retries, (due := now + _FIRST_RETRY_SECONDS + (now - since) / 4, name, since))
+            if now < since + _PROBE_SECONDS <= due and name not in self._reached:
+                rule = RULE if self._auth else f"it must have that identity, and connect to {self.pipes.s2c}"
+                self._warn("there is no DEALER to answer %s on: %s", brief_name(name), rule)
         return self._retries[0][0] - now if self._retries else float("inf")
 
 
-def _release(resources: ExitStack, doorman: threading.Thread) -> None:
+def _release(resources: ExitStack, limiter: threading.Thread) -> None:
     """Close the sockets. The garbage collector may call this on the doorman's thread, which cannot wait for itself."""
-    if threading.current_thread() is doorman:
+    if threading.current_thread() is limiter:
         threading.Thread(target=resources.close, name="simmaster-closer", daemon=True).start()
     else:
         resources.close()

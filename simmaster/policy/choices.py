@@ -8,8 +8,8 @@ from simmaster.config.schema import PolicyConfig
 from simmaster.errors import ConfigError, brief, suggest
 from simmaster.policy.images import Image, as_image
 from simmaster.policy.networks import FEATURES
-from simmaster.wire.leaves import leaves
-from simmaster.wire.masks import MASK_KEY
+from simmaster.spaces.leaves import leaves
+from simmaster.spaces.masks import MASK_KEY
 
 _QUICK_SIDE, _NATURE_SIDE = 16, 64
 

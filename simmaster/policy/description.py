@@ -8,10 +8,10 @@ from torch import nn
 from simmaster.config.schema import Config, PolicyConfig
 from simmaster.errors import name_of
 from simmaster.policy.choices import images_in
+from simmaster.policy.devices import uses_bf16
 from simmaster.policy.networks import Dense
 from simmaster.policy.policy import Policy
-from simmaster.policy.precision import uses_bf16
-from simmaster.wire.leaves import leaves
+from simmaster.spaces.leaves import leaves
 
 _MOST_SHOWN = 4
 

@@ -1,17 +1,48 @@
 """Choosing the device that a run's policies compute on."""
 
+import logging
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 
-from simmaster.config.schema import PolicyConfig
+from simmaster.config.schema import Config, PolicyConfig
 from simmaster.errors import ConfigError
+from simmaster.policy.networks import FEATURES
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import choose_device
-from simmaster.wire.spaces import Spaces
+from simmaster.spaces.description import Spaces
 
 SMALL_MLP_WEIGHTS = 250_000
 """Up to about this size, launching an MLP's kernels and copying its rows take longer than computing on the CPU."""
+
+
+def choose_device(name: str, key: str = "run.device", rank: int | None = None) -> torch.device:
+    """The device that the name stands for on this machine. Its ranks take the GPUs in turn, unless one is named.
+
+    `auto` is a GPU only if a kernel really runs on it: a build of torch has kernels for only some models.
+    """
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    device = torch.device("cuda" if name == "auto" else name)
+    if (device.index or 0) >= (found := torch.cuda.device_count()):
+        raise ConfigError(f"{key} is {name}, but torch {torch.__version__} finds {found} GPUs. Use auto or cpu.")
+    if device.index is None and rank is not None:
+        device = torch.device("cuda", rank % found)
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        problem = f"torch {torch.__version__} cannot compute on {device}: {cause}"
+        if name != "auto":
+            raise ConfigError(f"{key} is {name}, but {problem}\nUse auto or cpu.") from None
+        _warn_once(f"using the CPU, because {problem}")
+        return torch.device("cpu")
+    return device
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("simmaster").warning(message)
 
 
 def device_for(
@@ -35,3 +66,26 @@ def _is_small_mlp(settings: PolicyConfig, spaces: Spaces) -> bool:
     except ConfigError:  # Building the real policy will raise this again, and can say whose it is.
         return False
     return sum(parameter.numel() for parameter in outline.parameters()) <= SMALL_MLP_WEIGHTS
+
+
+def uses_bf16(config: Config) -> bool:
+    """Whether the encoders compute in bfloat16.
+
+    `auto` takes it only for shipped CNNs. An MLP gains no speed, and the user's network may need the bits.
+    On the CPU a plain CNN keeps to fp32, where it can skip repeated windows.
+    """
+    precision, network = config.run.precision, config.policy.network
+    if precision == "fp32" or (precision == "auto" and (config.evolves or network not in list(FEATURES))):
+        return False
+    device = choose_device(config.run.device)  # The run's own, since neither a CNN nor bf16 is kept off a GPU.
+    if precision == "bf16" and not has_bf16(device):
+        raise ConfigError(f"run.precision is bf16, which this machine's {device} would only emulate. Use auto or fp32.")
+    return precision == "bf16" or ((device.type == "cuda" or network == "impala_resnet") and has_bf16(device))
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the device has instructions for bfloat16."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    found = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return found and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # type: ignore[no-untyped-call]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from simmaster.policy.networks import orthogonal
-from simmaster.wire.leaves import Choices
+from simmaster.spaces.leaves import Choices
 
 _ILLEGAL_LOGIT = -1e9  # Finite, so that 0 × log 0 is 0.
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)

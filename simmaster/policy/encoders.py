@@ -21,7 +21,7 @@ from simmaster.policy.choices import images_in, is_shipped
 from simmaster.policy.layers import estimate_spectral_norms, find_stateful_layers, has_unsaved_arrays
 from simmaster.policy.networks import FEATURES, cnn, mlp, smallest_side
 from simmaster.policy.tensors import Tensors
-from simmaster.wire.leaves import leaves, nest
+from simmaster.spaces.leaves import leaves, nest
 
 Shapes = Mapping[str, tuple[int, ...]]
 _Settings = TypeVar("_Settings", bound=Section)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from simmaster.policy.distributions import CategoricalHead, GaussianHead, Head
 from simmaster.policy.tensors import Tensors, to_numpy
-from simmaster.wire.layout import Arrays
-from simmaster.wire.leaves import choices, leaves
+from simmaster.spaces.layout import Arrays
+from simmaster.spaces.leaves import choices, leaves
 
 
 class Heads(nn.ModuleList):

@@ -15,8 +15,8 @@ from simmaster.policy.images import Image
 from simmaster.policy.networks import takes_bytes
 from simmaster.policy.normalizers import AddUp, Floor, Moments, Normalizer, rounding_floor
 from simmaster.policy.tensors import Tensors
-from simmaster.wire.leaves import Choices, Leaf, choices, leaves
-from simmaster.wire.masks import MASK_KEY
+from simmaster.spaces.leaves import Choices, Leaf, choices, leaves
+from simmaster.spaces.masks import MASK_KEY
 
 _PIXEL_DEVIATION_FLOOR = 5 / 255  # Of the full range, so that a still background does not turn into noise.
 _PIXEL_CLIP = 5.0

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from simmaster.policy.cpu.repeats import convolve_once
 from simmaster.policy.images import ForConvolution, Image, as_floats
 from simmaster.policy.layers import has_hooks
-from simmaster.policy.repeats import convolve_once
 
 _Layer = TypeVar("_Layer", nn.Linear, nn.Conv2d)
 

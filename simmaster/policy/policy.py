@@ -18,8 +18,8 @@ from simmaster.policy.networks import orthogonal
 from simmaster.policy.normalizers import AddUp, Normalizer, rounding_floor
 from simmaster.policy.recurrence import Recurrence
 from simmaster.policy.tensors import Tensors
-from simmaster.wire.masks import MaskLayout
-from simmaster.wire.spaces import Spaces
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.masks import MaskLayout
 
 _RETURN_FLOOR = partial(rounding_floor, 1e-6)  # Returns are float32.
 

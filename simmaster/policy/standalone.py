@@ -18,9 +18,9 @@ from simmaster.errors import ConfigError
 from simmaster.policy.policy import Policy, Step
 from simmaster.policy.tensors import to_device, to_numpy
 from simmaster.policy.weights import get_weights, set_weights
-from simmaster.wire.layout import Arrays, Layout, as_numbers
-from simmaster.wire.leaves import children
-from simmaster.wire.spaces import SpaceError, Spaces
+from simmaster.spaces.description import SpaceError, Spaces
+from simmaster.spaces.layout import Arrays, Layout, as_numbers
+from simmaster.spaces.leaves import children
 
 
 class StandalonePolicy:

@@ -8,7 +8,7 @@ import torch
 from simmaster.errors import brief
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, to_numpy
-from simmaster.wire.layout import Arrays, as_numbers
+from simmaster.spaces.layout import Arrays, as_numbers
 
 
 def get_weights(policy: Policy) -> Arrays:

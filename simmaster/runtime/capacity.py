@@ -7,15 +7,14 @@ from typing import Any
 
 from simmaster.config.policies import entry_for, for_policy
 from simmaster.config.schema import MAX_CLIENTS, Config
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError
-from simmaster.launch.limits import free_memory
+from simmaster.launch.limits import free_ram
 from simmaster.report.text import size
-from simmaster.simulators.cast import Cast
-from simmaster.simulators.placement import placement_for
+from simmaster.simulators.placement import PROCESS_BYTES, placement_for
+from simmaster.spaces.description import Spaces
 from simmaster.training.storage import WEIGHT_COPIES, row_bytes, stored_bytes
-from simmaster.wire.spaces import Spaces
 
-_PROCESS_BYTES = 40 << 20  # What a simulator shares with no other, before it builds an environment.
 _GROWTH = 6  # A client's segment in a pool that has doubled, in the one that it replaces, and in the batches.
 _PARTS = {
     "steps": ("stored steps", "Lower algorithm.batch_size, env.count, algorithm.segment_steps or algorithm.max_lag."),
@@ -29,7 +28,7 @@ _PARTS = {
 
 def check_room(needs: Mapping[str, int]) -> int:
     """Refuse these needs, in bytes by part, if they pass the free memory. Gives what would be left."""
-    total, free = sum(needs.values()), free_memory()
+    total, free = sum(needs.values()), free_ram()
     if total > free:
         largest = max(needs, key=needs.__getitem__)
         name, advice = _PARTS[largest]
@@ -40,19 +39,13 @@ def check_room(needs: Mapping[str, int]) -> int:
     return free - total
 
 
-def check_room_for_processes(processes: int) -> None:
-    """On a machine that has no master."""
-    if (needed := processes * _PROCESS_BYTES) > (free := free_memory()):
-        raise ConfigError(f"{processes:,} processes need at least {size(needed)}, but {size(free)} is available.")
-
-
-def check_room_to_launch(config: Config, cast: Cast, cores: int) -> None:
+def check_room_to_launch(config: Config, mapping: PolicyMapping, cores: int) -> None:
     """The needs that are known without torch."""
     is_local = config.simulators.launcher == "local" and config.simulators.processes
     processes = len(placement_for(config, cores)) if is_local else 0
-    trained = (name for name in cast.spaces if entry_for(config, name).train and not config.evolves)
-    steps = sum(stored_bytes(for_policy(config, name, cast.seats(name)), cast.spaces[name]) for name in trained)
-    check_room({"steps": steps, "simulators": processes * _PROCESS_BYTES})
+    trained = (name for name in mapping.spaces if entry_for(config, name).train and not config.evolves)
+    steps = sum(stored_bytes(for_policy(config, name, mapping.seats(name)), mapping.spaces[name]) for name in trained)
+    check_room({"steps": steps, "simulators": processes * PROCESS_BYTES})
 
 
 def most_clients(config: Config, spaces: Spaces, spare_bytes: int) -> int:
@@ -67,7 +60,7 @@ def weights_kept_within_memory() -> Iterator[None]:
     from torch.nn.modules.module import register_module_parameter_registration_hook
     from torch.nn.parameter import is_lazy
 
-    builder, total, free = threading.get_ident(), 0, free_memory()
+    builder, total, free = threading.get_ident(), 0, free_ram()
 
     def count(module: Any, name: str, parameter: Any) -> None:
         nonlocal total

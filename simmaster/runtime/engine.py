@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from simmaster.errors import ConfigError, RunError, SimmasterError, explain
 from simmaster.master.controls import Controls
 from simmaster.runtime.callbacks import CallbackFailure
-from simmaster.runtime.fleet import Fleet
-from simmaster.runtime.keeper import Keeper
-from simmaster.runtime.liaison import Ending, Liaison
+from simmaster.runtime.ranks.sync import Ending, RankSync
 from simmaster.runtime.signals import Signals
 from simmaster.runtime.watchdog import Watchdog
+from simmaster.simulators.launcher import Launcher
+from simmaster.simulators.supervisor import Supervisor
+from simmaster.training.master import RunMaster
 from simmaster.training.progress import Progress
-from simmaster.training.run_master import RunMaster
 from simmaster.training.setup import Setup
 
 TICK_SECONDS = 0.05
@@ -25,11 +25,11 @@ class Engine:
     setup: Setup[Progress]
     master: RunMaster
     controls: Controls
-    fleet: Fleet
-    keeper: Keeper | None
+    launcher: Launcher
+    supervisor: Supervisor | None
     watchdog: Watchdog
     signals: Signals
-    liaison: Liaison | None
+    sync: RankSync | None
 
     def __post_init__(self) -> None:
         self.watchdog.watch(self.master, "master", lambda: self.controls.last_tick)
@@ -39,25 +39,25 @@ class Engine:
     @property
     def finished(self) -> bool:
         """Whether the run's steps have been taken and learned from."""
-        if self.liaison is None or self.master.ident is None:
+        if self.sync is None or self.master.ident is None:
             return self.setup.progress.finished
-        return self.liaison.all_finished
+        return self.sync.all_finished
 
     def start(self, reason: str | None) -> str | None:
         """Start, unless there is a reason not to; rank 0's counts for all. Gives that reason."""
-        if (reason := self.liaison.begin(reason) if self.liaison else reason) is None:
+        if (reason := self.sync.begin(reason) if self.sync else reason) is None:
             self.master.start()
         return reason
 
     def watch(self, seconds: float) -> str | None:
         """Let the simulators work, and deal with whatever has gone wrong. Gives a reason, if a master has stopped."""
         self.signals.check()
-        self.fleet.work(seconds)
+        self.launcher.work(seconds)
         stopped = not self.master.is_alive()
         self.check()
-        if self.keeper is not None:
-            self.keeper.tick(self.signals.check)
-        return (self.liaison and self.liaison.reason_abroad()) or ("stopped" if stopped else None)
+        if self.supervisor is not None:
+            self.supervisor.tick(self.signals.check)
+        return (self.sync and self.sync.reason_abroad()) or ("stopped" if stopped else None)
 
     def check(self) -> None:
         """Raise what has ended a thread, or where one is stuck."""
@@ -68,8 +68,8 @@ class Engine:
 
     def halt(self, ending: Ending) -> None:
         """Stop the master and the learners, and wait for them unless they are stuck."""
-        if self.liaison is not None and self.liaison.ending is None:
-            self.liaison.ending = ending
+        if self.sync is not None and self.sync.ending is None:
+            self.sync.ending = ending
         if isinstance(ending, KeyboardInterrupt | SystemExit):
             self.watchdog.shorten(_PARTING_SECONDS)
         self.master.stop()

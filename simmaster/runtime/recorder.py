@@ -15,16 +15,15 @@ from simmaster.config.secrets import as_saved
 from simmaster.config.values import params_to_json
 from simmaster.config.yaml_text import Document, dump
 from simmaster.errors import ConfigError, name_of
+from simmaster.evaluation.evaluator import Evaluator
+from simmaster.launch.restarts import Restarts
 from simmaster.report.display import Display
-from simmaster.runtime.archivist import Archivist
-from simmaster.runtime.callbacks import Callback, call_back
+from simmaster.rundir.folder import RunFolder
+from simmaster.rundir.resume import StartingPoint
+from simmaster.runtime.callbacks import Callback, Requests, Run, call_back
+from simmaster.runtime.checkpointer import Checkpointer
 from simmaster.runtime.engine import Engine
-from simmaster.runtime.evaluator import Evaluator
-from simmaster.runtime.folder import RunFolder
-from simmaster.runtime.handle import Requests, Run
-from simmaster.runtime.meter import Meter
-from simmaster.runtime.outset import Outset
-from simmaster.runtime.restarts import Restarts
+from simmaster.runtime.metrics import MetricsMeter
 from simmaster.runtime.user_states import UserStates
 
 _REPORT_SECONDS = 2.0
@@ -46,7 +45,7 @@ class Recorder:
         self,
         config: Config,
         engine: Engine,
-        outset: Outset,
+        start: StartingPoint,
         folder: RunFolder,
         display: Display,
         evaluator: Evaluator | None,
@@ -56,32 +55,32 @@ class Recorder:
         recorded: Recorded,
     ) -> None:
         setup, send_params = engine.setup, engine.controls.set_env_params
-        self.archivist = Archivist(folder, setup, config, evaluator, self._facts, user_states, engine.watchdog)
-        self.requests = Requests(partial(self.archivist.save_now, keep=True), send_params, outset.env_params)
-        self._outset, self._restarts, self._liaison, self._controls = outset, restarts, engine.liaison, engine.controls
-        self._run = Run(folder.claim, plain_config(config), self.requests)
+        self.checkpointer = Checkpointer(folder, setup, config, evaluator, self._facts, user_states, engine.watchdog)
+        self.requests = Requests(partial(self.checkpointer.save_now, keep=True), send_params, start.env_params)
+        self._start, self._restarts, self._liaison, self._controls = start, restarts, engine.sync, engine.controls
+        self._run = Run(folder.lock_folder, plain_config(config), self.requests)
         self._environments = evaluator.numbers.stop if evaluator else config.env.count
         self._config, self._setup, self._folder, self._display = config, setup, folder, display
         self._callbacks, self._progress = callbacks, setup.progress
         self._recorded, self._steps_at_start = recorded, self._progress.steps
-        self._meter: Meter | None = None
+        self._meter: MetricsMeter | None = None
         self._updates, self._reported, self._next_page = self._progress.updates, False, 0.0
         self._ended_at: float | None = None
 
     @property
     def seconds(self) -> float:
         """How long training has gone on, before any resume too."""
-        return self._ended_at or (self._meter.seconds if self._meter else self._outset.seconds)
+        return self._ended_at or (self._meter.seconds if self._meter else self._start.seconds)
 
     @property
     def seconds_this_time(self) -> float:
         """The same since the last resume."""
-        return self.seconds - self._outset.seconds
+        return self.seconds - self._start.seconds
 
     @property
     def is_resumed(self) -> bool:
         """Whether the run has a checkpoint from an earlier invocation."""
-        return self._outset.checkpoint is not None
+        return self._start.checkpoint is not None
 
     @property
     def has_stepped(self) -> bool:
@@ -90,12 +89,12 @@ class Recorder:
 
     def begin(self) -> None:
         """Start the clock."""
-        self._meter = Meter(self._setup, self._controls, self._outset.seconds)
+        self._meter = MetricsMeter(self._setup, self._controls, self._start.seconds)
 
     def tick(self) -> None:
         """Write whatever is due."""
         assert self._meter is not None
-        self._folder.log("episodes", self._setup.scoreboard.take())
+        self._folder.log("episodes", self._setup.stats.take())
         self._log_restarts()
         self.log_evaluations()
         seconds, steps = self._meter.since_report()
@@ -105,7 +104,7 @@ class Recorder:
             self._report(self._callbacks)
         self._updates = updates
         self._display.progress(self._progress.steps, self.seconds)
-        if self.archivist.tick() and time.monotonic() >= self._next_page:
+        if self.checkpointer.tick() and time.monotonic() >= self._next_page:
             self._write_page(self._summary("running", None, None))
 
     def end(self, with_callbacks: bool) -> None:
@@ -115,7 +114,7 @@ class Recorder:
 
     def log_evaluations(self) -> None:
         """Write one, if it has finished."""
-        if (record := self.archivist.evaluation()) is not None:
+        if (record := self.checkpointer.evaluation()) is not None:
             self._folder.log_evaluation(record)
             self._display.evaluated(record)
 
@@ -125,13 +124,13 @@ class Recorder:
         self._log_restarts()
         self._folder.write_summary(summary)
         self._write_page(summary)
-        self._display.ended(summary, self.archivist.checkpoints.latest)
+        self._display.ended(summary, self.checkpointer.checkpoints.latest)
         return summary
 
     def _report(self, callbacks: Sequence[Callback], last: bool = False) -> None:
         if self._meter is not None and (metrics := self._meter.report(last)):
             self._reported = True
-            metrics |= {"restarts": self._restarts.total, **self.archivist.scores}
+            metrics |= {"restarts": self._restarts.total, **self.checkpointer.scores}
             try:
                 call_back(callbacks, self._run, self.requests, metrics)
             finally:
@@ -152,7 +151,7 @@ class Recorder:
 
     def _summary(self, status: str, reason: str | None, error: str | None) -> dict[str, Any]:
         steps, seconds = self._progress.steps, self.seconds
-        learners, scoreboard = self._setup.learners, self._setup.scoreboard
+        learners, stats = self._setup.learners, self._setup.stats
         return {
             "status": status,
             "stop_reason": reason,
@@ -162,13 +161,15 @@ class Recorder:
             "seconds": round(seconds, 3),
             "steps_per_second": round(steps / seconds, 1) if seconds else 0.0,
             "updates": sum(learner.updates for learner in learners.values()),
-            "episodes": sum(scoreboard.episodes.values()),
-            "return_mean": scoreboard.mean(scoreboard.lead),
-            **self.archivist.scores,
+            "episodes": sum(stats.episodes.values()),
+            "return_mean": stats.mean(stats.lead),
+            **self.checkpointer.scores,
             "restarts": self._restarts.total,
-            "device": str(learners[scoreboard.lead].policy.device),
-            "weights_sha256": self.archivist.digest,
-            **({"policies": {name: self._summary_of(name) for name in learners}} if self._setup.cast.several else {}),
+            "device": str(learners[stats.lead].policy.device),
+            "weights_sha256": self.checkpointer.digest,
+            **(
+                {"policies": {name: self._summary_of(name) for name in learners}} if self._setup.mapping.several else {}
+            ),
             **({"ranks": self._liaison.summary()} if self._liaison else {}),
             "versions": {
                 "simmaster": simmaster.__version__,
@@ -182,29 +183,29 @@ class Recorder:
             "train": name in self._progress.learning,
             "steps": self._progress.steps_of(name),
             "updates": self._setup.learners[name].updates,
-            "episodes": self._setup.scoreboard.episodes[name],
-            "return_mean": self._setup.scoreboard.mean(name),
-            "weights_sha256": self.archivist.digests.get(name),
+            "episodes": self._setup.stats.episodes[name],
+            "return_mean": self._setup.stats.mean(name),
+            "weights_sha256": self.checkpointer.digests.get(name),
         }
 
     def _facts(self) -> dict[str, Any]:
-        cast, (episodes, scores) = self._setup.cast, self._setup.scoreboard.take_with_state()
+        mapping, (episodes, scores) = self._setup.mapping, self._setup.stats.take_with_state()
         self._folder.log("episodes", episodes)
         self._log_restarts()
         return {
             "seconds": self.seconds,
-            **scores[cast.lead],
+            **scores[mapping.lead],
             "episodes": sum(own["episodes"] for own in scores.values()),
             **(
                 {"policies": {name: own | {"steps": self._progress.steps_of(name)} for name, own in scores.items()}}
-                if cast.several
+                if mapping.several
                 else {}
             ),
             "restarts": self._restarts.total,
-            "resumes": self._outset.resumes,
+            "resumes": self._start.resumes,
             "log_bytes": self._folder.log_bytes(),
-            "spaces": {name: spaces.describe() for name, spaces in cast.spaces.items()},
-            "masked": {name: self._progress.masked(name) for name in cast.spaces},
+            "spaces": {name: spaces.describe() for name, spaces in mapping.spaces.items()},
+            "masked": {name: self._progress.masked(name) for name in mapping.spaces},
             "environments": self._environments,
             "env_params": params_to_json(as_saved(self.requests.env_params)),
             **self._what_was_trained()._asdict(),
@@ -213,7 +214,7 @@ class Recorder:
 
     def _what_was_trained(self) -> Recorded:
         """A resumed run's new config goes on record only once it has been used. Before a step, only `eval` can be."""
-        if (earlier := self._outset.checkpoint) is None or self.has_stepped:
+        if (earlier := self._start.checkpoint) is None or self.has_stepped:
             return self._recorded
         text, evaluation = earlier.facts["config"], Document(self._recorded.config, "the config").value["eval"]
         text = text if evaluation == earlier.config["eval"] else dump(earlier.config | {"eval": evaluation})

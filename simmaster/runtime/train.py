@@ -14,24 +14,24 @@ from typing import Any
 from simmaster.config.loading import Source, config_name
 from simmaster.config.policies import policies_importable
 from simmaster.config.schema import Config
+from simmaster.envs.from_config import open_experiment
+from simmaster.evaluation.environments import open_eval_envs
 from simmaster.files import working_folder_kept
 from simmaster.launch.ranks import Rank
 from simmaster.launch.reaper import reaped_pipes
 from simmaster.report.display import Display
 from simmaster.report.terminal import open_display
 from simmaster.report.unblocked import output_unblocked
+from simmaster.rundir.lock import lock_folder
+from simmaster.rundir.resume import StartingPoint, with_trained_encoding
+from simmaster.rundir.trust import open_config
 from simmaster.runtime.callbacks import Callback, CallbackFailure, open_callbacks
 from simmaster.runtime.capacity import check_room_to_launch
-from simmaster.runtime.claim import claim
-from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.listening import keys_for, pipes_at
-from simmaster.runtime.outset import Outset, with_trained_encoding
-from simmaster.runtime.probing import find_cast
-from simmaster.runtime.ranks import check_one_learner, meet, share_outset
+from simmaster.runtime.ranks.startup import check_one_learner, meet, share_starting_point
 from simmaster.runtime.signals import Signals
-from simmaster.runtime.staffing import describe_staff, open_staff
-from simmaster.runtime.trust import open_config
-from simmaster.simulators.recipes import open_experiment
+from simmaster.simulators.launching import describe_staff, open_staff
+from simmaster.simulators.probing import find_policy_mapping
 
 
 def train(
@@ -76,35 +76,35 @@ def _train(settings: Config, name: str, given: Sequence[Callback], progress: boo
         callbacks = resources.enter_context(open_callbacks(settings.run.callbacks, given))
         make_master = None
         if settings.master is not None:
-            from simmaster.training.subclass import open_master_factory
+            from simmaster.training.master import open_master_factory
 
             make_master = resources.enter_context(open_master_factory(settings.master))
 
         signals = resources.enter_context(Signals())
         collectives = resources.enter_context(meet(rank, settings, signals.check))
-        claimed = None if rank.number else resources.enter_context(claim(folder, settings.run.dir is None))
-        outset = share_outset(collectives, Outset.find(claimed.path, settings) if claimed else None)
-        settings = with_trained_encoding(settings, outset.checkpoint)
+        claimed = None if rank.number else resources.enter_context(lock_folder(folder, settings.run.dir is None))
+        start = share_starting_point(collectives, StartingPoint.find(claimed.path, settings) if claimed else None)
+        settings = with_trained_encoding(settings, start.checkpoint)
         if experiment is not None:  # Again, now that the encoding is known.
             settings, experiment = resources.enter_context(open_experiment(settings))
         live = settings.simulators.processes != 0 and rank.of == 1  # A dashboard would draw over other writers.
         display = resources.enter_context(closing(open_display(live) if progress and not rank.number else Display()))
         display.starting(settings.env.name, describe_staff(settings, rank))
-        settings, cast = find_cast(settings, experiment, signals.check)
-        check_one_learner(settings, cast, rank)
-        check_room_to_launch(rank.share(settings), cast, rank.cores)
-        eval_envs = None if rank.number else resources.enter_context(open_eval_envs(settings, cast, signals.check))
-        experiment = experiment and replace(experiment, resumes=outset.resumes, params=outset.env_params, cast=cast)
+        settings, mapping = find_policy_mapping(settings, experiment, signals.check)
+        check_one_learner(settings, mapping, rank)
+        check_room_to_launch(rank.share(settings), mapping, rank.cores)
+        eval_envs = None if rank.number else resources.enter_context(open_eval_envs(settings, mapping, signals.check))
+        experiment = experiment and replace(experiment, resumes=start.resumes, params=start.env_params, mapping=mapping)
         private = resources.enter_context(reaped_pipes())
         staff = resources.enter_context(open_staff(settings, experiment, keys, rank))
         listen = settings.simulators.listen or (staff.host and f"tcp://{staff.host}:0")
         if not listen:  # Otherwise not before the address is ours: these simulators could reach another master.
             staff.launch(private)
 
-        from simmaster.runtime.assembly import Stage, UserCode, assemble
+        from simmaster.runtime.build import Stage, UserCode, assemble
 
         signals.check()
         pipes = pipes_at(listen, rank) if listen else private
-        stage = Stage(outset, claimed, cast, pipes, staff, rank, collectives, display, signals)
+        stage = Stage(start, claimed, mapping, pipes, staff, rank, collectives, display, signals)
         with assemble(settings, stage, UserCode(make_master, callbacks, eval_envs, trust)) as run:
             return run()

@@ -8,10 +8,11 @@ from typing import Any
 from simmaster.errors import ConfigError, FatalError
 from simmaster.master.env_states import EnvStates
 from simmaster.master.master import SimulatorMaster
+from simmaster.rundir.checkpoint_file import ENVIRONMENT_STATE
 from simmaster.runtime.watchdog import Watchdog
 from simmaster.user_state import has_state, load_states, save_states
 
-_CALLBACKS, _MASTER, _ENVIRONMENT = "callbacks", "master", "environment."
+_CALLBACKS, _MASTER = "callbacks", "master"
 
 
 class UserStates:
@@ -42,7 +43,9 @@ class UserStates:
             if (state := self._between_hooks(save) if name == _MASTER else save()) is not None:
                 self._latest[name] = state
             self._holders[name] = holders
-        return self._latest | {f"{_ENVIRONMENT}{number}": state for number, state in self._environments.copy().items()}
+        return self._latest | {
+            f"{ENVIRONMENT_STATE}{number}": state for number, state in self._environments.copy().items()
+        }
 
     def _between_hooks(self, save: Callable[[], bytes]) -> bytes | None:
         """Call `save` on the master's thread, or here once that has ended. None if it is stuck."""
@@ -60,11 +63,6 @@ class UserStates:
         if future.done():
             return future.result()
         return None if self._master.is_alive() else save()
-
-
-def env_states_in(saved: Mapping[str, bytes]) -> dict[int, bytes]:
-    """The environments' states among those that `collect` gave, by number."""
-    return {int(name.removeprefix(_ENVIRONMENT)): each for name, each in saved.items() if name.startswith(_ENVIRONMENT)}
 
 
 def _owner(callback: Any) -> object:

@@ -10,12 +10,12 @@ from simmaster.config.addresses import Address
 from simmaster.errors import ConfigError, brief
 from simmaster.files import FilePath
 from simmaster.service.columns import for_wire, read_columns
-from simmaster.service.link import Answer, Link, Request
+from simmaster.service.link import Answer, Link, PendingJob
 from simmaster.service.protocol import LONGEST_SECONDS, BadJob, ServiceError, as_name
 from simmaster.service.settings import SPACE_KEYS, read_settings
+from simmaster.spaces.layout import as_numbers
 from simmaster.wire.codec import MAX_MESSAGE_BYTES, compressed, dumps
 from simmaster.wire.keys import ClientKeys
-from simmaster.wire.layout import as_numbers
 
 _DEFAULT_ADDRESS = "tcp://127.0.0.1:50001"
 
@@ -57,7 +57,7 @@ class TrainerClient:
         future.set_running_or_notify_cancel()
         try:
             body, deadline = _encode(uid, rollouts, weights, config), time.monotonic() + self._seconds
-            request = Request(future, label, as_name(worker_id, "worker_id"), body, self._seconds, deadline)
+            request = PendingJob(future, label, as_name(worker_id, "worker_id"), body, self._seconds, deadline)
             with self._lock:
                 if not (self._link and self._link.is_alive() and self._link.add(request)):  # No fork has its thread.
                     self._link = Link(self._address, self._keys, request)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from simmaster.errors import brief, nearest
 from simmaster.service.protocol import BadJob
+from simmaster.spaces.description import SpaceError, Spaces
+from simmaster.spaces.layout import Arrays, Layout, RowError, as_numbers
+from simmaster.spaces.leaves import Leaf, children, choices, leaves, nest
+from simmaster.spaces.masks import MASK_KEY, MaskLayout
 from simmaster.wire.codec import MAX_MESSAGE_BYTES
-from simmaster.wire.layout import Arrays, Layout, RowError, as_numbers
-from simmaster.wire.leaves import Leaf, children, choices, leaves, nest
-from simmaster.wire.masks import MASK_KEY, MaskLayout
 from simmaster.wire.messages import MAX_REWARD
-from simmaster.wire.spaces import SpaceError, Spaces
 
 Columns = dict[str, Any]
 """Arrays by name; but those of `obs`, `new_obs` and `actions` are `Arrays`. Endings are never `dones`."""

@@ -26,7 +26,7 @@ _TURN_MILLISECONDS = 100
 _HEARTBEATS = {"heartbeat_ivl": 2_000, "heartbeat_timeout": 30_000}  # For a server that is stopped, or a cut cable.
 
 
-class Request(NamedTuple):
+class PendingJob(NamedTuple):
     """A job, and where its answer goes."""
 
     future: Future[Answer]
@@ -41,17 +41,17 @@ class Request(NamedTuple):
 class Link(threading.Thread):
     """It never reconnects: a job that was sent to one server must not be done by its successor."""
 
-    def __init__(self, address: str, keys: ClientKeys | None, first: Request) -> None:
+    def __init__(self, address: str, keys: ClientKeys | None, first: PendingJob) -> None:
         super().__init__(name="simmaster-trainer-client", daemon=True)
         self._address, self._numbers, self._lock = address, itertools.count(), threading.Lock()
         self._options: dict[str, Any] = {**_HEARTBEATS, **(keys.options if keys else {})}
-        self._pending: dict[int, Request] = {}
+        self._pending: dict[int, PendingJob] = {}
         self._unsent = Mailbox[int | None]()
         self._ended = False
         self.add(first)
         self.start()
 
-    def add(self, request: Request) -> bool:
+    def add(self, request: PendingJob) -> bool:
         """False if the link has ended."""
         with self._lock:
             if len(self._pending) >= protocol.MOST_UNANSWERED:
@@ -73,7 +73,7 @@ class Link(threading.Thread):
         try:
             # An identity that could be guessed could be taken, and the answers with it, once this link has gone.
             dealer = open_socket(context, zmq.DEALER, sndhwm=0, identity=secrets.token_hex().encode(), **self._options)
-            self._exchange(dealer, Monitor(dealer, f"the trainer service at {self._address}"))
+            self._wire(dealer, Monitor(dealer, f"the trainer service at {self._address}"))
         except Rejected as error:
             self._fail_all(Unreachable(str(error)))
         except ServiceError as error:
@@ -87,7 +87,7 @@ class Link(threading.Thread):
             context.destroy()
             self._unsent.close()
 
-    def _exchange(self, dealer: Socket, monitor: Monitor) -> None:
+    def _wire(self, dealer: Socket, monitor: Monitor) -> None:
         connect(dealer, self._address)
         with suppress(zmq.Again):  # It has been turned away already.
             dealer.send(protocol.encode("hello"), zmq.DONTWAIT)

@@ -15,10 +15,10 @@ from simmaster.service.protocol import BadJob, ServiceError
 from simmaster.service.runners import Job
 from simmaster.service.shelf import temporary_shelf
 from simmaster.service.workers import Limits, Workers
+from simmaster.wire.auth import KeyAuthenticator
 from simmaster.wire.codec import WireError
-from simmaster.wire.doorman import Doorman
+from simmaster.wire.connection_limit import ConnectionLimiter
 from simmaster.wire.endpoints import Socket, open_socket
-from simmaster.wire.gate import Gate
 from simmaster.wire.keys import MasterKeys
 
 _TURN_MILLISECONDS = 100
@@ -26,7 +26,7 @@ _MOST_UNREAD = 8  # Messages for each connection. Past it, the client's own queu
 _LONGEST_HEADER = 4096
 
 
-class Server:
+class TrainerServer:
     """Binds when constructed. Port 0 is any free one. It decodes no job's body, so it is always quick to answer."""
 
     def __init__(self, host: str, port: int, keys: MasterKeys | None, insecure: bool, limits: Limits) -> None:
@@ -39,11 +39,13 @@ class Server:
         with ExitStack() as self._sockets:
             context: zmq.Context[Socket] = zmq.Context()
             self._sockets.callback(context.destroy)
-            self._gate = self._sockets.enter_context(closing(Gate(context, keys))) if keys else None
+            self._auth = self._sockets.enter_context(closing(KeyAuthenticator(context, keys))) if keys else None
             options = {"rcvhwm": _MOST_UNREAD, "sndhwm": 2 * protocol.MOST_UNANSWERED}
-            router = open_socket(context, zmq.ROUTER, **options, **self._gate.options if self._gate else {})
+            router = open_socket(context, zmq.ROUTER, **options, **self._auth.options if self._auth else {})
             self._router = self._sockets.enter_context(router)
-            [self.address] = self._sockets.enter_context(closing(Doorman([router], [address], self._gate))).addresses
+            [self.address] = self._sockets.enter_context(
+                closing(ConnectionLimiter([router], [address], self._auth))
+            ).addresses
             self._sockets = self._sockets.pop_all()
         self._replies = Mailbox[tuple[bytes, bytes]]()
         self._storage = ExitStack()
@@ -51,7 +53,7 @@ class Server:
             limits,
             self._storage.enter_context(temporary_shelf()),
             deliver=lambda job, reply: self._replies.put((job.client, reply)),
-            is_allowed=self._gate.admits if self._gate else lambda worker_id: True,
+            is_allowed=self._auth.admits if self._auth else lambda worker_id: True,
         )
 
     def serve(self, check: Callable[[], None]) -> None:
@@ -63,7 +65,7 @@ class Server:
             check()
             if self._router in dict(poller.poll(_TURN_MILLISECONDS)):
                 client, *frames = self._router.recv_multipart(copy=False)
-                owner = self._gate.owner_of(frames[0]) if self._gate else b""
+                owner = self._auth.owner_of(frames[0]) if self._auth else b""
                 if owner is not None and (reply := self._take(client.bytes, owner, [each.bytes for each in frames])):
                     self._router.send_multipart([client, reply])  # A ROUTER never blocks.
             for addressed in self._replies.take():

@@ -11,7 +11,7 @@ from simmaster.config.schema import Device, PolicyConfig
 from simmaster.config.values import Count, Natural, is_reference, one_of
 from simmaster.errors import brief, name_of
 from simmaster.service.protocol import BadJob
-from simmaster.wire.spaces import SpaceError, Spaces, build_space, describe_space
+from simmaster.spaces.description import SpaceError, Spaces, build_space, describe_space
 
 SPACE_KEYS = ("observation_space", "action_space")
 _FOR_RUNS = ("segment_steps", "batch_size", "max_lag")

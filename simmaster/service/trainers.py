@@ -11,27 +11,27 @@ import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
+from simmaster.algorithms.ppo import PPO
 from simmaster.config.defaults import algorithm_for_spaces
 from simmaster.errors import ConfigError, RunError, brief
 from simmaster.learn.learner import Learner
-from simmaster.learn.ppo import PPO
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.policy.choices import resolve_policy, sees_images
-from simmaster.policy.devices import device_for
+from simmaster.policy.devices import choose_device, device_for
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import Tensors, choose_device, to_device, to_numpy
+from simmaster.policy.tensors import Tensors, to_device, to_numpy
 from simmaster.policy.weights import check_weights, get_weights
 from simmaster.segments import Segments
 from simmaster.service.columns import Columns, read_columns
 from simmaster.service.protocol import BadJob, as_name
 from simmaster.service.settings import JobConfig, read_settings
 from simmaster.service.shelf import Shelf
+from simmaster.spaces.description import SpaceError, Spaces
+from simmaster.spaces.layout import Arrays
+from simmaster.spaces.leaves import choices, leaves
+from simmaster.spaces.masks import MASK_KEY
 from simmaster.wire.codec import dumps
-from simmaster.wire.layout import Arrays
-from simmaster.wire.leaves import choices, leaves
-from simmaster.wire.masks import MASK_KEY
-from simmaster.wire.spaces import SpaceError, Spaces
 
 _INFO = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "explained_variance")
 _MOST_POLICIES = 8

@@ -1,17 +1,20 @@
 """Which environments go in which group, and which groups in which process."""
 
-import logging
 from typing import Literal
 
 import numpy as np
 
 from simmaster.config.schema import Config
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError
-from simmaster.simulators.cast import Cast
+from simmaster.launch.limits import free_ram
+from simmaster.report.text import size
+from simmaster.spaces.layout import Layout
 from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError, dumps, loads
-from simmaster.wire.layout import Layout
 
 Groups = list[list[int]]
+PROCESS_BYTES = 40 << 20
+"""The RAM that a simulator process shares with no other, before it builds an environment."""
 
 
 def placement_for(config: Config, cores: int) -> list[Groups]:
@@ -64,34 +67,18 @@ def most_in_one_process(config: Config) -> int:
     return max(1, config.env.count // (1 if processes == "auto" else processes or 1))
 
 
-def fit_vector_size(config: Config, size: int | None) -> Config:
-    """The config, with a group for each vector environment if those have a fixed `size`."""
-    if size is None:
-        return config
-    env, simulators = config.env, config.simulators
-    groups = max(-(-env.count // size), 0 if simulators.processes == "auto" else simulators.processes)
-    if simulators.groups not in ("auto", groups):
-        raise ConfigError(
-            f"simulators.groups is {simulators.groups}, but each vector environment of {size} is a group, "
-            f"and env.count needs {groups}. Leave simulators.groups out."
-        )
-    if groups * size != env.count and "count" in env.model_fields_set:
-        message = "env.count becomes %d in place of %d, since each vector environment holds %d."
-        logging.getLogger("simmaster").warning(message, groups * size, env.count, size)
-    env, simulators = env.model_copy(update={"count": groups * size}), simulators.model_copy(update={"groups": groups})
-    return config.model_copy(update={"env": env, "simulators": simulators})
-
-
-def fit_message_size(config: Config, cast: Cast, cores: int) -> Config:
+def fit_message_size(config: Config, mapping: PolicyMapping, cores: int) -> Config:
     """The config, with enough groups that each one's step fits in a message; or a refusal, if that cannot be."""
     try:
-        loads(dumps([spaces.describe() for spaces in cast.roles.values()], compress=False))
+        loads(dumps([spaces.describe() for spaces in mapping.roles.values()], compress=False))
     except WireError:
         raise ConfigError(
             "the environment's spaces have too many different bounds to be sent to the master. "
             "Give each large Box the same bounds throughout, or bounds for each channel."
         ) from None
-    observations = sum(cast.seats(name) * Layout(each.observation, "").row_bytes for name, each in cast.spaces.items())
+    observations = sum(
+        mapping.seats(name) * Layout(each.observation, "").row_bytes for name, each in mapping.spaces.items()
+    )
     most = int(0.99 * MAX_MESSAGE_BYTES) // (2 * observations + 64)  # A step that ends an episode sends two.
     groups = [group for groups in placement_for(config, cores) for group in groups]
     if config.evolves or max(map(len, groups), default=0) <= most:
@@ -104,3 +91,9 @@ def fit_message_size(config: Config, cast: Cast, cores: int) -> Config:
         )
     simulators = config.simulators.model_copy(update={"groups": max(len(groups), -(-config.env.count // most))})
     return config.model_copy(update={"simulators": simulators})
+
+
+def check_room_for_processes(processes: int) -> None:
+    """On a machine that has no master."""
+    if (needed := processes * PROCESS_BYTES) > (free := free_ram()):
+        raise ConfigError(f"{processes:,} processes need at least {size(needed)}, but {size(free)} is available.")

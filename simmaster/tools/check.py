@@ -11,25 +11,24 @@ import psutil
 from simmaster.config.loading import Source, plain_config
 from simmaster.config.policies import entry_for, policies_importable
 from simmaster.config.schema import Config, PolicyConfig, RunConfig
+from simmaster.envs.from_config import open_experiment
+from simmaster.evaluation.environments import open_eval_envs
 from simmaster.files import working_folder_kept
-from simmaster.launch.limits import free_memory, usable_cores
+from simmaster.launch.limits import free_ram, usable_cores
 from simmaster.launch.ranks import Rank
+from simmaster.rundir.lock import writable
+from simmaster.rundir.resume import StartingPoint, compare, with_trained_encoding
+from simmaster.rundir.trust import open_config
 from simmaster.runtime.callbacks import open_callbacks
 from simmaster.runtime.capacity import check_room, check_room_to_launch
-from simmaster.runtime.changes import compare
-from simmaster.runtime.claim import writable
-from simmaster.runtime.eval_envs import open_eval_envs
 from simmaster.runtime.listening import keys_for
-from simmaster.runtime.outset import Outset, with_trained_encoding
-from simmaster.runtime.probing import find_cast, fitted_to, try_apart
-from simmaster.runtime.trust import open_config
 from simmaster.simulators.placement import placement_for
-from simmaster.simulators.recipes import open_experiment
+from simmaster.simulators.probing import call_in_child, find_policy_mapping, fitted_to
 from simmaster.tools.trial import Trial, try_environment
 
 if TYPE_CHECKING:
     from simmaster.policy.policy import Policy
-    from simmaster.runtime.roster import Roster
+    from simmaster.runtime.policies import RunPolicies
 
 _SLOW_STEP_SECONDS = 0.02
 
@@ -37,7 +36,7 @@ _SLOW_STEP_SECONDS = 0.02
 def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> dict[str, Any]:
     """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
     config, trial = open_config(source, overrides, trust), None
-    earlier = Outset.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
+    earlier = StartingPoint.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
     config = with_trained_encoding(config, earlier)
     placement_for(config, usable_cores())  # These two only for their refusals, before anything slow.
     keys_for(config.simulators)
@@ -46,24 +45,24 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         resources.enter_context(policies_importable(config))
         resources.enter_context(open_callbacks(config.run.callbacks, ()))
         if config.env.id is None:
-            config, cast = find_cast(config, None)
+            config, mapping = find_policy_mapping(config, None)
         else:
             config, _ = resources.enter_context(open_experiment(config))
             run, policy = RunConfig(seed=config.run.seed), PolicyConfig(encoding_version=config.policy.encoding_version)
             alone = Config(
                 env=config.env, simulators=config.simulators, policy=policy, policies=config.policies, run=run
             )
-            trial = try_apart(partial(try_environment, alone), config.simulators, "the environment did not pass")
-            config, cast = fitted_to(config, trial.survey)
-        check_room_to_launch(config, cast, usable_cores())
-        resources.enter_context(open_eval_envs(config, cast, lambda: None))
+            trial = call_in_child(partial(try_environment, alone), config.simulators, "the environment did not pass")
+            config, mapping = fitted_to(config, trial.survey)
+        check_room_to_launch(config, mapping, usable_cores())
+        resources.enter_context(open_eval_envs(config, mapping, lambda: None))
 
-        from simmaster.runtime.roster import Roster
+        from simmaster.runtime.policies import RunPolicies
         from simmaster.tools.rehearsal import rehearse_updates
-        from simmaster.training.subclass import open_master_factory
+        from simmaster.training.master import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
-        roster = Roster.resolve(config, cast, earlier, trust)
+        roster = RunPolicies.resolve(config, mapping, earlier, trust)
         device = roster.device()
         config, memory = roster.config, {"master": psutil.Process().memory_info().rss}
         if earlier is not None:
@@ -89,25 +88,25 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
             f"at this step time, run.steps takes at least {hours:.2g} hours with simulators.processes={processes}. "
             "More processes will help if there are cores for them, or if the environment mostly waits."
         )
-    total, available = sum(memory.values()), free_memory() + memory["master"]
+    total, available = sum(memory.values()), free_ram() + memory["master"]
     if total > available:
         warnings.append("the run may not fit in memory. Lower env.count, or the algorithm's batch or minibatch size.")
     return {
         "config": plain_config(config),
-        **{key: policies[cast.lead][key] for key in ("observation_space", "action_space", "network")},
-        "environment": trial and _findings(trial, cast.lead),
-        **({"policies": policies} if cast.several else {}),
+        **{key: policies[mapping.lead][key] for key in ("observation_space", "action_space", "network")},
+        "environment": trial and _findings(trial, mapping.lead),
+        **({"policies": policies} if mapping.several else {}),
         "memory_bytes": {**memory, "total": total, "available": available},
         "warnings": warnings,
     }
 
 
-def _policy(roster: "Roster", name: str, policy: "Policy", device: object, trial: Trial | None) -> dict[str, Any]:
+def _policy(roster: "RunPolicies", name: str, policy: "Policy", device: object, trial: Trial | None) -> dict[str, Any]:
     from simmaster.policy.description import describe_policy, list_layers
 
     own = roster.configs[name]
     return {
-        "agents": roster.cast.describe(name),
+        "agents": roster.mapping.describe(name),
         "train": entry_for(roster.config, name).train,
         "observation_space": str(policy.spaces.observation),
         "action_space": str(policy.spaces.action),

@@ -14,9 +14,9 @@ from simmaster.errors import ConfigError, name_of, suggest
 from simmaster.files import FilePath, check_output, write_output
 from simmaster.report.curves import Curve, Floats, as_csv, as_picture, merge
 from simmaster.report.lines import returns_by_policy
-from simmaster.runtime.checkpoint_file import newest_provenance
-from simmaster.runtime.logs import find_run, read_log
-from simmaster.runtime.provenance import code_keys
+from simmaster.rundir.checkpoint_file import newest_provenance
+from simmaster.rundir.logs import find_run, read_log
+from simmaster.rundir.provenance import code_keys
 
 _Settings = dict[str, Any]
 _NOT_THE_EXPERIMENT = ("run.seed", "run.dir", "run.checkpoint_seconds")

@@ -10,21 +10,20 @@ from pydantic import TypeAdapter, ValidationError
 
 from simmaster.config.schema import Config
 from simmaster.config.values import Count, Natural
+from simmaster.envs.building import build_group, load_states, survey
+from simmaster.envs.from_config import can_take, open_experiment
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.envs.seeding import global_generators_kept
+from simmaster.envs.watching import with_watcher
 from simmaster.errors import ConfigError, RunError, SimmasterError, brief
+from simmaster.evaluation.environments import check_random, check_survey, for_evaluation, how_many, reconfigured
+from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, tally
 from simmaster.files import FilePath, working_folder_kept
 from simmaster.learn.threads import torch_borrowed
 from simmaster.policy.devices import device_for
 from simmaster.report.video import Video
-from simmaster.runtime.eval_envs import check_random, check_survey, for_evaluation, how_many, reconfigured
-from simmaster.runtime.playing import EVAL_INCARNATION, play
-from simmaster.runtime.saved_run import SavedRun, is_network_key
-from simmaster.runtime.scores import Played, tally
-from simmaster.runtime.user_states import env_states_in
-from simmaster.simulators.building import build_group, load_states, survey
-from simmaster.simulators.cast import Cast
-from simmaster.simulators.recipes import can_take, open_experiment
-from simmaster.simulators.seeding import global_generators_kept
-from simmaster.simulators.watching import with_watcher
+from simmaster.rundir.checkpoint_file import env_states_in
+from simmaster.rundir.saved_run import SavedRun, is_network_key
 from simmaster.user_state import states_for
 
 
@@ -50,11 +49,11 @@ def evaluate(
     rest. Agents that match a pattern in `random` take random legal actions. If someone else made the run, the
     code that it names is imported only with `trust`.
     """
-    request = Request(episodes, greedy, best, seed, video, policy, random, trust)
+    request = EvalOptions(episodes, greedy, best, seed, video, policy, random, trust)
     return play_saved(run_dir, dict(overrides or {}), request, lambda game: None)
 
 
-class Request(NamedTuple):
+class EvalOptions(NamedTuple):
     """`evaluate`'s options."""
 
     episodes: int
@@ -68,7 +67,7 @@ class Request(NamedTuple):
 
 
 def play_saved(
-    run_dir: FilePath, overrides: dict[str, Any], request: Request, on_game: Callable[[Played], None]
+    run_dir: FilePath, overrides: dict[str, Any], request: EvalOptions, on_game: Callable[[Played], None]
 ) -> dict[str, Any]:
     """`evaluate`, telling of each game as it ends."""
     episodes, seed = _episodes_and_seed(request)
@@ -76,10 +75,10 @@ def play_saved(
         resources.enter_context(working_folder_kept())
         film = resources.enter_context(Video(request.video)) if request.video is not None else None
         saved = SavedRun.open(run_dir, request.best, request.trust)
-        config, cast = _playable(saved, overrides), _cast(saved, request.random)
+        config, mapping = _playable(saved, overrides), _mapping(saved, request.random)
         fresh = reconfigured(config.env, saved.checkpoint.config["env"])
         config = config if film is None else _filmed(config, film)
-        chosen = saved.choose(request.policy or cast.lead, "")
+        chosen = saved.choose(request.policy or mapping.lead, "")
         resources.enter_context(torch_borrowed(seed))
         resources.enter_context(global_generators_kept())
         policies = {name: saved.policy(name, overrides) for name in saved.names}
@@ -94,11 +93,11 @@ def play_saved(
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
             numbers = range(first, first + how_many(config, episodes))
-            experiment = replace(experiment, seed=seed, mode="eval", cast=cast)
+            experiment = replace(experiment, seed=seed, mode="eval", mapping=mapping)
             group = resources.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
             resources.enter_context(global_generators_kept(*group.shared_spaces))
-            check_survey(found := survey(group), cast)
-            check_random(found, cast, chosen, "random")
+            check_survey(found := survey(group), mapping)
+            check_random(found, mapping, chosen, "random")
             states = states_for(numbers, env_states_in(saved.checkpoint.user_states()))
             load_states(group, numbers, states, fresh)
             for name in sorted(fresh) if states else ():
@@ -115,10 +114,10 @@ def play_saved(
                 on_game(game)
         except SimmasterError as error:
             raise (RunError if group.steps else ConfigError)(str(error)) from error.__cause__
-    return {**tally(played, cast, chosen), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
+    return {**tally(played, mapping, chosen), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
 
 
-def _episodes_and_seed(request: Request) -> tuple[int, int]:
+def _episodes_and_seed(request: EvalOptions) -> tuple[int, int]:
     """As plain integers. Like a config's, they may be given as 1e3 or as NumPy's."""
     try:
         return TypeAdapter(tuple[Count, Natural]).validate_python((request.episodes, request.seed))
@@ -129,10 +128,12 @@ def _episodes_and_seed(request: Request) -> tuple[int, int]:
         ) from None
 
 
-def _cast(saved: SavedRun, random: str | Sequence[str] | None) -> Cast:
+def _mapping(saved: SavedRun, random: str | Sequence[str] | None) -> PolicyMapping:
     if random is None:
         random = (saved.checkpoint.config.get("eval") or {}).get("random", ())
-    return for_evaluation(saved.cast(), [each for each in ([random] if isinstance(random, str) else random) if each])
+    return for_evaluation(
+        saved.policy_mapping(), [each for each in ([random] if isinstance(random, str) else random) if each]
+    )
 
 
 def _playable(saved: SavedRun, overrides: dict[str, Any]) -> Config:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from simmaster.errors import ConfigError, require
 from simmaster.files import FilePath, check_output, write_output
 from simmaster.policy.policy import Policy
-from simmaster.runtime.saved_run import SavedRun, is_network_key
-from simmaster.wire.layout import Arrays, Layout
-from simmaster.wire.leaves import Leaf, leaves
+from simmaster.rundir.saved_run import SavedRun, is_network_key
+from simmaster.spaces.layout import Arrays, Layout
+from simmaster.spaces.leaves import Leaf, leaves
 
 _OPSET = 18
 _EXAMPLE_ROWS = 2  # The exporter takes a size of 1 for a constant.

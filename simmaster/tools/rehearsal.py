@@ -12,18 +12,18 @@ from simmaster.errors import ConfigError, explain
 from simmaster.learn.learner import Learner
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device, to_numpy
-from simmaster.runtime.roster import Roster
+from simmaster.runtime.policies import RunPolicies
 from simmaster.segments import Segments
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.layout import Layout
+from simmaster.spaces.nests import map_arrays
 from simmaster.tools.trial import Trial
 from simmaster.training.storage import batch_rows
-from simmaster.wire.layout import Layout
-from simmaster.wire.nests import map_arrays
-from simmaster.wire.spaces import Spaces
 
 _MOST_ROWS = 256
 
 
-def rehearse_updates(roster: Roster, learners: Mapping[str, object], trial: Trial | None) -> None:
+def rehearse_updates(roster: RunPolicies, learners: Mapping[str, object], trial: Trial | None) -> None:
     """Learn from a small batch of the trial's observations. Whatever fails is a `ConfigError`."""
     if trial is None and roster.config.env.info_keys:  # Only the outside simulators know those entries' shapes.
         return
@@ -33,7 +33,7 @@ def rehearse_updates(roster: Roster, learners: Mapping[str, object], trial: Tria
             try:
                 learner.update(_segments(roster.configs[name], learner.policy, samples, name))
             except Exception as error:
-                whose = f" of the policy {name}" if roster.cast.several else ""
+                whose = f" of the policy {name}" if roster.mapping.several else ""
                 raise ConfigError(
                     f"a trial update{whose} on {learner.policy.device} failed:\n{explain(error)}"
                 ) from error

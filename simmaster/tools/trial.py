@@ -18,23 +18,22 @@ from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
 from simmaster.config.schema import DEFAULT_POLICY, Config, SimulatorsConfig
-from simmaster.simulators.building import AnyGroup, Survey, build_group, survey
-from simmaster.simulators.cast import Cast
-from simmaster.simulators.chance import RandomPlay
-from simmaster.simulators.factory import Factory
-from simmaster.simulators.games_group import GamesGroup
-from simmaster.simulators.group import Experiment
+from simmaster.envs.building import AnyGroup, ProbeResult, build_group, survey
+from simmaster.envs.factory import Factory
+from simmaster.envs.from_config import open_experiment
+from simmaster.envs.group import Experiment
+from simmaster.envs.multiagent.group import GamesGroup
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.envs.multiagent.seats import rows_that_ask
+from simmaster.envs.random_play import RandomPlay
+from simmaster.envs.seeding import global_state
+from simmaster.envs.watching import with_watcher
 from simmaster.simulators.placement import most_in_one_process
-from simmaster.simulators.recipes import open_experiment
-from simmaster.simulators.seats import rows_that_ask
-from simmaster.simulators.seeding import global_state
-from simmaster.simulators.watching import with_watcher
-from simmaster.wire.layout import Layout, as_numbers
-from simmaster.wire.leaves import Leaf
-from simmaster.wire.masks import MaskLayout
+from simmaster.spaces.layout import Layout, as_numbers
+from simmaster.spaces.leaves import Leaf, spell
+from simmaster.spaces.masks import MaskLayout
+from simmaster.spaces.nests import map_arrays
 from simmaster.wire.messages import asking
-from simmaster.wire.nests import map_arrays
-from simmaster.wire.paths import spell
 
 _STEPS, _SECONDS = 2000, 3.0
 _REPLAYED_STEPS = 200
@@ -47,7 +46,7 @@ _SEEDING_ADVICE = "Call super().reset(seed=seed), and draw from self.np_random."
 class Trial:
     """What was found."""
 
-    survey: Survey
+    survey: ProbeResult
     steps: int = 0
     step_seconds: float = 0.0
     """The median for one environment, with the checks that a simulator makes."""
@@ -73,7 +72,7 @@ def try_environment(config: Config) -> Trial:
     inspector = _Inspector()
     with open_experiment(config) as (_, plain), open_experiment(with_watcher(config, inspector)) as (_, watched):
         # An Atari group's observations are our own work, and a wrapper would slow it.
-        is_ours = not isinstance(plain.recipe, Factory)
+        is_ours = not isinstance(plain.build_envs, Factory)
         return _try(config, replace(plain if is_ours else watched, mode="probe"), inspector)
 
 
@@ -82,13 +81,13 @@ def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Tri
     with closing(build_group(experiment, [0], 0, deadline.restart)) as group:
         with deadline:
             trial = Trial(survey(group), warnings=inspector.warnings)
-            cast = replace(trial.survey.cast(config), self_play={})
-            experiment = replace(experiment, cast=cast)
+            mapping = replace(trial.survey.policy_mapping(config), self_play={})
+            experiment = replace(experiment, mapping=mapping)
             if isinstance(group, GamesGroup):
-                group.take_cast(cast)
+                group.take_cast(mapping)
             else:
                 inspector.layout = Layout(group.spaces.observation, "observation")
-            actions, digests = _play(group, cast, trial, inspector)
+            actions, digests = _play(group, mapping, trial, inspector)
             group.saved_states.note(0)  # A state that cannot be saved is refused here.
         trial.process_bytes = process.memory_info().rss
         if most_in_one_process(config) > group.size:
@@ -114,10 +113,12 @@ def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Tri
     return trial
 
 
-def _play(group: AnyGroup, cast: Cast, trial: Trial, inspector: "_Inspector") -> tuple[list[Any], list[bytes]]:
+def _play(
+    group: AnyGroup, mapping: PolicyMapping, trial: Trial, inspector: "_Inspector"
+) -> tuple[list[Any], list[bytes]]:
     rng, fields = np.random.default_rng(0), group.reset()
-    players = {role: RandomPlay(spaces, rng) for role, spaces in cast.roles.items()}
-    if any(MaskLayout(spaces).observed for spaces in cast.spaces.values()):
+    players = {role: RandomPlay(spaces, rng) for role, spaces in mapping.roles.items()}
+    if any(MaskLayout(spaces).observed for spaces in mapping.spaces.values()):
         trial.masks = "observation"
     actions: list[dict[str, Any]] = []
     undrawn = global_state()
@@ -139,7 +140,9 @@ def _play(group: AnyGroup, cast: Cast, trial: Trial, inspector: "_Inspector") ->
         rewards = np.concatenate([rows["reward"] for rows in _parts(fields).values()]).tolist()
         trial.reward_range = min(trial.reward_range[0], *rewards), max(trial.reward_range[1], *rewards)
         for record in fields.get("episodes", ()):
-            policy, (score, length, *info) = (record[1], record[3:]) if cast.several else (DEFAULT_POLICY, record[1:])
+            policy, (score, length, *info) = (
+                (record[1], record[3:]) if mapping.several else (DEFAULT_POLICY, record[1:])
+            )
             trial.returns[policy].append(score)
             trial.lengths[policy].append(length)
             trial.info_numbers = list(dict.fromkeys([*trial.info_numbers, *(info[0] if info else ())]))[:20]

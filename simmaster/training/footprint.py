@@ -9,12 +9,12 @@ from torch import Tensor
 
 from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.learn.learner import computable
+from simmaster.policy.cpu.repeats import FEWEST_ROWS
 from simmaster.policy.networks import PlainCNN
 from simmaster.policy.policy import Policy, Step
-from simmaster.policy.repeats import FEWEST_ROWS
 from simmaster.policy.tensors import as_tensor, to_device
+from simmaster.spaces.layout import Layout
 from simmaster.training.storage import WEIGHT_COPIES, batch_rows, stored_bytes
-from simmaster.wire.layout import Layout
 
 _TRIAL_ROWS = FEWEST_ROWS // 4  # Even twice as many are too few to be searched for repeats, as blanks would be.
 _STATISTICS_COPIES = 4  # The learner's, the predictor's, one in transit and a checkpoint's.

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.tensors import Tensors
-from simmaster.training.learner_thread import LearnerThread
-from simmaster.training.stopwatch import Stopwatch
+from simmaster.stopwatch import Stopwatch
 
 
-class Abroad(NamedTuple):
+class OtherRanks(NamedTuple):
     """The other ranks together, as last heard."""
 
     steps: Mapping[str, int]
@@ -19,13 +19,13 @@ class Abroad(NamedTuple):
 class Progress(Protocol):
     """A run's counters and learners. The master's thread keeps it, and any thread reads it."""
 
-    learning: dict[str, LearnerThread]
+    learning: dict[str, LearnerHandle]
     """By the name of each policy in training."""
     began: bool
     """Some client has been sent an action, or some worker has played."""
     acting: Stopwatch
     withholding: Stopwatch
-    abroad: Abroad
+    other_ranks: OtherRanks
 
     @property
     def steps(self) -> int:

@@ -14,41 +14,40 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from simmaster.algorithms.algorithm import Algorithm
+from simmaster.algorithms.ba3c import BA3C
+from simmaster.algorithms.impala import Impala
+from simmaster.algorithms.ppo import PPO
 from simmaster.config.algorithms import AlgorithmConfig
 from simmaster.config.defaults import algorithm_for_spaces
 from simmaster.config.policies import entry_for
 from simmaster.config.references import open_callable
 from simmaster.config.schema import DEFAULT_POLICY, Config
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, explain_call, name_of
 from simmaster.launch.ranks import Rank
-from simmaster.learn.algorithm import Algorithm
-from simmaster.learn.ba3c import BA3C
 from simmaster.learn.collectives import Collectives
-from simmaster.learn.impala import Impala
+from simmaster.learn.core_sharing import opportunistic, planned
+from simmaster.learn.handle import AnyLearner, LearnerHandle
 from simmaster.learn.learner import Learner
-from simmaster.learn.ppo import PPO
-from simmaster.master.memory import SegmentMemory
-from simmaster.master.predictor import Predictor
+from simmaster.learn.rank_handle import RankLearnerHandle
 from simmaster.policy.choices import resolve_policy, sees_images
+from simmaster.policy.devices import uses_bf16
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
-from simmaster.policy.precision import uses_bf16
-from simmaster.simulators.cast import Cast
+from simmaster.policy.predictor import Predictor
 from simmaster.simulators.placement import placement_for
-from simmaster.training.actor import Actor
-from simmaster.training.dispatcher import Dispatcher
+from simmaster.spaces.description import Spaces
+from simmaster.stopwatch import Stopwatch
+from simmaster.training.actor import Actor, LearningActor
+from simmaster.training.collector import Collector
+from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.footprint import gradient_row_bytes
-from simmaster.training.learner_thread import AnyLearner, LearnerThread
 from simmaster.training.pacing import Pacing
 from simmaster.training.progress import Progress
-from simmaster.training.rank_thread import RankThread
-from simmaster.training.scoreboard import Scoreboard
-from simmaster.training.sharing import opportunistic, planned
-from simmaster.training.stopwatch import Stopwatch
+from simmaster.training.rollout_buffer import RolloutBuffer
 from simmaster.training.storage import batch_rows, pool_segments
-from simmaster.training.trainer import Trainer
 from simmaster.wire.keys import MasterKeys
-from simmaster.wire.spaces import Spaces
 
 _ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "impala": Impala, "ba3c": BA3C}
 _OUR_STREAM = 1 << 32  # No environment has this number, so no environment shares these seeds.
@@ -61,17 +60,17 @@ _Progress = TypeVar("_Progress", bound=Progress, covariant=True)
 class Setup(Generic[_Progress]):
     """What any run's master works with."""
 
-    cast: Cast
+    mapping: PolicyMapping
     learners: Mapping[str, AnyLearner]
     """By policy name. A frozen policy's holds its state, and is never used."""
     progress: _Progress
-    scoreboard: Scoreboard
+    stats: EpisodeStats
     timeout_seconds: float
     keys: MasterKeys | None
 
 
 @dataclass(frozen=True)
-class TrainingSetup(Setup[Dispatcher]):
+class TrainingSetup(Setup[Collector]):
     """What a `TrainingMaster` works with."""
 
     info_keys: list[str]
@@ -173,7 +172,7 @@ def build_trainer(
     resumes: int,
     withholding: Stopwatch,
     collectives: Collectives | None = None,
-) -> Trainer:
+) -> LearningActor:
     """All that feeds the learner of a policy that has taken so many steps."""
     rank = collectives.rank if collectives else Rank()
     config = rank.share(config)
@@ -187,11 +186,11 @@ def build_trainer(
         threads = opportunistic(cores, len(placement_for(config, cores)) * (config.simulators.launcher == "local"))
     rng = np.random.default_rng(_seeds(config, resumes, name, rank.number)[1])
     predictor = Predictor(learner.policy, rng, learner.updates, keep_all=deterministic)
-    thread = partial(RankThread, collectives) if collectives else LearnerThread
-    return Trainer(
+    thread = partial(RankLearnerHandle, collectives) if collectives else LearnerHandle
+    return LearningActor(
         name,
         predictor,
-        SegmentMemory(settings.segment_steps, pool_segments(config), config.env.info_keys),
+        RolloutBuffer(settings.segment_steps, pool_segments(config), config.env.info_keys),
         thread(learner, predictor.publish, lambda step: threads(step, withholding.running)),
         Pacing(rows, settings.max_lag, steps),
         deterministic,

@@ -1,9 +1,9 @@
 """How many steps a run holds at once, and their size. No torch, so that it can be asked before anything starts."""
 
 from simmaster.config.schema import Config
-from simmaster.wire.layout import Layout
-from simmaster.wire.masks import MaskLayout
-from simmaster.wire.spaces import Spaces
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.layout import Layout
+from simmaster.spaces.masks import MaskLayout
 
 WEIGHT_COPIES = 9
 """The learner's, the gradient, Adam's two moments, the predictor's, one in transit, and a checkpoint's three."""

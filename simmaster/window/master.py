@@ -10,8 +10,8 @@ import numpy as np
 from simmaster.master.batched_predictor import BatchedPredictor
 from simmaster.master.hooks import ClientState, TransitionExperience
 from simmaster.master.master import SimulatorMaster
+from simmaster.spaces.nests import stack
 from simmaster.window.ring import SLOTS, STEP_KEY
-from simmaster.wire.nests import stack
 
 _REPLAYS_A_STEP = 5
 

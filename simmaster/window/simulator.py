@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from simmaster.simulators.classic import SimulatorProcess
+from simmaster.simulators.process import SimulatorProcess
 from simmaster.window.ring import STEP_KEY, Ring
 
 

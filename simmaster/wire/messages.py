@@ -23,8 +23,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.errors import brief
+from simmaster.spaces.layout import Arrays
 from simmaster.wire.codec import WireError, dumps
-from simmaster.wire.layout import Arrays
 
 VERSION = 1
 PULSE_SECONDS = 0.25

@@ -9,10 +9,10 @@ from toys import Toy, toy
 
 from simmaster import ConfigError, RunError, dumps, evaluate, loads, train
 from simmaster.config.loading import dump_config, load_config, parse_override
-from simmaster.simulators.cast import Cast
-from simmaster.simulators.terms import Terms, terms_for
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.remote.experiment import RemoteExperiment, experiment_for_remote_hosts
+from simmaster.spaces.description import Spaces
 from simmaster.tools.check import check
-from simmaster.wire.spaces import Spaces
 
 OUT = {"run.dir": "out"}
 GUARDED = toy("Guarded")
@@ -74,10 +74,12 @@ def test_only_keys_that_are_named_like_secrets_are_hidden(key, is_secret):
 def test_a_remote_host_gets_the_masters_value_and_never_reads_a_variable_of_its_own(monkeypatch):
     def sent(**simulators):
         config = load_config({"env": {"id": "CartPole-v1", "kwargs": {"token": "${env:A}"}}, "simulators": simulators})
-        return terms_for(config, Cast({"default": Spaces(spaces.Discrete(2), spaces.Discrete(2))}), 0, {})
+        return experiment_for_remote_hosts(
+            config, PolicyMapping({"default": Spaces(spaces.Discrete(2), spaces.Discrete(2))}), 0, {}
+        )
 
     monkeypatch.setenv("A", "${env:HOME}")
-    terms = Terms.read(loads(dumps(sent(listen="tcp://127.0.0.1:0"))))
+    terms = RemoteExperiment.read(loads(dumps(sent(listen="tcp://127.0.0.1:0"))))
     assert terms.config([]).env.kwargs == {"token": "${env:HOME}"}
     assert "only with simulators.keys" in sent(listen="tcp://*:0", insecure=True)
 

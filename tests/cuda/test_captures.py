@@ -15,12 +15,12 @@ from toys import Toy
 
 import simmaster
 from simmaster.config.schema import PolicyConfig
-from simmaster.master.graphs import Graphs
-from simmaster.master.predictor import Predictor
+from simmaster.learn.handle import LearnerHandle
+from simmaster.policy.cuda.graphs import Graphs
+from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.policy import Policy
-from simmaster.policy.staging import Staging
-from simmaster.training.learner_thread import LearnerThread
-from simmaster.wire.spaces import Spaces
+from simmaster.policy.predictor import Predictor
+from simmaster.spaces.description import Spaces
 
 ON_GPU = {"run.device": "cuda", "algorithm.segment_steps": 4, "algorithm.epochs": 1}
 ROWS = np.arange(3.0)
@@ -132,7 +132,7 @@ def test_a_learner_draws_no_random_number_during_a_capture(gpu):
         return {}
 
     learner = SimpleNamespace(policy=small_policy(), updates=0, skipped=0, update=update)
-    thread = LearnerThread(learner, lambda policy, version: None, lambda step: torch.get_num_threads())
+    thread = LearnerHandle(learner, lambda policy, version: None, lambda step: torch.get_num_threads())
     thread.submit(None)
     thread.start()
     try:

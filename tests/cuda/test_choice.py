@@ -10,10 +10,9 @@ from simmaster import ConfigError
 from simmaster.config.loading import load_config
 from simmaster.config.schema import PolicyConfig
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
-from simmaster.policy.devices import device_for
-from simmaster.policy.precision import uses_bf16
+from simmaster.policy.devices import device_for, uses_bf16
+from simmaster.spaces.description import Spaces
 from simmaster.tools.check import check
-from simmaster.wire.spaces import Spaces
 
 VECTORS = Spaces(Toy.observation_space, Toy.action_space)
 SMALL = (PolicyConfig(network="mlp"), VECTORS)

@@ -6,8 +6,8 @@ import torch
 from support import run_toy
 
 from simmaster import PPO, ConfigError, RunError
+from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.policy import Policy
-from simmaster.policy.staging import Staging
 
 ON_GPU = {"run.device": "cuda", "algorithm.segment_steps": 4, "algorithm.epochs": 1}
 
@@ -52,7 +52,7 @@ def test_it_catches_a_race_between_the_learners_stream_and_the_predictors(stand_
     def publish_without_waiting(self, policy, version):
         self._published.append((version, [tensor.clone() for tensor in policy.state_dict().values()]))
 
-    monkeypatch.setattr("simmaster.master.predictor.Predictor.publish", publish_without_waiting)
+    monkeypatch.setattr("simmaster.policy.predictor.Predictor.publish", publish_without_waiting)
     assert_a_run_fails(stand_in, "a race", settings={"algorithm.max_lag": 0})
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from simmaster.launch.limits import free_memory, usable_cores
+from simmaster.launch.limits import free_ram, usable_cores
 
 
 def lay_out(files):
@@ -36,7 +36,7 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, cores
     ],
 )
 def test_a_jobs_limit_bounds_the_free_memory_and_its_file_cache_is_free(tmp_path, group, folder, names):
-    assert free_memory(tmp_path) > 1000
+    assert free_ram(tmp_path) > 1000
     files = {names[0]: "1000\n", names[1]: "700\n", "stat": f"anon 650\n{names[2]} 50\n"}
     lay_out({"proc/self/cgroup": group, **{f"sys/fs/cgroup/{folder}/memory.{k}": v for k, v in files.items()}})
-    assert free_memory(tmp_path) == 350
+    assert free_ram(tmp_path) == 350

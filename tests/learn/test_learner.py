@@ -11,13 +11,13 @@ from simmaster import PPO, RunError
 from simmaster.config.algorithms import ALGORITHMS
 from simmaster.config.schema import PolicyConfig
 from simmaster.learn.learner import Learner
-from simmaster.master.predictor import Predictor
 from simmaster.policy.policy import Policy
+from simmaster.policy.predictor import Predictor
 from simmaster.segments import Segments
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.leaves import ROOT
+from simmaster.spaces.nests import map_arrays
 from simmaster.training.setup import _ALGORITHMS
-from simmaster.wire.nests import map_arrays
-from simmaster.wire.paths import ROOT
-from simmaster.wire.spaces import Spaces
 
 TIME, SEGMENTS = 8, 4
 VECTORS = Spaces(spaces.Box(-5, 5, (3,)), spaces.Box(-1, 1, (2,)))

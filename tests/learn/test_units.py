@@ -17,8 +17,8 @@ from simmaster.policy.heads import Heads
 from simmaster.policy.policy import Policy
 from simmaster.service.shelf import Shelf
 from simmaster.service.trainers import Trainers
-from simmaster.wire.paths import ROOT
-from simmaster.wire.spaces import Spaces
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.leaves import ROOT
 
 TINY, HUGE = 2.0**-40, 2.0**30  # Powers of two change no rounding, so whole runs can be held equal.
 

@@ -9,11 +9,11 @@ from gymnasium import spaces
 from support import wait_for
 
 from simmaster import ConfigError, SimulatorMaster
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.leaves import ROOT
 from simmaster.wire import messages
+from simmaster.wire.client import ClientSockets, MasterEndpoint
 from simmaster.wire.codec import dumps, loads
-from simmaster.wire.line import Line, Uplink
-from simmaster.wire.paths import ROOT
-from simmaster.wire.spaces import Spaces
 
 SPACES = Spaces(spaces.Box(0, 9, (1,)), spaces.Discrete(100))
 
@@ -26,8 +26,8 @@ class Recording(SimulatorMaster):
     def _on_batch(self, batch):
         self.batches.put(batch)
 
-    def _peer_lost(self, peer, reason):
-        self.lost.append((peer.name, reason))
+    def _drop_connection(self, connection, reason):
+        self.lost.append((connection.name, reason))
 
     def next(self):
         return self.batches.get(timeout=30)
@@ -36,7 +36,7 @@ class Recording(SimulatorMaster):
 class ByHand:
     def __init__(self, context, pipes, name=b"sim", incarnation=0, groups=((0, 1),)):
         self.name, self.incarnation = name, incarnation
-        line = Line(context, Uplink(pipes), name)
+        line = ClientSockets(context, MasterEndpoint(pipes), name)
         self.push, self.dealer = line.push, line.dealer
         self.dealer.send(messages.encode(messages.Hello(incarnation, [list(g) for g in groups], SPACES.describe())))
         self.run = self.receive().run

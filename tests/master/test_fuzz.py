@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 from simmaster import SimulatorMaster, dumps, loads
 from simmaster.master import master as master_module
-from simmaster.wire.spaces import Spaces
+from simmaster.spaces.description import Spaces
 
 SPACES = Spaces(spaces.Box(-1, 1, (2,)), spaces.Discrete(2))
 ROW = np.zeros((1, 2), np.float32)
@@ -31,19 +31,19 @@ class Wires:
         while self.inbox:
             yield self.inbox.pop(0)
 
-    def send(self, peer, message):
-        self.sent[peer].append(loads(message))
+    def send(self, connection, message):
+        self.sent[connection].append(loads(message))
 
     notify = send
 
-    def forget(self, peer):
+    def forget(self, connection):
         pass
 
 
 class PerClient(SimulatorMaster):
     def _on_state(self, state, ident):
-        peer = self._exchange.table.places[ident][0]
-        self._exchange.reply(ident, peer._actions.read(peer._actions.zeros(1), 0) if b"/" in ident else 1)
+        connection = self._wire.table.places[ident][0]
+        self._wire.reply(ident, connection._actions.read(connection._actions.zeros(1), 0) if b"/" in ident else 1)
 
 
 class Batched(SimulatorMaster):
@@ -113,16 +113,16 @@ def test_no_sequence_of_messages_harms_the_master_or_a_sound_client(kind, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(master_module, "MasterSockets", Wires)
         master, wires = kind("", ""), Wires.latest
-    master.reply_batch = lambda batch, actions: master._exchange.reply_batch(batch, {"": actions})
-    sound = sound_messages(master._exchange.table.run)
+    master.reply_batch = lambda batch, actions: master._wire.reply_batch(batch, {"": actions})
+    sound = sound_messages(master._wire.table.run)
     script = [0, 1, 2, 3, *data.draw(st.lists(st.integers(0, len(sound) - 1), min_size=4, max_size=8))]
     for index in script:
         message = damaged(sound[index], data) if data.draw(st.integers(0, 2)) == 2 else sound[index]
         wires.inbox.append((b"sim" if index == 0 else None, dumps(message)))
         if data.draw(st.booleans()):
-            master._exchange.turn(math.inf)
+            master._wire.turn(math.inf)
     wires.inbox.append((None, dumps([b"sound", "request", [0.5, 0.5], None, False])))
-    master._exchange.turn(math.inf)
+    master._wire.turn(math.inf)
     assert wires.sent[b"sound"] == [1]
     assert "reading it raised" not in str(wires.sent)  # Every refusal names its cause.
 
@@ -150,16 +150,16 @@ def test_a_damaged_message_of_a_game_is_taken_or_can_be_corrected(spoilt, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(master_module, "MasterSockets", Wires)
         master, wires = Batched("", ""), Wires.latest
-    master.reply_batch = lambda batch, actions: master._exchange.reply_batch(batch, {"": actions})
+    master.reply_batch = lambda batch, actions: master._wire.reply_batch(batch, {"": actions})
 
     def replies(message, sender):
         wires.inbox.append((sender, dumps(message)))
         wires.sent.clear()
-        master._exchange.turn(math.inf)
+        master._wire.turn(math.inf)
         assert "reading it raised" not in str(wires.sent)
         return [reply["kind"] for reply in wires.sent[b"sim"]]
 
-    for index, message in enumerate(sound_games(master._exchange.table.run)):
+    for index, message in enumerate(sound_games(master._wire.table.run)):
         sender, answer = (None, "actions") if index else (b"sim", "welcome")
         if index == spoilt and replies(damaged(message, data), sender) == [answer]:
             return
@@ -190,14 +190,14 @@ def test_a_small_message_that_asks_for_much_is_refused(monkeypatch, kind, messag
     monkeypatch.setattr(master_module, "MasterSockets", Wires)
     master, wires = kind("", ""), Wires.latest
     wires.inbox.append((b"sim" if isinstance(message, dict) else None, dumps(message)))
-    master._exchange.turn(math.inf)
+    master._wire.turn(math.inf)
     assert cause in wires.sent[b"sim"][0]["error"]
 
 
 def test_a_restart_within_one_turn_gets_one_reply(monkeypatch):
     monkeypatch.setattr(master_module, "MasterSockets", Wires)
     master, wires = Batched("", ""), Wires.latest
-    master.reply_batch = lambda batch, actions: master._exchange.reply_batch(batch, {"": batch.states})
+    master.reply_batch = lambda batch, actions: master._wire.reply_batch(batch, {"": batch.states})
     wires.inbox += [(None, dumps([b"a", state, 0, False])) for state in (1, 2)]
-    master._exchange.turn(math.inf)
+    master._wire.turn(math.inf)
     assert wires.sent[b"a"] == [2]

@@ -15,11 +15,11 @@ from toys import toy
 
 from simmaster import PPO, ConfigError, evaluate, load_policy, train
 from simmaster.config.schema import PolicyConfig
-from simmaster.master.predictor import Predictor
 from simmaster.policy.policy import Policy
+from simmaster.policy.predictor import Predictor
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.leaves import ROOT
 from simmaster.tools.check import check
-from simmaster.wire.paths import ROOT
-from simmaster.wire.spaces import Spaces
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm")  # Torch deprecates one, and is slow to batch both.
 

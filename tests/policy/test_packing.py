@@ -4,10 +4,10 @@ import torch
 from gymnasium import spaces
 
 from simmaster.config.schema import PolicyConfig
-from simmaster.master.predictor import Predictor
+from simmaster.policy.devices import has_bf16
 from simmaster.policy.policy import Policy
-from simmaster.policy.precision import has_bf16
-from simmaster.wire.spaces import Spaces
+from simmaster.policy.predictor import Predictor
+from simmaster.spaces.description import Spaces
 
 BF16 = pytest.param(True, marks=pytest.mark.skipif(not has_bf16(torch.device("cpu")), reason="no bf16"))
 

@@ -14,8 +14,8 @@ from simmaster.policy.images import ForConvolution, as_image
 from simmaster.policy.networks import Dense
 from simmaster.policy.normalizers import Normalizer
 from simmaster.policy.policy import Policy
-from simmaster.wire.paths import ROOT
-from simmaster.wire.spaces import Spaces
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.leaves import ROOT
 
 
 def sample(head, rows, mask=None):

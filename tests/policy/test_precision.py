@@ -3,7 +3,7 @@ import torch
 
 from simmaster import ConfigError
 from simmaster.config.loading import load_config
-from simmaster.policy.precision import uses_bf16
+from simmaster.policy.devices import uses_bf16
 
 
 def config(precision, network):

@@ -10,12 +10,13 @@ from hypothesis.extra.numpy import arrays
 from numpy.lib.stride_tricks import sliding_window_view
 
 from simmaster.config.schema import PolicyConfig
-from simmaster.master.predictor import Predictor
-from simmaster.policy import networks, windows
+from simmaster.policy import networks
+from simmaster.policy.cpu import windows
+from simmaster.policy.cpu.windows import distinct_windows
 from simmaster.policy.policy import Policy
-from simmaster.policy.windows import distinct_windows
+from simmaster.policy.predictor import Predictor
+from simmaster.spaces.description import Spaces
 from simmaster.training.footprint import gradient_row_bytes
-from simmaster.wire.spaces import Spaces
 
 ROWS = 96
 SHAPES = st.tuples(st.integers(1, 3), st.integers(3, 9), st.integers(3, 9), st.integers(1, 3))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from simmaster.policy.staging import Staging
+from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.tensors import as_tensor
 
 DTYPES = st.sampled_from(["?", "u1", "u2", "i1", "i8", "f4", "f8"])

@@ -18,7 +18,7 @@ from simmaster.launch import limits
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.learn.learner import Learner
 from simmaster.runtime import capacity
-from simmaster.training import scoreboard
+from simmaster.training import episode_stats
 
 
 @pytest.mark.faults
@@ -61,9 +61,9 @@ def test_clients_that_vanish_and_an_episode_that_never_ends_keep_memory_flat(con
             super().__init__(*given)
             masters.append(self)
 
-        def _peer_lost(self, peer, reason):
-            super()._peer_lost(peer, reason)
-            self.lost += peer.name.startswith(b"ghost")
+        def _drop_connection(self, connection, reason):
+            super()._drop_connection(connection, reason)
+            self.lost += connection.name.startswith(b"ghost")
 
     def haunt():
         if masters[0].lost == 1000 * len(sizes):
@@ -84,7 +84,7 @@ def test_clients_that_vanish_and_an_episode_that_never_ends_keep_memory_flat(con
 
 
 def test_acting_waits_for_a_caller_who_does_not_log_the_episodes(monkeypatch):
-    monkeypatch.setattr(scoreboard, "_MOST_UNLOGGED", 300)
+    monkeypatch.setattr(episode_stats, "_MOST_UNLOGGED", 300)
     ended = []
 
     class Counting(TrainingMaster):

@@ -9,7 +9,7 @@ from support import checkpoint, command, lines, onnx_runner, run_toy
 from toys import FewLegal, toy
 
 from simmaster import RunError, evaluate, load_policy, train
-from simmaster.wire.paths import ROOT
+from simmaster.spaces.leaves import ROOT
 
 
 @pytest.mark.parametrize("normalize", [True, False])

@@ -19,9 +19,9 @@ from toys import toy
 
 from simmaster import ConfigError, train
 from simmaster.learn.learner import Learner
-from simmaster.runtime import checkpoints
-from simmaster.runtime.claim import claim
-from simmaster.runtime.fleet import ProcessFleet
+from simmaster.rundir import checkpoints
+from simmaster.rundir.lock import lock_folder
+from simmaster.simulators.launcher import ProcessLauncher
 
 SMALL = {"env": {"id": "CartPole-v1", "count": 4}, "algorithm.epochs": 1, "run": {"steps": 1000, "dir": "out"}}
 
@@ -52,7 +52,7 @@ def test_the_run_folder_holds_the_whole_story():
 
 
 def test_only_the_latest_few_checkpoints_and_the_best_are_kept():
-    with claim(".", must_be_new=False) as folder:
+    with lock_folder(".", must_be_new=False) as folder:
         store = checkpoints.Checkpoints(folder)
         for steps, score in enumerate([None, 5.0, 9.0, 1.0, 2.0, 3.0]):
             store.save(checkpoints.Snapshot(steps, {"default": {"policy.w": torch.tensor(steps)}}, {}), score)
@@ -191,8 +191,8 @@ def test_a_batch_size_that_adds_lag_gets_a_warning(caplog):
 
 
 def test_a_signal_during_the_clean_up_still_stops_the_caller(monkeypatch):
-    close = ProcessFleet.close
-    monkeypatch.setattr(ProcessFleet, "close", lambda self: signal.raise_signal(signal.SIGTERM) or close(self))
+    close = ProcessLauncher.close
+    monkeypatch.setattr(ProcessLauncher, "close", lambda self: signal.raise_signal(signal.SIGTERM) or close(self))
     with pytest.raises(KeyboardInterrupt, match="SIGTERM"):
         train(SMALL)
 

@@ -90,7 +90,7 @@ def test_a_simulator_that_has_worked_waits_out_an_outage(monkeypatch):
                 raise OSError("no licence")
             return 1.0
 
-    monkeypatch.setattr("simmaster.runtime.restarts._FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("simmaster.launch.restarts._FIRST_PAUSE_SECONDS", 0.01)
     result = run_toy(Licensed, 200, APART)
     assert (result["stop_reason"], result["restarts"]) == ("steps", 6)
 

@@ -10,16 +10,17 @@ import textwrap
 from pathlib import Path
 
 import simmaster
+from simmaster.algorithms.minibatch import Minibatch
 from simmaster.cli.arguments import _COMMANDS, _parser_for
-from simmaster.learn.minibatch import Minibatch
+from simmaster.envs.base import Context
+from simmaster.finite_differences import messages as workers
 from simmaster.master.batch import Batch, Episode
 from simmaster.master.hooks import ClientState
 from simmaster.policy.standalone import StandalonePolicy
-from simmaster.runtime.handle import Run
+from simmaster.runtime.callbacks import Run
 from simmaster.service import protocol
-from simmaster.simulators.environments import Context
-from simmaster.training.sifting import Segment
-from simmaster.wire import loans, messages, workers
+from simmaster.training.segment_hook import Segment
+from simmaster.wire import messages, remote_messages
 
 HERE = Path(__file__).parent
 PROJECT = HERE.parents[1]
@@ -108,7 +109,13 @@ def wire_forms():
     yield f"wire version {messages.VERSION}, and {protocol.VERSION} for the trainer service"
     yield f"wire flags first={messages.FIRST} terminated={messages.TERMINATED} truncated={messages.TRUNCATED}"
     yield f"wire return [{', '.join(workers.Return._fields)}]"
-    families = messages.by_kind(messages.Message), loans.REQUESTS, loans.REPLIES, workers.REQUESTS, workers.REPLIES
+    families = (
+        messages.by_kind(messages.Message),
+        remote_messages.REQUESTS,
+        remote_messages.REPLIES,
+        workers.REQUESTS,
+        workers.REPLIES,
+    )
     for name, kind in [("seats", messages.Seats), *(item for family in families for item in family.items())]:
         for field in dataclasses.fields(kind):
             optional = " (optional)" * messages._has_default(field)

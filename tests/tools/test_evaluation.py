@@ -29,7 +29,9 @@ def test_a_seed_repeats_the_episodes_and_an_override_changes_the_environment(run
 
 
 def test_json_is_all_that_reaches_standard_output():
-    Path("noisy.py").write_text(f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})\n{PRINTS}")
+    Path("noisy.py").write_text(
+        f"import sys; sys.path.append({str(Path(__file__).parents[1] / 'helpers')!r})\n{PRINTS}"
+    )
     result = command("eval", run_toy("noisy.py:make", 50)["run_dir"], "--json", "--episodes", 3)
     found = json.loads(result.stdout)
     assert (len(found["returns"]), found["return_mean"]) == (3, pytest.approx(np.mean(found["returns"])))

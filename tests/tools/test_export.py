@@ -13,9 +13,9 @@ from support import checkpoint, command, run_toy
 from toys import Anything
 
 from simmaster import ConfigError, load_policy
+from simmaster.spaces.leaves import to_keys
+from simmaster.spaces.nests import flatten
 from simmaster.tools.export import export_onnx
-from simmaster.wire.nests import flatten
-from simmaster.wire.paths import to_keys
 
 ELSEWHERE = """
 import pickle, sys, numpy, onnxruntime

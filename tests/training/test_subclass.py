@@ -10,9 +10,9 @@ from support import PlainClient, checkpoint, free_port, lines, wait_for
 from toys import toy
 
 from simmaster import ConfigError, RunError, TrainingMaster, train
+from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.learner import Learner
-from simmaster.training.learner_thread import LearnerThread
-from simmaster.wire.paths import ROOT
+from simmaster.spaces.leaves import ROOT
 
 SMALL = {"env": {"id": toy("Offsets"), "count": 8}, "algorithm.segment_steps": 16, "run": {"steps": 500, "dir": "out"}}
 CONTRARY = """
@@ -102,7 +102,7 @@ def test_a_learner_that_cannot_start_fails_the_run(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(LearnerThread, "start", refuse)
+    monkeypatch.setattr(LearnerHandle, "start", refuse)
     with pytest.raises(RunError, match="can't start new thread"):
         train(SMALL, {"simulators.processes": 0})
 

@@ -13,13 +13,14 @@ from support import PlainClient, free_port, run_toy, until, wait_for
 from simmaster import ConfigError, SimulatorMaster, SimulatorProcess, launch_simulators
 from simmaster.config.addresses import Address
 from simmaster.launch.ranks import Rank
-from simmaster.runtime import listening, ray_cluster
-from simmaster.runtime.address_file import Whereabouts, published, read_masters
+from simmaster.remote.link import Target
+from simmaster.rundir.address_file import MasterLocation, published, read_masters
+from simmaster.runtime import listening
 from simmaster.service import ServiceError, TrainerClient
-from simmaster.tools.target import Target
+from simmaster.simulators import ray_cluster
 from simmaster.wire.keys import keygen
 
-MASTERS = [Whereabouts(["tcp://127.0.0.1:5555"], "run", None)]
+MASTERS = [MasterLocation(["tcp://127.0.0.1:5555"], "run", None)]
 
 
 def has_ipv6():
@@ -107,7 +108,7 @@ def test_ipv6_addresses_are_read_wherever_one_is_typed():
     assert Address.parse("tcp://[0:0::1]:7").pair == ("tcp://[::1]:7", "tcp://[::1]:8")
     assert Address.of_server("[::]:7") == Address("[::1]", 7)
     for text in ("[::1]:7", "tcp://[::1]:7"):
-        assert Target(text).masters() == [Whereabouts(["tcp://[::1]:7"])]
+        assert Target(text).masters() == [MasterLocation(["tcp://[::1]:7"])]
         assert "on ports 7 and 8" in Target(text).describe()
     with pytest.raises(ValueError, match="IPv6 address between"):
         Address.parse("tcp://[nowhere]:7")

@@ -1,0 +1,20 @@
+"""Batched A3C, as in tensorpack: n-step returns, with a clipped importance weight for the lag."""
+
+from simmaster.algorithms.algorithm import Algorithm, Loss
+from simmaster.algorithms.minibatch import Minibatch
+from simmaster.config.algorithms import BA3CConfig
+from simmaster.policy.policy import Policy
+
+
+class BA3C(Algorithm):
+    """A step's return runs to the end of its segment, so `segment_steps` is the n."""
+
+    _keys = BA3CConfig
+    rho_clip: float
+
+    def loss(self, policy: Policy, batch: Minibatch) -> Loss:
+        """−ρ·log π(a)·(R − V), where neither ρ nor the advantage carries a gradient."""
+        now = batch.now
+        rho = (now.log_prob.detach() - batch.log_prob).exp().clamp(max=self.rho_clip)
+        advantage = (batch.returns - now.value.detach()) * batch.return_scale
+        return self.actor_critic_loss(batch, -batch.mean(rho * now.log_prob * advantage), batch.returns)

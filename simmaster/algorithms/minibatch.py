@@ -1,0 +1,81 @@
+"""What an algorithm's `targets` and `loss` are given. `docs/extending.md` lists the fields."""
+
+from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from gymnasium import spaces
+from torch import Tensor
+
+from simmaster.policy.policy import Evaluation, Policy
+from simmaster.policy.tensors import Tensors
+from simmaster.spaces.leaves import leaves
+
+
+class _Info(Tensors):
+    def __missing__(self, key: str) -> Tensor:
+        raise KeyError(f"{key!r} is not in env.info_keys, which is {list(self)}")
+
+
+@dataclass
+class Steps:
+    """The columns of `Segments` as tensors, [time, segment, ...]. The first two are nested as their spaces are."""
+
+    observation: Any
+    action: Any
+    action_mask: Tensor | None
+    info: Tensors
+    first: Tensor
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    log_prob: Tensor
+    value: Tensor
+    next_value: Tensor
+    version: Tensor
+    valid: Tensor
+    state: Tensor
+
+    def __post_init__(self) -> None:
+        self.info = _Info(self.info)
+
+    def evaluate(self, policy: Policy, observation: Any = None) -> Evaluation:
+        """What the policy now makes of these steps, or of their actions given other observations."""
+        seen = by_path(policy.spaces.observation, self.observation if observation is None else observation)
+        action = by_path(policy.spaces.action, self.action)
+        return policy.evaluate(seen, self.state, self.first, self.action_mask, action)
+
+    def mean(self, column: Tensor) -> Tensor:
+        """The mean of a [time, segment] column over the valid rows. Any other shape may be a slip in broadcasting."""
+        if column.shape != self.valid.shape:
+            raise ValueError(
+                f"mean takes one number for each row, {list(self.valid.shape)}, not {list(column.shape)}. "
+                "Squeeze a head's output before you subtract, and sum over any other axes."
+            )
+        return column.mean() if len(self.valid) == 1 else column.where(self.valid, 0).sum() / self.valid.sum()
+
+
+@dataclass
+class Minibatch(Steps):
+    """Some of a batch's steps, with their targets and with what the policy now makes of them.
+
+    Unless the policy is recurrent or the algorithm asks for whole segments, steps come shuffled,
+    as segments of length 1.
+    """
+
+    advantage: Tensor
+    returns: Tensor
+    return_scale: Tensor
+    """Multiplies a value or an advantage to bring it near unit size."""
+    now: Evaluation
+
+    @property
+    def features(self) -> Tensor:
+        """What the action heads see, with its gradient."""
+        return self.now.features
+
+
+def by_path(space: spaces.Space[Any], nested: Any) -> Tensors:
+    """The tensors in a value of the space."""
+    return {leaf.path: reduce(getitem, leaf.keys, nested) for leaf in leaves(space)}

@@ -1,0 +1,1 @@
+"""Environments of every kind, built and stepped in groups. Nothing here opens a socket."""

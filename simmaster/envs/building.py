@@ -1,0 +1,117 @@
+"""Building a group of either kind, and finding out which kind an environment makes."""
+
+import logging
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from simmaster.config.schema import Config
+from simmaster.envs.base import Context, naming_faults
+from simmaster.envs.group import Experiment, Group
+from simmaster.envs.multiagent.group import GamesGroup
+from simmaster.envs.multiagent.policy_mapping import Agent, PolicyMapping, multi_agent_mapping, single_agent_mapping
+from simmaster.errors import ConfigError
+from simmaster.spaces.description import Spaces
+
+AnyGroup = Group | GamesGroup
+
+
+class ProbeResult(NamedTuple):
+    """What one environment shows of itself. It is picklable, whatever its spaces' classes were."""
+
+    found: Spaces | list[Agent]
+    """Its spaces, or its agents if it has several."""
+    fixed_size: int | None
+    """Its number of environments, if it is a vector environment whose size cannot be chosen."""
+    is_vector: bool
+    observation_clip: float | None
+    """If the policy takes over from a `NormalizeObservation`: where its results were clipped, or infinity."""
+
+    def fitted(self, config: Config) -> Config:
+        """The config, with the settings that this environment needs."""
+        config = fit_vector_size(config, self.fixed_size)
+        if self.observation_clip is None:
+            return config
+        changes: dict[str, object] = {"normalize_observations": True}
+        if self.observation_clip < math.inf and "observation_clip_range" not in config.policy.model_fields_set:
+            changes["observation_clip_range"] = self.observation_clip
+        return config.model_copy(update={"policy": config.policy.model_copy(update=changes)})
+
+    def policy_mapping(self, config: Config) -> PolicyMapping:
+        """The policies that the config gives it."""
+        if self.is_vector and getattr(config.algorithm, "episode_timestep_limit", None) and config.evolves:
+            raise ConfigError("algorithm.episode_timestep_limit cannot reach inside a vector environment. Set its own.")
+        return (
+            single_agent_mapping(config, self.found)
+            if isinstance(self.found, Spaces)
+            else multi_agent_mapping(config, self.found)
+        )
+
+
+def build_group(
+    experiment: Experiment, numbers: Sequence[int], incarnation: int, pulse: Callable[[], None] = lambda: None
+) -> AnyGroup:
+    """The environments with these numbers. `pulse` is called after each piece of work that may be slow."""
+    contexts = [Context(number, experiment.seed_for(number, incarnation), experiment.mode) for number in numbers]
+    with naming_faults(numbers, 0):
+        built = experiment.build_envs(contexts, pulse)
+    if isinstance(built, list):
+        group: AnyGroup = GamesGroup(experiment, numbers, built, [context.seed for context in contexts], pulse)
+    else:
+        group = Group(experiment, numbers, built)
+    with ExitStack() as on_failure:
+        on_failure.callback(group.close)
+        if isinstance(group, GamesGroup) and experiment.life_loss:
+            raise ConfigError(
+                "env.atari.life_loss cannot be used with several agents. End their episodes in a wrapper."
+            )
+        group.set_params(experiment.params)
+        if experiment.mode == "eval":
+            group.saved_states.stop_noting()
+        on_failure.pop_all()
+    return group
+
+
+def take_states(group: AnyGroup, numbers: Sequence[int]) -> dict[int, bytes]:
+    """The states that the group's environments have given since the last call, by their `numbers`."""
+    return {numbers[place]: state for place, state in group.saved_states.take().items()}
+
+
+def load_states(
+    group: AnyGroup, numbers: Sequence[int], states: Mapping[int, bytes], fresh: Container[str] = ()
+) -> None:
+    """Restore the environments that have one of these states, by number. See `SavedStates.load` for `fresh`."""
+    by_place = {place: states[number] for place, number in enumerate(numbers) if number in states}
+    group.saved_states.load(by_place, fresh)
+
+
+def survey(group: AnyGroup) -> ProbeResult:
+    """Look at a group's spaces or agents. One with several agents is reset for that."""
+    found = group.survey() if isinstance(group, GamesGroup) else Spaces.build(group.spaces.describe())
+    return ProbeResult(found, group.fixed_size, group.is_vector, group.observation_clip)
+
+
+def probe(experiment: Experiment) -> ProbeResult:
+    """Build one environment, to look at it."""
+    with closing(build_group(replace(experiment, mode="probe"), [0], 0)) as group:
+        return survey(group)
+
+
+def fit_vector_size(config: Config, size: int | None) -> Config:
+    """The config, with a group for each vector environment if those have a fixed `size`."""
+    if size is None:
+        return config
+    env, simulators = config.env, config.simulators
+    groups = max(-(-env.count // size), 0 if simulators.processes == "auto" else simulators.processes)
+    if simulators.groups not in ("auto", groups):
+        raise ConfigError(
+            f"simulators.groups is {simulators.groups}, but each vector environment of {size} is a group, "
+            f"and env.count needs {groups}. Leave simulators.groups out."
+        )
+    if groups * size != env.count and "count" in env.model_fields_set:
+        message = "env.count becomes %d in place of %d, since each vector environment holds %d."
+        logging.getLogger("simmaster").warning(message, groups * size, env.count, size)
+    env, simulators = env.model_copy(update={"count": groups * size}), simulators.model_copy(update={"groups": groups})
+    return config.model_copy(update={"env": env, "simulators": simulators})

@@ -1,0 +1,98 @@
+"""From `env:` in a config to a recipe that builds those environments in any process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import MethodType
+from typing import Any, cast
+
+from gymnasium.envs.registration import EnvSpec
+
+from simmaster.config.defaults import for_atari
+from simmaster.config.references import Reference, open_callable
+from simmaster.config.schema import AtariConfig, Config, EnvConfig
+from simmaster.config.signatures import check_call, check_keywords
+from simmaster.envs.atari.environments import AtariGames, atari_games, is_atari
+from simmaster.envs.base import EnvBuilder
+from simmaster.envs.factory import Factory, Maker, wanted_by
+from simmaster.envs.group import Experiment
+from simmaster.envs.lookup import creator_of, look_up, portable
+from simmaster.envs.old_gym import takes
+from simmaster.errors import ConfigError, brief
+
+_KEY = "env.id"
+_CALL_HINT = " Set its arguments in env.kwargs. Only `context` and `num_envs` are filled in for it."
+_FOR_ANY_ENVIRONMENT = {"clip_rewards", "life_loss"}
+_DETERMINISTIC_VECTORS = 8
+
+
+@contextmanager
+def open_recipe(env: EnvConfig) -> Iterator[EnvBuilder]:
+    """Look `env.id` and the wrappers up, without building anything. They stay importable until the block ends."""
+    with ExitStack() as importable:
+        name: Any = env.id
+        if isinstance(name, str) and ":" in name:
+            importable.enter_context((name := Reference.parse(name, _KEY)).importable())
+        found = look_up(name, _KEY)
+        wrappers: list[Maker] = []
+        for index, wrapper in enumerate(env.wrappers):
+            key = f"env.wrappers.{index}"
+            check_keywords(importable.enter_context(open_callable(wrapper.id, f"{key}.id")), wrapper.kwargs, key)
+            wrappers.append(
+                (Reference.parse(wrapper.id, key) if isinstance(wrapper.id, str) else wrapper.id, wrapper.kwargs)
+            )
+        if isinstance(found, EnvSpec) and is_atari(found):
+            games = atari_games(found, env.kwargs, env.atari)
+            yield Factory((games, {}), wrappers, env.info_keys) if wrappers or env.info_keys else games.group
+            return
+        for key, value in env.atari:
+            if key not in _FOR_ANY_ENVIRONMENT and value != AtariConfig.model_fields[key].default:
+                raise ConfigError(f"env.atari.{key} is set, but {brief(env.id)} is not one of ale-py's Atari ids.")
+        if not isinstance(found, EnvSpec):
+            check_call(found, [], dict.fromkeys(wanted_by(found)) | env.kwargs, "env", _CALL_HINT)
+        yield Factory((name if isinstance(name, Reference) else portable(found), env.kwargs), wrappers, env.info_keys)
+
+
+@contextmanager
+def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tuple[Config, Experiment]]:
+    """The config with the defaults that its environment implies, and what a simulator needs of it."""
+    with open_recipe(config.env) as build_envs:
+        if isinstance(build_envs, Factory):
+            is_format_1 = config.policy.encoding_version == 1
+            build_envs = replace(
+                build_envs, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1
+            )
+        if not isinstance(build_envs, Factory) or isinstance(build_envs.source[0], AtariGames):
+            config = for_atari(config)
+        env, simulators = config.env, config.simulators
+        if config.run.deterministic and simulators.groups == "auto" and _is_sized_by_its_group(build_envs):
+            groups = min(env.count, _DETERMINISTIC_VECTORS)
+            if simulators.processes != "auto" and groups < simulators.processes <= env.count:
+                raise ConfigError(
+                    f"run.deterministic makes {groups} vector environments, too few for simulators.processes "
+                    f"({simulators.processes}). Set simulators.groups, and keep it for the runs that should agree."
+                )
+            fixed = simulators.model_copy(update={"groups": groups})
+            config = config.model_copy(update={"simulators": fixed})
+        aids = env.atari.clip_rewards, env.atari.life_loss
+        yield config, Experiment(build_envs, config.run.seed, *aids, env.params, info_keys=env.info_keys)
+
+
+def with_wrapper(build_envs: EnvBuilder, wrapper: Callable[..., Any], kwargs: dict[str, Any]) -> EnvBuilder:
+    """One of `open_recipe`'s, with one more wrapper around all the others."""
+    factory = build_envs if isinstance(build_envs, Factory) else Factory((cast(MethodType, build_envs).__self__, {}))
+    return replace(factory, wrappers=[*factory.wrappers, (wrapper, kwargs)])
+
+
+def _is_sized_by_its_group(build_envs: EnvBuilder) -> bool:
+    """Such a vector environment has one seed for all its rows, so other groups would play other games."""
+    return isinstance(build_envs, Factory) and "num_envs" in (
+        wanted_by(look_up(build_envs.source[0], _KEY)) - build_envs.source[1].keys()
+    )
+
+
+def can_take(env: EnvConfig, argument: str) -> bool:
+    """Whether `env.kwargs` may hold that argument."""
+    with open_recipe(env) as build_envs:
+        source = creator_of(look_up(build_envs.source[0], _KEY)) if isinstance(build_envs, Factory) else None
+    return source is None or isinstance(source, AtariGames) or takes(source, argument)

@@ -1,0 +1,146 @@
+"""Single Gymnasium environments, stepped one after another."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from simmaster.envs.base import (
+    EnvironmentFault,
+    Outcome,
+    add_mask,
+    as_reward,
+    supported_spaces,
+    write_last,
+)
+from simmaster.envs.normalizing import RawRewards
+from simmaster.envs.old_gym import modern_reset, modern_step, takes
+from simmaster.envs.saved_states import SavedStates
+from simmaster.envs.seeding import seed_globals
+from simmaster.envs.wrappers import mask_method
+from simmaster.errors import FatalError, SimmasterError
+from simmaster.launch.bootstrap import close_all
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.infos import InfoColumns, numbers_in
+from simmaster.spaces.layout import Arrays, Layout
+from simmaster.spaces.masks import MASK_KEY, MaskLayout
+
+
+class GymEnvironments:
+    """A group of environments, each with its own seed. It closes them.
+
+    If it `looks_inside` them, it applies their `action_masks()` and scores beneath any `NormalizeReward`.
+    """
+
+    fixed_size, is_vector = None, False
+    observation_clip: float | None = None
+
+    def __init__(
+        self,
+        envs: Sequence[gymnasium.Env[Any, Any]],
+        seeds: Sequence[int],
+        pulse: Callable[[], None],
+        infos: InfoColumns,
+        looks_inside: bool,
+    ) -> None:
+        self._envs, self._seeds, self._pulse = list(envs), seeds, pulse
+        self._infos = infos
+        self._params: dict[str, Any] = {}
+        self.spaces = supported_spaces(envs[0].observation_space, envs[0].action_space)
+        for env in envs:
+            if not (theirs := Spaces(env.observation_space, env.action_space)).is_like(self.spaces):
+                raise SimmasterError(
+                    f"one environment's spaces are {tuple(theirs)}, but another's are {tuple(self.spaces)}."
+                )
+        self._observations = Layout(self.spaces.observation, "observation")
+        self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
+        self.action_spaces: Sequence[Any] = [env.action_space for env in envs]
+        self.saved_states = SavedStates(envs)
+        self._mask_methods = [mask_method(env) if looks_inside and self._masks.width else None for env in envs]
+        self._raw_rewards = [RawRewards.of(env) if looks_inside else None for env in envs]
+        count = len(envs)
+        self._outcome = Outcome(
+            observation=self._observations.zeros(count),
+            reward=np.zeros(count),
+            terminated=np.zeros(count, bool),
+            truncated=np.zeros(count, bool),
+            final_observation=self._observations.zeros(count),
+            lives=np.zeros(count, np.int64),
+            raw_reward=np.zeros(count) if any(self._raw_rewards) else None,
+        )
+
+    def reset(self) -> Outcome:
+        """Start the first episodes. Environments that draw from a global generator or a space get seeds too."""
+        outcome = self._outcome
+        outcome.reward[:], outcome.terminated[:], outcome.truncated[:] = 0, False, False
+        outcome.action_mask, outcome.info = None, {}
+        if outcome.raw_reward is not None:
+            outcome.raw_reward[:] = 0
+        for row, (env, seed) in enumerate(zip(self._envs, self._seeds, strict=True)):
+            seed_globals(seed, 1)
+            env.observation_space.seed(seed + 1)
+            env.action_space.seed(seed + 2)
+            self._reset(row, seed=seed)
+        return self._outcome
+
+    def step(self, action: Arrays) -> Outcome:
+        """Take one action in each, and reset those that end."""
+        outcome, read, write = self._outcome, self._actions.read, self._observations.write
+        outcome.action_mask, outcome.info = None, {}
+        for row, env in enumerate(self._envs):
+            try:
+                result = env.step(read(action, row))
+                if type(result) is not tuple or len(result) != 5:
+                    result = modern_step(result)
+                observation, reward, terminated, truncated, info = result
+                outcome.reward[row] = reward if type(reward) is float else as_reward(reward)
+                outcome.terminated[row], outcome.truncated[row] = bool(terminated), bool(truncated)
+                self._infos.write(outcome.info, row, len(self._envs), info)
+                if outcome.raw_reward is not None:
+                    outcome.raw_reward[row] = raw.take()[0] if (raw := self._raw_rewards[row]) else outcome.reward[row]
+                if terminated or truncated:
+                    write_last(self._observations, outcome, row, observation)
+                    outcome.final_info[row] = numbers_in(info)
+                else:
+                    write(outcome.observation, row, observation)
+                    self._read_info(row, info)
+            except Exception as error:
+                raise EnvironmentFault(row, "step") from error
+            self._pulse()
+            if terminated or truncated:
+                self.saved_states.note(row)
+                self._reset(row)
+        return outcome
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """See `Environments`."""
+        if not takes(self._envs[0].reset, "options"):
+            raise FatalError("to be given params, an environment needs reset(self, *, seed=None, options=None).")
+        self._params = params
+
+    def close(self) -> None:
+        """Close every environment, even if one raises."""
+        envs, self._envs = self._envs, []
+        close_all(envs)
+
+    def _reset(self, row: int, **arguments: Any) -> None:
+        if self._params:
+            arguments["options"] = copy.deepcopy(self._params)  # An environment may take them apart.
+        try:
+            observation, info = modern_reset(self._envs[row].reset(**arguments))
+            self._observations.write(self._outcome.observation, row, observation)
+            self._outcome.lives[row] = 0
+            self._read_info(row, info)
+        except Exception as error:
+            raise EnvironmentFault(row, "reset") from error
+        self._pulse()
+
+    def _read_info(self, row: int, info: object) -> None:
+        if isinstance(info, dict | Mapping) and info:
+            if isinstance(lives := info.get("lives"), int | np.integer):
+                self._outcome.lives[row] = lives
+            add_mask(self._masks, self._outcome, row, info.get(MASK_KEY))
+        if (method := self._mask_methods[row]) is not None:
+            add_mask(self._masks, self._outcome, row, method())

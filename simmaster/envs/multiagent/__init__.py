@@ -1,0 +1,1 @@
+"""PettingZoo environments, and the rules that assign their agents to policies."""

@@ -1,0 +1,271 @@
+"""A group of environments with several agents, as the master sees it: each agent in a seat, scored and checked."""
+
+import copy
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from simmaster.envs.base import EnvironmentFault, as_reward, naming_faults
+from simmaster.envs.group import Experiment
+from simmaster.envs.multiagent.pettingzoo import Game, Turn
+from simmaster.envs.multiagent.policy_mapping import Agent, PolicyMapping, SelfPlayDraw
+from simmaster.envs.multiagent.seats import SeatRows
+from simmaster.envs.old_gym import takes
+from simmaster.envs.saved_states import SavedStates
+from simmaster.envs.seeding import seed_globals
+from simmaster.errors import FatalError, SimmasterError
+from simmaster.launch.bootstrap import close_all
+from simmaster.spaces.infos import InfoColumns, numbers_in
+from simmaster.spaces.layout import Arrays, RowError
+from simmaster.wire.messages import MAX_REWARD, asking
+
+_MOST_REMEMBERED = 4096  # Agents' names may never repeat.
+_MOST_EMPTY_GAMES = 100
+
+
+@dataclass(slots=True)
+class _Agent:
+    """An agent whose episode is under way. It gets a seat when it first has to act."""
+
+    role: str
+    seat: int | None = None
+    reward: float = 0.0
+    """Since its last action."""
+    score: float = 0.0
+    length: int = 0
+
+
+@dataclass
+class _Table:
+    """One environment, and who sits at it."""
+
+    game: Game
+    seed: int
+    rng: np.random.Generator = field(init=False)
+    ticket: int = 0
+    """This game's random number: `Seats.game`."""
+    draw: SelfPlayDraw = field(init=False)
+    steps: int = 0
+    """In this game."""
+    latecomers: set[tuple[str, str]] = field(default_factory=set)
+    """The self-playing agents that joined it after its start, with their policies."""
+    players: dict[Any, _Agent] = field(default_factory=dict)
+    actions: dict[Any, Any] = field(default_factory=dict)
+    """By each agent that must act, in the environment's order."""
+    seats: list[str] = field(default_factory=list)
+    """Each one's role."""
+    free: dict[str, list[int]] = field(default_factory=dict)
+
+
+class GamesGroup:
+    """Steps the games with the given `numbers`, and gives the fields of their `Games` messages. It closes them."""
+
+    fixed_size, is_vector, observation_clip = None, False, None
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        numbers: Sequence[int],
+        games: Sequence[Game],
+        seeds: Sequence[int],
+        pulse: Callable[[], None],
+    ) -> None:
+        self.size, self.steps = len(games), 0
+        self.finished: list[int] = []
+        """The places of the games that ended in the last step."""
+        self._experiment, self._numbers, self._pulse = experiment, numbers, pulse
+        self._tables = [_Table(game, seed) for game, seed in zip(games, seeds, strict=True)]
+        self.saved_states = SavedStates([game.env for game in games])
+        self._asking: dict[str, list[tuple[int, Any]]] = {}  # By role: a place and an agent for each action.
+        self._episodes: list[list[Any]] = []
+        self._policies: dict[Any, str] = {}
+        self._params: dict[str, Any] = {}
+        self.take_cast(experiment.mapping or PolicyMapping({}))
+
+    @property
+    def shared_spaces(self) -> Sequence[Any]:
+        """See `Group`."""
+        game = self._tables[0].game
+        return [space for agent in game.possible_agents() for space in game.spaces_of(agent)]
+
+    def survey(self) -> list[Agent]:
+        """The agents that the first environment is known to have. It needs no cast."""
+        with naming_faults(self._numbers, self.steps), self._doing(0, "reset"):
+            self._seeded_reset(self._tables[0])
+            return self._tables[0].game.survey()
+
+    def take_cast(self, mapping: PolicyMapping) -> None:
+        """Before the first reset, unless the experiment had one."""
+        self.mapping, infos = mapping, InfoColumns(self._experiment.info_keys)
+        self._rows = {role: SeatRows(spaces, infos) for role, spaces in mapping.roles.items()}
+
+    def reset(self) -> dict[str, Any]:
+        """The first turns. Any games under way are forgotten."""
+        self.steps = 0
+        with naming_faults(self._numbers, self.steps):
+            self._clear()
+            for place, table in enumerate(self._tables):
+                table.players, table.actions, table.free, table.latecomers = {}, {}, defaultdict(list), set()
+                for seat, role in enumerate(table.seats):
+                    table.free[role].append(seat)
+                with self._doing(place, "reset"):
+                    self._begin(place, self._seeded_reset(table))
+                self._play_on(place)
+            return self._report()
+
+    def step(self, action: Mapping[str, Arrays]) -> dict[str, Any]:
+        """What the actions led to. `action` has, by role, a row for each agent that had to act."""
+        self.steps += 1
+        for role, waiting in self._asking.items():
+            for row, (place, agent) in enumerate(waiting):
+                self._tables[place].actions[agent] = self._rows[role].actions.read(action[role], row)
+        with naming_faults(self._numbers, self.steps):
+            self._clear()
+            for place in range(self.size):
+                self._step(place)
+                self._play_on(place)
+            return self._report()
+
+    def set_params(self, params: dict[str, Any]) -> None:
+        """Give these options, if there are any, to every reset from now on."""
+        if params and not takes(self._tables[0].game.env.reset, "options"):
+            raise FatalError("to be given params, an environment needs reset(self, seed=None, options=None).")
+        self._params = params or self._params
+
+    def so_far(self, place: int) -> tuple[int, list[list[Any]]]:
+        """The steps in one game, and the episodes under way in it as they stand."""
+        table = self._tables[place]
+        return table.steps, [_record(place, agent, player, None) for agent, player in table.players.items()]
+
+    def close(self) -> None:
+        """Close every environment, even if one raises."""
+        tables, self._tables = self._tables, []
+        close_all(table.game for table in tables)
+
+    def _clear(self) -> None:
+        self._episodes, self.finished = [], []
+        for rows in self._rows.values():
+            rows.clear()
+
+    def _seeded_reset(self, table: _Table) -> Iterator[Turn]:
+        """Environments that draw from a global generator or a space get seeds too."""
+        table.rng = np.random.default_rng([table.seed, 2])
+        seed_globals(table.seed, 1)
+        for index, agent in enumerate(table.game.possible_agents()):
+            for offset, space in enumerate(table.game.spaces_of(agent), 1):
+                space.seed(table.seed + 2 * index + offset)
+        return table.game.reset(seed=table.seed, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        return {"options": copy.deepcopy(self._params)} if self._params else {}
+
+    def _begin(self, place: int, turns: Iterator[Turn]) -> None:
+        table = self._tables[place]
+        expected = table.latecomers | {(str(agent), self._policy_of(table, agent)) for agent in table.game.env.agents}
+        table.draw, table.ticket = self.mapping.draw(expected, table.rng), int(table.rng.integers(2**63))
+        table.steps, table.latecomers = 0, set()
+        for turn in turns:
+            self._take(place, turn)
+        self._pulse()
+
+    def _step(self, place: int) -> None:
+        table = self._tables[place]
+        actions, table.actions = table.actions, {}
+        table.steps += 1
+        for agent in actions:
+            table.players[agent].length += 1
+        with self._doing(place, "step"):
+            for turn in table.game.step(actions):
+                self._take(place, turn)
+        if actions:  # One that goes on for ever with nobody acting must fall silent.
+            self._pulse()
+
+    def _play_on(self, place: int) -> None:
+        """Until somebody must act, in this game or in the next."""
+        table, games = self._tables[place], 0
+        while not table.actions:
+            if not table.game.over:
+                self._step(place)
+                continue
+            with self._doing(place, "reset"):
+                if (games := games + 1) > _MOST_EMPTY_GAMES:
+                    raise SimmasterError(f"{_MOST_EMPTY_GAMES} games in a row ended before any agent had to act.")
+                self.finished += [place] * (games == 1)
+                self.saved_states.note(place)
+                self._begin(place, table.game.reset(**self._options()))
+
+    def _take(self, place: int, turn: Turn) -> None:
+        table, agent = self._tables[place], turn.agent
+        if (player := table.players.get(agent)) is None:
+            policy = self._policy_of(table, agent)
+            player = table.players[agent] = _Agent(self.mapping.role_of(str(agent), policy, table.draw))
+            if table.steps and policy in self.mapping.self_play and len(table.latecomers) < _MOST_REMEMBERED:
+                table.latecomers.add((str(agent), policy))
+        try:
+            self._score(player, as_reward(turn.reward))
+            if turn.terminated or turn.truncated:
+                self._episodes.append(_record(place, agent, table.players.pop(agent), turn.info))
+                if player.seat is not None:
+                    self._write(place, player, turn)
+                    heapq.heappush(table.free[player.role], player.seat)
+            elif turn.observation is not None:
+                table.actions[agent] = None
+                self._write(place, player, turn)
+        except SimmasterError as error:
+            raise SimmasterError(f"for the agent {agent!r}, {error}") from None
+
+    def _score(self, player: _Agent, reward: float) -> None:
+        player.score += reward
+        player.reward += float(np.sign(reward)) if self._experiment.clip_rewards else reward
+        if not (abs(reward) <= MAX_REWARD and abs(player.reward) <= MAX_REWARD):
+            raise SimmasterError(f"the reward is not finite, or is beyond ±{MAX_REWARD:g}: {reward}")
+
+    def _write(self, place: int, player: _Agent, turn: Turn) -> None:
+        table, reward = self._tables[place], None if player.seat is None else player.reward
+        if player.seat is None:
+            if not (free := table.free[player.role]):
+                free.append(len(table.seats))
+                table.seats.append(player.role)
+            player.seat = heapq.heappop(free)
+        self._rows[player.role].write((place, player.seat), table.ticket, turn, reward)
+        player.reward = 0.0
+
+    def _policy_of(self, table: _Table, agent: Any) -> str:
+        if agent not in self._policies:
+            if len(self._policies) >= _MOST_REMEMBERED:
+                self._policies.clear()
+            spaces = table.game.spaces_of(agent)
+            try:
+                self._policies[agent] = self.mapping.policy_of(str(agent), spaces)
+            except SimmasterError as error:
+                raise FatalError(str(error)) from None
+        return self._policies[agent]
+
+    def _report(self) -> dict[str, Any]:
+        roles, self._asking = {}, {}
+        for role, rows in self._rows.items():
+            if not (seated := [(place, agent) for (place, _), agent in zip(rows.seats, rows.agents, strict=True)]):
+                continue
+            try:
+                roles[role] = rows.fields()
+            except RowError as error:
+                place, agent = seated[error.row]
+                raise RowError(place, f"for the agent {agent!r}, {error}") from None
+            self._asking[role] = [seated[row] for row in np.flatnonzero(asking(roles[role]["flags"])).tolist()]
+        return {"roles": roles, "episodes": self._episodes}
+
+    @contextmanager
+    def _doing(self, place: int, method: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise EnvironmentFault(place, method) from error
+
+
+def _record(place: int, agent: Any, player: _Agent, info: object) -> list[Any]:
+    return [place, player.role, str(agent), player.score, player.length, numbers_in(info)]

@@ -1,0 +1,201 @@
+"""Which policy plays which agent.
+
+A *role* is the way that a seat is played: by a policy, whose name it has, by that policy's past, or at random.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import numpy as np
+
+from simmaster.config.policies import entry_for
+from simmaster.config.schema import DEFAULT_POLICY, MAX_CLIENTS, Config, NamedPolicyConfig, SelfPlayConfig
+from simmaster.errors import ConfigError, SimmasterError, brief, suggest
+from simmaster.spaces.description import Spaces
+
+PAST, RANDOM = ":past", ":random"
+"""What follows a policy's name in its other roles."""
+_MOST_SHOWN = 4
+
+
+class Agent(NamedTuple):
+    """One that an environment is known to have."""
+
+    name: str
+    spaces: Spaces
+    starts: bool
+    """It is there when a game begins."""
+
+
+class SelfPlayDraw(NamedTuple):
+    """What self-play decides for each game."""
+
+    learner: tuple[str, str] | None
+    """The side that is never played by a snapshot."""
+    chance: float
+    """From 0 to 1. Below `self_play.latest`, the other sides have the latest weights too."""
+
+
+@dataclass(frozen=True)
+class PolicyMapping:
+    """A run's policies, and the rules that give each agent to one. It is picklable."""
+
+    spaces: Mapping[str, Spaces]
+    """By policy, those that are trained first."""
+    agents: Mapping[str, Sequence[Agent]] | None = None
+    """By policy, those that were known at the start. None if the environment has one agent."""
+    patterns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By policy. With none, an agent goes to the policy that has its spaces."""
+    self_play: Mapping[str, SelfPlayConfig] = field(default_factory=dict)
+    random: Sequence[str] = ()
+
+    @property
+    def lead(self) -> str:
+        """The policy whose returns are the run's."""
+        return next(iter(self.spaces))
+
+    @property
+    def several(self) -> bool:
+        """Whether the environment has several agents."""
+        return self.agents is not None
+
+    @property
+    def roles(self) -> dict[str, Spaces]:
+        """Each role's spaces."""
+        past = {name + PAST: self.spaces[name] for name in self.self_play}
+        return {**self.spaces, **past, **{name + RANDOM: spaces for name, spaces in self.spaces.items() if self.random}}
+
+    def seats(self, policy: str) -> int:
+        """How many agents the policy plays in one game, as far as its beginning shows."""
+        return max(1, sum(agent.starts for agent in (self.agents or {}).get(policy, ())))
+
+    def describe(self, policy: str) -> str:
+        """Its first few agents."""
+        names = [agent.name for agent in (self.agents or {}).get(policy, ())]
+        return ", ".join(names[:_MOST_SHOWN]) + f" and {len(names) - _MOST_SHOWN:,} more" * (len(names) > _MOST_SHOWN)
+
+    def policy_of(self, agent: str, spaces: Spaces) -> str:
+        """The agent's policy. It is an error if there is none, or if that could not act in its spaces."""
+        choices = [_matching_policy(agent, self.patterns)] if self.patterns else list(self.spaces)
+        equal = (name for name in choices if spaces == self.spaces[name])
+        fitting = (name for name in choices if spaces.fit(self.spaces[name]))
+        if (found := next(equal, None) or next(fitting, None)) is not None:
+            return found
+        if len(choices) > 1:
+            raise SimmasterError(f"no policy has the spaces of the agent {agent!r}, {tuple(spaces)}.")
+        raise SimmasterError(
+            f"the agent {agent!r} has the spaces {tuple(spaces)}, "
+            f"but those of its policy, {choices[0]}, are {tuple(self.spaces[choices[0]])}."
+        )
+
+    def draw(self, expected: Iterable[tuple[str, str]], rng: np.random.Generator) -> SelfPlayDraw:
+        """For a game that is likely to have these agents and policies."""
+        sides = sorted({self.side(agent, policy) for agent, policy in expected if policy in self.self_play})
+        return SelfPlayDraw(sides[rng.integers(len(sides))] if sides else None, rng.random())
+
+    def role_of(self, agent: str, policy: str, draw: SelfPlayDraw) -> str:
+        """How an agent of this policy is played, in the game that had this draw."""
+        if matches(agent, self.random):
+            return policy + RANDOM
+        settings = self.self_play.get(policy)
+        if settings is None or draw.chance < settings.latest or draw.learner in (None, self.side(agent, policy)):
+            return policy
+        return policy + PAST
+
+    def side(self, agent: str, policy: str) -> tuple[str, str]:
+        """Whose side a self-playing agent is on: its policy, and its team's pattern or else its own name."""
+        return policy, next((team for team in self.self_play[policy].teams if matches(agent, [team])), agent)
+
+
+def matches(agent: str, patterns: Iterable[str]) -> bool:
+    """A name matches itself too, whatever characters it has."""
+    return any(agent == pattern or fnmatchcase(agent, pattern) for pattern in patterns)
+
+
+def patterns_in(policies: Mapping[str, NamedPolicyConfig]) -> dict[str, list[str]]:
+    """The `agents` patterns of each policy that has any."""
+    return {name: entry.agents for name, entry in policies.items() if entry.agents}
+
+
+def check_patterns(patterns: Iterable[str], agents: Sequence[Agent], key: str) -> None:
+    """Refuse one that matches nobody."""
+    names = [agent.name for agent in agents]
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            raise ConfigError(f"{key}: {pattern!r} matches none of the agents {brief(names)}.")
+
+
+def single_agent_mapping(config: Config, spaces: Spaces) -> PolicyMapping:
+    """For an environment with one agent."""
+    for key, given in (("policies", config.policies), ("eval.random", config.eval and config.eval.random)):
+        if given:
+            raise ConfigError(f"{key} needs a PettingZoo environment in env.id, but {config.env.name} has one agent.")
+    return PolicyMapping({DEFAULT_POLICY: spaces})
+
+
+def multi_agent_mapping(config: Config, agents: Sequence[Agent]) -> PolicyMapping:
+    """Give each known agent its policy, and refuse by name whatever could not work."""
+    if config.evolves:
+        raise ConfigError(f"finite_differences cannot be used with several agents, which {config.env.name} has.")
+    patterns = patterns_in(config.policies)
+    members = _by_patterns(agents, patterns) if patterns else _by_spaces(agents)
+    for name in config.policies.keys() - members.keys():
+        raise ConfigError(
+            f"policies.{name} needs `agents`, or else one of the names that the agents' spaces give their policies. "
+            + suggest(name, members)
+        )
+    members = dict(sorted(members.items(), key=lambda item: not entry_for(config, item[0]).train))
+    if not entry_for(config, next(iter(members))).train:
+        raise ConfigError("policies: every one has train: false, so nothing would learn. To play them, use `eval`.")
+    self_play = {name: entry.self_play for name, entry in config.policies.items() if entry.self_play is not None}
+    mapping = PolicyMapping({name: group[0].spaces for name, group in members.items()}, members, patterns, self_play)
+    for name, settings in self_play.items():
+        check_patterns(settings.teams, members[name], f"policies.{name}.self_play.teams")
+    if self_play and len({mapping.side(agent.name, name) for name in self_play for agent in members[name]}) < 2:
+        raise ConfigError(
+            f"policies.{next(iter(self_play))}.self_play has nobody to play against: it needs a second agent or team, "
+            "of its own or of another policy with self_play."
+        )
+    if (clients := config.env.count * sum(map(mapping.seats, members))) > MAX_CLIENTS:
+        raise ConfigError(f"env.count makes {clients:,} agents at once, but a master serves {MAX_CLIENTS:,} at most.")
+    return mapping
+
+
+def _matching_policy(agent: str, patterns: Mapping[str, Sequence[str]]) -> str:
+    found = [name for name, each in patterns.items() if matches(agent, each)]
+    if not found:
+        raise ConfigError(f"policies: no pattern matches the agent {agent!r}. Add it to one policy's `agents`.")
+    if len(found) > 1:
+        both = " and ".join(f"policies.{name}.agents" for name in found)
+        raise ConfigError(f"the agent {agent!r} is matched by {both}, but it can have only one policy.")
+    return found[0]
+
+
+def _by_patterns(agents: Sequence[Agent], patterns: Mapping[str, Sequence[str]]) -> dict[str, list[Agent]]:
+    members: dict[str, list[Agent]] = {name: [] for name in patterns}
+    for name, each in patterns.items():
+        check_patterns(each, agents, f"policies.{name}.agents")
+    for agent in agents:
+        group = members[name := _matching_policy(agent.name, patterns)]
+        if group and group[0].spaces != agent.spaces:
+            raise ConfigError(
+                f"policies.{name} cannot play both {group[0].name!r}, whose spaces are {tuple(group[0].spaces)}, "
+                f"and {agent.name!r}, whose spaces are {tuple(agent.spaces)}. Give each a policy of its own."
+            )
+        group.append(agent)
+    return members
+
+
+def _by_spaces(agents: Sequence[Agent]) -> dict[str, list[Agent]]:
+    """Each group is named for its first agent, less any number at its end if that leaves the names distinct."""
+    groups: dict[int, list[Agent]] = {}
+    for agent in agents:
+        groups.setdefault(id(agent.spaces), []).append(agent)  # A survey gives equal spaces as one object.
+    whole = [re.sub(r"[^\w-]", "_", group[0].name)[:60] or "_" for group in groups.values()]
+    short = [re.sub(r"(?<=[^\d_-])[\d_-]+$", "", name) for name in whole]
+    numbered = [f"{name}-{index}" for index, name in enumerate(whole)]
+    names = next(names for names in ([DEFAULT_POLICY], short, whole, numbered) if len(set(names)) == len(groups))
+    return dict(zip(names, groups.values(), strict=True))

@@ -1,0 +1,1 @@
+"""`MultiprocessingEnv`: a Gymnasium vector environment whose copies run in worker processes."""

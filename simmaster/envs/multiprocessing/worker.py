@@ -1,0 +1,143 @@
+"""A worker of `MultiprocessingEnv`: it builds and steps a contiguous share of the environments."""
+
+import copy
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import cloudpickle
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from simmaster.config.references import Reference
+from simmaster.envs.lookup import look_up
+from simmaster.envs.old_gym import modernise
+from simmaster.errors import explain
+
+
+class Fault(NamedTuple):
+    """An environment raised."""
+
+    environment: int
+    traceback: str
+    pickled: bytes | None
+    """The exception, if it can travel."""
+
+
+class Table(NamedTuple):
+    """Tuples by index, turned into columns: one array pickles many times faster than its rows do."""
+
+    indices: list[int]
+    columns: list[Any]
+
+    @classmethod
+    def of(cls, rows: Mapping[int, Sequence[Any]]) -> "Table":
+        """`rows` are equally long."""
+        return cls(list(rows), [_packed(column) for column in zip(*rows.values(), strict=True)])
+
+    def rows(self) -> dict[int, tuple[Any, ...]]:
+        """The inverse of `of`."""
+        return {row[0]: row[1:] for row in zip(self.indices, *self.columns, strict=True)}
+
+
+def _packed(column: Sequence[Any]) -> Any:
+    """An array, if iterating over one would give the same values back."""
+    first = column[0]
+    numeric = isinstance(first, np.number) or (type(first) is np.ndarray and first.ndim and first.dtype.kind in "biuf")
+    alike = numeric and all(
+        type(x) is type(first) and x.dtype == first.dtype and x.shape == first.shape for x in column
+    )
+    return np.array(column) if alike else column
+
+
+def serve(parent: Connection) -> None:
+    """A worker's entry point. It answers (method, a table of arguments) with a table of results, or a `Fault`."""
+    with closing(_Share()) as share, suppress(EOFError, ConnectionError):
+        while True:
+            method, calls = pickle.loads(parent.recv_bytes())
+            parent.send_bytes(_answer(getattr(share, method), calls.rows()))
+
+
+def _answer(method: Any, calls: Mapping[int, Iterable[Any]]) -> bytes:
+    results = {}
+    try:
+        for index, arguments in calls.items():
+            results[index] = method(index, *arguments)
+        try:
+            return pickle.dumps(Table.of(results))
+        except Exception:
+            for index in results:  # One by one first, to know whose result it is if one cannot travel.
+                cloudpickle.dumps(results[index])
+            return bytes(cloudpickle.dumps(Table.of(results)))
+    except Exception as error:
+        pickled = None
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+        return pickle.dumps(Fault(index, explain(error), pickled))
+
+
+class _Share:
+    """Each method takes an environment's index, and returns a tuple."""
+
+    def __init__(self) -> None:
+        self._envs: dict[int, gymnasium.Env[Any, Any]] = {}
+
+    def build(self, index: int, name: Any) -> tuple[Any, ...]:
+        source = look_up(name, "env")
+        if isinstance(name, Reference):
+            name.enter_its_folder()
+        env = self._envs[index] = modernise(gymnasium.make(source) if isinstance(source, EnvSpec) else source())
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise TypeError("the callable must return a single environment, not a vector of them")
+        render_mode = env.render_mode
+        if render_mode == "human" and index > 0:
+            _hide(env)
+        return env.observation_space, env.action_space, dict(env.metadata), render_mode
+
+    def reset(self, index: int, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, ...]:
+        return self._envs[index].reset(seed=seed, options=options)
+
+    def step(self, index: int, action: Any, restarts: bool, reset_if_over: bool) -> tuple[Any, ...]:
+        """A step's five values, and the last observation and info if a reset has replaced them."""
+        env = self._envs[index]
+        if restarts:
+            observation, info = env.reset()
+            return observation, 0.0, False, False, info, None
+        observation, reward, terminated, truncated, info = env.step(action)
+        final = None
+        if reset_if_over and (terminated or truncated):
+            final = copy.deepcopy((observation, info))  # The reset may reuse their memory.
+            observation, info = env.reset()
+        return observation, float(reward), bool(terminated), bool(truncated), info, final
+
+    def call(self, index: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any]:
+        found = self._envs[index].get_wrapper_attr(name)
+        return (found(*args, **kwargs) if callable(found) else found,)
+
+    def set_attr(self, index: int, name: str, value: Any) -> tuple[()]:
+        self._envs[index].set_wrapper_attr(name, value)
+        return ()
+
+    def close_one(self, index: int) -> tuple[()]:
+        if index in self._envs:
+            self._envs.pop(index).close()
+        return ()
+
+    def close(self) -> None:
+        with ExitStack() as closings:
+            for index in self._envs:
+                closings.callback(self.close_one, index)
+
+
+def _hide(env: Any) -> None:
+    """Keep an environment in `human` mode from opening a window."""
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, gymnasium.wrappers.HumanRendering):
+            env._render_frame = lambda: None  # type: ignore[method-assign]
+        env = env.env
+    env.render = lambda: None
+    if env.render_mode == "human":
+        env.render_mode = None

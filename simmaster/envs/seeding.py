@@ -1,0 +1,37 @@
+"""The global generators, which many environments draw from."""
+
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from simmaster.spaces.leaves import leaves
+
+
+def seed_globals(seed: int, stream: int) -> None:
+    """Seed `random` and `np.random`. Stream 0 is for a constructor, and 1 for play."""
+    np.random.seed([seed, stream])  # noqa: NPY002
+    random.seed(2 * seed + stream)
+
+
+def global_state() -> object:
+    """A value that differs once either generator has been drawn from."""
+    return random.getstate(), pickle.dumps(np.random.get_state())  # noqa: NPY002
+
+
+@contextmanager
+def global_generators_kept(*shared: Space[Any]) -> Iterator[None]:
+    """For environments in a process whose generators are not theirs alone. A class's spaces are `shared` too."""
+    spaces = [(part, part._np_random) for space in shared for part in (space, *(leaf.space for leaf in leaves(space)))]
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        yield
+    finally:
+        for part, generator in spaces:  # Seeding a space gives it another generator, and leaves this one as it was.
+            part._np_random = generator
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002

@@ -1,0 +1,1 @@
+"""Small tasks that ship with simmaster."""

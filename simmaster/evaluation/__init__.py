@@ -1,0 +1,1 @@
+"""Playing a fixed policy to score it, during a run or after it."""

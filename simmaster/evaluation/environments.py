@@ -1,0 +1,119 @@
+"""The environments that a policy is evaluated on: which, how many, and whether it fits them. No torch."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from simmaster.config.loading import config_tree, eval_env
+from simmaster.config.schema import Config, EnvConfig
+from simmaster.config.secrets import as_saved, without_secrets
+from simmaster.config.yaml_text import UNSAVED, Document, dump
+from simmaster.envs.building import ProbeResult, probe
+from simmaster.envs.from_config import open_experiment
+from simmaster.envs.group import Experiment
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping, check_patterns, matches
+from simmaster.envs.saved_states import UNWRAPPED
+from simmaster.errors import ConfigError, SimmasterError
+from simmaster.rundir.resume import differences
+from simmaster.simulators.placement import most_in_one_process
+from simmaster.simulators.probing import call_in_child
+from simmaster.spaces.description import Spaces
+
+_MOST_AT_ONCE = 16
+
+
+def how_many(config: Config, episodes: int) -> int:
+    """The environments to play that many episodes in, in one process."""
+    return min(episodes, _MOST_AT_ONCE, most_in_one_process(config))
+
+
+class EvalEnvs(NamedTuple):
+    """The periodic evaluation's environments. Their numbers follow those of training."""
+
+    experiment: Experiment
+    numbers: range
+
+
+@contextmanager
+def open_eval_envs(config: Config, mapping: PolicyMapping, check: Callable[[], None]) -> Iterator[EvalEnvs | None]:
+    """None if the config has no `eval`. One environment is built first, so that a mistake shows before the run."""
+    if config.eval is None:
+        yield None
+        return
+    with ExitStack() as importable:
+        env, mapping = eval_env(config), for_evaluation(mapping, config.eval.random)
+        try:
+            _, experiment = importable.enter_context(open_experiment(config.model_copy(update={"env": env})))
+            survey = call_in_child(partial(probe, experiment), config.simulators, "it could not be built", check)
+            check_survey(survey, mapping)
+        except SimmasterError as error:
+            raise ConfigError(f"eval.env: {error}") from error.__cause__
+        check_random(survey, mapping, mapping.lead, "eval.random")
+        count = survey.fixed_size or (
+            env.count if "count" in config.eval.env else how_many(config, config.eval.episodes)
+        )
+        experiment = replace(
+            experiment, mode="eval", mapping=mapping, reconfigured=reconfigured(env, config_tree(config.env))
+        )
+        yield EvalEnvs(experiment, range(config.env.count, config.env.count + count))
+
+
+def reconfigured(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:
+    """The wrappers, by name, that an evaluation builds otherwise than the `trained` section of the config did.
+
+    `UNWRAPPED` stands for the environment itself. Code that is only named again, from wherever, is the same.
+    """
+
+    def as_built(call: Mapping[str, Any]) -> tuple[str, Any]:
+        saved = without_secrets(Document(dump(as_saved(dict(call))), "env").value)
+        name = re.split(r"[:.]", saved["id"].removeprefix(f"{UNSAVED}: ").partition(",")[0].rstrip(">"))[-1]
+        return name, {key: value for key, value in saved["kwargs"].items() if key != "render_mode"}
+
+    def differs(was: tuple[str, Any], now: tuple[str, Any]) -> bool:
+        return was[0] != now[0] or any(differences(was[1], now[1], ("env", "kwargs")))
+
+    ours, before = config_tree(env), [as_built(each) for each in trained["wrappers"]]
+    names = {now[0] for now in map(as_built, ours["wrappers"]) if all(differs(was, now) for was in before)}
+    return frozenset(
+        names | {UNWRAPPED} if trained["id"] is None or differs(as_built(trained), as_built(ours)) else names
+    )
+
+
+def for_evaluation(mapping: PolicyMapping, random: Sequence[str]) -> PolicyMapping:
+    """The cast of an evaluation: no snapshot plays, and the `random` agents play by chance."""
+    return replace(mapping, self_play={}, random=random)
+
+
+def check_survey(survey: ProbeResult, mapping: PolicyMapping) -> None:
+    """Refuse an environment that these policies could not play."""
+    if isinstance(survey.found, Spaces) == mapping.several:
+        ours, theirs = ("several agents", "one") if mapping.several else ("one agent", "several")
+        raise ConfigError(f"the run was made for {ours}, but the environment has {theirs}.")
+    if isinstance(survey.found, Spaces):
+        check_fit(survey.found, mapping.spaces[mapping.lead])
+        return
+    for agent in survey.found:
+        mapping.policy_of(agent.name, agent.spaces)
+
+
+def check_random(survey: ProbeResult, mapping: PolicyMapping, policy: str, key: str) -> None:
+    """Refuse patterns for random agents that match nobody, or that leave `policy` nobody to play."""
+    if not mapping.random:
+        return
+    if isinstance(survey.found, Spaces):
+        raise ConfigError(f"{key} is for environments with several agents.")
+    check_patterns(mapping.random, survey.found, key)
+    if all(
+        matches(name, mapping.random) or mapping.policy_of(name, spaces) != policy for name, spaces, _ in survey.found
+    ):
+        hint = " Score another with --policy." * (key == "random" and len(mapping.spaces) > 1)
+        raise ConfigError(f"{key} matches every agent of the policy {policy}, so that would have no score.{hint}")
+
+
+def check_fit(found: Spaces, trained: Spaces) -> None:
+    """Another variant of a task may have other bounds on its observations, but nothing else."""
+    if not found.fit(trained):
+        raise ConfigError(f"the environment's spaces are {tuple(found)}, but the policy's are {tuple(trained)}.")

@@ -1,0 +1,109 @@
+"""Playing a group of environments, each with a perturbation of its own for the length of an episode."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from simmaster.config.algorithms import FiniteDifferencesConfig
+from simmaster.envs.group import Group
+from simmaster.finite_differences.messages import UNPERTURBED, Return
+from simmaster.finite_differences.noise import Noise
+from simmaster.finite_differences.population import Population
+from simmaster.policy.tensors import as_tensor, to_device
+from simmaster.spaces.layout import Arrays
+from simmaster.wire.messages import FIRST
+
+_PROBE_CHANCE = 0.05
+
+
+@dataclass
+class Unsent:
+    """What has been played and not yet sent."""
+
+    experiment: int = -1
+    returns: list[Return] = field(default_factory=list)
+    steps: int = 0
+    seconds: float = 0.0
+    masked: bool = False
+    samples: list[Arrays] = field(default_factory=list)
+    """Observations for the statistics."""
+    probes: list[Arrays] = field(default_factory=list)
+
+
+@dataclass
+class Centre:
+    """The latest θ. An episode keeps the one that it began with."""
+
+    theta: NDArray[np.float32]
+    epoch: int
+    tag: int
+    has_probes: bool = False
+
+
+class PerturbedPlayer:
+    """Steps one group, and adds what it plays to the `Unsent`. It knows no socket and no clock."""
+
+    def __init__(
+        self,
+        group: Group,
+        numbers: list[int],
+        population: Population,
+        noise: Noise,
+        settings: FiniteDifferencesConfig,
+        rng: np.random.Generator,
+    ) -> None:
+        self._group, self._numbers, self._population = group, numbers, population
+        self._noise, self._settings, self._rng = noise, settings, rng
+        self._thetas = np.zeros((group.size, population.size), np.float32)
+        self._weights = population.split(torch.from_numpy(self._thetas))
+        self._state = torch.zeros(group.size, population.state_size)
+        self._origins = [(0, 0, 0)] * group.size  # Each episode's epoch, tag and noise.
+        self._unperturbed, self._entropy = np.zeros(group.size, bool), np.zeros(group.size)
+        self._chance_to_sample = settings.obs_stats_update_chance * bool(population.normalizers())
+        self._fields: dict[str, Any] = {}
+
+    def step(self, centre: Centre, takings: Unsent) -> None:
+        """One step of each environment."""
+        if not self._fields:
+            self._begin(self._group.reset(), centre)
+        observation, mask = self._fields["observation"], self._fields.get("action_mask")
+        heads = self._population.policy.heads
+        self._collect(observation, centre, takings)
+        noise = heads.noise(self._rng, self._group.size)
+        if self._settings.deterministic_evals:
+            noise[self._unperturbed] = 0
+        seen, legal = to_device((observation, mask), torch.device("cpu"))
+        action, entropy, self._state = self._population.act(self._weights, seen, self._state, legal, as_tensor(noise))
+        self._entropy += entropy.numpy()
+
+        fields = self._group.step(heads.to_environment(action))
+        takings.steps, takings.masked = takings.steps + self._group.size, takings.masked or mask is not None
+        for row, reward, length, *info in fields.get("episodes", ()):
+            (epoch, tag, key), mean = self._origins[row], float(self._entropy[row]) / length
+            takings.returns.append(Return(self._numbers[row], epoch, tag, key, reward, mean, length, dict(*info)))
+        self._begin(fields, centre)
+
+    def _begin(self, fields: dict[str, Any], centre: Centre) -> None:
+        """Give each episode that begins its weights."""
+        self._fields = fields
+        for row in np.flatnonzero(fields["flags"] & FIRST).tolist():
+            self._unperturbed[row] = is_unperturbed = self._rng.random() < self._settings.eval_prob
+            key = UNPERTURBED if is_unperturbed else int(self._rng.integers(self._noise.keys))
+            self._thetas[row] = centre.theta + (0 if is_unperturbed else self._settings.noise_std * self._noise[key])
+            self._origins[row], self._entropy[row] = (centre.epoch, centre.tag, key), 0
+            if self._population.state_size:
+                self._state[row] = 0
+
+    def _collect(self, observation: Arrays, centre: Centre, takings: Unsent) -> None:
+        """The first ζ comes from any play, which is all but random at first. Later states come from θ itself."""
+        draws = self._rng.random(self._group.size)
+        wanted = [(takings.samples, draws < self._chance_to_sample)]
+        for_novelty = self._settings.novelty and (self._settings.collect_zeta or not centre.has_probes)
+        if for_novelty or self._population.policy.has_layer_statistics:
+            wanted.append((takings.probes, (draws > 1 - _PROBE_CHANCE) & (self._unperturbed | (not centre.has_probes))))
+        for kept, rows in wanted:
+            if rows.any():
+                kept.append({path: array[rows] for path, array in observation.items()})

@@ -1,0 +1,139 @@
+"""Checking what workers send, and holding it until an update takes it. It knows no socket and no clock."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from simmaster.config.algorithms import FiniteDifferencesConfig
+from simmaster.errors import brief
+from simmaster.finite_differences.learner import FiniteDifferenceLearner, ReturnBatch
+from simmaster.finite_differences.messages import UNPERTURBED, Return, Returns
+from simmaster.policy.normalizers import Moments
+from simmaster.spaces.description import SpaceError
+from simmaster.spaces.infos import numbers_in
+from simmaster.spaces.layout import Arrays, Layout
+from simmaster.wire.codec import WireError
+
+CAUSES = ("foreign", "old", "future", "invalid", "surplus")
+"""Why a return is not learned from."""
+
+_FEWEST_OBSERVATIONS = 100  # With fewer, a variance may be near 0 by chance.
+_MOST_BATCHES_HELD = 20
+_MOST_WASTED = 0.25
+_LARGEST = 1e30
+
+
+class ReturnBuffer:
+    """The returns, moments and probe states that wait for an update. One thread uses it."""
+
+    def __init__(self, evolver: FiniteDifferenceLearner, settings: FiniteDifferencesConfig, experiment: int) -> None:
+        self.dropped: Counter[str] = Counter(dict.fromkeys(CAUSES, 0))
+        self._settings, self._experiment, self._noise_keys = settings, experiment, evolver.noise.keys
+        self._shapes = {name: tuple(each.mean.shape) for name, each in evolver.population.normalizers().items()}
+        self._observations = Layout(evolver.policy.spaces.observation, "observation")
+        self._epoch, self._tags = 0, dict[int, int]()
+        self._returns: list[Return] = []
+        self._unperturbed: deque[float] = deque(maxlen=_MOST_BATCHES_HELD * settings.batch_size)
+        self._moments: dict[str, Moments] = {}
+        self._probes: Arrays = {}
+        self._episodes = self._steps = self._wasted_steps = 0
+        self._has_warned = False
+
+    @property
+    def has_probes(self) -> bool:
+        """Whether there are enough for ζ."""
+        return any(len(rows) >= self._settings.zeta_size for rows in self._probes.values())
+
+    def begin_epoch(self, epoch: int, tag: int) -> None:
+        """θ has changed, so some of what is held may now be too old."""
+        self._epoch, self._tags[epoch] = epoch, tag
+        self._tags.pop(epoch - self._settings.max_age - 1, None)
+        self._waste("old", [each for each in self._returns if each.epoch not in self._tags])
+        self._returns = [each for each in self._returns if each.epoch in self._tags]
+
+    def check(self, message: Returns) -> None:
+        """Refuse one that is malformed as a whole. A bad return in a sound message costs only itself."""
+        if not 0 <= message.steps < 1 << 40:
+            raise WireError(f"the steps are {message.steps}, which is no count")
+        if message.experiment != self._experiment:
+            return
+        for name, moments in message.moments.items():
+            if not _are_moments(moments, self._shapes.get(name)):
+                raise WireError(f"the moments of {brief(name)} are not a count, a finite mean and a variance")
+        if message.probes:
+            try:
+                self._observations.check(message.probes, len(next(iter(message.probes.values()))))
+            except (SpaceError, TypeError) as error:
+                raise WireError(f"the probe states do not fit: {error}") from None
+
+    def add(self, message: Returns) -> list[Return]:
+        """Take one that has been checked. Gives its episodes that are this run's, fit to learn from or not."""
+        if message.experiment != self._experiment:
+            self.dropped["foreign"] += len(message.returns)
+            return []
+        for name, (count, *arrays) in message.moments.items():
+            moments = Moments(torch.tensor(float(count), dtype=torch.float64), *map(torch.from_numpy, arrays))
+            self._moments[name] = self._moments[name].merged(moments) if name in self._moments else moments
+        for path, rows in message.probes.items():
+            self._probes[path] = np.concatenate([self._probes.get(path, rows[:0]), rows])[-self._settings.zeta_size :]
+        episodes = [each for fields in message.returns if (each := self._admit(fields))]
+        if (surplus := len(self._returns) - _MOST_BATCHES_HELD * self._settings.batch_size) > 0:
+            self._waste("surplus", self._returns[:surplus])
+            del self._returns[:surplus]
+        return episodes
+
+    def take(self, steps: int) -> ReturnBatch | None:
+        """The newest returns, if there are enough for an update."""
+        if len(self._returns) < (size := self._settings.batch_size):
+            return None
+        self._returns, returns = self._returns[:-size], self._returns[-size:]
+        unperturbed = [self._unperturbed.popleft() for _ in range(len(self._unperturbed))]
+        names = [name for name, each in self._moments.items() if each.count >= _FEWEST_OBSERVATIONS]
+        moments: Mapping[str, Moments] = {name: self._moments.pop(name) for name in names}
+        return ReturnBatch(returns, unperturbed, moments, dict(self._probes) if self.has_probes else {}, steps)
+
+    def _admit(self, fields: Any) -> Return | None:
+        found = self._read(fields)
+        if found is None or found.epoch > self._epoch or self._tags.get(found.epoch, found.tag) != found.tag:
+            self.dropped["invalid" if found is None else "future" if found.epoch > self._epoch else "foreign"] += 1
+            return None
+        self._episodes, self._steps = self._episodes + 1, self._steps + found.length
+        if found.epoch not in self._tags:
+            self._waste("old", [found])
+        elif found.noise == UNPERTURBED:
+            self._unperturbed.append(found.reward)
+        else:
+            self._returns.append(found)
+        return found
+
+    def _waste(self, cause: str, returns: list[Return]) -> None:
+        self.dropped[cause] += len(returns)
+        self._wasted_steps += sum(each.length for each in returns)
+        is_sure = self._episodes > _MOST_BATCHES_HELD * self._settings.batch_size
+        if is_sure and not self._has_warned and (share := self._wasted_steps / self._steps) > _MOST_WASTED:
+            self._has_warned = True
+            logging.getLogger("simmaster").warning(
+                "%.0f %% of the steps so far came too late to learn from, and long episodes are lost first. "
+                "Raise algorithm.batch_size or algorithm.max_age, or use fewer environments.",
+                100 * share,
+            )
+
+    def _read(self, fields: Any) -> Return | None:
+        match fields:
+            case [int(), int(), int(), int(noise), float(reward), float(entropy), int(length), info]:
+                is_sound = abs(reward) < _LARGEST and abs(entropy) < _LARGEST and 0 < length < 1 << 40
+                if is_sound and UNPERTURBED <= noise < self._noise_keys:
+                    return Return(*fields)._replace(info=numbers_in(info))
+        return None
+
+
+def _are_moments(fields: Any, shape: tuple[int, ...] | None) -> bool:
+    match fields:
+        case [int(count), np.ndarray() as mean, np.ndarray() as variance] if 0 < count < 1 << 40:
+            fit = all(each.shape == shape and each.dtype == np.float64 for each in (mean, variance))
+            return fit and bool((np.abs(mean) < _LARGEST).all() and ((variance >= 0) & (variance < _LARGEST**2)).all())
+    return False

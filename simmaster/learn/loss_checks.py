@@ -1,0 +1,53 @@
+"""Checks on what an algorithm's methods return, which name the method when it is at fault."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simmaster.errors import RunError, brief
+
+
+def whose(method: Callable[..., Any]) -> str:
+    """The method's name, and where it is written unless it is ours."""
+    if not method.__module__.startswith("simmaster."):
+        with suppress(TypeError, AttributeError):
+            return f"{method.__qualname__} ({inspect.getfile(method)}, line {method.__code__.co_firstlineno})"
+    return method.__qualname__
+
+
+def check_loss(result: Any, method: Callable[..., Any]) -> tuple[Tensor, dict[str, Tensor]]:
+    """A scalar that has a gradient, and scalar metrics that have none."""
+    if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
+        raise RunError(f"{whose(method)} returned {_kind(result)}, not (loss, a dict of metrics).")
+    loss, metrics = result
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise RunError(f"{whose(method)} gave a loss that is {_kind(loss)}, not a scalar tensor. Use batch.mean.")
+    if not loss.requires_grad:
+        raise RunError(f"{whose(method)} gave a loss with no gradient. batch.now has one; the other columns do not.")
+    scalars = {}
+    for name, value in metrics.items():
+        try:
+            scalar = value.detach() if isinstance(value, Tensor) else loss.new_full((), float(value))
+            scalars[str(name)] = scalar.reshape(()).to(loss.device, torch.float32)
+        except (TypeError, ValueError, RuntimeError):
+            raise RunError(f"{whose(method)} gave the metric {name!r} as {_kind(value)}, not a scalar.") from None
+    return loss.reshape(()), scalars
+
+
+def check_targets(result: Any, shape: torch.Size, method: Callable[..., Any]) -> tuple[Tensor, Tensor]:
+    """Two columns of that shape."""
+    columns = result if isinstance(result, tuple | list) else [result]
+    if len(columns) != 2 or any(not isinstance(column, Tensor) or column.shape != shape for column in columns):
+        found = " and ".join(map(_kind, columns))
+        raise RunError(
+            f"{whose(method)} returned {found}, not a pair (advantages, returns), each of shape {list(shape)}."
+        )
+    return columns[0].detach(), columns[1].detach()
+
+
+def _kind(value: object) -> str:
+    return f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else brief(value)

@@ -1,0 +1,260 @@
+"""The far end of one DEALER."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from simmaster.errors import brief
+from simmaster.master.batch import Batch, Episode
+from simmaster.spaces.description import SpaceError, Spaces
+from simmaster.spaces.infos import InfoColumns, numbers_in
+from simmaster.spaces.layout import Arrays, Layout
+from simmaster.spaces.masks import MaskLayout
+from simmaster.wire import messages
+from simmaster.wire.codec import WireError
+
+Numbers = NDArray[np.int64]
+
+
+class Connection(ABC):
+    """A simulator, as the client table sees it: its clients, what it has asked, and what it is owed."""
+
+    def __init__(self, name: bytes, clients: Numbers) -> None:
+        self.name, self.clients = name, clients
+        self.busy_seconds = 0.0
+        """The time that it has spent stepping."""
+        self.quiet_seconds: float | None = None
+        """How long neither side has spoken. None if one has since the last count."""
+
+    @property
+    @abstractmethod
+    def awaited(self) -> bool:
+        """Whether the master is waiting for this simulator, rather than the other way round."""
+
+    @abstractmethod
+    def overlooked(self, seconds: float, patience: float) -> list[int]:
+        """Its clients whose wait for an action has passed `patience` in the last `seconds`."""
+
+    @abstractmethod
+    def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
+        """Note the actions for some rows of a group. Gives the message to send once every row has one."""
+
+    @abstractmethod
+    def answer_one(self, group: int, row: int, action: object) -> bytes | None:
+        """The same for one row, whose action is as its environment takes it."""
+
+    def count_quiet(self, seconds: float) -> float:
+        """Let time pass, and give how long neither side has spoken."""
+        self.quiet_seconds = 0.0 if self.quiet_seconds is None else self.quiet_seconds + seconds
+        return self.quiet_seconds
+
+
+class NotOwed(Exception):
+    """A reply went to a client that was not waiting for one."""
+
+
+class RowReader:
+    """For one pair of spaces."""
+
+    def __init__(self, spaces: Spaces, infos: InfoColumns) -> None:
+        self._observations, self._masks = Layout(spaces.observation, "observation"), MaskLayout(spaces)
+        self._infos = infos
+
+    def read(self, rows: messages.Rows, clients: Numbers, serials: Numbers, between: NDArray[np.bool_]) -> Batch:
+        """The rows of these clients, as a batch. Those that are `between` have no episode under way."""
+        size, reward, flags = len(clients), rows.reward, rows.flags
+        if reward.shape != (size,) or reward.dtype != np.float32 or not np.abs(reward).max() <= messages.MAX_REWARD:
+            raise WireError(f"the rewards are not {size} finite float32 numbers within ±{messages.MAX_REWARD:g}")
+        if flags.shape != (size,) or flags.dtype != np.uint8:
+            raise WireError(f"the flags are not {size} uint8 numbers")
+        batch = Batch(
+            client=clients,
+            _serial=serials,
+            observation=rows.observation,
+            reward=reward,
+            first=flags & messages.FIRST > 0,
+            terminated=flags & messages.TERMINATED > 0,
+            truncated=flags & messages.TRUNCATED > 0,
+            needs_action=messages.asking(flags),
+            info=rows.info or None,
+        )
+        try:
+            self._observations.check(rows.observation, size)
+            self._infos.check(rows.info, size)
+            if (mask := rows.action_mask).size:
+                if mask.shape != (size, self._masks.width) or mask.dtype != bool:
+                    raise WireError(f"the action mask is not bool{[size, self._masks.width]}")
+                batch.action_mask = mask
+            self._masks.check(batch.action_mask, rows.observation, batch.needs_action)
+            if (ended := np.flatnonzero(flags & messages.ENDED)).size:
+                self._observations.check(rows.final_observation, ended.size)
+                batch.final_observation = self._observations.zeros(size)
+                for path, array in rows.final_observation.items():
+                    batch.final_observation[path][ended] = array
+        except SpaceError as error:
+            raise WireError(str(error)) from None
+        if (batch.acted == between).any():
+            raise WireError("a client with no episode under way must begin one and end none, and no other client may")
+        return batch
+
+
+@dataclass
+class GroupState:
+    """Its arrays have a row for each of its clients."""
+
+    clients: Numbers
+    serials: Numbers
+    owed: NDArray[np.bool_] = field(init=False)
+    between: NDArray[np.bool_] = field(init=False)
+    """The client has no episode under way, so its next state must begin one."""
+    sequence: int = -1
+    waited: float = 0.0
+    """Since its latest report."""
+    stepping: bool = False
+    """Its actions have been sent, and its next report has not come."""
+
+    def __post_init__(self) -> None:
+        self.owed, self.between = np.zeros_like(self.clients, bool), np.ones_like(self.clients, bool)
+
+
+class BatchedConnection(Connection):
+    """Checks that each group reports in turn, and gathers its actions until all are there."""
+
+    def __init__(self, name: bytes, incarnation: int, groups: Sequence[GroupState]) -> None:
+        super().__init__(name, np.concatenate([group.clients for group in groups]))
+        self.incarnation, self._groups = incarnation, groups
+        self.new_params: dict[str, Any] = {}
+        """To go with its next actions."""
+        self.on_saved: Callable[[dict[int, bytes]], None] = lambda states: None
+        self.episodes = 0
+        """How many it has finished."""
+        self._played = 0
+
+    @property
+    def awaited(self) -> bool:
+        """Also before its first report."""
+        return any(group.stepping or group.sequence < 0 for group in self._groups)
+
+    @property
+    def steps(self) -> int:
+        """The most that any of its groups has taken."""
+        return max(self._played // len(self.clients), *(group.sequence for group in self._groups))
+
+    def note_play(self, steps: int, seconds: float) -> None:
+        """A worker steps by itself, and only says so."""
+        self._played, self.quiet_seconds = self._played + steps, None
+        self._note_work(seconds)
+
+    def overlooked(self, seconds: float, patience: float) -> list[int]:
+        """Each group has its own wait: another's traffic must not hide one that is stuck."""
+        clients = []
+        for group in self._groups:
+            group.waited += seconds
+            if group.waited - seconds < patience <= group.waited:
+                clients += group.clients[group.owed].tolist()
+        return clients
+
+    def receive(self, report: messages.Pulse) -> list[Batch]:
+        """Check a report against what its group declared and where it stands. It makes a batch for each policy."""
+        if isinstance(report, messages.Saved):
+            self.on_saved(report.saved)
+        if not isinstance(report, messages.Report):
+            self.quiet_seconds = None
+            return []
+        if not 0 <= report.group < len(self._groups):
+            raise WireError(f"there is no group {report.group}")
+        group = self._groups[report.group]
+        if report.sequence != group.sequence + 1 or group.owed.any():
+            raise WireError(f"group {report.group} sent states {report.sequence} out of turn")
+        batches = self._read(report)
+        group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
+        self._note_work(report.seconds)
+        self.episodes += len(report.episodes)
+        return batches
+
+    def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
+        """See `Connection`. Actions that do not fit the space are a `SpaceError`."""
+        if not self._groups[group].owed[rows].all():
+            raise NotOwed
+        layout, arrays, places = self._room_for(group, rows)
+        layout.write_rows(arrays, places, action)
+        return self._settle(group, rows)
+
+    def answer_one(self, group: int, row: int, action: object) -> bytes | None:
+        """See `answer`."""
+        if not self._groups[group].owed[row]:
+            raise NotOwed
+        layout, arrays, place = self._room_for(group, row)
+        layout.write(arrays, place, action)
+        return self._settle(group, row)
+
+    @abstractmethod
+    def _read(self, report: messages.Report) -> list[Batch]:
+        """Check the whole report, and only then note who is `owed` an action and who is `between` episodes."""
+
+    @abstractmethod
+    def _room_for(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
+        """Where the actions of one row, or of several with one policy, are gathered."""
+
+    @abstractmethod
+    def _gathered(self, group: int) -> dict[str, Any]:
+        """All of a group's actions, checked."""
+
+    def _note_work(self, seconds: float) -> None:
+        self.busy_seconds += seconds if 0 < seconds < 1e9 else 0.0
+
+    def _settle(self, index: int, rows: Numbers | int) -> bytes | None:
+        group = self._groups[index]
+        group.owed[rows] = False
+        if group.owed.any():
+            return None
+        action = self._gathered(index)
+        group.stepping, self.quiet_seconds = True, None
+        params, self.new_params = self.new_params, {}
+        return messages.encode(messages.Actions(self.incarnation, index, group.sequence, action, params))
+
+
+def is_episode(score: object, length: object, shortest: int) -> bool:
+    """Whether these, from anyone, can be a return and a length."""
+    return isinstance(score, int | float) and abs(score) < 1e30 and isinstance(length, int) and length >= shortest
+
+
+class StatesConnection(BatchedConnection):
+    """It sends `States`."""
+
+    def __init__(
+        self, name: bytes, incarnation: int, groups: Sequence[GroupState], spaces: Spaces, infos: InfoColumns
+    ) -> None:
+        super().__init__(name, incarnation, groups)
+        self._reader, self._actions = RowReader(spaces, infos), Layout(spaces.action, "action")
+        self._chosen = [self._actions.zeros(len(group.clients)) for group in groups]
+
+    def _read(self, report: messages.Report) -> list[Batch]:
+        if not isinstance(report, messages.States):
+            raise WireError("a simulator whose hello has no roles must send states")
+        group = self._groups[report.group]
+        batch = self._reader.read(report, group.clients, group.serials, group.between)
+        batch.episodes = tuple(_episode(group, record) for record in report.episodes)
+        if not batch.needs_action.any():
+            raise WireError("every client has ended an episode, so they must begin their next ones in the same states")
+        group.owed[:], group.between = batch.needs_action, ~batch.needs_action
+        return [batch]
+
+    def _room_for(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
+        return self._actions, self._chosen[group], rows
+
+    def _gathered(self, group: int) -> Arrays:
+        self._actions.check(self._chosen[group], len(self._groups[group].clients))
+        return self._chosen[group]
+
+
+def _episode(group: GroupState, record: Any) -> Episode:
+    match record:
+        case [int(row), score, length, *info] if len(info) < 2:
+            if 0 <= row < len(group.clients) and is_episode(score, length, 1):
+                return Episode(int(group.clients[int(row)]), float(score), length, numbers_in(info[0]) if info else {})
+    raise WireError(f"{brief(record)} is not an episode's [row, return, length]")

@@ -1,0 +1,63 @@
+"""Convolutions that work out each distinct window once, on the CPU.
+
+A game's frames are mostly background, and the same few sprites. So a layer's output is kept as a table of its
+distinct vectors, and maps of their ids. The next layer's windows are windows of ids, which repeat too, if less often.
+Only rounding differs from plain convolutions, and autograd adds up the gradients of a window's copies.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from simmaster.policy.cpu.windows import distinct_windows
+from simmaster.policy.images import as_floats
+
+FEWEST_ROWS = 8
+_FEWEST_NUMBERS = 400_000  # With less, looking for repeats costs more than it saves.
+_LARGEST_SHARE = 0.5  # Gathering windows for a matrix product costs up to twice what a convolution does.
+
+
+def convolve_once(pixels: Tensor, layers: Sequence[nn.Conv2d]) -> tuple[Tensor, int]:
+    """Apply as many of the layers as gain by it, each with a ReLU. Gives float maps, and how many that was.
+
+    They have square kernels and no padding, and the first one's stride divides its kernel.
+    """
+    if not (_is_plain_data(pixels) and _is_promising(pixels)):
+        return as_floats(pixels), 0
+    # The first layer's windows overlap. It is cheaper to compare the tiles that they are made of.
+    tile = layers[0].stride[0]
+    tiles, ids = distinct_windows(pixels.permute(0, 2, 3, 1).numpy(), tile, tile)
+    table, done = torch.from_numpy(tiles), 0
+    for layer in layers:
+        side = layer.kernel_size[0] // tile
+        if (found := distinct_windows(ids, side, layer.stride[0] // tile)).share > _LARGEST_SHARE:
+            break
+        # In the order of a gathered window: its tiles' row and column, and then the numbers of one tile.
+        weight = layer.weight.permute(0, 2, 3, 1).reshape(layer.out_channels, side, tile, side, -1).transpose(2, 3)
+        windows = _look_up(as_floats(table), found.contents).flatten(1)
+        table = functional.linear(windows, weight.flatten(1), layer.bias).relu_()
+        done, ids, tile = done + 1, found.ids, 1
+    return (_look_up(table, ids[..., 0]).permute(0, 3, 1, 2) if done else as_floats(pixels)), done
+
+
+def _look_up(table: Tensor, ids: NDArray[Any]) -> Tensor:
+    return table.index_select(0, torch.from_numpy(ids.ravel()).long()).view(*ids.shape, -1)
+
+
+def _is_promising(pixels: Tensor) -> bool:
+    """Two photographs have few pixels in common. In bf16, each new number of windows would compile a kernel."""
+    if len(pixels) < FEWEST_ROWS or pixels.numel() < _FEWEST_NUMBERS or torch.is_autocast_enabled("cpu"):
+        return False
+    first, last = pixels[0].numpy(), pixels[-1].numpy()
+    return bool(2 * np.count_nonzero(first == last) > first.size)
+
+
+def _is_plain_data(pixels: Tensor) -> bool:
+    """Whether NumPy may look at them: nothing is recording or differentiating what becomes of them."""
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return pixels.is_cpu and not (is_recorded or pixels.requires_grad or torch._C._are_functorch_transforms_active())

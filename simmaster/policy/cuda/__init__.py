@@ -1,0 +1,1 @@
+"""Faster ways to run a policy on a GPU: pinned transfers and CUDA graphs."""

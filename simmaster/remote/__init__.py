@@ -1,0 +1,1 @@
+"""`simmaster simulate`: running a master's simulators on a remote host."""

@@ -1,0 +1,242 @@
+"""The experiment as a master sends it to another machine: plain data, which names code but holds none."""
+
+import hashlib
+import json
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from pydantic import BaseModel, Field, ValidationError
+
+from simmaster.config.addresses import is_private
+from simmaster.config.algorithms import FiniteDifferencesConfig
+from simmaster.config.loading import config_tree
+from simmaster.config.policies import policies_importable
+from simmaster.config.references import Reference, anchor
+from simmaster.config.schema import Config, EnvConfig, PolicyConfig, SelfPlayConfig
+from simmaster.config.secrets import register_secrets
+from simmaster.config.values import Auto, Count, Natural, Positive, is_reference
+from simmaster.envs.building import ProbeResult, probe
+from simmaster.envs.from_config import open_experiment
+from simmaster.envs.group import Experiment
+from simmaster.envs.lookup import creator_of, look_up
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.errors import ConfigError, brief, name_of
+from simmaster.simulators.loop import simulate
+from simmaster.simulators.placement import Groups
+from simmaster.spaces.description import SpaceError, Spaces
+from simmaster.wire.client import MasterEndpoint
+from simmaster.wire.codec import dumps
+
+
+class _Policy(BaseModel):
+    agents: list[str]
+    train: bool
+    self_play: SelfPlayConfig | None
+
+
+class _Limits(BaseModel):
+    timeout_seconds: Positive
+    startup_seconds: Positive
+    max_restarts: Natural | Auto
+
+
+class _Workers(BaseModel):
+    policy: PolicyConfig
+    algorithm: FiniteDifferencesConfig
+
+
+class RemoteExperiment(BaseModel):
+    """Only these are read, so a master can name no code but in `env.id`, `env.wrappers` and a worker's network."""
+
+    env: EnvConfig
+    policies: dict[str, _Policy]
+    simulators: _Limits
+    seed: Natural
+    resumes: Natural
+    segment_steps: Count
+    encoding_version: Count
+    roles: dict[str, dict[str, Any]]
+    """Their spaces."""
+    origins: Annotated[dict[str, str], Field(max_length=1024)]
+    """See `origins`."""
+    workers: _Workers | None = None
+    """For finite differences."""
+
+    @classmethod
+    def read(cls, experiment: Mapping[str, Any]) -> "RemoteExperiment":
+        """Check what a master has sent, which may be anything."""
+        try:
+            return cls.model_validate(experiment)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = brief(".".join(map(str, problem["loc"])))
+            raise ConfigError(f"the master's experiment is not valid, at {key}: {problem['msg']}.") from None
+
+    def config(self, allowed: Sequence[str]) -> Config:
+        """With this machine's own reference in place of each of the master's. Any that is not `allowed` is refused."""
+        ours = {_placeless(text): anchor(text, Path.cwd()) for text in allowed}
+        if len(set(ours.values())) < len({anchor(text, Path.cwd()) for text in allowed}):
+            raise ConfigError("two of the references that are allowed differ only in their folders. Rename one file.")
+        named = [str(self.env.id), *(str(wrapper.id) for wrapper in self.env.wrappers)]
+        references = named if ":" in named[0] else named[1:]
+        if self.workers and is_reference(network := self.workers.policy.network):
+            references = [*references, str(network)]
+        if missing := [text for text in dict.fromkeys(references) if text not in ours]:
+            flags = " ".join(f"--allow {shlex.quote(text[:200])}" for text in missing)
+            raise ConfigError(
+                "the experiment needs code other than a registered environment. "
+                f"Copy it to the lending machine, and there add {flags}, with the path to any file that is elsewhere."
+            )
+        wrappers = [wrapper.model_copy(update={"id": ours[str(wrapper.id)]}) for wrapper in self.env.wrappers]
+        env = self.env.model_copy(update={"id": ours.get(named[0], named[0]), "wrappers": wrappers})
+        register_secrets(config_tree(env))
+        rest = self.model_dump(include={"policies", "simulators"}) | {
+            "policy": {"encoding_version": self.encoding_version}
+        }
+        if self.workers is not None:
+            network = ours.get(str(network), network)
+            rest["policy"] = self.workers.policy.model_copy(update={"network": network, "load": None})
+            rest["algorithm"] = config_tree(self.workers.algorithm) | {"name": "finite_differences"}
+        try:
+            return Config.model_validate({"env": env, "run": {"seed": self.seed}, **rest})
+        except ValidationError as error:
+            raise ConfigError(f"the master's experiment is not valid: {error.errors()[0]['msg']}.") from None
+
+    def check_origins(self, config: Config) -> None:
+        """Refuse code that is not the master's."""
+        ours = origins(config)
+        for name in ours | self.origins:
+            if (here := ours.get(name, "none")) != (there := self.origins.get(name, "none")):
+                raise ConfigError(
+                    f"{name[:200]} is {here} on the lending machine, but {there[:500]} on the master's. "
+                    "Give both the same copy."
+                )
+
+    def check_spaces(self, mapping: PolicyMapping) -> None:
+        """Refuse an environment that is built otherwise here, for whatever reason."""
+        try:
+            theirs = {role: Spaces.build(description) for role, description in self.roles.items()}
+        except SpaceError as error:
+            raise ConfigError(f"the master's spaces are not valid: {error}") from None
+        if mapping.roles != theirs:
+            here, there = ({role: tuple(spaces) for role, spaces in each.items()} for each in (mapping.roles, theirs))
+            raise ConfigError(f"the spaces are {here} on the lending machine, but {there} on the master's.")
+
+
+def experiment_for_remote_hosts(
+    config: Config, mapping: PolicyMapping, resumes: int, params: dict[str, Any]
+) -> dict[str, Any] | str:
+    """The fields of `RemoteExperiment`, or why this run has none."""
+    if config.env.id is None:
+        return "this run has no env.id to send: its simulators are programs of the user's"
+    env = config_tree(config.env) | {"params": params}
+    policy = config_tree(config.policy) | {"load": None}
+    names = [(entry, "id") for entry in (env, *env["wrappers"])] + [(policy, "network")] * config.evolves
+    for entry, key in names:
+        if not isinstance(entry[key], str):
+            return f"{name_of(entry[key])} was given to the master as a Python object. Name it, as in file.py:name"
+        entry[key] = _placeless(entry[key])
+    terms = {
+        "env": env,
+        "policies": {
+            name: each.model_dump(include=set(_Policy.model_fields)) for name, each in config.policies.items()
+        },
+        "simulators": config.simulators.model_dump(include=set(_Limits.model_fields)),
+        "seed": config.run.seed,
+        "resumes": resumes,
+        "segment_steps": config.proving_steps,
+        "encoding_version": config.policy.encoding_version,
+        "roles": {role: spaces.describe() for role, spaces in mapping.roles.items()},
+        "origins": origins(config),
+    }
+    if config.evolves:
+        terms["workers"] = {"policy": policy, "algorithm": config_tree(config.algorithm)}
+    if changed := _changed_by_the_wire(env):
+        return f"env has a {changed} among its arguments, which would arrive as another type. Give plain data and lists"
+    if register_secrets(terms) and config.simulators.keys is None and not is_private(config.simulators.listen or ""):
+        return "env has a secret, which is sent to other machines only with simulators.keys"
+    try:
+        dumps(terms)
+    except (TypeError, OverflowError, ValueError) as error:
+        return f"the experiment holds more than plain data: {error}"
+    return terms
+
+
+def origins(config: Config) -> dict[str, str]:
+    """What tells two machines' environments apart: a registration, and the version or the digest of each code."""
+    found, env = {}, config.env
+    network = [config.policy.network] * (config.evolves and is_reference(config.policy.network))
+    for text in map(str, (env.id, *(wrapper.id for wrapper in env.wrappers), *network)):
+        name, label = Reference.parse(text, "env") if ":" in text else text, _placeless(text)
+        source = look_up(name, "env")
+        if isinstance(source, EnvSpec):
+            entry = source.entry_point or source.vector_entry_point
+            spec = [source.id, entry, source.kwargs, source.max_episode_steps]
+            found[f"the registration of {label}"] = json.dumps(spec, default=name_of, skipkeys=True)
+        found[f"the code of {label}"] = _version_of(getattr(creator_of(source), "__module__", None) or "")
+        if isinstance(name, Reference):  # What it names may come from elsewhere, as a partial does.
+            found[f"the module of {label}"] = _version_of(name.import_module("env").__name__)
+    return found
+
+
+def _version_of(module: str) -> str:
+    package = module.partition(".")[0]
+    if isinstance(version := getattr(sys.modules.get(package), "__version__", None), str):
+        return f"from {package} {version}"
+    with suppress(OSError, KeyError, AttributeError, TypeError):
+        file = Path(sys.modules[module].__file__)  # type: ignore[arg-type]
+        if file.suffix == ".py":  # A compiled module differs with each machine that builds it.
+            digest = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+            return f"a file whose SHA-256 begins {digest[:12]}"
+    return "of no known version"
+
+
+def _changed_by_the_wire(value: object) -> str | None:
+    """The type of some part of a value that msgpack would send as another, such as a tuple."""
+    if isinstance(value, tuple | np.generic | Enum) or (
+        isinstance(value, dict | list) and type(value) not in (dict, list)
+    ):
+        return type(value).__name__
+    items = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
+    return next(filter(None, map(_changed_by_the_wire, items)), None)
+
+
+def _placeless(text: str) -> str:
+    """An id as it is, or a reference without its folder."""
+    location, colon, name = text.rpartition(":")
+    return f"{Path(location).name}:{name}" if colon else text
+
+
+def examine(terms: RemoteExperiment, config: Config) -> ProbeResult:
+    """Refuse code that is not the master's, and otherwise build one environment to look at."""
+    with open_experiment(config) as (_, experiment), policies_importable(config):
+        terms.check_origins(config)
+        return probe(experiment)
+
+
+class RemoteJob(NamedTuple):
+    """An experiment that has been examined, and that names this machine's own code."""
+
+    config: Config
+    resumes: int
+    mapping: PolicyMapping
+
+    @contextmanager
+    def opened(self) -> Iterator[Experiment]:
+        """In the process that will step it."""
+        with open_experiment(self.config) as (_, experiment), policies_importable(self.config):
+            yield replace(experiment, resumes=self.resumes, mapping=self.mapping)
+
+
+def simulate_remotely(name: str, loan: RemoteJob, groups: Groups, endpoint: MasterEndpoint, incarnation: int) -> None:
+    """A lent simulator's job."""
+    with loan.opened() as experiment:
+        simulate(name, experiment, groups, endpoint, incarnation)

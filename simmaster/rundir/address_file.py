@@ -1,0 +1,101 @@
+"""`address.json`: where a run's masters listen, for as long as they do."""
+
+import json
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from simmaster.config.addresses import Address, bracketed, is_private
+from simmaster.errors import ConfigError
+from simmaster.files import to_json, write_atomically
+
+NAME = "address.json"
+
+
+class MasterLocation(NamedTuple):
+    """One master's."""
+
+    addresses: list[str]
+    """Any that can be reached will do."""
+    run: str | None = None
+    """What it calls itself. After a crash the file stays, and another master may take the port."""
+    key: str | None = None
+    """Its public one."""
+
+    @classmethod
+    def of(cls, bound: Address, run: str, key: bytes | None) -> "MasterLocation":
+        """For every interface, each address that this machine has: nobody knows which one another machine can reach."""
+        hosts = [bound.host]
+        if bound.is_everywhere:
+            up = [found for name, found in psutil.net_if_addrs().items() if getattr(_stats(name), "isup", False)]
+            families = (socket.AF_INET, socket.AF_INET6) if bound.is_ipv6 else (socket.AF_INET,)
+            hosts = [bracketed(each.address) for found in up for each in found if each.family in families]
+            hosts = [host for host in hosts if "%" not in host]  # A link-local one names this machine's interface.
+        addresses = [bound._replace(host=host).pair[0] for host in hosts]
+        addresses = [address for address in addresses if not is_private(address)] or [bound.local.pair[0]]
+        return cls(addresses, run, key.decode() if key else None)
+
+
+def _stats(interface: str) -> object:
+    return psutil.net_if_stats().get(interface.partition(":")[0])
+
+
+@contextmanager
+def published(folder: Path, masters: Sequence[MasterLocation]) -> Iterator[None]:
+    """Keep the file in a run folder for the length of the block. With no masters, only remove what a crash has left.
+
+    A file of that name that no run wrote is left alone, and refused if the name is needed.
+    """
+    path, text = folder / NAME, _text_for(masters)
+    try:
+        if _is_from_a_run(path):
+            path.unlink()
+        if masters and os.path.lexists(path):
+            raise ConfigError(
+                f"{folder.resolve() / NAME} was not written by a run, but a run with simulators.listen keeps its "
+                "address under that name. Move or rename the file."
+            )
+        if masters:
+            write_atomically(path, text)
+    except OSError as error:
+        raise ConfigError(f"cannot write {folder.resolve() / NAME}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            if masters and _is_from_a_run(path) and path.read_bytes() == text:
+                path.unlink()
+
+
+def _text_for(masters: Sequence[MasterLocation]) -> bytes:
+    return to_json({"masters": [each._asdict() for each in masters]}, indent=2)
+
+
+def _is_from_a_run(path: Path) -> bool:
+    """Whether the file is, to the byte, what a run would write for the masters that it lists."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if path.is_file() and not path.is_symlink():
+            text = path.read_bytes()
+            masters = [MasterLocation(**each) for each in json.loads(text)["masters"]]
+            return bool(masters) and text == _text_for(masters)
+    return False
+
+
+def read_masters(folder: Path) -> list[MasterLocation]:
+    """One for each rank; or none, if no master listens now."""
+    try:
+        found = json.loads((folder / NAME).read_bytes())["masters"]
+        return [MasterLocation([Address.parse(a).pair[0] for a in m["addresses"]], m["run"], m["key"]) for m in found]
+    except PermissionError as error:
+        raise ConfigError(f"cannot read {folder / NAME}: {error.strerror}.") from None
+    except OSError:  # A network's file system has many ways to say that a file has just been replaced.
+        return []
+    except (ValueError, LookupError, TypeError):
+        raise ConfigError(
+            f"{folder / NAME} does not hold a run's address. Move it, and start the master again."
+        ) from None

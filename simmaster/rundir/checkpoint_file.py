@@ -1,0 +1,221 @@
+"""The checkpoint format of `docs/run-folder.md`, and finding a run's newest sound file. No torch until tensors."""
+
+import io
+import json
+import logging
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import safetensors
+
+from simmaster.config.policies import saved_settings
+from simmaster.config.yaml_text import Document, dump
+from simmaster.errors import ConfigError
+from simmaster.files import FilePath, write_atomically
+from simmaster.rundir.logs import find_run
+
+if TYPE_CHECKING:
+    from simmaster.policy.tensors import Tensors
+
+FORMAT = 2
+BEST = "best.safetensors"
+ENVIRONMENT_STATE = "environment."
+"""The start of the name under which an environment's `state_dict()` is saved. Its number follows."""
+_NUMBERED = re.compile(r"(kept|step)-(\d{12}|[1-9]\d{12,})\.safetensors")
+_CRC, _BLANK = re.compile(rb'(?<="crc32":")[0-9a-f]{8}'), "00000000"
+_FACTS = {"steps", "seconds", "episodes", "restarts", "resumes", "returns", "return_mean", "best_return_mean"}
+_FACTS |= {"spaces", "masked", "env_params", "environments", "config", "log_bytes"}
+_SINCE_FORMAT_2 = {"provenance", "rotation"}
+_DTYPE_KINDS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "complex": "C", "bool": "BOOL"}
+_USER_STATE = "user.state/"  # No policy's name has a dot.
+_LONGEST_HEADER = 100_000_000  # As safetensors has it.
+
+
+class Damaged(ConfigError):
+    """A file is not a whole checkpoint, although an earlier one may be."""
+
+
+@dataclass
+class Checkpoint:
+    """One file, read whole: its run may go on, and delete it."""
+
+    path: Path
+    facts: dict[str, Any]
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        """Raises `Damaged`, or for a later release's format a plain `ConfigError`."""
+        try:
+            data = path.read_bytes()
+            metadata = _metadata(path, io.BytesIO(data))
+        except OSError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+        if (version := metadata["format"]) > FORMAT:
+            raise ConfigError(f"{path} has format {version}, but this simmaster reads up to {FORMAT}. Upgrade it.")
+        if "crc32" in metadata and metadata["crc32"] != _checksum(data):
+            raise Damaged(f"{path} is damaged: its contents do not match its checksum.")
+        if missing := (_FACTS if version == 1 else _FACTS | _SINCE_FORMAT_2) - metadata["run"].keys():
+            raise Damaged(f"{path} is damaged: its metadata lacks {', '.join(sorted(missing))}.")
+        try:
+            safetensors.deserialize(data)  # type: ignore[no-untyped-call]
+        except safetensors.SafetensorError as error:
+            raise Damaged(f"{path} is damaged: {error}.") from None
+        return cls(path, _migrated(metadata, path), data)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """As its run's `config.yaml` was then, unchecked: the code that it names may be gone."""
+        return dict(Document(self.facts["config"], str(self.path)).value)
+
+    def settings_of(self, name: str) -> dict[str, Any]:
+        """One policy's whole entry in that config."""
+        return saved_settings(self.config, name)
+
+    def facts_of(self, name: str) -> dict[str, Any]:
+        """One policy's `steps`, `episodes` and `returns`. With one agent they are the run's."""
+        return dict(self.facts["policies"][name]) if "policies" in self.facts else self.facts
+
+    def tensors(self, prefix: str) -> "Tensors":
+        """Those whose names begin with `prefix`, without it."""
+        import safetensors.torch
+
+        found = safetensors.torch.load(self.data)
+        return {name.removeprefix(prefix): tensor for name, tensor in found.items() if name.startswith(prefix)}
+
+    def user_states(self) -> dict[str, bytes]:
+        """The saved states of the user's own objects, by their names in `write_checkpoint`."""
+        found = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
+        return {name.removeprefix(_USER_STATE): bytes(t["data"]) for name, t in found if name.startswith(_USER_STATE)}
+
+    def release_tensors(self) -> None:
+        """Free the RAM that its tensors take, once a run has resumed from them. Its facts stay."""
+        self.data = b""
+
+
+def write_checkpoint(path: Path, facts: Mapping[str, Any], tensors: "Tensors", states: Mapping[str, bytes]) -> None:
+    """Write a safetensors file straight from the tensors' memory, with the `states` of the user's objects.
+
+    The library's own writers would copy them all, or could not put a checksum in the header.
+    """
+    import torch
+
+    metadata = {"format": str(FORMAT), "run": json.dumps(facts), "crc32": _BLANK}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    parts = [  # The widest dtypes come first, so that each tensor is aligned.
+        (name, _dtype_name(tensor.dtype), tensor.shape, tensor.reshape(-1).view(torch.uint8).numpy().data)
+        for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0]))
+    ]
+    parts += [(_USER_STATE + name, "U8", torch.Size([len(data)]), memoryview(data)) for name, data in states.items()]
+    end = 0
+    for name, dtype, shape, data in parts:
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [end, end := end + data.nbytes]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    head, pieces = len(text).to_bytes(8, "little") + text, [data for *_, data in parts]
+    checksum = reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, zlib.crc32(head))
+    write_atomically(path, _CRC.sub(f"{checksum:08x}".encode(), head, count=1), *pieces)
+
+
+def _dtype_name(dtype: object) -> str:
+    """The name that safetensors has for one of torch's dtypes, such as F32 for torch.float32."""
+    kind, bits = re.findall(r"torch\.([a-z]+)(\w*)", str(dtype))[0]
+    return f"{_DTYPE_KINDS[kind]}{bits.upper().removesuffix('FN')}"
+
+
+def _migrated(metadata: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """A checkpoint's facts as the present format has them. The tensors of format 1 need no change."""
+    facts: dict[str, Any] = metadata["run"]
+    if metadata["format"] > 1:
+        return facts
+    try:
+        config = Document(facts["config"], str(path)).value
+        config["policy"]["encoding_version"] = 1
+    except (KeyError, TypeError, ConfigError):
+        raise Damaged(f"{path} is damaged: its config cannot be read.") from None
+    folder = None
+    with suppress(OSError, ValueError, LookupError, TypeError):  # Only the summary says where the run was then.
+        folder = json.loads((path.parent.parent / "summary.json").read_bytes())["run_dir"]
+    steps = [each.name for each in path.parent.glob("step-*") if _NUMBERED.fullmatch(each.name)]
+    provenance: dict[str, Any] = {"id": None, "folder": folder, "code": {}}
+    return facts | {"config": dump(config), "provenance": provenance, "rotation": sorted(steps)}
+
+
+def _checksum(data: bytes) -> str:
+    """Of the whole file, with zeros in the checksum's place."""
+    start, end = found.span() if (found := _CRC.search(data)) else (0, 0)
+    return f"{zlib.crc32(memoryview(data)[end:], zlib.crc32(data[:start] + _BLANK.encode())):08x}"
+
+
+def _metadata(path: Path, file: BinaryIO) -> dict[str, Any]:
+    """From the header alone."""
+    try:
+        length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
+        metadata = json.loads(file.read(length))["__metadata__"]
+        return dict(metadata, format=int(metadata["format"]), run=dict(json.loads(metadata.get("run", "{}"))))
+    except (KeyError, TypeError, ValueError):
+        raise Damaged(f"{path} is damaged, or is not a checkpoint of simmaster's.") from None
+
+
+def newest_first(folder: Path) -> list[Path]:
+    """A run's checkpoints by their steps. Among equals the best one is last."""
+    found = [(int(match[2]), path) for path in folder.glob("*") if (match := _NUMBERED.fullmatch(path.name))]
+    with suppress(OSError, Damaged, KeyError), (best := folder / BEST).open("rb") as file:
+        found.append((_metadata(best, file)["run"]["steps"], best))
+    ordered = [path for _, path in sorted(found, reverse=True)]
+    return [*ordered, *(path for path in folder.glob(BEST) if path not in ordered)]
+
+
+def read_newest(folder: Path) -> Checkpoint | None:
+    """The newest sound one, with a warning for each that it passes over. None if there are none, sound or not."""
+    problems = []
+    for path in newest_first(folder):
+        try:
+            checkpoint = Checkpoint.read(path)
+        except Damaged as problem:
+            problems.append(str(problem))
+        else:
+            for text in problems:
+                logging.getLogger("simmaster").warning("%s Using %s in its place.", text, path.name)
+            return checkpoint
+    if problems:
+        raise ConfigError(
+            f"{problems[0]} The run has no sound checkpoint to take its place ({len(problems)} tried). "
+            "Put back a copy of one, or start anew in another run.dir."
+        )
+    return None
+
+
+def read_checkpoint(run: FilePath, best: bool = False) -> Checkpoint:
+    """The latest sound checkpoint of a run folder, or its best; or the checkpoint at that path."""
+    if os.path.isfile(path := Path(run).expanduser().absolute()):  # noqa: PTH113 (Path.is_file raises on too long a name)
+        return Checkpoint.read(path)
+    folder = find_run(run).absolute() / "checkpoints"
+    found = next(map(Checkpoint.read, folder.glob(BEST)), None) if best else read_newest(folder)
+    if found is None:
+        raise ConfigError(f"{run} has no {'best ' * best}checkpoint.")
+    return found
+
+
+def newest_provenance(run: Path) -> dict[str, Any]:
+    """The `provenance` in the header of a run's newest checkpoint that has one, or else an empty one."""
+    for path in newest_first(run / "checkpoints"):
+        with suppress(OSError, Damaged, KeyError), path.open("rb") as file:
+            return dict(_migrated(_metadata(path, file), path)["provenance"])
+    return {}
+
+
+def env_states_in(saved: Mapping[str, bytes]) -> dict[int, bytes]:
+    """The environments' states among a checkpoint's user states, by number."""
+    return {
+        int(name.removeprefix(ENVIRONMENT_STATE)): each
+        for name, each in saved.items()
+        if name.startswith(ENVIRONMENT_STATE)
+    }

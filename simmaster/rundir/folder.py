@@ -1,0 +1,153 @@
+"""Writing a run folder: its config, logs, summary and page."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from simmaster.errors import ConfigError
+from simmaster.files import to_json, unused_name, write_atomically
+from simmaster.report.page import render_page
+from simmaster.report.tensorboard import EventFile
+from simmaster.rundir.checkpoint_file import Checkpoint
+from simmaster.rundir.lock import LockedFolder
+from simmaster.rundir.logs import LOGS, read_log
+
+_SET_ASIDE = "set-aside"
+
+
+class RunFolder:
+    """A folder that has been claimed. Its logs carry on from where they were at `checkpoint`."""
+
+    def __init__(self, claimed: LockedFolder, config_text: str, checkpoint: Checkpoint | None) -> None:
+        self.lock_folder, self._pinned = claimed, claimed.pinned
+        self.config_text = checkpoint.facts["config"] if checkpoint else ""
+        """The config of the last checkpoint. A resumed run's new config replaces it only once that has been used."""
+        self._logs: dict[str, BinaryIO] = {}
+        steps, lengths = (checkpoint.facts["steps"], checkpoint.facts["log_bytes"]) if checkpoint else (0, {})
+        try:
+            with ExitStack() as self._files:
+                cut = [name for name in LOGS if _cut_back(self._pinned / name, lengths.get(name, 0), steps)]
+                for name in LOGS:  # First, since two empty logs mark a folder whose config may be replaced.
+                    if name in LOGS[:2] or (self._pinned / name).exists():
+                        self._open(name)
+                if checkpoint is None:
+                    self.write_config(config_text)
+                (self._pinned / "summary.json").unlink(missing_ok=True)
+                self._events = self._files.enter_context(closing(EventFile(self._pinned, steps)))
+                self._files = self._files.pop_all()
+        except OSError as error:
+            raise ConfigError(f"cannot write to {self.path}: {error.strerror}.") from None
+        if cut and checkpoint is not None:
+            logging.getLogger("simmaster").warning(
+                "the run had gone on beyond %s, so it goes back to step %s. Its logs' later lines are now in %s/.",
+                checkpoint.path.name,
+                f"{steps:,}",
+                _SET_ASIDE,
+            )
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now, to show to the user."""
+        return self.lock_folder.path
+
+    def write_config(self, text: str) -> None:
+        """Write `config.yaml`, unless it has that text."""
+        if text != self.config_text:
+            write_atomically(self._pinned / "config.yaml", text.encode())
+            self.config_text = text
+
+    def log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        """Append to `<name>.jsonl`, where a number that is not finite is null."""
+        if lines := b"".join(map(_line, records)):
+            file = self._logs.get(f"{name}.jsonl") or self._open(f"{name}.jsonl")
+            file.write(lines)
+            file.flush()
+
+    def log_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Append to `metrics.jsonl` and to TensorBoard's events."""
+        self.log("metrics", [metrics])
+        self._events.write(metrics["steps"], metrics)
+
+    def log_evaluation(self, record: Mapping[str, Any]) -> None:
+        """Append to `eval.jsonl` and to TensorBoard's events."""
+        self.log("eval", [record])
+        numbers = {"return_mean": record["return_mean"], **{f"info/{k}": v for k, v in record["info"].items()}}
+        numbers |= {f"policies/{k}/return_mean": v["return_mean"] for k, v in record.get("policies", {}).items()}
+        self._events.write(record["steps"], {f"eval/{name}": value for name, value in numbers.items()})
+
+    def evaluations(self) -> Iterable[dict[str, Any]]:
+        """The lines of `eval.jsonl`."""
+        return read_log(self._pinned / "eval.jsonl") if "eval.jsonl" in self._logs else ()
+
+    def log_bytes(self) -> dict[str, int]:
+        """Each log's length."""
+        return {name: file.tell() for name, file in self._logs.items()}
+
+    def sync_logs(self) -> None:
+        """Put the logs on the disk."""
+        for file in self._logs.values():
+            os.fsync(file.fileno())
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        """Write `summary.json`."""
+        write_atomically(self._pinned / "summary.json", to_json(summary, indent=2))
+
+    def write_page(self, title: str, summary: Mapping[str, Any]) -> None:
+        """Write `report.html`."""
+        page = render_page(
+            title, summary, read_log(self._pinned / "metrics.jsonl"), self.evaluations(), self.config_text
+        )
+        write_atomically(self._pinned / "report.html", page.encode())
+
+    def close(self) -> None:
+        """Close the logs. Every line was flushed when written, so a failure here has been reported already."""
+        with suppress(OSError):
+            self._files.close()
+
+    def _open(self, name: str) -> BinaryIO:
+        self._logs[name] = self._files.enter_context((self._pinned / name).open("ab"))
+        return self._logs[name]
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    line = to_json(record)
+    if b"NaN" in line or b"Infinity" in line:  # Python writes these, but JSON does not have them.
+        return to_json(json.loads(line, parse_constant=lambda constant: None))
+    return line
+
+
+def _cut_back(log: Path, length: int, steps: int) -> bool:
+    """Keep the whole lines within `length` bytes, move any more to a file of their own, and say whether there were any.
+
+    An evaluation is logged some time after its snapshot, so there the lines up to `steps` stay too.
+    """
+    if not log.exists():
+        return False
+    with log.open("r+b") as file:
+        end = file.seek(0, os.SEEK_END)
+        file.seek(max(0, min(length, end) - 1))
+        kept = file.tell() if length and file.read(1) == b"\n" else 0  # Or it has been edited, and is read whole.
+        file.seek(kept)
+        for line in file:
+            fits = kept + len(line) <= length or (log.name == "eval.jsonl" and _steps_of(line) <= steps)
+            if not fits or not line.endswith(b"\n"):
+                break
+            kept += len(line)
+        if kept < end:
+            file.seek(kept)
+            (folder := log.parent / _SET_ASIDE).mkdir(exist_ok=True)
+            write_atomically(unused_name(folder / f"{log.stem}-after-{steps:012}.jsonl"), file.read())
+            file.truncate(kept)
+    return kept < end
+
+
+def _steps_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["steps"])
+    except (ValueError, LookupError, TypeError):
+        return math.inf

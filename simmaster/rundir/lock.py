@@ -1,0 +1,102 @@
+"""Taking a run folder for one run's sole use. No torch."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from simmaster.errors import ConfigError
+from simmaster.rundir.logs import LOGS
+
+_LOCK = ".lock"
+
+
+class LockedFolder:
+    """A run folder that this process has locked. It stays the same folder if it is renamed or moved."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.pinned = Path(f"/proc/self/fd/{descriptor}")
+        """The path to write through, which no other folder can take over."""
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now, to show to the user."""
+        return self.pinned.readlink()
+
+
+@contextmanager
+def lock_folder(folder: str, must_be_new: bool) -> Iterator[LockedFolder]:
+    """The folder, locked until the block or the process ends. One that `must_be_new` may get a number after its name.
+
+    Folders that were made for it are removed again if nothing was written there.
+    """
+    with ExitStack() as resources:
+        path = writable(folder)
+        try:
+            resources.callback(_remove_if_empty, [parent for parent in path.parents if not parent.exists()])
+            path = _make(path, resources, must_be_new)
+            resources.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
+            _lock(claimed := LockedFolder(descriptor), resources)
+        except OSError as error:
+            raise ConfigError(f"cannot create {path}: {error.strerror}. Set another run.dir.") from None
+        yield claimed
+
+
+def writable(folder: str) -> Path:
+    """The whole path of a `run.dir`, unless a run could not be written there."""
+    path = Path(folder).expanduser().absolute()
+    nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
+    if not nearest.is_dir():
+        raise ConfigError(f"run.dir is {folder}, but {'that' if nearest == path else nearest} is not a folder.")
+    if not os.access(nearest, os.W_OK):
+        raise ConfigError(f"run.dir is {folder}, but {nearest} is not writable.")
+    return path
+
+
+def _make(stem: Path, resources: ExitStack, must_be_new: bool) -> Path:
+    for attempt in itertools.count(1):
+        path = stem if attempt == 1 else stem.with_name(f"{stem.name}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            if must_be_new:
+                continue
+        else:
+            resources.callback(_remove_if_empty, [path])
+        break
+    return path
+
+
+def _lock(folder: LockedFolder, resources: ExitStack) -> None:
+    """The kernel holds the lock, so it goes when its holder does, however that happens."""
+    is_new = not os.path.lexists(file := folder.pinned / _LOCK)
+    try:
+        resources.enter_context(filelock.FileLock(file, blocking=False, fallback_to_soft=False))
+    except filelock.Timeout:
+        raise ConfigError(
+            f"run.dir is {folder.path}, which another run is using. Stop that one, or choose another."
+        ) from None
+    except (OSError, NotImplementedError) as error:
+        if is_new:
+            _remove_unused_lock(folder)
+        raise ConfigError(
+            f"run.dir is {folder.path}, which cannot be locked ({error}), so two runs could overwrite each other "
+            "there. Choose a folder on a file system that has locks."
+        ) from None
+    if is_new:
+        resources.callback(_remove_unused_lock, folder)
+
+
+def _remove_unused_lock(folder: LockedFolder) -> None:
+    if not os.path.lexists(folder.pinned / LOGS[0]):
+        with suppress(OSError):
+            (folder.pinned / _LOCK).unlink()
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()

@@ -1,0 +1,220 @@
+"""Where a run starts from: nothing, or the checkpoint that an earlier invocation left. No torch."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from simmaster.config.loading import dump_config
+from simmaster.config.policies import as_shared, saved_settings
+from simmaster.config.schema import Config, PolicyConfig
+from simmaster.config.secrets import NOT_SAVED, as_saved, without_secrets
+from simmaster.config.values import params_from_json
+from simmaster.config.yaml_text import UNSAVED, Document, contents
+from simmaster.errors import ConfigError, brief
+from simmaster.rundir.checkpoint_file import Checkpoint, newest_first, read_checkpoint, read_newest
+from simmaster.rundir.logs import LOGS
+
+_OURS = ("config.yaml", *LOGS, "summary.json", "report.html", "checkpoints")
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """What a run has behind it."""
+
+    folder: Path
+    env_params: dict[str, Any]
+    checkpoint: Checkpoint | None = None
+    seconds: float = 0.0
+    restarts: int = 0
+    resumes: int = 0
+    """This one included."""
+
+    @classmethod
+    def find(cls, folder: Path, config: Config) -> "StartingPoint":
+        """A folder is refused if it has no checkpoint, but something that a new run would overwrite."""
+        taken = [name for name in _OURS if os.path.lexists(folder / name)]
+        checkpoint = read_newest(folder / "checkpoints") if taken else None
+        if not taken or _never_trained(folder, checkpoint):
+            return cls(folder, config.env.params)
+        if checkpoint is None:
+            raise ConfigError(
+                f"run.dir is {config.run.dir}, which holds {taken[0]} but no checkpoint to resume from. "
+                "Choose another, or leave it out."
+            )
+        facts = checkpoint.facts
+        params = _changed(params_from_json(facts["env_params"]), checkpoint.config["env"]["params"], config.env.params)
+        return cls(folder, params, checkpoint, facts["seconds"], facts["restarts"], facts["resumes"] + 1)
+
+
+def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
+    """Whether all that is there is a run that ended before its first step, which another try may replace."""
+    if not all((log := folder / name).is_file() and log.stat().st_size == 0 for name in LOGS[:2]):
+        return False
+    return checkpoint is None or (
+        checkpoint.facts["steps"] == 0 and checkpoint.path == newest_first(folder / "checkpoints")[0]
+    )
+
+
+def _changed(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The `params` that callbacks had left, but for any that `env.params` has changed since.
+
+    `params` and `was` are as they were saved. So all that no callback changed comes from `now`, secrets included.
+    """
+    saved_now = as_saved(now)
+    left = {name: value for name, value in params.items() if value != was.get(name, NOT_SAVED)}
+    return now | {
+        name: value for name, value in left.items() if name not in was | now or saved_now.get(name) == was.get(name)
+    }
+
+
+def with_trained_encoding(config: Config, checkpoint: Checkpoint | None) -> Config:
+    """The config, with the `policy.encoding_version` of the weights that it resumes or loads, unless it names one."""
+    if "encoding_version" in config.policy.model_fields_set:
+        return config
+    if checkpoint is None and config.policy.load is not None:
+        with suppress(ConfigError):  # Loading the weights reports this, with its key.
+            checkpoint = read_checkpoint(config.policy.load)
+    if checkpoint is None:
+        return config
+    policy = config.policy.model_copy(update={"encoding_version": checkpoint.config["policy"]["encoding_version"]})
+    return config.model_copy(update={"policy": policy})
+
+
+# These, and all beneath them, say what the weights, the values or the logged scores mean. The rest may change.
+_FIXED = (
+    "env",
+    "policy",
+    "master",
+    "algorithm.name",
+    "algorithm.gamma",
+    "algorithm.normalize_returns",
+    "algorithm.episode_timestep_limit",
+    "run.seed",
+)
+_FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play")
+_USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is the user's, not the schema's.
+
+
+class Change(NamedTuple):
+    """One key's two values."""
+
+    key: str
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} from {_shown(self.was)} to {_shown(self.now)}"
+
+    def is_under(self, *keys: str) -> bool:
+        """Whether it is one of these keys, or lies beneath one. A policy's own key counts as the shared one."""
+        return f"{'.'.join(as_shared(tuple(self.key.split('.'))))}.".startswith(tuple(f"{key}." for key in keys))
+
+
+def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
+    """The harmless changes in a resolved config. Any other is refused."""
+    changes = _changes(config, checkpoint)
+    if refused := [change for change in changes if change.is_under(*_FIXED) and not change.is_under(*_FREE)]:
+        folder = checkpoint.path.parents[1]
+        raise ConfigError(
+            f"{folder} holds a run that cannot be resumed with this config, which changes "
+            f"{'; '.join(map(str, refused))}.\nChange that back, or choose another run.dir. "
+            "There, policy.load can start from this run's weights."
+        )
+    return changes
+
+
+def same_measure(config: Config, changes: list[Change], checkpoint: Checkpoint) -> bool:
+    """Whether scores from here on can be set against the best so far."""
+    if config.eval and config.env.params and checkpoint.facts["provenance"]["id"] is None:
+        return False  # Format 1 evaluated without them.
+    measure = (
+        "eval",
+        "env.params",
+        "policy.train",
+        *(() if config.eval else ("run.return_window", "policy.self_play")),
+    )
+    return not any(change.is_under(*measure) and change.key != "eval.every_steps" for change in changes)
+
+
+def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
+    """Refuse to resume with other policies."""
+    if set(names) != (saved := checkpoint.facts["spaces"]).keys():
+        raise ConfigError(
+            f"{checkpoint.path.parents[1]} holds a run with the policies {', '.join(saved)}, so it cannot be resumed "
+            f"with {', '.join(names)}. Choose another run.dir. There, `load` can start from this run's weights."
+        )
+
+
+def policy_changes(config: Config, checkpoint: Checkpoint, name: str) -> list[Change]:
+    """How a resolved config's network differs from that of one of the checkpoint's policies."""
+    was, now = without_secrets(checkpoint.settings_of(name)), _as_saved(config)["policy"]
+    return [each for each in differences(was, now, ("policy",)) if not each.key.startswith("policy.load")]
+
+
+def _as_saved(config: Config) -> dict[str, Any]:
+    return dict(without_secrets(Document(dump_config(config), "the config").value))
+
+
+def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
+    was, now = without_secrets(checkpoint.config), _as_saved(config)
+    now["run"]["dir"] = None
+    for name in was.setdefault("policies", {}) | now["policies"]:
+        entries = [tree["policies"].get(name, {}) for tree in (was, now)]
+        for tree in (was, now):
+            tree["policies"][name] = _keys_in_either(saved_settings(tree, name), *entries)
+    for before, after in (
+        (was["policy"], now["policy"]),
+        *((was["policies"][n], e) for n, e in now["policies"].items()),
+    ):
+        if not after.get("load"):  # It matters only at the first start.
+            after |= {key: before[key] for key in PolicyConfig.model_fields if key.startswith("load") and key in before}
+    return list(differences(was, now))
+
+
+def _keys_in_either(whole: dict[str, Any], *entries: dict[str, Any]) -> dict[str, Any]:
+    """What neither entry has is shared, and is compared there."""
+    algorithm = {key: whole["algorithm"].get(key) for entry in entries for key in entry.get("algorithm", {})}
+    return {key: whole.get(key) for entry in entries for key in entry} | {"algorithm": algorithm}
+
+
+def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Change]:
+    """Between two configs as plain data, or between their sections at `key`."""
+    if isinstance(was, dict) and isinstance(now, dict):
+        # A key of ours that only one side has is from another release, or from another algorithm.
+        is_open = any(part in (*_USERS, "env") or part.endswith("_space") for part in as_shared(key)[1:])
+        for name in was | now:
+            if is_open or (name in was and name in now):
+                yield from differences(was.get(name), now.get(name), (*key, str(name)))
+    elif _placeless(was, key) != _placeless(now, key) and not _is_same_but_for_its_class(was, now):
+        yield Change(".".join(key), was, now)
+
+
+def _is_same_but_for_its_class(was: Any, now: Any) -> bool:
+    """Format 1 saved a subclass of dict, list or str as a plain one, where it is now marked as not saved."""
+    return (
+        isinstance(was, dict | list | str)
+        and isinstance(now, str)
+        and now.startswith(UNSAVED)
+        and now.endswith(f" {contents(was)}>")
+    )
+
+
+def _placeless(value: Any, key: tuple[str, ...]) -> Any:
+    """Code and runs may move, and a function may be on another line."""
+    if isinstance(value, list | tuple):  # Format 1 saved a tuple as a list.
+        return [_placeless(item, key) for item in value]
+    if isinstance(value, dict):
+        return {name: _placeless(item, (*key, name)) for name, item in value.items()}
+    if isinstance(value, str) and value.startswith(UNSAVED):
+        return re.sub(r", line \d+ of [^>]*", "", value)
+    if isinstance(value, str) and value.startswith("/") and not set(key) & set(_USERS):
+        return value.rpartition("/")[2] if ":" in value or as_shared(key) == ("policy", "load") else value
+    return value if value == value else "nan"
+
+
+def _shown(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else "unset" if value is None else brief(value)

@@ -1,0 +1,113 @@
+"""Opening a run folder that was written earlier."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from simmaster.config.loading import changed_env, config_tree, value_in
+from simmaster.config.policies import as_shared, saved_settings
+from simmaster.config.schema import Config, PolicyConfig
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.errors import ConfigError, suggest
+from simmaster.files import FilePath
+from simmaster.policy.policy import Policy
+from simmaster.policy.standalone import StandalonePolicy
+from simmaster.rundir.checkpoint_file import Checkpoint, read_checkpoint
+from simmaster.rundir.provenance import code_digests, warn_of_changed_code
+from simmaster.rundir.trust import SavedConfig
+from simmaster.spaces.description import Spaces
+
+
+class SavedRun:
+    """A run as one of its checkpoints has it. Code that it names is imported only as `SavedConfig` allows."""
+
+    def __init__(self, checkpoint: Checkpoint, trust: bool = False) -> None:
+        self.checkpoint, self.path, self.facts = checkpoint, checkpoint.path, checkpoint.facts
+        place = self.path.parents[1] if self.path.parent.name == "checkpoints" else self.path
+        self._config = SavedConfig(checkpoint.config, place, self.facts["provenance"], trust)
+
+    @classmethod
+    def open(cls, run: FilePath, best: bool = False, trust: bool = False) -> "SavedRun":
+        """The latest sound checkpoint of a run folder, or its best; or the checkpoint at that path."""
+        return cls(read_checkpoint(run, best), trust)
+
+    def eval_config(self, overrides: Mapping[str, Any]) -> Config:
+        """A config for the environment that the run evaluates on. It names none of the run's other code."""
+        saved = self._config.tree
+        part = {
+            "env": changed_env(saved["env"], value_in(saved, ("eval", "env")) or {}),
+            "simulators.processes": saved["simulators"]["processes"],
+            "policy.encoding_version": saved["policy"]["encoding_version"],
+        }
+        config = self._config.load(overrides, part)
+        warn_of_changed_code(self.facts["provenance"]["code"], code_digests(config_tree(config)))
+        return config
+
+    @property
+    def names(self) -> list[str]:
+        """Its policies', the leading one first."""
+        return list(self.facts["spaces"])
+
+    def choose(self, name: str | None, how: str) -> str:
+        """The policy of that name, or the only one. `how` begins a sentence that tells the user to name one."""
+        if name is None and len(self.names) > 1:
+            raise ConfigError(f"the run has several policies. {how} to one of: {', '.join(self.names)}.")
+        if name is not None and name not in self.names:
+            hint = "For the best checkpoint, pass best=True." if name == "best" else suggest(name, self.names)
+            raise ConfigError(f"the run has no policy {name!r}. {hint}")
+        return name or self.names[0]
+
+    def policy_mapping(self) -> PolicyMapping:
+        """Its policies and their agents, as an evaluation has them."""
+        spaces = {name: Spaces.build(description) for name, description in self.facts["spaces"].items()}
+        entries = self.checkpoint.config.get("policies", {})
+        patterns = {name: entry["agents"] for name, entry in entries.items() if entry.get("agents")}
+        return PolicyMapping(spaces, {} if "policies" in self.facts else None, patterns)
+
+    def settings(self, name: str, changes: Mapping[str, Any]) -> PolicyConfig:
+        """One policy's network. `changes` are keys of `policy:`."""
+        saved = {k: v for k, v in saved_settings(self._config.tree, name).items() if k in PolicyConfig.model_fields}
+        overrides = {f"policy.{key}": value for key, value in changes.items()}
+        config = self._config.load(overrides, {"env.id": "unused", "policy": saved})
+        warn_of_changed_code(self.facts["provenance"]["code"], code_digests(config_tree(config)))
+        return config.policy
+
+    def policy(self, name: str, overrides: Mapping[str, Any]) -> Policy:
+        """On the CPU, with its weights. `overrides` may give its network again, as `is_network_key` allows."""
+        prefixes = ("policy.", f"policies.{name}.")
+        settings = self.settings(
+            name, {k.removeprefix(p): v for p in prefixes for k, v in overrides.items() if k.startswith(p)}
+        )
+        with torch.random.fork_rng(devices=[]):
+            policy = Policy(Spaces.build(self.facts["spaces"][name]), settings)
+        try:
+            policy.load_state_dict(self.checkpoint.tensors(f"{name}/policy."))
+        except RuntimeError as error:
+            raise ConfigError(f"the weights in {self.path} do not fit the network as it is now. {error}") from None
+        return policy.requires_grad_(False).eval()
+
+
+def is_network_key(key: str) -> bool:
+    """Whether an override names the network of every policy or of one, or its arguments."""
+    return as_shared(tuple(key.split(".")))[:2] in (("policy", "network"), ("policy", "network_kwargs"))
+
+
+def load_policy(
+    run_dir: FilePath,
+    name: str | None = None,
+    *,
+    best: bool = False,
+    network: str | Callable[..., Any] | None = None,
+    trust: bool = False,
+) -> StandalonePolicy:
+    """The policy in a run's latest or `best` checkpoint, on the CPU. It never needs the environment.
+
+    `name` chooses among several. `run_dir` may also be one checkpoint's path. A network of the user's is imported
+    from where the run found it; give it as `network` if it has moved, or was a Python object. If someone else made
+    the run, its network is imported only with `trust`.
+    """
+    saved = SavedRun.open(run_dir, best, trust)
+    name = saved.choose(name, "Set `name`")
+    policy = saved.policy(name, {} if network is None else {"policy.network": network})
+    return StandalonePolicy(policy, expects_mask=saved.facts["masked"][name])

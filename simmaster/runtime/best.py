@@ -1,0 +1,65 @@
+"""Choosing the best checkpoint by training returns, which come too late to vouch for the newest weights."""
+
+import math
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from simmaster.rundir.checkpoints import Checkpoints, Snapshot
+from simmaster.training.episode_stats import EpisodeStats
+
+_CORE_SHARE, _TIME_SHARE = 0.02, 0.25  # The most that writing candidates may take: of a core, and of the time.
+_UPDATES_ON_TRIAL = 2
+_STANDARD_ERRORS = 3
+
+
+class _Trial(NamedTuple):
+    score: float
+    deviation: float
+    updates: int
+    totals: tuple[int, float]
+
+
+class BestTracker:
+    """Whenever `return_mean` is at its highest, a snapshot becomes the candidate for `best`.
+
+    It is accepted if the next few `episodes` show no sudden fall. Otherwise the update that began a collapse
+    would be saved with the score of those before it.
+    """
+
+    def __init__(self, checkpoints: Checkpoints, stats: EpisodeStats, episodes: int) -> None:
+        self._checkpoints, self._stats, self._episodes = checkpoints, stats, max(2, episodes)
+        self._trial: _Trial | None = None
+        self._not_before = 0.0
+
+    @property
+    def wants_candidate(self) -> bool:
+        """Whether a snapshot should be taken now, and proposed."""
+        if self._trial is not None or time.monotonic() < self._not_before:
+            return False
+        return (score := self._stats.lead_score) is not None and self._checkpoints.would_beat(score)
+
+    def propose(self, snapshot: Snapshot) -> None:
+        """Write the candidate, and begin its trial."""
+        began, computed, score = time.monotonic(), time.thread_time(), snapshot.facts["return_mean"]
+        self._checkpoints.propose(snapshot, score)
+        deviation = float(np.std(snapshot.facts["returns"]))
+        self._trial = _Trial(score, deviation, snapshot.updates, self._stats.lead_totals)
+        self._not_before = began + max(
+            (time.thread_time() - computed) / _CORE_SHARE, (time.monotonic() - began) / _TIME_SHARE
+        )
+
+    def judge(self, updates: int, is_last_chance: bool = False) -> None:
+        """Accept or withdraw the candidate, if there is enough to go by after that many updates."""
+        if (trial := self._trial) is None:
+            return
+        count, total = (now - then for now, then in zip(self._stats.lead_totals, trial.totals, strict=True))
+        if not is_last_chance and (count < self._episodes or updates < trial.updates + _UPDATES_ON_TRIAL):
+            return
+        self._trial = None
+        allowance = _STANDARD_ERRORS * trial.deviation * math.sqrt(count) + 1e-6 * abs(total)
+        if total >= count * trial.score - allowance:
+            self._checkpoints.accept_candidate()
+        else:
+            self._checkpoints.withdraw_candidate()

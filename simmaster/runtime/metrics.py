@@ -1,0 +1,137 @@
+"""Turning a run's counters into the lines of `metrics.jsonl`."""
+
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from simmaster.master.connection import Connection
+from simmaster.master.controls import Controls
+from simmaster.report.bottleneck import PARTS
+from simmaster.training.progress import Progress
+from simmaster.training.setup import Setup
+
+_RATE_SECONDS = 5.0
+_LATEST = ("lr", "learned_steps", "updates")
+_Updates = Sequence[Mapping[str, float]]
+
+
+class SimulatorTime:
+    """The seconds that simulators have worked, as a mean over their clients. Coming and going moves no past second."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._seen: dict[Connection, float] = {}
+
+    def read(self, connections: Sequence[Connection]) -> float:
+        """With those that are here now."""
+        before, self._seen = self._seen, {connection: connection.busy_seconds for connection in connections}
+        work = [
+            (len(connection.clients), seconds - before.get(connection, 0.0))
+            for connection, seconds in self._seen.items()
+        ]
+        self._seconds += sum(count * seconds for count, seconds in work) / max(1, sum(count for count, _ in work))
+        return self._seconds
+
+
+class MetricsMeter:
+    """Measures from now. The run had trained for `seconds` before."""
+
+    def __init__(self, setup: Setup[Progress], controls: Controls, seconds: float) -> None:
+        self._setup, self._progress, self._controls = setup, setup.progress, controls
+        self._began = time.monotonic() - seconds
+        self._latest: dict[str, _Updates] = {name: [] for name in setup.progress.learning}
+        self._totals = {name: (each.updates, each.steps) for name, each in setup.learners.items()}
+        self._simulators = SimulatorTime()
+        self._history = deque([self._counters()])
+
+    @property
+    def seconds(self) -> float:
+        """Since training began."""
+        return time.monotonic() - self._began
+
+    def since_report(self) -> tuple[float, int]:
+        """The seconds and steps since the last report."""
+        last = self._history[-1]
+        return self.seconds - last["seconds"], self._progress.steps - int(last["steps"])
+
+    def report(self, last: bool = False) -> dict[str, Any] | None:
+        """Totals, recent rates, and mean losses since the last report. None if there has been no update since.
+
+        The `last` is also due if there have only been steps since. A policy with no update since repeats its latest.
+        """
+        queues = {name: thread.metrics for name, thread in self._progress.learning.items()}
+        fresh = {name: [queue.popleft() for _ in range(len(queue))] for name, queue in queues.items()}
+        updates = {name: found for name in fresh if (found := fresh[name] or self._latest[name])}
+        if not (any(fresh.values()) or (updates and last and self.since_report()[1])):
+            return None
+        for name, found in updates.items():
+            self._latest[name] = found[-1:]
+            self._totals[name] = int(found[-1]["updates"]), int(found[-1]["learned_steps"])
+        now, rates = self._rates()
+        busy = {part: min(1.0, max(0.0, rates[part])) for part in PARTS}
+        stats = self._setup.stats
+        metrics = {
+            "steps": int(now["steps"]),
+            "seconds": round(now["seconds"], 3),
+            "updates": sum(updates for updates, _ in self._totals.values()),
+            "learned_steps": sum(steps for _, steps in self._totals.values()),
+            "episodes": sum(stats.episodes.values()),
+            "steps_per_second": round(rates["steps"], 1),
+            **self._scores(stats.lead),
+            **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
+            "withheld": round(min(1.0, rates["withheld"]), 3),
+            "clients": self._controls.clients + self._progress.other_ranks.clients,
+            "dropped_messages": self._controls.dropped_messages,
+            **self._progress.counts(),
+            "bottleneck": max(busy, key=busy.__getitem__),
+        }
+        metrics = _with_losses(metrics, next(iter(updates.values())))
+        if len(self._totals) > 1:
+            for name in self._totals:
+                own = _with_losses(self._totals_of(name) | self._scores(name), updates.get(name, ()))
+                metrics |= {f"policies/{name}/{key}": value for key, value in own.items()}
+        return metrics
+
+    def _scores(self, name: str) -> dict[str, Any]:
+        stats = self._setup.stats
+        infos = {f"info/{key}": mean for key, mean in stats.info_means(name).items()}
+        return {"return_mean": stats.mean(name), **infos}
+
+    def _totals_of(self, name: str) -> dict[str, int]:
+        steps, episodes = self._progress.steps_of(name), self._setup.stats.episodes[name]
+        return {"steps": steps, "updates": self._totals[name][0], "episodes": episodes}
+
+    def _rates(self) -> tuple[dict[str, float], dict[str, float]]:
+        """The counters now, and how fast each has risen of late."""
+        now, history = self._counters(), self._history
+        while len(history) > 1 and self._spans_enough(history[1], now):
+            history.popleft()
+        then = history[0]
+        history.append(now)
+        return now, {name: (now[name] - then[name]) / (now["seconds"] - then["seconds"]) for name in now}
+
+    @staticmethod
+    def _spans_enough(then: dict[str, float], now: dict[str, float]) -> bool:
+        """Over less than this, rates swing with the learner's cycle."""
+        return now["seconds"] - then["seconds"] >= _RATE_SECONDS and now["steps"] > then["steps"]
+
+    def _counters(self) -> dict[str, float]:
+        connections, progress = self._controls.connections(), self._progress
+        return {
+            "seconds": self.seconds,
+            "steps": progress.steps,
+            "simulators": self._simulators.read(connections),
+            "predictor": progress.acting.seconds,
+            "learner": max(thread.busy.seconds for thread in progress.learning.values()),
+            "withheld": progress.withholding.seconds,
+        }
+
+
+def _with_losses(metrics: dict[str, Any], updates: _Updates) -> dict[str, Any]:
+    """The metrics, then the latest rate and the mean of all else that the updates report."""
+    metrics = metrics | {"lr": updates[-1]["lr"]} if updates else metrics
+    for name in dict.fromkeys(name for update in updates for name in update if name not in _LATEST):
+        values = [update[name] for update in updates if name in update]
+        metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(values)  # Ours keep their names.
+    return metrics

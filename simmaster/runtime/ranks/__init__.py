@@ -1,0 +1,1 @@
+"""Running one experiment on several learner processes (ranks) under `torchrun`."""

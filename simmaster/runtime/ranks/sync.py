@@ -1,0 +1,137 @@
+"""What the ranks of a run tell each other while it lasts, so that rank 0 can record it all and any rank can end it."""
+
+import logging
+import signal
+from collections import deque
+from typing import Any
+
+from simmaster.config.values import params_from_json, params_to_json
+from simmaster.errors import Interrupted, RunError, explain
+from simmaster.launch.countdown import Countdown
+from simmaster.launch.restarts import Restarts
+from simmaster.learn.collectives import Collectives
+from simmaster.learn.rank_handle import RankLearnerHandle
+from simmaster.master.controls import Controls
+from simmaster.rundir.checkpoints import Snapshot
+from simmaster.training.episode_stats import Counted
+from simmaster.training.master import RunMaster
+from simmaster.training.progress import OtherRanks
+from simmaster.training.setup import TrainingSetup
+
+Ending = str | BaseException
+"""A stop reason, or what was raised."""
+
+_IDLE_SECONDS = 30.0
+_log = logging.getLogger("simmaster")
+
+
+class RankSync:
+    """The learner's thread calls `tell` and `hear` at each round, and the caller's thread the rest."""
+
+    def __init__(
+        self, collectives: Collectives, setup: TrainingSetup, master: RunMaster, controls: Controls, restarts: Restarts
+    ) -> None:
+        self.ending: Ending | None = None
+        """Why this rank stops. Set it before the master is stopped."""
+        self.everyones: list[dict[str, Any]] = []
+        """The latest news, by rank."""
+        self._collectives, self._number, self._controls = collectives, collectives.rank.number, controls
+        self._setup, self._master, self._restarts, self._collector = setup, master, restarts, setup.progress
+        self._at_start = {name: actor.steps for name, actor in self._collector.actors.items()}
+        self._idle = Countdown(_IDLE_SECONDS)
+        self._counted, self._states_told = deque[Counted](), controls.env_states.copy()
+        if self._number:
+            setup.stats.on_count = self._counted.extend
+        [trainer] = self._collector.trainers.values()
+        assert isinstance(trainer.learning, RankLearnerHandle)
+        self._thread = trainer.learning
+        self._thread.news, self._thread.is_spent = self, lambda: self._collector.finished
+
+    @property
+    def all_finished(self) -> bool:
+        """Whether every rank has spent its share of the steps."""
+        return self._thread.all_spent
+
+    def begin(self, reason: str | None) -> str | None:
+        """Rank 0's reason not to start at all, if it has one."""
+        first: str | None = self._collectives.gather(reason)[0]
+        return first
+
+    def reason_abroad(self) -> str | None:
+        """The stop reason of another rank that has stopped. One's failure or interruption is raised."""
+        endings = [(n, each["ending"]) for n, each in enumerate(self.everyones) if each["ending"] and n != self._number]
+        for number, ending in endings:
+            if "signal" in ending:
+                raise Interrupted(ending["signal"])
+            if "error" in ending:
+                raise RunError(f"rank {number} failed: {ending['error']}")
+        return str(endings[0][1]["reason"]) if endings else None
+
+    def summary(self) -> list[dict[str, Any]]:
+        """Of each rank. Its digest is there only if all stopped in good order."""
+        return [
+            {"steps": sum(each["steps"].values()), "device": each["device"], "weights_sha256": each["digest"]}
+            for each in self.everyones
+        ]
+
+    def digest(self) -> str:
+        """Of this rank's weights, between updates."""
+        states = {name: learner.state_dict() for name, learner in self._setup.learners.items()}
+        return Snapshot(0, states, {}).weights_sha256(states)
+
+    def tell(self, last: bool) -> dict[str, Any]:
+        """See `News`."""
+        stats, learners = self._setup.stats, self._setup.learners
+        news = {
+            "steps": {name: actor.steps - self._at_start[name] for name, actor in self._collector.actors.items()},
+            "clients": self._controls.clients,
+            "ending": self._describe_ending(),
+            "device": str(learners[stats.lead].policy.device),
+            "digest": self.digest() if last else None,
+        }
+        if self._number:
+            states, told = self._controls.env_states.copy(), self._states_told
+            self._states_told = states
+            return news | {
+                "counted": [self._counted.popleft() for _ in range(len(self._counted))],
+                "episodes": stats.take(),
+                "restarts": self._restarts.take(),
+                "states": [[number, state.hex()] for number, state in states.items() if state is not told.get(number)],
+            }
+        params = params_to_json(self._controls.env_params)
+        return news | {"params": params, "return_mean": stats.mean(stats.lead)}
+
+    def hear(self, everyones: list[Any]) -> None:
+        """See `News`."""
+        others = [each for number, each in enumerate(everyones) if number != self._number]
+        steps = {name: sum(each["steps"][name] for each in others) for name in self._at_start}
+        self._collector.other_ranks = OtherRanks(steps, sum(each["clients"] for each in others))
+        if self._number == 0:
+            self._mind_idle_ranks([each["clients"] for each in everyones])
+            stats = self._setup.stats
+            for each in others:
+                self._restarts.note(each["restarts"])
+                for record in each["episodes"]:
+                    stats.log(record.get("policy", stats.lead), record | {"steps": self._collector.steps})
+                stats.count([Counted(*fields) for fields in each["counted"]])
+                self._controls.env_states.note({number: bytes.fromhex(state) for number, state in each["states"]})
+        elif (params := params_from_json(everyones[0]["params"])) != self._controls.env_params:
+            self._controls.set_env_params(params)
+        self.everyones = everyones
+
+    def _mind_idle_ranks(self, clients: list[int]) -> None:
+        if all(clients) or not any(clients):
+            self._idle = Countdown(_IDLE_SECONDS)
+        elif self._idle.expired():
+            self._idle = Countdown(10 * _IDLE_SECONDS)
+            _log.warning("rank %d has no simulators, and no rank can learn until it has.", clients.index(0))
+
+    def _describe_ending(self) -> dict[str, Any] | None:
+        ending = self.ending or self._master.error
+        if isinstance(ending, KeyboardInterrupt):
+            return {"signal": int(getattr(ending, "signal", signal.SIGINT))}
+        if isinstance(ending, BaseException):
+            return {"error": explain(ending)}
+        if ending is None and self._master.stopping:  # It has stopped itself.
+            ending = "stop_at_return" if self._setup.stats.reached else "stopped"
+        return {"reason": ending} if ending else None

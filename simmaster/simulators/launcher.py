@@ -1,0 +1,157 @@
+"""A run's own simulators, in processes or on the caller's thread."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from simmaster.envs.seeding import global_generators_kept
+from simmaster.errors import SimmasterError
+from simmaster.launch.process import Process, stop_all
+from simmaster.simulators.placement import Groups
+from simmaster.wire.client import MasterEndpoint
+
+Job = Callable[[MasterEndpoint, int], object]
+"""What one of a fleet's processes does, given the way to its master and its incarnation."""
+
+
+class SimulatorFailure(SimmasterError):
+    """A simulator could not be started, or failed on the caller's thread."""
+
+
+class Failure(NamedTuple):
+    """What ended a simulator. One that `is_fatal` would only be met again after a restart."""
+
+    cause: str
+    is_fatal: bool = False
+
+
+class Launcher(Protocol):
+    """Simulators that start and end with a run."""
+
+    names: list[str]
+
+    def launch(self, endpoint: MasterEndpoint) -> None:
+        """Start the simulators."""
+
+    def work(self, seconds: float) -> None:
+        """Let them work for a moment."""
+
+    def close(self) -> None:
+        """End them all."""
+
+
+@runtime_checkable
+class RestartingLauncher(Launcher, Protocol):
+    """One whose simulators can be replaced."""
+
+    def start(self, name: str, incarnation: int) -> None:
+        """Start one that is not running."""
+
+    def is_queued(self, name: str) -> bool:
+        """Whether it still waits for a place to run."""
+
+    def failures(self) -> dict[str, Failure]:
+        """What ended each one that has ended, until it is stopped."""
+
+    def stack(self, name: str) -> str:
+        """Where in its code a silent one is."""
+
+    def stop(self, names: Iterable[str]) -> None:
+        """End these, and all that they started."""
+
+
+def jobs_for(entry: Callable[..., object], work: object, placement: list[Groups], prefix: str) -> dict[str, Job]:
+    """By name. Each calls `entry` with its name, the `work` and its groups, and then a job's own arguments."""
+    return {(name := f"{prefix}-{n}"): partial(entry, name, work, groups) for n, groups in enumerate(placement)}
+
+
+class ProcessLauncher:
+    """A process on this machine for each job."""
+
+    def __init__(self, jobs: Mapping[str, Job]) -> None:
+        self.names = list(jobs)
+        self._jobs, self._processes = jobs, dict[str, Process]()
+
+    def launch(self, endpoint: MasterEndpoint) -> None:
+        """See `Launcher`."""
+        self._endpoint = endpoint
+        for name in self.names:
+            try:
+                self.start(name, 0)
+            except OSError as error:
+                raise SimulatorFailure(f"simulator {name} could not be started: {error.strerror}.") from None
+
+    def start(self, name: str, incarnation: int) -> None:
+        """See `RestartingLauncher`."""
+        self._processes[name] = Process(name, partial(self._jobs[name], self._endpoint, incarnation))
+
+    def is_queued(self, name: str) -> bool:
+        """See `RestartingLauncher`."""
+        return False
+
+    def work(self, seconds: float) -> None:
+        """See `Launcher`."""
+        time.sleep(seconds)
+
+    def failures(self) -> dict[str, Failure]:
+        """See `RestartingLauncher`."""
+        ended = {name: process for name, process in self._processes.items() if process.wait()}
+        return {name: Failure(str(process.failure), process.is_fatal) for name, process in ended.items()}
+
+    def stack(self, name: str) -> str:
+        """See `RestartingLauncher`."""
+        return self._processes[name].stack()
+
+    def stop(self, names: Iterable[str]) -> None:
+        """See `RestartingLauncher`."""
+        stop_all([self._processes.pop(name) for name in names], patient=False)  # The run goes on meanwhile.
+
+    def close(self) -> None:
+        """See `Launcher`."""
+        stop_all(self._processes.values())
+
+
+class Stepper(Protocol):
+    """A simulator or a worker."""
+
+    def turn(self, seconds: float) -> None:
+        """Work, or wait up to that long."""
+
+    def close(self) -> None:
+        """Close the sockets and the environments."""
+
+
+class InlineLauncher:
+    """One simulator on the caller's thread, where a debugger works. It has no time limits, and is never restarted."""
+
+    def __init__(self, kind: Callable[..., Stepper], work: object, groups: Groups, prefix: str) -> None:
+        self.names = [f"{prefix}-0"]
+        self._kind, self._work, self._groups = kind, work, groups
+        self._resources = ExitStack()
+        self._resources.enter_context(global_generators_kept())
+
+    def launch(self, endpoint: MasterEndpoint) -> None:
+        """See `Launcher`."""
+        with self._naming_failures():
+            simulator = self._kind(self.names[0], endpoint, self._work, self._groups)
+        self._simulator = self._resources.enter_context(closing(simulator))
+
+    def work(self, seconds: float) -> None:
+        """See `Launcher`."""
+        deadline = time.monotonic() + seconds
+        with self._naming_failures():
+            while (left := deadline - time.monotonic()) > 0:
+                self._simulator.turn(left)
+
+    def close(self) -> None:
+        """See `Launcher`."""
+        self._resources.close()
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except SimmasterError as error:
+            raise SimulatorFailure(f"simulator {self.names[0]} failed: {error}") from error.__cause__

@@ -1,0 +1,172 @@
+"""Values of a space as rows of arrays, checked on the way in.
+
+Everything between an environment and the network handles observations and actions as `Arrays`:
+a map from path to an array with one row for each client.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from simmaster.errors import brief
+from simmaster.spaces.description import SpaceError
+from simmaster.spaces.leaves import ROOT, Leaf, choices, leaves, nest, spell
+
+Arrays = dict[str, NDArray[Any]]
+
+_MOST_AXES = 32
+_LARGEST = np.finfo(np.float32).max
+
+
+class RowError(SpaceError):
+    """One row does not fit its space."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(problem)
+        self.row = row
+
+
+def as_numbers(value: object) -> NDArray[Any] | None:
+    """`value` as an array of numbers or booleans, or None if it is not one. It may come from anyone."""
+    try:
+        array = None if _has_text(value) else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array is not None and array.dtype.kind in "biuf" and array.ndim <= _MOST_AXES else None
+
+
+def _has_text(value: object) -> bool:
+    """NumPy would pad every element of a list to the length of its longest text."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, str | bytes)
+    return not set(map(type, value)) <= {int, float, bool} and any(map(_has_text, value))
+
+
+class Layout:
+    """How the values of one space lie in `Arrays`. `role` is "observation" or "action", for errors.
+
+    A value is cast on its way in, but never reshaped or rounded.
+    """
+
+    def __init__(self, space: spaces.Space[Any], role: str) -> None:
+        self.leaves = leaves(space)
+        self._space, self._role = space, role
+        self._nested = self.leaves[0].path != ROOT
+        self._ranges = {
+            leaf.path: (found.start, found.start + found.count)
+            for leaf in self.leaves
+            if (found := choices(leaf.space)) is not None
+        }
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one value."""
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
+
+    def zeros(self, rows: int) -> Arrays:
+        """Room for `rows` values."""
+        return {leaf.path: np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves}
+
+    def blanks(self, rows: int) -> Arrays:
+        """`rows` values that are safe to compute with."""
+        arrays = self.zeros(rows)
+        for path, (start, _) in self._ranges.items():
+            arrays[path][:] = start
+        return arrays
+
+    def write(self, arrays: Arrays, row: int, value: object) -> None:
+        """Copy one value, as an environment gives it, into a row."""
+        for leaf in self.leaves:
+            part = self.pick(leaf, value, row) if self._nested else value
+            if type(part) is not np.ndarray or part.dtype != leaf.dtype or part.shape != leaf.shape:
+                part = self._convert(leaf, part, leaf.shape, row)
+            arrays[leaf.path][row] = part
+
+    def write_rows(self, arrays: Arrays, rows: NDArray[np.int64], values: Arrays) -> None:
+        """The same for several rows at once, given by path."""
+        for leaf in self.leaves:
+            array, shape = values.get(leaf.path), (len(rows), *leaf.shape)
+            if array is None or array.dtype != leaf.dtype or array.shape != shape:
+                array = self._convert(leaf, array, shape, int(rows[0]))
+            arrays[leaf.path][rows] = array
+
+    def from_batch(self, batch: object, rows: int) -> Arrays:
+        """`rows` values, as a vector environment gives them. They may share its memory."""
+        return {
+            leaf.path: self._convert(leaf, self.pick(leaf, batch, 0), (rows, *leaf.shape), 0) for leaf in self.leaves
+        }
+
+    def to_batch(self, arrays: Arrays) -> Any:
+        """Every row, as a vector environment takes them."""
+        return nest(self._space, (arrays[leaf.path] for leaf in self.leaves))
+
+    def read(self, arrays: Arrays, row: int) -> Any:
+        """One row, as an environment takes it."""
+        if not self._nested:
+            return _read(self.leaves[0], arrays, row)
+        return nest(self._space, (_read(leaf, arrays, row) for leaf in self.leaves))
+
+    def pick(self, leaf: Leaf, value: Any, row: int) -> Any:
+        """The part of a nested value that belongs to `leaf`. Keys that the space lacks are ignored."""
+        for depth, key in enumerate(leaf.keys):
+            try:
+                value = value[key]
+            except (LookupError, TypeError):
+                found = f"has the keys {brief(list(value))}" if isinstance(value, dict) else f"is {brief(value)}"
+                name = spell(self._role, leaf.keys[:depth])
+                raise RowError(row, f"the {name} {found}, but its space needs the entry {key!r}") from None
+        return value
+
+    def check(self, arrays: Arrays, rows: int) -> None:
+        """Refuse anything but `rows` values of the right shape and dtype that are safe to compute with.
+
+        A Box's bounds are not enforced: many sound environments overstep theirs.
+        """
+        for leaf in self.leaves:
+            array = arrays.get(leaf.path)
+            if len(arrays) != len(self.leaves) or type(array) is not np.ndarray:
+                paths = brief([leaf.path for leaf in self.leaves])
+                raise SpaceError(f"the {self._role}s are {brief(arrays)}, not one array under each path of {paths}")
+            if array.shape != (rows, *leaf.shape) or array.dtype != leaf.dtype:
+                found, expected = f"{array.dtype}{list(array.shape)}", f"{leaf.dtype}{[rows, *leaf.shape]}"
+                raise SpaceError(f"the {spell(f'{self._role}s', leaf.keys)} are {found}, not {expected}")
+            self._check_numbers(leaf, array)
+
+    def _check_numbers(self, leaf: Leaf, array: NDArray[Any]) -> None:
+        if leaf.dtype.kind == "f":  # Networks compute in float32, so a larger float64 counts as infinite.
+            sound = np.abs(array) <= _LARGEST
+        elif leaf.path in self._ranges:
+            start, stop = self._ranges[leaf.path]
+            sound = (array >= start) & (array < stop)
+        else:
+            return
+        if not sound.all():
+            row, *index = np.argwhere(~sound)[0].tolist()
+            problem = "is not finite" if leaf.dtype.kind == "f" else f"is outside {brief(leaf.space)}"
+            raise RowError(row, f"the {spell(self._role, leaf.keys)}{index or ''} {problem}: {array[row, *index]}")
+
+    def _convert(self, leaf: Leaf, value: object, shape: tuple[int, ...], row: int) -> NDArray[Any]:
+        def misfit(problem: str, at: int = row) -> RowError:
+            return RowError(at, f"the {spell(self._role, leaf.keys)} {problem}")
+
+        if (given := as_numbers(value)) is None:
+            hint = "; an array's keys must be msgpack bin, not str" if isinstance(value, dict) and "nd" in value else ""
+            raise misfit(f"is {brief(value)}, not numbers of shape {shape}{hint}")
+        if given.shape != shape and not given.size == math.prod(shape) == 1:
+            raise misfit(f"has shape {given.shape}, but its space needs {shape}")
+        if given.dtype == leaf.dtype:
+            return given.reshape(shape)
+        with np.errstate(invalid="ignore", over="ignore"):
+            mapping = given.astype(leaf.dtype)
+        if leaf.dtype.kind != "f" and (lost := mapping != given).any():
+            later = int(np.argwhere(lost.reshape(shape))[0, 0]) if shape != leaf.shape else 0
+            raise misfit(f"holds {given[lost][0]}, which its space's {leaf.dtype} cannot", row + later)
+        return mapping.reshape(shape)
+
+
+def _read(leaf: Leaf, arrays: Arrays, row: int) -> Any:
+    """A Discrete's value is a scalar; any other is an array, even one with no axes."""
+    return arrays[leaf.path][row] if isinstance(leaf.space, spaces.Discrete) else arrays[leaf.path][row, ...]

@@ -1,0 +1,93 @@
+"""The leaves of a space, which are the parts that are one array each, and the paths that name them.
+
+A path is a JSON pointer, so `value["arm"]["angle"]` is at "/arm/angle". An index or a whole-number
+key has a `#` in front: `value[0]` is at "/#0". A value that is not nested is at `ROOT`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+Keys = tuple[str | int, ...]
+ROOT = ""
+
+
+def to_path(keys: Iterable[str | int]) -> str:
+    """The path that these keys lead to."""
+    return "".join(
+        "/" + (key.replace("~", "~0").replace("/", "~1").replace("#", "~2") if isinstance(key, str) else f"#{key}")
+        for key in keys
+    )
+
+
+def to_keys(path: str) -> Keys:
+    """The inverse of `to_path`."""
+    return tuple(
+        int(part[1:]) if part[:1] == "#" else part.replace("~2", "#").replace("~1", "/").replace("~0", "~")
+        for part in path.split("/")[1:]
+    )
+
+
+def spell(role: str, keys: Keys) -> str:
+    """As a user would index it: observation['arm'][0]."""
+    return role + "".join(f"[{key!r}]" for key in keys)
+
+
+class Leaf(NamedTuple):
+    """A Box, Discrete, MultiDiscrete or MultiBinary, and where it lies."""
+
+    path: str
+    keys: Keys
+    space: spaces.Space[Any]
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Choices(NamedTuple):
+    """A discrete leaf's numbers, each one of `count` values from `start`. Both have the leaf's shape."""
+
+    start: NDArray[np.int64]
+    count: NDArray[np.int64]  # type: ignore[assignment]
+
+
+def leaves(space: spaces.Space[Any]) -> list[Leaf]:
+    """In the space's own order."""
+    return [Leaf(to_path(keys), keys, part, part.shape or (), np.dtype(part.dtype)) for keys, part in _walk(space, ())]
+
+
+def choices(space: spaces.Space[Any]) -> Choices | None:
+    """None for a Box."""
+    if isinstance(space, spaces.Discrete):
+        return Choices(np.array(space.start, np.int64), np.array(space.n, np.int64))
+    if isinstance(space, spaces.MultiDiscrete):
+        return Choices(space.start.astype(np.int64), space.nvec.astype(np.int64))
+    if isinstance(space, spaces.MultiBinary):
+        return Choices(np.zeros(space.shape, np.int64), np.full(space.shape, 2, np.int64))
+    return None
+
+
+def nest(space: spaces.Space[Any], parts: Iterator[Any]) -> Any:
+    """The dicts and tuples of `space`, around one of `parts` for each leaf."""
+    if isinstance(space, spaces.Dict):
+        return {key: nest(part, parts) for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(nest(part, parts) for part in space.spaces)
+    return next(parts)
+
+
+def children(space: object) -> Mapping[Any, Any] | None:
+    """A Dict's spaces by key, or a Tuple's by index. None for any other."""
+    if isinstance(space, spaces.Dict):
+        return space.spaces
+    return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def _walk(space: spaces.Space[Any], keys: Keys) -> Iterator[tuple[Keys, spaces.Space[Any]]]:
+    if (parts := children(space)) is None:
+        yield keys, space
+    else:
+        for key, part in parts.items():
+            yield from _walk(part, (*keys, key))

@@ -1,0 +1,213 @@
+"""Finished episodes: each policy's recent mean, and whether the leading one's has reached the target."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from simmaster.spaces.infos import mean_infos, numbers_in
+
+_Result = TypeVar("_Result")
+_ROUNDS_BEFORE_PASSING = 4
+_RARE_SHARE = 0.02
+
+
+@dataclass(slots=True)
+class _Game(Generic[_Result]):
+    number: int
+    ends_left: int
+    results: list[_Result] = field(default_factory=list)
+    is_passed: bool = False
+
+
+class StartOrder(Generic[_Result]):
+    """A game is `ends_per_game` episodes of one environment: one for each of its agents.
+
+    A few games that go on far longer than the rest are passed over, and count when they end. They are under 2 % of
+    the games of their time, so a mean moves little, and an episode that never ends does not freeze it.
+    """
+
+    def __init__(self, ends_per_game: int = 1) -> None:
+        self._ends_per_game, self._begun = ends_per_game, 0
+        self._queue: deque[_Game[_Result]] = deque()
+        self._playing: dict[Hashable, _Game[_Result]] = {}  # By environment, the oldest first.
+
+    def begin(self, environments: Iterable[Hashable]) -> None:
+        """Note that these environments are playing, unless that is known."""
+        for environment in environments:
+            if environment not in self._playing:
+                self._playing[environment] = game = _Game[_Result](self._begun, self._ends_per_game)
+                self._queue.append(game)
+                self._begun += 1
+
+    def end(self, environment: Hashable, results: list[_Result]) -> list[_Result]:
+        """Note that an episode has ended with these results, if any. Gives the results that count from now on."""
+        if (game := self._playing.get(environment)) is None:
+            return results
+        game.ends_left -= 1
+        if not game.ends_left:
+            del self._playing[environment]
+            self.begin([environment])
+        if game.is_passed:
+            return results + self._release()
+        game.results += results
+        return self._release()
+
+    def forget(self, environments: Iterable[Hashable]) -> list[_Result]:
+        """Stop waiting for environments that have been lost. Gives the results that they were holding back."""
+        for environment in environments:
+            if (game := self._playing.pop(environment, None)) is not None:
+                game.ends_left = 0
+        return self._release()
+
+    def _release(self) -> list[_Result]:
+        released = []
+        while self._queue and (not self._queue[0].ends_left or self._are_stragglers_rare()):
+            (game := self._queue.popleft()).is_passed = True
+            released += game.results
+        return released
+
+    def _are_stragglers_rare(self) -> bool:
+        """Whether the queue is long, and next to none of its older half are still playing."""
+        if len(self._queue) < _ROUNDS_BEFORE_PASSING * len(self._playing):
+            return False
+        half, stragglers = len(self._queue) // 2, 0
+        for game in self._playing.values():
+            if game.number >= self._queue[0].number + half or stragglers > _RARE_SHARE * half:
+                break
+            stragglers += not game.is_passed
+        return stragglers <= _RARE_SHARE * half
+
+
+Record = dict[str, Any]
+_MOST_UNLOGGED = 50_000
+
+
+class Counted(NamedTuple):
+    """What one episode adds to its policy's means."""
+
+    policy: str
+    score: float
+    info: dict[str, float]
+
+    @classmethod
+    def of(cls, policy: str, record: Record) -> "Counted":
+        """From a line of `episodes.jsonl`."""
+        return cls(policy, float(record["return"]), numbers_in(record.get("info")))
+
+
+class _Window:
+    """The latest returns. Their sum is kept, exactly, so that a mean costs the same for any length."""
+
+    def __init__(self, length: int) -> None:
+        self.returns, self.infos = deque[float](maxlen=length), deque[dict[str, float]](maxlen=length)
+        self._sum = Fraction()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.returns) == self.returns.maxlen
+
+    @property
+    def mean(self) -> float | None:
+        return float(self._sum) / len(self.returns) if self.returns else None
+
+    def add(self, score: float) -> None:
+        self._sum += Fraction(score) - (Fraction(self.returns[0]) if self.is_full else 0)
+        self.returns.append(score)
+
+
+class EpisodeStats:
+    """The master's thread adds episodes, and any thread reads. The first of the `policies` leads.
+
+    An episode is logged when it ends, and counted in the means when `StartOrder` releases it.
+    """
+
+    def __init__(self, policies: Sequence[str], window: int, target: float | None = None) -> None:
+        self.lead = policies[0]
+        self.episodes = dict.fromkeys(policies, 0)
+        self.reached = False
+        """A full window has met the target. Later episodes are left out, so that the record ends on that window."""
+        self.lead_totals = 0, 0.0
+        """The number and the summed return of the leading policy's episodes that have ended since this was made."""
+        self.on_room: Callable[[], None] = lambda: None
+        """Called when it is no longer `full`."""
+        self.on_count: Callable[[Sequence[Counted]], None] = lambda scores: None
+        self._target, self._steps = target, 0
+        self._windows = {name: _Window(window) for name in policies}
+        self._unlogged: list[Record] = []
+        self._lock = threading.RLock()
+
+    def mean(self, policy: str) -> float | None:
+        """Over the window, or over as much of it as there is."""
+        with self._lock:
+            return self._windows[policy].mean
+
+    @property
+    def lead_score(self) -> float | None:
+        """The leading policy's mean, once its window is full."""
+        with self._lock:
+            return window.mean if (window := self._windows[self.lead]).is_full else None
+
+    def info_means(self, policy: str) -> dict[str, float]:
+        """Of each number in the window's infos, over the episodes that have it."""
+        with self._lock:
+            infos = list(self._windows[policy].infos)
+        return mean_infos(filter(None, infos))
+
+    @property
+    def full(self) -> bool:
+        """Whether nobody has taken the records for so long that acting should wait."""
+        return len(self._unlogged) >= _MOST_UNLOGGED
+
+    def log(self, policy: str, record: Record) -> None:
+        """Add a line of `episodes.jsonl`."""
+        if self.reached:
+            return
+        with self._lock:  # Other ranks' come from another thread, and the log must not go back.
+            record["steps"] = self._steps = max(self._steps, record["steps"])
+            self.episodes[policy] += 1
+            self._unlogged.append(record)
+            if policy == self.lead:
+                self.lead_totals = self.lead_totals[0] + 1, self.lead_totals[1] + record["return"]
+
+    def count(self, scores: Sequence[Counted]) -> None:
+        """Add episodes to the means."""
+        if self.reached or not scores:
+            return
+        with self._lock:
+            for policy, score, info in scores:
+                self._windows[policy].add(score)
+                self._windows[policy].infos.append(info)
+                self._judge()
+                if self.reached:
+                    break
+        self.on_count(scores)
+
+    def take(self) -> list[Record]:
+        """The records logged since the last call."""
+        with self._lock:
+            records, self._unlogged = self._unlogged, []
+        if len(records) >= _MOST_UNLOGGED:
+            self.on_room()
+        return records
+
+    def take_with_state(self) -> tuple[list[Record], dict[str, dict[str, Any]]]:
+        """The same, and by policy what `restore` needs to carry on just after them."""
+        with self._lock:
+            return self.take(), {
+                name: {"episodes": count, "return_mean": self.mean(name), "returns": list(self._windows[name].returns)}
+                for name, count in self.episodes.items()
+            }
+
+    def restore(self, policy: str, state: Mapping[str, Any]) -> None:
+        """Carry on from a state, with this scoreboard's window and target."""
+        self.episodes[policy] = state["episodes"]
+        for score in state["returns"]:
+            self._windows[policy].add(score)
+        self._judge()
+
+    def _judge(self) -> None:
+        if self._target is not None and (score := self.lead_score) is not None:
+            self.reached = score >= self._target

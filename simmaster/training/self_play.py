@@ -1,0 +1,75 @@
+"""Self-play's opponents: a pool of one policy's past snapshots."""
+
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from simmaster.config.schema import MAX_CLIENTS, SelfPlayConfig
+from simmaster.master.batch import Batch, environments_of
+from simmaster.policy.predictor import Predictor
+from simmaster.policy.tensors import Tensors
+from simmaster.training.actor import Actor, Reply
+from simmaster.training.rollout_buffer import Clients
+
+_NOBODY = -1
+_PREFIX = "pool."
+
+
+def pool_in(saved: Tensors) -> Tensors:
+    """The snapshots among one policy's tensors in a checkpoint."""
+    return {name: tensor for name, tensor in saved.items() if name.startswith(_PREFIX)}
+
+
+class SelfPlayActor(Actor):
+    """Each game draws one snapshot, which plays its opponents to the end even if it leaves the pool meanwhile.
+
+    A snapshot is known by the run's step at which it was taken from `predictor`, the policy's own.
+    """
+
+    def __init__(self, predictor: Predictor, settings: SelfPlayConfig, pool: Tensors) -> None:
+        super().__init__(predictor)
+        self._settings = settings
+        found: dict[int, Tensors] = defaultdict(dict)
+        for name, tensor in pool.items():
+            step, _, key = name.removeprefix(_PREFIX).partition(".")
+            found[int(step)][key] = tensor
+        self._pool = {step: predictor.frozen(found[step]) for step in sorted(found)[-settings.pool :]}
+        self._playing = dict(self._pool)
+        self._game, self._drawn = np.full((2, MAX_CLIENTS), _NOBODY)  # By environment.
+
+    def refresh(self, steps: int) -> None:
+        """Take a snapshot if one is due at this step of the run. The first is due at once."""
+        every = self._settings.every_steps
+        if self._pool and steps // every <= next(reversed(self._pool)) // every:
+            return
+        snapshots = [*self._pool.items(), (steps, self.predictor.frozen(self.predictor.weights()))]
+        self._pool = dict(snapshots[-self._settings.pool :])  # A new dict, since another thread may be reading the old.
+        self._playing = {step: each for step, each in self._playing.items() if step in self._drawn} | self._pool
+
+    def state_dict(self) -> Tensors:
+        """A copy of the pool, as `pool.<step>.<weight>`, in which no two tensors share memory. Any thread may ask."""
+        return {
+            f"{_PREFIX}{step}.{key}": tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for step, snapshot in self._pool.items()
+            for key, tensor in snapshot.weights().items()
+        }
+
+    def observe(self, batch: Batch) -> None:
+        """See `Actor`."""
+        assert batch.game is not None
+        super().observe(batch)
+        environments = environments_of(batch)
+        is_new = batch.first & (self._game[environments] != batch.game)
+        environments, games = environments[is_new], batch.game[is_new]
+        self._game[environments], self._drawn[environments] = games, np.array(list(self._pool))[games % len(self._pool)]
+
+    def forget(self, clients: Clients) -> None:
+        """See `Actor`."""
+        super().forget(clients)
+        self._game[clients] = self._drawn[clients] = _NOBODY
+
+    def _answer(self, batch: Batch, reply: Reply) -> None:
+        drawn = self._drawn[environments_of(batch)]
+        for step in np.unique(drawn).tolist():
+            self._predict(self._playing[step], batch.select(drawn == step), reply)

@@ -1,0 +1,97 @@
+"""Controlling how many connections ZeroMQ accepts at one of its listening sockets.
+
+ZeroMQ has no such option. But it accepts one connection each time that epoll reports the socket, so the socket's entry
+in ZeroMQ's epoll set decides: it can report always, once, or never. Meanwhile connections wait in the kernel's queue,
+where they take no descriptor. On a system that does not show its epoll sets under /proc, a door is always open.
+"""
+
+import ctypes
+import os
+import platform
+import re
+import select
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_EPOLL_CTL_MOD, _EPOLLONESHOT = 3, 1 << 30
+_EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "@IQ")  # C packs it only there.
+_EPOLL_LINE = re.compile(r"^tfd: *(\d+) .*data: *(\w+) .*ino:(\w+)", re.MULTILINE)
+_REGISTRATION_SECONDS = 5.0
+_libc = ctypes.CDLL(None)
+
+
+class _Entry(NamedTuple):
+    """One file in one epoll set."""
+
+    epoll: int
+    descriptor: int
+    inode: int
+    data: int
+    """What the set's owner gets back with each event. A change to the entry must repeat it."""
+
+
+class AcceptControl:
+    """A socket that ZeroMQ has just bound, by its descriptor. It starts shut."""
+
+    def __init__(self, descriptor: int) -> None:
+        with borrowed(descriptor) as listener:
+            self.family, self._address = listener.family, listener.getsockname()
+        self._entry = _find_entry(descriptor)
+        self.shut()
+
+    def open(self) -> None:
+        """Let ZeroMQ accept every connection."""
+        self._report(select.POLLIN)
+
+    def let_one_in(self) -> None:
+        """Let ZeroMQ accept the next connection, and no more."""
+        self._report(select.POLLIN | _EPOLLONESHOT)
+
+    def shut(self) -> None:
+        """Let ZeroMQ accept no connection."""
+        self._report(0)
+
+    def leads_to(self, connection: socket.socket) -> bool:
+        """Whether a socket is a connection that came in by this door."""
+        if connection.family != self.family:
+            return False
+        address = connection.getsockname()
+        return bool(address == self._address if self.family == socket.AF_UNIX else address[1] == self._address[1])
+
+    def _report(self, events: int) -> None:
+        if (entry := self._entry) is not None:
+            _libc.epoll_ctl(entry.epoll, _EPOLL_CTL_MOD, entry.descriptor, _EPOLL_EVENT.pack(events, entry.data))
+
+
+@contextmanager
+def borrowed(descriptor: int) -> Iterator[socket.socket]:
+    """One of ZeroMQ's sockets as a Python one, which stays open afterwards."""
+    wrapper = socket.socket(fileno=descriptor)
+    try:
+        yield wrapper
+    finally:
+        wrapper.detach()
+
+
+def _find_entry(descriptor: int) -> _Entry | None:
+    """A listening socket's entry, which ZeroMQ's own thread adds a moment after the socket is bound."""
+    inode, deadline = os.fstat(descriptor).st_ino, time.monotonic() + _REGISTRATION_SECONDS
+    while (entries := list(_epoll_entries())) and time.monotonic() < deadline:
+        for entry in entries:
+            if (entry.descriptor, entry.inode) == (descriptor, inode):
+                return entry
+        time.sleep(0.001)
+    return None
+
+
+def _epoll_entries() -> Iterator[_Entry]:
+    for link in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):  # It has just been closed.
+            if link.readlink().name == "anon_inode:[eventpoll]":
+                for descriptor, data, inode in _EPOLL_LINE.findall(Path("/proc/self/fdinfo", link.name).read_text()):
+                    yield _Entry(int(link.name), int(descriptor), int(inode, 16), int(data, 16))

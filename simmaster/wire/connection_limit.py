@@ -1,0 +1,190 @@
+"""Keeping a server's connections from using up its file descriptors.
+
+Left alone, ZeroMQ accepts every connection, before it knows whose it is. So a thread follows the connections through
+socket monitors. When descriptors run short it lets new ones in one at a time, closes those that have not finished a
+handshake, and at last makes newcomers wait. The process can then always open its files and start its children.
+"""
+
+import logging
+import os
+import resource
+import socket
+import struct
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+import zmq
+
+from simmaster.wire.accepting import AcceptControl, borrowed
+from simmaster.wire.auth import KeyAuthenticator
+from simmaster.wire.endpoints import Socket, bind
+
+_EVENTS = zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+_EVENT = struct.Struct("=HI")  # Its kind, and a file descriptor.
+_ENOUGH_DESCRIPTORS = 1 << 18  # Two for each of the most clients that a master serves, and as many again.
+_PLENTY = 8192  # With this many to spare, no burst can use them up before the thread has looked again.
+_ROUND_SECONDS = 0.25
+_HANDSHAKE_SECONDS = 0.5  # However crowded the server is, a connection gets this long.
+_REVIEW_SECONDS = 1.0
+_BYTES_ACKED = struct.Struct("=120xQ")  # `tcpi_bytes_acked`, in Linux's `struct tcp_info`.
+_GREETING_BYTES, _CURVE_WELCOME_BYTES = 64, 170  # All that ZeroMQ sends to a peer that it has not yet admitted.
+_log = logging.getLogger("simmaster")
+
+
+class ConnectionLimiter:
+    """Binds sockets, and watches their connections from a thread of its own. Close it before the sockets.
+
+    With a `auth`, it also closes the connections of any key that is taken off the allow-list.
+    """
+
+    def __init__(self, listeners: Sequence[Socket], addresses: Sequence[str], auth: KeyAuthenticator | None) -> None:
+        self._auth, self._closing, self._has_warned = auth, False, False
+        self._doors: dict[bytes, AcceptControl] = {}  # By address.
+        self._connections: dict[int, AcceptControl] = {}  # By descriptor.
+        self._strangers: dict[int, float] = {}  # When each came that is not known to have shaken hands, in order.
+        self._limit, self._room = _raise_descriptor_limit(), 0
+        self._poller = zmq.Poller()
+        self.addresses: list[str] = []
+        """As they were bound."""
+        with ExitStack() as resources:
+            woken, self._waker = map(resources.enter_context, socket.socketpair())
+            self._poller.register(woken.fileno(), zmq.POLLIN)
+            self._monitors = [resources.enter_context(_monitored(listener)) for listener in listeners]
+            for listener, address, monitor in zip(listeners, addresses, self._monitors, strict=True):
+                listener.backlog = socket.SOMAXCONN
+                self.addresses.append(bind(listener, address))
+                self._poller.register(monitor, zmq.POLLIN)
+                if not address.startswith("inproc://"):
+                    _, descriptor, endpoint = _next_event(monitor)
+                    self._doors[endpoint] = AcceptControl(descriptor)
+            self.thread = threading.Thread(target=self._watch, name="simmaster-doorman", daemon=True)
+            self.thread.start()
+            self._resources = resources.pop_all()
+
+    def close(self) -> None:
+        """End the thread and the monitors."""
+        self._closing = True
+        self._waker.send(b"!")
+        self.thread.join()
+        self._resources.close()
+
+    def _watch(self) -> None:
+        next_count = next_review = 0.0
+        while not self._closing:
+            self._read_events()
+            if (now := time.monotonic()) >= next_count:
+                next_count = now + _ROUND_SECONDS
+                self._count_room()
+            if self._auth is not None and now >= next_review:
+                next_review = now + _REVIEW_SECONDS
+                for descriptor in self._auth.review():
+                    self._disconnect(descriptor)
+            self._close_strangers(now)
+            self._set_doors()
+            self._poller.poll(int(_ROUND_SECONDS * 1000))
+
+    def _read_events(self) -> None:
+        for monitor in self._monitors:
+            while monitor.poll(0):
+                kind, descriptor, endpoint = _next_event(monitor)
+                door = self._doors.get(endpoint)
+                if door is not None and kind == zmq.EVENT_ACCEPTED:
+                    self._forget(descriptor)  # Another monitor may have yet to report the end of its last use.
+                    self._connections[descriptor] = door
+                    if door.family != socket.AF_UNIX:
+                        self._strangers[descriptor] = time.monotonic()
+                elif door is not None and self._connections.get(descriptor) is door:
+                    self._forget(descriptor)
+                    if self._auth is not None:
+                        self._auth.forget(descriptor)
+
+    def _count_room(self) -> None:
+        """Find how many connections there may be. An eighth of the descriptors is kept free for the process itself."""
+        self._limit, self._room = _raise_descriptor_limit(), 0
+        with suppress(OSError):  # Counting them takes one.
+            others = len(os.listdir("/dev/fd")) - len(self._connections)  # noqa: PTH208
+            self._room = self._limit - self._limit // 8 - others
+
+    @property
+    def _vacancies(self) -> int:
+        """How many more connections may come. Strangers may have only half of the descriptors."""
+        return min(self._room - len(self._connections), self._limit // 2 - len(self._strangers))
+
+    def _close_strangers(self, now: float) -> None:
+        """While there is no vacancy, close the connections that have gone longest without finishing a handshake."""
+        while self._strangers and self._vacancies <= 0:
+            descriptor, since = next(iter(self._strangers.items()))
+            if self._has_shaken_hands(descriptor):
+                del self._strangers[descriptor]
+            elif now - since > _HANDSHAKE_SECONDS:
+                self._disconnect(descriptor)
+            else:
+                return
+
+    def _set_doors(self) -> None:
+        vacancies = self._vacancies
+        for door in self._doors.values():
+            if vacancies > _PLENTY:
+                door.open()
+            elif vacancies > 0:
+                door.let_one_in()
+            else:
+                door.shut()
+        if vacancies <= 0 and not self._strangers and not self._has_warned:
+            self._has_warned = True
+            advice = f"this process may open only {self._limit:,} files. Raise `ulimit -Hn` to serve more"
+            _log.warning(
+                "new connections must wait until some of the present %d end: %s.", len(self._connections), advice
+            )
+
+    def _has_shaken_hands(self, descriptor: int) -> bool:
+        """Whether ZeroMQ has admitted a TCP peer. Its monitors do not say which connection a handshake was on."""
+        with suppress(OSError, AttributeError), borrowed(descriptor) as connection:  # Only Linux can tell.
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
+            return bool(_BYTES_ACKED.unpack(info)[0] > _GREETING_BYTES + (_CURVE_WELCOME_BYTES if self._auth else 0))
+        return True
+
+    def _disconnect(self, descriptor: int) -> None:
+        """End a connection. ZeroMQ then closes its descriptor, as if the peer had left."""
+        if (door := self._connections.get(descriptor)) is not None:
+            self._forget(descriptor)
+            with suppress(OSError), borrowed(descriptor) as connection:
+                if door.leads_to(connection):  # It may have just ended, and its number gone to another socket.
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def _forget(self, descriptor: int) -> None:
+        self._connections.pop(descriptor, None)
+        self._strangers.pop(descriptor, None)
+
+
+@contextmanager
+def _monitored(listener: Socket) -> Iterator[Socket]:
+    """A socket that gets the listener's events. It has no high-water mark, at which ZeroMQ would stop all traffic."""
+    address = f"inproc://doorman-{id(listener)}"
+    listener.monitor(address, _EVENTS)
+    with listener.context.socket(zmq.PAIR) as monitor:
+        monitor.rcvhwm = 0
+        monitor.connect(address)
+        try:
+            yield monitor
+        finally:
+            listener.disable_monitor()
+
+
+def _next_event(monitor: Socket) -> tuple[int, int, bytes]:
+    """An event's kind, its descriptor, and the address that was bound."""
+    kind, descriptor = _EVENT.unpack(monitor.recv())
+    return kind, descriptor, monitor.recv()
+
+
+def _raise_descriptor_limit() -> int:
+    """Take as many descriptors as the hard limit allows and a server could use, and give the limit now in force."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _ENOUGH_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_DESCRIPTORS)
+    if soft < wanted:
+        with suppress(ValueError, OSError):  # The system may have a lower ceiling of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+    return soft

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+from devices import available
+from gymnasium import spaces
+
+from simmaster.config.schema import PolicyConfig
+from simmaster.policy.cuda.graphs import Graphs
+from simmaster.policy.cuda.staging import Staging
+from simmaster.policy.policy import Policy
+from simmaster.policy.predictor import Predictor
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.layout import Layout
+from simmaster.spaces.nests import flatten
+
+SEEN = spaces.Dict(image=spaces.Box(0, 255, (16, 16, 1), np.uint8), room=spaces.Discrete(3, start=5))
+BOTH = Spaces(SEEN, spaces.Discrete(4))
+
+
+def test_batches_are_padded_to_a_few_sizes_with_real_rows():
+    seen = []
+    graphs = Graphs(lambda rows: seen.append(rows.clone()) or 2 * rows, Staging(torch.device("cpu")))
+    for rows in (1, 16, 3, 17, 1024, 1025):
+        assert graphs(np.arange(rows) + 1).tolist() == list(range(2, 2 * rows + 1, 2))
+    assert [len(batch) for batch in seen] == [16, 16, 16, 32, 1024, 1025]
+    assert all(batch.all() for batch in seen)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    with available(request.param):
+        yield request.param
+
+
+@pytest.mark.parametrize("recurrent", ["none", "lstm"])
+def test_a_replay_predicts_as_a_plain_call_does_and_follows_new_weights(device, recurrent):
+    policy, rng = Policy(BOTH, PolicyConfig(recurrent=recurrent)).to(device), np.random.default_rng(0)
+    plain, padded = (Predictor(policy, np.random.default_rng(0)) for _ in range(2))
+    plain._graphs, padded._graphs = None, Graphs(padded._step, padded._staging)
+    for version, rows in enumerate([5, 16, 2, 40, 9], 1):
+        observation = Layout(SEEN, "observation").blanks(rows)
+        observation = {k: v + rng.integers(3, size=v.shape, dtype=v.dtype) for k, v in observation.items()}
+        state = rng.random((rows, policy.state_size), np.float32)
+        mask = np.eye(4, dtype=bool)[rng.integers(4, size=rows)] if rows % 2 else None
+        expected = plain.predict(observation, state, mask)
+        found = padded.predict(dict(sorted(observation.items(), reverse=version % 2 == 0)), state, mask)
+        for ours, theirs in zip(*(flatten(tuple(each)).values() for each in (found, expected)), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-2 if device == "cuda" else 1e-4)
+        torch.nn.init.constant_(policy.value_head.bias, version)
+        for predictor in (plain, padded):
+            predictor.publish(policy, version)
+            predictor.catch_up()
