@@ -9,13 +9,14 @@ from typing import Annotated, get_args, get_origin
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
-from simmaster.config.algorithms import ALGORITHMS, AlgorithmConfig
-from simmaster.config.defaults import PRESETS
+from simmaster.config import registry
+from simmaster.config.algorithms import OnPolicyConfig, shipped_keys
 from simmaster.config.schema import CallConfig, Config, NamedPolicyConfig, PolicyConfig, SelfPlayConfig
 from simmaster.config.section import Section
 from simmaster.config.values import AS_LIST
 
 PROJECT = Path(__file__).parents[1]
+ALGORITHMS = {name: shipped_keys(name) for name in registry.ALGORITHMS}
 
 _HEAD = """\
 <!-- `make docs` writes this page from simmaster/config. -->
@@ -53,9 +54,9 @@ def _chapters() -> Iterator[str]:
         if name == "algorithm":
             names = [(f"`{name}`", _one_line(section.__doc__)) for name, section in ALGORITHMS.items()]
             yield _ALGORITHMS.format(names=_table(("`name`", "Is"), names).rstrip())
-            for on_segments in (True, False):
+            for is_on_policy in (True, False):
                 yield _algorithms(
-                    {k: v for k, v in ALGORITHMS.items() if issubclass(v, AlgorithmConfig) == on_segments}
+                    {k: v for k, v in ALGORITHMS.items() if issubclass(v, OnPolicyConfig) == is_on_policy}
                 )
         else:
             section = _section_in(field.annotation)
@@ -85,7 +86,9 @@ def _algorithms(sections: dict[str, type[Section]]) -> str:
 def _default(section: type[Section], name: str) -> str:
     if (field := section.model_fields[name]).is_required():
         return ""
-    presets = [f"{kind} {_shown(keys[name])}" for kind, keys in PRESETS.get(section, {}).items() if name in keys]
+    presets = [
+        f"{kind} {_shown(keys[name])}" for kind, keys in getattr(section, "env_presets", {}).items() if name in keys
+    ]
     return _shown(field.default) + f" ({', '.join(presets)})" * bool(presets)
 
 

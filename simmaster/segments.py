@@ -1,61 +1,84 @@
-"""Segments: what the memory hands to a learner."""
+"""The columns of a stored step, declared once, and the batch of segments that a learner receives."""
 
+import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from simmaster.spaces.layout import Arrays
+from simmaster.spaces.nests import map_arrays
 
-@dataclass(frozen=True)
-class Segments:
-    """Runs of consecutive steps, each from one client. Columns are [time, segment, ...] unless noted.
+Column = TypeVar("Column")
+"""An array or a tensor."""
+Nest = TypeVar("Nest")
+"""The columns of an observation or an action."""
 
-    Row t holds an observation, the action taken on it and what followed. A segment may span episodes.
-    One that was closed early is padded at its end with rows that are not `valid`: their numbers are
-    finite and mean nothing.
-    """
 
-    observation: dict[str, NDArray[Any]]
-    """By path, in the environment's own dtype."""
-    action: dict[str, NDArray[Any]]
-    """By path, as sampled: before the shift, scale and clip that make it the environment's action."""
-    action_mask: NDArray[np.bool_] | None
+@dataclass(eq=False)
+class ActionColumns(Generic[Column, Nest]):
+    """What is known of a step as soon as its action has been chosen."""
+
+    observation: Nest
+    """In the environment's own dtypes."""
+    first: Column
+    """Whether the observation begins an episode."""
+    action_mask: Column | None
     """The legal actions, or None if no client has ever sent a mask."""
-    info: dict[str, NDArray[np.float32]]
-    """The entries in `env.info_keys`, from the info that came with the reward; 0 where it lacked them."""
-    first: NDArray[np.bool_]
-    """The observation begins an episode."""
-    reward: NDArray[np.float32]
-    terminated: NDArray[np.bool_]
-    truncated: NDArray[np.bool_]
-    log_prob: NDArray[np.float32]
-    """Of the action, under the policy that chose it."""
-    value: NDArray[np.float32]
-    """Of the observation, by the policy that acted, in units of the return."""
-    next_value: NDArray[np.float32]
-    """What to bootstrap from: the value of the next observation, which after a time limit is the true final one."""
-    version: NDArray[np.int64]
-    """How many updates the acting policy had had."""
-    valid: NDArray[np.bool_]
-    state: NDArray[np.float32]
-    """[segment, state size]: the recurrent state before the first row. Empty for a feed-forward policy."""
-    policy: str = "default"
-    """The name of the policy that acted."""
+    action: Nest
+    """The action as sampled, before it was scaled and clipped for the environment."""
+    log_prob: Column
+    """The action's log-probability under the policy that chose it."""
+    value: Column
+    """That policy's value of the observation, in units of the return."""
+    version: Column
+    """The number of updates that policy had had."""
+
+
+@dataclass(eq=False)
+class OutcomeColumns(Generic[Column]):
+    """What is known of a step once the environment has taken it."""
+
+    reward: Column
+    terminated: Column
+    truncated: Column
+    info: dict[str, Column]
+    """The entries in `env.info_keys`, from the info that came with the reward. They are 0 where it lacked them."""
+    next_value: Column
+    """The value to bootstrap from: the next observation's, which after a time limit is the true final one."""
+
+
+@dataclass(eq=False)
+class StepColumns(OutcomeColumns[Column], ActionColumns[Column, Nest]):
+    """Whole steps: an observation, the action taken on it, and what followed."""
+
+
+@dataclass(eq=False)
+class SegmentColumns(StepColumns[Column, Nest]):
+    """Segments side by side, as [time, segment, ...]. A segment is one client's consecutive steps, across episodes."""
+
+    valid: Column
+    """False for the rows that pad a segment which was closed early. Their numbers are finite and mean nothing."""
+    state: Column
+    """The recurrent state before each segment's first step, as [segment, state size]."""
+
+
+STEP_COLUMNS = [field.name for field in dataclasses.fields(StepColumns)]
+
+
+@dataclass(eq=False)
+class Segments(SegmentColumns[NDArray[Any], Arrays]):
+    """A batch for the learner, as NumPy arrays. Observations and actions are maps from path to array."""
 
     @property
     def rows(self) -> int:
-        """The number of valid rows."""
+        """The number of steps, not counting padding."""
         return int(np.count_nonzero(self.valid))
 
     def select(self, keep: NDArray[np.bool_]) -> "Segments":
-        """The segments where `keep` is true."""
+        """Return the segments where `keep` is true."""
         if keep.all():
             return self
-
-        def pick(column: Any) -> Any:
-            if isinstance(column, dict):
-                return {path: array[:, keep] for path, array in column.items()}
-            return column[:, keep] if isinstance(column, np.ndarray) else column
-
-        return Segments(**{k: v[keep] if k == "state" else pick(v) for k, v in vars(self).items()})
+        columns = map_arrays(lambda column: column[:, keep], vars(self) | {"state": None})
+        return Segments(**columns | {"state": self.state[keep]})

@@ -7,14 +7,14 @@ from progress import read_job, report_for_ever
 from torch import nn
 
 from simmaster.config.schema import PolicyConfig
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
 
 
 def same_policy():
     """What a worker does for each step: normalise, run the actor, sample, and note the entropy."""
-    policy, state = Policy(Spaces(env.observation_space, env.action_space), PolicyConfig()), torch.zeros(1, 0)
+    policy, state = ActorCritic(Spaces(env.observation_space, env.action_space), PolicyConfig()), torch.zeros(1, 0)
 
     def act(observation):
         features, _ = policy.actor(policy.inputs({ROOT: torch.from_numpy(observation[None])}), state)

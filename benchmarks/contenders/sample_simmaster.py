@@ -42,11 +42,11 @@ class Sampler(SimulatorMaster):
 
 def by_policy(config, spaces):
     from simmaster.learn.threads import prepare_thread
-    from simmaster.policy.policy import Policy
+    from simmaster.policy.actor_critic import ActorCritic
     from simmaster.policy.predictor import Predictor
 
     prepare_thread()
-    predictor = Predictor(Policy(spaces, config.policy), np.random.default_rng(0))
+    predictor = Predictor(ActorCritic(spaces, config.policy), np.random.default_rng(0))
     return lambda batch: predictor.predict(batch.observation, np.zeros((len(batch), 0), "f4"), None).reply[ROOT]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from simmaster.algorithms.minibatch import Minibatch, Steps
 from simmaster.algorithms.returns import gae
-from simmaster.config.algorithms import AlgorithmConfig, extend_keys
+from simmaster.config.algorithms import OnPolicyConfig, extend_keys
 from simmaster.config.values import Schedule, value_at
 from simmaster.policy.policy import Policy
 
@@ -27,7 +27,7 @@ class Algorithm(nn.Module, ABC):
 
     whole_segments: ClassVar[bool] = False
     """Whether the loss needs consecutive steps."""
-    _keys: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
+    _keys: ClassVar[type[OnPolicyConfig]] = OnPolicyConfig
 
     gamma: float
     entropy_coef: float
@@ -39,7 +39,7 @@ class Algorithm(nn.Module, ABC):
             bases = tuple(dict.fromkeys(base._keys for base in cls.__bases__ if issubclass(base, Algorithm)))
             cls._keys = extend_keys(bases, cls.__name__, _declared_keys(cls), vars(cls))
 
-    def __init__(self, settings: AlgorithmConfig) -> None:
+    def __init__(self, settings: OnPolicyConfig) -> None:
         super().__init__()
         self._settings = settings
         vars(self).update({key: value_at(value, 0) for key, value in settings})

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from simmaster.policy.policy import Evaluation, Policy
 from simmaster.policy.tensors import Tensors
+from simmaster.segments import SegmentColumns
 from simmaster.spaces.leaves import leaves
 
 
@@ -18,24 +19,9 @@ class _Info(Tensors):
         raise KeyError(f"{key!r} is not in env.info_keys, which is {list(self)}")
 
 
-@dataclass
-class Steps:
-    """The columns of `Segments` as tensors, [time, segment, ...]. The first two are nested as their spaces are."""
-
-    observation: Any
-    action: Any
-    action_mask: Tensor | None
-    info: Tensors
-    first: Tensor
-    reward: Tensor
-    terminated: Tensor
-    truncated: Tensor
-    log_prob: Tensor
-    value: Tensor
-    next_value: Tensor
-    version: Tensor
-    valid: Tensor
-    state: Tensor
+@dataclass(eq=False)
+class Steps(SegmentColumns[Tensor, Any]):
+    """A batch of segments as tensors, [time, segment, ...]. Observations and actions are nested as their spaces are."""
 
     def __post_init__(self) -> None:
         self.info = _Info(self.info)
@@ -56,16 +42,22 @@ class Steps:
         return column.mean() if len(self.valid) == 1 else column.where(self.valid, 0).sum() / self.valid.sum()
 
 
-@dataclass
-class Minibatch(Steps):
-    """Some of a batch's steps, with their targets and with what the policy now makes of them.
+@dataclass(eq=False)
+class StepsWithTargets(Steps):
+    """A batch of segments, with the two columns that `Algorithm.targets` has computed for it."""
+
+    advantage: Tensor
+    returns: Tensor
+
+
+@dataclass(eq=False)
+class Minibatch(StepsWithTargets):
+    """The steps for one gradient step, with their targets and the current policy's evaluation of them.
 
     Unless the policy is recurrent or the algorithm asks for whole segments, steps come shuffled,
     as segments of length 1.
     """
 
-    advantage: Tensor
-    returns: Tensor
     return_scale: Tensor
     """Multiplies a value or an advantage to bring it near unit size."""
     now: Evaluation

@@ -1,11 +1,13 @@
-"""The keys of `algorithm:`, which depend on its `name`."""
+"""The keys of `algorithm:`, which depend on its `name`, and what each algorithm needs from the rest of a run."""
 
+import math
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
-from pydantic import BeforeValidator, Field, PlainValidator, create_model, model_validator
+from pydantic import BeforeValidator, PlainValidator, create_model
 
 from simmaster.config.references import open_callable
+from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.section import Section
 from simmaster.config.values import (
     OR_NULL,
@@ -19,32 +21,90 @@ from simmaster.config.values import (
     Scheduled,
     auto_or,
     is_reference,
-    one_of,
     scheduled,
     shipped_or_reference,
 )
 from simmaster.errors import ConfigError, brief
 
-_Rate = Annotated[Scheduled, scheduled(NonNegative)]
+Coefficient = Annotated[Scheduled, scheduled(NonNegative)]
 _Fraction = Annotated[Scheduled, scheduled(Fraction)]
 _Limit = Annotated[Scheduled, scheduled(Positive)]
 
 
-_Name = Annotated[str | Callable[..., Any], shipped_or_reference("ppo", "impala", "ba3c", "finite_differences")]
+AlgorithmName = Annotated[str | Callable[..., Any], shipped_or_reference(*ALGORITHMS)]
+Feature = Literal[
+    "policies",
+    "master",
+    "run.deterministic",
+    "run.precision=bf16",
+    "simulators that are programs of your own",
+    "several agents",
+    "several ranks",
+]
+
+_STEPS_FOR_PROGRESS = 32
 
 
 class AlgorithmConfig(Section):
+    """The base of every algorithm's keys. The rest of simmaster asks it what the algorithm needs, never its name."""
+
+    method_reference: ClassVar[str]
+    """The `training.method.Method` that builds its learners and its master."""
+    simulator_reference: ClassVar[str] = "simulators.kind:SimulatorKind"
+    """The kind of process that steps its environments."""
+    unsupported_features: ClassVar[Mapping[Feature, str]] = {}
+    """The features that it cannot be used with, each with any advice for the user."""
+    env_presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Its defaults for environments with `images`, and otherwise for `discrete` or `continuous` actions."""
+    chosen: ClassVar[frozenset[str]] = frozenset()
+    """The keys whose defaults a user's class has set, which no preset may change."""
+
+    name: AlgorithmName
+
+    @property
+    def steps_for_progress(self) -> int:
+        """The number of steps after which a simulator counts as having worked, should it then fail."""
+        return _STEPS_FOR_PROGRESS
+
+    def with_defaults_for(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> Self:
+        """Fill in the keys that the user left out, with the presets for this kind of environment."""
+        preset = self.env_presets.get("images" if images else "continuous" if continuous else "discrete", {})
+        return self.with_defaults({key: value for key, value in preset.items() if key not in self.chosen})
+
+    def sized_for(self, environments: int) -> Self:
+        """Decide the keys that follow from the number of environments."""
+        return self
+
+    def buffered_steps(self, environments: int) -> int:
+        """Return the most steps that the master keeps in RAM at once."""
+        return 0
+
+    @classmethod
+    def check_supports(cls, feature: Feature, detail: str = "") -> None:
+        """Raise a `ConfigError` if the algorithm cannot be used with a feature. `detail` follows the feature's name."""
+        if (advice := cls.unsupported_features.get(feature)) is not None:
+            raise ConfigError(f"{cls.model_fields['name'].default} cannot be used with {feature}{detail}{advice}")
+
+    def check_vector_environment(self) -> None:
+        """Raise a `ConfigError` if these settings cannot apply to a vector environment."""
+
+    @classmethod
+    def speed_remedies(cls, keys: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Return the changes to these resolved keys that could speed up a run, by the part that holds it back."""
+        return {}
+
+
+class OnPolicyConfig(AlgorithmConfig):
     """What every algorithm that learns from segments has. Each rate and coefficient also takes a schedule."""
 
-    chosen: ClassVar[frozenset[str]] = frozenset()
-    """The keys whose defaults a user's class has set, so that no preset may."""
+    method_reference = "training.on_policy:OnPolicy"
 
-    name: _Name = "ppo"
-    lr: _Rate = 5e-4
-    """Adam's rate."""
+    name: AlgorithmName = "ppo"
+    lr: Coefficient = 5e-4
+    """Adam's learning rate."""
     kl_target: Annotated[_Limit | None, OR_NULL] = None
-    """After an update whose `final_kl` is over twice this the rate is divided by 1.5, and after one under half it is
-    multiplied, never further outside 1e-6 to 1e-2. The factor multiplies any schedule. 0.01 is usual."""
+    """After an update whose `final_kl` is over twice this, the learning rate is divided by 1.5, and after one under
+    half it is multiplied, never further outside 1e-6 to 1e-2. The factor multiplies any schedule. 0.01 is usual."""
     adam_epsilon: Positive = 1e-5
     """Added to the denominator of Adam's step."""
     gamma: _Fraction = 0.99
@@ -60,30 +120,64 @@ class AlgorithmConfig(Section):
     """Passes over each batch."""
     max_lag: Natural = 1
     """Complete batches that may wait to be learned while acting goes on. 0 takes turns with the learner."""
-    entropy_coef: _Rate = 0.01
+    entropy_coef: Coefficient = 0.01
     """The weight of the entropy bonus."""
-    value_coef: _Rate = 0.5
+    value_coef: Coefficient = 0.5
     """The weight of the value's squared error."""
     max_grad_norm: _Limit = 0.5
     """The whole gradient is scaled down to this norm."""
     normalize_returns: bool = True
     """Learn values in units of the returns' running deviation. Off by default when rewards are clipped."""
 
+    @property
+    def steps_for_progress(self) -> int:
+        return self.segment_steps
 
-class PPOConfig(AlgorithmConfig):
+    def with_defaults_for(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> Self:
+        keys = super().with_defaults_for(images=images, continuous=continuous)
+        is_chosen = "normalize_returns" in self.chosen
+        return keys if is_chosen else keys.with_defaults({"normalize_returns": not clipped_rewards})
+
+    def sized_for(self, environments: int) -> Self:
+        return self.model_copy(update={"batch_size": self.batch_rows(environments)})
+
+    def batch_rows(self, environments: int) -> int:
+        """Return `batch_size` as a number of steps, even if it is `auto`."""
+        return environments * self.segment_steps if self.batch_size == "auto" else self.batch_size
+
+    def buffer_segments(self, environments: int) -> int:
+        """Return the rollout buffer's size: an open segment for each client, and the closed ones of two batches."""
+        return environments + 2 * math.ceil(self.batch_rows(environments) / self.segment_steps)
+
+    def buffered_steps(self, environments: int) -> int:
+        waiting = (self.max_lag + 1) * self.batch_rows(environments)  # Complete batches are copied out of the buffer.
+        return self.buffer_segments(environments) * self.segment_steps + waiting
+
+    @classmethod
+    def speed_remedies(cls, keys: Mapping[str, Any]) -> dict[str, list[str]]:
+        fewer_epochs = ["fewer algorithm.epochs"] if keys["epochs"] > 1 else []
+        return {"learner": [*fewer_epochs, "a larger algorithm.minibatch_size"]}
+
+
+class PPOConfig(OnPolicyConfig):
     """Proximal policy optimisation (Schulman et al. 2017). It is the default, and needs the fewest steps."""
+
+    env_presets = {
+        "discrete": {"lr": 1e-3, "epochs": 10},
+        "continuous": {"epochs": 10, "segment_steps": 64, "entropy_coef": 0.0},
+    }
 
     epochs: Count = 3
     gae_lambda: _Fraction = 0.95
     """GAE's λ: 0 trusts the value function fully, 1 not at all."""
-    clip: _Rate = 0.2
+    clip: Coefficient = 0.2
     """The probability ratio gains nothing beyond 1 ± this."""
 
 
-class ImpalaConfig(AlgorithmConfig):
+class ImpalaConfig(OnPolicyConfig):
     """An actor-critic whose lag V-trace corrects (Espeholt et al. 2018)."""
 
-    lr: _Rate = 1e-3
+    lr: Coefficient = 1e-3
     segment_steps: Count = 16
     rho_clip: _Limit = 1.0
     """The largest importance weight on a step."""
@@ -91,10 +185,10 @@ class ImpalaConfig(AlgorithmConfig):
     """The largest importance weight on the trace."""
 
 
-class BA3CConfig(AlgorithmConfig):
+class BA3CConfig(OnPolicyConfig):
     """tensorpack's batched A3C: returns of up to `segment_steps` steps, with a clipped importance weight."""
 
-    lr: _Rate = 1e-3
+    lr: Coefficient = 1e-3
     adam_epsilon: Positive = 1e-3
     segment_steps: Count = 5
     minibatch_size: Count = 128
@@ -102,80 +196,33 @@ class BA3CConfig(AlgorithmConfig):
     """The largest importance weight on a step."""
 
 
-class FiniteDifferencesConfig(Section):
-    """Workers play [perturbed copies of the policy](finite-differences.md) (Allen, Raisbeck and Lee 2022)."""
-
-    name: _Name = "finite_differences"
-    lr: _Rate = 0.01
-    """How far each parameter moves in an update, at most."""
-    optimizer: Annotated[str, one_of("normalized", "adam")] = "normalized"
-    """`normalized` takes steps of a set length, which grows with ω."""
-    batch_size: Annotated[Count, Field(ge=2)] = 40
-    """Returns for each update."""
-    max_age: Natural = 10
-    """A return from more epochs ago than this is dropped."""
-    noise_std: Positive = 0.02
-    """σ, the size of a perturbation."""
-    noise: Annotated[str, one_of("generator", "table")] = "generator"
-    """ε is rebuilt from a generator's seed, or from an offset into a table, which is quicker for a large network."""
-    noise_table_size: Annotated[Count, Field(ge=1 << 16, le=1 << 28)] = 1 << 23
-    """The offsets in that table."""
-    entropy_coef: _Rate = 0.0
-    """The weight of an episode's mean entropy in its fitness."""
-    eval_prob: Annotated[Fraction, Field(lt=1)] = 0.05
-    """The chance that an episode plays θ itself."""
-    deterministic_evals: bool = False
-    """Such an episode takes the likeliest actions."""
-    episode_timestep_limit: Annotated[Count | None, OR_NULL] = None
-    """A training episode that lasts this long is scored as it stands."""
-    obs_stats_update_chance: Fraction = 0.01
-    """The chance that an observation enters the running statistics."""
-    novelty: bool = False
-    """[Reward behaviour unlike any earlier](finite-differences.md#novelty), for as long as the reward does not rise."""
-    max_strategy_history_size: Annotated[Count, Field(ge=2)] = 200
-    """The earlier policies that novelty is measured against."""
-    zeta_size: Count = 200
-    """The probe states, ζ, on which policies are compared."""
-    collect_zeta: bool = True
-    """Keep renewing them from unperturbed episodes."""
-
-    @model_validator(mode="after")
-    def _check_novelty(self) -> "FiniteDifferencesConfig":
-        if self.novelty and not self.eval_prob:
-            raise ValueError("has novelty, whose weight follows unperturbed episodes, so eval_prob cannot be 0")
-        return self
+def shipped_keys(name: object) -> type[AlgorithmConfig]:
+    """Return the keys of the shipped algorithm with this name, or PPO's if there is none."""
+    keys: type[AlgorithmConfig] = load(ALGORITHMS.get(str(name).lower(), ALGORITHMS["ppo"]).keys)
+    return keys
 
 
-AnyKeys = AlgorithmConfig | FiniteDifferencesConfig
-ALGORITHMS: dict[str, type[AnyKeys]] = {
-    "ppo": PPOConfig,
-    "impala": ImpalaConfig,
-    "ba3c": BA3CConfig,
-    "finite_differences": FiniteDifferencesConfig,
-}
-
-
-def section_for(given: Any, key: str = "algorithm.name") -> type[AnyKeys]:
+def section_for(given: Any, key: str = "algorithm.name") -> type[AlgorithmConfig]:
     """The keys that go with the `name` in `given`, which is imported if it is the user's.
 
     A misspelt name is left for validation to report.
     """
     name = given.get("name") if isinstance(given, dict) else None
     if not is_reference(name):
-        return ALGORITHMS.get(str(name).lower(), PPOConfig)
+        return shipped_keys(name)
     with open_callable(name, key) as found:
         keys = getattr(found, "_keys", None)
-    if not (isinstance(found, type) and isinstance(keys, type) and issubclass(keys, AlgorithmConfig)):
+    if not (isinstance(found, type) and isinstance(keys, type) and issubclass(keys, OnPolicyConfig)):
         raise ConfigError(f"{key}: {brief(found)} is not a subclass of simmaster.PPO or simmaster.Algorithm.")
     return keys
 
 
-AnyAlgorithm = Annotated[AnyKeys, BeforeValidator(lambda given: section_for(given).model_validate(given))]
+AnyAlgorithm = Annotated[AlgorithmConfig, BeforeValidator(lambda given: section_for(given).model_validate(given))]
 
 
 def extend_keys(
-    bases: tuple[type[AlgorithmConfig], ...], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> type[AlgorithmConfig]:
+    bases: tuple[type[OnPolicyConfig], ...], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> type[OnPolicyConfig]:
     """The keys of `bases` and one for each of the `hints`, with new `defaults` for any of them."""
     fields: dict[str, Any] = {key: (_user_type(hint), defaults.get(key, ...)) for key, hint in hints.items()}
     inherited = {key: field for base in reversed(bases) for key, field in base.model_fields.items()}

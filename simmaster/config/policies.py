@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from simmaster.config.algorithms import AnyKeys, section_for
+from simmaster.config.algorithms import AlgorithmConfig, section_for
 from simmaster.config.references import importable
 from simmaster.config.schema import Config, NamedPolicyConfig, PolicyConfig
 from simmaster.config.section import Section
@@ -31,7 +31,7 @@ def entry_for(config: Config, name: str) -> NamedPolicyConfig:
     return config.policies.get(name, NamedPolicyConfig())
 
 
-def algorithm_for(config: Config, name: str) -> AnyKeys:
+def algorithm_for(config: Config, name: str) -> AlgorithmConfig:
     """Another algorithm takes only the shared keys that it has. A wrong key of its own is a `ValidationError`."""
     if not (own := entry_for(config, name).algorithm):
         return config.algorithm
@@ -40,7 +40,7 @@ def algorithm_for(config: Config, name: str) -> AnyKeys:
     return section.model_validate(shared | own)
 
 
-def algorithm_section(config: Config, name: str) -> type[AnyKeys]:
+def algorithm_section(config: Config, name: str) -> type[AlgorithmConfig]:
     """The keys of that policy's algorithm."""
     own = entry_for(config, name).algorithm
     return section_for(own, f"policies.{name}.algorithm.name") if "name" in own else type(config.algorithm)

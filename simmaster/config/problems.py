@@ -6,8 +6,9 @@ from typing import get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from simmaster.config.algorithms import ALGORITHMS, PPOConfig
+from simmaster.config.algorithms import PPOConfig, shipped_keys
 from simmaster.config.policies import as_shared
+from simmaster.config.registry import ALGORITHMS
 from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
@@ -95,7 +96,7 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
             return f"unknown key {'.'.join(key)!r}. Did you mean '{'.'.join(key[:2])}.algorithm.{key[-1]}'?"
         section, above = NamedPolicyConfig, key[:2]
     of_algorithm = key[-2:-1] == ("algorithm",)
-    if of_algorithm and (owners := [name for name, kind in ALGORITHMS.items() if key[-1] in kind.model_fields]):
+    if of_algorithm and (owners := [name for name in ALGORITHMS if key[-1] in shipped_keys(name).model_fields]):
         return f"{'.'.join(key)} is a key of {' and '.join(owners)} only. Remove it, or change algorithm.name."
     known = list(_keys(section, above, algorithm))
     # Every item of a list has the same keys.
@@ -110,7 +111,7 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
     elif match := nearest(word, elsewhere, cutoff=0.9):
         meant = elsewhere[match]
     else:
-        is_users = of_algorithm and algorithm not in ALGORITHMS.values()
+        is_users = of_algorithm and algorithm not in [shipped_keys(name) for name in ALGORITHMS]
         hint = f" To add one, annotate it in the class: `{key[-1]}: float = 1.0`." if is_users else ""
         return f"unknown key {'.'.join(key)!r}. The keys there are: {', '.join(siblings)}.{hint}"
     return f"unknown key {'.'.join(key)!r}. Did you mean {'.'.join(meant)!r}?"

@@ -1,18 +1,22 @@
-"""Every config key, with its type, default and meaning.
+"""Every config key, with its type, default and meaning, and the rules for which keys go together.
 
-Some defaults depend on the environment; `simmaster.config.defaults` fills those in. The docstrings here and in
+A section's `env_presets` are defaults that depend on the environment. The docstrings here and in
 `algorithms` are Markdown: `make docs` writes the config reference and the JSON Schema from them.
 """
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from simmaster.config.addresses import Address
-from simmaster.config.algorithms import AlgorithmConfig, AnyAlgorithm, FiniteDifferencesConfig, PPOConfig
-from simmaster.config.conflicts import refuse_conflicts
+from simmaster.config.addresses import Address, is_private
+from simmaster.config.algorithms import (
+    AnyAlgorithm,
+    Feature,
+    PPOConfig,
+    shipped_keys,
+)
 from simmaster.config.section import Section
 from simmaster.config.values import (
     AS_LIST,
@@ -37,13 +41,15 @@ from simmaster.errors import brief, name_of, suggest
 MAX_CLIENTS = 1 << 16
 """The most that one master serves."""
 MAX_INFO_NAMES = 64
-_PROVING_STEPS = 32
 DEFAULT_POLICY = "default"
 """The name of a run's only policy, unless `policies:` gives another."""
 
 
 class AtariConfig(Section):
     """Preprocessing for ale-py's games."""
+
+    env_presets: ClassVar = {"Atari": {"clip_rewards": True, "life_loss": True}}
+    """The usual training aids, which are on for Atari games unless the user has chosen."""
 
     size: Count = 84
     """Frames are grey, and this many pixels square."""
@@ -288,23 +294,76 @@ class Config(Section):
     eval: Annotated[EvalConfig | None, OR_NULL] = None
     run: RunConfig = RunConfig()
 
-    @property
-    def evolves(self) -> bool:
-        """Whether it trains by finite differences, with workers in place of simulators."""
-        return isinstance(self.algorithm, FiniteDifferencesConfig)
-
-    @property
-    def on_segments(self) -> AlgorithmConfig:
-        """`algorithm`, for code that only the other algorithms reach."""
-        assert isinstance(self.algorithm, AlgorithmConfig)
-        return self.algorithm
-
-    @property
-    def proving_steps(self) -> int:
-        """A simulator or a worker that lives for this many steps has made progress."""
-        return self.algorithm.segment_steps if isinstance(self.algorithm, AlgorithmConfig) else _PROVING_STEPS
-
     @model_validator(mode="after")
-    def _check_conflicts(self) -> "Config":
-        refuse_conflicts(self)
+    def _refuse_conflicts(self) -> Self:
+        for check in (_check_algorithm, _check_policies, _check_sources, _check_reach):
+            check(self)
         return self
+
+
+def _check_algorithm(config: Config) -> None:
+    """Refuse any feature that the config uses and one of its algorithms does not support."""
+    used: dict[Feature, object] = {
+        "policies": config.policies,
+        "master": config.master,
+        "run.deterministic": config.run.deterministic,
+        "run.precision=bf16": config.run.precision == "bf16",
+        "simulators that are programs of your own": config.env.id is None,
+    }
+    named = [shipped_keys(entry.algorithm["name"]) for entry in config.policies.values() if "name" in entry.algorithm]
+    for keys in (type(config.algorithm), *named):
+        for feature in filter(used.get, used):
+            keys.check_supports(feature)
+
+
+def _check_policies(config: Config) -> None:
+    for name, entry in config.policies.items():
+        if not re.fullmatch(r"[\w-]{1,64}", name):
+            raise ValueError(f"policies: {brief(name)} cannot be a name. Use up to 64 letters, digits, _ and -")
+        if not entry.agents and any(other.agents for other in config.policies.values()):
+            hint = suggest(name, [key for key, other in config.policies.items() if other.agents])
+            raise ValueError(f"policies.{name}.agents is required. {hint if hint.startswith('Did') else ''}".strip())
+        if entry.self_play is not None and not entry.train:
+            raise ValueError(f"policies.{name}.self_play needs train: true, since a frozen policy has no past")
+
+
+def _check_sources(config: Config) -> None:
+    """Refuse keys that disagree about where the states come from."""
+    env, simulators = config.env, config.simulators
+    spaces = sum(space is not None for space in (env.observation_space, env.action_space))
+    if env.id is not None and spaces:
+        raise ValueError("env.id has spaces of its own. Leave out env.observation_space and env.action_space")
+    if env.id is None and simulators.launcher != "none":
+        other = ", unless simulators.launcher is none" if spaces else ""
+        raise ValueError(f"env.id is required, as in env.id=CartPole-v1{other}")
+    if env.id is None and spaces < 2:
+        raise ValueError("without env.id, both env.observation_space and env.action_space are required")
+    if env.id is None and (env.kwargs or env.wrappers or dict(env.atari) != dict(type(env.atari)())):
+        raise ValueError("env.kwargs, env.wrappers and env.atari need env.id: outside simulators build their own")
+    if config.eval is not None and config.eval.env.get("id", env.id) is None:
+        raise ValueError("eval needs an environment of its own. Set eval.env.id")
+    if simulators.launcher == "none" and simulators.listen is None:
+        raise ValueError("simulators.launcher is none, so simulators.listen is required, as in tcp://127.0.0.1:5555")
+    if config.run.deterministic and simulators.launcher == "ray":
+        raise ValueError("run.deterministic cannot be kept with simulators.launcher=ray, whose nodes come and go")
+    if config.run.deterministic and simulators.listen:
+        raise ValueError(
+            "run.deterministic cannot be kept with outside simulators, which come and go as they like. "
+            "Leave out either it or simulators.listen"
+        )
+
+
+def _check_reach(config: Config) -> None:
+    """Refuse keys that disagree about who can reach the master."""
+    simulators = config.simulators
+    is_guarded = simulators.keys is not None or simulators.launcher == "ray"  # That makes keys of its own.
+    if simulators.listen and not (is_guarded or simulators.insecure or is_private(simulators.listen)):
+        raise ValueError(
+            f"simulators.listen is {simulators.listen}, so anyone who can reach this machine could feed the run. "
+            "Set simulators.keys to a folder from `simmaster keygen`, or use 127.0.0.1, "
+            "or on a network that you trust set simulators.insecure=true"
+        )
+    if simulators.ray_address is not None and simulators.launcher != "ray":
+        raise ValueError("simulators.ray_address needs simulators.launcher=ray")
+    if simulators.launcher == "ray" and simulators.processes == 0:
+        raise ValueError("simulators.processes is 0, which keeps the environments in this process and not on Ray")

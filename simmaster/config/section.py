@@ -1,6 +1,7 @@
 """The base of every group of config keys."""
 
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -11,6 +12,10 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
     sparse: ClassVar[bool] = False
     """A key that is left out takes its value from elsewhere, so only those that were given are saved."""
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Return a copy that has these values for whichever of their keys the user has not set."""
+        return self.model_copy(update={k: v for k, v in defaults.items() if k not in self.model_fields_set})
 
     @model_validator(mode="before")
     @classmethod

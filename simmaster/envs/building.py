@@ -41,8 +41,8 @@ class ProbeResult(NamedTuple):
 
     def policy_mapping(self, config: Config) -> PolicyMapping:
         """The policies that the config gives it."""
-        if self.is_vector and getattr(config.algorithm, "episode_timestep_limit", None) and config.evolves:
-            raise ConfigError("algorithm.episode_timestep_limit cannot reach inside a vector environment. Set its own.")
+        if self.is_vector:
+            config.algorithm.check_vector_environment()
         return (
             single_agent_mapping(config, self.found)
             if isinstance(self.found, Spaces)

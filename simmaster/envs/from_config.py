@@ -8,7 +8,6 @@ from typing import Any, cast
 
 from gymnasium.envs.registration import EnvSpec
 
-from simmaster.config.defaults import for_atari
 from simmaster.config.references import Reference, open_callable
 from simmaster.config.schema import AtariConfig, Config, EnvConfig
 from simmaster.config.signatures import check_call, check_keywords
@@ -63,7 +62,8 @@ def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tup
                 build_envs, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1
             )
         if not isinstance(build_envs, Factory) or isinstance(build_envs.source[0], AtariGames):
-            config = for_atari(config)
+            atari = config.env.atari.with_defaults(config.env.atari.env_presets["Atari"])
+            config = config.model_copy(update={"env": config.env.model_copy(update={"atari": atari})})
         env, simulators = config.env, config.simulators
         if config.run.deterministic and simulators.groups == "auto" and _is_sized_by_its_group(build_envs):
             groups = min(env.count, _DETERMINISTIC_VECTORS)

@@ -12,8 +12,6 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
-import torch
-
 from simmaster.config.schema import EvalConfig, PolicyConfig, SimulatorsConfig
 from simmaster.envs.building import build_group, load_states
 from simmaster.envs.group import Experiment
@@ -25,7 +23,7 @@ from simmaster.launch.countdown import Countdown
 from simmaster.launch.process import start_with_pipe, stop_all
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.threads import prepare_thread
-from simmaster.policy.policy import Policy
+from simmaster.policy.factory import build_for_loading
 from simmaster.policy.tensors import to_device, to_numpy
 from simmaster.rundir.checkpoint_file import env_states_in
 from simmaster.rundir.checkpoints import Snapshot
@@ -53,11 +51,10 @@ class Judge:
     def __init__(self, brief: Brief, pulse: Callable[[], None]) -> None:
         assert brief.experiment.mapping is not None
         self._brief, self._mapping = brief, brief.experiment.mapping
-        with torch.random.fork_rng(devices=[]):
-            self._policies = {
-                name: Policy(self._mapping.spaces[name], settings).requires_grad_(False).eval()
-                for name, settings in brief.policies.items()
-            }
+        self._policies = {
+            name: build_for_loading(self._mapping.spaces[name], settings).requires_grad_(False).eval()
+            for name, settings in brief.policies.items()
+        }
         self._group = build_group(brief.experiment, brief.numbers, EVAL_INCARNATION, pulse)
         self.shared_spaces = self._group.shared_spaces
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from simmaster.envs.building import AnyGroup
 from simmaster.envs.group import Group
@@ -16,7 +15,6 @@ from simmaster.envs.multiagent.policy_mapping import RANDOM, PolicyMapping
 from simmaster.envs.multiagent.seats import rows_that_ask
 from simmaster.envs.random_play import RandomPlay
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import to_device, to_numpy
 from simmaster.spaces.infos import mean_infos
 from simmaster.spaces.layout import Arrays
 from simmaster.wire.messages import FIRST
@@ -120,11 +118,9 @@ class _Player:
         if (missing := clients.max() + 1 - len(self._state)) > 0:
             self._state = np.pad(self._state, ((0, missing), (0, 0)))
         self._state[clients[rows["flags"] & FIRST > 0]] = 0
-        given = rows["observation"], self._state[clients], rows.get("action_mask")
-        with torch.inference_mode():
-            step = policy.step(*to_device((*given, policy.heads.noise(self._rng, len(clients))), policy.device))
-            self._state[clients] = to_numpy(step.state)
-            return policy.heads.to_environment(step.action)
+        prediction = policy.predict(rows["observation"], self._state[clients], rows.get("action_mask"), self._rng)
+        self._state[clients] = prediction.state
+        return prediction.env_action
 
 
 class _One:

@@ -6,25 +6,23 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from simmaster.config.algorithms import FiniteDifferencesConfig
-from simmaster.config.schema import DEFAULT_POLICY, Config
 from simmaster.config.values import value_at
 from simmaster.errors import ConfigError, RunError, explain, name_of
 from simmaster.finite_differences.gradient import Omega, estimate_gradient, normalized_step, standardize
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
 from simmaster.finite_differences.messages import Return
 from simmaster.finite_differences.noise import Noise
 from simmaster.finite_differences.novelty import Archive
-from simmaster.finite_differences.population import Population
+from simmaster.finite_differences.population import Population, tag_of
 from simmaster.learn.optimizer import Adam
 from simmaster.policy.normalizers import Moments
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import Tensors, to_device
-from simmaster.spaces.description import Spaces
+from simmaster.policy.tensors import Tensors, to_device, to_numpy
 from simmaster.spaces.layout import Arrays, Layout
-from simmaster.training.setup import first_weights_seeded
-from simmaster.training.storage import WEIGHT_COPIES
+from simmaster.training.footprint import WEIGHT_COPIES
 
 _EPOCHS_A_ZETA = 10  # Each new ζ means working out every archived strategy again.
 _ADAM_EPSILON = 1e-8
@@ -44,11 +42,21 @@ class ReturnBatch(NamedTuple):
     """The run's, which schedules follow."""
 
 
+class Edition(NamedTuple):
+    """The weights that workers play with, after `number` updates."""
+
+    number: int
+    epoch: int
+    tag: int
+    theta: NDArray[np.float32]
+    shared: Arrays
+
+
 class FiniteDifferenceLearner:
     """Trains `policy`'s actor in place."""
 
     def __init__(self, policy: Policy, settings: FiniteDifferencesConfig, seed: int) -> None:
-        self.policy, self.population, self._settings = policy, Population(policy), settings
+        self.policy, self.population, self.settings = policy, Population(policy), settings
         self.noise = Noise(settings, seed, self.population.size)
         self.updates = self.steps = self.skipped = 0
         self.epoch = 0
@@ -65,7 +73,7 @@ class FiniteDifferenceLearner:
     def update(self, harvest: ReturnBatch, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Its returns must be of the last `max_age` epochs, since this learner was built."""
         before_step()
-        settings, returns, device = self._settings, harvest.returns, self.policy.device
+        settings, returns, device = self.settings, harvest.returns, self.policy.device
         theta = self._thetas[self.epoch] = self.population.theta()
         self._thetas.pop(self.epoch - settings.max_age - 1, None)
         noise = torch.from_numpy(np.stack([self.noise[each.noise] for each in returns])).to(device)
@@ -98,9 +106,14 @@ class FiniteDifferenceLearner:
         metrics |= {} if self._omega.reward is None else {"unperturbed_return": self._omega.reward}
         return metrics | ({} if novelty is None else {"omega": omega, "novelty": float(novelty.mean())})
 
+    def acting_weights(self) -> Edition:
+        """Copy θ, and the statistics that all its perturbations share."""
+        theta, shared = self.population.theta(), {name: each.clone() for name, each in self.population.shared().items()}
+        return Edition(self.updates, self.epoch, tag_of(theta, self.epoch), to_numpy(theta), to_numpy(shared))
+
     def footprint(self, environments: int, workers: int) -> dict[str, int]:
         """Bytes by part, with that many environments and workers on this machine."""
-        settings, each = self._settings, self._flat.nbytes
+        settings, each = self.settings, self._flat.nbytes
         table = 4 * settings.noise_table_size * (settings.noise == "table")
         return {
             "weights": (WEIGHT_COPIES + settings.max_age) * each,
@@ -132,7 +145,7 @@ class FiniteDifferenceLearner:
     def _judge(self, thetas: Tensor, probes: Arrays) -> Tensor | None:
         """Their novelty; or None, until there is a ζ."""
         if self.updates % _EPOCHS_A_ZETA == 0 or not self._archive.is_ready:
-            if probes and (self._settings.collect_zeta or not self._zeta):
+            if probes and (self.settings.collect_zeta or not self._zeta):
                 self._zeta = to_device(probes, self.policy.device)
             if not self._zeta:
                 return None
@@ -140,7 +153,7 @@ class FiniteDifferenceLearner:
         return self._archive.novelty(thetas)
 
     def _stepped(self, theta: Tensor, gradient: Tensor, lr: float, omega: float) -> Tensor:
-        if self._settings.optimizer == "normalized" or not gradient.any():
+        if self.settings.optimizer == "normalized" or not gradient.any():
             return theta + normalized_step(gradient, lr, omega)
         self._flat.data, self._flat.grad = theta.clone(), -gradient
         self._adam.step(lr, theta.new_ones(()), theta.new_zeros((), dtype=torch.bool))
@@ -149,7 +162,7 @@ class FiniteDifferenceLearner:
     def _try_batching(self) -> None:
         population, policy = self.population, self.policy
         observation = Layout(policy.spaces.observation, "observation").blanks(2)
-        state, noise = (np.zeros((2, size), np.float32) for size in (population.state_size, policy.heads.noise_size))
+        state, noise = (np.zeros((2, size), np.float32) for size in (population.state_size, policy.noise_size))
         try:
             weights = population.split(population.theta().repeat(2, 1))
             population.act(weights, *to_device((observation, state, None, noise), policy.device))
@@ -158,10 +171,3 @@ class FiniteDifferenceLearner:
                 f"policy.network: finite differences play many copies of {name_of(policy.settings.network)} at once, "
                 f"so it must work under torch.func.vmap.\n{explain(error)}"
             ) from error
-
-
-def build_evolver(config: Config, spaces: Spaces, device: torch.device, resumes: int) -> FiniteDifferenceLearner:
-    """With a new policy, from a resolved config."""
-    assert isinstance(config.algorithm, FiniteDifferencesConfig)
-    with first_weights_seeded(config, resumes, DEFAULT_POLICY):
-        return FiniteDifferenceLearner(Policy(spaces, config.policy).to(device), config.algorithm, config.run.seed)

@@ -72,6 +72,5 @@ class Parameters:
     params: dict[str, Any] = field(default_factory=dict)
 
 
-REQUESTS = {"returns": Returns}
 Reply = messages.Welcome | messages.Refusal | Parameters
 REPLIES: dict[str, type[Reply]] = messages.by_kind(Reply)

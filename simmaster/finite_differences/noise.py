@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from simmaster.config.algorithms import FiniteDifferencesConfig
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
 
 _OUR_STREAM = (1 << 32) + 2  # No environment or policy has this number, so none shares these seeds.
 

@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 
 from gymnasium.wrappers import TimeLimit
 
-from simmaster.config.algorithms import FiniteDifferencesConfig
-from simmaster.config.defaults import algorithm_for_spaces
 from simmaster.config.schema import Config, PolicyConfig
 from simmaster.envs.from_config import with_wrapper
 from simmaster.envs.group import Experiment
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
 from simmaster.policy.choices import resolve_policy, sees_images
 
 
@@ -27,7 +26,7 @@ class WorkerPlan:
         assert experiment.mapping is not None
         space = experiment.mapping.spaces[experiment.mapping.lead].observation
         images = sees_images(space, resolve_policy(config.policy, space))
-        settings = algorithm_for_spaces(config.algorithm, images=images, continuous=False)
+        settings = config.algorithm.with_defaults_for(images=images, continuous=False)
         build_envs, limit = experiment.build_envs, settings.episode_timestep_limit
         build_envs = build_envs if limit is None else with_wrapper(build_envs, TimeLimit, {"max_episode_steps": limit})
         experiment = replace(experiment, build_envs=build_envs, clip_rewards=False, life_loss=False)

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from simmaster.config.algorithms import FiniteDifferencesConfig
 from simmaster.envs.group import Group
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
 from simmaster.finite_differences.messages import UNPERTURBED, Return
 from simmaster.finite_differences.noise import Noise
 from simmaster.finite_differences.population import Population
-from simmaster.policy.tensors import as_tensor, to_device
+from simmaster.policy.tensors import as_tensor, to_device, to_numpy
 from simmaster.spaces.layout import Arrays
 from simmaster.wire.messages import FIRST
 
@@ -70,16 +70,16 @@ class PerturbedPlayer:
         if not self._fields:
             self._begin(self._group.reset(), centre)
         observation, mask = self._fields["observation"], self._fields.get("action_mask")
-        heads = self._population.policy.heads
+        policy = self._population.policy
         self._collect(observation, centre, takings)
-        noise = heads.noise(self._rng, self._group.size)
+        noise = policy.noise(self._rng, self._group.size)
         if self._settings.deterministic_evals:
             noise[self._unperturbed] = 0
         seen, legal = to_device((observation, mask), torch.device("cpu"))
         action, entropy, self._state = self._population.act(self._weights, seen, self._state, legal, as_tensor(noise))
         self._entropy += entropy.numpy()
 
-        fields = self._group.step(heads.to_environment(action))
+        fields = self._group.step(policy.cast_actions(to_numpy(policy.decode(action))))
         takings.steps, takings.masked = takings.steps + self._group.size, takings.masked or mask is not None
         for row, reward, length, *info in fields.get("episodes", ()):
             (epoch, tag, key), mean = self._origins[row], float(self._entropy[row]) / length

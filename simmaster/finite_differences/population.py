@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.normalizers import Normalizer
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
@@ -23,7 +24,7 @@ class Strategies(NamedTuple):
 class _Actor(nn.Module):
     """All of a policy that θ covers."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
         self.actor, self.heads = policy.actor, policy.heads
 
@@ -39,6 +40,7 @@ class Population:
     """θ is the actor's trainable parameters, end to end. The copies share all else, such as the statistics."""
 
     def __init__(self, policy: Policy) -> None:
+        assert isinstance(policy, ActorCritic)
         self.policy, self._actor, self.state_size = policy.eval(), _Actor(policy), policy.actor.state_size
         self._parameters = {name: each for name, each in self._actor.named_parameters() if each.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._parameters.values()]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from simmaster.config.algorithms import FiniteDifferencesConfig
 from simmaster.errors import brief
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
 from simmaster.finite_differences.learner import FiniteDifferenceLearner, ReturnBatch
 from simmaster.finite_differences.messages import UNPERTURBED, Return, Returns
 from simmaster.policy.normalizers import Moments

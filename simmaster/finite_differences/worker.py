@@ -15,7 +15,7 @@ import zmq
 from simmaster.envs.building import build_group, load_states, take_states
 from simmaster.envs.group import Group
 from simmaster.errors import SimmasterError
-from simmaster.finite_differences import messages as workers
+from simmaster.finite_differences.messages import REPLIES, Parameters, Returns
 from simmaster.finite_differences.noise import Noise
 from simmaster.finite_differences.plan import WorkerPlan
 from simmaster.finite_differences.player import Centre, PerturbedPlayer, Unsent
@@ -24,8 +24,8 @@ from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.bootstrap import end_if_asked
 from simmaster.launch.warm_pool import WarmWorker
 from simmaster.learn.threads import prepare_thread
+from simmaster.policy.factory import build_for_loading
 from simmaster.policy.normalizers import Normalizer
-from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import to_device
 from simmaster.simulators.loop import NICENESS
 from simmaster.spaces.layout import Arrays
@@ -65,8 +65,7 @@ class Worker:
                 group = resources.enter_context(closing(build_group(experiment, numbers, incarnation, self._pulse)))
                 assert isinstance(group, Group)
                 self._groups.append(group)
-            with torch.random.fork_rng(devices=[]):
-                self._population = Population(Policy(spaces := self._groups[0].spaces, plan.policy))
+            self._population = Population(build_for_loading(spaces := self._groups[0].spaces, plan.policy))
             noise = Noise(plan.settings, experiment.seed, self._population.size)
             self._checksum, self._edition, self.takings = noise.checksum(), -1, takings or Unsent()
             rng = np.random.default_rng([experiment.seed, experiment.resumes, groups[0][0], incarnation])
@@ -106,19 +105,19 @@ class Worker:
     def _receive(self, seconds: float) -> None:
         if (data := self._sockets.receive(seconds)) is None:
             return
-        match messages.parse_as(workers.REPLIES, loads(data)):
+        match messages.parse_as(REPLIES, loads(data)):
             case messages.Welcome(run, self._incarnation, params, saved) if self._run is None:
                 self._run = run
                 for group, numbers in zip(self._groups, self._numbers, strict=True):
                     load_states(group, numbers, saved)
                 self._set_params(params)
                 self._submit()
-            case workers.Parameters(incarnation=self._incarnation) as parameters:
+            case Parameters(incarnation=self._incarnation) as parameters:
                 self._adopt(parameters)
             case messages.Refusal(error):
                 raise SimmasterError(f"the master refused it: {error}")
 
-    def _adopt(self, parameters: workers.Parameters) -> None:
+    def _adopt(self, parameters: Parameters) -> None:
         if parameters.noise_checksum != self._checksum:
             raise SimmasterError(
                 "its network or its noise is not the master's. Install the same NumPy on both machines."
@@ -145,7 +144,7 @@ class Worker:
         sent = self.takings
         probes = {path: rows[-self._settings.zeta_size :] for path, rows in _joined(sent.probes).items()}
         fields = sent.returns, sent.steps, sent.seconds, sent.masked, self._moments(_joined(sent.samples)), probes
-        message = workers.Returns(self._identity, self._run, self._incarnation, sent.experiment, self._edition, *fields)
+        message = Returns(self._identity, self._run, self._incarnation, sent.experiment, self._edition, *fields)
         self._sockets.send(messages.encode(message))
         self._steps_left, self.takings = self._steps_left - sent.steps, Unsent(sent.experiment)
         self._is_waiting, self._submitted = True, time.monotonic()

@@ -1,15 +1,16 @@
-"""The thread on which a learner works beside acting."""
+"""The learner handle: a learner on a thread of its own, and the only way in which a run reaches one."""
 
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from simmaster.learn.collectives import RankBatches
+from simmaster.learn.core_sharing import Threads
 from simmaster.learn.threads import prepare_thread, take_own_stream, wait_for_stream
 from simmaster.policy.cuda import captures
 from simmaster.policy.policy import Policy
@@ -20,70 +21,119 @@ _MOST_UNREPORTED = 10_000
 
 
 class AnyLearner(Protocol):
-    """What trains a policy, by gradients or by finite differences."""
+    """Trains one policy from batches of its own kind. It has no thread, socket or file."""
 
     policy: Policy
     updates: int
     steps: int
+    """The number of steps that it has learned from."""
     skipped: int
+    """The number of the run's other steps, which its schedules count too."""
 
     @property
     def update(self) -> Callable[..., dict[str, float]]:
-        """Takes its kind of batch, and what to call before each gradient step. Gives the metrics."""
+        """Learn from a batch and return the metrics. The second argument is called before each gradient step."""
+
+    def acting_weights(self) -> Any:
+        """Copy the weights, in the form that acting needs."""
 
     def state_dict(self) -> Tensors:
-        """A copy, on the CPU, of all that learning has changed."""
+        """Copy all that learning has changed to the CPU."""
 
     def load_state_dict(self, state: Tensors) -> None:
-        """The inverse of `state_dict`."""
+        """Restore what `state_dict` returned."""
 
 
-class LearnerHandle(threading.Thread):
-    """Learns from batches in the order given. After each it calls `publish`, then `on_update`.
+class Published(NamedTuple):
+    """A learner's `acting_weights` after `version` updates."""
 
-    `choose_threads` is asked before each gradient step, and told how many steps the update has taken so far.
+    version: int
+    weights: Any
+
+
+class LearnerHandle:
+    """Takes batches for a learner, and gives back its weights, snapshots and metrics. A frozen policy's never starts.
+
+    Only the latest weights wait to be taken, unless it is to `keep_all_weights`.
     """
 
     def __init__(
-        self, learner: AnyLearner, publish: Callable[[Policy, int], None], choose_threads: Callable[[int], int]
+        self, learner: AnyLearner, choose_threads: Threads = lambda step, waiting: 1, keep_all_weights: bool = False
     ) -> None:
-        super().__init__(name="simmaster-learner", daemon=True)
-        self.learner = learner
+        self.learner, self.policy = learner, learner.policy
+        self.thread = threading.Thread(target=self._run, name="simmaster-learner", daemon=True)
         self.error: BaseException | None = None
-        self.metrics: deque[dict[str, float]] = deque(maxlen=_MOST_UNREPORTED)
-        """One entry for each of the latest updates, until someone takes it."""
-        self.updates = learner.updates
-        """Updates finished and published."""
-        self.dropped = 0
-        """Batches that will never be learned from."""
+        self.submitted = self.updates = learner.updates
+        """The number of batches submitted, and the number learned from and published, over all resumes."""
         self.busy = Stopwatch()
-        self.on_update: Callable[[], None] = lambda: None
-        self._publish, self._choose_threads = publish, choose_threads
+        self._choose_threads, self._device = choose_threads, learner.policy.device
         self._jobs: queue.SimpleQueue[tuple[Any, int] | Future[Tensors] | None] = queue.SimpleQueue()
-        self._stopping, self._gradient_steps = False, 0
-        self._device = learner.policy.device
+        self._weights = deque[Published](maxlen=None if keep_all_weights else 1)
+        self._metrics = deque[dict[str, float]](maxlen=_MOST_UNREPORTED)
+        self._stopping, self._gradient_steps, self._dropped = False, 0, 0
+
+    @property
+    def backlog(self) -> int:
+        """The number of batches that have been submitted and not yet learned from."""
+        return self.submitted - self.updates - self._dropped
+
+    @property
+    def learned_steps(self) -> int:
+        return self.learner.steps
+
+    def restore(self, state: Tensors, run_steps: int) -> None:
+        """Before `start`, go back to a snapshot that was taken when the run had made `run_steps` steps."""
+        self.learner.load_state_dict(state)
+        self.learner.skipped = max(0, run_steps - self.learner.steps)
+        self.submitted = self.updates = self.learner.updates
+
+    def start(self, on_update: Callable[[], None], withholding: Stopwatch) -> None:
+        """Start the thread, which calls `on_update` when the backlog falls. `withholding` runs while acting waits."""
+        self._on_update, self._withholding = on_update, withholding
+        self.thread.start()
 
     def submit(self, batch: Any, steps_elsewhere: int = 0) -> None:
-        """Queue a batch, and the count of the run's steps since the last one that are not in it."""
+        """Queue a batch. `steps_elsewhere` counts the run's steps since the last batch that are not in this one."""
+        self.submitted += 1
         self._jobs.put((batch, steps_elsewhere))
 
+    def take_weights(self, up_to: int | None = None) -> Published | None:
+        """Return the newest weights published since the last call, if any, but none beyond the version `up_to`."""
+        newest = None
+        while self._weights and (up_to is None or self._weights[0].version <= up_to):
+            newest = self._weights.popleft()
+        return newest
+
+    def take_metrics(self) -> list[dict[str, float]]:
+        """Return the metrics of each update since the last call."""
+        return [self._metrics.popleft() for _ in range(len(self._metrics))]
+
     def snapshot(self) -> Future[Tensors]:
-        """The learner's state, taken between two updates."""
-        future: Future[Tensors] = Future()
-        self._jobs.put(future)
+        """Ask for a copy of the learner's state from between two updates. A thread that ends first never answers."""
+        future = Future[Tensors]()
+        if self.thread.is_alive():
+            self._queue_snapshot(future)
+        else:
+            future.set_result(self.snapshot_now())
         return future
 
-    def progress(self) -> object:
-        """Something that changes with each gradient step, and all the time while there is no work."""
+    def snapshot_now(self) -> Tensors:
+        """Copy the learner's state on the calling thread. No update may be making progress."""
+        return self.learner.state_dict()
+
+    def heartbeat(self) -> object:
+        """Return a value that changes with each gradient step, and at every call while the learner is idle."""
         return (self.updates, self._gradient_steps) if self.busy.running else object()
 
     def stop(self, drain: bool = False) -> None:
-        """End after the current update, or with `drain` after the batches that wait."""
+        """End the thread after the current update, or with `drain` after the batches that wait."""
         self._stopping = not drain
         self._jobs.put(None)
 
-    def run(self) -> None:
-        """Work through the queue."""
+    def _queue_snapshot(self, future: Future[Tensors]) -> None:
+        self._jobs.put(future)
+
+    def _run(self) -> None:
         try:
             prepare_thread()
             take_own_stream(self._device)
@@ -98,21 +148,26 @@ class LearnerHandle(threading.Thread):
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None and not self._stopping:
             if isinstance(job, Future):
-                job.set_result(self.learner.state_dict())
+                job.set_result(self.snapshot_now())
             else:
                 self._learn(*job)
 
-    def _learn(self, batch: Any, steps_elsewhere: int, *joint: RankBatches) -> None:
+    def _learn(self, batch: Any, steps_elsewhere: int, *ranks: RankBatches) -> None:
         self._gradient_steps = 0
         with self.busy:
             self._hold_off_captures()
-            metrics = self.learner.update(batch, self._before_step, *joint)
+            metrics = self.learner.update(batch, self._before_step, *ranks)
             captures.allow()
-            self.metrics.append(metrics | {"updates": self.learner.updates})
-            self._publish(self.learner.policy, self.learner.updates)
+            self._metrics.append(metrics | {"updates": self.learner.updates})
+            self._publish()
         self.learner.skipped += steps_elsewhere
-        self.updates += 1  # After the weights, so that the clients whom this releases get them.
-        self.on_update()
+        self.updates += 1  # This comes after the weights, so that the clients whom it releases get them.
+        self._on_update()
+
+    def _publish(self) -> None:
+        weights = self.learner.acting_weights()
+        wait_for_stream(self._device)  # On a GPU, the thread that acts has a stream of its own.
+        self._weights.append(Published(self.learner.updates, weights))
 
     def _hold_off_captures(self) -> None:
         if self._device.type == "cuda":
@@ -120,6 +175,7 @@ class LearnerHandle(threading.Thread):
 
     def _before_step(self) -> None:
         self._hold_off_captures()
-        if (threads := self._choose_threads(self._gradient_steps)) != torch.get_num_threads():
+        threads = self._choose_threads(self._gradient_steps, self._withholding.running)
+        if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
         self._gradient_steps += 1

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
-from simmaster.algorithms.minibatch import Minibatch, Steps, by_path
+from simmaster.algorithms.minibatch import Minibatch, Steps, StepsWithTargets, by_path
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
 from simmaster.learn.collectives import Collectives, RankBatches, copy_from_first
@@ -29,11 +29,9 @@ from simmaster.spaces.nests import map_arrays
 _OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "policy_lag", "lr"}
 _OUR_METRICS |= {"learned_steps", "updates"}
 _PLAIN = torch.contiguous_format
-_Columns = dict[str, Any]
-"""The fields of `Steps`, and the two targets."""
 
 
-class _Taken(NamedTuple):
+class _GradientStep(NamedTuple):
     """A gradient step, whose results may still be on their way from a GPU."""
 
     loss: Tensor
@@ -41,7 +39,7 @@ class _Taken(NamedTuple):
     """The algorithm's metrics."""
     metrics: Tensors
     """The learner's own."""
-    spoilt: Tensor
+    not_finite: Tensor
     """It or an earlier one was not finite, so it left the weights alone."""
 
 
@@ -56,7 +54,7 @@ class Learner:
         self.skipped = 0
         """The run's other steps: those lost when it was last stopped, and those of other policies."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
-        self._rate = LearningRate(self._settings.lr, self._settings.kl_target)
+        self._learning_rate = LearningRate(self._settings.lr, self._settings.kl_target)
         self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
         self._known = set(self._modules.parameters())
         trained = {name: parameter for name, parameter in self._modules.named_parameters() if parameter.requires_grad}
@@ -66,60 +64,63 @@ class Learner:
         """The values of earlier versions of the policy are not in the units of the rewards."""
 
     def update(
-        self, segments: Segments, before_step: Callable[[], None] = lambda: None, joint: RankBatches | None = None
+        self, segments: Segments, before_step: Callable[[], None] = lambda: None, ranks: RankBatches | None = None
     ) -> dict[str, float]:
         """Learn from one batch, and give its metrics. `before_step` runs before each gradient step.
 
-        With `joint`, other ranks make the same update from their batches. The losses reported are this rank's.
+        With `ranks`, other ranks make the same update from their batches. The losses reported are this rank's.
         """
-        joint = joint or RankBatches([segments.rows], [len(segments.state)])
+        ranks = ranks or RankBatches([segments.rows], [len(segments.state)])
         self._algorithm._advance_to(self.position)
-        lr = self._rate.at(self.position)
+        lr = self._learning_rate.at(self.position)
         batch = self._with_targets(self._without_unscaled_values(segments))
         rows = _as_rows(batch)
-        if not rows["returns"].isfinite().all():  # Before they reach the statistics.
+        if not rows.returns.isfinite().all():  # Before they reach the statistics.
             raise RunError(
                 f"the returns in update {self.updates + 1}, from {whose(self._algorithm.targets)}, are not finite. "
                 "Scale the rewards down."
             )
         if self._settings.normalize_returns:
-            self._update_return_statistics(Moments.of(rows["returns"][0], joint.add_up))
+            self._update_return_statistics(Moments.of(rows.returns[0], ranks.add_up))
 
-        taken: list[_Taken] = []
+        taken: list[_GradientStep] = []
         in_order = self._algorithm.whole_segments or self.policy.state_size
         # Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence.
-        parts = max(1, round(sum(joint.rows) / self._settings.minibatch_size))
-        parts = min(parts, *(joint.segments if in_order else joint.rows))
+        parts = max(1, round(sum(ranks.rows) / self._settings.minibatch_size))
+        parts = min(parts, *(ranks.segments if in_order else ranks.rows))
         for minibatch in self._minibatches(batch if in_order else rows, parts):
             before_step()
-            taken.append(self._step(minibatch, lr, taken[-1].spoilt if taken else False, joint))
-        if taken[-1].spoilt:
-            raise self._not_finite(next(step for step in taken if step.spoilt))
+            taken.append(self._step(minibatch, lr, taken[-1].not_finite if taken else False, ranks))
+        if taken[-1].not_finite:
+            raise self._not_finite(next(step for step in taken if step.not_finite))
         if not self._known.issuperset(self._modules.parameters()):
             raise RunError(f"{whose(self._algorithm.loss)} added parameters, too late to train. Add them in setup.")
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
-                steps = _as_steps(minibatch)
-                taken[-1].metrics["final_kl"] = joint.mean(_approx_kl(steps, steps.evaluate(self.policy)))
+                taken[-1].metrics["final_kl"] = ranks.mean(_approx_kl(minibatch, minibatch.evaluate(self.policy)))
         # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
-        seen = by_path(self.policy.spaces.observation, map_arrays(lambda column: column[0], rows["observation"]))
-        self.policy.observe(seen, joint.add_up)
+        seen = by_path(self.policy.spaces.observation, map_arrays(lambda column: column[0], rows.observation))
+        self.policy.observe(seen, ranks.add_up)
         if self.policy.has_layer_statistics:
-            self._update_layer_statistics(seen, len(rows["state"]))
-        if joint.collectives is not None:
-            self.match_first_rank(joint.collectives)
+            self._update_layer_statistics(seen, len(rows.state))
+        if ranks.collectives is not None:
+            self.match_first_rank(ranks.collectives)
 
         metrics = {
             **_means(taken),
-            "explained_variance": _explained_variance(rows["value"], rows["returns"]),
-            "policy_lag": self.updates - float(rows["version"].double().mean()),
+            "explained_variance": _explained_variance(rows.value, rows.returns),
+            "policy_lag": self.updates - float(rows.version.double().mean()),
             "lr": lr,
-            "learned_steps": self.steps + sum(joint.rows),
+            "learned_steps": self.steps + sum(ranks.rows),
         }
-        self._rate.adapt(metrics.get("final_kl", 0.0), self.position)
+        self._learning_rate.adapt(metrics.get("final_kl", 0.0), self.position)
         self.updates += 1
-        self.steps += sum(joint.rows)
+        self.steps += sum(ranks.rows)
         return metrics
+
+    def acting_weights(self) -> list[Tensor]:
+        """Copy the policy's weights and statistics, for `Predictor.load`."""
+        return [tensor.clone() for tensor in self.policy.state_dict().values()]
 
     def match_first_rank(self, collectives: Collectives) -> None:
         """Take rank 0's weights and buffers.
@@ -133,7 +134,7 @@ class Learner:
         state = dict(self._modules.state_dict())
         state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
-        state["lr_factor"] = torch.tensor(self._rate.factor, dtype=torch.float64)
+        state["lr_factor"] = torch.tensor(self._learning_rate.factor, dtype=torch.float64)
         return {name: value.to("cpu", copy=True, memory_format=_PLAIN) for name, value in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
@@ -142,7 +143,7 @@ class Learner:
         self._optimizer.load_state_dict({name.removeprefix("optimizer."): value for name, value in state.items()})
         self.updates, self.steps = int(state["updates"]), int(state["steps"])
         if self._settings.kl_target is not None:
-            self._rate.factor = float(state["lr_factor"])
+            self._learning_rate.factor = float(state["lr_factor"])
 
     @property
     def position(self) -> int:
@@ -174,40 +175,39 @@ class Learner:
             for index in order.tensor_split(max(1, rows // max(2, self._settings.minibatch_size))):
                 self.policy.update_layer_statistics({path: column[index] for path, column in observation.items()})
 
-    def _with_targets(self, segments: Segments) -> _Columns:
+    def _with_targets(self, segments: Segments) -> StepsWithTargets:
         observation = map_arrays(computable, segments.observation)
-        columns: _Columns = self._staging.upload(vars(segments) | {"observation": observation, "policy": None})
-        del columns["policy"]
+        columns = self._staging.upload(vars(segments) | {"observation": observation})
         for role, space in self.policy.spaces._asdict().items():
             columns[role] = nest(space, iter([columns[role][leaf.path] for leaf in leaves(space)]))
         with torch.no_grad():
             targets = self._algorithm.targets(Steps(**columns))
         advantage, returns = check_targets(targets, columns["valid"].shape, self._algorithm.targets)
-        return {**columns, "advantage": advantage, "returns": returns}
+        return StepsWithTargets(**columns, advantage=advantage, returns=returns)
 
-    def _minibatches(self, batch: _Columns, parts: int) -> Iterator[_Columns]:
+    def _minibatches(self, batch: StepsWithTargets, parts: int) -> Iterator[StepsWithTargets]:
         for _ in range(self._settings.epochs):
-            order = self._staging.upload(self._rng.permutation(len(batch["state"])))
+            order = self._staging.upload(self._rng.permutation(len(batch.state)))
             for index in order.tensor_split(parts):
-                yield _transform(batch, partial(torch.index_select, dim=1, index=index), batch["state"][index])
+                yield _map_columns(batch, partial(torch.index_select, dim=1, index=index), batch.state[index])
 
-    def _step(self, columns: _Columns, lr: float, spoilt: Tensor | bool, joint: RankBatches) -> _Taken:
-        now = _as_steps(columns).evaluate(self.policy)
-        batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=now)
+    def _step(self, steps: StepsWithTargets, lr: float, not_finite: Tensor | bool, ranks: RankBatches) -> _GradientStep:
+        now = steps.evaluate(self.policy)
+        batch = Minibatch(**vars(steps), return_scale=self.policy.returns.scale, now=now)
         loss, terms = check_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
         self._optimizer.zero_grad()
         try:
             loss.backward()  # type: ignore[no-untyped-call]
         except RuntimeError as error:  # The loss is no longer on the stack.
             raise RunError(f"torch cannot differentiate {whose(self._algorithm.loss)}: {error}") from error
-        loss = joint.share_gradients(self._optimizer.parameters.values(), loss.detach())
+        loss = ranks.share_gradients(self._optimizer.parameters.values(), loss.detach())
         norm = self._optimizer.gradient_norm()
-        spoilt = ~(norm + loss).isfinite() | spoilt
+        not_finite = ~(norm + loss).isfinite() | not_finite
         excess = (norm + 1e-6) / value_at(self._settings.max_grad_norm, self.position)
-        self._optimizer.step(lr, excess.clamp_(min=1), spoilt)
-        return _Taken(loss, terms, {"approx_kl": _approx_kl(batch, now), "grad_norm": norm}, spoilt)
+        self._optimizer.step(lr, excess.clamp_(min=1), not_finite)
+        return _GradientStep(loss, terms, {"approx_kl": _approx_kl(batch, now), "grad_norm": norm}, not_finite)
 
-    def _not_finite(self, step: _Taken) -> RunError:
+    def _not_finite(self, step: _GradientStep) -> RunError:
         terms = "".join(f", {name} {value.item():.3g}" for name, value in step.terms.items())
         return RunError(
             f"the loss or its gradient in update {self.updates + 1} is not finite: {whose(self._algorithm.loss)} "
@@ -220,7 +220,7 @@ def computable(array: NDArray[Any]) -> NDArray[Any]:
     return array.astype(np.int32) if array.dtype == np.uint16 else array
 
 
-def _means(taken: list[_Taken]) -> dict[str, float]:
+def _means(taken: list[_GradientStep]) -> dict[str, float]:
     """The mean of each metric, over the gradient steps that have it."""
     reports = defaultdict(list)
     for step in taken:
@@ -231,26 +231,22 @@ def _means(taken: list[_Taken]) -> dict[str, float]:
     return dict(zip(reports, means.tolist(), strict=True))
 
 
-def _as_steps(columns: _Columns) -> Steps:
-    return Steps(**{name: column for name, column in columns.items() if name not in ("advantage", "returns")})
-
-
 def _approx_kl(steps: Steps, now: Evaluation) -> Tensor:
     """An estimate of the KL divergence from the policy that acted to the current one."""
     log_ratio = (now.log_prob.detach() - steps.log_prob).clamp(max=LARGEST_LOG_RATIO)
     return steps.mean(log_ratio.expm1() - log_ratio)
 
 
-def _as_rows(batch: _Columns) -> _Columns:
-    """Each valid step as a segment of its own. Without padding, nothing is copied."""
-    valid = batch["valid"]
-    no_state, padded = batch["state"].new_zeros(int(valid.sum()), 0), not valid.all()
-    return _transform(batch, lambda c: (c[valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)
+def _as_rows(batch: StepsWithTargets) -> StepsWithTargets:
+    """Make each valid step a segment of its own. Without padding, nothing is copied."""
+    valid = batch.valid
+    no_state, padded = batch.state.new_zeros(int(valid.sum()), 0), not valid.all()
+    return _map_columns(batch, lambda c: (c[valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)
 
 
-def _transform(batch: _Columns, function: Callable[[Tensor], Tensor], state: Tensor) -> _Columns:
-    """Apply `function` to every [time, segment, ...] column."""
-    return {**map_arrays(function, {**batch, "state": None}), "state": state}
+def _map_columns(batch: StepsWithTargets, function: Callable[[Tensor], Tensor], state: Tensor) -> StepsWithTargets:
+    """Apply `function` to every [time, segment, ...] column, and replace the recurrent state."""
+    return StepsWithTargets(**map_arrays(function, vars(batch) | {"state": None}) | {"state": state})
 
 
 def _explained_variance(values: Tensor, returns: Tensor) -> float:

@@ -6,12 +6,13 @@ from typing import Any
 
 from simmaster.master.connection import Connection
 from simmaster.master.master import SimulatorMaster
+from simmaster.master.remote_hosts import RemoteHostHandler, refuse_remote_hosts
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.remote_messages import SimulatorStatus
 
 
 class Controls:
-    """`reserve`, `listen_privately` and `open_desk` come before the master starts. Any thread may use the rest."""
+    """Call `reserve`, `listen_privately` and `serve_remote_hosts` before the master starts, and the rest any time."""
 
     def __init__(self, master: SimulatorMaster) -> None:
         self._master, self._wire = master, master._wire
@@ -51,9 +52,12 @@ class Controls:
         self._wire.listen_privately(pipes)
         return pipes
 
-    def open_desk(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
-        """Let machines be lent. See `RemoteHostHandler.open`."""
-        self._wire.desk.open(experiment, first, stride)
+    def serve_remote_hosts(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
+        """Accept remote hosts, as `RemoteHostHandler` does. In place of the experiment, text is a reason to refuse."""
+        if isinstance(experiment, str):
+            refuse_remote_hosts(self._wire, experiment)
+        else:
+            RemoteHostHandler(self._wire, experiment, first, stride)
 
     def set_env_params(self, params: dict[str, Any]) -> None:
         """Send these to each simulator, present or to come."""

@@ -21,6 +21,7 @@ from simmaster.master.batch import Batch
 from simmaster.master.clients import Expected
 from simmaster.master.connection import Connection
 from simmaster.master.hooks import ClientHooks
+from simmaster.master.remote_hosts import refuse_remote_hosts
 from simmaster.master.server import Server
 from simmaster.master.sockets import MasterSockets
 from simmaster.spaces.description import Spaces
@@ -80,6 +81,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         self.__sockets = MasterSockets(Pipes(pipe_c2s, pipe_s2c), keys)
         batch_plain = type(self)._on_batch is not SimulatorMaster._on_batch
         self._wire = Server(self.__sockets, self, timeout_seconds, batch_plain, expected)
+        refuse_remote_hosts(self._wire, "this master is a subclass of SimulatorMaster, with no experiment")
         self.__calls: deque[Callable[[], object]] = deque()
         self.__stopping = False
 
@@ -219,7 +221,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             self._enter_client(self._wire.table.idents[number])
 
     def _after_batches(self) -> None:
-        """Each report so far has been delivered whole, whatever its number of policies."""
+        """Called once all that has arrived has been through `_on_batch`, and ten times a second if nothing arrives."""
 
     def _take_request(self, request: Request, acted: bool, mask: Any) -> None:
         client, reward = self.clients[request.ident], (request.reward or 0.0) if acted else None

@@ -1,79 +1,85 @@
-"""Answering the machines that `simmaster simulate` lends. It knows no socket and no clock."""
+"""The master's answers to remote hosts: the experiment, numbers for their environments, and news of simulators."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import simmaster
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief, brief_name
-from simmaster.master.clients import ClientTable, Roll
+from simmaster.master.server import Accept, Server
+from simmaster.master.sockets import Arrival
 from simmaster.master.throttle import Warnings
-from simmaster.wire import remote_messages
 from simmaster.wire.codec import WireError
-
-Dismiss = Callable[[bytes, int | None, str], None]
-"""Gives up on the simulator with that name, and that incarnation if one is given, for a reason."""
+from simmaster.wire.remote_messages import REQUESTS, Answer, Call, Lease, Leave, Lend, Offer, Terms
 
 _LONGEST_CAUSE = 2000
 
 
+def refuse_remote_hosts(server: Server, reason: str) -> None:
+    """Make a server turn every remote host away, and tell it why."""
+    server.refuse(REQUESTS.values(), reason, by_dealer=True)
+
+
 class RemoteHostHandler:
-    """Where lenders get the experiment and their environments' numbers. It refuses them all until it is opened."""
+    """Adds remote hosts' messages to a server's table. Their environments are numbered from `first`, `stride` apart."""
 
-    def __init__(self, table: ClientTable, roll: Roll, dismiss: Dismiss) -> None:
-        self._table, self._roll, self._dismiss = table, roll, dismiss
-        self._experiment: dict[str, Any] | str = "this master is a subclass of SimulatorMaster, with no experiment"
-        self._next = self._stride = self._offered = 0
-        self._warn, self._tell = Warnings(), Warnings(logging.INFO)
+    def __init__(self, server: Server, experiment: dict[str, Any], first: int, stride: int) -> None:
+        self._server, self._experiment, self._next, self._stride = server, experiment, first, stride
+        self._offered, self._warn, self._tell = 0, Warnings(), Warnings(logging.INFO)
+        checks = {Offer: self._check_offer, Lend: self._check_lend, Call: self._check_call, Leave: self._check_leave}
+        for kind, check in checks.items():
+            server.handle([kind], check, by_dealer=True)  # type: ignore[arg-type]
 
-    def open(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
-        """With what to send, or why there is nothing; and the environment numbers that this master may give out."""
-        self._experiment, self._next, self._stride = experiment, first, stride
+    def _check_offer(self, offer: Offer, arrival: Arrival) -> Accept:
+        if offer.release != (ours := simmaster.__version__):
+            raise WireError(f"the master has simmaster {ours!r}, but the remote host has {brief(offer.release)}")
+        return partial(self._send_experiment, arrival.sender or b"", offer.processes)
 
-    def check(
-        self, request: remote_messages.Request, lender: bytes, owner: bytes
-    ) -> Callable[[], remote_messages.Reply | None]:
-        """Refuse a request that is wrong, before anything changes. Gives what will carry it out."""
-        if isinstance(self._experiment, str):
-            raise WireError(self._experiment)
-        match request:
-            case remote_messages.Offer(release, processes):
-                if release != (ours := simmaster.__version__):
-                    raise WireError(f"the master has simmaster {ours!r}, but the lending machine has {brief(release)}")
-                return partial(self._terms, self._experiment, processes)
-            case remote_messages.Lend(count):
-                if not 0 < count <= MAX_CLIENTS:
-                    raise WireError(f"a master takes 1 to {MAX_CLIENTS:,} environments, not {count:,}")
-                return partial(self._lease, lender, count)
-        if not all(type(name) is str for name in (*request.simulators, *getattr(request, "ended", ()))):
-            raise WireError(f"the simulators are {brief(request.simulators)}, not a list of names")
-        if isinstance(request, remote_messages.Leave):
-            return partial(self._part, lender, owner, request)
-        if not all(type(incarnation) is int for incarnation in request.ended.values()):
-            raise WireError(f"the incarnations are {brief(request.ended)}, not whole numbers")
-        return partial(self._answer, owner, request)
+    def _check_lend(self, lend: Lend, arrival: Arrival) -> Accept:
+        if not 0 < lend.environments <= MAX_CLIENTS:
+            raise WireError(f"a master takes 1 to {MAX_CLIENTS:,} environments, not {lend.environments:,}")
+        return partial(self._send_numbers, arrival.sender or b"", lend.environments)
 
-    def _terms(self, experiment: dict[str, Any], processes: int) -> remote_messages.Terms:
+    def _check_call(self, call: Call, arrival: Arrival) -> Accept:
+        _check_names([*call.simulators, *call.ended])
+        if not all(type(incarnation) is int for incarnation in call.ended.values()):
+            raise WireError(f"the incarnations are {brief(call.ended)}, not whole numbers")
+        return partial(self._send_statuses, arrival.sender or b"", arrival.owner, call)
+
+    def _check_leave(self, leave: Leave, arrival: Arrival) -> Accept:
+        _check_names(leave.simulators)
+        return partial(self._let_go, arrival.sender or b"", arrival.owner, leave)
+
+    def _send_experiment(self, host: bytes, processes: int) -> None:
         turn, self._offered = self._offered, (self._offered + processes) % (1 << 62)
-        return remote_messages.Terms(self._table.run, experiment, len(self._table.idents), turn)
+        table = self._server.table
+        self._server.notify(host, Terms(table.run, self._experiment, len(table.idents), turn))
 
-    def _lease(self, lender: bytes, count: int) -> remote_messages.Lease:
-        self._tell("the machine %s joins, with %s environments.", brief_name(lender), f"{count:,}")
+    def _send_numbers(self, host: bytes, count: int) -> None:
+        self._tell("the machine %s joins, with %s environments.", brief_name(host), f"{count:,}")
         first, self._next = self._next, self._next + count * self._stride
-        return remote_messages.Lease(first, self._stride)
+        self._server.notify(host, Lease(first, self._stride))
 
-    def _answer(self, owner: bytes, call: remote_messages.Call) -> remote_messages.Answer:
+    def _send_statuses(self, host: bytes, owner: bytes, call: Call) -> None:
         for name, incarnation in call.ended.items():
             self._dismiss(owner + name.encode(), incarnation, "it failed on its own machine, which says why")
-        return remote_messages.Answer(self._roll.call(call.simulators, owner))
+        self._server.notify(host, Answer(self._server.roll.call(call.simulators, owner)))
 
-    def _part(self, lender: bytes, owner: bytes, leave: remote_messages.Leave) -> None:
-        was_here = any(each.lost is None for each in self._roll.call(leave.simulators, owner).values())
+    def _let_go(self, host: bytes, owner: bytes, leave: Leave) -> None:
+        was_here = any(each.lost is None for each in self._server.roll.call(leave.simulators, owner).values())
         for name in leave.simulators:
             self._dismiss(owner + name.encode(), None, "")
         if leave.cause:
-            self._warn("the machine %s leaves: %s", brief_name(lender), leave.cause[:_LONGEST_CAUSE])
+            self._warn("the machine %s leaves: %s", brief_name(host), leave.cause[:_LONGEST_CAUSE])
         elif was_here:
-            self._tell("the machine %s leaves.", brief_name(lender))
+            self._tell("the machine %s leaves.", brief_name(host))
+
+    def _dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
+        if name not in self._server.table.reserved:  # Without keys, a host could name the run's own simulators.
+            self._server.dismiss(name, incarnation, reason)
+
+
+def _check_names(names: list[Any]) -> None:
+    if not all(type(name) is str for name in names):
+        raise WireError(f"the simulators are {brief(names)}, not a list of names")

@@ -1,30 +1,38 @@
-"""The protocol, from the master's side: bytes in, calls to a listener out; actions in, bytes out."""
+"""The master's server: it checks each incoming message by a table of kinds, makes batches, and routes the replies."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from simmaster.errors import brief_name
-from simmaster.finite_differences import messages as workers
 from simmaster.launch.allocator import hand_back_freed_memory
 from simmaster.master.batch import Batch, can_join, join
 from simmaster.master.clients import Admission, ClientTable, Expected, Roll
 from simmaster.master.connection import BatchedConnection, Connection, NotOwed
 from simmaster.master.plain_connection import PlainConnection, Reader
-from simmaster.master.remote_hosts import RemoteHostHandler
-from simmaster.master.sockets import MasterSockets
+from simmaster.master.sockets import Arrival, MasterSockets
 from simmaster.master.throttle import Warnings
 from simmaster.spaces.description import SpaceError, Spaces
 from simmaster.spaces.layout import Arrays
-from simmaster.wire import messages, plain, remote_messages
+from simmaster.wire import messages, plain
 from simmaster.wire.codec import WireError, first_of_list, is_compressed, loads
 from simmaster.wire.endpoints import Pipes
 
 _TICK_SECONDS = 0.1
 _MOST_SECONDS_A_TURN = 1.0  # So that a slow hook or a suspended process expires nobody.
-_NO_STATES = "this master trains by finite differences, so it takes no states. Lend it a machine to add workers"
 _LARGE_BYTES = 32 << 10  # Decompressed, such a message may have taken 8 MiB.
+
+
+Accept = Callable[[], None]
+"""Acts on a message that has been checked."""
+Check = Callable[[Any, Arrival], Accept]
+"""Checks a whole message and raises if it is bad, so that a bad message changes nothing."""
+
+
+class _Handler(NamedTuple):
+    check: Check
+    by_dealer: bool
 
 
 class Listener(Protocol):
@@ -54,10 +62,7 @@ class Server:
     ) -> None:
         self.pipes, self.table, self.warn = sockets.pipes, ClientTable(), Warnings()
         self.roll = Roll(self.table)
-        self.desk = RemoteHostHandler(self.table, self.roll, self._dismiss_lent)
         self.dropped = 0
-        self.check_returns: Callable[[BatchedConnection, workers.Returns], Callable[[], None]] | None = None
-        """Set by a finite-difference master, which takes no states. It checks returns, and gives what accepts them."""
         self._sockets, self._listener, self._timeout, self._spaces = sockets, listener, timeout, spaces
         self._reader, self._batch_plain = Reader(spaces if isinstance(spaces, Spaces) else None), batch_plain
         self._leaving: Connection | None = None
@@ -65,16 +70,50 @@ class Server:
         self._plain_arrived: set[bytes] = set()
         self.last_tick = time.monotonic()
         """It moves on at least once a second, unless a hook is stuck."""
+        self._kinds, self._handlers = messages.by_kind(messages.Message), dict[type, _Handler]()
+        self.handle([messages.Hello], self._check_hello, by_dealer=True)
+        self.handle_from_simulators(
+            [messages.Pulse, messages.Saved, messages.States, messages.Games], self._check_report
+        )
+        self.handle([plain.Request, plain.Feed], self._check_plain)
+
+    def handle(self, kinds: Iterable[type], check: Check, by_dealer: bool = False) -> None:
+        """Enter kinds of message in the server's table, in place of any earlier entry. They come by DEALER or PUSH."""
+        for kind in kinds:
+            self._handlers[kind] = _Handler(check, by_dealer)
+            if kind not in (plain.Request, plain.Feed):  # These are lists, and do not name their kind.
+                self._kinds[kind.__name__.lower()] = kind
+
+    def handle_from_simulators(self, kinds: Iterable[type], check: Callable[[Any, BatchedConnection], Accept]) -> None:
+        """Enter kinds of message that a welcomed simulator pushes. `check` is also given that one's connection."""
+
+        def find_sender(message: messages.Pulse, arrival: Arrival) -> Accept:
+            message.simulator = arrival.owner + message.simulator
+            if self.table.is_last_word(message):
+                return lambda: None
+            return check(message, self.table.sender(message))
+
+        self.handle(kinds, find_sender)
+
+    def refuse(self, kinds: Iterable[type], reason: str, by_dealer: bool = False) -> None:
+        """Answer every message of these kinds with a refusal."""
+
+        def check(message: object, arrival: Arrival) -> Accept:
+            raise WireError(reason)
+
+        self.handle(kinds, check, by_dealer)
 
     def turn(self, patience: float) -> None:
         """Wait briefly, then deal with all that has come. A state unanswered for `patience` seconds gets a warning."""
         for arrival in self._sockets.receive(_TICK_SECONDS):
-            self._handle(*arrival)
+            self._receive(arrival)
         # Nobody is late whose message is only waiting to be read: under a flood, the clock runs slow.
         elapsed, drained = time.monotonic() - self.last_tick, self._sockets.drained
         if elapsed >= (_TICK_SECONDS if drained else _MOST_SECONDS_A_TURN):
             self.last_tick += elapsed
             self._check_deadlines(min(elapsed, _MOST_SECONDS_A_TURN) if drained else _TICK_SECONDS, patience)
+            if not self._arrived:
+                self._listener._after_batches()
         self._deliver()
 
     def listen_privately(self, pipes: Pipes) -> None:
@@ -100,10 +139,17 @@ class Server:
         except NotOwed:
             raise ValueError("reply_batch was given a row that had been answered already") from None
 
-    def reply_to_worker(self, connection: BatchedConnection, parameters: workers.Parameters) -> None:
-        """Answer a finite-difference worker, unless it has been lost."""
+    def client_name(self, client: int) -> str:
+        return self.table.idents[client].decode(errors="replace")
+
+    def send(self, connection: Connection, message: object) -> None:
+        """Send a message to a simulator, unless it has been lost."""
         if self.table.connections.get(connection.name) is connection:
-            self._send(connection.name, messages.encode(parameters))
+            self._send(connection.name, messages.encode(message))
+
+    def notify(self, name: bytes, message: object) -> None:
+        """Send a message to any DEALER. If that cannot be reached, the message is held only briefly."""
+        self._sockets.notify(name, messages.encode(message))
 
     def dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
         """Give up on a simulator that is known to have ended, unless that has been done. No reason, no warning."""
@@ -113,67 +159,39 @@ class Server:
         ):
             self._lose(connection, reason)
 
-    def _dismiss_lent(self, name: bytes, incarnation: int | None, reason: str) -> None:
-        if name not in self.table.reserved:  # Without keys, any name can be given.
-            self.dismiss(name, incarnation, reason)
-
     def _send(self, name: bytes, reply: bytes) -> None:
         if self._leaving is None or self._leaving.name != name:
             self._sockets.send(name, reply)
 
-    def _handle(self, sender: bytes | None, data: bytes, owner: bytes = b"") -> None:
-        """Each form is checked whole before any hook runs, so a bad message changes nothing.
-
-        Every `_check_*` method raises, or else gives the call that accepts the message.
-        """
-        value = None
+    def _receive(self, arrival: Arrival) -> None:
+        """Decode one message, have its kind's handler check it whole, and only then act on it."""
+        (sender, data, owner), value = arrival, None
         try:
             value = loads(data)
-            if type(value) is list:
-                if sender is not None:
-                    raise WireError("a list came by the DEALER, but requests go by the PUSH socket")
-                accept = self._check_plain(plain.parse(value, owner), is_compressed(data))
-            elif sender is not None and type(value) is dict and str(value.get("kind")) in remote_messages.REQUESTS:
-                deal = self.desk.check(messages.parse_as(remote_messages.REQUESTS, value), sender, owner)
-                accept = partial(self._answer_lender, sender, deal)
-            elif sender is None and type(value) is dict and str(value.get("kind")) in workers.REQUESTS:
-                accept = self._check_worker(messages.parse_as(workers.REQUESTS, value), owner)
-            else:
-                accept = self._check_batched(messages.parse(value), sender, owner)
+            if type(value) is list and sender is not None:
+                raise WireError("a list came by the DEALER, but requests go by the PUSH socket")
+            message = plain.parse(value, owner) if type(value) is list else messages.parse_as(self._kinds, value)
+            handler = self._handlers.get(type(message))
+            if handler is None or handler.by_dealer != (sender is not None):
+                raise WireError(f"a {type(message).__name__.lower()} message does not belong on this socket")
+            accept = handler.check(message, arrival)
         except Exception as error:  # No message may stop the master, whatever it provokes.
             self._drop(sender or self._claimed_sender(value, data, owner), value, error)
         else:
             accept()
             return
         if len(data) > _LARGE_BYTES:
-            value = None
+            value = message = None
             hand_back_freed_memory()
 
-    def _check_batched(self, message: messages.Message, sender: bytes | None, owner: bytes) -> Callable[[], None]:
-        if isinstance(message, messages.Hello) and sender is not None:
-            return partial(self._welcome, sender, self.table.check(sender, message, self._spaces))
-        if not isinstance(message, messages.Pulse) or sender is not None:
-            raise WireError(f"a {type(message).__name__.lower()} message does not belong on this socket")
-        message.simulator = owner + message.simulator
-        if self.table.is_last_word(message):
-            return lambda: None
-        if self.check_returns and isinstance(message, messages.Report):
-            raise WireError(_NO_STATES)
-        connection = self.table.sender(message)
+    def _check_hello(self, hello: messages.Hello, arrival: Arrival) -> Accept:
+        assert arrival.sender is not None
+        return partial(self._welcome, arrival.sender, self.table.check(arrival.sender, hello, self._spaces))
+
+    def _check_report(self, message: messages.Pulse, connection: BatchedConnection) -> Accept:
         return partial(self._report, connection, len(connection.clients), connection.receive(message))
 
-    def _check_worker(self, message: workers.Returns, owner: bytes) -> Callable[[], None]:
-        if self.check_returns is None:
-            raise WireError("this master takes states, and not a finite-difference worker's returns")
-        message.simulator = owner + message.simulator
-        if self.table.is_last_word(message):
-            return lambda: None
-        connection = self.table.sender(message)
-        return partial(self._hear_worker, connection, message, self.check_returns(connection, message))
-
-    def _check_plain(self, message: plain.Request | plain.Feed, compressed: bool) -> Callable[[], None]:
-        if self.check_returns:
-            raise WireError(_NO_STATES)
+    def _check_plain(self, message: plain.Request | plain.Feed, arrival: Arrival) -> Accept:
         if isinstance(self._spaces, dict):
             raise WireError("this run's environment has several agents, which only the batched form can carry")
         connection = self.table.plain_connection(message.ident)
@@ -188,15 +206,9 @@ class Server:
         mask = self._reader.mask(message, observation)
         info: Arrays = {}
         self.table.infos.write(info, 0, 1, message.info)
-        return partial(self._request, connection, restarted, message, observation, mask, info, compressed)
-
-    def _answer_lender(self, lender: bytes, deal: Callable[[], remote_messages.Reply | None]) -> None:
-        if (reply := deal()) is not None:
-            self._sockets.notify(lender, messages.encode(reply))
-
-    def _hear_worker(self, connection: BatchedConnection, sent: workers.Returns, take_in: Callable[[], None]) -> None:
-        connection.note_play(sent.steps, sent.seconds)
-        take_in()
+        return partial(
+            self._request, connection, restarted, message, observation, mask, info, is_compressed(arrival.data)
+        )
 
     def _welcome(self, name: bytes, admission: Admission) -> None:
         if name in self.table.connections:
@@ -303,4 +315,4 @@ class Server:
         origin = "" if sender is None else f" from {brief_name(sender)}"
         self.warn("dropped a message%s (%d so far): %s", origin, self.dropped, cause)
         if sender is not None and not isinstance(error, _Unheard):
-            self._sockets.notify(sender, messages.encode(messages.Refusal(cause)))
+            self.notify(sender, messages.Refusal(cause))

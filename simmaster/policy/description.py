@@ -35,8 +35,7 @@ def describe_policy(config: Config, space: spaces.Space[Any], device: object) ->
 
 def list_layers(policy: Policy) -> dict[str, list[str]]:
     """The layers that have weights, in each part of the policy."""
-    towers = {"actor": policy.actor, "critic": policy.critic} if policy.critic else {"shared": policy.actor}
-    parts: dict[str, nn.Module] = {**towers, "action": policy.heads, "value": policy.value_head}
+    parts = policy.named_parts()
     return {name: [text for layer in part.modules() if (text := _layer(layer))] for name, part in parts.items()}
 
 

@@ -1,4 +1,4 @@
-"""Choosing the device that a run's policies compute on."""
+"""Choosing the device that a run's policies compute on, and their precision."""
 
 import logging
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ import torch
 
 from simmaster.config.schema import Config, PolicyConfig
 from simmaster.errors import ConfigError
+from simmaster.policy.factory import build_shapes_only
 from simmaster.policy.networks import FEATURES
-from simmaster.policy.policy import Policy
 from simmaster.spaces.description import Spaces
 
 SMALL_MLP_WEIGHTS = 250_000
@@ -61,8 +61,7 @@ def _is_small_mlp(settings: PolicyConfig, spaces: Spaces) -> bool:
     if settings.network != "mlp":
         return False
     try:
-        with torch.device("meta"):  # It has shapes but takes no memory.
-            outline = Policy(spaces, settings)
+        outline = build_shapes_only(spaces, settings)
     except ConfigError:  # Building the real policy will raise this again, and can say whose it is.
         return False
     return sum(parameter.numel() for parameter in outline.parameters()) <= SMALL_MLP_WEIGHTS
@@ -75,7 +74,8 @@ def uses_bf16(config: Config) -> bool:
     On the CPU a plain CNN keeps to fp32, where it can skip repeated windows.
     """
     precision, network = config.run.precision, config.policy.network
-    if precision == "fp32" or (precision == "auto" and (config.evolves or network not in list(FEATURES))):
+    gains = network in list(FEATURES) and "run.precision=bf16" not in config.algorithm.unsupported_features
+    if precision == "fp32" or (precision == "auto" and not gains):
         return False
     device = choose_device(config.run.device)  # The run's own, since neither a CNN nor bf16 is kept off a GPU.
     if precision == "bf16" and not has_bf16(device):

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from simmaster.policy.distributions import CategoricalHead, GaussianHead, Head
-from simmaster.policy.tensors import Tensors, to_numpy
-from simmaster.spaces.layout import Arrays
+from simmaster.policy.tensors import Tensors
 from simmaster.spaces.leaves import choices, leaves
 
 
@@ -23,13 +22,10 @@ class Heads(nn.ModuleList):
         parts = {leaf.path: _build(features, leaf.space, encoding_version) for leaf in leaves(space)}
         super().__init__(parts.values())
         self._parts = parts
-        self.dtypes = {leaf.path: leaf.dtype for leaf in leaves(space)}
         self.noise_size = sum(head.noise_size for head in parts.values())
 
-    def noise(self, rng: np.random.Generator | None, rows: int) -> NDArray[np.float32]:
-        """The randomness for `sample`. Without an `rng` it is zeros, which give the greedy action."""
-        if rng is None:
-            return np.zeros((rows, self.noise_size), np.float32)
+    def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
+        """Draw the randomness for `sample`."""
         return np.concatenate([head.noise(rng, rows) for head in self._parts.values()], axis=1)
 
     def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensors, Tensor]:
@@ -56,22 +52,8 @@ class Heads(nn.ModuleList):
         return choices, gaussians
 
     def decode(self, action: Tensors) -> Tensors:
-        """Sampled actions as members of the space, once cast to `dtypes`."""
+        """Map sampled actions into the action space, short of casting them to its dtypes."""
         return {path: head.decode(action[path]) for path, head in self._parts.items()}
-
-    def to_environment(self, action: Tensors) -> Arrays:
-        """Sampled actions as the environment takes them."""
-        return self.cast(to_numpy(self.decode(action)))
-
-    def cast(self, decoded: Arrays) -> Arrays:
-        """Decoded actions in the space's dtypes."""
-        return {path: array.astype(self.dtypes[path], copy=False) for path, array in decoded.items()}
-
-    def as_recorded(self, action: Tensors) -> Arrays:
-        """Sampled actions as rollouts hold them: a choice as the environment takes it, and a Box's sample as it is."""
-        raw = {path: head for path, head in self._parts.items() if isinstance(head, GaussianHead)}
-        samples = {path: to_numpy(action[path]).reshape(-1, *head.shape) for path, head in raw.items()}
-        return self.to_environment(action) | samples
 
     def _each(self, mask: Tensor | None) -> Iterator[tuple[str, Head, Tensor | None]]:
         start = 0

@@ -1,169 +1,177 @@
-"""The policy: one step for acting, and an evaluation of segments for learning."""
+"""The policy interface: all that acting, learning, evaluation and export ask of a policy."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from gymnasium import Space
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from simmaster.config.schema import PolicyConfig
-from simmaster.errors import ConfigError
-from simmaster.policy.choices import actor_space, resolve_policy
-from simmaster.policy.encoders import Encoder, build_encoder
-from simmaster.policy.heads import Heads
-from simmaster.policy.inputs import Inputs
-from simmaster.policy.layers import in_training_mode
-from simmaster.policy.networks import orthogonal
 from simmaster.policy.normalizers import AddUp, Normalizer, rounding_floor
-from simmaster.policy.recurrence import Recurrence
-from simmaster.policy.tensors import Tensors
+from simmaster.policy.tensors import Tensors, to_device, to_numpy
 from simmaster.spaces.description import Spaces
+from simmaster.spaces.layout import Arrays
+from simmaster.spaces.leaves import leaves
 from simmaster.spaces.masks import MaskLayout
+
+Floats = NDArray[np.float32]
 
 _RETURN_FLOOR = partial(rounding_floor, 1e-6)  # Returns are float32.
 
 
 class Step(NamedTuple):
-    """One row for each client."""
+    """The result of acting on a batch, as tensors with one row for each observation."""
 
     action: Tensors
     log_prob: Tensor
     value: Tensor
-    """In units of the return."""
     state: Tensor
     """The recurrent state after the step."""
 
 
+class Prediction(NamedTuple):
+    """A `Step` as NumPy arrays, after the actions in the form that the environment takes."""
+
+    env_action: Arrays
+    action: Arrays
+    """The actions as sampled, before they were scaled, clipped and cast for the environment."""
+    log_prob: Floats
+    value: Floats
+    state: Floats
+
+
 class Evaluation(NamedTuple):
-    """Each is [time, segment, ...]."""
+    """What the current weights make of stored steps. Each tensor is [time, segment, ...]."""
 
     log_prob: Tensor
     entropy: Tensor
     value: Tensor
-    """In units of the return."""
     features: Tensor
-    """What the action heads see."""
+    """The input of the action distribution."""
 
 
-class Tower(nn.Module):
-    """An encoder, and after it a memory if the policy is recurrent."""
+class Policy(nn.Module, ABC):
+    """A stochastic policy with a value function. `factory.build_policy` makes the one that a config names.
 
-    def __init__(self, encoder: Encoder, settings: PolicyConfig, bf16: bool) -> None:
-        super().__init__()
-        self.encoder, self.memory, self._bf16 = encoder, None, bf16
-        self.features, self.state_size = encoder.features, 0
-        if settings.recurrent != "none":
-            self.memory = Recurrence(settings.recurrent, encoder.features, settings.recurrent_size)
-            self.features, self.state_size = self.memory.features, self.memory.state_size
-
-    def forward(self, inputs: Tensors, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Features and the next state, as `Recurrence` gives them."""
-        if self._bf16:
-            with torch.autocast(state.device.type, torch.bfloat16, cache_enabled=False):
-                features = self.encoder(inputs).float()
-        else:
-            features = self.encoder(inputs)
-        return (features, state) if self.memory is None else self.memory(features, state, first)
-
-
-class Policy(nn.Module):
-    """An actor and a critic. They share a network, unless they see different things or it is an MLP.
-
-    Observations come as the environment gave them. A recurrent state is [rows, `state_size`], the actor's
-    part first; a feed-forward policy's has no columns. A mask in the observation applies beside `action_mask`.
-    With `bf16` the encoders compute in it. Their weights, and all else, stay in float32.
+    Observations are as the environment gave them, and like actions are maps from path to tensor. Values are in
+    units of the return. A recurrent state is [rows, `state_size`], so a feed-forward policy's has no columns.
     """
+
+    state_size: int
+    feature_size: int
+    noise_size: int
+    value_head: nn.Linear
+    """The value's last layer, whose outputs `returns.invert` turns into values."""
 
     def __init__(self, spaces: Spaces, settings: PolicyConfig, bf16: bool = False) -> None:
         super().__init__()
-        settings = resolve_policy(settings, spaces.observation)
-        self.spaces, self.settings, self.masks = spaces, settings, MaskLayout(spaces)
-        self.observation_space, self.action_space, self.bf16 = *spaces, bf16
-        self.inputs = Inputs(spaces.observation, settings)
-        self.actor_space = actor_space(spaces.observation, settings)
-        self.actor = self._build_tower(self.actor_space)
-        has_own_critic = settings.network == "mlp" or settings.critic_only
-        self.critic = self._build_tower(spaces.observation) if has_own_critic else None
-        self.feature_size = self.actor.features
-        self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
-        self.heads = Heads(self.actor.features, spaces.action, settings.encoding_version)
-        self.value_head = orthogonal(nn.Linear((self.critic or self.actor).features, 1), gain=1.0)
+        self.spaces, self.settings, self.bf16, self.masks = spaces, settings, bf16, MaskLayout(spaces)
+        self.observation_space, self.action_space = spaces
+        self.action_dtypes = {leaf.path: leaf.dtype for leaf in leaves(spaces.action)}
+        self.actor_space = spaces.observation
+        """The part of an observation that actions depend on."""
         self.returns = Normalizer((), _RETURN_FLOOR)
-        """The value head predicts standard scores under these statistics. Left alone, they change nothing."""
+        """The running statistics of the returns. Until the learner updates them, they change no value."""
 
-    @property
-    def device(self) -> torch.device:
-        """Where the weights are."""
-        return self.value_head.weight.device
+    # What every policy defines.
 
+    @abstractmethod
+    def noise(self, rng: np.random.Generator, rows: int) -> Floats:
+        """Draw the randomness for `step`, as [rows, `noise_size`]."""
+
+    @abstractmethod
     def step(self, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor) -> Step:
-        """Act on [rows, ...]. `noise` comes from `heads.noise`; zeros give the greedy action."""
-        features, value, state = self._encode(observation, state)
-        return Step(*self.heads.sample(features, self.legal(observation, action_mask), noise), value, state)
+        """Sample an action for each row, as a pure function of `noise`. Zero noise gives the greedy action."""
 
+    @abstractmethod
+    def decode(self, action: Tensors) -> Tensors:
+        """Map sampled actions into the action space. The caller casts them to its dtypes."""
+
+    @abstractmethod
     def value(self, observation: Tensors, state: Tensor) -> Tensor:
-        """The values of [rows, ...], in units of the return."""
-        return self._encode(observation, state)[1]
+        """Estimate the return from each row's observation, without sampling an action."""
 
+    @abstractmethod
     def evaluate(
         self, observation: Tensors, state: Tensor, first: Tensor, action_mask: Tensor | None, action: Tensors
     ) -> Evaluation:
-        """Judge past actions, [time, segment, ...]. `state` is each segment's first; `first` marks where it resets."""
-        observation = _merge_time(observation)
-        features, value, _ = self._encode(observation, state, first)
-        mask = self.legal(observation, None if action_mask is None else action_mask.flatten(0, 1))
-        log_prob, entropy = self.heads.score(features, mask, _merge_time(action))
-        return Evaluation(*(torch.unflatten(column, 0, first.shape) for column in (log_prob, entropy, value, features)))
+        """Score stored [time, segment, ...] actions. Each segment starts from `state`, which resets where `first`."""
+
+    # What a policy may override.
+
+    @property
+    def actor_state_size(self) -> int:
+        """The number of columns in the recurrent state that `actor_step` takes."""
+        return self.state_size
+
+    def actor_step(
+        self, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor
+    ) -> tuple[Tensors, Tensor]:
+        """Return `step`'s action and next state, given only the paths in `actor_space`. An export traces this."""
+        step = self.step(observation, state, action_mask, noise)
+        return step.action, step.state
 
     def observe(self, observation: Tensors, add_up: AddUp = lambda tensor: tensor) -> None:
-        """Add [rows, ...] to the observation statistics, if there are any."""
-        self.inputs.observe(observation, add_up)
+        """Add a batch of observations to the running statistics that normalise them, if there are any."""
 
     @property
     def has_layer_statistics(self) -> bool:
         """Whether the network has layers, such as batch normalisation, that need `update_layer_statistics`."""
-        return any(tower.encoder.stateful_layers for tower in (self.actor, self.critic) if tower)
+        return False
 
-    @torch.no_grad()
     def update_layer_statistics(self, observation: Tensors) -> None:
-        """Show [rows, ...] to the layers that keep statistics. Acting and learning leave those unchanged."""
-        inputs = self.inputs(observation)
-        for tower in filter(None, (self.actor, self.critic)):
-            with in_training_mode(tower.encoder.stateful_layers):
-                tower.encoder(inputs)
+        """Pass a batch through the layers that keep statistics. Acting and learning leave those unchanged."""
+
+    def check_learnable(self) -> None:
+        """Raise a `ConfigError` if the network would compute one thing when acting and another when learning."""
+
+    def named_parts(self) -> dict[str, nn.Module]:
+        """Return the policy's main modules, under the names by which `simmaster check` lists their layers."""
+        return {"policy": self}
+
+    # What every policy shares.
+
+    @property
+    def device(self) -> torch.device:
+        return self.value_head.weight.device
+
+    def predict(
+        self,
+        observation: Arrays,
+        state: Floats,
+        action_mask: NDArray[np.bool_] | None,
+        rng: np.random.Generator | None,
+        compute: Callable[..., Any] | None = None,
+    ) -> Prediction:
+        """Choose actions for a batch of NumPy observations: sampled with `rng`, or greedy without one.
+
+        `compute` may be a faster way to run `decoded_step`, from arrays to arrays.
+        """
+        noise = np.zeros((len(state), self.noise_size), np.float32) if rng is None else self.noise(rng, len(state))
+        decoded, *step = (compute or self._compute)(observation, state, action_mask, noise)
+        return Prediction(self.cast_actions(decoded), *step)
+
+    def decoded_step(self, *arguments: Any) -> tuple[Any, ...]:
+        """Call `step`, and return the decoded action followed by the step's fields."""
+        step = self.step(*arguments)
+        return self.decode(step.action), *step
+
+    def cast_actions(self, decoded: Arrays) -> Arrays:
+        """Cast decoded actions to the dtypes of the action space."""
+        return {path: array.astype(self.action_dtypes[path], copy=False) for path, array in decoded.items()}
 
     def legal(self, observation: Tensors, action_mask: Tensor | None) -> Tensor | None:
-        """The flags that both masks allow, [rows, flags]."""
+        """Combine `action_mask` with any mask in the observation, into [rows, flags]. None allows every action."""
         if not self.masks.observed:
             return action_mask
         parts = [observation[path] for path in self.masks.observed]
         observed = torch.cat([part.bool().reshape(part.shape[0], -1) for part in parts], 1)
         return observed if action_mask is None else observed & action_mask
 
-    def _build_tower(self, space: Space[Any]) -> Tower:
-        try:
-            return Tower(build_encoder(space, self.inputs.shapes, self.settings), self.settings, self.bf16)
-        except (RuntimeError, TypeError) as error:  # Torch's, for too many bytes and for a size beyond 64 bits.
-            cause = str(error).partition("\n")[0]
-            raise ConfigError(
-                f"cannot build the policy. Is a size in policy.network_kwargs or recurrent_size too large? ({cause})"
-            ) from None
-
-    def _encode(
-        self, observation: Tensors, state: Tensor, first: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = self.inputs(observation)
-        if self.critic is None:
-            features, state = self.actor(inputs, state, first)
-            judged = features
-        else:
-            states = state.chunk(2, 1) if self.state_size else (state, state)
-            features, acting = self.actor(inputs, states[0], first)
-            judged, judging = self.critic(inputs, states[1], first)
-            state = torch.cat([acting, judging], 1) if self.state_size else state
-        return features, self.returns.invert(self.value_head(judged).squeeze(1)), state
-
-
-def _merge_time(columns: Tensors) -> Tensors:
-    return {path: column.flatten(0, 1) for path, column in columns.items()}
+    @torch.inference_mode()
+    def _compute(self, *arguments: Any) -> Any:
+        return to_numpy(self.decoded_step(*to_device(arguments, self.device)))

@@ -15,8 +15,9 @@ from pydantic import ValidationError
 from simmaster.config.problems import describe
 from simmaster.config.schema import PolicyConfig
 from simmaster.errors import ConfigError
-from simmaster.policy.policy import Policy, Step
-from simmaster.policy.tensors import to_device, to_numpy
+from simmaster.policy.factory import build_policy
+from simmaster.policy.policy import Policy, Prediction
+from simmaster.policy.tensors import to_device
 from simmaster.policy.weights import get_weights, set_weights
 from simmaster.spaces.description import SpaceError, Spaces
 from simmaster.spaces.layout import Arrays, Layout, as_numbers
@@ -57,7 +58,10 @@ class StandalonePolicy:
     def sample(self, observation: Any, action_mask: Any = None) -> tuple[Any, dict[str, Any]]:
         """As `act`, but also what the trainer service needs of this step: `actions`, `action_logp` and `vf_preds`."""
         action, step = self._step(observation, action_mask, self._rng)
-        drawn = self._actions.read(self._policy.heads.as_recorded(step.action), 0)
+        # A rollout holds a discrete choice as the environment takes it, but a Box's sample before it is clipped.
+        boxes = [leaf for leaf in self._actions.leaves if isinstance(leaf.space, spaces.Box)]
+        samples = {leaf.path: step.action[leaf.path].reshape(1, *leaf.shape) for leaf in boxes}
+        drawn = self._actions.read(step.env_action | samples, 0)
         return action, {"actions": drawn, "action_logp": step.log_prob.item(), "vf_preds": step.value.item()}
 
     def value(self, observation: Any) -> float:
@@ -79,7 +83,7 @@ class StandalonePolicy:
         """Take what `get_weights` gave. If any entry is missing, extra, misshapen or not finite, nothing changes."""
         set_weights(self._policy, weights)
 
-    def _step(self, observation: Any, action_mask: Any, rng: np.random.Generator | None) -> tuple[Any, Step]:
+    def _step(self, observation: Any, action_mask: Any, rng: np.random.Generator | None) -> tuple[Any, Prediction]:
         policy, row = self._policy, self._as_row(observation)
         mask = None if action_mask is None else policy.masks.to_row(action_mask, 0)[None]
         policy.masks.check(mask, row)
@@ -89,10 +93,9 @@ class StandalonePolicy:
                 "this policy was trained with action masks. Pass action_mask=info['action_mask'] to act, "
                 "or it may pick an illegal action."
             )
-        with torch.inference_mode():
-            step = policy.step(*to_device((row, self._state, mask, policy.heads.noise(rng, 1)), policy.device))
-            action, self._state = policy.heads.to_environment(step.action), to_numpy(step.state)
-        return self._actions.read(action, 0), step
+        step = policy.predict(row, self._state, mask, rng)
+        self._state = step.state
+        return self._actions.read(step.env_action, 0), step
 
     def _as_row(self, observation: Any) -> Arrays:
         row = self._observations.zeros(1)
@@ -126,7 +129,7 @@ def make_policy(
     try:
         both = Spaces(observation_space, action_space)
         both.describe()
-        return StandalonePolicy(Policy(both, PolicyConfig.model_validate(policy_keys)))
+        return StandalonePolicy(build_policy(both, PolicyConfig.model_validate(policy_keys)))
     except SpaceError as error:
         raise ConfigError(str(error)) from None
     except ValidationError as error:

@@ -4,8 +4,8 @@ import hashlib
 import json
 import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -13,26 +13,24 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from simmaster.config.addresses import is_private
-from simmaster.config.algorithms import FiniteDifferencesConfig
 from simmaster.config.loading import config_tree
 from simmaster.config.policies import policies_importable
 from simmaster.config.references import Reference, anchor
+from simmaster.config.registry import ALGORITHMS
 from simmaster.config.schema import Config, EnvConfig, PolicyConfig, SelfPlayConfig
 from simmaster.config.secrets import register_secrets
 from simmaster.config.values import Auto, Count, Natural, Positive, is_reference
 from simmaster.envs.building import ProbeResult, probe
 from simmaster.envs.from_config import open_experiment
-from simmaster.envs.group import Experiment
 from simmaster.envs.lookup import creator_of, look_up
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, brief, name_of
-from simmaster.simulators.loop import simulate
-from simmaster.simulators.placement import Groups
+from simmaster.simulators.kind import simulator_kind
+from simmaster.simulators.launcher import Groups
 from simmaster.spaces.description import SpaceError, Spaces
-from simmaster.wire.client import MasterEndpoint
 from simmaster.wire.codec import dumps
 
 
@@ -50,7 +48,14 @@ class _Limits(BaseModel):
 
 class _Workers(BaseModel):
     policy: PolicyConfig
-    algorithm: FiniteDifferencesConfig
+    algorithm: dict[str, Any]
+
+    @field_validator("algorithm")
+    @classmethod
+    def _names_no_code(cls, keys: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(name := keys.get("name"), str) or name not in ALGORITHMS:
+            raise ValueError("its name must be that of a shipped algorithm")
+        return keys
 
 
 class RemoteExperiment(BaseModel):
@@ -68,7 +73,7 @@ class RemoteExperiment(BaseModel):
     origins: Annotated[dict[str, str], Field(max_length=1024)]
     """See `origins`."""
     workers: _Workers | None = None
-    """For finite differences."""
+    """Only for simulators that hold the policy themselves."""
 
     @classmethod
     def read(cls, experiment: Mapping[str, Any]) -> "RemoteExperiment":
@@ -104,7 +109,7 @@ class RemoteExperiment(BaseModel):
         if self.workers is not None:
             network = ours.get(str(network), network)
             rest["policy"] = self.workers.policy.model_copy(update={"network": network, "load": None})
-            rest["algorithm"] = config_tree(self.workers.algorithm) | {"name": "finite_differences"}
+            rest["algorithm"] = self.workers.algorithm
         try:
             return Config.model_validate({"env": env, "run": {"seed": self.seed}, **rest})
         except ValidationError as error:
@@ -139,8 +144,9 @@ def experiment_for_remote_hosts(
         return "this run has no env.id to send: its simulators are programs of the user's"
     env = config_tree(config.env) | {"params": params}
     policy = config_tree(config.policy) | {"load": None}
-    names = [(entry, "id") for entry in (env, *env["wrappers"])] + [(policy, "network")] * config.evolves
-    for entry, key in names:
+    needs_policy = simulator_kind(config).needs_policy
+    names = [(entry, "id") for entry in (env, *env["wrappers"])]
+    for entry, key in [*names, (policy, "network")] if needs_policy else names:
         if not isinstance(entry[key], str):
             return f"{name_of(entry[key])} was given to the master as a Python object. Name it, as in file.py:name"
         entry[key] = _placeless(entry[key])
@@ -152,12 +158,12 @@ def experiment_for_remote_hosts(
         "simulators": config.simulators.model_dump(include=set(_Limits.model_fields)),
         "seed": config.run.seed,
         "resumes": resumes,
-        "segment_steps": config.proving_steps,
+        "segment_steps": config.algorithm.steps_for_progress,
         "encoding_version": config.policy.encoding_version,
         "roles": {role: spaces.describe() for role, spaces in mapping.roles.items()},
         "origins": origins(config),
     }
-    if config.evolves:
+    if needs_policy:
         terms["workers"] = {"policy": policy, "algorithm": config_tree(config.algorithm)}
     if changed := _changed_by_the_wire(env):
         return f"env has a {changed} among its arguments, which would arrive as another type. Give plain data and lists"
@@ -173,7 +179,9 @@ def experiment_for_remote_hosts(
 def origins(config: Config) -> dict[str, str]:
     """What tells two machines' environments apart: a registration, and the version or the digest of each code."""
     found, env = {}, config.env
-    network = [config.policy.network] * (config.evolves and is_reference(config.policy.network))
+    network = (
+        [config.policy.network] if simulator_kind(config).needs_policy and is_reference(config.policy.network) else []
+    )
     for text in map(str, (env.id, *(wrapper.id for wrapper in env.wrappers), *network)):
         name, label = Reference.parse(text, "env") if ":" in text else text, _placeless(text)
         source = look_up(name, "env")
@@ -229,14 +237,10 @@ class RemoteJob(NamedTuple):
     resumes: int
     mapping: PolicyMapping
 
-    @contextmanager
-    def opened(self) -> Iterator[Experiment]:
-        """In the process that will step it."""
-        with open_experiment(self.config) as (_, experiment), policies_importable(self.config):
-            yield replace(experiment, resumes=self.resumes, mapping=self.mapping)
 
-
-def simulate_remotely(name: str, loan: RemoteJob, groups: Groups, endpoint: MasterEndpoint, incarnation: int) -> None:
-    """A lent simulator's job."""
-    with loan.opened() as experiment:
-        simulate(name, experiment, groups, endpoint, incarnation)
+def run_remote_job(name: str, job: RemoteJob, groups: Groups, *arguments: object) -> None:
+    """The entry point of a remote host's process. It looks the code up afresh, since the host outlives edits to it."""
+    with open_experiment(job.config) as (_, experiment), policies_importable(job.config):
+        experiment = replace(experiment, resumes=job.resumes, mapping=job.mapping)
+        _, entry, work = simulator_kind(job.config).program(job.config, experiment)
+        entry(name, work, groups, *arguments)

@@ -19,16 +19,16 @@ from simmaster.config.references import Reference, anchor
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.limits import usable_cores
 from simmaster.launch.restarts import Restarts
-from simmaster.launch.warm_pool import WarmPool, WarmWorker
-from simmaster.remote.experiment import RemoteExperiment, RemoteJob, examine, simulate_remotely
+from simmaster.launch.warm_pool import WarmPool
+from simmaster.remote.experiment import RemoteExperiment, RemoteJob, examine, run_remote_job
 from simmaster.remote.link import LinkBroken, MasterLink, Target
 from simmaster.rundir.address_file import MasterLocation
+from simmaster.simulators.kind import simulator_kind
 from simmaster.simulators.launcher import Job, ProcessLauncher, jobs_for
-from simmaster.simulators.placement import Groups, check_room_for_processes, merged
+from simmaster.simulators.placement import check_room_for_processes
 from simmaster.simulators.probing import call_in_child
 from simmaster.simulators.supervisor import Supervisor
 from simmaster.wire import remote_messages
-from simmaster.wire.client import MasterEndpoint
 from simmaster.wire.handshakes import Rejected, mechanism_at
 from simmaster.wire.keys import ClientKeys
 
@@ -161,15 +161,15 @@ class RemoteHost:
         """A fleet for each master that gets any processes."""
         loan, size, is_size_fixed = self._examine(terms := RemoteExperiment.read(masters[0].terms.experiment))
         settings, supervisors, where = loan.config.simulators, [], []
+        kind = simulator_kind(loan.config)
         for rank, processes in share_out(self._processes, [master.terms for master in masters]).items():
             (link := masters[rank].link).patience = min(_SILENT_SECONDS, settings.timeout_seconds)
             prefix = name + f"-{rank}" * (len(masters) > 1)
             placement = self._lease(link, processes, size)
-            if loan.config.evolves:
-                placement = placement if is_size_fixed else merged(placement)
-                launcher: ProcessLauncher = WarmLauncher(jobs_for(_work_lent, loan, placement, prefix), self._warm_pool)
-            else:
-                launcher = ProcessLauncher(jobs_for(simulate_remotely, loan, placement, prefix))
+            jobs = jobs_for(
+                run_remote_job, loan, placement if is_size_fixed else list(map(kind.regroup, placement)), prefix
+            )
+            launcher = WarmLauncher(jobs, self._warm_pool) if kind.stays_warm else ProcessLauncher(jobs)
             self._simulators += launcher.names
             resources.enter_context(closing(launcher)).launch(link.endpoint)
             restarts = Restarts(settings.max_restarts, is_logged=False)
@@ -208,16 +208,6 @@ class RemoteHost:
         for _ in range(10):
             self.check()
             time.sleep(_CALL_SECONDS / 10)
-
-
-def _work_lent(
-    name: str, loan: RemoteJob, groups: Groups, endpoint: MasterEndpoint, incarnation: int, standby: WarmWorker
-) -> None:
-    from simmaster.finite_differences.plan import WorkerPlan  # Only workers import torch.
-    from simmaster.finite_differences.worker import work
-
-    with loan.opened() as experiment:
-        work(name, WorkerPlan.of(loan.config, experiment), groups, endpoint, incarnation, standby)
 
 
 def share_out(processes: int, ranks: Sequence[remote_messages.Terms]) -> Counter[int]:

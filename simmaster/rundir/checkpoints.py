@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,13 @@ _LATEST_KEPT = 3
 _CANDIDATE = ".candidate.safetensors"
 _UNFINISHED = re.compile(r"\.((step|kept)-\d+|best|\.candidate)\.safetensors\.partial")
 _log = logging.getLogger("simmaster")
+
+
+class Digests(NamedTuple):
+    """The SHA-256 of a checkpoint's weights: of them all, and of each policy's if there are several agents."""
+
+    whole: str | None = None
+    by_policy: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)

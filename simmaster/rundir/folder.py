@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -24,7 +25,7 @@ class RunFolder:
     """A folder that has been claimed. Its logs carry on from where they were at `checkpoint`."""
 
     def __init__(self, claimed: LockedFolder, config_text: str, checkpoint: Checkpoint | None) -> None:
-        self.lock_folder, self._pinned = claimed, claimed.pinned
+        self.locked, self._pinned = claimed, claimed.pinned
         self.config_text = checkpoint.facts["config"] if checkpoint else ""
         """The config of the last checkpoint. A resumed run's new config replaces it only once that has been used."""
         self._logs: dict[str, BinaryIO] = {}
@@ -53,7 +54,7 @@ class RunFolder:
     @property
     def path(self) -> Path:
         """Where the folder is now, to show to the user."""
-        return self.lock_folder.path
+        return self.locked.path
 
     def write_config(self, text: str) -> None:
         """Write `config.yaml`, unless it has that text."""
@@ -83,6 +84,9 @@ class RunFolder:
     def evaluations(self) -> Iterable[dict[str, Any]]:
         """The lines of `eval.jsonl`."""
         return read_log(self._pinned / "eval.jsonl") if "eval.jsonl" in self._logs else ()
+
+    def last_evaluation(self) -> dict[str, Any] | None:
+        return next(iter(deque(self.evaluations(), maxlen=1)), None)
 
     def log_bytes(self) -> dict[str, int]:
         """Each log's length."""

@@ -127,8 +127,10 @@ def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
     return changes
 
 
-def same_measure(config: Config, changes: list[Change], checkpoint: Checkpoint) -> bool:
-    """Whether scores from here on can be set against the best so far."""
+def same_measure(config: Config, lead: str, changes: list[Change], checkpoint: Checkpoint) -> bool:
+    """Return whether the scores of the leading policy from here on can be compared with the best so far."""
+    if lead != next(iter(checkpoint.facts["spaces"])):
+        return False
     if config.eval and config.env.params and checkpoint.facts["provenance"]["id"] is None:
         return False  # Format 1 evaluated without them.
     measure = (

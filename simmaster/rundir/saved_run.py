@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from simmaster.config.loading import changed_env, config_tree, value_in
 from simmaster.config.policies import as_shared, saved_settings
 from simmaster.config.schema import Config, PolicyConfig
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, suggest
 from simmaster.files import FilePath
+from simmaster.policy.factory import build_for_loading
 from simmaster.policy.policy import Policy
 from simmaster.policy.standalone import StandalonePolicy
 from simmaster.rundir.checkpoint_file import Checkpoint, read_checkpoint
@@ -79,8 +78,7 @@ class SavedRun:
         settings = self.settings(
             name, {k.removeprefix(p): v for p in prefixes for k, v in overrides.items() if k.startswith(p)}
         )
-        with torch.random.fork_rng(devices=[]):
-            policy = Policy(Spaces.build(self.facts["spaces"][name]), settings)
+        policy = build_for_loading(Spaces.build(self.facts["spaces"][name]), settings)
         try:
             policy.load_state_dict(self.checkpoint.tensors(f"{name}/policy."))
         except RuntimeError as error:

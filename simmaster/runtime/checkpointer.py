@@ -1,39 +1,64 @@
-"""When snapshots are taken, and what becomes of them: checkpoints, and evaluations."""
+"""The checkpointer: it decides when to snapshot the learners, and writes the snapshots as checkpoints."""
 
 import math
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import simmaster
+from simmaster.config.loading import config_tree, dump_config
 from simmaster.config.schema import Config
-from simmaster.evaluation.evaluator import Evaluator
+from simmaster.config.secrets import as_saved
+from simmaster.config.values import params_to_json
+from simmaster.config.yaml_text import Document, dump
 from simmaster.policy.tensors import Tensors
 from simmaster.rundir.checkpoint_file import Checkpoint
-from simmaster.rundir.checkpoints import Checkpoints, Snapshot
+from simmaster.rundir.checkpoints import Checkpoints, Digests, Snapshot
 from simmaster.rundir.folder import RunFolder
+from simmaster.rundir.provenance import code_digests, warn_of_changed_code
+from simmaster.rundir.trust import remember
 from simmaster.runtime.best import BestTracker
+from simmaster.runtime.context import RunContext
+from simmaster.runtime.engine import Engine
 from simmaster.runtime.user_states import UserStates
-from simmaster.runtime.watchdog import Watchdog
-from simmaster.training.progress import Progress
-from simmaster.training.setup import Setup
+
+
+class TrainedConfig(NamedTuple):
+    """The facts of a checkpoint that say what was trained: the text of `config.yaml`, and where its code came from."""
+
+    config: str
+    provenance: dict[str, Any]
+
+    @classmethod
+    def record(cls, config: Config, folder: Path, resumed: Checkpoint | None) -> "TrainedConfig":
+        """Describe this invocation, and put the user on record as the run's maker, so that they need no `--trust`."""
+        # The saved config leaves out where it lies, so that the folder can move and the file can start another run.
+        text = dump_config(config.model_copy(update={"run": config.run.model_copy(update={"dir": None})}))
+        digests = code_digests(config_tree(config))
+        provenance = {"id": secrets.token_hex(16), "folder": str(folder), "code": digests}
+        remember(Document(text, "the config").value, provenance)
+        if resumed is not None:
+            warn_of_changed_code(resumed.facts["provenance"]["code"], digests)
+        return cls(text, provenance)
 
 
 class _Every:
-    """True once for each multiple of `steps` that is passed. Never, if that is None."""
+    """Says yes once for each multiple of `steps` that is passed after `start`, and never if `steps` is None."""
 
     def __init__(self, steps: int | None, start: int) -> None:
         self._steps, self._passed = steps, 0
-        self.take(start)
+        self.is_due(start)
 
-    def take(self, steps: int) -> bool:
+    def is_due(self, steps: int) -> bool:
         before, self._passed = self._passed, steps // self._steps if self._steps else 0
         return self._passed > before
 
 
 class _Uses(NamedTuple):
-    """What a snapshot is for."""
+    """What a snapshot is for: the latest checkpoint, a kept one, an evaluation, or a candidate for the best."""
 
     save: bool
     keep: bool
@@ -42,8 +67,8 @@ class _Uses(NamedTuple):
     is_last: bool = False
 
 
-class _Order(NamedTuple):
-    """A snapshot to come. It waits only behind batches of earlier steps, so all but its tensors are taken at once."""
+class _Pending(NamedTuple):
+    """A snapshot whose learners have yet to reach the end of an update. All but their tensors is taken at once."""
 
     steps: int
     facts: dict[str, Any]
@@ -54,138 +79,141 @@ class _Order(NamedTuple):
 
 
 class Checkpointer:
-    """Used by the caller's thread alone. `facts` gives what a checkpoint holds beside its tensors and `user_states`."""
+    """Takes snapshots between updates, on the caller's thread. `flush_logs` is `Recorder.flush`.
+
+    With `keeps_scores`, a resumed run's best checkpoint must be beaten. Otherwise the best is chosen anew.
+    """
 
     def __init__(
         self,
+        context: RunContext,
+        engine: Engine,
         folder: RunFolder,
-        setup: Setup[Progress],
-        config: Config,
-        evaluator: Evaluator | None,
-        facts: Callable[[], dict[str, Any]],
+        flush_logs: Callable[[], dict[str, Any]],
         user_states: UserStates,
-        watchdog: Watchdog,
+        trained: TrainedConfig,
+        keeps_scores: bool,
     ) -> None:
-        self.checkpoints = Checkpoints(folder.lock_folder)
-        self.digest: str | None = None
-        """Of the latest checkpoint's weights."""
-        self.digests: dict[str, str] = {}
-        """The same by policy, if the environment has several agents."""
-        self.scores: dict[str, float | None] = {} if evaluator is None else {"eval_return_mean": None}
-        """The latest evaluation's, as reports name it."""
-        self._setup, self._settings, self._evaluator, self._facts = setup, config.run, evaluator, facts
-        self._folder, self._watchdog, self._progress = folder, watchdog, setup.progress
-        self._user_states = user_states
-        self._keeping = _Every(config.run.keep_every_steps, self._progress.steps)
-        self._evaluating = _Every(config.eval.every_steps if config.eval else None, self._progress.steps)
+        config, progress = context.config, engine.progress
+        self.checkpoints = Checkpoints(folder.locked)
+        self.digests = Digests()
+        self._context, self._engine, self._progress, self._folder = context, engine, progress, folder
+        self._flush_logs, self._user_states, self._trained = flush_logs, user_states, trained
+        self._keeping = _Every(config.run.keep_every_steps, progress.steps)
+        self._evaluating = _Every(config.eval.every_steps if config.eval else None, progress.steps)
         episodes = min(config.run.return_window, config.env.count) // 4
-        self._peak = None if evaluator else BestTracker(self.checkpoints, setup.stats, episodes)
-        self._pending: _Order | None = None
+        self._best = None if config.eval else BestTracker(self.checkpoints, progress.stats, episodes)
+        self._pending: _Pending | None = None
+        self._to_evaluate: list[Snapshot] = []
         self._last_save = time.monotonic()
         self._last_evaluated = self._updates_at_resume = self._last_proposed = -1
-
-    def carry_on(self, resumed: Checkpoint, same_measure: bool) -> None:
-        """Take up the best score and the last evaluation, unless scores are measured anew."""
-        self.checkpoints.carry_on(resumed, same_measure)
-        self._updates_at_resume = self._progress.updates
-        self._last_save = -math.inf  # So that the new config is on record as soon as it has been used.
-        self._note_digests(Snapshot(0, {name: each.state_dict() for name, each in self._setup.learners.items()}, {}))
-        if same_measure and self._evaluator is not None:
-            for line in self._folder.evaluations():
-                self._last_evaluated, self.scores["eval_return_mean"] = line["updates"], line["return_mean"]
-
-    def tick(self) -> bool:
-        """Order a snapshot if one is due, and deal with it once it comes. True if that wrote the latest checkpoint."""
-        steps, updates = self._progress.steps, self._progress.updates
-        if self._peak is not None:
-            self._peak.judge(updates)
-        if self._pending is None and self.worth_saving:
-            save = time.monotonic() - self._last_save >= self._settings.checkpoint_seconds
-            propose = self._peak is not None and updates > self._last_proposed and self._peak.wants_candidate
-            if any(uses := _Uses(save, self._keeping.take(steps), self._evaluating.take(steps), propose)):
-                self._pending = self._order(uses)
-        if (order := self._pending) is None or not all(future.done() for future in order.states.values()):
-            return False
-        self._pending = None
-        self._fulfil(order)
-        return order.uses.save
-
-    def save_now(self, keep: bool = False, evaluate: bool = False, is_last: bool = False) -> Path:
-        """Write a checkpoint as soon as the learners are between updates."""
-        if (earlier := self._pending) is not None:
-            self._pending = None
-            self._fulfil(earlier)
-            del earlier  # Its snapshot would otherwise stay in RAM beside the next one.
-        keep = self._keeping.take(self._progress.steps) or keep
-        path = self._fulfil(self._order(_Uses(True, keep, evaluate, is_last=is_last)))
-        assert path is not None
-        return path
-
-    def evaluation(self) -> dict[str, Any] | None:
-        """A line of `eval.jsonl`, if one has finished. The best one's snapshot is the best checkpoint."""
-        if self._evaluator is None or (finished := self._evaluator.poll()) is None:
-            return None
-        snapshot, scores = finished
-        if scores["return_mean"] is not None:
-            self.checkpoints.offer(snapshot, scores["return_mean"])
-        self.scores["eval_return_mean"] = scores["return_mean"]
-        return {"steps": snapshot.steps, "updates": snapshot.updates, **scores}
-
-    @property
-    def evaluating(self) -> bool:
-        """Whether an evaluation has yet to finish."""
-        return self._evaluator is not None and self._evaluator.busy
+        if (resumed := context.start.checkpoint) is not None:
+            self.checkpoints.carry_on(resumed, keeps_scores)
+            self._updates_at_resume = progress.updates
+            self._last_save = -math.inf  # This puts a new config on record as soon as it has been used.
+            self._note_digests(Snapshot(0, {name: each.snapshot_now() for name, each in engine.learners.items()}, {}))
+            if keeps_scores and config.eval and (last := folder.last_evaluation()):
+                self._last_evaluated = last["updates"]
 
     @property
     def worth_saving(self) -> bool:
-        """Not until a resumed run makes an update: a requeued job would spend its steps and checkpoints on failing."""
+        """False until a resumed run makes an update, or a job that kept failing would rotate its checkpoints away."""
         return self._progress.updates > self._updates_at_resume
 
-    def _order(self, uses: _Uses) -> _Order:
-        """The steps are read last, so that nothing in the logs or the weights lies beyond them."""
-        user_states, facts = self._user_states.collect(), self._facts()
-        states = {name: thread.snapshot() for name, thread in self._progress.learning.items()}
-        return _Order(self._progress.steps, facts, user_states, states, self._progress.pools(), uses)
+    def tick(self) -> bool:
+        """Ask for a snapshot if one is due, and write one that has come. Returns whether it wrote the latest."""
+        steps, updates = self._progress.steps, self._progress.updates
+        if self._best is not None:
+            self._best.judge(updates)
+        if self._pending is None and self.worth_saving:
+            save = time.monotonic() - self._last_save >= self._context.config.run.checkpoint_seconds
+            propose = self._best is not None and updates > self._last_proposed and self._best.wants_candidate
+            if any(uses := _Uses(save, self._keeping.is_due(steps), self._evaluating.is_due(steps), propose)):
+                self._pending = self._request(uses)
+        if (pending := self._pending) is None or not all(future.done() for future in pending.states.values()):
+            return False
+        self._pending = None
+        self._complete(pending)
+        return pending.uses.save
 
-    def _fulfil(self, order: _Order) -> Path | None:
-        """Wait for the snapshot and deal with it. Gives the checkpoint that will last longest."""
-        states = {
-            name: self._await(name, order.states.get(name)) | order.pools.get(name, {}) for name in self._setup.learners
-        }
-        snapshot, uses, path = Snapshot(order.steps, states, order.facts, order.user_states), order.uses, None
+    def save_now(self, keep: bool = False, evaluate: bool = False, is_last: bool = False) -> Path:
+        """Write a checkpoint as soon as the learners are between updates, and return its path."""
+        if (earlier := self._pending) is not None:
+            self._pending = None
+            self._complete(earlier)
+            del earlier  # Its snapshot would otherwise stay in RAM beside the next one.
+        keep = self._keeping.is_due(self._progress.steps) or keep
+        path = self._complete(self._request(_Uses(True, keep, evaluate, is_last=is_last)))
+        assert path is not None
+        return path
+
+    def take_for_evaluation(self) -> list[Snapshot]:
+        """Return the snapshots that have fallen due for evaluation since the last call."""
+        snapshots, self._to_evaluate = self._to_evaluate, []
+        return snapshots
+
+    def _request(self, uses: _Uses) -> _Pending:
+        user_states, facts = self._user_states.collect(), self._facts()
+        states = {name: learner.snapshot() for name, learner in self._engine.learners.items()}
+        # The steps are read last, so that nothing in the logs or the weights lies beyond them.
+        return _Pending(self._progress.steps, facts, user_states, states, self._progress.self_play_pools(), uses)
+
+    def _complete(self, pending: _Pending) -> Path | None:
+        """Wait for a snapshot and put it to its uses. Returns the checkpoint that will last longest, if any."""
+        states = {name: self._await(name, each) | pending.pools.get(name, {}) for name, each in pending.states.items()}
+        snapshot, uses, path = Snapshot(pending.steps, states, pending.facts, pending.user_states), pending.uses, None
         self._folder.sync_logs()
         if uses.save:
             self.checkpoints.save(snapshot, self._last_score(snapshot) if uses.is_last else None)
             path, self._last_save = self.checkpoints.latest, time.monotonic()
             self._note_digests(snapshot)
-            self._folder.write_config(order.facts["config"])
-        if uses.propose and self._peak is not None:
+            self._folder.write_config(pending.facts["config"])
+        if uses.propose and self._best is not None:
             self._last_proposed = snapshot.updates
-            self._peak.propose(snapshot)
-        if uses.evaluate and self._evaluator is not None and snapshot.updates > self._last_evaluated:
+            self._best.propose(snapshot)
+        if uses.evaluate and self._context.config.eval and snapshot.updates > self._last_evaluated:
             self._last_evaluated = snapshot.updates
-            self._evaluator.submit(snapshot)
+            self._to_evaluate.append(snapshot)
         return self.checkpoints.keep(snapshot) if uses.keep else path
 
-    def _last_score(self, snapshot: Snapshot) -> float | None:
-        """Settle any candidate, and give the score with which a run's last checkpoint competes to be the best.
+    def _await(self, name: str, future: Future[Tensors]) -> Tensors:
+        """Wait for one learner's state. If its thread has ended or is stuck, take the state as it stands."""
+        learner = self._engine.learners[name]
+        self._engine.watchdog.wait(learner.thread, future.done)
+        return future.result() if future.done() else learner.snapshot_now()
 
-        Evaluations choose the best if there are any. Otherwise the training returns do, but not a lucky few.
+    def _last_score(self, snapshot: Snapshot) -> float | None:
+        """Settle any candidate, and return the score with which a run's last checkpoint competes to be the best.
+
+        Evaluations choose the best if there are any. Otherwise the training returns do, once their window is full.
         """
-        if self._peak is None:
+        if self._best is None:
             return None
-        self._peak.judge(snapshot.updates, is_last_chance=True)
-        is_full = len(snapshot.facts["returns"]) >= self._settings.return_window
+        self._best.judge(snapshot.updates, is_last_chance=True)
+        is_full = len(snapshot.facts["returns"]) >= self._context.config.run.return_window
         return float(snapshot.facts["return_mean"]) if is_full else None
 
     def _note_digests(self, snapshot: Snapshot) -> None:
-        self.digest = snapshot.weights_sha256(snapshot.states)
-        self.digests = {
-            name: snapshot.weights_sha256([name]) for name in snapshot.states if self._setup.mapping.several
+        each = {name: snapshot.weights_sha256([name]) for name in snapshot.states if self._context.mapping.several}
+        self.digests = Digests(snapshot.weights_sha256(snapshot.states), each)
+
+    def _facts(self) -> dict[str, Any]:
+        context = self._context
+        return {
+            **self._flush_logs(),
+            "resumes": context.start.resumes,
+            "spaces": {name: spaces.describe() for name, spaces in context.mapping.spaces.items()},
+            "masked": {name: self._progress.masked(name) for name in context.mapping.spaces},
+            "environments": context.environments,
+            "env_params": params_to_json(as_saved(self._engine.controls.env_params or context.start.env_params)),
+            **self._trained_config()._asdict(),
+            "simmaster": simmaster.__version__,
         }
 
-    def _await(self, name: str, future: Future[Tensors] | None) -> Tensors:
-        """A frozen policy has no `future`."""
-        if future is not None:
-            self._watchdog.wait(self._progress.learning[name], future.done)
-        return future.result() if future is not None and future.done() else self._setup.learners[name].state_dict()
+    def _trained_config(self) -> TrainedConfig:
+        """Return the config to save. A resumed run's new one counts only after a step, apart from its `eval`."""
+        if (resumed := self._context.start.checkpoint) is None or self._engine.has_stepped:
+            return self._trained
+        evaluation, before = Document(self._trained.config, "the config").value["eval"], resumed.config
+        text = resumed.facts["config"] if evaluation == before["eval"] else dump(before | {"eval": evaluation})
+        return TrainedConfig(text, resumed.facts["provenance"])

@@ -1,47 +1,63 @@
 """A run's moving parts, on any rank: starting them, watching them and bringing them to rest."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from simmaster.errors import ConfigError, RunError, SimmasterError, explain
+from simmaster.learn.handle import LearnerHandle
 from simmaster.master.controls import Controls
 from simmaster.runtime.callbacks import CallbackFailure
+from simmaster.runtime.context import RunContext
 from simmaster.runtime.ranks.sync import Ending, RankSync
-from simmaster.runtime.signals import Signals
-from simmaster.runtime.watchdog import Watchdog
-from simmaster.simulators.launcher import Launcher
+from simmaster.runtime.watchdog import STUCK_SECONDS, Watchdog
+from simmaster.simulators.launcher import RestartingLauncher
 from simmaster.simulators.supervisor import Supervisor
 from simmaster.training.master import RunMaster
 from simmaster.training.progress import Progress
-from simmaster.training.setup import Setup
 
 TICK_SECONDS = 0.05
 _PARTING_SECONDS = 10.0  # A scheduler's SIGKILL follows its SIGTERM after about 30 s.
 
 
-@dataclass
 class Engine:
-    """The master, the learners and the simulators, as the caller's thread drives them."""
+    """The master, the learners and the simulators, as the caller's thread drives them.
 
-    setup: Setup[Progress]
-    master: RunMaster
-    controls: Controls
-    launcher: Launcher
-    supervisor: Supervisor | None
-    watchdog: Watchdog
-    signals: Signals
-    sync: RankSync | None
+    `learners` has the frozen policies' too. `timeout_seconds` is the master's limit on a simulator's silence.
+    """
 
-    def __post_init__(self) -> None:
-        self.watchdog.watch(self.master, "master", lambda: self.controls.last_tick)
-        for thread in self.setup.progress.learning.values():
-            self.watchdog.watch(thread, "learner", thread.progress)
+    def __init__(
+        self,
+        context: RunContext,
+        learners: Mapping[str, LearnerHandle],
+        progress: Progress,
+        master: RunMaster,
+        controls: Controls,
+        timeout_seconds: float,
+    ) -> None:
+        self.learners, self.progress, self.master, self.controls = learners, progress, master, controls
+        self._launcher, self._signals, self._steps_at_start = context.launcher, context.signals, progress.steps
+        self.sync = RankSync(context, learners, progress, master, controls) if context.collectives else None
+        self.supervisor = None
+        if isinstance(context.launcher, RestartingLauncher):
+            controls.reserve(context.launcher.names)
+            simulators, steps = context.config.simulators, context.config.algorithm.steps_for_progress
+            self.supervisor = Supervisor(context.launcher, controls, simulators, steps, context.restarts)
+        self.watchdog = Watchdog(max(STUCK_SECONDS, timeout_seconds))
+        self.watchdog.watch(master, "master", lambda: controls.last_tick)
+        for learner in progress.learning.values():
+            self.watchdog.watch(learner.thread, "learner", learner.heartbeat)
 
     @property
-    def finished(self) -> bool:
-        """Whether the run's steps have been taken and learned from."""
-        if self.sync is None or self.master.ident is None:
-            return self.setup.progress.finished
-        return self.sync.all_finished
+    def has_stepped(self) -> bool:
+        """Whether a step has been taken since the run was last started."""
+        return self.progress.steps > self._steps_at_start
+
+    def rule_met(self) -> str | None:
+        """Return `stop_at_return` if the target return is reached, or `steps` if all have been learned from."""
+        if self.progress.stats.reached:
+            return "stop_at_return"
+        has_started = self.master.ident is not None
+        finished = self.sync.all_finished if self.sync and has_started else self.progress.finished
+        return "steps" if finished else None
 
     def start(self, reason: str | None) -> str | None:
         """Start, unless there is a reason not to; rank 0's counts for all. Gives that reason."""
@@ -51,20 +67,20 @@ class Engine:
 
     def watch(self, seconds: float) -> str | None:
         """Let the simulators work, and deal with whatever has gone wrong. Gives a reason, if a master has stopped."""
-        self.signals.check()
-        self.launcher.work(seconds)
+        self._signals.check()
+        self._launcher.work(seconds)
         stopped = not self.master.is_alive()
         self.check()
         if self.supervisor is not None:
-            self.supervisor.tick(self.signals.check)
+            self.supervisor.tick(self._signals.check)
         return (self.sync and self.sync.reason_abroad()) or ("stopped" if stopped else None)
 
     def check(self) -> None:
         """Raise what has ended a thread, or where one is stuck."""
-        for error in self._thread_errors():
-            raise error if isinstance(error, Exception) else RunError(explain(error))
-        for stack in self.watchdog.stuck():
-            raise RunError(stack)
+        if errors := self._thread_errors():
+            raise errors[0] if isinstance(errors[0], Exception) else RunError(explain(errors[0]))
+        if stuck := next(self.watchdog.stuck(), None):
+            raise RunError(stuck)
 
     def halt(self, ending: Ending) -> None:
         """Stop the master and the learners, and wait for them unless they are stuck."""
@@ -74,26 +90,26 @@ class Engine:
             self.watchdog.shorten(_PARTING_SECONDS)
         self.master.stop()
         self.watchdog.wait(self.master)
-        for thread in self.setup.progress.learning.values():
+        for learner in self.progress.learning.values():
             if self.master.is_alive():  # It is stuck, and cannot do this itself.
-                thread.stop()
-            self.watchdog.wait(thread)
+                learner.stop()
+            self.watchdog.wait(learner.thread)
 
     def failure(self, error: Exception) -> SimmasterError:
         """What to tell the user of an error."""
         if isinstance(error, CallbackFailure):
             return error
-        if isinstance(error, SimmasterError) and not self.setup.progress.began:
+        if isinstance(error, SimmasterError) and not self.progress.began:
             return ConfigError(str(error))
         if isinstance(error, OSError) and error not in self._thread_errors():
             return RunError(f"cannot write to the run folder: {error.strerror}.")
-        failed = [name for name, thread in self.setup.progress.learning.items() if thread.error is error]
-        if failed and len(self.setup.learners) > 1:
+        failed = [name for name, learner in self.progress.learning.items() if learner.error is error]
+        if failed and len(self.learners) > 1:
             return RunError(f"the learner of the policy {failed[0]} failed:\n{explain(error)}")
         if isinstance(error, SimmasterError) or error not in self._thread_errors():
             return RunError(explain(error))
         return RunError(f"the {'master' if error is self.master.error else 'learner'} failed:\n{explain(error)}")
 
     def _thread_errors(self) -> list[BaseException]:
-        errors = (self.master.error, *(thread.error for thread in self.setup.progress.learning.values()))
+        errors = (self.master.error, *(learner.error for learner in self.progress.learning.values()))
         return [error for error in errors if error is not None]

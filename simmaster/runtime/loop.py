@@ -1,158 +1,192 @@
-"""Watching a run from its first step to its end, on the caller's thread."""
+"""The run loop: it drives a run from its first step to its summary, on the thread that called `train`."""
 
 import logging
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from simmaster.config.schema import Config
+from simmaster.config.loading import plain_config
 from simmaster.errors import Interrupted, RunError, SimmasterError
+from simmaster.evaluation.evaluator import Evaluator
+from simmaster.runtime.callbacks import Requests, Run, call_back
+from simmaster.runtime.checkpointer import Checkpointer
+from simmaster.runtime.context import RunContext
 from simmaster.runtime.engine import TICK_SECONDS, Engine
-from simmaster.runtime.ranks.sync import RankSync
 from simmaster.runtime.recorder import Recorder
 
 _log = logging.getLogger("simmaster")
 
 
-@dataclass
 class RunLoop:
-    """Starts the master, applies the stopping rules, and ends every run the same way however it ends."""
+    """Starts the engine, lets the recorder, the checkpointer and the evaluator work, and applies the stopping rules."""
 
-    config: Config
-    engine: Engine
-    recorder: Recorder
+    def __init__(
+        self,
+        context: RunContext,
+        engine: Engine,
+        recorder: Recorder,
+        checkpointer: Checkpointer,
+        evaluator: Evaluator | None,
+    ) -> None:
+        assert context.folder is not None
+        self._context, self._config, self._engine = context, context.config, engine
+        self._recorder, self._checkpointer, self._evaluator = recorder, checkpointer, evaluator
+        save = partial(checkpointer.save_now, keep=True)
+        self._requests = Requests(save, engine.controls.set_env_params, context.start.env_params)
+        self._run = Run(context.folder, plain_config(context.config), self._requests)
 
     def run(self) -> dict[str, Any]:
-        """Give the summary, or raise what ended the run once it has been saved."""
+        """Train and return the summary; or save what there is, and raise whatever ended the run."""
         try:
-            if not self.recorder.is_resumed:
-                self.recorder.checkpointer.save_now()
-            if (reason := self.engine.start(self._rule_met())) is None:  # A resumed run may have finished already.
+            if self._context.start.checkpoint is None:
+                self._checkpointer.save_now()
+            if (reason := self._engine.start(self._rule_met())) is None:  # A resumed run may have finished already.
                 self._await_first_step()
-                reason = self._await_stop()
-            self.engine.halt(reason)
-            self.engine.check()
+                while (reason := self._tick()) is None:
+                    pass
+            self._engine.halt(reason)
+            self._engine.check()
             self._refuse_empty_success(reason)
-            self.recorder.end(with_callbacks=True)
+            self._recorder.stop_clock()
+            self._report(with_callbacks=not self._requests.stopping, last=True)
             self._conclude()
-            return self.recorder.summarise("finished", reason)
+            return self._summarise("finished", reason)
         except KeyboardInterrupt as interruption:
-            self.engine.halt(interruption)
+            self._engine.halt(interruption)
             self._abort("interrupted", interruption.signal.name if isinstance(interruption, Interrupted) else "SIGINT")
             raise
         except SystemExit as interruption:
-            self.engine.halt(interruption)
+            self._engine.halt(interruption)
             self._abort("interrupted", "SystemExit")
             raise
         except Exception as error:
-            self.engine.halt(error)
-            failure = self.engine.failure(error)
+            self._engine.halt(error)
+            failure = self._engine.failure(error)
             self._abort("failed", "error", str(failure))
             raise failure from (error.__cause__ if isinstance(error, SimmasterError) else error)
 
-    @property
-    def _began(self) -> bool:
-        return self.engine.setup.progress.began
-
     def _await_first_step(self) -> None:
-        """The run's own simulators have time limits of their own, but outside ones may never come."""
-        limit = math.inf if self.engine.launcher.names else self.config.run.seconds or math.inf
+        """Wait for acting to begin. The run's own simulators have their time limits, but outside ones have none."""
+        limit = math.inf if self._context.launcher.names else self._config.run.seconds or math.inf
         deadline = time.monotonic() + limit
-        while not self._began and self.engine.watch(TICK_SECONDS / 10) is None:
+        while not self._engine.progress.began and self._engine.watch(TICK_SECONDS / 10) is None:
             if time.monotonic() >= deadline:
-                raise RunError(f"no simulator came to {self.config.simulators.listen} within run.seconds ({limit:g}).")
-        self.recorder.begin()
+                raise RunError(f"no simulator came to {self._config.simulators.listen} within run.seconds ({limit:g}).")
+        self._recorder.start_clock()
 
-    def _await_stop(self) -> str:
-        while True:
-            stopped = self.engine.watch(TICK_SECONDS)
-            self.recorder.tick()
-            if reason := self._rule_met() or stopped:
-                return reason
+    def _tick(self) -> str | None:
+        """Let training go on for a moment, and do whatever has fallen due. Returns any reason to stop."""
+        stopped = self._engine.watch(TICK_SECONDS)
+        self._recorder.log_events()
+        self._evaluate()
+        if self._recorder.is_report_due():
+            self._report(with_callbacks=True)
+        self._recorder.show_progress()
+        if self._checkpointer.tick():
+            self._recorder.refresh_page(self._checkpointer.digests)
+        return self._rule_met() or stopped
+
+    def _evaluate(self) -> None:
+        """Pass due snapshots to the evaluator, and record a result. The best one's snapshot is the best checkpoint."""
+        if self._evaluator is None:
+            return
+        for snapshot in self._checkpointer.take_for_evaluation():
+            self._evaluator.submit(snapshot)
+        if (finished := self._evaluator.poll()) is not None:
+            snapshot, scores = finished
+            if scores["return_mean"] is not None:
+                self._checkpointer.checkpoints.offer(snapshot, scores["return_mean"])
+            self._recorder.log_evaluation({"steps": snapshot.steps, "updates": snapshot.updates, **scores})
+
+    def _report(self, with_callbacks: bool, last: bool = False) -> None:
+        """Write a line of metrics, with whatever the callbacks add to it, even if one of them fails."""
+        if metrics := self._recorder.measure(last):
+            try:
+                call_back(self._context.callbacks if with_callbacks else (), self._run, self._requests, metrics)
+            finally:
+                self._recorder.log_metrics(metrics)
 
     def _rule_met(self) -> str | None:
-        if self.recorder.requests.stopping:
+        if self._requests.stopping:
             return "callback"
-        if self.engine.setup.stats.reached:
-            return "stop_at_return"
-        if self.engine.finished:
-            return "steps"
-        return "seconds" if self.recorder.seconds_this_time >= (self.config.run.seconds or math.inf) else None
+        is_late = self._recorder.seconds - self._context.start.seconds >= (self._config.run.seconds or math.inf)
+        return self._engine.rule_met() or ("seconds" if is_late else None)
 
     def _refuse_empty_success(self, reason: str) -> None:
         """Fail a run whose steps or time have run out with nothing to show, because its environment does not work."""
-        if reason not in ("steps", "seconds") or self.engine.master.ident is None:
+        if reason not in ("steps", "seconds") or self._engine.master.ident is None:
             return
-        failure = self.engine.supervisor.unsolved_failure if self.engine.supervisor else None
-        if not self.recorder.has_stepped:
+        failure = self._engine.supervisor.unsolved_failure if self._engine.supervisor else None
+        if not self._engine.has_stepped:
             cause = f", since {failure}" if failure else "."
-            raise RunError(f"no step was completed within run.seconds ({self.config.run.seconds:g}){cause}")
-        if failure and not self.engine.setup.stats.lead_totals[0]:
+            raise RunError(f"no step was completed within run.seconds ({self._config.run.seconds:g}){cause}")
+        if failure and not self._engine.progress.stats.lead_totals[0]:
             raise RunError(f"run.{reason} ran out before any episode had ended, since {failure}")
 
     def _conclude(self) -> None:
-        """Write the last checkpoint, and wait for its evaluation and any others that are owed."""
-        self.recorder.checkpointer.save_now(evaluate=True, is_last=True)
-        if not self.recorder.checkpointer.evaluating:
+        """Write the last checkpoint, and wait for its evaluation and for any others that are owed."""
+        self._checkpointer.save_now(evaluate=True, is_last=True)
+        if self._evaluator is None:
             return
-        while self.recorder.checkpointer.evaluating:
-            self.engine.signals.check()
-            self.recorder.log_evaluations()
-            time.sleep(TICK_SECONDS / 5)
-        self.recorder.checkpointer.save_now()  # With the best score, and any restart, that those brought.
+        for snapshot in self._checkpointer.take_for_evaluation():
+            self._evaluator.submit(snapshot)
+        if self._evaluator.busy:
+            while self._evaluator.busy:
+                self._context.signals.check()
+                self._evaluate()
+                time.sleep(TICK_SECONDS / 5)
+            self._checkpointer.save_now()  # This one has the best score, and any restart, that those brought.
 
     def _abort(self, status: str, reason: str, error: str | None = None) -> None:
         """Save what can be saved. If the disk or the GPU refuses, the first cause is still the one to report."""
         if status == "interrupted":
-            for stack in self.engine.watchdog.stuck():
+            for stack in self._engine.watchdog.stuck():
                 _log.warning("%s", stack)
         with suppress(Exception):
-            self.recorder.end(with_callbacks=False)
+            self._recorder.stop_clock()
+            self._report(with_callbacks=False, last=True)
         try:
-            if self.recorder.checkpointer.worth_saving or (status == "interrupted" and self.recorder.has_stepped):
-                self.recorder.checkpointer.save_now(is_last=True)
-            elif self.recorder.has_stepped:
+            if self._checkpointer.worth_saving or (status == "interrupted" and self._engine.has_stepped):
+                self._checkpointer.save_now(is_last=True)
+            elif self._engine.has_stepped:
                 _log.warning("the run has made no update since it resumed, so its new steps are not saved.")
         except Exception as refusal:
             cause = refusal.strerror if isinstance(refusal, OSError) else refusal
             message = "the last checkpoint could not be written (%s), so a resume will go back to the one before."
             _log.warning(message, cause)
         with suppress(OSError):
-            self.recorder.summarise(status, reason, error)
+            self._summarise(status, reason, error)
+
+    def _summarise(self, status: str, reason: str, error: str | None = None) -> dict[str, Any]:
+        checkpointer = self._checkpointer
+        return self._recorder.summarise(status, reason, error, checkpointer.digests, checkpointer.checkpoints.latest)
 
 
-@dataclass
-class Follower:
-    """It stands where rank 0 has a `RunLoop`."""
-
-    engine: Engine
-    sync: RankSync
-    folder: Path
-
-    def run(self) -> dict[str, Any]:
-        """Give what this rank knows of the summary, or raise what ended the run."""
-        try:
-            reason = self.engine.start(None)
-            while reason is None:
-                reason = self.engine.watch(TICK_SECONDS)
-            self.engine.halt(reason)
-            self.engine.check()
-        except Exception as error:
-            self.engine.halt(failure := self.engine.failure(error))
-            raise failure from (error.__cause__ if isinstance(error, SimmasterError) else error)
-        except BaseException as interruption:
-            self.engine.halt(interruption)
-            raise
-        setup, heard = self.engine.setup, self.sync.everyones
-        return {
-            "status": "finished",
-            "stop_reason": reason,
-            "run_dir": str(self.folder),
-            "steps": setup.progress.steps,
-            "return_mean": heard[0]["return_mean"] if heard else setup.stats.mean(setup.mapping.lead),
-            "weights_sha256": self.sync.digest(),
-            "ranks": self.sync.summary(),
-        }
+def follow_first_rank(engine: Engine, folder: Path) -> dict[str, Any]:
+    """Train as a rank other than 0, which writes nothing, until some rank stops. Returns its part of the summary."""
+    try:
+        reason = engine.start(None)
+        while reason is None:
+            reason = engine.watch(TICK_SECONDS)
+        engine.halt(reason)
+        engine.check()
+    except Exception as error:
+        engine.halt(failure := engine.failure(error))
+        raise failure from (error.__cause__ if isinstance(error, SimmasterError) else error)
+    except BaseException as interruption:
+        engine.halt(interruption)
+        raise
+    sync, stats = engine.sync, engine.progress.stats
+    assert sync is not None
+    return {
+        "status": "finished",
+        "stop_reason": reason,
+        "run_dir": str(folder),
+        "steps": engine.progress.steps,
+        "return_mean": sync.everyones[0]["return_mean"] if sync.everyones else stats.mean(stats.lead),
+        "weights_sha256": sync.digest(),
+        "ranks": sync.summary(),
+    }

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from simmaster.learn.handle import LearnerHandle
 from simmaster.master.connection import Connection
 from simmaster.master.controls import Controls
 from simmaster.report.bottleneck import PARTS
 from simmaster.training.progress import Progress
-from simmaster.training.setup import Setup
 
 _RATE_SECONDS = 5.0
 _LATEST = ("lr", "learned_steps", "updates")
@@ -37,11 +37,13 @@ class SimulatorTime:
 class MetricsMeter:
     """Measures from now. The run had trained for `seconds` before."""
 
-    def __init__(self, setup: Setup[Progress], controls: Controls, seconds: float) -> None:
-        self._setup, self._progress, self._controls = setup, setup.progress, controls
+    def __init__(
+        self, learners: Mapping[str, LearnerHandle], progress: Progress, controls: Controls, seconds: float
+    ) -> None:
+        self._progress, self._controls = progress, controls
         self._began = time.monotonic() - seconds
-        self._latest: dict[str, _Updates] = {name: [] for name in setup.progress.learning}
-        self._totals = {name: (each.updates, each.steps) for name, each in setup.learners.items()}
+        self._latest: dict[str, _Updates] = {name: [] for name in progress.learning}
+        self._totals = {name: (each.updates, each.learned_steps) for name, each in learners.items()}
         self._simulators = SimulatorTime()
         self._history = deque([self._counters()])
 
@@ -60,8 +62,7 @@ class MetricsMeter:
 
         The `last` is also due if there have only been steps since. A policy with no update since repeats its latest.
         """
-        queues = {name: thread.metrics for name, thread in self._progress.learning.items()}
-        fresh = {name: [queue.popleft() for _ in range(len(queue))] for name, queue in queues.items()}
+        fresh = {name: learner.take_metrics() for name, learner in self._progress.learning.items()}
         updates = {name: found for name in fresh if (found := fresh[name] or self._latest[name])}
         if not (any(fresh.values()) or (updates and last and self.since_report()[1])):
             return None
@@ -70,7 +71,7 @@ class MetricsMeter:
             self._totals[name] = int(found[-1]["updates"]), int(found[-1]["learned_steps"])
         now, rates = self._rates()
         busy = {part: min(1.0, max(0.0, rates[part])) for part in PARTS}
-        stats = self._setup.stats
+        stats = self._progress.stats
         metrics = {
             "steps": int(now["steps"]),
             "seconds": round(now["seconds"], 3),
@@ -83,7 +84,7 @@ class MetricsMeter:
             "withheld": round(min(1.0, rates["withheld"]), 3),
             "clients": self._controls.clients + self._progress.other_ranks.clients,
             "dropped_messages": self._controls.dropped_messages,
-            **self._progress.counts(),
+            **self._progress.extra_metrics(),
             "bottleneck": max(busy, key=busy.__getitem__),
         }
         metrics = _with_losses(metrics, next(iter(updates.values())))
@@ -94,12 +95,12 @@ class MetricsMeter:
         return metrics
 
     def _scores(self, name: str) -> dict[str, Any]:
-        stats = self._setup.stats
+        stats = self._progress.stats
         infos = {f"info/{key}": mean for key, mean in stats.info_means(name).items()}
         return {"return_mean": stats.mean(name), **infos}
 
     def _totals_of(self, name: str) -> dict[str, int]:
-        steps, episodes = self._progress.steps_of(name), self._setup.stats.episodes[name]
+        steps, episodes = self._progress.steps_of(name), self._progress.stats.episodes[name]
         return {"steps": steps, "updates": self._totals[name][0], "episodes": episodes}
 
     def _rates(self) -> tuple[dict[str, float], dict[str, float]]:
@@ -123,7 +124,7 @@ class MetricsMeter:
             "steps": progress.steps,
             "simulators": self._simulators.read(connections),
             "predictor": progress.acting.seconds,
-            "learner": max(thread.busy.seconds for thread in progress.learning.values()),
+            "learner": max(learner.busy.seconds for learner in progress.learning.values()),
             "withheld": progress.withholding.seconds,
         }
 

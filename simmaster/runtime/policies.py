@@ -1,148 +1,130 @@
-"""A run's policies: each one's settings, learner and actors."""
+"""A run's policies: resolving each one's settings, building its learner, and giving that its first weights."""
 
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
 from simmaster.config.policies import entry_for, for_policy, given, with_resolved
 from simmaster.config.schema import Config
-from simmaster.envs.multiagent.policy_mapping import PAST, PolicyMapping
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, name_of
 from simmaster.evaluation.environments import check_fit
-from simmaster.finite_differences.learner import FiniteDifferenceLearner, build_evolver
+from simmaster.launch.limits import free_ram
 from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives
-from simmaster.learn.handle import AnyLearner
-from simmaster.learn.learner import Learner
+from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.description import describe_policy
 from simmaster.policy.devices import device_for
+from simmaster.policy.policy import Policy
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.rundir.resume import check_same_policies, policy_changes
 from simmaster.rundir.saved_run import SavedRun
-from simmaster.runtime.capacity import weights_kept_within_memory
-from simmaster.simulators.placement import placement_for
+from simmaster.runtime.capacity import check_room
 from simmaster.spaces.description import Spaces
-from simmaster.stopwatch import Stopwatch
-from simmaster.training.actor import Actor
-from simmaster.training.collector import Collector
-from simmaster.training.footprint import footprint
-from simmaster.training.self_play import SelfPlayActor, pool_in
-from simmaster.training.setup import build_actor, build_learner, build_trainer, resolve_for_spaces, warn_of_lag
+from simmaster.training.footprint import WEIGHT_COPIES
+from simmaster.training.method import PolicySpec, RunPolicies, method_for, resolve_for_spaces
 
 
-class RunPolicies(NamedTuple):
-    """The policies of a config in which every `auto` has been decided."""
+def resolve_policies(
+    config: Config, mapping: PolicyMapping, checkpoint: Checkpoint | None, rank: Rank, trust: bool = False
+) -> RunPolicies:
+    """Decide every setting that follows from the spaces, from the runs that policies load, and from the checkpoint."""
+    configs, resumes = {}, checkpoint.facts["resumes"] + 1 if checkpoint else 0
+    if checkpoint is not None:
+        check_same_policies(mapping.spaces, checkpoint)
+    for name, spaces in mapping.spaces.items():
+        with _naming(name, mapping):
+            own, entry = for_policy(config, name, mapping.seats(name)), entry_for(config, name)
+            if own.policy.load is None and own.policy.load_name is not None:
+                raise ConfigError("policy.load_name is set, but no `load` says which run has that policy.")
+            if own.policy.load is not None and mapping.several:
+                shared_keys = given(config.policy) if entry.load is None else {}
+                own = _as_loaded(own, name, shared_keys | given(entry), checkpoint, trust)
+            configs[name] = resolve_for_spaces(_with_saved_batch_size(own, name, checkpoint), spaces)
+    specs = {name: PolicySpec(own, mapping.spaces[name], name, resumes, rank) for name, own in configs.items()}
+    if not mapping.several:
+        return RunPolicies(configs[mapping.lead], mapping, specs, checkpoint)
+    model = min(mapping.spaces)  # This is not the leading policy, which a resume may change.
+    shared = _with_saved_batch_size(for_policy(config, "", mapping.seats(model)), "", checkpoint)
+    shared = resolve_for_spaces(shared, mapping.spaces[model])
+    return RunPolicies(with_resolved(config, shared, configs), mapping, specs, checkpoint)
 
-    config: Config
-    mapping: PolicyMapping
-    configs: dict[str, Config]
-    """By name, as `for_policy` gives them."""
-    earlier: Checkpoint | None
-    """What the run resumes from."""
 
-    @classmethod
-    def resolve(
-        cls, config: Config, mapping: PolicyMapping, earlier: Checkpoint | None, trust: bool = False
-    ) -> "RunPolicies":
-        """Decide all that follows from the spaces, from the runs that policies load, and from the run so far."""
-        configs = {}
-        if earlier is not None:
-            check_same_policies(mapping.spaces, earlier)
-        for name, spaces in mapping.spaces.items():
-            with _naming(name, mapping):
-                own, entry = for_policy(config, name, mapping.seats(name)), entry_for(config, name)
-                if own.policy.load is None and own.policy.load_name is not None:
-                    raise ConfigError("policy.load_name is set, but no `load` says which run has that policy.")
-                if own.policy.load is not None and mapping.several:
-                    shared_keys = given(config.policy) if entry.load is None else {}
-                    own = as_loaded(own, name, shared_keys | given(entry), earlier, trust)
-                configs[name] = resolve_for_spaces(_carried_on(own, name, earlier), spaces)
-                if entry.train:
-                    warn_of_lag(configs[name])
-        if not mapping.several:
-            return cls(configs[mapping.lead], mapping, configs, earlier)
-        model = min(mapping.spaces)  # Not the leading one, which a resume may change.
-        shared = for_policy(config, "", mapping.seats(model))
-        shared = resolve_for_spaces(_carried_on(shared, "", earlier), mapping.spaces[model])
-        return cls(with_resolved(config, shared, configs), mapping, configs, earlier)
+def device_of(policies: RunPolicies, local_rank: int | None = None) -> torch.device:
+    """Choose the device on which all the policies act and learn. `local_rank` is for one of several ranks."""
+    networks, run = [(spec.config.policy, spec.spaces) for spec in policies.specs.values()], policies.config.run
+    return device_for(run.device, networks, local_rank, bf16=run.precision == "bf16")
 
-    def device(self, rank: int | None = None) -> torch.device:
-        """The device on which all the policies act and learn. `rank` is this process's number on its machine."""
-        policies = [(self.configs[name].policy, spaces) for name, spaces in self.mapping.spaces.items()]
-        return device_for(self.config.run.device, policies, rank, bf16=self.config.run.precision == "bf16")
 
-    def describe(self, name: str, device: torch.device) -> str:
-        """One policy, in a line."""
-        own, entry = self.configs[name], entry_for(self.config, name)
-        method = name_of(own.algorithm.name) + " with self-play" * bool(entry.self_play) if entry.train else "frozen"
+def describe_policies(policies: RunPolicies, device: torch.device) -> str:
+    """Say in a line for each policy how it learns, which network it has, and what it observes."""
+    lines = []
+    for name, spec in policies.specs.items():
+        own, entry = spec.config, spec.entry
+        text = name_of(own.algorithm.name) + (" with self-play" if entry.self_play else "") if entry.train else "frozen"
         if own.policy.load is not None:
-            method += f", loaded from {Path(own.policy.load).name}"
-        elif not entry.train and self.earlier is None:
-            method += " and untrained"
-        text = f"{method}, {describe_policy(own, self.mapping.spaces[name].observation, device)}"
-        return f"{name} ({self.mapping.describe(name)}): {text}" if self.mapping.several else text
-
-    def build_learners(self, device: torch.device, resumes: int = 0, rank: int = 0) -> dict[str, AnyLearner]:
-        """With fresh weights."""
-        learners: dict[str, AnyLearner] = {}
-        with weights_kept_within_memory():
-            for name, spaces in self.mapping.spaces.items():
-                with _naming(name, self.mapping):
-                    if self.config.evolves:
-                        learners[name] = build_evolver(self.config, spaces, device, resumes)
-                    else:
-                        learners[name] = build_learner(self.configs[name], spaces, device, resumes, name, rank)
-        return learners
-
-    def restore(self, learners: Mapping[str, AnyLearner]) -> None:
-        """Give each its first state."""
-        for name, learner in learners.items():
-            with _naming(name, self.mapping):
-                restore(learner, self.configs[name], name, self.earlier)
-
-    def footprint(self, learners: Mapping[str, AnyLearner], rank: Rank) -> dict[str, int]:
-        """Bytes by part, over all the policies."""
-        total: Counter[str] = Counter()
-        for name, learner in learners.items():
-            if isinstance(learner, FiniteDifferenceLearner):
-                here = placement_for(self.config, rank.cores) if self.config.simulators.launcher == "local" else []
-                total.update(learner.footprint(self.config.env.count * bool(here), len(here)))
-            else:
-                total.update(footprint(rank.share(self.configs[name]), learner.policy, entry_for(self.config, name)))
-        return dict(total)
-
-    def build_dispatcher(
-        self, learners: Mapping[str, Learner], resumes: int, collectives: Collectives | None = None
-    ) -> Collector:
-        """With an actor for each role."""
-        actors: dict[str, Actor] = {}
-        rank = collectives.rank if collectives else Rank()
-        withholding, earlier, pools = Stopwatch(), self.earlier, {}
-        for name, learner in learners.items():
-            parts = self.configs[name], name, learner, earlier.facts_of(name)["steps"] if earlier else 0, resumes
-            trained = entry_for(self.config, name).train
-            actor = build_trainer(*parts, withholding, collectives) if trained else build_actor(*parts, rank.number)
-            actors[name] = actor
-            actor.masked = earlier is not None and earlier.facts["masked"][name]
-            pools[name] = pool_in(earlier.tensors(f"{name}/")) if earlier and self.mapping.several else {}
-            if name in self.mapping.self_play:
-                actors[name + PAST] = SelfPlayActor(actor.predictor, self.mapping.self_play[name], pools.pop(name))
-        steps = earlier.facts["steps"] if earlier else 0
-        collector = Collector(actors, steps, steps - (steps - self.config.run.steps) // rank.of, withholding)
-        collector.idle_pools = pools
-        return collector
+            text += f", loaded from {Path(own.policy.load).name}"
+        elif not entry.train and policies.checkpoint is None:
+            text += " and untrained"
+        text += f", {describe_policy(own, spec.spaces.observation, device)}"
+        lines.append(f"{name} ({policies.mapping.describe(name)}): {text}" if policies.mapping.several else text)
+    return "\n".join(lines)
 
 
-def _carried_on(config: Config, name: str, earlier: Checkpoint | None) -> Config:
-    """A run decides its batch's size once and for all."""
-    if earlier is None or config.algorithm.batch_size != "auto":
+def build_learners(
+    policies: RunPolicies, device: torch.device, collectives: Collectives | None = None
+) -> dict[str, LearnerHandle]:
+    """Build each policy with fresh weights, and its learner."""
+    learners = {}
+    with _weights_kept_within_ram():
+        for name, spec in policies.specs.items():
+            with _naming(name, policies.mapping):
+                learners[name] = method_for(spec.config).build_learner(spec, device, collectives)
+    return learners
+
+
+def ram_needed(policies: RunPolicies, learners: Mapping[str, LearnerHandle]) -> dict[str, int]:
+    """Estimate the bytes that training all the policies will take, by part."""
+    total: Counter[str] = Counter()
+    for name, spec in policies.specs.items():
+        total.update(method_for(spec.config).footprint(spec, learners[name]))
+    return dict(total)
+
+
+def restore_learners(policies: RunPolicies, learners: Mapping[str, LearnerHandle]) -> None:
+    """Give each learner its state from the checkpoint; or at a run's first start, any weights that `load` names."""
+    for name, spec in policies.specs.items():
+        with _naming(name, policies.mapping):
+            if policies.checkpoint is not None:
+                _resume(learners[name], name, policies.checkpoint)
+            elif spec.config.policy.load is not None:
+                with _source(spec.config, name) as (saved, theirs):
+                    _load_weights(learners[name].policy, spec.config, saved, theirs)
+
+
+def _resume(learner: LearnerHandle, name: str, checkpoint: Checkpoint) -> None:
+    try:
+        check_fit(learner.policy.spaces, Spaces.build(checkpoint.facts["spaces"][name]))
+        learner.restore(checkpoint.tensors(f"{name}/"), checkpoint.facts["steps"])
+    except (ConfigError, RuntimeError) as error:
+        raise ConfigError(f"{checkpoint.path} cannot be resumed, since your code has changed: {error}") from None
+
+
+def _with_saved_batch_size(config: Config, name: str, checkpoint: Checkpoint | None) -> Config:
+    """Give `batch_size: auto` the value that it had at the run's first start, even if `env.count` has changed."""
+    if checkpoint is None or getattr(config.algorithm, "batch_size", None) != "auto":
         return config
-    algorithm = config.algorithm.model_copy(update={"batch_size": earlier.settings_of(name)["algorithm"]["batch_size"]})
+    algorithm = config.algorithm.model_copy(
+        update={"batch_size": checkpoint.settings_of(name)["algorithm"]["batch_size"]}
+    )
     return config.model_copy(update={"algorithm": algorithm})
 
 
@@ -158,20 +140,13 @@ def _naming(name: str, mapping: PolicyMapping) -> Iterator[None]:
         raise ConfigError(own if renamed else f"{key}: {text}") from error.__cause__
 
 
-def restore(learner: AnyLearner, config: Config, name: str, earlier: Checkpoint | None) -> None:
-    """`load` is for a run's first start alone. `config` is the policy's own."""
-    if earlier is not None:
-        _resume(learner, name, earlier)
-    elif config.policy.load is not None:
-        with _source(config, name) as (saved, theirs):
-            _load_weights(learner, config, saved, theirs)
-
-
-def as_loaded(config: Config, name: str, entry: Mapping[str, Any], earlier: Checkpoint | None, trust: bool) -> Config:
+def _as_loaded(
+    config: Config, name: str, entry: Mapping[str, Any], checkpoint: Checkpoint | None, trust: bool
+) -> Config:
     """A policy's own config, with the network that its weights were made for, but for any keys in its `entry`."""
     own = {key: value for key, value in config.policy if key in entry or key.startswith("load")}
-    if earlier is not None:  # The run that it first loaded may be gone.
-        return config.model_copy(update={"policy": SavedRun(earlier, trust).settings(name, own)})
+    if checkpoint is not None:  # The run that it first loaded may be gone.
+        return config.model_copy(update={"policy": SavedRun(checkpoint, trust).settings(name, own)})
     with _source(config, name, trust) as (saved, theirs):
         return config.model_copy(update={"policy": saved.settings(theirs, own)})
 
@@ -187,20 +162,28 @@ def _source(config: Config, name: str, trust: bool = False) -> Iterator[tuple[Sa
         raise ConfigError(f"policy.load: {error}") from None
 
 
-def _resume(learner: AnyLearner, name: str, checkpoint: Checkpoint) -> None:
+def _load_weights(policy: Policy, config: Config, saved: SavedRun, name: str) -> None:
+    check_fit(policy.spaces, Spaces.build(saved.facts["spaces"][name]))
     try:
-        check_fit(learner.policy.spaces, Spaces.build(checkpoint.facts["spaces"][name]))
-        learner.load_state_dict(checkpoint.tensors(f"{name}/"))
-    except (ConfigError, RuntimeError) as error:
-        raise ConfigError(f"{checkpoint.path} cannot be resumed, since your code has changed: {error}") from None
-    learner.skipped = max(0, checkpoint.facts["steps"] - learner.steps)
-
-
-def _load_weights(learner: AnyLearner, config: Config, saved: SavedRun, name: str) -> None:
-    check_fit(learner.policy.spaces, Spaces.build(saved.facts["spaces"][name]))
-    try:
-        learner.policy.load_state_dict(saved.checkpoint.tensors(f"{name}/policy."))
+        policy.load_state_dict(saved.checkpoint.tensors(f"{name}/policy."))
     except RuntimeError as error:
         changes = "; ".join(map(str, policy_changes(config, saved.checkpoint, name)))
         cause = f"This config changes {changes}." if changes else str(error)
         raise ConfigError(f"the weights in {saved.path} do not fit this network. {cause}") from None
+
+
+@contextmanager
+def _weights_kept_within_ram() -> Iterator[None]:
+    """Refuse a network that this thread builds as soon as it is too large: before its last layer is filled in."""
+
+    builder, total, free = threading.get_ident(), 0, free_ram()
+
+    def count(module: Any, name: str, parameter: Any) -> None:
+        nonlocal total
+        if threading.get_ident() == builder and parameter is not None and not is_lazy(parameter):
+            total += parameter.nbytes
+            if total > free / 2:
+                check_room({"weights": WEIGHT_COPIES * total})
+
+    with register_module_parameter_registration_hook(count):
+        yield

@@ -6,10 +6,8 @@ from functools import partial
 from typing import Any
 
 from simmaster.errors import ConfigError, FatalError
-from simmaster.master.env_states import EnvStates
-from simmaster.master.master import SimulatorMaster
 from simmaster.rundir.checkpoint_file import ENVIRONMENT_STATE
-from simmaster.runtime.watchdog import Watchdog
+from simmaster.runtime.engine import Engine
 from simmaster.user_state import has_state, load_states, save_states
 
 _CALLBACKS, _MASTER = "callbacks", "master"
@@ -18,16 +16,12 @@ _CALLBACKS, _MASTER = "callbacks", "master"
 class UserStates:
     """Used by the caller's thread. The constructor restores what a checkpoint has `saved`, but for environments."""
 
-    def __init__(
-        self,
-        callbacks: Sequence[Callable[..., object]],
-        master: SimulatorMaster,
-        environments: EnvStates,
-        watchdog: Watchdog,
-        saved: Mapping[str, bytes],
-    ) -> None:
-        self._master, self._environments, self._watchdog = master, environments, watchdog
-        candidates = {_CALLBACKS: {id(owner): owner for owner in map(_owner, callbacks)}.values(), _MASTER: [master]}
+    def __init__(self, callbacks: Sequence[Callable[..., object]], engine: Engine, saved: Mapping[str, bytes]) -> None:
+        self._master, self._environments, self._watchdog = engine.master, engine.controls.env_states, engine.watchdog
+        candidates = {
+            _CALLBACKS: {id(owner): owner for owner in map(_owner, callbacks)}.values(),
+            _MASTER: [engine.master],
+        }
         self._holders = {name: found for name, each in candidates.items() if (found := list(filter(has_state, each)))}
         self._latest = {name: saved[name] for name in candidates if name in saved}
         try:

@@ -12,12 +12,12 @@ import torch
 from numpy.typing import NDArray
 
 from simmaster.algorithms.ppo import PPO
-from simmaster.config.defaults import algorithm_for_spaces
 from simmaster.errors import ConfigError, RunError, brief
 from simmaster.learn.learner import Learner
 from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
 from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.devices import choose_device, device_for
+from simmaster.policy.factory import build_policy, build_shapes_only
 from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, to_device, to_numpy
@@ -95,10 +95,8 @@ class Trainers:
         resolved = resolve_policy(settings.policy, spaces.observation)
         network = hashlib.sha256(dumps([spaces.describe(), resolved.model_dump_json()])).hexdigest()
         if (policy := self._policies.pop(network, None)) is None:
-            with torch.device("meta"):  # It has shapes but takes no memory, however large a network the job names.
-                outline = Policy(spaces, resolved)
-            _fitted(weights, outline)
-            policy = Policy(spaces, resolved)
+            _fitted(weights, build_shapes_only(spaces, resolved))  # First, since a job may name a network of any size.
+            policy = build_policy(spaces, resolved)
         self._policies = dict([*self._policies.items(), (network, policy)][-_MOST_POLICIES:])
         return network, policy
 
@@ -157,7 +155,7 @@ def _as_segments(columns: Columns, policy: Policy) -> Segments:
 def _learner(trainer: _Trainer, policy: Policy, settings: JobConfig, weights: object) -> Learner:
     """A learner with the job's settings and weights, and the trainer's state and generator."""
     images, continuous = sees_images(policy.spaces.observation, policy.settings), is_continuous(policy.spaces.action)
-    algorithm = PPO(algorithm_for_spaces(settings, images=images, continuous=continuous))
+    algorithm = PPO(settings.with_defaults_for(images=images, continuous=continuous))
     learner = Learner(policy, algorithm, trainer.rng)
     if trainer.state:
         learner.load_state_dict(trainer.state)

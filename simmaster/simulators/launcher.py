@@ -9,9 +9,10 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.errors import SimmasterError
 from simmaster.launch.process import Process, stop_all
-from simmaster.simulators.placement import Groups
 from simmaster.wire.client import MasterEndpoint
 
+Groups = list[list[int]]
+"""The numbers of the environments in each of one simulator's groups."""
 Job = Callable[[MasterEndpoint, int], object]
 """What one of a fleet's processes does, given the way to its master and its incarnation."""
 
@@ -31,6 +32,8 @@ class Launcher(Protocol):
     """Simulators that start and end with a run."""
 
     names: list[str]
+    host: str | None
+    """This machine's address as the simulators reach it, if they may be on other machines."""
 
     def launch(self, endpoint: MasterEndpoint) -> None:
         """Start the simulators."""
@@ -72,6 +75,7 @@ class ProcessLauncher:
 
     def __init__(self, jobs: Mapping[str, Job]) -> None:
         self.names = list(jobs)
+        self.host: str | None = None
         self._jobs, self._processes = jobs, dict[str, Process]()
 
     def launch(self, endpoint: MasterEndpoint) -> None:
@@ -128,6 +132,7 @@ class InlineLauncher:
 
     def __init__(self, kind: Callable[..., Stepper], work: object, groups: Groups, prefix: str) -> None:
         self.names = [f"{prefix}-0"]
+        self.host: str | None = None
         self._kind, self._work, self._groups = kind, work, groups
         self._resources = ExitStack()
         self._resources.enter_context(global_generators_kept())

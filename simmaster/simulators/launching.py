@@ -1,4 +1,4 @@
-"""Choosing a run's fleet, by its launcher and its rank."""
+"""Launching simulators: a run's own, and with `launch_simulators` those of any master."""
 
 import logging
 import secrets
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from simmaster.config.addresses import Address
 from simmaster.config.loading import load_config
@@ -17,9 +17,17 @@ from simmaster.errors import ConfigError, RunError
 from simmaster.files import FilePath
 from simmaster.launch.limits import usable_cores
 from simmaster.launch.ranks import Rank
-from simmaster.simulators.launcher import InlineLauncher, Launcher, ProcessLauncher, SimulatorFailure, Stepper, jobs_for
-from simmaster.simulators.loop import Simulator, simulate
-from simmaster.simulators.placement import Groups, placement_for
+from simmaster.simulators.kind import simulator_kind
+from simmaster.simulators.launcher import (
+    Groups,
+    InlineLauncher,
+    Launcher,
+    ProcessLauncher,
+    SimulatorFailure,
+    jobs_for,
+)
+from simmaster.simulators.loop import simulate
+from simmaster.simulators.placement import placement_for
 from simmaster.simulators.probing import find_policy_mapping
 from simmaster.simulators.ray_cluster import open_cluster
 from simmaster.spaces.description import Spaces
@@ -28,73 +36,52 @@ from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import ClientKeys, MasterKeys
 
 
-class Staff(NamedTuple):
-    """One rank's simulators, which have yet to start."""
-
-    launcher: Launcher
-    keys: MasterKeys | None
-    host: str | None = None
-    """This machine as they reach it, if they may be on others."""
-
-    def launch(self, pipes: Pipes) -> None:
-        """For the master that listens at `pipes`, or will."""
-        if pipes.c2s.startswith("tcp://") and (address := Address.parse(pipes.c2s)).is_everywhere:
-            pipes = Pipes(*address._replace(host=self.host or address.local.host).pair)
-        try:
-            self.launcher.launch(
-                MasterEndpoint(pipes, self.keys.for_own_client() if self.keys and not self.host else None)
-            )
-        except SimulatorFailure as failure:
-            raise ConfigError(str(failure)) from failure.__cause__
-
-
 @contextmanager
-def open_staff(config: Config, experiment: Experiment | None, keys: MasterKeys | None, rank: Rank) -> Iterator[Staff]:
-    """They end with the block."""
-    share, prefix = rank.share(config), "local" + f"-{rank.number}" * (rank.of > 1)
-    settings, host = share.simulators, None
+def open_launcher(
+    config: Config, experiment: Experiment | None, keys: MasterKeys | None, rank: Rank
+) -> Iterator[Launcher]:
+    """Make the launcher of this rank's simulators, for `start_simulators`, and stop them all when the block ends."""
+    share, prefix = rank.share(config), f"local-{rank.number}" if rank.of > 1 else "local"
+    settings, kind = share.simulators, simulator_kind(config)
+    if experiment is None or settings.launcher == "none":
+        yield ProcessLauncher({})
+        return
+    stepper, entry, work = kind.program(config, experiment)
     with ExitStack() as resources:
-        if experiment is None or settings.launcher == "none":
-            yield Staff(ProcessLauncher({}), keys)
-            return
-        kind, entry, work = _occupation(config, experiment)
         if settings.launcher == "ray":
             host, cpus = resources.enter_context(open_cluster(settings, rank))
             from simmaster.simulators.ray_launcher import RayLauncher
 
             assert keys is not None
-            placement = _placement(share, cpus + (not config.evolves), rank)  # No CPU is kept for the master there.
-            launcher: Launcher = RayLauncher(jobs_for(entry, work, placement, prefix), keys, settings.startup_seconds)
+            jobs = jobs_for(entry, work, _placement(share, cpus + kind.master_cores, rank), prefix)  # It is not on Ray.
+            launcher: Launcher = RayLauncher(jobs, keys, host, settings.startup_seconds)
         elif settings.processes == 0:
-            launcher = InlineLauncher(kind, work, _placement(share, rank.cores, rank)[0], prefix)
+            launcher = InlineLauncher(stepper, work, _placement(share, rank.cores, rank)[0], prefix)
         else:
             launcher = ProcessLauncher(jobs_for(entry, work, _placement(share, rank.cores, rank), prefix))
-        yield Staff(resources.enter_context(closing(launcher)), keys, host)
+        yield resources.enter_context(closing(launcher))
 
 
-def describe_staff(config: Config, rank: Rank) -> str:
-    """The whole run's, in a few words."""
-    settings, ranks = config.simulators, f", on each of {rank.of} ranks" * (rank.of > 1)
+def start_simulators(launcher: Launcher, pipes: Pipes, keys: MasterKeys | None) -> None:
+    """Start a run's simulators, for the master that listens at `pipes` or soon will."""
+    if pipes.c2s.startswith("tcp://") and (address := Address.parse(pipes.c2s)).is_everywhere:
+        pipes = Pipes(*address._replace(host=launcher.host or address.local.host).pair)
+    try:
+        launcher.launch(MasterEndpoint(pipes, keys.for_own_client() if keys and not launcher.host else None))
+    except SimulatorFailure as failure:
+        raise ConfigError(str(failure)) from failure.__cause__
+
+
+def describe_simulators(config: Config, rank: Rank) -> str:
+    """Say in a few words what the whole run simulates, and where."""
+    settings, ranks = config.simulators, f", on each of {rank.of} ranks" if rank.of > 1 else ""
     if settings.launcher == "none":
         return f"a master for outside simulators{ranks}"
     share = rank.share(config)
     count = len(placement_for(share, rank.cores))
-    where = (
-        f"in {count} {'worker' if config.evolves else 'simulator'} process{'es' * (count > 1)}"
-        if settings.processes
-        else "in this process"
-    )
-    return f"{share.env.count} × {config.env.name} {'on Ray' if settings.launcher == 'ray' else where}{ranks}"
-
-
-def _occupation(config: Config, experiment: Experiment) -> tuple[Callable[..., Stepper], Callable[..., None], object]:
-    """The class, the job of a process that holds one, and what both are given."""
-    if not config.evolves:
-        return Simulator, simulate, experiment
-    from simmaster.finite_differences.plan import WorkerPlan  # Here, since they import torch.
-    from simmaster.finite_differences.worker import Worker, work
-
-    return Worker, work, WorkerPlan.of(config, experiment)
+    processes = f"{count} {simulator_kind(config).noun} {'processes' if count > 1 else 'process'}"
+    where = "on Ray" if settings.launcher == "ray" else f"in {processes if settings.processes else 'this process'}"
+    return f"{share.env.count} × {config.env.name} {where}{ranks}"
 
 
 def _placement(share: Config, cores: int, rank: Rank) -> list[Groups]:

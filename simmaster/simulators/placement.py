@@ -9,10 +9,11 @@ from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError
 from simmaster.launch.limits import free_ram
 from simmaster.report.text import size
+from simmaster.simulators.kind import simulator_kind
+from simmaster.simulators.launcher import Groups
 from simmaster.spaces.layout import Layout
 from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError, dumps, loads
 
-Groups = list[list[int]]
 PROCESS_BYTES = 40 << 20
 """The RAM that a simulator process shares with no other, before it builds an environment."""
 
@@ -22,20 +23,14 @@ def placement_for(config: Config, cores: int) -> list[Groups]:
     settings = config.simulators
     if settings.launcher == "none":
         return []
-    if not config.evolves:
-        return place(config.env.count, settings.processes, settings.groups, cores)
-    placement = place(config.env.count, settings.processes, settings.groups, cores + 1)  # Its master needs little.
-    return merged(placement) if settings.groups == "auto" else placement
-
-
-def merged(placement: list[Groups]) -> list[Groups]:
-    """One group in each process, for workers, which never wait for an action."""
-    return [[[number for group in groups for number in group]] for groups in placement]
+    kind = simulator_kind(config)
+    placement = place(config.env.count, settings.processes, settings.groups, cores - kind.master_cores)
+    return list(map(kind.regroup, placement)) if settings.groups == "auto" else placement
 
 
 def place(count: int, processes: int | Literal["auto"], groups: int | Literal["auto"], cores: int) -> list[Groups]:
-    """The groups of each simulator. With `processes` 0 there is one simulator, which has them all."""
-    cores = max(1, cores - 1)  # The master and the learner need one.
+    """Return each simulator's groups, given the `cores` left for simulators. With `processes` 0, one has them all."""
+    cores = max(1, cores)
     asked = 0 if processes == "auto" else processes
     if asked > count:
         raise ConfigError(f"simulators.processes is {asked}, but env.count is only {count}. Each needs an environment.")
@@ -81,7 +76,7 @@ def fit_message_size(config: Config, mapping: PolicyMapping, cores: int) -> Conf
     )
     most = int(0.99 * MAX_MESSAGE_BYTES) // (2 * observations + 64)  # A step that ends an episode sends two.
     groups = [group for groups in placement_for(config, cores) for group in groups]
-    if config.evolves or max(map(len, groups), default=0) <= most:
+    if not simulator_kind(config).sends_observations or max(map(len, groups), default=0) <= most:
         return config
     if not most or config.simulators.groups != "auto":
         raise ConfigError(

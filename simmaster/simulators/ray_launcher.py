@@ -41,8 +41,9 @@ class RayLauncher:
     Ray is not asked to restart them: that would not make a new incarnation, nor be counted.
     """
 
-    def __init__(self, jobs: Mapping[str, Job], keys: MasterKeys, patience: float) -> None:
+    def __init__(self, jobs: Mapping[str, Job], keys: MasterKeys, host: str, patience: float) -> None:
         self.names = list(jobs)
+        self.host: str | None = host
         try:
             self._jobs = {name: pickle_for_child(job) for name, job in jobs.items()}
         except Exception as error:

@@ -12,6 +12,7 @@ from simmaster.config.loading import Source, plain_config
 from simmaster.config.policies import entry_for, policies_importable
 from simmaster.config.schema import Config, PolicyConfig, RunConfig
 from simmaster.envs.from_config import open_experiment
+from simmaster.errors import ConfigError, explain
 from simmaster.evaluation.environments import open_eval_envs
 from simmaster.files import working_folder_kept
 from simmaster.launch.limits import free_ram, usable_cores
@@ -27,8 +28,9 @@ from simmaster.simulators.probing import call_in_child, find_policy_mapping, fit
 from simmaster.tools.trial import Trial, try_environment
 
 if TYPE_CHECKING:
+    from simmaster.learn.handle import LearnerHandle
     from simmaster.policy.policy import Policy
-    from simmaster.runtime.policies import RunPolicies
+    from simmaster.training.method import RunPolicies
 
 _SLOW_STEP_SECONDS = 0.02
 
@@ -57,25 +59,24 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         check_room_to_launch(config, mapping, usable_cores())
         resources.enter_context(open_eval_envs(config, mapping, lambda: None))
 
-        from simmaster.runtime.policies import RunPolicies
-        from simmaster.tools.rehearsal import rehearse_updates
+        from simmaster.runtime.policies import build_learners, device_of, ram_needed, resolve_policies, restore_learners
         from simmaster.training.master import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
-        roster = RunPolicies.resolve(config, mapping, earlier, trust)
-        device = roster.device()
-        config, memory = roster.config, {"master": psutil.Process().memory_info().rss}
+        resolved = resolve_policies(config, mapping, earlier, Rank(), trust)
+        device = device_of(resolved)
+        config, memory = resolved.config, {"master": psutil.Process().memory_info().rss}
         if earlier is not None:
             compare(config, earlier)
-        learners = roster.build_learners(device)
-        memory |= (needs := roster.footprint(learners, Rank()))
+        learners = build_learners(resolved, device)
+        memory |= (needs := ram_needed(resolved, learners))
         if device.type == "cpu":
             check_room(needs)
-        roster.restore(learners)
-        rehearse_updates(roster, learners, trial)
+        restore_learners(resolved, learners)
+        _rehearse(resolved, learners, trial)
         if config.eval is not None and config.simulators.processes:
             memory["evaluation"] = memory["master"]
-        policies = {name: _policy(roster, name, learner.policy, device, trial) for name, learner in learners.items()}
+        policies = {name: _policy(resolved, name, learner.policy, device, trial) for name, learner in learners.items()}
     simulators = len(placement_for(config, usable_cores()))
     if trial is not None and simulators:
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
@@ -101,13 +102,30 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
     }
 
 
-def _policy(roster: "RunPolicies", name: str, policy: "Policy", device: object, trial: Trial | None) -> dict[str, Any]:
+def _rehearse(resolved: "RunPolicies", learners: Mapping[str, "LearnerHandle"], trial: Trial | None) -> None:
+    """Make one real update of each policy in training, on the run's device. Whatever fails is a `ConfigError`."""
+    from simmaster.training.method import method_for
+
+    if trial is None and resolved.config.env.info_keys:  # Only the outside simulators know those entries' shapes.
+        return
+    for name, spec in resolved.specs.items():
+        try:
+            if spec.entry.train:
+                method_for(spec.config).rehearse(spec, learners[name], trial.samples[name] if trial else [])
+        except Exception as error:
+            whose, device = f" of the policy {name}" if resolved.mapping.several else "", learners[name].policy.device
+            raise ConfigError(f"a trial update{whose} on {device} failed:\n{explain(error)}") from error
+
+
+def _policy(
+    resolved: "RunPolicies", name: str, policy: "Policy", device: object, trial: Trial | None
+) -> dict[str, Any]:
     from simmaster.policy.description import describe_policy, list_layers
 
-    own = roster.configs[name]
+    own = resolved.specs[name].config
     return {
-        "agents": roster.mapping.describe(name),
-        "train": entry_for(roster.config, name).train,
+        "agents": resolved.mapping.describe(name),
+        "train": entry_for(resolved.config, name).train,
         "observation_space": str(policy.spaces.observation),
         "action_space": str(policy.spaces.action),
         "network": {

@@ -36,12 +36,12 @@ class _Greedy(nn.Module):
     def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
         policy, given = self.policy, iter(arrays)
         observation = {path: _computable(next(given)) for path in self._paths}
-        mask = policy.legal(observation, next(given) if self._masked else None)
-        features, state = policy.actor(policy.inputs(observation), next(given, None))
-        action, _ = policy.heads.sample(features, mask, features.new_zeros(features.shape[0], policy.heads.noise_size))
-        dtypes = {path: getattr(torch, dtype.name) for path, dtype in policy.heads.dtypes.items()}
-        outputs = [values.to(dtypes[path]) for path, values in policy.heads.decode(action).items()]
-        return (*outputs, state) if policy.actor.state_size else tuple(outputs)
+        mask, state = next(given) if self._masked else None, next(given, None)
+        noise = torch.zeros(arrays[0].shape[0], policy.noise_size)
+        action, state = policy.actor_step(observation, noise[:, :0] if state is None else state, mask, noise)
+        dtypes = {path: getattr(torch, dtype.name) for path, dtype in policy.action_dtypes.items()}
+        outputs = [values.to(dtypes[path]) for path, values in policy.decode(action).items()]
+        return (*outputs, state) if policy.actor_state_size else tuple(outputs)
 
 
 def export_onnx(
@@ -64,8 +64,8 @@ def export_onnx(
     inputs, outputs = _examples(policy.actor_space, "observation"), _examples(policy.spaces.action, "action")
     if masked:
         inputs["action_mask"] = np.ones((_EXAMPLE_ROWS, policy.masks.width), bool)
-    if policy.actor.state_size:
-        inputs["state"] = outputs["next_state"] = np.zeros((_EXAMPLE_ROWS, policy.actor.state_size), np.float32)
+    if policy.actor_state_size:
+        inputs["state"] = outputs["next_state"] = np.zeros((_EXAMPLE_ROWS, policy.actor_state_size), np.float32)
     model = _trace(_Greedy(policy, masked).eval(), inputs, list(outputs))
     model.metadata_props.add(key="spaces", value=json.dumps(saved.facts["spaces"][name]))
     write_output(path, model.SerializeToString())

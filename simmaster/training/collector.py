@@ -1,115 +1,155 @@
-"""Giving each batch to its role's actor, and deciding when the actors act."""
+"""The collector: it turns batches of observations into actions, and stored steps into batches for the learners."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from simmaster.envs.multiagent.policy_mapping import PAST
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, environments_of
 from simmaster.policy.tensors import Tensors
-from simmaster.stopwatch import Stopwatch
-from simmaster.training.actor import Actor, LearningActor, Reply
-from simmaster.training.progress import OtherRanks
+from simmaster.segments import Segments
+from simmaster.spaces.layout import Arrays
+from simmaster.training.actor import Actor, LearningActor
+from simmaster.training.episode_stats import EpisodeStats, Record
+from simmaster.training.progress import Progress
 from simmaster.training.rollout_buffer import Clients
 from simmaster.training.self_play import SelfPlayActor
 
 
-class Collector:
-    """Keeps acting within each learner's lag, and within a `budget` of steps, which other ranks' do not count for.
+class Source(Protocol):
+    """Where a collector's batches come from: the master's server, or environments in this process."""
 
-    Either every actor answers all who wait, or none does. A game stands still until all of its agents have their
-    actions, so a policy that held back alone could wait for ever on another that did the same.
+    def reply_batch(self, batch: Batch, actions: Arrays) -> None:
+        """Send each of a batch's clients its action."""
 
-    The master's thread calls every method. It must `advance` again after each of a learner's updates.
+    def client_name(self, client: int) -> str:
+        """Return the name under which a client's episodes are logged."""
+
+
+class Hooks(NamedTuple):
+    """The points in a step at which the user's code may look at the data, or change it."""
+
+    shape_rewards: Callable[[Batch], Batch] = lambda batch: batch
+    edit_segments: Callable[[str, Segments], Segments] = lambda policy, segments: segments
+    on_episode: Callable[[Record], None] = lambda record: None
+
+
+class Collector(Progress):
+    """Has an actor for each role, and keeps acting within the learners' lag and this rank's `budget` of steps.
+
+    It knows no socket. One thread calls `step`, whenever batches have come and after each of a learner's updates.
+    `idle_pools` are the saved snapshots of policies whose self-play is off for now, which checkpoints keep.
     """
 
-    def __init__(self, actors: Mapping[str, Actor], steps: int, budget: int, withholding: Stopwatch) -> None:
-        self.actors, self.other_ranks, self._steps = actors, OtherRanks({}, 0), steps
-        self.trainers = {name: actor for name, actor in actors.items() if isinstance(actor, LearningActor)}
-        self.learning = {name: trainer.learning for name, trainer in self.trainers.items()}
-        self.acting, self.withholding = Stopwatch(), withholding
-        self.began = False
+    def __init__(
+        self,
+        actors: Mapping[str, Actor],
+        stats: EpisodeStats,
+        steps: int,
+        budget: int,
+        idle_pools: Mapping[str, Tensors] | None = None,
+    ) -> None:
+        self._actors, self._budget, self._idle_pools = actors, budget, dict(idle_pools or {})
+        self._learning_actors = {role: each for role, each in actors.items() if isinstance(each, LearningActor)}
+        self._self_play = {role: each for role, each in actors.items() if isinstance(each, SelfPlayActor)}
+        super().__init__({name: actor.learner for name, actor in self._learning_actors.items()}, stats, steps)
         self.finished = steps >= budget
-        self.idle_pools: dict[str, Tensors] = {}
-        """Those of policies whose self-play is off for now."""
-        self._budget = budget
-        self._opponents = {
-            role.removesuffix(PAST): each for role, each in actors.items() if isinstance(each, SelfPlayActor)
-        }
-        for opponents in self._opponents.values():
-            opponents.refresh(steps)
+        self._refresh_self_play()
+
+    def step(self, batches: Iterable[Batch], source: Source, hooks: Hooks) -> None:
+        """Take clients through a whole step: observe, predict, reply, store, and hand over to the learners."""
+        with self.acting:
+            # 1. Observe. Each reward completes a client's previous step, and each observation queues for an action.
+            for batch in batches:
+                self._observe(hooks.shape_rewards(batch) if batch.policy in self.learning else batch)
+                self._record_episodes(batch, source, hooks)
+            if self.stats.reached or self.stats.full:
+                return
+            self._cross_barriers(hooks)
+            # All the actors act, or none does: a game stands still until each of its agents has an action.
+            if not any(actor.is_behind or actor.at_barrier for actor in self._learning_actors.values()):
+                for actor in self._actors.values():
+                    for batch, prediction in actor.predict():  # 2. Predict.
+                        source.reply_batch(batch, prediction.env_action)  # 3. Reply, so that simulators can work.
+                        actor.store(batch, prediction)  # 4. Store the action in the rollout buffer.
+                        self.began = True
+                self._refresh_self_play()
+            for name, learning in self._learning_actors.items():
+                learning.hand_over(partial(hooks.edit_segments, name))  # 5. Hand complete batches to the learner.
+        self.withholding.set_running(any(actor.is_behind for actor in self._learning_actors.values()))
+        is_spent = self._steps >= self._budget and not self._in_flight
+        self.finished = is_spent and not any(learner.backlog for learner in self.learning.values())
 
     @property
-    def steps(self) -> int:
-        """See `Progress`."""
-        return self._steps + sum(self.other_ranks.steps.values())
-
-    def steps_of(self, role: str) -> int:
-        """See `Progress`."""
-        return self.actors[role].steps + self.other_ranks.steps.get(role, 0)
-
-    @property
-    def updates(self) -> int:
-        """See `Progress`."""
-        return sum(trainer.learning.updates for trainer in self.trainers.values())
-
-    def masked(self, policy: str) -> bool:
-        """See `Progress`."""
-        return self.actors[policy].masked
-
-    def counts(self) -> Mapping[str, int]:
-        """See `Progress`."""
-        return {}
-
-    def observe(self, batch: Batch) -> None:
-        """Take one role's rows."""
-        with self.acting:
-            owner = self.actors[batch.policy]
-            before = owner.steps
-            owner.observe(batch)
-            self._steps += owner.steps - before
-            environments = batch.client if batch.environment is None else np.unique(batch.environment)
-            for actor in self.actors.values():
-                actor.land(environments)
-                if actor is not owner and isinstance(actor, LearningActor):
-                    actor.steps_elsewhere += owner.steps - before
-
-    def advance(self, reply: Reply) -> None:
-        """Answer everyone who waits, unless a learner is too far behind, and hand over what is complete."""
-        trainers = self.trainers.values()
-        with self.acting:
-            in_flight = sum(actor.in_flight for actor in self.actors.values())
-            for trainer in trainers:
-                trainer.pacing.budget = self._forecast(trainer.steps + trainer.in_flight, self._steps + in_flight)
-            if not in_flight and any(trainer.at_barrier for trainer in trainers):
-                for trainer in trainers:  # All at once, so that the order of events does not depend on a learner.
-                    if trainer.at_barrier:
-                        trainer.cross_barrier()
-                    trainer.hand_over_batches()
-            if not any(trainer.is_behind or trainer.at_barrier for trainer in trainers):
-                for actor in self.actors.values():
-                    self.began |= actor.act(reply)
-                for opponents in self._opponents.values():
-                    opponents.refresh(self.steps)
-            for trainer in trainers:
-                trainer.hand_over_batches()
-        self.withholding.set_running(any(trainer.is_behind for trainer in trainers))
-        self.finished = self._steps >= self._budget and not in_flight and not any(each.backlog for each in trainers)
+    def is_paused(self) -> bool:
+        """Whether acting waits for a learner or for the episode log, or has ended at the target return."""
+        return self.withholding.running or self.stats.full or self.stats.reached
 
     def forget(self, clients: Clients) -> None:
-        """Drop the lost clients, whatever their roles."""
-        for actor in self.actors.values():
+        """Drop clients that have been lost, whatever their roles."""
+        for actor in self._actors.values():
             actor.forget(clients)
+        self.stats.forget(clients.tolist())
 
-    def pools(self) -> dict[str, Tensors]:
-        """See `Progress`."""
-        return self.idle_pools | {name: opponents.state_dict() for name, opponents in self._opponents.items()}
+    def steps_here(self) -> dict[str, int]:
+        return {role: actor.steps for role, actor in self._actors.items()}
+
+    def masked(self, policy: str) -> bool:
+        return self._actors[policy].masked
+
+    def self_play_pools(self) -> dict[str, Tensors]:
+        return self._idle_pools | {role.removesuffix(PAST): each.state_dict() for role, each in self._self_play.items()}
 
     def close(self) -> None:
-        """Destroy the predictors' CUDA graphs, once acting is over."""
-        for actor in self.actors.values():
+        for actor in self._actors.values():
             actor.predictor.close()
 
-    def _forecast(self, own: int, everyones: int) -> float:
-        """A policy's steps at the end, if it keeps its share. It has taken that many just when the budget is spent."""
-        return own + (self._budget - everyones) * ((own + 1) / (everyones + 1))
+    @property
+    def _in_flight(self) -> int:
+        return sum(actor.in_flight for actor in self._actors.values())
+
+    def _observe(self, batch: Batch) -> None:
+        owner = self._actors[batch.policy]
+        before = owner.steps
+        owner.observe(batch)
+        self._steps += (taken := owner.steps - before)
+        environments = batch.client if batch.environment is None else np.unique(batch.environment)
+        for actor in self._actors.values():
+            actor.clear_in_flight(environments)
+            if actor is not owner and isinstance(actor, LearningActor):
+                actor.steps_elsewhere += taken
+
+    def _record_episodes(self, batch: Batch, source: Source, hooks: Hooks) -> None:
+        if batch.first.any():
+            self.stats.begin(environments_of(batch)[batch.first].tolist())
+        for episode in batch.episodes:
+            if episode.policy not in self.stats.episodes:  # A past snapshot's episodes are not its policy's.
+                self.stats.end(episode.client, episode.policy, None)
+                continue
+            name = source.client_name(episode.client)
+            record = {"steps": self.steps, "client": name, "return": episode.score, "length": episode.length}
+            if episode.agent is not None:  # The agent's name takes the place of the environment's first seat, 0.
+                record |= {"client": f"{name[:-1]}{episode.agent}", "agent": episode.agent, "policy": episode.policy}
+            if episode.info:
+                record["info"] = episode.info
+            hooks.on_episode(record)
+            self.stats.end(episode.client, episode.policy, record)
+
+    def _cross_barriers(self, hooks: Hooks) -> None:
+        """Close the segments of each policy that is at a barrier, once no action is in flight."""
+        in_flight, actors = self._in_flight, self._learning_actors
+        everyones = self._steps + in_flight
+        for actor in actors.values():  # A policy's budget is the steps that it will have if it keeps its share.
+            own = actor.steps + actor.in_flight
+            actor.pacing.budget = own + (self._budget - everyones) * ((own + 1) / (everyones + 1))
+        if not in_flight and any(actor.at_barrier for actor in actors.values()):
+            for name, actor in actors.items():  # All at once, so that no learner's speed decides the order of events.
+                if actor.at_barrier:
+                    actor.cross_barrier(partial(hooks.edit_segments, name))
+                actor.hand_over(partial(hooks.edit_segments, name))
+
+    def _refresh_self_play(self) -> None:
+        for actor in self._self_play.values():
+            actor.refresh(self.steps)

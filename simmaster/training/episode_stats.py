@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -23,7 +23,10 @@ class _Game(Generic[_Result]):
 
 
 class StartOrder(Generic[_Result]):
-    """A game is `ends_per_game` episodes of one environment: one for each of its agents.
+    """Releases episodes in the order in which they began, so that a recent mean does not favour the short ones.
+
+    Among many environments the first episodes to end are the shortest, so each waits until all that began before it
+    have ended too. A game is `ends_per_game` episodes of one environment: one for each of its agents.
 
     A few games that go on far longer than the rest are passed over, and count when they end. They are under 2 % of
     the games of their time, so a mean moves little, and an episode that never ends does not freeze it.
@@ -119,21 +122,30 @@ class _Window:
 
 
 class EpisodeStats:
-    """The master's thread adds episodes, and any thread reads. The first of the `policies` leads.
+    """Keeps each policy's recent returns, and the lines for `episodes.jsonl`. The first of the `policies` leads.
 
-    An episode is logged when it ends, and counted in the means when `StartOrder` releases it.
+    The master's thread adds episodes, and any thread reads. An episode is logged when it ends, and counted in the means
+    when `StartOrder` releases it. One that `forwards` keeps those that it has counted, for rank 0 to count too.
     """
 
-    def __init__(self, policies: Sequence[str], window: int, target: float | None = None) -> None:
+    def __init__(
+        self,
+        policies: Sequence[str],
+        window: int,
+        target: float | None = None,
+        agents_per_game: int = 1,
+        forwards: bool = False,
+    ) -> None:
         self.lead = policies[0]
         self.episodes = dict.fromkeys(policies, 0)
         self.reached = False
         """A full window has met the target. Later episodes are left out, so that the record ends on that window."""
         self.lead_totals = 0, 0.0
         """The number and the summed return of the leading policy's episodes that have ended since this was made."""
-        self.on_room: Callable[[], None] = lambda: None
-        """Called when it is no longer `full`."""
-        self.on_count: Callable[[Sequence[Counted]], None] = lambda scores: None
+        self._order, self._counted = (
+            StartOrder[Counted](agents_per_game),
+            deque[Counted](maxlen=None if forwards else 0),
+        )
         self._target, self._steps = target, 0
         self._windows = {name: _Window(window) for name in policies}
         self._unlogged: list[Record] = []
@@ -161,6 +173,20 @@ class EpisodeStats:
         """Whether nobody has taken the records for so long that acting should wait."""
         return len(self._unlogged) >= _MOST_UNLOGGED
 
+    def begin(self, environments: Iterable[Hashable]) -> None:
+        """Note that these environments have begun an episode."""
+        self._order.begin(environments)
+
+    def end(self, environment: Hashable, policy: str, record: Record | None) -> None:
+        """Note that one of an environment's episodes has ended. Without a `record`, it is neither logged nor scored."""
+        if record is not None:
+            self.log(policy, record)
+        self.count(self._order.end(environment, [] if record is None else [Counted.of(policy, record)]))
+
+    def forget(self, environments: Iterable[Hashable]) -> None:
+        """Stop waiting for the episodes of environments that have been lost."""
+        self.count(self._order.forget(environments))
+
     def log(self, policy: str, record: Record) -> None:
         """Add a line of `episodes.jsonl`."""
         if self.reached:
@@ -183,14 +209,16 @@ class EpisodeStats:
                 self._judge()
                 if self.reached:
                     break
-        self.on_count(scores)
+        self._counted += scores
+
+    def take_counted(self) -> list[Counted]:
+        """Return the episodes counted since the last call, if it `forwards` them."""
+        return [self._counted.popleft() for _ in range(len(self._counted))]
 
     def take(self) -> list[Record]:
         """The records logged since the last call."""
         with self._lock:
             records, self._unlogged = self._unlogged, []
-        if len(records) >= _MOST_UNLOGGED:
-            self.on_room()
         return records
 
     def take_with_state(self) -> tuple[list[Record], dict[str, dict[str, Any]]]:

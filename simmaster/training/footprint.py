@@ -7,6 +7,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from simmaster.config.algorithms import OnPolicyConfig
 from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.learn.learner import computable
 from simmaster.policy.cpu.repeats import FEWEST_ROWS
@@ -14,7 +15,10 @@ from simmaster.policy.networks import PlainCNN
 from simmaster.policy.policy import Policy, Step
 from simmaster.policy.tensors import as_tensor, to_device
 from simmaster.spaces.layout import Layout
-from simmaster.training.storage import WEIGHT_COPIES, batch_rows, stored_bytes
+from simmaster.training.rollout_buffer import step_bytes
+
+WEIGHT_COPIES = 9
+"""The learner's, the gradient, Adam's two moments, the predictor's, one in transit, and a checkpoint's three."""
 
 _TRIAL_ROWS = FEWEST_ROWS // 4  # Even twice as many are too few to be searched for repeats, as blanks would be.
 _STATISTICS_COPIES = 4  # The learner's, the predictor's, one in transit and a checkpoint's.
@@ -25,7 +29,7 @@ _REORDER_COPIES = 2  # On the CPU, a gradient step rearranges a convolution's we
 _KERNEL_BYTES = 64 << 20  # Torch's code and scratch space, which take no RAM until the first gradient step.
 
 
-def footprint(config: Config, policy: Policy, entry: NamedPolicyConfig) -> dict[str, int]:
+def footprint(config: Config, keys: OnPolicyConfig, policy: Policy, entry: NamedPolicyConfig) -> dict[str, int]:
     """Bytes for the steps in store, the weights, and one gradient step, under one policy's resolved config."""
     trained = sum(each.nbytes for each in policy.parameters() if each.requires_grad and entry.train)
     whole = sum(tensor.nbytes for tensor in policy.state_dict().values())
@@ -35,11 +39,11 @@ def footprint(config: Config, policy: Policy, entry: NamedPolicyConfig) -> dict[
     if not entry.train:
         return {"weights": whole + frozen + evaluation}
     pool = entry.self_play.pool * frozen if entry.self_play else 0
-    rows = batch_rows(config)
+    rows = keys.batch_rows(config.env.count)
     batch = rows * _bytes_as_learned(policy.spaces.observation)
-    layers = min(config.on_segments.minibatch_size, rows) * gradient_row_bytes(policy)
+    layers = min(keys.minibatch_size, rows) * gradient_row_bytes(policy)
     return {
-        "steps": stored_bytes(config, policy.spaces),
+        "steps": keys.buffered_steps(config.env.count) * step_bytes(policy.spaces),
         "weights": WEIGHT_COPIES * trained + _STATISTICS_COPIES * (whole - trained) + packed + pool + evaluation,
         "gradient_step": batch + layers + _REORDER_COPIES * packed + _KERNEL_BYTES,
     }
@@ -74,5 +78,5 @@ def _saved_for_backward(policy: Policy, rows: int) -> int:
 
 def _trial_step(policy: Policy, rows: int) -> Step:
     observation = Layout(policy.spaces.observation, "observation").blanks(rows)
-    state, noise = (np.zeros((rows, n), np.float32) for n in (policy.state_size, policy.heads.noise_size))
+    state, noise = (np.zeros((rows, n), np.float32) for n in (policy.state_size, policy.noise_size))
     return policy.step(*to_device((observation, state, None, noise), policy.device))

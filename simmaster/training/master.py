@@ -1,86 +1,111 @@
-"""The master that trains: an ordinary subclass of `SimulatorMaster`."""
+"""The masters of a run: they connect the sockets to the collector, and let the user's subclass hook into it."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from simmaster.config.references import open_callable
-from simmaster.config.schema import MasterConfig
+from simmaster.config.schema import MAX_CLIENTS, Config, MasterConfig
 from simmaster.config.values import own_copy
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, RunError, brief, explain_call
 from simmaster.learn.threads import prepare_thread, take_own_stream, wait_for_stream
-from simmaster.master.batch import Batch, Episode, environments_of
+from simmaster.master.batch import Batch
 from simmaster.master.connection import Connection
 from simmaster.master.master import SimulatorMaster
-from simmaster.training.collector import Collector
-from simmaster.training.episode_stats import Counted, Record, StartOrder
+from simmaster.segments import Segments
+from simmaster.simulators.placement import teams
+from simmaster.training.collector import Collector, Hooks
+from simmaster.training.episode_stats import Record
 from simmaster.training.lockstep import Lockstep
 from simmaster.training.progress import Progress
-from simmaster.training.segment_hook import Segment, sift
-from simmaster.training.setup import Setup, TrainingSetup
+from simmaster.training.segment_hook import Segment, apply_segment_hook
+from simmaster.wire.keys import MasterKeys
+
+_KEY = "master.class"
+_NEVER_CALLED = ("_on_state", "_on_datapoint", "_on_episode_over", "_process_msg")
+
+
+class ClientLimits(NamedTuple):
+    """How many clients a master can serve. Outside ones may come in any number."""
+
+    most: int = MAX_CLIENTS
+    """Any more are refused, since their steps would not fit in RAM."""
+    within_lag: float = math.inf
+    """Any more bring a warning, since they complete more batches at once than `max_lag` allows."""
+
+
+class MasterSetup(NamedTuple):
+    """What a run's master is constructed with, after its two addresses."""
+
+    config: Config
+    mapping: PolicyMapping
+    progress: Progress
+    limits: ClientLimits
+    keys: MasterKeys | None
+    timeout_seconds: float
 
 
 class RunMaster(SimulatorMaster):
-    """It runs the learners' threads beside its own, and leaves its failures for `train` to raise."""
+    """The base of any run's master. It starts and stops the learners, and leaves its failures for `train` to raise."""
 
     unanswered_seconds = math.inf  # It withholds actions on purpose.
 
-    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: Setup[Progress]) -> None:
-        spaces = setup.mapping.roles if setup.mapping.several else setup.mapping.spaces[setup.mapping.lead]
-        timeout = setup.timeout_seconds
+    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: MasterSetup) -> None:
+        mapping, timeout = setup.mapping, setup.timeout_seconds
+        spaces = mapping.roles if mapping.several else mapping.spaces[mapping.lead]
         super().__init__(pipe_c2s, pipe_s2c, timeout_seconds=timeout, spaces=spaces, keys=setup.keys, insecure=True)
-        self.__setup, self.__device = setup, setup.learners[setup.mapping.lead].policy.device
+        self._wire.table.most_clients = setup.limits.most
+        self.__setup, self.__device = setup, next(iter(setup.progress.learning.values())).policy.device
         wait_for_stream(self.__device)  # The caller's stream, which need not be the default one, wrote the weights.
 
     def run(self) -> None:
         """Serve until stopped, with the learners running beside."""
+        progress = self.__setup.progress
         try:
             prepare_thread()
             take_own_stream(self.__device, urgent=True)
-            for learner in self.__setup.progress.learning.values():
-                learner.start()
+            for learner in progress.learning.values():
+                learner.start(partial(self.call_soon, self._after_batches), progress.withholding)
         except Exception as error:
             self.error = error
-            self.stop()  # So the loop only frees the addresses.
+            self.stop()  # The loop then only frees the addresses.
         super().run()
-        for learner in self.__setup.progress.learning.values():
-            learner.stop(drain=self._must_drain())
-        if isinstance(self.__setup.progress, Collector):  # A traceback or the user may keep this master for long.
-            self.__setup.progress.close()
-
-    def _must_drain(self) -> bool:
-        """Whether batches that still wait at the end are learned from."""
-        return False
+        for learner in progress.learning.values():  # In a deterministic run, timing must not decide what is learned.
+            learner.stop(drain=self.__setup.config.run.deterministic and progress.stats.reached)
+        progress.close()  # A traceback or the user may keep this master for long.
 
     def _report_error(self, error: BaseException) -> None:
-        """`train` raises it."""
+        """Log nothing, since `train` raises the error."""
+
+
+MasterFactory = Callable[[str, str, MasterSetup], RunMaster]
 
 
 class TrainingMaster(RunMaster):
-    """Gives each batch to its policy's actor, and keeps the score. `train` constructs and runs it.
+    """The master that trains: it passes all that arrives to the collector. `train` constructs and runs it.
 
     Name a subclass under `master:` in the config, and override `_shape_rewards`, `_on_segment` or
     `_on_episode`. Its constructor gets `master.kwargs`, and must pass its positional arguments on.
     """
 
-    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: TrainingSetup, /) -> None:
+    def __init__(self, pipe_c2s: str, pipe_s2c: str, setup: MasterSetup, /) -> None:
         super().__init__(pipe_c2s, pipe_s2c, setup)
-        self.__setup, self.__collector, self.__crowd = setup, setup.progress, setup.crowd
-        self.__order = StartOrder[Counted](sum(map(setup.mapping.seats, setup.mapping.spaces)))
-        self.__turns = None if setup.teams is None else Lockstep(setup.teams)
-        table = self._wire.table
-        table.infos.keys, table.most_clients = setup.info_keys, setup.most_clients
-        table.fixed_numbers = setup.teams[-1].stop if setup.teams else 0
-        setup.stats.on_room = lambda: self.call_soon(self.__advance)
-        for trainer in setup.progress.trainers.values():
-            trainer.learning.on_update = lambda: self.call_soon(self.__advance)
-            if type(self)._on_segment is not TrainingMaster._on_segment:
-                trainer.sift = partial(sift, self._on_segment)
+        assert isinstance(setup.progress, Collector)
+        config, self.__collector, self.__within_lag = setup.config, setup.progress, setup.limits.within_lag
+        self.__hooks = Hooks(self.__shaped, self.__edited, lambda record: self._on_episode(record))
+        self.__arrived: list[Batch] = []
+        self.__lockstep = None
+        self._wire.table.infos.keys = config.env.info_keys
+        if config.run.deterministic:
+            self.__lockstep = Lockstep(teams(config.env.count, config.simulators.groups))
+            self._wire.table.fixed_numbers = config.env.count
 
     # For subclasses to override.
 
@@ -95,25 +120,26 @@ class TrainingMaster(RunMaster):
     def _on_episode(self, record: Record) -> None:
         """A whole game has ended. `record` is its line of `episodes.jsonl`, and may be given more keys."""
 
-    # The loop.
-
-    def _must_drain(self) -> bool:
-        """Whether a batch that waits at the target is learned must not depend on timing."""
-        return self.__turns is not None and self.__setup.stats.reached
+    # For the server to call.
 
     def _on_batch(self, batch: Batch) -> None:
-        if self.__turns is None:
-            self.__hear(batch)
+        if self.__lockstep is None:
+            self.__arrived.append(batch)
         else:
-            self.__turns.add(batch)
+            self.__lockstep.add(batch)
 
     def _after_batches(self) -> None:
-        self.__advance()
+        batches, self.__arrived = self.__arrived, []
+        self.__collector.step(batches, self._wire, self.__hooks)
+        while self.__lockstep and not self.__collector.is_paused and (batches := self.__lockstep.take()):
+            self.__collector.step(batches, self._wire, self.__hooks)
+        if self.__collector.stats.reached:
+            self.stop()
 
     def _add_connection(self, connection: Connection) -> None:
         super()._add_connection(connection)
-        if (clients := len(self._wire.table.idents)) > self.__crowd:
-            self.__crowd = math.inf
+        if (clients := len(self._wire.table.idents)) > self.__within_lag:
+            self.__within_lag = math.inf
             self._wire.warn(
                 "%d clients now complete more batches at once than algorithm.max_lag allows, so the lag will grow. "
                 "Raise algorithm.batch_size to about the clients × algorithm.segment_steps.",
@@ -122,44 +148,13 @@ class TrainingMaster(RunMaster):
 
     def _drop_connection(self, connection: Connection, reason: str) -> None:
         self.__collector.forget(connection.clients)
-        self.__setup.stats.count(self.__order.forget(connection.clients.tolist()))
-        if self.__turns is not None:
-            self.__turns.forget(connection.clients)
+        if self.__lockstep is not None:
+            self.__lockstep.forget(connection.clients)
         super()._drop_connection(connection, reason)
-        self.call_soon(self.__advance)  # A barrier may have been waiting for these clients alone.
-
-    def __hear(self, batch: Batch) -> None:
-        self.__collector.observe(self.__shaped(batch))
-        if batch.first.any():
-            self.__order.begin(environments_of(batch)[batch.first].tolist())
-        for episode in batch.episodes:
-            counted = []
-            if episode.policy in self.__setup.mapping.spaces:  # A snapshot's are not its policy's.
-                self._on_episode(record := self.__record(episode))
-                self.__setup.stats.log(episode.policy, record)
-                counted = [Counted.of(episode.policy, record)]
-            self.__setup.stats.count(self.__order.end(episode.client, counted))
-
-    def __record(self, episode: Episode) -> Record:
-        name = self._wire.table.idents[episode.client].decode(errors="replace")
-        record = {"steps": self.__collector.steps, "client": name, "return": episode.score, "length": episode.length}
-        if episode.agent is not None:
-            record |= {"client": f"{name[:-1]}{episode.agent}", "agent": episode.agent, "policy": episode.policy}
-        return record | {"info": episode.info} if episode.info else record
-
-    def __advance(self) -> None:
-        stats = self.__setup.stats
-        while not stats.reached and not stats.full:
-            self.__collector.advance(self._wire.reply_batch)
-            if self.__turns is None or self.__collector.withholding.running or not (batches := self.__turns.take()):
-                return
-            for batch in batches:
-                self.__hear(batch)
-        if stats.reached:
-            self.stop()
+        self.call_soon(self._after_batches)  # A barrier may have been waiting for these clients alone.
 
     def __shaped(self, batch: Batch) -> Batch:
-        if type(self)._shape_rewards is TrainingMaster._shape_rewards or batch.policy not in self.__collector.trainers:
+        if type(self)._shape_rewards is TrainingMaster._shape_rewards:
             return batch
         given = self._shape_rewards(batch)
         given = batch.reward if given is None else given
@@ -170,18 +165,16 @@ class TrainingMaster(RunMaster):
             )
         return dataclasses.replace(batch, reward=reward.astype(np.float32))
 
-
-MasterFactory = Callable[[str, str, TrainingSetup], TrainingMaster]
-
-_KEY = "master.class"
-_NEVER_CALLED = ("_on_state", "_on_datapoint", "_on_episode_over", "_process_msg")
+    def __edited(self, policy: str, segments: Segments) -> Segments:
+        is_overridden = type(self)._on_segment is not TrainingMaster._on_segment
+        return apply_segment_hook(self._on_segment, segments, policy) if is_overridden else segments
 
 
 @contextmanager
-def open_master_factory(settings: MasterConfig | None) -> Iterator[MasterFactory]:
-    """What builds the run's master. The user's code stays importable until the block ends."""
+def open_master_factory(settings: MasterConfig | None) -> Iterator[MasterFactory | None]:
+    """Import and check the user's master class, if there is one, and keep it importable until the block ends."""
     if settings is None:
-        yield TrainingMaster
+        yield None
         return
     with open_callable(settings.class_, _KEY) as found:
         if not isinstance(found, type) or not issubclass(found, TrainingMaster):

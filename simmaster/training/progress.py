@@ -1,52 +1,65 @@
-"""How far a run has got, whatever its algorithm."""
+"""A run's progress: the counters and learners that the runtime reads, whatever the algorithm."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.tensors import Tensors
 from simmaster.stopwatch import Stopwatch
+from simmaster.training.episode_stats import EpisodeStats
 
 
 class OtherRanks(NamedTuple):
-    """The other ranks together, as last heard."""
+    """The totals of all the other ranks, as last heard."""
 
     steps: Mapping[str, int]
     """By role, since the run was last started."""
     clients: int
 
 
-class Progress(Protocol):
-    """A run's counters and learners. The master's thread keeps it, and any thread reads it."""
+class Progress(ABC):
+    """The base of whatever gathers a run's experience. The master's thread updates it, and any thread may read it."""
 
-    learning: dict[str, LearnerHandle]
-    """By the name of each policy in training."""
-    began: bool
-    """Some client has been sent an action, or some worker has played."""
-    acting: Stopwatch
-    withholding: Stopwatch
-    other_ranks: OtherRanks
+    def __init__(self, learning: Mapping[str, LearnerHandle], stats: EpisodeStats, steps: int) -> None:
+        self.learning, self.stats = learning, stats
+        """The learners of the policies that are not frozen, by name, and the finished episodes."""
+        self.began = self.finished = False
+        """Whether any environment has been set going, and whether all the steps have been taken and learned from."""
+        self.acting, self.withholding = Stopwatch(), Stopwatch()
+        """The time that the master has worked, and the time that it has kept clients waiting for a learner."""
+        self.other_ranks = OtherRanks({}, 0)
+        self._steps = steps
 
     @property
     def steps(self) -> int:
-        """The steps of the whole run, over all its ranks and resumes."""
+        """The number of steps in the whole run, over all its ranks and resumes."""
+        return self._steps + sum(self.other_ranks.steps.values())
 
     @property
     def updates(self) -> int:
-        """Those of the policies in training."""
-
-    @property
-    def finished(self) -> bool:
-        """The budget is spent, and the learners have nothing left to do."""
+        """The number of updates of all the policies that are learning."""
+        return sum(learner.updates for learner in self.learning.values())
 
     def steps_of(self, role: str) -> int:
-        """One role's steps, on all ranks."""
+        """Return the number of steps that one role has taken, on all ranks."""
+        return self.steps_here()[role] + self.other_ranks.steps.get(role, 0)
 
+    @abstractmethod
+    def steps_here(self) -> dict[str, int]:
+        """Return each role's steps, leaving out those that other ranks have taken since the run was last started."""
+
+    @abstractmethod
     def masked(self, policy: str) -> bool:
-        """Whether some info has held an action mask."""
+        """Return whether any environment has given this policy an action mask in its info."""
 
-    def pools(self) -> dict[str, Tensors]:
-        """Each self-playing policy's snapshots."""
+    def self_play_pools(self) -> dict[str, Tensors]:
+        """Copy each policy's past snapshots, for a checkpoint."""
+        return {}
 
-    def counts(self) -> Mapping[str, int]:
-        """Any totals of the algorithm's own, for each report."""
+    def extra_metrics(self) -> Mapping[str, int]:
+        """Return any totals of the algorithm's own, to add to each line of metrics."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Free what acting needed, once it is over."""

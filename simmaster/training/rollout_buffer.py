@@ -1,44 +1,41 @@
-"""Each client's recent steps, in a pool of fixed-length segments.
+"""The rollout buffer: each client's recent steps, in a pool of fixed-length segments, until they make a batch.
 
 A step is written in three parts, as they become known:
 
-1. `record_actions`: the observation, the action and what the policy thought of them;
-2. `record_outcomes`: the reward, and whether the episode ended;
-3. its bootstrap value, from the next `record_actions` or, if the episode ended, with the outcome.
+1. `record_actions` writes the observation, the action and what the policy thought of them.
+2. `record_outcomes` adds the reward, and whether the episode ended.
+3. The value to bootstrap from comes with the next `record_actions` or, if the episode ended, with the outcome.
 
-Only a step with all three is valid. Every method takes arrays of distinct clients and does no
-Python work for each row. One thread uses the memory, and it knows no clock.
+Only a step with all three is valid. Every method takes an array of distinct clients, and does no Python work for
+each row. One thread uses a buffer.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from simmaster.segments import Segments
-from simmaster.spaces.layout import Arrays
+from simmaster.segments import ActionColumns, OutcomeColumns, Segments
+from simmaster.spaces.description import Spaces
+from simmaster.spaces.layout import Arrays, Layout
+from simmaster.spaces.masks import MaskLayout
+from simmaster.spaces.nests import map_arrays
 
 Clients = NDArray[np.int64]
-Floats = NDArray[np.float32]
-Flags = NDArray[np.bool_]
 
 _NONE = -1
 _ACTION, _OUTCOME, _VALUE = range(3)
-_SCALARS = {
-    "first": np.bool_,
-    "terminated": np.bool_,
-    "truncated": np.bool_,
-    "reward": np.float32,
-    "log_prob": np.float32,
-    "value": np.float32,
-    "next_value": np.float32,
-    "version": np.int64,
-}
+_SCALAR_BYTES = 32  # A step's reward, values, flags and version.
+
+
+def step_bytes(spaces: Spaces) -> int:
+    """Return the size of one stored step."""
+    return sum(Layout(space, "").row_bytes for space in spaces) + MaskLayout(spaces).width + _SCALAR_BYTES
 
 
 class RolloutBuffer:
-    """Holds one open segment for each client, and closed ones until they are taken.
+    """Holds one open segment for each client, and closed segments until they are taken.
 
     The pool starts with room for `segments` and doubles if more clients join. What bounds it is
     the caller, who takes the closed segments or stops acting.
@@ -46,16 +43,11 @@ class RolloutBuffer:
 
     def __init__(self, segment_steps: int, segments: int, info_keys: Iterable[str] = ()) -> None:
         self.closed_rows = 0
-        """Valid rows in the segments that wait to be taken."""
-        self._steps = segment_steps
-        # Columns are [segment × time, ...], and are allocated when their first rows show their type.
-        self._scalars: Arrays = {name: np.zeros(segments * segment_steps, dtype) for name, dtype in _SCALARS.items()}
-        self._observation: Arrays = {}
-        self._action: Arrays = {}
-        self._info_keys = list(info_keys)
-        self._info: Arrays = {}
-        self._mask: Flags | None = None
-        self._state: Floats | None = None
+        """The number of steps in the segments that wait to be taken."""
+        self._steps, self._info_keys = segment_steps, list(info_keys)
+        # The fields of `StepColumns`, as [segment × time, ...]. Each is allocated when its first rows show its type.
+        self._columns: dict[str, Any] = {"action_mask": None, "info": {}}
+        self._first_state: NDArray[np.float32] | None = None
         self._valid_rows = np.zeros(segments, np.int64)
         self._free = list(range(segments))
         self._closed: list[int] = []
@@ -66,75 +58,50 @@ class RolloutBuffer:
 
     @property
     def capacity(self) -> int:
-        """The segments in the pool, free or not."""
+        """The number of segments in the pool, free or not."""
         return len(self._valid_rows)
 
     @property
     def unseen_info_keys(self) -> list[str]:
-        """Those that no info has had."""
-        return [key for key in self._info_keys if key not in self._info]
+        """The keys in `env.info_keys` that no step's info has had so far."""
+        return [key for key in self._info_keys if key not in self._columns["info"]]
 
     def record_actions(
-        self,
-        clients: Clients,
-        *,
-        observation: Arrays,
-        first: Flags,
-        action_mask: Flags | None,
-        state: Floats,
-        action: Arrays,
-        log_prob: Floats,
-        value: Floats,
-        version: int,
+        self, clients: Clients, columns: ActionColumns[NDArray[Any], Arrays], state: NDArray[np.float32]
     ) -> None:
         """Begin a step for each client. `state` is its recurrent state before the step."""
-        self.bootstrap(clients, value)
+        self.bootstrap(clients, columns.value)
         if (opening := self._open[clients] == _NONE).any():
             self._open_segments(clients[opening], state[opening])
-        rows = self._rows(clients)
-        for pool, given in ((self._observation, observation), (self._action, action)):
-            for path, array in given.items():
-                if path not in pool:
-                    pool[path] = self._column_like(array)
-                pool[path][rows] = array
-        if action_mask is not None and self._mask is None:
-            self._mask = ~self._column_like(action_mask)
-        if self._mask is not None:
-            self._mask[rows] = True if action_mask is None else action_mask
-        self._write(rows, first=first, log_prob=log_prob, value=value, version=version)
+        given = vars(columns)
+        if columns.action_mask is not None and self._columns["action_mask"] is None:
+            self._columns["action_mask"] = ~self._column_like(columns.action_mask)  # Earlier steps allowed everything.
+        if columns.action_mask is None and self._columns["action_mask"] is not None:
+            given = given | {"action_mask": True}
+        self._write(self._columns, self._rows(clients), given)
         self._wants[clients] = _OUTCOME
         if state.size:
             if len(self._last_state) < len(self._open):
                 self._last_state = np.resize(self._last_state, (len(self._open), state.shape[1]))
             self._last_state[clients] = state
 
-    def record_outcomes(
-        self,
-        clients: Clients,
-        *,
-        reward: Floats,
-        terminated: Flags,
-        truncated: Flags,
-        final_value: Floats,
-        info: Arrays | None = None,
-    ) -> None:
-        """Add what each client's action led to. `final_value` matters only where the episode was truncated."""
-        self._write(rows := self._rows(clients), reward=reward, terminated=terminated, truncated=truncated)
-        for key in self._info_keys:
-            if (given := (info or {}).get(key)) is not None and key not in self._info:
-                self._info[key] = self._column_like(given)
-            if key in self._info:
-                self._info[key][rows] = 0 if given is None else given
+    def record_outcomes(self, clients: Clients, columns: OutcomeColumns[NDArray[Any]]) -> None:
+        """Add what each client's action led to. `next_value` is used only where the episode was truncated."""
+        info = {key: columns.info[key] for key in self._info_keys if key in columns.info}
+        missing = dict.fromkeys(self._columns["info"], 0)
+        self._write(self._columns, self._rows(clients), vars(columns) | {"info": missing | info})
         self._wants[clients] = _VALUE
-        if (ended := terminated | truncated).any():
-            self.bootstrap(clients[ended], np.where(terminated, 0, final_value)[ended])
+        if (ended := columns.terminated | columns.truncated).any():
+            self.bootstrap(clients[ended], np.where(columns.terminated, 0, columns.next_value)[ended])
 
-    def bootstrap(self, clients: Clients, value: Floats) -> None:
+    def bootstrap(self, clients: Clients, value: NDArray[np.float32]) -> None:
         """Complete each client's last step, if it waits for the value of the observation that it led to."""
         self._make_room_for(clients)
         if not (waiting := self._wants[clients] == _VALUE).all():
             clients, value = clients[waiting], value[waiting]
-        self._scalars["next_value"][self._rows(clients)] = value
+        if not len(clients):
+            return
+        self._columns["next_value"][self._rows(clients)] = value
         self._wants[clients] = _ACTION
         segments = self._open[clients]
         self._valid_rows[segments] += 1
@@ -159,67 +126,55 @@ class RolloutBuffer:
         rows = self._rows(waiting)
         self.close(np.arange(len(self._open)))
         if len(waiting):
-            self._open_segments(
-                waiting, self._last_state[waiting] if self._last_state.size else np.zeros(0, np.float32)
-            )
-            masks = [] if self._mask is None else [self._mask]
-            for column in (*self._scalars.values(), *self._observation.values(), *self._action.values(), *masks):
-                column[self._rows(waiting)] = column[rows]
+            state = self._last_state[waiting] if self._last_state.size else np.zeros(0, np.float32)
+            self._open_segments(waiting, state)
+            self._write(self._columns, self._rows(waiting), map_arrays(lambda column: column[rows], self._columns))
             self._wants[waiting] = _OUTCOME
 
     def take(self, rows: int) -> Segments:
-        """Copy out and free the oldest closed segments, as few as hold `rows` valid rows."""
+        """Copy out and free the oldest closed segments, as few of them as hold `rows` steps."""
         assert 0 < rows <= self.closed_rows
-        assert self._state is not None
+        assert self._first_state is not None
         count = int(np.searchsorted(np.cumsum(self._valid_rows[self._closed]), rows)) + 1
         segments, self._closed = np.array(self._closed[:count]), self._closed[count:]
         lengths = self._valid_rows[segments]
         time = np.arange(self._steps)[:, None]
         # Padding repeats a segment's last valid row, so nothing of an earlier owner's ever shows.
         index = segments * self._steps + np.minimum(time, lengths - 1)
-        taken = Segments(
-            observation={path: pool[index] for path, pool in self._observation.items()},
-            action={path: pool[index] for path, pool in self._action.items()},
-            action_mask=None if self._mask is None else self._mask[index],
-            info={
-                key: self._info[key][index] if key in self._info else np.zeros(index.shape, np.float32)
-                for key in self._info_keys
-            },
-            valid=time < lengths,
-            state=self._state[segments],
-            **{name: pool[index] for name, pool in self._scalars.items()},
-        )
+        columns = map_arrays(lambda column: column[index], self._columns)
+        columns["info"] = {key: np.zeros(index.shape, np.float32) for key in self._info_keys} | columns["info"]
         self.closed_rows -= int(lengths.sum())
         self._valid_rows[segments] = 0
         self._free += segments.tolist()
-        return taken
+        return Segments(**columns, valid=time < lengths, state=self._first_state[segments])
 
     def _rows(self, clients: Clients) -> NDArray[np.int64]:
-        """Where each client's current step lies in the columns."""
+        """Return where each client's current step lies in the columns."""
         segments = self._open[clients]
         return segments * self._steps + self._valid_rows[segments]
 
-    def _write(self, rows: NDArray[np.int64], **columns: Any) -> None:
-        for name, values in columns.items():
-            self._scalars[name][rows] = values
+    def _write(self, columns: dict[str, Any], rows: NDArray[np.int64], given: Mapping[str, Any]) -> None:
+        for name, values in given.items():
+            if isinstance(values, dict):
+                self._write(columns.setdefault(name, {}), rows, values)
+            elif values is not None:
+                if name not in columns:
+                    columns[name] = self._column_like(values)
+                columns[name][rows] = values
 
     def _column_like(self, array: NDArray[Any]) -> NDArray[Any]:
         return np.zeros((self.capacity * self._steps, *array.shape[1:]), array.dtype)
 
-    def _open_segments(self, clients: Clients, state: Floats) -> None:
-        if self._state is None:
-            self._state = np.zeros((self.capacity, state.shape[1]), np.float32)
+    def _open_segments(self, clients: Clients, state: NDArray[np.float32]) -> None:
+        if self._first_state is None:
+            self._first_state = np.zeros((self.capacity, state.shape[1]), np.float32)
         while len(self._free) < len(clients):
-            self._double_pool()
+            self._free += range(self.capacity, 2 * self.capacity)
+            self._valid_rows, self._first_state = _doubled(self._valid_rows), _doubled(self._first_state)
+            self._columns = map_arrays(_doubled, self._columns)
         self._free, segments = self._free[: -len(clients)], self._free[-len(clients) :]
         self._open[clients] = segments
-        self._state[segments] = state
-
-    def _double_pool(self) -> None:
-        self._free += range(self.capacity, 2 * self.capacity)
-        for pool in (self._scalars, self._observation, self._action, self._info):
-            pool.update(zip(list(pool), _doubled(pool.values()), strict=True))
-        self._valid_rows, self._state, self._mask = _doubled([self._valid_rows, self._state, self._mask])
+        self._first_state[segments] = state
 
     def _make_room_for(self, clients: Clients) -> None:
         if (missing := int(clients.max(initial=-1)) + 1 - len(self._open)) > 0:
@@ -227,10 +182,7 @@ class RolloutBuffer:
             self._wants = np.append(self._wants, np.full(missing, _ACTION, np.int8))
 
 
-def _doubled(arrays: Iterable[Any]) -> list[Any]:
-    def doubled(array: NDArray[Any]) -> NDArray[Any]:
-        larger = np.zeros((2 * len(array), *array.shape[1:]), array.dtype)  # Its new half takes no memory until used.
-        larger[: len(array)] = array
-        return larger
-
-    return [None if array is None else doubled(array) for array in arrays]
+def _doubled(array: NDArray[Any]) -> NDArray[Any]:
+    larger = np.zeros((2 * len(array), *array.shape[1:]), array.dtype)  # Its new half takes no RAM until it is used.
+    larger[: len(array)] = array
+    return larger

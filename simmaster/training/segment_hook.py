@@ -1,56 +1,41 @@
 """Showing a batch's segments to `TrainingMaster._on_segment`, one by one, and keeping its edits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.errors import RunError, brief
-from simmaster.segments import Segments
+from simmaster.segments import STEP_COLUMNS, Segments, StepColumns
 from simmaster.spaces.layout import Arrays
 from simmaster.spaces.nests import map_arrays
 
 
-@dataclass(slots=True, eq=False)
-class Segment:
+@dataclass(eq=False)
+class Segment(StepColumns[NDArray[Any], Arrays]):
     """One client's consecutive steps, which may span episodes. Each column is [time, ...].
 
-    Edit a column in place, or assign it an array of the same shape.
+    Edit a column in place, or assign it an array of the same shape. Observations and actions are maps by path.
     """
 
-    observation: Arrays
-    """By path."""
-    action: Arrays
-    """By path, as sampled."""
-    action_mask: NDArray[np.bool_] | None
-    info: Arrays
-    """By key."""
-    first: NDArray[np.bool_]
-    reward: NDArray[np.float32]
-    terminated: NDArray[np.bool_]
-    truncated: NDArray[np.bool_]
-    log_prob: NDArray[np.float32]
-    value: NDArray[np.float32]
-    next_value: NDArray[np.float32]
-    version: NDArray[np.int64]
     policy: str
 
 
-_COLUMNS = [field.name for field in fields(Segment) if field.name != "policy"]
-
-
-def sift(hook: Callable[[Segment], object], segments: Segments) -> Segments:
-    """Those for which `hook` does not return False, as it has left them."""
-    columns, keep = {name: getattr(segments, name) for name in _COLUMNS}, []
+def apply_segment_hook(hook: Callable[[Segment], object], segments: Segments, policy: str) -> Segments:
+    """Call `hook` on each of a policy's segments, keep its edits, and drop those for which it returns False."""
+    columns, keep = {name: getattr(segments, name) for name in STEP_COLUMNS}, []
     for index, length in enumerate(segments.valid.sum(0).tolist()):
         views = map_arrays(lambda column, where=(slice(length), index): column[where], columns)
-        segment = Segment(**map_arrays(lambda view: view, views), policy=segments.policy)  # With dicts of its own.
+        segment = Segment(**map_arrays(lambda view: view, views), policy=policy)  # It gets dicts of its own.
         verdict = hook(segment)
+        if unknown := vars(segment).keys() - {*views, "policy"}:
+            raise RunError(f"_on_segment set segment.{min(unknown)}, which is no column. They are {', '.join(views)}.")
         keep.append(not isinstance(verdict, bool | np.bool_) or bool(verdict))
-        for name, view in views.items() if keep[-1] else ():
-            _write_back(view, getattr(segment, name), f"segment.{name}")
+        if keep[-1]:
+            for name, view in views.items():
+                _write_back(view, getattr(segment, name), f"segment.{name}")
     return segments.select(np.array(keep))
 
 

@@ -9,7 +9,7 @@ from simmaster.config.schema import MAX_CLIENTS, SelfPlayConfig
 from simmaster.master.batch import Batch, environments_of
 from simmaster.policy.predictor import Predictor
 from simmaster.policy.tensors import Tensors
-from simmaster.training.actor import Actor, Reply
+from simmaster.training.actor import Actor
 from simmaster.training.rollout_buffer import Clients
 
 _NOBODY = -1
@@ -69,7 +69,6 @@ class SelfPlayActor(Actor):
         super().forget(clients)
         self._game[clients] = self._drawn[clients] = _NOBODY
 
-    def _answer(self, batch: Batch, reply: Reply) -> None:
+    def _predictors_for(self, batch: Batch) -> list[tuple[Predictor, Batch]]:
         drawn = self._drawn[environments_of(batch)]
-        for step in np.unique(drawn).tolist():
-            self._predict(self._playing[step], batch.select(drawn == step), reply)
+        return [(self._playing[step], batch.select(drawn == step)) for step in np.unique(drawn).tolist()]

@@ -16,9 +16,9 @@ from toys import Toy
 import simmaster
 from simmaster.config.schema import PolicyConfig
 from simmaster.learn.handle import LearnerHandle
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.cuda.graphs import Graphs
 from simmaster.policy.cuda.staging import Staging
-from simmaster.policy.policy import Policy
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
 
@@ -51,7 +51,7 @@ def while_capturing(action):
 
 
 def small_policy():
-    return Policy(Spaces(Toy.observation_space, spaces.Discrete(2)), PolicyConfig()).to("cuda")
+    return ActorCritic(Spaces(Toy.observation_space, spaces.Discrete(2)), PolicyConfig()).to("cuda")
 
 
 def act(predictor):

@@ -16,14 +16,14 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a r
 
 WAITS_DURING_CAPTURE = """
 import simmaster
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 
-def step_and_look(self, *arguments, step=Policy.step):
+def step_and_look(self, *arguments, step=ActorCritic.step):
     result = step(self, *arguments)
     assert result.value.isfinite().all()
     return result
 
-Policy.step = step_and_look
+ActorCritic.step = step_and_look
 simmaster.train("cartpole.yaml", {"run.device": "cuda", "run.steps": 2000, "simulators.processes": 0})
 """
 

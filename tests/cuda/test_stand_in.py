@@ -6,8 +6,8 @@ import torch
 from support import run_toy
 
 from simmaster import PPO, ConfigError, RunError
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.cuda.staging import Staging
-from simmaster.policy.policy import Policy
 
 ON_GPU = {"run.device": "cuda", "algorithm.segment_steps": 4, "algorithm.epochs": 1}
 
@@ -37,14 +37,14 @@ def test_it_catches_a_misplaced_tensor(stand_in, algorithm):
 
 
 def test_it_catches_a_wait_during_a_capture_and_the_run_does_not_go_on(stand_in, monkeypatch):
-    step = Policy.step
+    step = ActorCritic.step
 
     def step_and_look(self, *arguments):
         result = step(self, *arguments)
         assert result.value.isfinite().all()
         return result
 
-    monkeypatch.setattr(Policy, "step", step_and_look)
+    monkeypatch.setattr(ActorCritic, "step", step_and_look)
     assert_a_run_fails(stand_in, "a wait during a capture", "CUDA graph of the policy failed: .* a wait during")
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from simmaster.config.algorithms import FiniteDifferencesConfig
 from simmaster.finite_differences.gradient import Omega, estimate_gradient, normalized_step, standardize
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
 from simmaster.finite_differences.noise import Noise
 
 SIZE, RETURNS, SIGMA = 20, 1000, 0.02

@@ -4,12 +4,12 @@ import torch
 from gymnasium import spaces
 
 from simmaster import ConfigError
-from simmaster.config.algorithms import FiniteDifferencesConfig
 from simmaster.config.schema import PolicyConfig
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
 from simmaster.finite_differences.learner import FiniteDifferenceLearner
 from simmaster.finite_differences.novelty import Archive, distances
 from simmaster.finite_differences.population import Population, Strategies
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.tensors import to_device
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Layout
@@ -34,7 +34,7 @@ THREE = spaces.Discrete(3)
 def test_one_batched_pass_acts_as_each_perturbed_policy_would_alone(observation, action, keys):
     torch.manual_seed(0)
     population, rng = (
-        Population(policy := Policy(Spaces(observation, action), PolicyConfig(**keys))),
+        Population(policy := ActorCritic(Spaces(observation, action), PolicyConfig(**keys))),
         np.random.default_rng(0),
     )
     thetas, layout = population.theta() + 0.1 * torch.randn(3, population.size), Layout(observation, "")
@@ -63,7 +63,7 @@ def test_a_network_that_cannot_be_batched_is_refused_by_name():
         def forward(self, rows):
             return super().forward(rows if rows.sum() > 0 else -rows)
 
-    policy = Policy(Spaces(VECTOR, THREE), PolicyConfig(network=lambda space: Branching(3, 4)))
+    policy = ActorCritic(Spaces(VECTOR, THREE), PolicyConfig(network=lambda space: Branching(3, 4)))
     with pytest.raises(ConfigError, match=r"policy\.network: .*vmap"):
         FiniteDifferenceLearner(policy, FiniteDifferencesConfig(), 0)
 
@@ -77,7 +77,7 @@ def test_both_distances_are_means_over_the_probes():
 
 
 def test_a_full_archive_takes_only_what_is_more_novel_than_its_closest_pair():
-    policy = Policy(Spaces(VECTOR, spaces.Box(-1, 1, (1,))), PolicyConfig())
+    policy = ActorCritic(Spaces(VECTOR, spaces.Box(-1, 1, (1,))), PolicyConfig())
     population = Population(policy)
 
     def with_mean(mean):

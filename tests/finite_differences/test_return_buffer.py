@@ -5,12 +5,12 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from simmaster.config.algorithms import FiniteDifferencesConfig
 from simmaster.config.schema import PolicyConfig
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
 from simmaster.finite_differences.learner import FiniteDifferenceLearner
 from simmaster.finite_differences.messages import UNPERTURBED, Return, Returns
 from simmaster.finite_differences.return_buffer import ReturnBuffer
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
 from simmaster.wire.codec import WireError
@@ -22,7 +22,7 @@ def build(**keys):
     settings = FiniteDifferencesConfig(batch_size=2, max_age=2, **keys)
     torch.manual_seed(0)
     evolver = FiniteDifferenceLearner(
-        Policy(Spaces(spaces.Box(-9, 9, (1,)), spaces.Discrete(2)), PolicyConfig()), settings, 0
+        ActorCritic(Spaces(spaces.Box(-9, 9, (1,)), spaces.Discrete(2)), PolicyConfig()), settings, 0
     )
     return evolver, ReturnBuffer(evolver, settings, experiment=7)
 

@@ -23,7 +23,7 @@ from simmaster.config.schema import PolicyConfig
 from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives, RankBatches
 from simmaster.learn.learner import Learner
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.runtime import build, recorder
 from simmaster.segments import Segments
 from simmaster.spaces.description import Spaces
@@ -61,7 +61,7 @@ def one_update(device="cpu"):
         own = whole.select((np.arange(8) < 2) == (RANK.number == 0))
         for segments, joint in ((whole, None), (own, RankBatches([8, 24], [2, 6], collectives))):
             torch.manual_seed(0)
-            policy = Policy(Spaces(spaces.Box(-9, 9, (3,)), spaces.Discrete(2)), PolicyConfig()).to(device)
+            policy = ActorCritic(Spaces(spaces.Box(-9, 9, (3,)), spaces.Discrete(2)), PolicyConfig()).to(device)
             settings = PPOConfig(epochs=2, kl_target=0.01, normalize_returns=True)
             learner = Learner(policy, Linear(settings), np.random.default_rng(0))
             learner.update(segments, joint=joint)

@@ -5,19 +5,19 @@ import pytest
 import torch
 from devices import DEVICES
 from gymnasium import spaces
+from simmaster.training.setup import _ALGORITHMS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from simmaster import PPO, RunError
 from simmaster.config.algorithms import ALGORITHMS
 from simmaster.config.schema import PolicyConfig
 from simmaster.learn.learner import Learner
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.predictor import Predictor
 from simmaster.segments import Segments
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
 from simmaster.spaces.nests import map_arrays
-from simmaster.training.setup import _ALGORITHMS
 
 TIME, SEGMENTS = 8, 4
 VECTORS = Spaces(spaces.Box(-5, 5, (3,)), spaces.Box(-1, 1, (2,)))
@@ -27,7 +27,7 @@ IMAGES = Spaces(spaces.Box(0, 255, (20, 20, 2), np.uint8), spaces.Discrete(4))
 def build(both=VECTORS, device="cpu", name="ppo", policy_keys=None, bf16=False, **settings):
     torch.manual_seed(0)
     both.observation.seed(0)
-    policy = Policy(both, PolicyConfig(**policy_keys or {}), bf16).to(device)
+    policy = ActorCritic(both, PolicyConfig(**policy_keys or {}), bf16).to(device)
     learner = Learner(policy, _ALGORITHMS[name](ALGORITHMS[name](**settings)), np.random.default_rng(0))
     return learner, Predictor(policy, np.random.default_rng(0))
 

@@ -13,8 +13,8 @@ from toys import Toy
 
 from simmaster import load_policy, make_policy, train
 from simmaster.config.schema import PolicyConfig
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.heads import Heads
-from simmaster.policy.policy import Policy
 from simmaster.service.shelf import Shelf
 from simmaster.service.trainers import Trainers
 from simmaster.spaces.description import Spaces
@@ -116,7 +116,7 @@ def test_observations_in_tiny_units_are_learned_from():
 @pytest.mark.parametrize(("shape", "bound"), [((3,), np.inf), ((16, 16, 2), np.inf), ((64, 64, 2), 1e30)])
 def test_each_feature_or_channel_is_standardised_alike_whatever_its_unit(shape, bound, unit):
     def scores(data):
-        inputs = Policy(Spaces(spaces.Box(-bound, bound, shape), spaces.Discrete(2)), PolicyConfig()).inputs
+        inputs = ActorCritic(Spaces(spaces.Box(-bound, bound, shape), spaces.Discrete(2)), PolicyConfig()).inputs
         inputs.observe({ROOT: data}, lambda tensor: tensor)
         return inputs({ROOT: data})[ROOT]
 
@@ -128,7 +128,7 @@ def test_each_feature_or_channel_is_standardised_alike_whatever_its_unit(shape, 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_feature_that_never_varies_scores_zero(dtype):
-    inputs = Policy(Spaces(spaces.Box(-np.inf, np.inf, (3,), dtype), spaces.Discrete(2)), PolicyConfig()).inputs
+    inputs = ActorCritic(Spaces(spaces.Box(-np.inf, np.inf, (3,), dtype), spaces.Discrete(2)), PolicyConfig()).inputs
     data = {ROOT: torch.from_numpy(np.tile(dtype([0, 0.1, 1e12 / 3]), (777, 1)))}
     for _ in range(3):
         inputs.observe(data, lambda tensor: tensor)
@@ -136,7 +136,7 @@ def test_a_feature_that_never_varies_scores_zero(dtype):
 
 
 def test_flags_in_a_grid_of_bytes_are_not_drowned_by_its_bounds():
-    inputs = Policy(Spaces(spaces.Box(0, 255, (7, 7, 3), np.uint8), spaces.Discrete(2)), PolicyConfig()).inputs
+    inputs = ActorCritic(Spaces(spaces.Box(0, 255, (7, 7, 3), np.uint8), spaces.Discrete(2)), PolicyConfig()).inputs
     data = {ROOT: torch.arange(2, dtype=torch.uint8).reshape(2, 1, 1, 1).repeat(1, 7, 7, 3)}
     inputs.observe(data, lambda tensor: tensor)
     assert inputs(data)[ROOT].abs().min() > 0.5
@@ -144,7 +144,7 @@ def test_flags_in_a_grid_of_bytes_are_not_drowned_by_its_bounds():
 
 def test_an_image_whose_channels_have_bounds_of_their_own_is_standardised():
     space = spaces.Box(0, np.tile(np.float32([255, 255, 255, 2]), (64, 64, 1)))
-    inputs = Policy(Spaces(space, spaces.Discrete(2)), PolicyConfig()).inputs
+    inputs = ActorCritic(Spaces(space, spaces.Discrete(2)), PolicyConfig()).inputs
     data = {ROOT: torch.from_numpy(np.stack([space.low, space.high]))}
     inputs.observe(data, lambda tensor: tensor)
     assert inputs(data)[ROOT][1, 0, 0].tolist() == pytest.approx([1] * 4, abs=0.01)
@@ -227,7 +227,7 @@ def test_stacked_colour_frames_get_a_cnn_in_any_order_of_axes(order, dtype):
     frames = np.zeros((4, 84, 70, 3), dtype)
     frames[:, 5, 9] = 255
     frames = np.einsum(f"shwc->{order}", frames)
-    policy = Policy(
+    policy = ActorCritic(
         Spaces(spaces.Box(0, 255, frames.shape, dtype), spaces.Discrete(2)),
         PolicyConfig(network_kwargs={"features": 2}),
     )

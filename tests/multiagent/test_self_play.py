@@ -8,7 +8,7 @@ from support import checkpoint, lines, run_toy
 
 from simmaster.config.schema import PolicyConfig, SelfPlayConfig
 from simmaster.master.batch import Batch
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
 from simmaster.training.self_play import SelfPlayActor
@@ -54,7 +54,7 @@ def test_a_team_is_played_by_one_side():
 
 
 def test_a_game_keeps_the_snapshot_that_it_drew_even_when_that_leaves_the_pool():
-    policy = Policy(Spaces(box(), spaces.Discrete(4)), PolicyConfig())
+    policy = ActorCritic(Spaces(box(), spaces.Discrete(4)), PolicyConfig())
     predictor = Predictor(policy, np.random.default_rng(0))
     opponents = SelfPlayActor(predictor, SelfPlayConfig(pool=2, every_steps=1), {})
 

@@ -5,9 +5,9 @@ from devices import available
 from gymnasium import spaces
 
 from simmaster.config.schema import PolicyConfig
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.cuda.graphs import Graphs
 from simmaster.policy.cuda.staging import Staging
-from simmaster.policy.policy import Policy
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Layout
@@ -34,7 +34,7 @@ def device(request):
 
 @pytest.mark.parametrize("recurrent", ["none", "lstm"])
 def test_a_replay_predicts_as_a_plain_call_does_and_follows_new_weights(device, recurrent):
-    policy, rng = Policy(BOTH, PolicyConfig(recurrent=recurrent)).to(device), np.random.default_rng(0)
+    policy, rng = ActorCritic(BOTH, PolicyConfig(recurrent=recurrent)).to(device), np.random.default_rng(0)
     plain, padded = (Predictor(policy, np.random.default_rng(0)) for _ in range(2))
     plain._graphs, padded._graphs = None, Graphs(padded._step, padded._staging)
     for version, rows in enumerate([5, 16, 2, 40, 9], 1):

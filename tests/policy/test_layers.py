@@ -15,7 +15,7 @@ from toys import toy
 
 from simmaster import PPO, ConfigError, evaluate, load_policy, train
 from simmaster.config.schema import PolicyConfig
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
@@ -111,7 +111,7 @@ def test_a_network_that_the_loss_could_not_reproduce_is_refused(layer, cause):
 
 def test_spectral_norm_is_right_from_the_first_step_and_a_policy_with_it_can_be_copied():
     settings = PolicyConfig(network=network, network_kwargs={"layers": ["spectral_norm"]})
-    policy = Policy(Spaces(spaces.Box(-1, 1, (3,)), spaces.Discrete(2)), settings)
+    policy = ActorCritic(Spaces(spaces.Box(-1, 1, (3,)), spaces.Discrete(2)), settings)
     arguments = {ROOT: torch.ones(1, 3)}, torch.zeros(1, 0)
     value = policy.eval().value(*arguments)
     assert torch.linalg.matrix_norm(policy.actor.encoder.module[1].weight, 2).item() == pytest.approx(1, abs=0.15)
@@ -161,7 +161,7 @@ def pong():
     """A policy for Pong's frames, its first convolution, and frames with enough repeats for the fast path."""
     torch.manual_seed(0)
     both = Spaces(spaces.Box(0, 255, (42, 42, 4), np.uint8), spaces.Discrete(6))
-    policy, frames = Policy(both, PolicyConfig()), np.full((64, 42, 42, 4), 87, np.uint8)
+    policy, frames = ActorCritic(both, PolicyConfig()), np.full((64, 42, 42, 4), 87, np.uint8)
     frames[np.arange(64), np.arange(64) % 42, 20] = 236
     return policy, policy.actor.encoder.cnns[0][1], ({ROOT: frames}, np.zeros((64, 0), np.float32))
 

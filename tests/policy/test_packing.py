@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 
 from simmaster.config.schema import PolicyConfig
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.devices import has_bf16
-from simmaster.policy.policy import Policy
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
 
@@ -17,9 +17,9 @@ BF16 = pytest.param(True, marks=pytest.mark.skipif(not has_bf16(torch.device("cp
 def test_acting_computes_what_learning_does_with_each_new_set_of_weights(shape, bf16):
     torch.manual_seed(0)
     both = Spaces(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(3))
-    predictor, rng = Predictor(Policy(both, PolicyConfig(), bf16), None), np.random.default_rng(0)
+    predictor, rng = Predictor(ActorCritic(both, PolicyConfig(), bf16), None), np.random.default_rng(0)
     for version, rows in enumerate([16, 1, 33], 1):
-        policy, pixels = Policy(both, PolicyConfig(), bf16), rng.integers(256, size=(rows, *shape), dtype=np.uint8)
+        policy, pixels = ActorCritic(both, PolicyConfig(), bf16), rng.integers(256, size=(rows, *shape), dtype=np.uint8)
         policy.observe({"": torch.from_numpy(rng.permuted(np.repeat(pixels, 4, 0)))})
         predictor.publish(policy, version)
         predictor.catch_up()

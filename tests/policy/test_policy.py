@@ -8,12 +8,12 @@ from torch.distributions import Categorical, Normal
 
 from simmaster import ConfigError, make_policy
 from simmaster.config.schema import PolicyConfig
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.choices import resolve_policy
 from simmaster.policy.heads import Heads
 from simmaster.policy.images import ForConvolution, as_image
 from simmaster.policy.networks import Dense
 from simmaster.policy.normalizers import Normalizer
-from simmaster.policy.policy import Policy
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
 
@@ -93,7 +93,7 @@ def test_merged_statistics_are_those_of_all_the_data(sizes):
     ],
 )
 def test_a_small_signal_survives_loose_bounds_and_a_large_offset(space, centre):
-    inputs = Policy(Spaces(space, spaces.Discrete(2)), PolicyConfig()).inputs
+    inputs = ActorCritic(Spaces(space, spaces.Discrete(2)), PolicyConfig()).inputs
     seen = {ROOT: torch.from_numpy(np.stack([np.full(space.shape, centre + side, space.dtype) for side in (-1, 1)]))}
     inputs.observe(seen, lambda tensor: tensor)
     assert inputs(seen)[ROOT].flatten(1)[:, 0].tolist() == pytest.approx([-1, 1], abs=0.01)
@@ -109,7 +109,7 @@ def test_dense_is_a_matrix_product(as_convolution, monkeypatch):
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_a_segment_is_judged_as_it_was_played_and_an_episode_forgets_the_last(kind):
     torch.manual_seed(0)
-    policy = Policy(Spaces(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))), PolicyConfig(recurrent=kind))
+    policy = ActorCritic(Spaces(spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))), PolicyConfig(recurrent=kind))
     seen, first, start = torch.randn(6, 2, 3), torch.zeros(6, 2, dtype=bool), torch.randn(2, policy.state_size)
     first[3, 0], state, steps = True, start, []
     for row, begins in zip(seen, first, strict=True):
@@ -146,7 +146,7 @@ def test_the_users_network_gets_float_batches_nested_as_its_space():
 
 
 def test_the_nature_network_has_its_published_size():
-    policy = Policy(Spaces(spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(6)), PolicyConfig())
+    policy = ActorCritic(Spaces(spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(6)), PolicyConfig())
     layers = [8 * 8 * 4 * 32 + 32, 4 * 4 * 32 * 64 + 64, 3 * 3 * 64 * 64 + 64, 3136 * 512 + 512, 513 * (6 + 1)]
     assert sum(parameter.numel() for parameter in policy.parameters()) == sum(layers)
 
@@ -170,7 +170,7 @@ def test_every_box_gets_a_network_that_runs_and_leaves_its_input_alone(shape, dt
     settings = resolve_policy(PolicyConfig(), space)
     assert (settings.network, settings.image_layout) == (network, layout)
     observation = torch.from_numpy(np.full((2, *shape), 7, dtype))
-    assert Policy(Spaces(space, spaces.Discrete(2)), settings).value({ROOT: observation}, None).shape == (2,)
+    assert ActorCritic(Spaces(space, spaces.Discrete(2)), settings).value({ROOT: observation}, None).shape == (2,)
     assert (observation.numpy() == 7).all()
 
 
@@ -194,4 +194,4 @@ def test_every_box_gets_a_network_that_runs_and_leaves_its_input_alone(shape, dt
 )
 def test_a_network_that_cannot_be_built_is_refused(shape, settings, message):
     with pytest.raises(ConfigError, match=message):
-        Policy(Spaces(spaces.Box(0, 1, shape), spaces.Discrete(2)), PolicyConfig(**settings))
+        ActorCritic(Spaces(spaces.Box(0, 1, shape), spaces.Discrete(2)), PolicyConfig(**settings))

@@ -11,9 +11,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy import networks
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.cpu import windows
 from simmaster.policy.cpu.windows import distinct_windows
-from simmaster.policy.policy import Policy
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
 from simmaster.training.footprint import gradient_row_bytes
@@ -31,7 +31,7 @@ def sprites(shape, count):
 
 def policy_for(shape, **settings):
     torch.manual_seed(0)
-    return Policy(Spaces(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(3)), PolicyConfig(**settings))
+    return ActorCritic(Spaces(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(3)), PolicyConfig(**settings))
 
 
 def values(policy, pixels):

@@ -16,7 +16,7 @@ from support import checkpoint, lines, summary
 from toys import Toy, toy
 
 from simmaster import PPO, ConfigError, RunError, load_policy, train
-from simmaster.policy.policy import Policy
+from simmaster.policy.actor_critic import ActorCritic
 
 SMALL = {
     "env": {"id": toy("Toy"), "count": 4},
@@ -182,7 +182,7 @@ def test_thirty_runs_however_they_end_leave_the_process_as_it_was():
             "processes": me.children(recursive=True),
             "threads": threading.active_count(),
             "descriptors": me.num_fds(),
-            "policies": sum(type(thing) is Policy for thing in gc.get_objects()),
+            "policies": sum(type(thing) is ActorCritic for thing in gc.get_objects()),
             "torch": (torch.get_num_threads(), torch.is_grad_enabled(), torch.get_default_dtype()),
             "denormals": (torch.tensor(1e-39) * 1).item(),
             "generators": hash(

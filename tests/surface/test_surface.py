@@ -113,7 +113,7 @@ def wire_forms():
         messages.by_kind(messages.Message),
         remote_messages.REQUESTS,
         remote_messages.REPLIES,
-        workers.REQUESTS,
+        {"returns": workers.Returns},
         workers.REPLIES,
     )
     for name, kind in [("seats", messages.Seats), *(item for family in families for item in family.items())]:

@@ -138,8 +138,7 @@ def single_agent_mapping(config: Config, spaces: Spaces) -> PolicyMapping:
 
 def multi_agent_mapping(config: Config, agents: Sequence[Agent]) -> PolicyMapping:
     """Give each known agent its policy, and refuse by name whatever could not work."""
-    if config.evolves:
-        raise ConfigError(f"finite_differences cannot be used with several agents, which {config.env.name} has.")
+    config.algorithm.check_supports("several agents", f", which {config.env.name} has.")
     patterns = patterns_in(config.policies)
     members = _by_patterns(agents, patterns) if patterns else _by_spaces(agents)
     for name in config.policies.keys() - members.keys():

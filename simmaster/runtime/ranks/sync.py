@@ -2,21 +2,20 @@
 
 import logging
 import signal
-from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 from simmaster.config.values import params_from_json, params_to_json
 from simmaster.errors import Interrupted, RunError, explain
 from simmaster.launch.countdown import Countdown
-from simmaster.launch.restarts import Restarts
-from simmaster.learn.collectives import Collectives
+from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.rank_handle import RankLearnerHandle
 from simmaster.master.controls import Controls
 from simmaster.rundir.checkpoints import Snapshot
+from simmaster.runtime.context import RunContext
 from simmaster.training.episode_stats import Counted
 from simmaster.training.master import RunMaster
-from simmaster.training.progress import OtherRanks
-from simmaster.training.setup import TrainingSetup
+from simmaster.training.progress import OtherRanks, Progress
 
 Ending = str | BaseException
 """A stop reason, or what was raised."""
@@ -29,28 +28,35 @@ class RankSync:
     """The learner's thread calls `tell` and `hear` at each round, and the caller's thread the rest."""
 
     def __init__(
-        self, collectives: Collectives, setup: TrainingSetup, master: RunMaster, controls: Controls, restarts: Restarts
+        self,
+        context: RunContext,
+        learners: Mapping[str, LearnerHandle],
+        progress: Progress,
+        master: RunMaster,
+        controls: Controls,
     ) -> None:
+        assert context.collectives is not None
         self.ending: Ending | None = None
         """Why this rank stops. Set it before the master is stopped."""
         self.everyones: list[dict[str, Any]] = []
         """The latest news, by rank."""
-        self._collectives, self._number, self._controls = collectives, collectives.rank.number, controls
-        self._setup, self._master, self._restarts, self._collector = setup, master, restarts, setup.progress
-        self._at_start = {name: actor.steps for name, actor in self._collector.actors.items()}
+        self._collectives, self._number, self._restarts = context.collectives, context.rank.number, context.restarts
+        self._learners, self._progress, self._master, self._controls = learners, progress, master, controls
+        self._at_start, self._states_told = progress.steps_here(), controls.env_states.copy()
         self._idle = Countdown(_IDLE_SECONDS)
-        self._counted, self._states_told = deque[Counted](), controls.env_states.copy()
-        if self._number:
-            setup.stats.on_count = self._counted.extend
-        [trainer] = self._collector.trainers.values()
-        assert isinstance(trainer.learning, RankLearnerHandle)
-        self._thread = trainer.learning
-        self._thread.news, self._thread.is_spent = self, lambda: self._collector.finished
+        [learner] = progress.learning.values()
+        assert isinstance(learner, RankLearnerHandle)
+        self._learner = learner
+        learner.carry(self)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._progress.finished
 
     @property
     def all_finished(self) -> bool:
         """Whether every rank has spent its share of the steps."""
-        return self._thread.all_spent
+        return self._learner.all_spent
 
     def begin(self, reason: str | None) -> str | None:
         """Rank 0's reason not to start at all, if it has one."""
@@ -76,24 +82,23 @@ class RankSync:
 
     def digest(self) -> str:
         """Of this rank's weights, between updates."""
-        states = {name: learner.state_dict() for name, learner in self._setup.learners.items()}
+        states = {name: learner.snapshot_now() for name, learner in self._learners.items()}
         return Snapshot(0, states, {}).weights_sha256(states)
 
     def tell(self, last: bool) -> dict[str, Any]:
-        """See `News`."""
-        stats, learners = self._setup.stats, self._setup.learners
+        stats = self._progress.stats
         news = {
-            "steps": {name: actor.steps - self._at_start[name] for name, actor in self._collector.actors.items()},
+            "steps": {role: steps - self._at_start[role] for role, steps in self._progress.steps_here().items()},
             "clients": self._controls.clients,
             "ending": self._describe_ending(),
-            "device": str(learners[stats.lead].policy.device),
+            "device": str(self._learner.policy.device),
             "digest": self.digest() if last else None,
         }
         if self._number:
             states, told = self._controls.env_states.copy(), self._states_told
             self._states_told = states
             return news | {
-                "counted": [self._counted.popleft() for _ in range(len(self._counted))],
+                "counted": stats.take_counted(),
                 "episodes": stats.take(),
                 "restarts": self._restarts.take(),
                 "states": [[number, state.hex()] for number, state in states.items() if state is not told.get(number)],
@@ -102,17 +107,16 @@ class RankSync:
         return news | {"params": params, "return_mean": stats.mean(stats.lead)}
 
     def hear(self, everyones: list[Any]) -> None:
-        """See `News`."""
         others = [each for number, each in enumerate(everyones) if number != self._number]
         steps = {name: sum(each["steps"][name] for each in others) for name in self._at_start}
-        self._collector.other_ranks = OtherRanks(steps, sum(each["clients"] for each in others))
+        self._progress.other_ranks = OtherRanks(steps, sum(each["clients"] for each in others))
         if self._number == 0:
             self._mind_idle_ranks([each["clients"] for each in everyones])
-            stats = self._setup.stats
+            stats = self._progress.stats
             for each in others:
                 self._restarts.note(each["restarts"])
                 for record in each["episodes"]:
-                    stats.log(record.get("policy", stats.lead), record | {"steps": self._collector.steps})
+                    stats.log(record.get("policy", stats.lead), record | {"steps": self._progress.steps})
                 stats.count([Counted(*fields) for fields in each["counted"]])
                 self._controls.env_states.note({number: bytes.fromhex(state) for number, state in each["states"]})
         elif (params := params_from_json(everyones[0]["params"])) != self._controls.env_params:
@@ -133,5 +137,5 @@ class RankSync:
         if isinstance(ending, BaseException):
             return {"error": explain(ending)}
         if ending is None and self._master.stopping:  # It has stopped itself.
-            ending = "stop_at_return" if self._setup.stats.reached else "stopped"
+            ending = "stop_at_return" if self._progress.stats.reached else "stopped"
         return {"reason": ending} if ending else None

@@ -1,0 +1,26 @@
+"""How workers differ from ordinary simulators, for the code that places and launches them."""
+
+from simmaster.config.schema import Config
+from simmaster.envs.group import Experiment
+from simmaster.simulators.kind import Program, SimulatorKind
+from simmaster.simulators.launcher import Groups
+
+
+class WorkerKind(SimulatorKind):
+    """A worker holds the policy and plays whole episodes, so its master has little to do."""
+
+    noun = "worker"
+    master_cores = 0
+    sends_observations = False
+    needs_policy = True
+    stays_warm = True
+
+    def program(self, config: Config, experiment: Experiment) -> Program:
+        from simmaster.finite_differences.plan import WorkerPlan  # These import torch, which placing does not need.
+        from simmaster.finite_differences.worker import Worker, work
+
+        return Program(Worker, work, WorkerPlan.of(config, experiment))
+
+    def regroup(self, groups: Groups) -> Groups:
+        """Merge the groups into one, since a worker has no wait for actions to hide."""
+        return [[number for group in groups for number in group]]

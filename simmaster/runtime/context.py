@@ -1,0 +1,132 @@
+"""The run context: all that a run has in place before it imports torch and builds its policies."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from simmaster.config.policies import policies_importable
+from simmaster.config.schema import Config
+from simmaster.envs.from_config import open_experiment
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.evaluation.environments import EvalEnvs, open_eval_envs
+from simmaster.launch.ranks import Rank
+from simmaster.launch.reaper import reaped_pipes
+from simmaster.launch.restarts import Restarts
+from simmaster.report.display import Display
+from simmaster.report.terminal import open_display
+from simmaster.rundir.lock import LockedFolder, lock_folder
+from simmaster.rundir.resume import StartingPoint, with_trained_encoding
+from simmaster.runtime.callbacks import Callback, open_callbacks
+from simmaster.runtime.capacity import check_room_to_launch
+from simmaster.runtime.listening import keys_for
+from simmaster.runtime.ranks.startup import check_one_learner, meet, share_starting_point
+from simmaster.runtime.signals import Signals
+from simmaster.simulators.launcher import Launcher
+from simmaster.simulators.launching import describe_simulators, open_launcher, start_simulators
+from simmaster.simulators.probing import find_policy_mapping
+from simmaster.wire.endpoints import Pipes
+from simmaster.wire.keys import MasterKeys
+
+if TYPE_CHECKING:
+    from simmaster.learn.collectives import Collectives
+    from simmaster.training.master import MasterFactory
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunContext:
+    """What every part of a run may rely on, on this rank."""
+
+    config: Config
+    mapping: PolicyMapping
+    start: StartingPoint
+    folder: LockedFolder | None
+    """Only rank 0 has the run folder, and only it shows anything, calls callbacks or evaluates."""
+    display: Display
+    callbacks: Sequence[Callback]
+    eval_envs: EvalEnvs | None
+    rank: Rank
+    collectives: "Collectives | None"
+    signals: Signals
+    restarts: Restarts
+    launcher: Launcher
+    private_pipes: Pipes
+    """The addresses for the run's own simulators on this machine."""
+    listen: str | None
+    """The TCP address that the master must bind too. If there is one, the simulators have not been started yet."""
+    keys: MasterKeys | None
+    master_factory: "MasterFactory | None"
+    """It builds the user's subclass of `TrainingMaster`, if the config names one."""
+    trust: bool
+    """Whether a run that a policy loads may name code, whoever made it."""
+
+    @property
+    def environments(self) -> int:
+        """The number of environments in training and in periodic evaluation together."""
+        return self.eval_envs.numbers.stop if self.eval_envs else self.config.env.count
+
+
+@contextmanager
+def open_context(
+    config: Config, name: str, given: Sequence[Callback], progress: bool, trust: bool
+) -> Iterator[RunContext]:
+    """Look up the user's code, lock the folder, probe the environment and start the simulators; undo it all on exit.
+
+    `name` is for the default run folder, and `given` are the caller's own callbacks.
+    """
+    rank, keys = Rank.from_environment(), keys_for(config.simulators)
+    path = config.run.dir or str(Path.cwd() / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    with ExitStack() as resources:
+        enter, experiment, master_factory = resources.enter_context, None, None
+        if config.env.id is not None:
+            config, experiment = enter(open_experiment(config))
+        enter(policies_importable(config))
+        callbacks = enter(open_callbacks(config.run.callbacks, given))
+        if config.master is not None:
+            from simmaster.training.master import open_master_factory
+
+            master_factory = enter(open_master_factory(config.master))
+
+        signals = enter(Signals())
+        collectives = enter(meet(rank, config, signals.check))
+        folder = None if rank.number else enter(lock_folder(path, must_be_new=config.run.dir is None))
+        start = share_starting_point(collectives, StartingPoint.find(folder.path, config) if folder else None)
+        encoding, config = config.policy.encoding_version, with_trained_encoding(config, start.checkpoint)
+        if experiment is not None and config.policy.encoding_version != encoding:  # It changes how they are built.
+            config, experiment = enter(open_experiment(config))
+
+        live = config.simulators.processes != 0 and rank.of == 1  # A dashboard would draw over other writers.
+        display = enter(closing(open_display(live) if progress and not rank.number else Display()))
+        display.starting(config.env.name, describe_simulators(config, rank))
+        config, mapping = find_policy_mapping(config, experiment, signals.check)
+        check_one_learner(config, mapping, rank)
+        check_room_to_launch(rank.share(config), mapping, rank.cores)
+        eval_envs = None if rank.number else enter(open_eval_envs(config, mapping, signals.check))
+
+        experiment = experiment and replace(experiment, resumes=start.resumes, params=start.env_params, mapping=mapping)
+        private_pipes = enter(reaped_pipes())
+        launcher = enter(open_launcher(config, experiment, keys, rank))
+        listen = config.simulators.listen or (launcher.host and f"tcp://{launcher.host}:0")
+        if not listen:  # Otherwise they wait until the address is ours, or they could reach another master.
+            start_simulators(launcher, private_pipes, keys)
+        yield RunContext(
+            config=config,
+            mapping=mapping,
+            start=start,
+            folder=folder,
+            display=display,
+            callbacks=callbacks,
+            eval_envs=eval_envs,
+            rank=rank,
+            collectives=collectives,
+            signals=signals,
+            restarts=Restarts(config.simulators.max_restarts, start.restarts),
+            launcher=launcher,
+            private_pipes=private_pipes,
+            listen=listen,
+            keys=keys,
+            master_factory=master_factory,
+            trust=trust,
+        )

@@ -1,0 +1,122 @@
+"""Training methods: the interface through which a run builds the parts that differ between families of algorithms."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from simmaster.config.policies import entry_for
+from simmaster.config.registry import load
+from simmaster.config.schema import DEFAULT_POLICY, Config, NamedPolicyConfig
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.launch.ranks import Rank
+from simmaster.learn.collectives import Collectives
+from simmaster.learn.handle import LearnerHandle
+from simmaster.policy.choices import resolve_policy, sees_images
+from simmaster.policy.heads import is_continuous
+from simmaster.rundir.checkpoint_file import Checkpoint
+from simmaster.spaces.description import Spaces
+from simmaster.training.episode_stats import EpisodeStats
+from simmaster.training.master import ClientLimits, MasterFactory
+from simmaster.training.progress import Progress
+
+_OUR_STREAM = 1 << 32  # No environment has this number, so no environment shares these seeds.
+
+
+@dataclass(frozen=True)
+class PolicySpec:
+    """One of a run's policies, before it is built. `config` is resolved, and is as if this were the only policy."""
+
+    config: Config
+    spaces: Spaces
+    name: str = DEFAULT_POLICY
+    resumes: int = 0
+    rank: Rank = field(default_factory=Rank)
+
+    @property
+    def entry(self) -> NamedPolicyConfig:
+        """The policy's entry under `policies:`, which says whether it trains and whether it plays its own past."""
+        return entry_for(self.config, self.name)
+
+    def acting_rng(self) -> np.random.Generator:
+        """Make the generator from which this rank samples the policy's actions."""
+        return np.random.default_rng(self._seeds(self.rank.number)[1])
+
+    def learning_rng(self) -> np.random.Generator:
+        """Make the generator with which this rank shuffles the policy's batches."""
+        return np.random.default_rng(self._seeds(self.rank.number)[2])
+
+    @contextmanager
+    def first_weights_seeded(self) -> Iterator[None]:
+        """Seed torch for the block, so that new modules depend on the run's seed and not on the rank."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(self._seeds(0)[0].generate_state(1)[0]))
+            yield
+
+    def _seeds(self, rank: int) -> list[np.random.SeedSequence]:
+        stream = (_OUR_STREAM,) if self.name == DEFAULT_POLICY else (_OUR_STREAM + 1, zlib.crc32(self.name.encode()))
+        entropy = [self.config.run.seed, self.resumes]
+        return np.random.SeedSequence(entropy, spawn_key=stream, n_children_spawned=3 * rank).spawn(3)
+
+
+class RunPolicies(NamedTuple):
+    """All of a run's policies, under a config in which every `auto` has been decided."""
+
+    config: Config
+    mapping: PolicyMapping
+    specs: dict[str, PolicySpec]
+    checkpoint: Checkpoint | None
+    """The checkpoint that the run resumes from."""
+
+
+class Method(ABC):
+    """Builds the learners, the gatherer of experience and the master for one family of algorithms."""
+
+    master: MasterFactory
+
+    @abstractmethod
+    def build_learner(self, spec: PolicySpec, device: torch.device, collectives: Collectives | None) -> LearnerHandle:
+        """Build a policy with fresh weights, and its learner."""
+
+    @abstractmethod
+    def footprint(self, spec: PolicySpec, learner: LearnerHandle) -> dict[str, int]:
+        """Estimate the bytes of RAM that training this policy will take, by part."""
+
+    @abstractmethod
+    def build_progress(
+        self,
+        policies: RunPolicies,
+        learners: Mapping[str, LearnerHandle],
+        stats: EpisodeStats,
+        collectives: Collectives | None,
+    ) -> Progress:
+        """Build what gathers experience for these learners, which have their first weights already."""
+
+    def client_limits(self, policies: RunPolicies, spare_bytes: int) -> ClientLimits:
+        """Say how many clients the master can serve, given the RAM that is left over."""
+        return ClientLimits()
+
+    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Mapping[str, Any]]) -> None:  # noqa: B027
+        """Make one update from a few of the environment's steps, so that `simmaster check` finds a broken loss."""
+
+
+def method_for(config: Config) -> Method:
+    """Return the method that the config's algorithm trains by."""
+    method: Method = load(config.algorithm.method_reference)()
+    return method
+
+
+def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
+    """Return the config with every `auto` and default that follows from the spaces decided."""
+    policy = resolve_policy(config.policy, spaces.observation)
+    algorithm = config.algorithm.with_defaults_for(
+        images=sees_images(spaces.observation, policy),
+        continuous=is_continuous(spaces.action),
+        clipped_rewards=config.env.atari.clip_rewards,
+    )
+    return config.model_copy(update={"policy": policy, "algorithm": algorithm.sized_for(config.env.count)})

@@ -1,0 +1,176 @@
+"""The on-policy method, which PPO, IMPALA and BA3C share: a collector, rollout buffers and gradient learners."""
+
+import inspect
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from simmaster.algorithms.algorithm import Algorithm
+from simmaster.config.algorithms import OnPolicyConfig
+from simmaster.config.references import open_callable
+from simmaster.config.registry import ALGORITHMS, load
+from simmaster.config.schema import MAX_CLIENTS, Config
+from simmaster.envs.multiagent.policy_mapping import PAST
+from simmaster.errors import ConfigError, explain_call, name_of
+from simmaster.learn.collectives import Collectives
+from simmaster.learn.core_sharing import Threads, opportunistic, planned
+from simmaster.learn.handle import LearnerHandle
+from simmaster.learn.learner import Learner
+from simmaster.learn.rank_handle import RankLearnerHandle
+from simmaster.policy.devices import uses_bf16
+from simmaster.policy.factory import build_policy
+from simmaster.policy.policy import Policy
+from simmaster.policy.predictor import Predictor
+from simmaster.simulators.placement import placement_for
+from simmaster.training.actor import Actor, LearningActor
+from simmaster.training.collector import Collector
+from simmaster.training.episode_stats import EpisodeStats
+from simmaster.training.footprint import footprint, gradient_row_bytes
+from simmaster.training.master import ClientLimits, TrainingMaster
+from simmaster.training.method import Method, PolicySpec, RunPolicies
+from simmaster.training.pacing import Pacing
+from simmaster.training.rehearsal import rehearsal_batch
+from simmaster.training.rollout_buffer import RolloutBuffer, step_bytes
+from simmaster.training.self_play import SelfPlayActor, pool_in
+
+_GROWTH = 6  # A client's segment in a buffer that has doubled, in the one that it replaces, and in the batches.
+
+
+class OnPolicy(Method):
+    """Learns from each batch of segments once, and keeps acting within `max_lag` batches of the learner."""
+
+    master = TrainingMaster
+
+    def build_learner(self, spec: PolicySpec, device: torch.device, collectives: Collectives | None) -> LearnerHandle:
+        config = spec.config
+        with spec.first_weights_seeded():
+            policy = build_policy(spec.spaces, config.policy, uses_bf16(config)).to(device)
+            if spec.entry.train and config.policy.encoding_version > 1:  # An older run must still resume.
+                policy.check_learnable()
+            algorithm = build_algorithm(_keys(config), policy).to(device)
+        learner = Learner(policy, algorithm, spec.learning_rng())
+        if not spec.entry.train:
+            return LearnerHandle(learner)
+        _warn_of_lag(config)
+        if collectives is not None:
+            return RankLearnerHandle(learner, _threads_for(spec, policy), collectives)
+        return LearnerHandle(learner, _threads_for(spec, policy), keep_all_weights=config.run.deterministic)
+
+    def footprint(self, spec: PolicySpec, learner: LearnerHandle) -> dict[str, int]:
+        config = spec.rank.share(spec.config)
+        return footprint(config, _keys(config), learner.policy, spec.entry)
+
+    def build_progress(
+        self,
+        policies: RunPolicies,
+        learners: Mapping[str, LearnerHandle],
+        stats: EpisodeStats,
+        collectives: Collectives | None,
+    ) -> Collector:
+        config, mapping, specs, checkpoint = policies
+        actors, idle_pools = {}, {}
+        for name, handle in learners.items():
+            if collectives is not None:  # Each rank has drawn or loaded weights of its own.
+                assert isinstance(handle.learner, Learner)
+                handle.learner.match_first_rank(collectives)
+            steps = checkpoint.facts_of(name)["steps"] if checkpoint else 0
+            masked = checkpoint is not None and checkpoint.facts["masked"][name]
+            actors[name] = build_actor(specs[name], handle, steps, masked)
+            pool = pool_in(checkpoint.tensors(f"{name}/")) if checkpoint and mapping.several else {}
+            if name in mapping.self_play:
+                actors[name + PAST] = SelfPlayActor(actors[name].predictor, mapping.self_play[name], pool)
+            else:
+                idle_pools[name] = pool
+        steps = checkpoint.facts["steps"] if checkpoint else 0
+        share = -((steps - config.run.steps) // specs[mapping.lead].rank.of)  # This rank's, rounded up.
+        return Collector(actors, stats, steps, steps + share, idle_pools)
+
+    def client_limits(self, policies: RunPolicies, spare_bytes: int) -> ClientLimits:
+        mapping, lead = policies.mapping, policies.specs[policies.mapping.lead]
+        client_bytes = _GROWTH * _keys(lead.config).segment_steps * step_bytes(lead.spaces)
+        most = min(MAX_CLIENTS, lead.config.env.count + spare_bytes // lead.rank.local_of // client_bytes)
+        share = lead.rank.share(lead.config)
+        # Only the leading policy's agents count. If the run's own are too many, it has been warned already.
+        if policies.config.simulators.listen and (within_lag := _most_clients_within_lag(share)) >= share.env.count:
+            agents = sum(map(mapping.seats, mapping.spaces))
+            return ClientLimits(most, within_lag * agents / mapping.seats(mapping.lead))
+        return ClientLimits(most)
+
+    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Mapping[str, Any]]) -> None:
+        learner.learner.update(rehearsal_batch(spec.config.env, _keys(spec.config), learner.policy, samples))
+
+
+def build_actor(spec: PolicySpec, learner: LearnerHandle, steps: int = 0, masked: bool = False) -> Actor:
+    """Build the actor of a policy that has taken `steps` steps so far, with a rollout buffer unless it is frozen."""
+    predictor = Predictor(learner.policy, spec.acting_rng(), learner.updates)
+    if not spec.entry.train:
+        return Actor(predictor, steps, masked)
+    config = spec.rank.share(spec.config)
+    keys, environments = _keys(config), config.env.count
+    buffer = RolloutBuffer(keys.segment_steps, keys.buffer_segments(environments), config.env.info_keys)
+    pacing = Pacing(keys.batch_rows(environments), keys.max_lag, steps)
+    return LearningActor(predictor, buffer, learner, pacing, config.run.deterministic, masked)
+
+
+def build_algorithm(settings: OnPolicyConfig, policy: Policy) -> Algorithm:
+    """Construct the algorithm that `settings` name, set it up for this policy, and refuse one that could not work."""
+    names = policy.state_dict().keys()
+    shipped = ALGORITHMS.get(str(settings.name))
+    with open_callable(load(shipped.implementation) if shipped else settings.name, "algorithm.name") as kind:
+        if inspect.isabstract(kind):
+            raise ConfigError(f"algorithm.name: {name_of(kind)} needs the method loss(self, policy, batch).")
+        try:
+            algorithm: Algorithm = kind(settings)
+            if "_settings" not in vars(algorithm):
+                raise TypeError("its __init__ must call super().__init__(*args)")
+            algorithm.setup(policy)
+        except Exception as error:
+            has_init = "__init__" in vars(kind)
+            hint = " It needs no __init__: keys are annotated, and modules go in setup." if has_init else ""
+            raise ConfigError(
+                f"algorithm.name: building {name_of(kind)} failed.{hint}\n{explain_call(error)}"
+            ) from error
+    if policy.state_dict().keys() != names:
+        raise ConfigError(
+            f"algorithm.name: {name_of(kind)} changed the policy, which could then not be loaded. Add to self."
+        )
+    if any(map(is_lazy, algorithm.parameters())):
+        raise ConfigError(
+            f"algorithm.name: {name_of(kind)} has a lazy module. Size it in setup, by policy.feature_size."
+        )
+    return algorithm
+
+
+def _keys(config: Config) -> OnPolicyConfig:
+    assert isinstance(config.algorithm, OnPolicyConfig)
+    return config.algorithm
+
+
+def _threads_for(spec: PolicySpec, policy: Policy) -> Threads:
+    config, cores = spec.rank.share(spec.config), spec.rank.cores
+    if not config.run.deterministic:
+        return opportunistic(cores, len(placement_for(config, cores)) if config.simulators.launcher == "local" else 0)
+    keys = _keys(config)
+    rows = keys.batch_rows(config.env.count)
+    return planned(cores, gradient_row_bytes(policy), rows, keys.minibatch_size, overlapping=keys.max_lag > 0)
+
+
+def _most_clients_within_lag(config: Config) -> float:
+    """Return the most clients whose segments, which all close together, make no more batches than may wait."""
+    keys = _keys(config)
+    rows = keys.batch_rows(config.env.count)
+    return ((keys.max_lag + 2) * rows - 1) // keys.segment_steps if keys.max_lag else math.inf
+
+
+def _warn_of_lag(config: Config) -> None:
+    keys, environments = _keys(config), config.env.count
+    if environments > _most_clients_within_lag(config):
+        logging.getLogger("simmaster").warning(
+            "env.count × algorithm.segment_steps completes %d batches at once, so the lag will exceed "
+            "algorithm.max_lag. Raise algorithm.batch_size; the rows in a gradient step are algorithm.minibatch_size.",
+            environments * keys.segment_steps // keys.batch_rows(environments),
+        )
