@@ -1,9 +1,13 @@
+import ast
+import graphlib
 import pkgutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
+import grimp
 import pytest
 
 import simmaster
@@ -17,17 +21,30 @@ WITHOUT_TORCH = ["cli.main", "config.loading", "launch.process", "master.master"
     "module",
     [
         *WITHOUT_TORCH,
-        "simulators.classic",
-        "simulators.multiprocessing_env",
+        "simulators.process",
+        "envs.multiprocessing.env",
+        "finite_differences.kind",
         "tools.check",
         "tools.compare",
-        "simulators.simulator",
+        "simulators.loop",
         "window",
     ],
 )
 def test_a_module_imports_first_and_without_torch(module):
     code = f"import sys, simmaster.{module}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = grimp.build_graph("simmaster", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports)
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for file in PROJECT.glob("simmaster/**/*.py") for node in ast.parse(file.read_text()).body)
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_public_name_resolves():

@@ -12,32 +12,33 @@ from simmaster.config.loading import load_config
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.ranks import Rank
 from simmaster.runtime.listening import pipes_at
+from simmaster.segments import ActionColumns, OutcomeColumns
 from simmaster.spaces.leaves import ROOT
 from simmaster.training.rollout_buffer import RolloutBuffer
 from simmaster.wire.endpoints import private_pipes
 
 
 class Sampler(SimulatorMaster):
-    """With a `memory` it stores each step and cuts batches, as it would for a learner."""
+    """With a `buffer` it stores each step and cuts batches, as it would for a learner."""
 
-    steps, choose, memory = 0, None, None
+    steps, choose, buffer = 0, None, None
 
     def _on_batch(self, batch):
         self.steps += len(batch)
         self.reply_batch(batch, action := self.choose(batch))
-        if self.memory is not None:
+        if self.buffer is not None:
             self.store(batch, action)
 
     def store(self, batch, action):
         zeros, acted = np.zeros(len(batch), np.float32), batch.select(batch.acted)
-        outcome = {"reward": acted.reward, "terminated": acted.terminated, "truncated": acted.truncated}
         if len(acted):
-            self.memory.record_outcomes(acted.client, **outcome, final_value=zeros[: len(acted)])
-        seen = {"observation": batch.observation, "first": batch.first, "state": np.zeros((len(batch), 0), np.float32)}
-        chosen = {"action": {ROOT: action}, "log_prob": zeros, "value": zeros}
-        self.memory.record_actions(batch.client, **seen, **chosen, action_mask=None, version=0)
-        if self.memory.closed_rows >= 1024:
-            self.memory.take(1024)
+            outcomes = OutcomeColumns(acted.reward, acted.terminated, acted.truncated, {}, zeros[: len(acted)])
+            self.buffer.record_outcomes(acted.client, outcomes)
+        version = np.zeros(len(batch), np.int64)
+        columns = ActionColumns(batch.observation, batch.first, None, {ROOT: action}, zeros, zeros, version)
+        self.buffer.record_actions(batch.client, columns, np.zeros((len(batch), 0), np.float32))
+        if self.buffer.closed_rows >= 1024:
+            self.buffer.take(1024)
 
 
 def by_policy(config, spaces):
@@ -47,7 +48,7 @@ def by_policy(config, spaces):
 
     prepare_thread()
     predictor = Predictor(ActorCritic(spaces, config.policy), np.random.default_rng(0))
-    return lambda batch: predictor.predict(batch.observation, np.zeros((len(batch), 0), "f4"), None).reply[ROOT]
+    return lambda batch: predictor.predict(batch.observation, np.zeros((len(batch), 0), "f4"), None).env_action[ROOT]
 
 
 def at_random(config, spaces):
@@ -65,7 +66,7 @@ if __name__ == "__main__":
     ):
         master = Sampler(*pipes, keys=job.keys)
         master.choose = (by_policy if job.with_policy else at_random)(config, spaces)
-        master.memory = RolloutBuffer(32, 2 * job.environments) if job.stores else None
+        master.buffer = RolloutBuffer(32, 2 * job.environments) if job.stores else None
         with freed_memory_kept(), master:
             while master.is_alive():
                 time.sleep(0.25)

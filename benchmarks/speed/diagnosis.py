@@ -8,6 +8,7 @@ from pathlib import Path
 from simmaster.config.loading import load_config, plain_config
 from simmaster.envs.from_config import open_experiment
 from simmaster.launch.limits import usable_cores
+from simmaster.launch.ranks import Rank
 from simmaster.report.bottleneck import PARTS, advise
 from simmaster.simulators.probing import find_policy_mapping
 from simmaster.spaces.layout import Layout
@@ -32,10 +33,10 @@ def diagnose(options, overrides: dict) -> Table:
 
 
 def _device(config) -> str:
-    from simmaster.runtime.policies import RunPolicies  # Only once the measuring is over: it imports torch.
+    from simmaster.runtime.policies import device_of, resolve_policies  # It imports torch, so only after measuring.
 
     with nullcontext((config, None)) if config.env.id is None else open_experiment(config) as (config, experiment):
-        return str(RunPolicies.resolve(*find_policy_mapping(config, experiment), None).device())
+        return str(device_of(resolve_policies(*find_policy_mapping(config, experiment), None, Rank())))
 
 
 def _measure(config: str, overrides: dict, seconds: float, observation: object) -> Sample:
@@ -49,7 +50,8 @@ def _measure(config: str, overrides: dict, seconds: float, observation: object) 
 
 def _plain_observation(config) -> object:
     """None if the run could not take one more client, or if that would hold it up."""
-    is_closed = config.evolves or config.run.deterministic or not config.algorithm.max_lag
+    takes_no_clients = "simulators that are programs of your own" in config.algorithm.unsupported_features
+    is_closed = takes_no_clients or config.run.deterministic or not config.algorithm.max_lag
     if is_closed or config.env.id is None or config.simulators.listen:
         return None
     with open_experiment(config) as (config, experiment):

@@ -17,6 +17,7 @@ from simmaster.envs.base import Context
 from simmaster.envs.from_config import open_recipe
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.limits import usable_cores
+from simmaster.segments import ActionColumns, OutcomeColumns
 from simmaster.spaces.leaves import ROOT
 
 from speed.tables import Sample
@@ -40,8 +41,9 @@ def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, 
 
     from simmaster.learn.threads import prepare_thread
     from simmaster.policy.predictor import Predictor
+    from simmaster.training.method import PolicySpec, resolve_for_spaces
+    from simmaster.training.on_policy import OnPolicy
     from simmaster.training.rollout_buffer import RolloutBuffer
-    from simmaster.training.setup import build_learner, resolve_for_spaces
 
     def per_row(part: Callable[[], object], rows: int) -> float:
         part()
@@ -59,7 +61,7 @@ def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, 
     with freed_memory_kept(), open_recipe(config.env) as recipe:
         games = recipe([Context(n, n, "train") for n in range(group)], lambda: None)
         config = resolve_for_spaces(config, games.spaces)
-        learner = build_learner(config, games.spaces, torch.device("cpu"))
+        learner = OnPolicy().build_learner(PolicySpec(config, games.spaces), torch.device("cpu"), None).learner
         predictor = Predictor(learner.policy, rng)
 
         def play_at_random():
@@ -70,17 +72,15 @@ def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, 
         for _ in range(_OPENING_STEPS):
             outcome = play_at_random()
         batch = config.algorithm.batch_size
-        memory, clients = RolloutBuffer(batch // group, 2 * group), np.arange(group)
+        buffer, clients = RolloutBuffer(batch // group, 2 * group), np.arange(group)
         state, nobody = np.zeros((group, 0), np.float32), np.zeros(group, bool)
-        while memory.closed_rows < batch:
-            reply, action, log_prob, value, _, version = predictor.predict(outcome.observation, state, None)
-            seen = {"observation": outcome.observation, "first": nobody, "action_mask": None, "state": state}
-            memory.record_actions(clients, **seen, action=action, log_prob=log_prob, value=value, version=version)
+        while buffer.closed_rows < batch:
+            reply, action, log_prob, value, _ = predictor.predict(outcome.observation, state, None)
+            columns = ActionColumns(outcome.observation, nobody, None, action, log_prob, value, np.zeros(group, int))
+            buffer.record_actions(clients, columns, state)
             outcome = games.step(reply)
-            memory.record_outcomes(
-                clients, reward=outcome.reward, terminated=nobody, truncated=nobody, final_value=value
-            )
-        segments = memory.take(batch)
+            buffer.record_outcomes(clients, OutcomeColumns(np.float32(outcome.reward), nobody, nobody, {}, value))
+        segments = buffer.take(batch)
 
         return {
             "emulation": per_row(play_at_random, group),

@@ -57,7 +57,7 @@ def _lent_rate(options, keys: str, groups: int, delay: float) -> Sample:
             time.sleep(0.1)
         flags = ["--keys", keys, "--processes", processes, "--groups", groups, "--group-size", _GROUP]
         with running(
-            sys.executable, "lend_with_delay.py", {"address": masters[0].addresses[0], "delay": delay, "flags": flags}
+            sys.executable, "remote_with_delay.py", {"address": masters[0].addresses[0], "delay": delay, "flags": flags}
         ):
             return Sample(run.steady_rate(options.seconds).value)
 

@@ -21,6 +21,7 @@ from simmaster.policy.cuda.graphs import Graphs
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
+from simmaster.stopwatch import Stopwatch
 
 ON_GPU = {"run.device": "cuda", "algorithm.segment_steps": 4, "algorithm.epochs": 1}
 ROWS = np.arange(3.0)
@@ -131,20 +132,20 @@ def test_a_learner_draws_no_random_number_during_a_capture(gpu):
             draws.append(torch.rand(1, device="cuda"))
         return {}
 
-    learner = SimpleNamespace(policy=small_policy(), updates=0, skipped=0, update=update)
-    thread = LearnerHandle(learner, lambda policy, version: None, lambda step: torch.get_num_threads())
-    thread.submit(None)
-    thread.start()
+    learner = SimpleNamespace(policy=small_policy(), updates=0, skipped=0, update=update, acting_weights=list)
+    handle = LearnerHandle(learner, lambda step, waiting: torch.get_num_threads())
+    handle.submit(None)
+    handle.start(lambda: None, Stopwatch())
     try:
         wait_for(lambda: draws)
         graphs_of(while_capturing(lambda: time.sleep(0.1)))(ROWS)  # Long enough for many draws.
         before = len(draws)
-        wait_for(lambda: len(draws) > before or thread.error)
+        wait_for(lambda: len(draws) > before or handle.error)
     finally:
         done.set()
-        thread.stop()
-        thread.join()
-    assert thread.error is None
+        handle.stop()
+        handle.thread.join()
+    assert handle.error is None
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "global"])

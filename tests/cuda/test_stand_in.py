@@ -49,10 +49,7 @@ def test_it_catches_a_wait_during_a_capture_and_the_run_does_not_go_on(stand_in,
 
 
 def test_it_catches_a_race_between_the_learners_stream_and_the_predictors(stand_in, monkeypatch):
-    def publish_without_waiting(self, policy, version):
-        self._published.append((version, [tensor.clone() for tensor in policy.state_dict().values()]))
-
-    monkeypatch.setattr("simmaster.policy.predictor.Predictor.publish", publish_without_waiting)
+    monkeypatch.setattr("simmaster.learn.handle.wait_for_stream", lambda device: None)
     assert_a_run_fails(stand_in, "a race", settings={"algorithm.max_lag": 0})
 
 

@@ -5,11 +5,10 @@ import pytest
 import torch
 from devices import DEVICES
 from gymnasium import spaces
-from simmaster.training.setup import _ALGORITHMS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from simmaster import PPO, RunError
-from simmaster.config.algorithms import ALGORITHMS
+from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.schema import PolicyConfig
 from simmaster.learn.learner import Learner
 from simmaster.policy.actor_critic import ActorCritic
@@ -24,11 +23,12 @@ VECTORS = Spaces(spaces.Box(-5, 5, (3,)), spaces.Box(-1, 1, (2,)))
 IMAGES = Spaces(spaces.Box(0, 255, (20, 20, 2), np.uint8), spaces.Discrete(4))
 
 
-def build(both=VECTORS, device="cpu", name="ppo", policy_keys=None, bf16=False, **settings):
+def build(both=VECTORS, device="cpu", name="ppo", policy_keys=None, bf16=False, kind=None, **settings):
     torch.manual_seed(0)
     both.observation.seed(0)
     policy = ActorCritic(both, PolicyConfig(**policy_keys or {}), bf16).to(device)
-    learner = Learner(policy, _ALGORITHMS[name](ALGORITHMS[name](**settings)), np.random.default_rng(0))
+    keys, shipped = map(load, ALGORITHMS[name])
+    learner = Learner(policy, (kind or shipped)(keys(**settings)), np.random.default_rng(0))
     return learner, Predictor(policy, np.random.default_rng(0))
 
 
@@ -43,7 +43,7 @@ def play(predictor, both=VECTORS):
         "log_prob": prediction.log_prob,
         "value": prediction.value,
         "next_value": prediction.value,
-        "version": np.full(rows, prediction.version),
+        "version": np.full(rows, predictor.version),
         "reward": np.linspace(-1, 1, rows, dtype=np.float32),
         "first": never,
         "terminated": never,
@@ -64,8 +64,7 @@ def test_without_lag_the_first_ratio_is_one_even_as_the_statistics_move(both, de
         metrics = learner.update(play(predictor, both))
         assert metrics["approx_kl"] == pytest.approx(0, abs=1e-6)
         assert (metrics["clip_fraction"], metrics["policy_lag"]) == (0, 0)
-        predictor.publish(learner.policy, update)
-        predictor.catch_up()
+        predictor.load(update, learner.acting_weights())
     stale = play(predictor, both)
     learner.update(stale)
     metrics = learner.update(stale)
@@ -80,15 +79,15 @@ def test_the_predictor_changes_only_when_given_weights_and_keeps_its_own():
     learner.update(play(predictor))
     assert predictor.value(*rows) == first
     published = learner.policy.value(*map_arrays(torch.from_numpy, rows)).item()
-    predictor.publish(learner.policy, 1)
+    weights = learner.acting_weights()
     learner.policy.value_head.bias.data += 100
     assert predictor.value(*rows) == first
-    predictor.catch_up()
+    predictor.load(1, weights)
     assert predictor.value(*rows) == pytest.approx(published)
     assert published != first
 
 
-@pytest.mark.parametrize("name", _ALGORITHMS)
+@pytest.mark.parametrize("name", ["ppo", "impala", "ba3c"])
 def test_padding_changes_nothing(name):
     def weights(junk):
         learner, predictor = build(name=name, minibatch_size=10)
@@ -132,7 +131,7 @@ def test_the_actor_critics_losses_are_their_formulas(name, ratio, weight):
 
 
 @pytest.mark.parametrize("both", [VECTORS, IMAGES])
-def test_a_users_restatement_of_ppos_loss_gives_the_same_update(both, monkeypatch):
+def test_a_users_restatement_of_ppos_loss_gives_the_same_update(both):
     class Restated(PPO):
         def loss(self, policy, batch):
             ratio = torch.exp(batch.now.log_prob - batch.log_prob)
@@ -140,31 +139,29 @@ def test_a_users_restatement_of_ppos_loss_gives_the_same_update(both, monkeypatc
             error = ((batch.now.value - batch.returns) * batch.return_scale) ** 2
             return batch.mean(-gain + self.value_coef * error - self.entropy_coef * batch.now.entropy), {}
 
-    def update():
-        learner, predictor = build(both, lr=0.01, minibatch_size=8)
+    def update(kind):
+        learner, predictor = build(both, kind=kind, lr=0.01, minibatch_size=8)
         before, metrics = learner.state_dict(), learner.update(play(predictor, both))
         assert not torch.equal(before["policy.value_head.weight"], learner.state_dict()["policy.value_head.weight"])
         return learner.state_dict(), metrics
 
-    ours, metrics = update()
-    monkeypatch.setitem(_ALGORITHMS, "ppo", Restated)
+    ours, metrics = update(PPO)
     assert metrics["clip_fraction"] > 0
-    torch.testing.assert_close(update()[0], ours, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(update(Restated)[0], ours, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("lr", "epochs"), [(1e-5, 4), (1e-2, 4), (1e-2, 1)])
-def test_the_adapted_rate_brings_the_kl_near_its_target_from_either_side(lr, epochs):
+def test_the_adapted_learning_rate_brings_the_kl_near_its_target_from_either_side(lr, epochs):
     (learner, predictor), history = build(lr=lr, kl_target=0.003, epochs=epochs), []
     for update in range(1, 26):
         history.append(learner.update(play(predictor)))
-        predictor.publish(learner.policy, update)
-        predictor.catch_up()
+        predictor.load(update, learner.acting_weights())
     assert not 0.001 < history[0]["final_kl"] < 0.009
     assert 0.001 < np.median([metrics["final_kl"] for metrics in history[-8:]]) < 0.009
     assert 1e-5 < learner.state_dict()["lr_factor"] * lr < 1e-2
 
 
-def test_the_rate_follows_the_rows_learned():
+def test_the_learning_rate_follows_the_rows_learned():
     learner, predictor = build(lr=[[0, 1e-3], [2 * TIME * SEGMENTS, 0]])
     assert [learner.update(play(predictor))["lr"] for _ in range(3)] == [1e-3, 5e-4, 0]
 

@@ -61,8 +61,7 @@ def test_a_game_keeps_the_snapshot_that_it_drew_even_when_that_leaves_the_pool()
     def take_snapshot(step):
         with torch.no_grad():
             policy.heads[0].logits.bias.copy_(100 * torch.eye(4)[step])
-        predictor.publish(policy, step + 1)
-        predictor.catch_up()
+        predictor.load(step + 1, list(policy.state_dict().values()))
         opponents.refresh(step)
 
     def actions(games, first):
@@ -70,7 +69,8 @@ def test_a_game_keeps_the_snapshot_that_it_drew_even_when_that_leaves_the_pool()
         rows = Batch(ids, ids, {"": np.zeros((3, 1), "f4")}, np.zeros(3), np.array(first), never, never, ~never)
         rows.game = np.array(games)
         opponents.observe(rows)
-        opponents.act(lambda batch, action: chosen.update(zip(batch.client.tolist(), action[""].tolist(), strict=True)))
+        for batch, prediction in opponents.predict():
+            chosen.update(zip(batch.client.tolist(), prediction.env_action[""].tolist(), strict=True))
         return [chosen[client] for client in range(3)]
 
     take_snapshot(0)

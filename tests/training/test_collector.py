@@ -1,4 +1,6 @@
-"""Lag and back-pressure, with the test deciding when each client speaks and when the learner finishes."""
+"""The collector with no socket. For lag and back-pressure, the test decides when clients and the learner finish."""
+
+import threading
 
 import numpy as np
 import torch
@@ -7,53 +9,100 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simmaster.config.loading import load_config
-from simmaster.master.batch import Batch
+from simmaster.master.batch import Batch, Episode
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
-from simmaster.stopwatch import Stopwatch
-from simmaster.training.collector import Collector
-from simmaster.training.setup import build_learner, build_trainer, resolve_for_spaces
+from simmaster.training.collector import Collector, Hooks
+from simmaster.training.episode_stats import EpisodeStats
+from simmaster.training.method import PolicySpec, resolve_for_spaces
+from simmaster.training.on_policy import OnPolicy, build_actor
 
 SPACES = Spaces(spaces.Box(0, 1, (1,)), spaces.Discrete(2))
 
 
+def actor_for(both, clients, **algorithm):
+    config = load_config({"env": {"id": "unused", "count": clients}, "algorithm": algorithm})
+    spec = PolicySpec(resolve_for_spaces(config, both), both)
+    return build_actor(spec, OnPolicy().build_learner(spec, torch.device("cpu"), None))
+
+
 class Table:
+    """A source of batches that the test drives, and a learner that never runs."""
+
     def __init__(self, clients, steps, **algorithm):
-        tree = {"env": {"id": "unused", "count": clients}, "algorithm": algorithm, "run.steps": steps}
-        config = resolve_for_spaces(load_config(tree, {"policy.network_kwargs.hidden": []}), SPACES)
-        learner, withholding = build_learner(config, SPACES, torch.device("cpu")), Stopwatch()
-        self.trainer = build_trainer(config, "default", learner, 0, 0, withholding)
-        self.collector = Collector({"default": self.trainer}, 0, steps, withholding)
+        self.actor = actor_for(SPACES, clients, **algorithm)
+        self.collector = Collector({"default": self.actor}, EpisodeStats(["default"], 1), 0, steps)
         self.batches, self.may_speak, self.started = [], set(range(clients)), set()
-        self.trainer.learning.submit = lambda segments, elsewhere: self.batches.append(segments)
+        self.learner, submit = self.actor.learner, self.actor.learner.submit
+        self.learner.submit = lambda segments, elsewhere: self.batches.append(segments) or submit(segments)
 
     @property
     def backlog(self):
-        return len(self.batches) - self.trainer.learning.updates
+        return len(self.batches) - self.learner.updates
 
     def speak(self, clients):
+        batches = []
         if clients := sorted(self.may_speak & set(clients)):
             n, ids, never = len(clients), np.array(clients), np.zeros(len(clients), bool)
             first = np.array([client not in self.started for client in clients])
             self.may_speak -= set(clients)
             self.started |= set(clients)
             observation = {ROOT: np.float32(ids)[:, None]}
-            self.collector.observe(Batch(ids, ids, observation, np.ones(n, np.float32), first, never, never, ~never))
-        self.advance()
+            batches = [Batch(ids, ids, observation, np.ones(n, np.float32), first, never, never, ~never)]
+        self.collector.step(batches, self, Hooks())
 
     def learn(self):
         if self.backlog:
-            self.trainer.learning.updates += 1
-        self.advance()
+            self.learner.updates += 1
+        self.speak([])
 
     def restart(self, clients):
         self.collector.forget(np.array(sorted(clients)))
         self.started -= clients
         self.may_speak |= clients
-        self.advance()
+        self.speak([])
 
-    def advance(self):
-        self.collector.advance(lambda batch, action: self.may_speak.update(batch.client.tolist()))
+    def reply_batch(self, batch, actions):
+        self.may_speak.update(batch.client.tolist())
+
+
+class Bandits:
+    """A source in this process: each client gets 1 for naming the sign of its observation, and its episode ends."""
+
+    def __init__(self, clients):
+        self.rng, self.ids, self.arrived = np.random.default_rng(0), np.arange(clients), []
+        self.report(np.zeros(clients, np.float32), ended=False)
+
+    def report(self, reward, ended):
+        self.signs, always = self.rng.integers(2, size=len(self.ids)), np.ones(len(self.ids), bool)
+        observation = {ROOT: np.float32(self.signs)[:, None]}
+        episodes = tuple(Episode(n, float(score), 1, {}) for n, score in enumerate(reward) if ended)
+        flags = always, always & ended, ~always, always
+        self.arrived.append(Batch(self.ids, self.ids, observation, reward, *flags, episodes=episodes))
+
+    def reply_batch(self, batch, actions):
+        self.report(np.float32(actions[ROOT] == self.signs), ended=True)
+
+    def client_name(self, client):
+        return f"bandit-{client}"
+
+
+def test_a_source_with_no_socket_is_learned_from():
+    actor, source, updated = actor_for(SPACES, 16, segment_steps=4, lr=0.01), Bandits(16), threading.Event()
+    collector = Collector({"default": actor}, EpisodeStats(["default"], 100), 0, 1024)
+    actor.learner.start(updated.set, collector.withholding)
+    try:
+        while not collector.finished and actor.learner.error is None:
+            if not source.arrived:
+                assert updated.wait(60)
+                updated.clear()
+            batches, source.arrived = source.arrived, []
+            collector.step(batches, source, Hooks())
+    finally:
+        actor.learner.stop()
+    assert (collector.steps, actor.learner.learned_steps) == (1024, 1024)
+    assert collector.stats.mean("default") > 0.9
+    assert collector.stats.take()[-1]["client"] == "bandit-15"
 
 
 def test_acting_runs_one_batch_ahead_then_waits_for_the_learner():
@@ -95,16 +144,16 @@ moves = st.tuples(st.sampled_from(["speak"] * 8 + ["learn", "restart"]), st.sets
 @given(st.integers(0, 2), st.integers(1, 6), st.integers(1, 30), st.integers(1, 150), st.lists(moves, max_size=100))
 def test_any_order_of_events_keeps_the_bounds_and_ends_on_budget(max_lag, length, batch_size, budget, script):
     table = Table(4, budget, segment_steps=length, batch_size=batch_size, max_lag=max_lag)
-    trainer, restarted = table.trainer, 0
+    actor, restarted = table.actor, 0
     for move, clients in script + [("speak", {0, 1, 2, 3}), ("learn", None)] * (3 * budget + 2):
-        before, backlog = trainer.steps + trainer.in_flight, table.backlog
+        before, backlog = actor.steps + actor.in_flight, table.backlog
         table.learn() if move == "learn" else getattr(table, move)(clients)
         restarted += len(clients) if move == "restart" else 0
         if move == "speak" and backlog > max_lag:
-            assert trainer.steps + trainer.in_flight == before
+            assert actor.steps + actor.in_flight == before
         # Every open segment may close at once, and the last barrier adds a step of each client.
         assert table.backlog <= max_lag + 2 + 4 * (length + 1) // batch_size
         assert table.may_speak or table.backlog or table.collector.finished
     assert table.collector.finished
-    assert budget <= trainer.steps < budget + 4
-    assert trainer.steps - restarted <= sum(batch.rows for batch in table.batches) <= trainer.steps
+    assert budget <= actor.steps < budget + 4
+    assert actor.steps - restarted <= sum(batch.rows for batch in table.batches) <= actor.steps

@@ -2,34 +2,35 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from simmaster.segments import ActionColumns, OutcomeColumns
 from simmaster.spaces.leaves import ROOT
 from simmaster.training.rollout_buffer import RolloutBuffer
 
 
-def act(memory, clients, stamps, mask=None):
+def act(buffer, clients, stamps, mask=None):
     """Every column of a step is a function of its stamp."""
     clients, stamps = np.array(clients), np.float32(stamps)
-    memory.record_actions(
-        clients,
+    columns = ActionColumns(
         observation={ROOT: np.stack([clients, stamps], 1).astype(np.int16)},
         first=stamps % 2 == 0,
         action_mask=mask,
-        state=stamps[:, None],
         action={ROOT: stamps + 1},
         log_prob=-stamps,
         value=stamps,
-        version=7,
+        version=np.full(len(clients), 7),
     )
+    buffer.record_actions(clients, columns, stamps[:, None])
 
 
-def finish(memory, clients, stamps, endings):
-    memory.record_outcomes(
-        np.array(clients),
+def finish(buffer, clients, stamps, endings):
+    columns = OutcomeColumns(
         reward=np.float32(stamps) + 2,
         terminated=np.array([ending in ("death", "both") for ending in endings]),
         truncated=np.array([ending in ("limit", "both") for ending in endings]),
-        final_value=-np.float32(stamps),
+        info={},
+        next_value=-np.float32(stamps),
     )
+    buffer.record_outcomes(np.array(clients), columns)
 
 
 events = st.tuples(
@@ -41,7 +42,7 @@ events = st.tuples(
 @settings(max_examples=200)
 @given(st.integers(1, 5), st.lists(events, min_size=20, max_size=80))
 def test_every_complete_step_comes_out_once_in_order_whoever_acts_or_leaves(length, script):
-    memory, taken = RolloutBuffer(length, 1), []
+    buffer, taken = RolloutBuffer(length, 1), []
     expected = {}  # stamp: (client, the stamp before it in this client's life, its next value)
     open_step, previous, clock = {}, {}, 0  # client: (stamp, whether its outcome is in)
 
@@ -51,30 +52,30 @@ def test_every_complete_step_comes_out_once_in_order_whoever_acts_or_leaves(leng
         previous[client] = stamp
 
     for event, chosen in script:
-        if event == "take" and memory.closed_rows:
-            taken.append(memory.take(min(len(chosen), memory.closed_rows)))
+        if event == "take" and buffer.closed_rows:
+            taken.append(buffer.take(min(len(chosen), buffer.closed_rows)))
         elif event == "leave":
-            memory.close(np.array(list(chosen)))
+            buffer.close(np.array(list(chosen)))
             for client in chosen:
                 open_step.pop(client, None)
                 previous.pop(client, None)
         elif event == "step":
             if owed := [c for c in chosen if c in open_step and not open_step[c][1]]:
-                finish(memory, owed, [open_step[c][0] for c in owed], [chosen[c] for c in owed])
+                finish(buffer, owed, [open_step[c][0] for c in owed], [chosen[c] for c in owed])
                 for client in owed:
                     open_step[client] = (open_step[client][0], True)
                     if chosen[client]:
                         complete(client, -open_step[client][0] if chosen[client] == "limit" else 0)
             if asking := [c for c in chosen if c not in owed]:
                 stamps = range(clock + 1, (clock := clock + len(asking)) + 1)
-                act(memory, asking, stamps)
+                act(buffer, asking, stamps)
                 for client, stamp in zip(asking, stamps, strict=True):
                     if client in open_step:
                         complete(client, stamp)
                     open_step[client] = (stamp, False)
-    memory.close_all()
-    if memory.closed_rows:
-        taken.append(memory.take(memory.closed_rows))
+    buffer.close_all()
+    if buffer.closed_rows:
+        taken.append(buffer.take(buffer.closed_rows))
 
     seen = []
     for s in taken:
@@ -93,19 +94,19 @@ def test_every_complete_step_comes_out_once_in_order_whoever_acts_or_leaves(leng
 
 
 def test_the_pool_stays_its_size_while_clients_come_and_go():
-    memory = RolloutBuffer(4, 8)
+    buffer = RolloutBuffer(4, 8)
     for episode in range(2000):
-        act(memory, [0, 1], [episode, episode])
-        finish(memory, [0], [episode], ["death"])
-        memory.close(np.array([0, 1]))
-        if memory.closed_rows >= 4:
-            assert memory.take(4).rows == 4
-    assert memory.capacity == 8
+        act(buffer, [0, 1], [episode, episode])
+        finish(buffer, [0], [episode], ["death"])
+        buffer.close(np.array([0, 1]))
+        if buffer.closed_rows >= 4:
+            assert buffer.take(4).rows == 4
+    assert buffer.capacity == 8
 
 
 def test_rows_without_a_mask_allow_every_action():
-    memory = RolloutBuffer(3, 1)
+    buffer = RolloutBuffer(3, 1)
     for mask in (None, np.array([[True, False]]), None):
-        act(memory, [0], [1], mask)
-        finish(memory, [0], [1], ["death"])
-    assert memory.take(3).action_mask[:, 0].tolist() == [[True, True], [True, False], [True, True]]
+        act(buffer, [0], [1], mask)
+        finish(buffer, [0], [1], ["death"])
+    assert buffer.take(3).action_mask[:, 0].tolist() == [[True, True], [True, False], [True, True]]

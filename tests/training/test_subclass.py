@@ -99,7 +99,7 @@ def test_a_failing_hook_is_named_and_leaves_a_checkpoint(members, message):
 
 
 def test_a_learner_that_cannot_start_fails_the_run(monkeypatch):
-    def refuse(thread):
+    def refuse(*arguments):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(LearnerHandle, "start", refuse)
