@@ -11,7 +11,7 @@ from simmaster import BatchedPredictor, SimulatorMaster, TransitionExperience, l
 GAMMA, N_STEPS, BATCH, CAPACITY = 0.99, 16, 256, 200_000
 STEPS_AN_UPDATE, UPDATES_A_TARGET, EXPLORATION_STEPS = 16, 50, 20_000
 REWARD_SCALE = 0.05  # So that values stay near 1.
-RATES = [30_000, 80_000], [1e-3, 1e-4]  # Steps, and the rate at each.
+RATES = [30_000, 80_000], [1e-3, 1e-4]  # Steps, and the learning rate at each.
 
 
 class Replay:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A master and its lent machines as separate Slurm jobs, any of which may be pre-empted and come back anywhere.
+# A master and its remote hosts as separate Slurm jobs, any of which may be pre-empted and come back anywhere.
 # From a folder that every node can see, with simmaster on the PATH:
 #
 #   simmaster keygen keys
@@ -35,7 +35,7 @@ trap 'kill $child; wait $child; exit' TERM
 wait $child
 status=$?
 
-# A run that has finished or failed needs its lenders no longer. One that a signal has ended may come back,
+# A run that has finished or failed needs its remote hosts no longer. One that a signal has ended may come back,
 # and one that was refused (2) may be a second copy of a master that is running.
 if [ "$role" = train ] && [ $status -le 1 ]; then
   squeue --me --noheader --name="$SLURM_JOB_NAME" --format=%F | grep -vx "$SLURM_JOB_ID" | sort -u | xargs -r scancel

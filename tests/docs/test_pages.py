@@ -1,7 +1,9 @@
+import importlib
 import itertools
 import json
 import re
 import runpy
+from operator import attrgetter
 
 import jsonschema
 import pytest
@@ -28,6 +30,17 @@ def links(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     assert [link for link in links(page) if not link[0].exists() or (link[1] and link[1] not in anchors(link[0]))] == []
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/gpu.md", "CONTRIBUTING.md"])
+def test_every_file_and_function_that_a_page_names_exists(page):
+    named = re.findall(r"`([\w/]+\.py)`((?:: `[\w.]+`(?:, `[\w.]+`(?!:))*)?)", (PROJECT / page).read_text())
+    named = [(file, names) for file, names in named if not file.startswith(("tests/", "scripts/", "simulators.py"))]
+    assert named
+    for file, names in named:
+        module = importlib.import_module(f"simmaster.{file.removesuffix('.py').replace('/', '.')}")
+        for name in re.findall(r"[\w.]+", names):
+            assert attrgetter(name)(module)
 
 
 def test_the_index_has_every_page():
