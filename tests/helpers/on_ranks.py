@@ -64,7 +64,7 @@ def one_update(device="cpu"):
             policy = ActorCritic(Spaces(spaces.Box(-9, 9, (3,)), spaces.Discrete(2)), PolicyConfig()).to(device)
             settings = PPOConfig(epochs=2, kl_target=0.01, normalize_returns=True)
             learner = Learner(policy, Linear(settings), np.random.default_rng(0))
-            learner.update(segments, joint=joint)
+            learner.update(segments, ranks=joint)
             states.append(learner.state_dict())
     torch.testing.assert_close(*states, rtol=1e-3, atol=1e-5)
     return len(states[0])

@@ -80,7 +80,7 @@ def test_a_frozen_policy_keeps_the_weights_and_network_that_it_loaded(run, learn
     shutil.rmtree("source")
     result = run_toy(game("Pair"), 2000, settings)
     torch.testing.assert_close(weights("out", "two"), weights(run, "two"), rtol=0, atol=0)
-    assert {batch.policy for batch in learned} == {"one"}
+    assert (result["policies"]["one"]["updates"], result["policies"]["two"]["updates"]) == (len(learned), 0)
     assert result["policies"]["two"]["return_mean"] > 3.5
 
 

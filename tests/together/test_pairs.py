@@ -26,7 +26,7 @@ RANKS = {name: [name, *ALWAYS, "policies", "ranks", *["remote"] * (name == "ppo"
 REFUSED = {
     ("finite_differences", "policies"): "finite_differences cannot be used with policies",
     ("finite_differences", "deterministic"): "finite_differences cannot be used with run.deterministic",
-    ("finite_differences", "ranks"): "finite_differences has one learner",
+    ("finite_differences", "ranks"): "several ranks. It has one learner",
     ("deterministic", "remote"): "run.deterministic cannot be kept with outside simulators",
     ("deterministic", "ranks"): "run.deterministic cannot be kept with several ranks",
 }
