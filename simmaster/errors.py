@@ -1,4 +1,4 @@
-"""The errors that users meet, and the wording that they share."""
+"""The errors that users meet, and helpers for wording them: suggestions, short reprs, tracebacks, hidden secrets."""
 
 import difflib
 import importlib.util
@@ -26,7 +26,7 @@ def keep_secret(text: str, shown_as: str = "<secret>") -> None:
 
 
 def redacted(message: str) -> str:
-    """The message without the secrets of any config that this process has loaded."""
+    """Hide, in a message, the secrets of every config that this process has loaded."""
     for secret in sorted(_secrets, key=len, reverse=True):
         message = message.replace(secret, _secrets[secret])
     return message
@@ -63,14 +63,14 @@ class Interrupted(KeyboardInterrupt):
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The choice that `word` is most likely a misspelling of, whatever its case."""
+    """Return the choice that `word` is most likely a misspelling of, whatever its case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word[:200].lower(), by_lower_case, n=1, cutoff=cutoff)
     return by_lower_case[matches[0]] if matches else None
 
 
 def misspelt(name: str, choices: Iterable[str]) -> str | None:
-    """The choice that a name of several words is a slip for. One that only shares a word with it means another thing.
+    """Return the choice that a name of several words is a typo for. Sharing one word is not enough.
 
     So `gama` is `gamma` and `entropy` is `entropy_coef`, but `normalize_advantages` is not `normalize_returns`.
     """
@@ -85,7 +85,7 @@ def misspelt(name: str, choices: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists them when none is near."""
+    """Return a sentence that offers the nearest choice, or lists them all when none is near."""
     choices = sorted(choices)
     if match := misspelt(word, choices):
         return f"Did you mean {match!r}?"
@@ -107,11 +107,11 @@ class _Shortener(reprlib.Repr):
         self.maxlevel, self.maxstring, self.maxother = 3, 80, 80
 
     def repr_str(self, value: Any, level: int) -> str:
-        """Secrets go first: once text is cut, a part of one could no longer be recognised."""
+        """Hide secrets first: once text is cut, a part of one could no longer be recognised."""
         return super().repr_str(redacted(value) if isinstance(value, str) else value, level)
 
     def repr_bytes(self, value: Any, level: int) -> str:
-        """Cut as text is. The base class would spell all of it out first."""
+        """Cut bytes as text is cut. The base class would spell them all out first."""
         return self.repr_str(value, level)
 
 
@@ -123,24 +123,24 @@ class _NameShortener(_Shortener):
 
 
 def brief(value: object) -> str:
-    """A repr of bounded size, for values that come from outside."""
+    """Return a repr of bounded size, for untrusted values."""
     return _Shortener().repr(value)
 
 
 def brief_name(name: object) -> str:
-    """The same for a client's name, or a list of them. Bytes that spell text are shown as that text."""
+    """Return a short repr of a client's name, or a list of them, with bytes shown as text where they can be."""
     return _NameShortener().repr(name)
 
 
 def name_of(given: object) -> str:
-    """A short name for a class, a function, an object to call or a reference to one."""
+    """Return a short name for a class, a function, a callable object or a reference to one."""
     if isinstance(given, str):
         return given.rpartition("/")[2] if given.startswith("/") else given
     return name_of(given.func) if isinstance(given, partial) else getattr(given, "__name__", type(given).__name__)
 
 
 def explain(error: BaseException) -> str:
-    """Our own errors as their message; any other as a traceback that starts in the user's code."""
+    """Format one of our errors as its message, and any other as a traceback that starts in the user's code."""
     if isinstance(error, SimmasterError):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
@@ -152,5 +152,5 @@ def explain(error: BaseException) -> str:
 
 
 def explain_call(error: BaseException) -> str:
-    """The same for an error caught around a call; but if the call could not even be made, just its message."""
+    """Format an error from a call as `explain` does, or as its bare message if the call could not be made."""
     return explain(error) if error.__traceback__ and error.__traceback__.tb_next else f"{error}."

@@ -1,4 +1,4 @@
-"""Writing files: JSON, the user's outputs, and replacing one so that a crash leaves the old or the new."""
+"""Writing files safely: atomic replacement, JSON, and the output files that users ask for."""
 
 import itertools
 import json
@@ -33,23 +33,23 @@ def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
 
 
 def unused_name(path: Path) -> Path:
-    """`path`, or if that is taken the first free one of `name-2.suffix`, `name-3.suffix` and so on."""
+    """Return `path`, or if that is taken the first free one of `name-2.suffix`, `name-3.suffix` and so on."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
-    """A line, or an indented document, of JSON."""
+    """Encode a value as one line of JSON, or as an indented document."""
     return json.dumps(value, indent=indent, default=_plain).encode() + b"\n"
 
 
 def _plain(value: Any) -> Any:
-    """For what a user's hook adds to a record: arrays and tensors as numbers, and anything else as text."""
+    """Convert what JSON cannot hold: arrays and tensors to lists, and anything else to text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def check_output(file: FilePath, suffixes: Collection[str] = ()) -> Path:
-    """Refuse, before any work is done, a file that the user asks for but that could not be written."""
+    """Return an output file's absolute path, or refuse it before any work is done if it cannot be written."""
     path = Path(file).expanduser().absolute()  # The user's code may change the working folder before it is written.
     if suffixes and path.suffix.lower() not in suffixes:
         raise ConfigError(f"{file} must end in {' or '.join(suffixes)}.")

@@ -1,27 +1,24 @@
-"""Time spent in one activity, readable from another thread while it goes on."""
+"""A stopwatch for the time spent in one activity."""
 
 import time
 
 
 class Stopwatch:
-    """One thread starts and stops it, directly or with `with`."""
+    """Adds up time. One thread starts and stops it, directly or with `with`, and any thread may read it."""
 
     def __init__(self) -> None:
         self._reading: tuple[float, float | None] = (0.0, None)  # The total so far, and when this lap began.
 
     @property
     def running(self) -> bool:
-        """Whether a lap is under way."""
         return self._reading[1] is not None
 
     @property
     def seconds(self) -> float:
-        """The total, with the current lap."""
         total, began = self._reading
         return total if began is None else total + time.monotonic() - began
 
     def set_running(self, running: bool) -> None:
-        """Start or stop. Doing either twice changes nothing."""
         if running != self.running:
             self._reading = (self.seconds, time.monotonic() if running else None)
 

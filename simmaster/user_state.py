@@ -1,4 +1,4 @@
-"""The optional `state_dict()` of the user's environments, wrappers, callbacks and master, as bytes with no pickle.
+"""Saving and restoring the `state_dict()` of the user's environments, wrappers, callbacks and master, with no pickle.
 
 The bytes are msgpack, with extension types for the values that it lacks, so that each comes back with its type.
 """
@@ -20,12 +20,12 @@ _DEFAULTS: list[Any] = [None, int, float, list, dict, set]
 
 
 def has_state(holder: object) -> bool:
-    """Whether its own class has both methods. A wrapper that only forwards attributes has no state."""
+    """Whether an object's class has `state_dict` and `load_state_dict`. Forwarded attributes do not count."""
     return all(callable(getattr(type(holder), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def save_states(holders: Iterable[Any]) -> bytes:
-    """The `state_dict()` of each holder. One that fails, or is not plain data, is a `FatalError`."""
+    """Pack each holder's `state_dict()` as bytes. One that fails, or is not plain data, is a `FatalError`."""
     states = {}
     for name, holder in _named(holders):
         try:
@@ -36,7 +36,7 @@ def save_states(holders: Iterable[Any]) -> bytes:
 
 
 def load_states(holders: Sequence[Any], data: bytes) -> None:
-    """Give each holder the state that `save_states` took from its like. A holder that is new gets none."""
+    """Restore each holder's state from what `save_states` packed. A holder that is new gets none."""
     states = _unpack(data)
     for name, holder in _named(holders):
         try:
@@ -104,6 +104,6 @@ def _from_extension(code: int, data: bytes) -> Any:
 
 
 def states_for(numbers: Iterable[int], saved: Mapping[int, bytes]) -> dict[int, bytes]:
-    """A saved state for each of these environments, by number. One that has none of its own gets another's."""
+    """Pick a saved state for each of these environments. One that has none of its own gets another's."""
     others = [saved[number] for number in sorted(saved)]
     return {number: saved.get(number) or others[number % len(others)] for number in numbers} if saved else {}

@@ -1,1 +1,1 @@
-"""Argument parsing and printing."""
+"""The `simmaster` command line: its arguments, its commands and what they print."""

@@ -1,4 +1,4 @@
-"""Each command's arguments and help."""
+"""The command line's parser: each command's arguments and help."""
 
 import argparse
 import math
@@ -14,7 +14,7 @@ _COMMANDS = {
     "eval": "play a run's policy, for a score or a video",
     "export": "write a run's greedy policy as an ONNX file",
     "compare": "plot several runs' learning curves",
-    "simulate": "lend this machine's cores to a master",
+    "simulate": "run simulators here for a master elsewhere",
     "serve-trainer": "optimise policies for programs that do their own sampling",
     "keygen": "make keys for a master and its clients",
 }
@@ -44,7 +44,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
-    """The command's name and its options."""
+    """Parse a command line into the command's name and its options."""
     if not arguments or arguments[0].startswith("-"):
         _parse_without_command(arguments)
     if (command := arguments[0]) not in _COMMANDS:
@@ -56,12 +56,11 @@ def parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
         options_there = [each.lstrip("-") for each in parser._option_string_actions if each.startswith("--")]
         match = misspelt(flag.lstrip("-"), options_there)
         example = {"--seed": "run.seed=1", "--env": "env.id=CartPole-v1", "--resume": "run.dir=runs/my-run"}
-        keys = (
-            f"Config keys are set without dashes, as in {example.get(flag, 'run.steps=1e6')}."
-            if command in ("train", "check")
-            else ""
-        )
-        hint = f"Did you mean --{match}?" if match else keys or f"See `{parser.prog} --help`."
+        hint = f"See `{parser.prog} --help`."
+        if match:
+            hint = f"Did you mean --{match}?"
+        elif command in ("train", "check"):
+            hint = f"Config keys are set without dashes, as in {example.get(flag, 'run.steps=1e6')}."
         raise ConfigError(f"there is no option {flag}. {hint}")
     return command, options
 

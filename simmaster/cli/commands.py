@@ -1,4 +1,4 @@
-"""Each command: its options in, its results printed. Each imports only what it needs."""
+"""A function for each command, which takes its options and prints its results. Each imports only what it needs."""
 
 import itertools
 import json
@@ -17,20 +17,18 @@ import simmaster
 from simmaster.cli.findings import describe_findings
 from simmaster.config.loading import Source, parse_override, shipped_configs
 from simmaster.errors import ConfigError
-from simmaster.report.text import number, printable
+from simmaster.report.text import counted, number, printable
 
 _MOST_EPISODES_SHOWN = 50
 
 
 def train(options: Namespace) -> None:
-    """`simmaster train`."""
     simmaster.train(_config(options), _overrides(options), progress=True, trust=options.trust)
 
 
 def check(options: Namespace) -> None:
-    """`simmaster check`."""
     source, overrides = _config(options), _overrides(options)
-    with _output_kept_clean():
+    with _stdout_to_stderr():
         from simmaster.tools.check import check
 
         findings = check(source, overrides, options.trust)
@@ -38,14 +36,13 @@ def check(options: Namespace) -> None:
 
 
 def evaluate(options: Namespace) -> None:
-    """`simmaster eval`."""
     overrides = _overrides(options)
     from simmaster.tools.evaluation import EvalOptions, play_saved
 
     request = EvalOptions(*(getattr(options, name) for name in EvalOptions._fields))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The environments are in this process, and must close.
     if options.json:
-        with _output_kept_clean():
+        with _stdout_to_stderr():
             result = play_saved(options.run, overrides, request, lambda game: None)
         _say(json.dumps(result))
         return
@@ -55,7 +52,7 @@ def evaluate(options: Namespace) -> None:
     def show(game: Any) -> None:
         if options.episodes <= _MOST_EPISODES_SHOWN:
             scores = [
-                f"{name} " * bool(game.agents) + f"return {number(round(score, 9))}, length {length:,}"
+                (f"{name} " if game.agents else "") + f"return {number(round(score, 9))}, length {length:,}"
                 for name, (score, length, _) in sorted(game.policies.items())
             ]
             _say(f"{next(ended)} of {options.episodes}: {'; '.join(scores)}")
@@ -63,22 +60,18 @@ def evaluate(options: Namespace) -> None:
     result = play_saved(options.run, overrides, request, show)
     for name, own in result.get("policies", {None: result}).items():
         if count := len(own["returns"]):
-            played = f"{count:,} {'greedy' if options.greedy else 'sampled'} episode{'s' * (count > 1)}"
-            whose = "" if name is None else f" of {name}"
-            _say(
-                f"Mean return{whose} {number(own['return_mean'])} (deviation {number(own['return_std'])}) over {played}"
-            )
+            played = counted(count, "greedy episode" if options.greedy else "sampled episode")
+            title = "Mean return" if name is None else f"Mean return of {name}"
+            _say(f"{title} {number(own['return_mean'])} (deviation {number(own['return_std'])}) over {played}")
     for title, means in (("Mean info", result["info"]), ("By agent", result.get("agents"))):
         if means:
             _say(f"{title}: " + ", ".join(f"{name} {number(mean)}" for name, mean in means.items()))
-    _say(
-        f"Checkpoint {result['checkpoint']}, at {result['steps']:,} steps"
-        + (f"\nVideo {options.video}" if options.video else "")
-    )
+    _say(f"Checkpoint {result['checkpoint']}, at {result['steps']:,} steps")
+    if options.video:
+        _say(f"Video {options.video}")
 
 
 def export(options: Namespace) -> None:
-    """`simmaster export`."""
     overrides = _overrides(options)
     from simmaster.tools.export import export_onnx
 
@@ -89,7 +82,6 @@ def export(options: Namespace) -> None:
 
 
 def compare(options: Namespace) -> None:
-    """`simmaster compare`."""
     from simmaster.tools.compare import compare
 
     for curve in compare(options.runs, options.out, options.policy):
@@ -101,7 +93,6 @@ def compare(options: Namespace) -> None:
 
 
 def simulate(options: Namespace) -> None:
-    """`simmaster simulate`."""
     from simmaster.remote.host import HostOptions, RemoteHost
     from simmaster.runtime.signals import Signals
     from simmaster.wire.keys import ClientKeys
@@ -113,7 +104,6 @@ def simulate(options: Namespace) -> None:
 
 
 def keygen(options: Namespace) -> None:
-    """`simmaster keygen`."""
     from simmaster.wire.keys import keygen
 
     clients = keygen(options.folder, options.client or ())
@@ -123,7 +113,6 @@ def keygen(options: Namespace) -> None:
 
 
 def serve_trainer(options: Namespace) -> None:
-    """`simmaster serve-trainer`."""
     from simmaster.runtime.signals import Signals
     from simmaster.service.server import TrainerServer
     from simmaster.service.workers import Limits
@@ -131,16 +120,14 @@ def serve_trainer(options: Namespace) -> None:
 
     keys = None if options.keys is None else MasterKeys.read(options.keys)
     limits = Limits(options.serial, options.workers, options.idle_seconds)
-    with (
-        closing(TrainerServer(options.host, options.port, keys, options.insecure, limits)) as server,
-        Signals() as signals,
-    ):
+    server = TrainerServer(options.host, options.port, keys, options.insecure, limits)
+    with closing(server), Signals() as signals:
         _say(f"Serving trainers at {server.address}")
         server.serve(signals.check)
 
 
 def _config(options: Namespace) -> Source:
-    """With neither a config nor an environment, a run folder's own config."""
+    """Return the config to load: `--config`, or if no environment is named either, the one in `run.dir`."""
     if options.config is not None:
         return str(options.config)
     if not options.overrides:
@@ -150,9 +137,8 @@ def _config(options: Namespace) -> Source:
         is_env = ":" in word or re.search(r"-v\d+$", word)
         raise ConfigError(f"{word!r} is not an override. Did you mean {'env.id=' if is_env else '--config '}{word}?")
     given = _overrides(options)
-    if not given.keys() & {"env", "env.id", "env.observation_space"} and isinstance(
-        folder := given.get("run.dir"), str
-    ):
+    names_env = given.keys() & {"env", "env.id", "env.observation_space"}
+    if not names_env and isinstance(folder := given.get("run.dir"), str):
         from simmaster.rundir.trust import is_runs_config
 
         saved = Path(folder, "config.yaml").expanduser()
@@ -163,7 +149,7 @@ def _config(options: Namespace) -> Source:
 def _overrides(options: Namespace) -> dict[str, object]:
     overrides: dict[str, object] = {}
     for key, value in map(parse_override, options.overrides):
-        overrides.pop(key, None)  # The last word counts, and counts last.
+        overrides.pop(key, None)  # A repeated key takes its last value, and is applied last.
         overrides[key] = value
     return overrides
 
@@ -173,7 +159,7 @@ def _say(text: str) -> None:
 
 
 @contextmanager
-def _output_kept_clean() -> Iterator[None]:
+def _stdout_to_stderr() -> Iterator[None]:
     """Send what an environment prints, from Python, native code or a child process, to standard error."""
     sys.stdout.flush()
     original = os.dup(1)

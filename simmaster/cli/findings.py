@@ -1,14 +1,14 @@
-"""What `check` found, for a person to read."""
+"""Formatting the findings of `simmaster check` as text."""
 
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from simmaster.errors import name_of
-from simmaster.report.text import number, size
+from simmaster.report.text import counted, number, size
 
 _INDENT, _WIDTH = 16, 116
-_MEMORY = {
+_RAM_USES = {
     "master": "Python and torch",
     "steps": "stored steps",
     "weights": "weights",
@@ -21,14 +21,15 @@ _MEMORY = {
 
 
 def describe_findings(findings: Mapping[str, Any]) -> str:
-    """A heading on the left, and its lines on the right."""
+    """Format `check`'s findings as two columns: a heading, and its lines."""
     rows = [*_rows(findings), *(("Warning", text[0].upper() + text[1:]) for text in findings["warnings"])]
     indent, count = " " * _INDENT, len(findings["warnings"])
     lines = [
         textwrap.fill(text, _WIDTH, initial_indent=heading.ljust(_INDENT), subsequent_indent=indent)
         for heading, text in rows
     ]
-    return "\n".join([*lines, f"Ready to train{f', with {count} warning' if count else ''}{'s' * (count > 1)}."])
+    verdict = f"Ready to train, with {counted(count, 'warning')}." if count else "Ready to train."
+    return "\n".join([*lines, verdict])
 
 
 def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -37,11 +38,8 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _environment(environment | {"episodes": 0})
         for name, own in findings["policies"].items():
             yield "Policy", f"{name}{'' if own['train'] else ' (frozen)'}, which plays {own['agents']}"
-            rows = [
-                *_spaces(own),
-                *(("Random play", text) for _, text in _episodes(own["random_play"])),
-                *_network(own),
-            ]
+            played = [("Random play", text) for _, text in _episodes(own["random_play"])]
+            rows = [*_spaces(own), *played, *_network(own)]
             rows += [_algorithm(own["algorithm"], config)] if own["train"] else []
             yield from ((f"  {heading}", text) for heading, text in rows)
     else:
@@ -49,7 +47,7 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _environment(environment) if environment else ()
         yield from _network(findings)
         yield _algorithm(config["algorithm"], config)
-    parts = ", ".join(f"{name} {size(memory[key])}" for key, name in _MEMORY.items() if key in memory)
+    parts = ", ".join(f"{name} {size(memory[key])}" for key, name in _RAM_USES.items() if key in memory)
     yield "Memory", f"about {size(memory['total'])} of the {size(memory['available'])} available: {parts}"
 
 
@@ -74,7 +72,7 @@ def _algorithm(settings: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[
 def _episodes(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if found["episodes"]:
         means = f"mean return {number(found['return_mean'])}, mean length {number(found['length_mean'])}"
-        yield "", f"{found['episodes']:,} episode{'s' * (found['episodes'] > 1)}: {means}"
+        yield "", f"{counted(found['episodes'], 'episode')}: {means}"
 
 
 def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

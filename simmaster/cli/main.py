@@ -1,4 +1,4 @@
-"""The `simmaster` command. It imports little until the arguments are sound, so that help is quick."""
+"""The entry point of the `simmaster` command. It imports little until the arguments are parsed, so help is quick."""
 
 import logging
 import os
@@ -13,17 +13,17 @@ from simmaster.cli.arguments import parse
 from simmaster.errors import ConfigError, Interrupted, SimmasterError
 
 
-class _Warnings(logging.Handler):
-    """It looks standard error up each time, since the dashboard stands in for it to keep its panel whole."""
+class _StderrHandler(logging.Handler):
+    """A log handler that looks `sys.stderr` up each time, since the dashboard replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        _tell(self.format(record))
+        _print_error(self.format(record))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and give its exit status."""
+    """Run a command, and return its exit status."""
     signal.signal(signal.SIGINT, _exit_at_once)  # A run takes over the first Ctrl-C, to stop in good order.
-    logging.basicConfig(handlers=[_Warnings()], format="%(message)s")
+    logging.basicConfig(handlers=[_StderrHandler()], format="%(message)s")
     logging.getLogger("simmaster").setLevel(logging.INFO)
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
@@ -48,15 +48,15 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _fail(error: BaseException, status: int) -> int:
-    """Tell of the error. After a signal, that does not wait long for a terminal that takes no output."""
+    """Print the error and return `status`. After a signal, do not wait long for a terminal that is paused."""
     from simmaster.report.unblocked import output_unblocked
 
     with output_unblocked(patient=not isinstance(error, KeyboardInterrupt)):
-        _tell(error)
+        _print_error(error)
     return status
 
 
-def _tell(message: object) -> None:
+def _print_error(message: object) -> None:
     from simmaster.report.text import printable
 
     with suppress(OSError):
@@ -64,7 +64,7 @@ def _tell(message: object) -> None:
 
 
 def _exit_at_once(number: int, frame: FrameType | None) -> None:
-    """Each child's reaper ends it when this process goes."""
+    """Exit without cleaning up. Each child's reaper ends that child when this process goes."""
     with suppress(OSError):
         show_cursor = b"\x1b[?25h\n" if os.isatty(2) else b""
         if select.select([], [2], [], 0)[1]:  # A terminal that is paused must not hold this up.
@@ -73,7 +73,7 @@ def _exit_at_once(number: int, frame: FrameType | None) -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """If our reader has gone, Python's last flush would change the exit status."""
+    """Discard standard output if its reader has gone, or Python's last flush would change the exit status."""
     try:
         if sys.stdout is not None:
             sys.stdout.flush()

@@ -1,1 +1,1 @@
-"""The typed config, and how files and overrides become one."""
+"""The typed config: its keys, and how YAML files and overrides are loaded and checked."""

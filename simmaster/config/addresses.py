@@ -1,4 +1,4 @@
-"""`simulators.listen`: where outside simulators find the master."""
+"""Parsing `tcp://HOST:PORT` addresses, such as `simulators.listen`."""
 
 import ipaddress
 import re
@@ -11,15 +11,15 @@ HOST = r"[\w.*-]+|\[[\w:.%-]+\]"
 
 
 class Address(NamedTuple):
-    """PULL binds `port`, and ROUTER the next one."""
+    """A master's host and port. Its PULL socket binds `port`, and its ROUTER the next one."""
 
     host: str
-    """As it is written in an address, so an IPv6 one has its brackets."""
+    """The host as written in an address, so an IPv6 one has its brackets."""
     port: int
 
     @classmethod
     def parse(cls, text: object, any_port: bool = False) -> "Address":
-        """From `tcp://HOST:PORT`. With `any_port`, PORT may be 0."""
+        """Parse `tcp://HOST:PORT`. With `any_port`, PORT may be 0."""
         match = re.fullmatch(rf"tcp://({HOST}):(\d{{1,5}})", str(text).strip(), re.ASCII)
         if match is None or not (0 if any_port else 1) <= int(match[2]) < 65535:
             raise ValueError(f"must be like tcp://127.0.0.1:5555, with a port from 1 to 65534, not {brief(text)}")
@@ -32,22 +32,21 @@ class Address(NamedTuple):
 
     @classmethod
     def of_server(cls, text: object) -> "Address":
-        """The same for a client, whose user may leave out `tcp://` or name every interface."""
+        """Parse an address to connect to, in which the user may leave out `tcp://` or name every interface."""
         return cls.parse(text if "://" in str(text) else f"tcp://{text}").local
 
     @property
     def is_everywhere(self) -> bool:
-        """Whether it stands for each of this machine's interfaces."""
+        """Whether the host stands for all of this machine's interfaces."""
         return self.host in ("*", "0.0.0.0", "[::]")
 
     @property
     def is_ipv6(self) -> bool:
-        """Whether the host is an IPv6 address."""
         return self.host.startswith("[")
 
     @property
     def local(self) -> "Address":
-        """For connecting from this machine."""
+        """The address to connect to from this machine."""
         loopback = "[::1]" if self.is_ipv6 else "127.0.0.1"
         return self._replace(host=loopback) if self.is_everywhere else self
 
@@ -58,7 +57,7 @@ class Address(NamedTuple):
 
 
 def bracketed(host: str) -> str:
-    """A host as it is written before a port: an IPv6 address goes in brackets."""
+    """Put a host in brackets if it is an IPv6 address, so that a port can follow."""
     return f"[{host}]" if ":" in host and not host.startswith("[") else host
 
 

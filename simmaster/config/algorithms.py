@@ -95,7 +95,7 @@ class AlgorithmConfig(Section):
 
 
 class OnPolicyConfig(AlgorithmConfig):
-    """What every algorithm that learns from segments has. Each rate and coefficient also takes a schedule."""
+    """The keys of every algorithm that learns from segments. The learning rate and coefficients take schedules."""
 
     method_reference = "training.on_policy:OnPolicy"
 
@@ -203,7 +203,7 @@ def shipped_keys(name: object) -> type[AlgorithmConfig]:
 
 
 def section_for(given: Any, key: str = "algorithm.name") -> type[AlgorithmConfig]:
-    """The keys that go with the `name` in `given`, which is imported if it is the user's.
+    """Return the class of keys for the `name` in an `algorithm:` section, importing it if it is the user's.
 
     A misspelt name is left for validation to report.
     """
@@ -223,7 +223,7 @@ AnyAlgorithm = Annotated[AlgorithmConfig, BeforeValidator(lambda given: section_
 def extend_keys(
     bases: tuple[type[OnPolicyConfig], ...], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> type[OnPolicyConfig]:
-    """The keys of `bases` and one for each of the `hints`, with new `defaults` for any of them."""
+    """Make the class of keys for a user's algorithm: those of `bases`, one for each hint, and new `defaults`."""
     fields: dict[str, Any] = {key: (_user_type(hint), defaults.get(key, ...)) for key, hint in hints.items()}
     inherited = {key: field for base in reversed(bases) for key, field in base.model_fields.items()}
     for key, field in inherited.items():  # An inherited key keeps its type.
@@ -236,7 +236,7 @@ def extend_keys(
 
 
 def _user_type(hint: Any) -> Any:
-    """A float also takes a schedule."""
+    """Return the type for a key that the user has annotated. A float also takes a schedule."""
     kind, *limits = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     if kind is not float:
         return hint

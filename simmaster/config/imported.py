@@ -1,4 +1,4 @@
-"""The modules that references have brought into this process.
+"""Importing the user's modules afresh when they have been edited, or when another folder has one of the same name.
 
 Python imports a name once. In a notebook or a sweep, a run would so get a file as it was before an edit, or the
 module of that name from another project's folder, while its simulator processes got the right one.
@@ -25,7 +25,9 @@ def importing_from(folder: Path) -> Iterator[None]:
     """Import the files in a reference's folder as they are now, and not their namesakes from earlier references."""
     ours = [name for name, origin in _origins.items() if origin.folder == folder]
     is_edited = any(_stamp(_origins[name].file) != _origins[name].stamp for name in ours)
-    hiding = {_package(name) for name, origin in _origins.items() if origin.folder != folder and _has(folder, name)}
+    hiding = {
+        _package(name) for name, origin in _origins.items() if origin.folder != folder and _has_module(folder, name)
+    }
     for name in [name for name in _origins if _package(name) in hiding or (is_edited and name in ours)]:
         del _origins[name]
         sys.modules.pop(name, None)
@@ -35,12 +37,8 @@ def importing_from(folder: Path) -> Iterator[None]:
     finally:
         for name in sys.modules.keys() - before:
             file = Path(str(getattr(sys.modules[name], "__dict__", {}).get("__file__")))
-            if (
-                file.suffix == ".py"
-                and file.is_relative_to(folder)
-                and not is_installed(file)
-                and _package(name) != "simmaster"
-            ):
+            is_users = file.suffix == ".py" and file.is_relative_to(folder) and not is_installed(file)
+            if is_users and _package(name) != "simmaster":
                 _origins[name] = _Origin(folder, file, _stamp(file))
 
 
@@ -53,8 +51,7 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _has(folder: Path, module: str) -> bool:
-    """Whether the folder has a module of that name too."""
+def _has_module(folder: Path, module: str) -> bool:
     path = folder.joinpath(*module.split("."))
     return Path(f"{path}.py").is_file() or (path / "__init__.py").is_file()
 

@@ -1,4 +1,4 @@
-"""A name, a path or a dict, plus dotted overrides, to a validated `Config`."""
+"""Loading a config from a name, a file or a dict, applying dotted overrides, validating it, and saving it."""
 
 import json
 import os
@@ -35,21 +35,21 @@ _SECTION = object()  # Stands for a section's heading, which changes none of its
 
 
 def shipped_configs() -> dict[str, Path]:
-    """The configs that come with simmaster, by file name."""
+    """Return the paths of the configs that come with simmaster, by file name."""
     package = Path(__file__).parents[1]
     installed, checked_out = package / "configs", package.parent / "configs"
     return {path.name: path for path in sorted((installed if installed.is_dir() else checked_out).glob("*.yaml"))}
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Read, override and validate. Every fault is a `ConfigError` that says where it is."""
+    """Read a config, apply overrides and validate it. Every fault is a `ConfigError` that says where it is."""
     return read_draft(source).validated(overrides)
 
 
 def read_draft(source: Source, is_saved: bool = False) -> "Draft":
     """Read a config without validating it, and so without importing anything that it names.
 
-    One that `is_saved` was written by a run, so a module that it names with no folder is an installed one.
+    With `is_saved` it was written by a run, so a module that it names with no folder is an installed one.
     """
     draft = Draft()
     if isinstance(source, Mapping):
@@ -65,7 +65,7 @@ def read_draft(source: Source, is_saved: bool = False) -> "Draft":
     for key, value in _settings(given):
         if value_in(draft.tree, key) is not None and value is not _SECTION and not isinstance(value, Mapping):
             raise ConfigError(f"{draft.origins.get(key, 'config')}: {'.'.join(key)} is given twice.")
-        _put(draft.tree, key, value if is_saved else _with_whole_paths(key, value, base))
+        _put(draft.tree, key, value if is_saved else _with_absolute_paths(key, value, base))
     return draft
 
 
@@ -78,19 +78,19 @@ class Draft:
     """Where each key was given, for errors."""
 
     def validated(self, overrides: Mapping[str, Any] | None = None) -> Config:
-        """The config with these dotted overrides. This imports any algorithm of the user's, to learn its keys."""
+        """Apply dotted overrides and validate. This imports any algorithm of the user's, to learn its keys."""
         tree, origins = own_copy(self.tree), dict(self.origins)
         for key, value in _settings(overrides or {}):
             if value is not _SECTION:
                 origins[key] = "override"
-            _put(tree, key, _with_whole_paths(key, value, Path.cwd()))
+            _put(tree, key, _with_absolute_paths(key, value, Path.cwd()))
         _refuse_unsaved(tree, ())
         register_secrets(tree := expand_variables(tree))
         return _validate(tree, origins)
 
 
 def overridden_keys(overrides: Mapping[str, Any] | None) -> list[Key]:
-    """The keys whose values these overrides replace whole."""
+    """Return the keys whose values these overrides replace whole."""
     return [key for key, value in _settings(overrides or {}) if value is not _SECTION]
 
 
@@ -114,12 +114,12 @@ def _validate(tree: dict[str, Any], origins: Mapping[Key, str]) -> Config:
 
 
 def eval_env(config: Config) -> EnvConfig:
-    """The environment that the config evaluates on."""
+    """Return the settings of the evaluation environment: `env`, with the changes in `eval.env`."""
     return EnvConfig.model_validate(changed_env(config_tree(config.env), config.eval.env if config.eval else {}))
 
 
 def changed_env(env: dict[str, Any], changes: dict[str, Any]) -> Any:
-    """`env` with the changes in `eval.env`. Dicts merge key by key, but another `id` starts with no arguments."""
+    """Apply `eval.env`'s changes to `env`. Dicts merge key by key, but another `id` starts with no arguments."""
 
     def merged(base: Any, change: Any) -> Any:
         if not isinstance(base, dict) or not isinstance(change, dict):
@@ -132,7 +132,7 @@ def changed_env(env: dict[str, Any], changes: dict[str, Any]) -> Any:
 
 
 def parse_override(text: str) -> tuple[str, Any]:
-    """`key=value` from a command line. The value is YAML."""
+    """Split `key=value` from a command line, and read the value as YAML."""
     name, equals, value = text.partition("=")
     if not equals or not name.strip():
         hint = "Write key=value, as in run.steps=1e6, and quote the whole if it has spaces."
@@ -147,12 +147,12 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def config_name(source: Source) -> str:
-    """A short name for a run of this config."""
+    """Return a short name for a run of this config."""
     return "run" if isinstance(source, Mapping) else Path(source).stem
 
 
 def config_tree(value: Any) -> Any:
-    """A config or a section of one, as dicts and lists."""
+    """Convert a config, or a section of one, to dicts and lists."""
     if isinstance(value, Section):
         items = [(name, item) for name, item in value if not value.sparse or name in value.model_fields_set]
         tree = {type(value).model_fields[name].alias or name: config_tree(item) for name, item in items}
@@ -167,15 +167,14 @@ def config_tree(value: Any) -> Any:
 
 
 def dump_config(config: Config) -> str:
-    """The config as YAML that `load_config` takes back, but for its secrets and its Python objects."""
+    """Return the config as YAML that `load_config` takes back, without its secrets and Python objects."""
     return yaml_text.dump(as_saved(config_tree(config)))
 
 
 def plain_config(config: Config) -> dict[str, Any]:
-    """The same as strict JSON data: an infinite number becomes text."""
-    return dict(
-        json.loads(json.dumps(_for_json(Document(dump_config(config), "the config").value)), parse_constant=str)
-    )
+    """Return the config as it is saved, but as strict JSON data: an infinite number becomes text."""
+    saved = Document(dump_config(config), "the config").value
+    return dict(json.loads(json.dumps(_for_json(saved)), parse_constant=str))
 
 
 def _for_json(value: Any) -> Any:
@@ -218,7 +217,7 @@ def _read(path: Path) -> str:
 
 
 def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Each setting under its whole key. Sections merge key by key; `kwargs`, spaces and lists are set whole."""
+    """Yield each setting with its whole key. Sections merge key by key; `kwargs`, spaces and lists are set whole."""
     for name, value in given.items():
         key = (*above, *str(name).split("."))
         if isinstance(value, Mapping) and key in _PARAMS and all(isinstance(name, str) for name in value):
@@ -238,14 +237,14 @@ def _is_set_whole(key: Key) -> bool:
 
 
 def value_in(tree: Any, key: Key) -> Any:
-    """The value at a key of an unvalidated config, or None."""
+    """Return the value at a key of an unvalidated config, or None."""
     for part in key:
         tree = tree.get(part) if isinstance(tree, dict) else None
     return tree
 
 
-def _with_whole_paths(key: Key, value: Any, base: Path) -> Any:
-    """The value with its paths made absolute, so that they keep their meaning if the working folder changes."""
+def _with_absolute_paths(key: Key, value: Any, base: Path) -> Any:
+    """Make the paths in a value absolute, so that they keep their meaning if the working folder changes."""
     if as_shared(key) in _REFERENCES or key in _LISTS_OF_REFERENCES:
         return _anchored(expand_variables(value, key) if isinstance(value, str) else value, base)
     if as_shared(key) in (("policy", "load"), ("simulators", "keys"), ("run", "dir")):
@@ -259,9 +258,8 @@ def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
             tree[part] = {}
         tree = tree[part]
         if not isinstance(tree, dict):
-            raise ConfigError(
-                f"{'.'.join(key)} cannot be set: {'.'.join(key[:depth])} is {brief(tree)}, not a section."
-            )
+            above = ".".join(key[:depth])
+            raise ConfigError(f"{'.'.join(key)} cannot be set: {above} is {brief(tree)}, not a section.")
     if value is not _SECTION:
         tree[key[-1]] = own_copy(value)
     elif not isinstance(tree.get(key[-1]), dict):
@@ -269,7 +267,7 @@ def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
 
 
 def _anchored(value: Any, base: Path) -> Any:
-    """A reference, an `{id: reference}` or a list of those."""
+    """Make the paths absolute in a reference, an `{id: reference}` or a list of those."""
     if isinstance(value, list | tuple):
         return [_anchored(item, base) for item in value]
     if isinstance(value, Mapping):
@@ -279,7 +277,7 @@ def _anchored(value: Any, base: Path) -> Any:
 
 
 def _located(value: Any, base: Path) -> Any:
-    """A path as `run.dir` would mean it, unless only the config's own folder has it."""
+    """Resolve a path against the working folder, unless only the config's own folder has it."""
     if not isinstance(value, str | os.PathLike) or str(value).strip().lower() in ("", "none"):
         return value
     here, beside = (folder / os.path.expanduser(value) for folder in (Path.cwd(), base))  # noqa: PTH111

@@ -12,7 +12,7 @@ from simmaster.config.yaml_text import Key
 
 
 def for_policy(config: Config, name: str, agents: int = 1) -> Config:
-    """The config as if this were its only policy, with an environment for each of its `agents` in each game."""
+    """Return the config as if this were its only policy, counting each of its `agents` in a game as an environment."""
     entry = entry_for(config, name)
     own = {key: value for key, value in given(entry).items() if key in PolicyConfig.model_fields}
     if own.get("network", config.policy.network) != config.policy.network:
@@ -27,12 +27,12 @@ def for_policy(config: Config, name: str, agents: int = 1) -> Config:
 
 
 def entry_for(config: Config, name: str) -> NamedPolicyConfig:
-    """A policy that has none has the defaults."""
+    """Return a policy's entry under `policies:`, or the defaults if it has none."""
     return config.policies.get(name, NamedPolicyConfig())
 
 
 def algorithm_for(config: Config, name: str) -> AlgorithmConfig:
-    """Another algorithm takes only the shared keys that it has. A wrong key of its own is a `ValidationError`."""
+    """Return a policy's algorithm settings: its own keys, over those shared ones that its algorithm has."""
     if not (own := entry_for(config, name).algorithm):
         return config.algorithm
     section = algorithm_section(config, name)
@@ -41,13 +41,13 @@ def algorithm_for(config: Config, name: str) -> AlgorithmConfig:
 
 
 def algorithm_section(config: Config, name: str) -> type[AlgorithmConfig]:
-    """The keys of that policy's algorithm."""
+    """Return the class of keys of a policy's algorithm."""
     own = entry_for(config, name).algorithm
     return section_for(own, f"policies.{name}.algorithm.name") if "name" in own else type(config.algorithm)
 
 
 def with_resolved(config: Config, shared: Config, resolved: Mapping[str, Config]) -> Config:
-    """The config with `shared`'s two sections. An entry gets only what differs, so that overrides still reach it."""
+    """Put resolved settings into a config. An entry gets only what differs from `shared`, so overrides reach it."""
     entries = {}
     for name, own in resolved.items():
         entry = entry_for(config, name)
@@ -76,20 +76,20 @@ def policies_importable(config: Config) -> Iterator[None]:
 
 
 def saved_settings(tree: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """One policy's whole entry, from a resolved config that is left unchecked: the code that it names may be gone."""
+    """Return one policy's settings from a saved config, unvalidated since the code that it names may be gone."""
     entry = tree.get("policies", {}).get(name, {})
     return {"train": True, **tree["policy"], **entry, "algorithm": tree["algorithm"] | entry.get("algorithm", {})}
 
 
 def as_shared(key: Key) -> Key:
-    """The key of `policy:` or `algorithm:` that a key of an entry stands in for. Any other is itself."""
+    """Map a key under `policies.NAME` to the shared key that it replaces. Any other key is returned as it is."""
     if key[:1] != ("policies",) or len(key) < 3:
         return key
     return key[2:] if key[2] == "algorithm" else ("policy", *key[2:])
 
 
 def given(section: Section) -> dict[str, Any]:
-    """The keys that were set, and not left to their defaults."""
+    """Return the keys of a section that were set, and not left to their defaults."""
     return {key: value for key, value in section if key in section.model_fields_set}
 
 

@@ -1,4 +1,4 @@
-"""Validation errors, in words that name the key, its line and the fix."""
+"""Wording a config's validation errors, so that each names the key, its line and the fix."""
 
 from collections.abc import Iterator, Mapping
 from typing import get_args, get_origin
@@ -48,7 +48,7 @@ def describe(
     above: Key = (),
     algorithm: type[Section] = PPOConfig,
 ) -> str:
-    """One line for each problem in `section`, which lies at the key `above`. `origins` says where keys were given."""
+    """Describe each validation error in `section`, which lies at the key `above`, on a line with its origin."""
     problems = error.errors()
     if any(problem["type"] == "extra_forbidden" for problem in problems):  # A misspelt key is also a missing one.
         problems = [problem for problem in problems if problem["type"] != "missing"]

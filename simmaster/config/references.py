@@ -1,4 +1,4 @@
-"""References to the user's code: `package.module:name` or `file.py:name`.
+"""Finding and importing the user's code from references: `package.module:name` or `file.py:name`.
 
 A reference is anchored as soon as it is read: one that lies beside its config file gets that
 folder in front (`/home/me/package.module:name`), so it means the same from anywhere.
@@ -23,10 +23,10 @@ _folders_entered: dict[tuple[Path | None, str], Path] = {}  # Where importing ea
 
 
 class Reference(NamedTuple):
-    """A name in a module."""
+    """A parsed reference: a name in a module."""
 
     folder: Path | None
-    """What the import path needs for the module to be found, if anything."""
+    """The folder to put on the import path, if the module needs one."""
     module: str
     name: str
 
@@ -42,7 +42,7 @@ class Reference(NamedTuple):
             return cls(path.parent if path.is_absolute() else None, path.name, name)
         if not path.is_file():
             beside = [file.name for file in path.parent.glob("*.py")]
-            hint = "A path in a config file is relative to that file." * Path(path.name).is_file()
+            hint = "A path in a config file is relative to that file." if Path(path.name).is_file() else ""
             raise ConfigError(f"{key}: there is no file {path}. {hint or suggest(path.name, beside)}".strip())
         folder, parts = path.parent, [path.stem]
         while (folder / "__init__.py").is_file() and folder.name.isidentifier():
@@ -65,7 +65,7 @@ class Reference(NamedTuple):
                 del sys.path[len(sys.path) - 1 - sys.path[::-1].index(entry)]
 
     def import_module(self, key: str) -> ModuleType:
-        """The module. Call it while `importable`. If importing it changes the working folder, that is undone."""
+        """Import the module, inside `importable`. If that changes the working folder, the change is undone."""
         try:
             importlib.invalidate_caches()
             with working_folder_kept(), importing_from(self.folder) if self.folder else nullcontext():
@@ -86,7 +86,7 @@ class Reference(NamedTuple):
             os.chdir(folder)
 
     def find_callable(self, module: ModuleType, key: str) -> Callable[..., Any]:
-        """The class or function that the name stands for."""
+        """Look the name up in the module, and check that it is a class or function."""
         found: object = module
         for part in self.name.split("."):
             if not hasattr(found, part):
@@ -99,7 +99,7 @@ class Reference(NamedTuple):
 
     @property
     def file(self) -> Path | None:
-        """The module's source, if it lies in `folder`."""
+        """The module's source file, if it lies in `folder`."""
         path = self.module.replace(".", "/")
         names = (f"{self.module}.py", f"{path}.py", f"{path}/__init__.py")
         return next(filter(Path.is_file, (self.folder / name for name in names)), None) if self.folder else None
@@ -150,7 +150,7 @@ def importable(given: object, key: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def open_callable(given: str | Callable[..., Any], key: str) -> Iterator[Callable[..., Any]]:
-    """What a reference names, or `given` itself. The user's code stays importable until the block ends."""
+    """Import and yield what a reference names, or yield a callable as it is. It stays importable in the block."""
     if not isinstance(given, str):
         yield given
         return
@@ -160,7 +160,7 @@ def open_callable(given: str | Callable[..., Any], key: str) -> Iterator[Callabl
 
 
 def anchor(text: str, base: Path) -> str:
-    """`text`, with any reference to code under `base` made absolute."""
+    """Make a reference absolute if it names code under `base`. Any other text is returned as it is."""
     location, colon, name = text.rpartition(":")
     if not colon or not location:
         return text

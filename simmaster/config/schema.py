@@ -11,12 +11,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from simmaster.config.addresses import Address, is_private
-from simmaster.config.algorithms import (
-    AnyAlgorithm,
-    Feature,
-    PPOConfig,
-    shipped_keys,
-)
+from simmaster.config.algorithms import AnyAlgorithm, Feature, PPOConfig, shipped_keys
 from simmaster.config.section import Section
 from simmaster.config.values import (
     AS_LIST,
@@ -39,7 +34,7 @@ from simmaster.config.values import (
 from simmaster.errors import brief, name_of, suggest
 
 MAX_CLIENTS = 1 << 16
-"""The most that one master serves."""
+"""The most clients that one master serves."""
 MAX_INFO_NAMES = 64
 DEFAULT_POLICY = "default"
 """The name of a run's only policy, unless `policies:` gives another."""
@@ -71,7 +66,7 @@ class CallConfig(Section):
     """A wrapper or a callback. With no arguments, its `id` alone will do."""
 
     id: NameOrCallable
-    """A reference to it."""
+    """A reference to the class or function."""
     kwargs: Kwargs = {}
     """Its arguments, beside those that it is always given."""
 
@@ -87,11 +82,12 @@ class EnvConfig(Section):
     id: NameOrCallable | None = None
     """[An id, a reference or a callable](environments.md#naming-it)."""
     kwargs: Kwargs = {}
-    """Its arguments. Atari games take `full_action_space`, `max_num_frames_per_episode`, `mode` and `difficulty`."""
+    """Its constructor's arguments. Atari games take `full_action_space`, `max_num_frames_per_episode`, `mode` and
+    `difficulty`."""
     wrappers: Annotated[list[CallConfig], AS_LIST] = []
     """[Wrappers](environments.md#wrappers), innermost first. Each has an `id`, which is a reference, and `kwargs`."""
     count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
-    """Environments, over all simulators."""
+    """The number of environments, over all simulators."""
     atari: AtariConfig = AtariConfig()
     params: Params = {}
     """Plain data for each `reset(options=)`, until [a callback](extending.md#callbacks) changes it."""
@@ -104,7 +100,7 @@ class EnvConfig(Section):
 
     @property
     def name(self) -> str:
-        """A short one, to show."""
+        """The environment's short name, for display."""
         return "outside simulators" if self.id is None else name_of(self.id)
 
 
@@ -132,7 +128,7 @@ class SimulatorsConfig(Section):
     ray_address: Annotated[Text | None, OR_NULL] = None
     """`auto` or `HOST:PORT`. By default, the Ray that this process has joined, or else a new one on this machine."""
     listen: Annotated[str | None, BeforeValidator(_address), OR_NULL] = None
-    """`tcp://HOST:PORT`, for outside simulators and [lent machines](scaling.md). `*` is every interface. PULL binds
+    """`tcp://HOST:PORT`, for outside simulators and [remote hosts](scaling.md). `*` is every interface. PULL binds
     `PORT` and ROUTER binds `PORT` + 1, and 0 takes any free pair. Stay below 32768: any outgoing connection may take a
     higher port."""
     keys: Annotated[Text | None, OR_NULL] = None
@@ -145,7 +141,7 @@ _NETWORKS = ("auto", "mlp", "quick_cnn", "nature_cnn", "impala_resnet")
 
 
 class PolicyConfig(Section):
-    """The network."""
+    """The policy's network and its inputs."""
 
     network: Annotated[str | Callable[..., Any], shipped_or_reference(*_NETWORKS)] = "auto"
     """[A shipped network or a reference](policies.md#networks). `auto` takes `nature_cnn` for images from 64 pixels a
@@ -154,9 +150,9 @@ class PolicyConfig(Section):
     """For an MLP, `hidden` ([64, 64], and at most 256 layers) and `activation` (`tanh` or `relu`). For a CNN,
     `features` too. For your own, its arguments."""
     recurrent: Annotated[str, one_of("none", "gru", "lstm")] = "none"
-    """[A memory](policies.md#memory) after the network."""
+    """[A recurrent layer](policies.md#memory) after the network."""
     recurrent_size: Count = 64
-    """Its number of units."""
+    """The recurrent layer's number of units."""
     normalize_observations: Annotated[bool | Auto, auto_or(bool)] = "auto"
     """Standardise each number of a `Box` by running statistics. `auto` does, except for [photos under large networks or
     your own](policies.md#what-the-network-sees). With `false`, your own network gets every number unchanged."""
@@ -189,8 +185,10 @@ class SelfPlayConfig(Section):
     """A pattern for each set of agents that play together. Any other agent plays for itself."""
 
 
-def _switch(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
+def _true_as_defaults(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 class NamedPolicyConfig(PolicyConfig):
@@ -205,10 +203,10 @@ class NamedPolicyConfig(PolicyConfig):
     """A pattern of the agents that it plays, or a list: `*` is any text, `?` any character and `[01]` one of those.
     Quote one that starts with `*` or `[`. If no entry has any, agents with equal spaces share a policy."""
     train: bool = True
-    """Whether it learns. If not, its weights and statistics never change."""
+    """Whether the policy learns. If not, its weights and statistics never change."""
     algorithm: dict[str, Any] = {}
     """Changes to `algorithm`. With another `name`, it takes only those shared keys that it has."""
-    self_play: Annotated[SelfPlayConfig | None, BeforeValidator(_switch), OR_NULL] = None
+    self_play: Annotated[SelfPlayConfig | None, BeforeValidator(_true_as_defaults), OR_NULL] = None
     """[Games against its own past](multi-agent.md#self-play): true, or the keys below."""
 
 
@@ -228,7 +226,7 @@ class EvalConfig(Section):
     every_steps: Count = 100_000
     """The steps between evaluations. There is one more at the end."""
     episodes: Count = 10
-    """Whole games in each."""
+    """Whole games in each evaluation."""
     greedy: bool = False
     """Take the likeliest action, not a sample."""
     max_steps: Count = 100_000
@@ -270,8 +268,8 @@ class RunConfig(Section):
     works](gpu.md#choosing-the-device), except for small MLPs. [Several ranks](scaling.md#several-learners) take the
     GPUs in turn."""
     precision: Annotated[str, one_of("auto", "fp32", "bf16")] = "auto"
-    """Of the network's layers. `auto` is [`bf16`](performance.md#precision) for `impala_resnet`, and on a GPU for any
-    shipped CNN, if the device has instructions for it."""
+    """The network's number format. `auto` is [`bf16`](performance.md#precision) for `impala_resnet`, and on a GPU for
+    any shipped CNN, if the device has instructions for it."""
     deterministic: bool = False
     """The same seed gives [the same weights](reliability.md#repeatable-runs), to the bit."""
     checkpoint_seconds: Positive = 60.0
@@ -356,7 +354,7 @@ def _check_sources(config: Config) -> None:
 def _check_reach(config: Config) -> None:
     """Refuse keys that disagree about who can reach the master."""
     simulators = config.simulators
-    is_guarded = simulators.keys is not None or simulators.launcher == "ray"  # That makes keys of its own.
+    is_guarded = simulators.keys is not None or simulators.launcher == "ray"  # Ray makes keys of its own.
     if simulators.listen and not (is_guarded or simulators.insecure or is_private(simulators.listen)):
         raise ValueError(
             f"simulators.listen is {simulators.listen}, so anyone who can reach this machine could feed the run. "

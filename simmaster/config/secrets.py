@@ -29,7 +29,7 @@ class Expanded(str):
         return text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets the plain text, and so never reads a variable of its own."""
+        """Pickle as plain text, so that another process never reads a variable of its own."""
         return str, (str.__str__(self),)
 
 
@@ -39,7 +39,7 @@ def is_secret_key(key: object) -> bool:
 
 
 def expand_variables(tree: Any, above: tuple[str, ...] = ()) -> Any:
-    """A copy of a config's tree, with each `${env:NAME}` read from this process's environment."""
+    """Copy a config's tree, with each `${env:NAME}` read from this process's environment."""
 
     def expand(text: str, key: tuple[object, ...]) -> str:
         if isinstance(text, Expanded) or not VARIABLE.search(text):
@@ -55,7 +55,7 @@ def expand_variables(tree: Any, above: tuple[str, ...] = ()) -> Any:
 
 
 def variables_in(tree: Any) -> list[tuple[tuple[str, ...], str]]:
-    """The key and the text of each value that has a `${env:NAME}`."""
+    """List the key and the text of each value that has a `${env:NAME}`."""
     found = []
     _map_text(tree, lambda text, key: found.append((tuple(map(str, key)), text)) if VARIABLE.search(text) else None)
     return found
@@ -77,7 +77,7 @@ def register_secrets(tree: Any) -> bool:
 
 
 def as_saved(tree: Any) -> Any:
-    """A copy of a config's tree that is safe to write: variables are as written, and other secrets are left out."""
+    """Copy a config's tree for saving: variables are as they were written, and other secrets are left out."""
 
     def hide(text: str, key: tuple[object, ...]) -> str:
         if isinstance(text, Expanded):
@@ -88,7 +88,7 @@ def as_saved(tree: Any) -> Any:
 
 
 def without_secrets(tree: Any) -> Any:
-    """A copy in which all the text under secret keys is the same, for comparing configs whose secrets may differ."""
+    """Copy a config's tree with a placeholder for each secret, so that configs can be compared without them."""
     return _map_text(tree, lambda text, key: NOT_SAVED if any(map(is_secret_key, key)) else text)
 
 

@@ -11,7 +11,7 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
     sparse: ClassVar[bool] = False
-    """A key that is left out takes its value from elsewhere, so only those that were given are saved."""
+    """Whether only the keys that were given are saved, since the others take their values from elsewhere."""
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Return a copy that has these values for whichever of their keys the user has not set."""
@@ -20,7 +20,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _allow_empty(cls, given: Any) -> Any:
-        """A heading with every key under it commented out reads as null; it means the defaults."""
+        """Take a null section, as when every key under its heading is commented out, for the defaults."""
         if not isinstance(given, dict):
             return {} if given is None else given
         headings = {name for name, field in cls.model_fields.items() if field.default == {}}

@@ -1,4 +1,4 @@
-"""Whether the user's callables take what they will be given."""
+"""Checking that the user's classes and functions accept the arguments that the config gives them."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +11,15 @@ def check_keywords(function: Callable[..., Any], kwargs: Mapping[str, Any], key:
     """Refuse an argument that `function` does not have. `key` is the section that holds the `kwargs`."""
     if (parameters := _parameters(function)) is None or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return
-    for name in kwargs.keys() - parameters.keys():
+    if unknown := kwargs.keys() - parameters.keys():
+        name = unknown.pop()
         raise ConfigError(f"{key}.kwargs: {name_of(function)} takes no {name!r}. {suggest(name, parameters)}".strip())
 
 
 def check_call(
     function: Callable[..., Any], arguments: Sequence[str], kwargs: Mapping[str, Any], key: str, hint: str = ""
 ) -> None:
-    """Refuse a call with these positional `arguments` that could not be made."""
+    """Raise a `ConfigError` unless `function` can be called with these positional and keyword arguments."""
     check_keywords(function, kwargs, key)
     try:
         if _parameters(function) is not None:
@@ -29,7 +30,7 @@ def check_call(
 
 
 def names_parameter(function: Callable[..., Any], name: str) -> bool:
-    """Whether it has a parameter of that name. `**kwargs` does not count."""
+    """Whether a function has a parameter of that name. `**kwargs` does not count."""
     return name in (_parameters(function) or ())
 
 

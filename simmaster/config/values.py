@@ -1,4 +1,4 @@
-"""The kinds of value that config keys take."""
+"""The types of config values, with their validators: numbers, choices, references, params and schedules."""
 
 import itertools
 import os
@@ -50,13 +50,13 @@ OR_NULL = BeforeValidator(lambda value: None if isinstance(value, Unquoted) and 
 
 
 def auto_or(kind: Any) -> PlainValidator:
-    """Validates "auto" or a value of `kind`, with one error where a union would give two."""
+    """Make a validator for "auto" or a value of `kind`, with one error where a union would give two."""
     validate = TypeAdapter(kind).validate_python
     return PlainValidator(lambda value: _auto_or(value, validate), json_schema_input_type=kind | Auto)
 
 
 def one_of(*choices: str) -> BeforeValidator:
-    """Validates a choice of words, and offers the nearest."""
+    """Make a validator for a choice of words, whose error suggests the nearest."""
 
     def validate(value: Any) -> str:
         if str(value).lower() not in choices:
@@ -67,12 +67,12 @@ def one_of(*choices: str) -> BeforeValidator:
 
 
 def is_reference(value: Any) -> TypeGuard[str | Callable[..., Any]]:
-    """Whether it stands for the user's code."""
+    """Whether a value names the user's code, as a callable or as `module:name`."""
     return callable(value) or (isinstance(value, str) and ":" in value)
 
 
 def shipped_or_reference(*names: str) -> PlainValidator:
-    """Validates one of our names, a reference or a callable."""
+    """Make a validator for one of these names, a reference or a callable."""
 
     def validate(value: Any) -> Any:
         if not is_reference(value) and str(value).lower() not in names:
@@ -83,7 +83,9 @@ def shipped_or_reference(*names: str) -> PlainValidator:
 
 
 def _as_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
 
 
 AS_LIST = BeforeValidator(_as_list)
@@ -133,7 +135,7 @@ Kwargs = Annotated[dict[str, Any], AfterValidator(_refuse_ambiguity)]
 
 
 def own_copy(kwargs: Any) -> Any:
-    """A copy of the dicts, lists and sets in some arguments, for code that may take them apart. Objects are shared."""
+    """Copy the nested containers in some arguments, for code that may change them. Other objects are shared."""
     if type(kwargs) is dict:
         return {name: own_copy(item) for name, item in kwargs.items()}
     return type(kwargs)(map(own_copy, kwargs)) if type(kwargs) in (list, tuple, set) else kwargs
@@ -159,7 +161,7 @@ Params = Annotated[Kwargs, AfterValidator(_plain_data)]
 
 
 def params_to_json(value: Any) -> Any:
-    """Params as JSON data. JSON's keys are text, so a dict with other keys becomes {"!pairs": [[key, value], ...]}."""
+    """Convert reset options to JSON data. A dict whose keys are not all text becomes {"!pairs": [[key, value]]}."""
     if isinstance(value, list):
         return list(map(params_to_json, value))
     if not isinstance(value, dict):
@@ -169,7 +171,7 @@ def params_to_json(value: Any) -> Any:
 
 
 def params_from_json(value: Any) -> Any:
-    """The inverse of `params_to_json`."""
+    """Restore the reset options that `params_to_json` converted."""
     if isinstance(value, list):
         return list(map(params_from_json, value))
     if not isinstance(value, dict):
@@ -186,7 +188,7 @@ _Point = Annotated[list[float], Field(min_length=2, max_length=2)]
 
 
 def scheduled(kind: Any) -> PlainValidator:
-    """Validates a number of that `kind`, or a schedule of them."""
+    """Make a validator for a number of that `kind`, or a schedule of them."""
     constant, step = TypeAdapter(kind).validate_python, TypeAdapter[int](Natural).validate_python
 
     def validate(value: Any) -> Any:
@@ -204,7 +206,7 @@ def scheduled(kind: Any) -> PlainValidator:
 
 
 def value_at(setting: Any, step: int) -> Any:
-    """A schedule's value at that step. Any other setting is itself."""
+    """Return a schedule's value at a step, or any other setting as it is."""
     if not isinstance(setting, Schedule):
         return setting
     steps, values = zip(*setting, strict=True)

@@ -1,4 +1,4 @@
-"""YAML 1.2 text to plain values, remembering the line of each key; and back."""
+"""Reading YAML 1.2 as plain values, with the line of each key, and writing it back."""
 
 import io
 import re
@@ -36,7 +36,7 @@ _INVISIBLE = re.compile("[\u200b\ufeff]")
 
 
 class Document:
-    """One YAML text, read. `verbatim` is true of keys whose values are always text, such as folder names."""
+    """A parsed YAML text. `verbatim` is true of keys whose values are always text, such as folder names."""
 
     def __init__(self, text: str, source: str, verbatim: Callable[[Key], bool] = lambda key: False) -> None:
         self.lines: dict[Key, int] = {}
@@ -139,7 +139,7 @@ class Document:
 
 
 def _tidy(line: str) -> str:
-    """Undo what pasting from a page adds to a line, short of its first quote."""
+    """Remove the odd spaces that pasting from a web page adds to a line, up to its first quote."""
     head, *rest = re.split(r"""(['"])""", line, maxsplit=1)
     head = _PASTED_SPACES.sub(" ", _INVISIBLE.sub("", head))
     head = re.sub(r"(?<=\S)[ \t]+", lambda gap: gap[0].replace("\t", " "), head)
@@ -150,7 +150,7 @@ UNSAVED = "<not saved"
 
 
 def dump(value: Any) -> str:
-    """`value` as YAML that `Document` reads back with the same types. Any other object is marked with `UNSAVED`."""
+    """Return YAML that `Document` reads back with the same types. Any other object is marked with `UNSAVED`."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Representer = _Representer
     yaml.default_flow_style = False
@@ -163,7 +163,7 @@ def dump(value: Any) -> str:
 
 class _Representer(SafeRepresenter):
     def represent_text(self, text: str) -> ScalarNode:
-        """Quoted unless it is a plain word: `Document` reads more into bare text than YAML does."""
+        """Quote all but plain words, since `Document` reads more into bare text than YAML does."""
         bare = re.fullmatch(r"[A-Za-z_/][\w/.:-]*", text, re.ASCII) and text.lower() not in _AMBIGUOUS_WORDS
         return self.represent_scalar(_TAG + "str", text, style=None if bare else '"')
 
@@ -183,7 +183,7 @@ _Representer.add_multi_representer(np.generic, _Representer.represent_numpy)
 
 
 def _plain(value: Any) -> Any:
-    """The value, with a mark for each part that would not come back as it is. A subclass would lose its class."""
+    """Replace each part of a value that would not be read back as it is, such as a subclass, with a mark."""
     if type(value) is dict and all(map(_is_simple_key, value)):
         return {key: _plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -202,14 +202,14 @@ def _is_simple_key(key: object) -> bool:
 
 
 def contents(value: dict[Any, Any] | list[Any] | tuple[Any, ...] | str) -> str:
-    """What a container or a text holds, spelt the same whatever its class."""
+    """Spell out what a container or a text holds, in the same way whatever its class."""
     if isinstance(value, dict):
         return str([[_plain(key), _plain(item)] for key, item in without_secrets(dict(value)).items()])
     return str.__repr__(value) if isinstance(value, str) else str(_plain(list(value)))
 
 
 def _describe(value: object) -> str:
-    """Enough to tell one lambda, partial or array from another."""
+    """Describe an object well enough to tell one lambda, partial or array from another."""
     if isinstance(value, partial):
         return f"partial {_plain([value.func, *value.args, without_secrets(value.keywords)])}"
     if isinstance(value, dict | list | tuple | str):

@@ -1,1 +1,1 @@
-"""The master thread, its clients, their memory and the predictor."""
+"""`SimulatorMaster`, its server and its connections: the side of the wire that receives states and sends actions."""

@@ -1,4 +1,4 @@
-"""The batch: what every message becomes before the master's hooks see it."""
+"""`Batch`: the latest states, rewards and flags of some clients, one row each, as the master's hooks get them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -38,11 +38,11 @@ class Batch:
     client: NDArray[np.int64]
     """Small numbers, fit to index arrays. A lost client's number is used again."""
     _serial: NDArray[np.int64]
-    """Never used again, so that a late reply cannot reach the wrong client."""
+    """Client numbers that are never reused, so that a late reply cannot reach the wrong client."""
     observation: Arrays
-    """By path. `states` is the same, nested."""
+    """The observations as a flat map from path to array. `states` has them nested."""
     reward: NDArray[np.float32]
-    """For the last action; 0 if there was none."""
+    """The reward for the last action, or 0 if there was none."""
     first: NDArray[np.bool_]
     """`observation` begins an episode."""
     terminated: NDArray[np.bool_]
@@ -60,22 +60,22 @@ class Batch:
     environment: NDArray[np.int64] | None = None
     """With several agents, the first client of each row's environment."""
     game: NDArray[np.int64] | None = None
-    """With several agents, a random number that those of one game share."""
+    """With several agents, a random number that the clients of one game share."""
     episodes: tuple[Episode, ...] = ()
     policy: str = DEFAULT_POLICY
-    """Whose rows these are."""
+    """The name of the policy that these clients use."""
 
     def __len__(self) -> int:
         return len(self.client)
 
     @property
     def ended(self) -> NDArray[np.bool_]:
-        """The last action ended an episode, either way."""
+        """Whether each row's last action ended an episode, by termination or truncation."""
         return self.terminated | self.truncated
 
     @property
     def acted(self) -> NDArray[np.bool_]:
-        """The row reports on an action, and so completes a step."""
+        """Whether each row reports on an action, and so completes a step."""
         return ~self.first | self.terminated | self.truncated
 
     @property
@@ -84,7 +84,7 @@ class Batch:
         return unflatten(self.observation)
 
     def select(self, keep: NDArray[np.bool_]) -> "Batch":
-        """The rows where `keep` is true."""
+        """Return a batch of the rows where `keep` is true."""
         return self if keep.all() else _rows(self, keep)
 
 
@@ -95,17 +95,17 @@ _COLUMNS = [field.name for field in fields(Batch) if field.name not in ("episode
 
 
 def environments_of(batch: Batch) -> NDArray[np.int64]:
-    """A number for each row's environment, with one agent or with several."""
+    """Return a number that identifies each row's environment, with one agent or with several."""
     return batch.client if batch.environment is None else batch.environment
 
 
 def by_client(batch: Batch) -> Batch:
-    """The same rows and episodes, in the order of their clients' numbers."""
+    """Return the batch with its rows and episodes sorted by client number."""
     return _rows(batch, np.argsort(batch.client))
 
 
 def can_join(batch: Batch, others: Sequence[Batch]) -> bool:
-    """Whether it can be joined to batches that can be joined to each other."""
+    """Whether a batch has the same shapes and dtypes as `others`, which all match each other."""
     if _form(batch.observation) != _form(others[0].observation) or (batch.game is None) != (others[0].game is None):
         return False
     masks = (other.action_mask for other in others if other.action_mask is not None)
@@ -113,7 +113,7 @@ def can_join(batch: Batch, others: Sequence[Batch]) -> bool:
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """The batches' rows, in order."""
+    """Concatenate batches into one."""
     if len(batches) == 1:
         return batches[0]
     sizes = [len(batch) for batch in batches]

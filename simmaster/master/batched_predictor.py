@@ -1,4 +1,4 @@
-"""Batching for masters that take one state at a time."""
+"""`BatchedPredictor`: a thread that batches single states for a user's own model, as tensorpack's predictor does."""
 
 import atexit
 import logging
@@ -24,7 +24,7 @@ class _Task(NamedTuple):
     inputs: tuple[Any, ...]
     future: Future[Any]
     callback: Callable[[Future[Any]], object] | None
-    asker: threading.Thread
+    caller: threading.Thread
 
 
 class BatchedPredictor:
@@ -47,7 +47,7 @@ class BatchedPredictor:
         atexit.register(self._end, EXIT_SECONDS)
 
     def put_task(self, inputs: Sequence[Any], callback: Callable[[Future[Any]], object] | None = None) -> Future[Any]:
-        """Queue one row, `[state]` or `[state, more, ...]`, and give a future of its outputs.
+        """Queue one row, `[state]` or `[state, more, ...]`, and return a future of its outputs.
 
         `callback` gets that future, on the predictor's thread. If it raises, the exception is logged,
         kept in `error` and raised by `stop()`; if a master's hook put the task, it stops that master too.
@@ -62,7 +62,7 @@ class BatchedPredictor:
         return task.future
 
     def start(self) -> None:
-        """Does nothing, for code that expects a thread: the predictor is running already."""
+        """Do nothing, for code that expects a thread: the predictor is running already."""
 
     def stop(self) -> None:
         """Finish the tasks that wait, end the thread, and raise `error` if there is one."""
@@ -118,10 +118,8 @@ class BatchedPredictor:
             return map_arrays(np.array, _as_tuple(self._fn(*inputs)))
         if isinstance(self._fn, torch.nn.Module):
             weight = next(self._fn.parameters(), torch.zeros(()))
-            tensors = map_arrays(lambda array: torch.from_numpy(array).to(weight.device), inputs)
-            inputs = map_arrays(
-                lambda tensor: tensor.to(weight.dtype) if tensor.is_floating_point() else tensor, tensors
-            )
+            inputs = map_arrays(lambda array: torch.from_numpy(array).to(weight.device), inputs)
+            inputs = map_arrays(lambda each: each.to(weight.dtype) if each.is_floating_point() else each, inputs)
         with torch.no_grad():
             outputs = _as_tuple(self._fn(*inputs))
 
@@ -137,8 +135,8 @@ class BatchedPredictor:
             if task.callback is not None:
                 task.callback(task.future)
         except BaseException as error:
-            if isinstance(task.asker, SimulatorMaster) and not task.asker.stopping:
-                task.asker.call_soon(partial(_raise, error))  # It logs the error as it stops.
+            if isinstance(task.caller, SimulatorMaster) and not task.caller.stopping:
+                task.caller.call_soon(partial(_raise, error))  # It logs the error as it stops.
             elif self.error is None:
                 log.exception("a predictor's callback raised")
             self.error = self.error or error
@@ -151,7 +149,7 @@ def _as_arrays(value: Any) -> Any:
 
 
 def _as_tuple(outputs: Any) -> Any:
-    """A list of arrays is several outputs; a list of numbers is one."""
+    """Treat a list of arrays as several outputs, and a list of numbers as one."""
     several = isinstance(outputs, list) and all(getattr(output, "ndim", 0) for output in outputs)
     return tuple(outputs) if several else outputs
 

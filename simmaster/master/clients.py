@@ -1,4 +1,4 @@
-"""The client table: who is connected, under which numbers. It knows no socket and no clock."""
+"""The client table: which simulators are connected, and the name, number and group of each of their clients."""
 
 import heapq
 import itertools
@@ -25,121 +25,82 @@ from simmaster.wire import messages
 from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError
 from simmaster.wire.remote_messages import SimulatorStatus
 
-Expected = Spaces | Mapping[str, Spaces] | None
-"""What a master's clients must fit: one pair of spaces, a pair for each role, or anything."""
+ExpectedSpaces = Spaces | Mapping[str, Spaces] | None
+"""The spaces that a master's clients must fit: one pair, a pair for each role, or None for any."""
 
 _MOST_ROLES = 1024
 
 
 @dataclass
 class Admission:
-    """A hello that has been checked."""
+    """The contents of a hello that has passed its checks."""
 
     incarnation: int
     spaces: Spaces | dict[str, Spaces]
-    """By role, if its environments have several agents."""
+    """A dict by role, if its environments have several agents."""
     groups: list[dict[bytes, int]]
     """For each group, its clients' idents and their environments' numbers."""
 
 
-def count_environments(hello: messages.Hello) -> int:
-    """Over all its groups, which must be well formed."""
-    groups = hello.groups
-    if not groups or not all(type(g) is list and g and all(type(n) is int for n in g) for g in groups):
-        raise WireError(f"the groups are {brief(groups)}, not lists of environment numbers")
-    if len(set().union(*groups)) != (count := sum(map(len, groups))):
-        raise WireError("the groups name an environment twice")
-    return count
-
-
-def read_spaces(hello: messages.Hello, clients: int, expected: Expected) -> Spaces | dict[str, Spaces]:
-    """Refuse any but those `expected`."""
-    if isinstance(expected, Spaces) and hello.roles:
-        raise WireError("its environments have several agents, but this master's have one")
-    if isinstance(expected, Mapping) and hello.roles.keys() != expected.keys():
-        raise WireError(f"its roles are {brief(list(hello.roles))}, but this master's are {brief(list(expected))}")
-    if len(hello.roles) > _MOST_ROLES or not all(type(r) is str and type(d) is dict for r, d in hello.roles.items()):
-        raise WireError(f"the roles are {brief(hello.roles)}, not a map from up to {_MOST_ROLES:,} names to spaces")
-    most = MAX_ELEMENTS // max(1, len(hello.roles))
-    roles = {
-        role: _build(description, clients, expected[role] if isinstance(expected, Mapping) else expected, most)
-        for role, description in (hello.roles or {"": hello.spaces}).items()
-    }
-    return roles if hello.roles else roles[""]
-
-
-def _build(description: dict[str, Any], clients: int, expected: Spaces | None, most: int) -> Spaces:
-    try:  # Building a box allocates its bounds, so none may be larger than is expected.
-        spaces = Spaces.build(description, most if expected is None else max(map(elements, expected)))
-        MaskLayout(spaces)
-    except SpaceError as error:
-        if expected is None:
-            raise WireError(str(error)) from None
-        spaces = None
-    if spaces is None or (expected is not None and spaces != expected):
-        raise WireError(f"its spaces are {brief(description)}, but this master's are {tuple(expected or ())}")
-    if clients * Layout(spaces.action, "action").row_bytes > MAX_MESSAGE_BYTES:
-        raise WireError(f"its clients' actions would take more than {MAX_MESSAGE_BYTES:,} bytes")
-    return spaces
-
-
 class ClientTable:
-    """Numbers the clients of each peer, and finds the peer for each message and each action."""
+    """Numbers the clients, and finds the connection for each message and each action. It uses no socket or clock."""
 
     def __init__(self) -> None:
         self.run = secrets.token_hex(8)
-        """Tells this master's simulators from those of an earlier one at the same address."""
+        """A random name that tells this master's simulators from those of an earlier one at the same address."""
         self.connections: dict[bytes, Connection] = {}
         self.idents: dict[int, bytes] = {}
         """Each client's name, by number."""
         self.places: dict[bytes, tuple[Connection, int, int]] = {}
-        """Each client's peer, group and row, by name."""
+        """Each client's connection, group and row, by name."""
         self.infos = InfoColumns()
-        """Shared by every peer, so that their columns can be joined. Its keys are those taken from plain requests."""
+        """The info columns, which all connections share so that their batches can be joined."""
         self.params: dict[str, Any] = {}
         """The options for each environment's resets."""
         self.env_states = EnvStates()
         self.reserved: frozenset[bytes] = frozenset()
         """The names of a run's own simulators. No plain client may take one, or a client's, while it restarts."""
         self.fixed_numbers = 0
-        """The run's environments, if a client's number must follow from its environment's and its seat alone."""
+        """`env.count` if a client's number must follow from its environment and its seat alone, and otherwise 0."""
         self.most_clients = MAX_CLIENTS
+        self._lost: dict[bytes, SimulatorStatus] = {}
         self._free: list[int] = []
         self._serials = itertools.count(1)
-        # The same for arrays of clients: the serial (0 once lost), the number of the group's first client, and the row.
+        # By client number: its serial (0 once lost), the number of its group's first client, and its row.
         self._serial, self._leader, self._row = np.zeros((3, MAX_CLIENTS), np.int64)
 
-    def check(self, name: bytes, hello: messages.Hello, expected: Expected) -> Admission:
+    def check_hello(self, name: bytes, hello: messages.Hello, expected: ExpectedSpaces) -> Admission:
         """Refuse a hello that is malformed, takes another's name, has other spaces than `expected` or is too large."""
-        replaced, count = self.connections.get(name), count_environments(hello)
+        replaced = self.connections.get(name)
+        count = _count_environments(hello)
         self._check_room(count, replaced, name in self.reserved)
         form = b"%s/%d/0" if hello.roles else b"%s/%d"
         idents = [{form % (name, number): number for number in group} for group in hello.groups]
         self._check_free(itertools.chain(*idents), replaced)
-        return Admission(hello.incarnation, read_spaces(hello, count, expected), idents)
+        return Admission(hello.incarnation, _read_spaces(hello, count, expected), idents)
 
     def admit(self, name: bytes, admission: Admission) -> BatchedConnection:
-        """Add a simulator whose name is free."""
-        groups, spaces = [GroupState(*self._enrol(idents)) for idents in admission.groups], admission.spaces
+        """Add a connection for a simulator whose hello has been checked, and number its clients."""
+        groups = [GroupState(*self._register(idents)) for idents in admission.groups]
+        incarnation, spaces = admission.incarnation, admission.spaces
         if isinstance(spaces, dict):
-            enrol = partial(self._enrol_seats, name, [list(idents.values()) for idents in admission.groups], groups)
-            connection: BatchedConnection = GamesConnection(
-                name, admission.incarnation, groups, spaces, self.infos, enrol
-            )
+            numbers = [list(idents.values()) for idents in admission.groups]
+            register = partial(self._register_seats, name, numbers, groups)
+            connection: BatchedConnection = GamesConnection(name, incarnation, groups, spaces, self.infos, register)
         else:
-            connection = StatesConnection(name, admission.incarnation, groups, spaces, self.infos)
-        self.connections[name], connection.on_saved = connection, self.env_states.note
+            connection = StatesConnection(name, incarnation, groups, spaces, self.infos)
+        connection.on_saved = self.env_states.note
+        self.connections[name] = connection
         for group, idents in enumerate(admission.groups):
             self.places |= {ident: (connection, group, row) for row, ident in enumerate(idents)}
         return connection
 
     def welcome(self, admission: Admission) -> messages.Welcome:
-        """The reply to a hello that has been admitted."""
         saved = self.env_states.for_environments(number for group in admission.groups for number in group.values())
         return messages.Welcome(self.run, admission.incarnation, self.params, saved)
 
     def plain_connection(self, ident: bytes) -> PlainConnection | None:
-        """The plain client of that name, or None if the name is free."""
+        """Return the plain client of that name, or None if a new one may take it. Otherwise raise a `WireError`."""
         connection = self.connections.get(ident)
         if isinstance(connection, PlainConnection):
             return connection
@@ -150,19 +111,23 @@ class ClientTable:
 
     def admit_plain(self, ident: bytes) -> PlainConnection:
         """Add a plain client whose name is free."""
-        connection = self.connections[ident] = PlainConnection(ident, *self._enrol({ident: 0}))
+        connection = self.connections[ident] = PlainConnection(ident, *self._register({ident: 0}))
         self.places[ident] = connection, 0, 0
         return connection
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Send these to each simulator of the batched form, present or to come."""
+        """Send these reset options to each simulator of the batched form, present or future."""
         self.params = params
         for connection in self.connections.values():
             if isinstance(connection, BatchedConnection):
                 connection.new_params = params
 
-    def remove(self, connection: Connection) -> None:
-        """Forget a peer and its clients."""
+    def remove(self, connection: Connection, reason: str) -> None:
+        """Remove a connection and its clients, and keep a simulator's last status for `statuses`."""
+        if isinstance(connection, BatchedConnection):
+            self._lost[connection.name] = connection.status(reason)
+            if len(self._lost) > MAX_CLIENTS:
+                del self._lost[next(iter(self._lost))]
         del self.connections[connection.name]
         self._serial[connection.clients] = 0
         for client in connection.clients.tolist():
@@ -170,24 +135,28 @@ class ClientTable:
             if not self.fixed_numbers:
                 heapq.heappush(self._free, client)
 
-    def is_last_word(self, message: messages.Pulse) -> bool:
-        """Whether it was on its way when one of the run's own simulators was given up on."""
+    def statuses(self, names: Iterable[str], owner: bytes = b"") -> dict[str, SimulatorStatus]:
+        """Return the status of each of these simulators that has ever said hello. Any thread may call it."""
+        return {name: status for name in names if (status := self._status(owner + name.encode()))}
+
+    def _status(self, name: bytes) -> SimulatorStatus | None:
+        connection = self.connections.get(name)
+        return connection.status() if isinstance(connection, BatchedConnection) else self._lost.get(name)
+
+    def is_stale(self, message: messages.Pulse) -> bool:
+        """Whether a message is from one of the run's own simulators, and was on its way when that was dropped."""
         current = getattr(self.connections.get(message.simulator), "incarnation", None)
         return message.incarnation != current and message.simulator in self.reserved and message.run == self.run
 
     def sender(self, message: messages.Pulse) -> BatchedConnection:
-        """The simulator that sent a pulse or states. One of an earlier run or incarnation is a `WireError`."""
-        connection = self.connections.get(message.simulator)
-        if (
-            not isinstance(connection, BatchedConnection)
-            or message.run != self.run
-            or message.incarnation != connection.incarnation
-        ):
-            raise WireError("its sender has not been welcomed by this master, or has since been given up on")
-        return connection
+        """Return the connection that sent a message. One from an earlier run or incarnation is a `WireError`."""
+        connection, is_ours = self.connections.get(message.simulator), message.run == self.run
+        if isinstance(connection, BatchedConnection) and is_ours and message.incarnation == connection.incarnation:
+            return connection
+        raise WireError("its sender has not been welcomed by this master, or has since been given up on")
 
     def answer(self, batch: Batch, action: Arrays) -> Iterator[tuple[bytes, bytes]]:
-        """Note the actions for the rows that need one, and give (peer, message) for each group now complete."""
+        """Store a batch's actions, and yield (connection name, message) for each group that now has them all."""
         clients = batch.client
         leaders = np.where(batch.needs_action & (self._serial[clients] == batch._serial), self._leader[clients], -1)
         edges = [0, *(np.flatnonzero(leaders[1:] != leaders[:-1]) + 1).tolist(), len(leaders)]
@@ -201,7 +170,7 @@ class ClientTable:
     def _check_room(self, count: int, replaced: Connection | None, reserved: bool = False) -> None:
         most = MAX_CLIENTS if reserved else self.most_clients
         if len(self.idents) + count - (0 if replaced is None else len(replaced.clients)) > most:
-            reason = "" if most == MAX_CLIENTS else ", since it has no memory for more"
+            reason = "" if most == MAX_CLIENTS else ", since it has no RAM for more"
             raise WireError(f"the master serves at most {most:,} clients{reason}")
 
     def _check_free(self, idents: Iterable[bytes], replaced: Connection | None) -> None:
@@ -209,7 +178,8 @@ class ClientTable:
             if self.places[ident][0] is not replaced:
                 raise WireError(f"another client is already called {brief_name(ident)}")
 
-    def _enrol(self, idents: dict[bytes, int], joining: GroupState | None = None) -> tuple[Numbers, Numbers]:
+    def _register(self, idents: dict[bytes, int], joining: GroupState | None = None) -> tuple[Numbers, Numbers]:
+        """Give numbers and serials to the clients of a new group, or to more that are `joining` a group."""
         numbers = []
         for ident, number in idents.items():
             if not self.fixed_numbers:
@@ -223,7 +193,7 @@ class ClientTable:
         clients.flags.writeable = serials.flags.writeable = False  # Every batch of the group shares them.
         return clients, serials
 
-    def _enrol_seats(
+    def _register_seats(
         self, name: bytes, numbers: list[list[int]], groups: list[GroupState], group: int, seats: list[tuple[int, int]]
     ) -> tuple[Numbers, Numbers]:
         seats = [(numbers[group][place], seat) for place, seat in seats]
@@ -234,31 +204,45 @@ class ClientTable:
             raise WireError(f"env.count times the most agents in one game must be at most {MAX_CLIENTS:,}")
         rows = enumerate(idents, len(groups[group].clients))
         self.places |= {ident: (self.connections[name], group, row) for row, ident in rows}
-        return self._enrol(idents, groups[group])
+        return self._register(idents, groups[group])
 
 
-class Roll:
-    """The master's thread writes it, and any thread may `call` it."""
+def _count_environments(hello: messages.Hello) -> int:
+    """Check that a hello's groups are well formed, and count their environments."""
+    groups = hello.groups
+    if not groups or not all(type(g) is list and g and all(type(n) is int for n in g) for g in groups):
+        raise WireError(f"the groups are {brief(groups)}, not lists of environment numbers")
+    if len(set().union(*groups)) != (count := sum(map(len, groups))):
+        raise WireError("the groups name an environment twice")
+    return count
 
-    def __init__(self, table: ClientTable) -> None:
-        self._table = table
-        self._lost: dict[bytes, SimulatorStatus] = {}
 
-    def note_loss(self, connection: Connection, reason: str) -> None:
-        """Before the peer leaves the table."""
-        if isinstance(connection, BatchedConnection):
-            self._lost[connection.name] = SimulatorStatus(
-                connection.incarnation, connection.steps, reason, connection.episodes
-            )
-            if len(self._lost) > MAX_CLIENTS:
-                del self._lost[next(iter(self._lost))]
+def _read_spaces(hello: messages.Hello, clients: int, expected: ExpectedSpaces) -> Spaces | dict[str, Spaces]:
+    """Build the spaces that a hello describes, and refuse any but those `expected`."""
+    if isinstance(expected, Spaces) and hello.roles:
+        raise WireError("its environments have several agents, but this master's have one")
+    if isinstance(expected, Mapping) and hello.roles.keys() != expected.keys():
+        raise WireError(f"its roles are {brief(list(hello.roles))}, but this master's are {brief(list(expected))}")
+    if len(hello.roles) > _MOST_ROLES or not all(type(r) is str and type(d) is dict for r, d in hello.roles.items()):
+        raise WireError(f"the roles are {brief(hello.roles)}, not a map from up to {_MOST_ROLES:,} names to spaces")
+    most = MAX_ELEMENTS // max(1, len(hello.roles))
+    roles = {
+        role: _build_spaces(description, clients, expected[role] if isinstance(expected, Mapping) else expected, most)
+        for role, description in (hello.roles or {"": hello.spaces}).items()
+    }
+    return roles if hello.roles else roles[""]
 
-    def call(self, names: Iterable[str], owner: bytes = b"") -> dict[str, SimulatorStatus]:
-        """Those that it has never heard of are left out."""
-        return {name: found for name in names if (found := self._find(owner + name.encode()))}
 
-    def _find(self, name: bytes) -> SimulatorStatus | None:
-        connection = self._table.connections.get(name)
-        if isinstance(connection, BatchedConnection):
-            return SimulatorStatus(connection.incarnation, connection.steps, None, connection.episodes)
-        return self._lost.get(name)
+def _build_spaces(description: dict[str, Any], clients: int, expected: Spaces | None, most: int) -> Spaces:
+    try:  # Building a box allocates its bounds, so none may be larger than is expected.
+        spaces = Spaces.build(description, most if expected is None else max(map(elements, expected)))
+        MaskLayout(spaces)
+    except SpaceError as error:
+        if expected is None:
+            raise WireError(str(error)) from None
+        spaces = None
+    if spaces is None or (expected is not None and spaces != expected):
+        raise WireError(f"its spaces are {brief(description)}, but this master's are {tuple(expected or ())}")
+    if clients * Layout(spaces.action, "action").row_bytes > MAX_MESSAGE_BYTES:
+        raise WireError(f"its clients' actions would take more than {MAX_MESSAGE_BYTES:,} bytes")
+    return spaces

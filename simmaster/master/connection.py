@@ -1,4 +1,4 @@
-"""The far end of one DEALER."""
+"""The master's record of one connected simulator: it checks that one's states, and gathers the actions to send."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -16,19 +16,24 @@ from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.masks import MaskLayout
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
+from simmaster.wire.remote_messages import SimulatorStatus
 
 Numbers = NDArray[np.int64]
 
 
+class NotOwed(Exception):
+    """A reply went to a client that was not waiting for one."""
+
+
 class Connection(ABC):
-    """A simulator, as the client table sees it: its clients, what it has asked, and what it is owed."""
+    """One connected simulator: its clients, and which of them are owed an action."""
 
     def __init__(self, name: bytes, clients: Numbers) -> None:
         self.name, self.clients = name, clients
         self.busy_seconds = 0.0
-        """The time that it has spent stepping."""
+        """The time that the simulator has spent stepping."""
         self.quiet_seconds: float | None = None
-        """How long neither side has spoken. None if one has since the last count."""
+        """How long neither side has sent anything, or None if one has since the last `count_quiet`."""
 
     @property
     @abstractmethod
@@ -36,36 +41,172 @@ class Connection(ABC):
         """Whether the master is waiting for this simulator, rather than the other way round."""
 
     @abstractmethod
-    def overlooked(self, seconds: float, patience: float) -> list[int]:
-        """Its clients whose wait for an action has passed `patience` in the last `seconds`."""
+    def newly_overdue(self, seconds: float, patience: float) -> list[int]:
+        """Return the clients whose wait for an action has passed `patience` in the last `seconds`."""
 
     @abstractmethod
     def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
-        """Note the actions for some rows of a group. Gives the message to send once every row has one."""
+        """Store the actions for some rows of a group, and return the message to send once every row has one."""
 
     @abstractmethod
     def answer_one(self, group: int, row: int, action: object) -> bytes | None:
-        """The same for one row, whose action is as its environment takes it."""
+        """Store one row's action, in the form that its environment takes, and return any message to send."""
 
     def count_quiet(self, seconds: float) -> float:
-        """Let time pass, and give how long neither side has spoken."""
+        """Add `seconds` to the time for which neither side has sent anything, and return that time."""
         self.quiet_seconds = 0.0 if self.quiet_seconds is None else self.quiet_seconds + seconds
         return self.quiet_seconds
 
 
-class NotOwed(Exception):
-    """A reply went to a client that was not waiting for one."""
+@dataclass
+class GroupState:
+    """Where one group of clients stands in its cycle of states and actions. Each array has a row for each client."""
+
+    clients: Numbers
+    serials: Numbers
+    owed: NDArray[np.bool_] = field(init=False)
+    between: NDArray[np.bool_] = field(init=False)
+    """The client has no episode under way, so its next state must begin one."""
+    sequence: int = -1
+    waited: float = 0.0
+    """The seconds since the group's latest report."""
+    stepping: bool = False
+    """Its actions have been sent, and its next report has not come."""
+
+    def __post_init__(self) -> None:
+        self.owed, self.between = np.zeros_like(self.clients, bool), np.ones_like(self.clients, bool)
+
+
+class BatchedConnection(Connection):
+    """A simulator of the batched form. Each group reports in turn, and gets its actions in one message."""
+
+    def __init__(self, name: bytes, incarnation: int, groups: Sequence[GroupState]) -> None:
+        super().__init__(name, np.concatenate([group.clients for group in groups]))
+        self.incarnation, self._groups = incarnation, groups
+        self.new_params: dict[str, Any] = {}
+        """Reset options to send with the next actions."""
+        self.on_saved: Callable[[dict[int, bytes]], None] = lambda states: None
+        self.episodes = self._own_steps = 0
+
+    @property
+    def awaited(self) -> bool:
+        return any(group.stepping or group.sequence < 0 for group in self._groups)
+
+    def status(self, lost: str | None = None) -> SimulatorStatus:
+        """Return the simulator's progress, counting the steps of its furthest group. `lost` says why it was dropped."""
+        steps = max(self._own_steps // len(self.clients), *(group.sequence for group in self._groups))
+        return SimulatorStatus(self.incarnation, steps, lost, self.episodes)
+
+    def note_play(self, steps: int, seconds: float) -> None:
+        """Count steps that the simulator took without asking for actions."""
+        self._own_steps += steps
+        self.quiet_seconds = None
+        self._note_work(seconds)
+
+    def newly_overdue(self, seconds: float, patience: float) -> list[int]:
+        clients = []
+        for group in self._groups:  # Each has its own wait, so that another's traffic cannot hide one that is stuck.
+            group.waited += seconds
+            if group.waited - seconds < patience <= group.waited:
+                clients += group.clients[group.owed].tolist()
+        return clients
+
+    def receive(self, report: messages.Pulse) -> list[Batch]:
+        """Check that a report comes in turn and fits the simulator's spaces, and return a batch for each policy."""
+        if isinstance(report, messages.Saved):
+            self.on_saved(report.saved)
+        if not isinstance(report, messages.Report):
+            self.quiet_seconds = None
+            return []
+        if not 0 <= report.group < len(self._groups):
+            raise WireError(f"there is no group {report.group}")
+        group = self._groups[report.group]
+        if report.sequence != group.sequence + 1 or group.owed.any():
+            raise WireError(f"group {report.group} sent states {report.sequence} out of turn")
+        batches = self._read(report)
+        group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
+        self._note_work(report.seconds)
+        self.episodes += len(report.episodes)
+        return batches
+
+    def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
+        if not self._groups[group].owed[rows].all():
+            raise NotOwed
+        layout, arrays, places = self._action_slots(group, rows)
+        layout.write_rows(arrays, places, action)
+        return self._mark_answered(group, rows)
+
+    def answer_one(self, group: int, row: int, action: object) -> bytes | None:
+        if not self._groups[group].owed[row]:
+            raise NotOwed
+        layout, arrays, place = self._action_slots(group, row)
+        layout.write(arrays, place, action)
+        return self._mark_answered(group, row)
+
+    @abstractmethod
+    def _read(self, report: messages.Report) -> list[Batch]:
+        """Check the whole report, and only then note who is `owed` an action and who is `between` episodes."""
+
+    @abstractmethod
+    def _action_slots(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
+        """Return the layout, arrays and indices that hold the actions of these rows, which share a policy."""
+
+    @abstractmethod
+    def _checked_actions(self, group: int) -> dict[str, Any]:
+        """Check and return all of a group's actions."""
+
+    def _note_work(self, seconds: float) -> None:
+        self.busy_seconds += seconds if 0 < seconds < 1e9 else 0.0
+
+    def _mark_answered(self, index: int, rows: Numbers | int) -> bytes | None:
+        group = self._groups[index]
+        group.owed[rows] = False
+        if group.owed.any():
+            return None
+        action = self._checked_actions(index)
+        group.stepping, self.quiet_seconds = True, None
+        params, self.new_params = self.new_params, {}
+        return messages.encode(messages.Actions(self.incarnation, index, group.sequence, action, params))
+
+
+class StatesConnection(BatchedConnection):
+    """A simulator whose environments have one agent each, and which sends `States`."""
+
+    def __init__(
+        self, name: bytes, incarnation: int, groups: Sequence[GroupState], spaces: Spaces, infos: InfoColumns
+    ) -> None:
+        super().__init__(name, incarnation, groups)
+        self._reader, self._actions = RowReader(spaces, infos), Layout(spaces.action, "action")
+        self._chosen = [self._actions.zeros(len(group.clients)) for group in groups]
+
+    def _read(self, report: messages.Report) -> list[Batch]:
+        if not isinstance(report, messages.States):
+            raise WireError("a simulator whose hello has no roles must send states")
+        group = self._groups[report.group]
+        batch = self._reader.read(report, group.clients, group.serials, group.between)
+        batch.episodes = tuple(_episode(group, record) for record in report.episodes)
+        if not batch.needs_action.any():
+            raise WireError("every client has ended an episode, so they must begin their next ones in the same states")
+        group.owed[:], group.between = batch.needs_action, ~batch.needs_action
+        return [batch]
+
+    def _action_slots(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
+        return self._actions, self._chosen[group], rows
+
+    def _checked_actions(self, group: int) -> Arrays:
+        self._actions.check(self._chosen[group], len(self._groups[group].clients))
+        return self._chosen[group]
 
 
 class RowReader:
-    """For one pair of spaces."""
+    """Checks the rows in a report against one pair of spaces, and makes a `Batch` of them."""
 
     def __init__(self, spaces: Spaces, infos: InfoColumns) -> None:
         self._observations, self._masks = Layout(spaces.observation, "observation"), MaskLayout(spaces)
         self._infos = infos
 
     def read(self, rows: messages.Rows, clients: Numbers, serials: Numbers, between: NDArray[np.bool_]) -> Batch:
-        """The rows of these clients, as a batch. Those that are `between` have no episode under way."""
+        """Return these clients' rows as a batch. `between` marks the clients with no episode under way."""
         size, reward, flags = len(clients), rows.reward, rows.flags
         if reward.shape != (size,) or reward.dtype != np.float32 or not np.abs(reward).max() <= messages.MAX_REWARD:
             raise WireError(f"the rewards are not {size} finite float32 numbers within ±{messages.MAX_REWARD:g}")
@@ -102,154 +243,9 @@ class RowReader:
         return batch
 
 
-@dataclass
-class GroupState:
-    """Its arrays have a row for each of its clients."""
-
-    clients: Numbers
-    serials: Numbers
-    owed: NDArray[np.bool_] = field(init=False)
-    between: NDArray[np.bool_] = field(init=False)
-    """The client has no episode under way, so its next state must begin one."""
-    sequence: int = -1
-    waited: float = 0.0
-    """Since its latest report."""
-    stepping: bool = False
-    """Its actions have been sent, and its next report has not come."""
-
-    def __post_init__(self) -> None:
-        self.owed, self.between = np.zeros_like(self.clients, bool), np.ones_like(self.clients, bool)
-
-
-class BatchedConnection(Connection):
-    """Checks that each group reports in turn, and gathers its actions until all are there."""
-
-    def __init__(self, name: bytes, incarnation: int, groups: Sequence[GroupState]) -> None:
-        super().__init__(name, np.concatenate([group.clients for group in groups]))
-        self.incarnation, self._groups = incarnation, groups
-        self.new_params: dict[str, Any] = {}
-        """To go with its next actions."""
-        self.on_saved: Callable[[dict[int, bytes]], None] = lambda states: None
-        self.episodes = 0
-        """How many it has finished."""
-        self._played = 0
-
-    @property
-    def awaited(self) -> bool:
-        """Also before its first report."""
-        return any(group.stepping or group.sequence < 0 for group in self._groups)
-
-    @property
-    def steps(self) -> int:
-        """The most that any of its groups has taken."""
-        return max(self._played // len(self.clients), *(group.sequence for group in self._groups))
-
-    def note_play(self, steps: int, seconds: float) -> None:
-        """A worker steps by itself, and only says so."""
-        self._played, self.quiet_seconds = self._played + steps, None
-        self._note_work(seconds)
-
-    def overlooked(self, seconds: float, patience: float) -> list[int]:
-        """Each group has its own wait: another's traffic must not hide one that is stuck."""
-        clients = []
-        for group in self._groups:
-            group.waited += seconds
-            if group.waited - seconds < patience <= group.waited:
-                clients += group.clients[group.owed].tolist()
-        return clients
-
-    def receive(self, report: messages.Pulse) -> list[Batch]:
-        """Check a report against what its group declared and where it stands. It makes a batch for each policy."""
-        if isinstance(report, messages.Saved):
-            self.on_saved(report.saved)
-        if not isinstance(report, messages.Report):
-            self.quiet_seconds = None
-            return []
-        if not 0 <= report.group < len(self._groups):
-            raise WireError(f"there is no group {report.group}")
-        group = self._groups[report.group]
-        if report.sequence != group.sequence + 1 or group.owed.any():
-            raise WireError(f"group {report.group} sent states {report.sequence} out of turn")
-        batches = self._read(report)
-        group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
-        self._note_work(report.seconds)
-        self.episodes += len(report.episodes)
-        return batches
-
-    def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
-        """See `Connection`. Actions that do not fit the space are a `SpaceError`."""
-        if not self._groups[group].owed[rows].all():
-            raise NotOwed
-        layout, arrays, places = self._room_for(group, rows)
-        layout.write_rows(arrays, places, action)
-        return self._settle(group, rows)
-
-    def answer_one(self, group: int, row: int, action: object) -> bytes | None:
-        """See `answer`."""
-        if not self._groups[group].owed[row]:
-            raise NotOwed
-        layout, arrays, place = self._room_for(group, row)
-        layout.write(arrays, place, action)
-        return self._settle(group, row)
-
-    @abstractmethod
-    def _read(self, report: messages.Report) -> list[Batch]:
-        """Check the whole report, and only then note who is `owed` an action and who is `between` episodes."""
-
-    @abstractmethod
-    def _room_for(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
-        """Where the actions of one row, or of several with one policy, are gathered."""
-
-    @abstractmethod
-    def _gathered(self, group: int) -> dict[str, Any]:
-        """All of a group's actions, checked."""
-
-    def _note_work(self, seconds: float) -> None:
-        self.busy_seconds += seconds if 0 < seconds < 1e9 else 0.0
-
-    def _settle(self, index: int, rows: Numbers | int) -> bytes | None:
-        group = self._groups[index]
-        group.owed[rows] = False
-        if group.owed.any():
-            return None
-        action = self._gathered(index)
-        group.stepping, self.quiet_seconds = True, None
-        params, self.new_params = self.new_params, {}
-        return messages.encode(messages.Actions(self.incarnation, index, group.sequence, action, params))
-
-
 def is_episode(score: object, length: object, shortest: int) -> bool:
-    """Whether these, from anyone, can be a return and a length."""
+    """Whether two untrusted values can be an episode's return and length."""
     return isinstance(score, int | float) and abs(score) < 1e30 and isinstance(length, int) and length >= shortest
-
-
-class StatesConnection(BatchedConnection):
-    """It sends `States`."""
-
-    def __init__(
-        self, name: bytes, incarnation: int, groups: Sequence[GroupState], spaces: Spaces, infos: InfoColumns
-    ) -> None:
-        super().__init__(name, incarnation, groups)
-        self._reader, self._actions = RowReader(spaces, infos), Layout(spaces.action, "action")
-        self._chosen = [self._actions.zeros(len(group.clients)) for group in groups]
-
-    def _read(self, report: messages.Report) -> list[Batch]:
-        if not isinstance(report, messages.States):
-            raise WireError("a simulator whose hello has no roles must send states")
-        group = self._groups[report.group]
-        batch = self._reader.read(report, group.clients, group.serials, group.between)
-        batch.episodes = tuple(_episode(group, record) for record in report.episodes)
-        if not batch.needs_action.any():
-            raise WireError("every client has ended an episode, so they must begin their next ones in the same states")
-        group.owed[:], group.between = batch.needs_action, ~batch.needs_action
-        return [batch]
-
-    def _room_for(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
-        return self._actions, self._chosen[group], rows
-
-    def _gathered(self, group: int) -> Arrays:
-        self._actions.check(self._chosen[group], len(self._groups[group].clients))
-        return self._chosen[group]
 
 
 def _episode(group: GroupState, record: Any) -> Episode:

@@ -1,4 +1,4 @@
-"""What a run reads from its master and asks of it. Users subclass the master, so none of this lies on that class."""
+"""What a run's main thread reads from its master and asks of it, kept off the class that users subclass."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -12,62 +12,57 @@ from simmaster.wire.remote_messages import SimulatorStatus
 
 
 class Controls:
-    """Call `reserve`, `listen_privately` and `serve_remote_hosts` before the master starts, and the rest any time."""
+    """A run's handle on its master. Call `reserve`, `listen_privately` and `serve_remote_hosts` before that starts."""
 
     def __init__(self, master: SimulatorMaster) -> None:
-        self._master, self._wire = master, master._wire
-        self.pipes = self._wire.pipes
-        """As they were bound."""
-        self.run = self._wire.table.run
-        """What the master calls itself."""
-        self.env_states = self._wire.table.env_states
+        self._master, self._server = master, master._wire
+        self.pipes = self._server.sockets.pipes
+        self.run = self._server.table.run
+        self.env_states = self._server.table.env_states
         self.env_params: dict[str, Any] = {}
-        """As last set."""
 
     @property
     def last_tick(self) -> float:
-        """It moves on at least once a second, unless a hook is stuck."""
-        return self._wire.last_tick
+        """When the master last checked its timeouts, which it does at least once a second unless a hook is stuck."""
+        return self._server.last_tick
 
     @property
     def clients(self) -> int:
-        """How many there are now."""
-        return len(self._wire.table.idents)
+        """The number of connected clients."""
+        return len(self._server.table.idents)
 
     @property
     def dropped_messages(self) -> int:
-        """How many bad messages have come."""
-        return self._wire.dropped
+        return self._server.dropped
 
     def connections(self) -> list[Connection]:
-        """The simulators that are here now."""
-        return list(self._wire.table.connections.values())
+        return list(self._server.table.connections.values())
 
     def reserve(self, names: Iterable[str]) -> None:
-        """These are the run's own simulators."""
-        self._wire.table.reserved = frozenset(name.encode() for name in names)
+        """Reserve the names of the run's own simulators, so that no outside client can take them."""
+        self._server.table.reserved = frozenset(name.encode() for name in names)
 
     def listen_privately(self, pipes: Pipes) -> Pipes:
-        """Bind these too, for the run's own simulators, so that outside clients cannot crowd them out."""
-        self._wire.listen_privately(pipes)
+        """Bind two more addresses for the run's own simulators, so that outside clients cannot crowd them out."""
+        self._server.sockets.listen_privately(pipes)
         return pipes
 
     def serve_remote_hosts(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
-        """Accept remote hosts, as `RemoteHostHandler` does. In place of the experiment, text is a reason to refuse."""
+        """Accept remote hosts and send them the experiment. If that is text, refuse them with it as the reason."""
         if isinstance(experiment, str):
-            refuse_remote_hosts(self._wire, experiment)
+            refuse_remote_hosts(self._server, experiment)
         else:
-            RemoteHostHandler(self._wire, experiment, first, stride)
+            RemoteHostHandler(self._server, experiment, first, stride)
 
     def set_env_params(self, params: dict[str, Any]) -> None:
-        """Send these to each simulator, present or to come."""
+        """Send these reset options to each simulator, present or future."""
         self.env_params = params
-        self._master.call_soon(partial(self._wire.table.set_params, params))
+        self._master.call_soon(partial(self._server.table.set_params, params))
 
     def statuses(self, names: Iterable[str]) -> Mapping[str, SimulatorStatus]:
-        """What the master has heard of these simulators."""
-        return self._wire.roll.call(names)
+        """Return the status of each of these simulators that has ever said hello."""
+        return self._server.table.statuses(names)
 
     def dismiss(self, name: str, incarnation: int) -> None:
-        """This simulator has ended."""
-        self._master.call_soon(partial(self._wire.dismiss, name.encode(), incarnation, "it has ended"))
+        """Tell the master that a simulator has ended, so that it drops the connection."""
+        self._master.call_soon(partial(self._server.dismiss, name.encode(), incarnation, "it has ended"))

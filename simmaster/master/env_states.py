@@ -8,10 +8,10 @@ from simmaster.wire.codec import WireError
 
 
 class EnvStates:
-    """Any thread may use it. It keeps nothing until it is opened.
+    """Keeps environments' saved states, once it has been opened. Any thread may use it.
 
-    It has a slot for each of the run's own environments. Those of other machines, whose numbers are new each time,
-    start from the state of one of those, and write to its slot only if the run has no simulators of its own.
+    It has a slot for each of the run's own environments. A remote host's environments get new numbers each time,
+    so each starts from one of these slots, and writes to it only if the run has no simulators of its own.
     """
 
     def __init__(self) -> None:
@@ -24,18 +24,17 @@ class EnvStates:
         self._slots = states_for(range(count), saved)
 
     def note(self, states: Mapping[int, bytes]) -> None:
-        """Take states by their environments' numbers. They may come from anyone."""
+        """Check and store untrusted states, by environment number."""
         if not all(type(number) is int and type(state) is bytes for number, state in states.items()):
             raise WireError(f"the saved states are {brief(states)}, not bytes by environment")
-        for number, state in states.items() if self._count else ():
-            if 0 <= number < self._count or not self._has_own_simulators:
+        for number, state in states.items():
+            if self._count and (0 <= number < self._count or not self._has_own_simulators):
                 self._slots[number % self._count] = state
 
     def for_environments(self, numbers: Iterable[int]) -> dict[int, bytes]:
-        """What these environments should start from."""
+        """Return the states that these environments should start from."""
         slots = self._slots
         return {number: slots[number % self._count] for number in numbers if slots and number % self._count in slots}
 
     def copy(self) -> dict[int, bytes]:
-        """All the states, by environment."""
         return self._slots.copy()

@@ -1,4 +1,4 @@
-"""A simulator whose environments have several agents, so that a report has rows for only some of its clients."""
+"""The connection to a multi-agent simulator, whose reports have rows for only some of its clients."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,8 +15,8 @@ from simmaster.spaces.layout import Arrays, Layout
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
 
-Enrol = Callable[[int, list[tuple[int, int]]], tuple[Numbers, Numbers]]
-"""Gives clients and serials to a group's new seats, each an (environment's place, seat); or raises a `WireError`."""
+RegisterSeats = Callable[[int, list[tuple[int, int]]], tuple[Numbers, Numbers]]
+"""Returns numbers and serials for a group's new seats, each an (environment's place, seat), or raises `WireError`."""
 
 _LONGEST_AGENT = 200
 _UNUSED = -1
@@ -35,7 +35,7 @@ class _Seating:
 
 
 class GamesConnection(BatchedConnection):
-    """It sends `Games`. It gains a client whenever an environment needs another seat."""
+    """A simulator that sends `Games`. It gains a client whenever an environment needs another seat."""
 
     def __init__(
         self,
@@ -44,10 +44,10 @@ class GamesConnection(BatchedConnection):
         groups: Sequence[GroupState],
         roles: Mapping[str, Spaces],
         infos: InfoColumns,
-        enrol: Enrol,
+        register: RegisterSeats,
     ) -> None:
         super().__init__(name, incarnation, groups)
-        self._roles, self._enrol = list(roles), enrol
+        self._roles, self._register = list(roles), register
         self._readers = {role: RowReader(spaces, infos) for role, spaces in roles.items()}
         self._actions = {role: Layout(spaces.action, "action") for role, spaces in roles.items()}
         self._seatings = [_Seating(len(group.clients)) for group in groups]
@@ -55,17 +55,16 @@ class GamesConnection(BatchedConnection):
     def _read(self, report: messages.Report) -> list[Batch]:
         if not isinstance(report, messages.Games):
             raise WireError("a simulator whose hello has roles must send games")
-        for role in report.roles.keys() - self._readers.keys():
-            raise WireError(f"its hello has no role {brief(role)}")
+        if unknown := report.roles.keys() - self._readers.keys():
+            raise WireError(f"its hello has no role {brief(unknown.pop())}")
         group, seating = self._groups[report.group], self._seatings[report.group]
-        parts = {
-            role: messages.build(messages.Seats, report.roles[role]) for role in self._roles if role in report.roles
-        }
+        given = report.roles
+        parts = {role: messages.build(messages.Seats, given[role]) for role in self._roles if role in given}
         new: dict[tuple[int, int], int] = {}
         rows = {role: _find_rows(seating, part, new) for role, part in parts.items()}
         if len(set().union(*(each.tolist() for each in rows.values()))) < sum(map(len, rows.values())):
             raise WireError("a seat has two rows")
-        roles, between = _longer(seating.roles, len(new), _UNUSED), _longer(group.between, len(new), True)
+        roles, between = _extended(seating.roles, len(new), _UNUSED), _extended(group.between, len(new), True)
         batches, asked = {}, np.zeros(seating.environments, bool)
         for role, part in parts.items():
             if set(roles[rows[role]].tolist()) - {_UNUSED, self._roles.index(role)}:
@@ -80,30 +79,30 @@ class GamesConnection(BatchedConnection):
             next(batch for batch in batches.values() if episode.client in environments_of(batch)).episodes += (episode,)
         if new:
             self._add_seats(report.group, new)
-        self._note(report.group, batches, rows)
+        self._record_rows(report.group, batches, rows)
         return list(batches.values())
 
-    def _room_for(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
+    def _action_slots(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
         seating = self._seatings[group]
         role = self._roles[seating.roles[rows].flat[0]]
         return self._actions[role], seating.chosen[role], seating.places[rows]
 
-    def _gathered(self, group: int) -> dict[str, Arrays]:
+    def _checked_actions(self, group: int) -> dict[str, Arrays]:
         for role, arrays in (chosen := self._seatings[group].chosen).items():
             self._actions[role].check(arrays, len(next(iter(arrays.values()))))
         return chosen
 
     def _add_seats(self, index: int, new: dict[tuple[int, int], int]) -> None:
         group, seating = self._groups[index], self._seatings[index]
-        clients, serials = self._enrol(index, list(new))
+        clients, serials = self._register(index, list(new))
         self.clients = np.append(self.clients, clients)
         group.clients, group.serials = np.append(group.clients, clients), np.append(group.serials, serials)
-        group.owed, group.between = _longer(group.owed, len(new), False), _longer(group.between, len(new), True)
+        group.owed, group.between = _extended(group.owed, len(new), False), _extended(group.between, len(new), True)
         seating.rows |= new
-        seating.roles = _longer(seating.roles, len(new), _UNUSED)
+        seating.roles = _extended(seating.roles, len(new), _UNUSED)
         seating.places = np.zeros_like(seating.roles)
 
-    def _note(self, index: int, batches: Mapping[str, Batch], rows: Mapping[str, Numbers]) -> None:
+    def _record_rows(self, index: int, batches: Mapping[str, Batch], rows: Mapping[str, Numbers]) -> None:
         group, seating = self._groups[index], self._seatings[index]
         seating.chosen = {}
         for role, batch in batches.items():
@@ -123,12 +122,12 @@ class GamesConnection(BatchedConnection):
         raise WireError(f"{brief(record)} is not an episode's [environment, role, agent, return, length, info]")
 
 
-def _longer(array: NDArray[Any], more: int, filler: object) -> NDArray[Any]:
+def _extended(array: NDArray[Any], more: int, filler: object) -> NDArray[Any]:
     return np.append(array, np.full(more, filler, array.dtype)) if more else array
 
 
 def _find_rows(seating: _Seating, part: messages.Seats, new: dict[tuple[int, int], int]) -> Numbers:
-    """The group's row for each of these. A seat that it has not had yet is given the next one, in `new`."""
+    """Return the group's row for each seat in `part`. A seat not seen before gets the next row, noted in `new`."""
     size = part.seat.size
     if not size or any(c.shape != (size,) or c.dtype != np.int64 for c in (part.environment, part.seat, part.game)):
         raise WireError("a role's environment, seat and game must each be one int64 number for each of its rows")

@@ -1,4 +1,4 @@
-"""The per-client hooks, and the order in which they are called."""
+"""tensorpack's per-client hooks (`_on_state` and the rest), `ClientState` and `TransitionExperience`."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class ClientState:
 
 
 class ClientHooks:
-    """The half of `SimulatorMaster` that tensorpack's users know. It knows no socket."""
+    """The part of `SimulatorMaster` that keeps each client's state and calls its hooks in order."""
 
     ClientState: type[Any] = ClientState
 
@@ -47,20 +47,20 @@ class ClientHooks:
     # For subclasses to override.
 
     def _on_state(self, state: Any, ident: bytes) -> None:
-        """The client waits for an action. Answer with `reply`, now or later."""
+        """Handle a state from a client that waits for an action. Answer with `reply`, now or later."""
         raise NotImplementedError(f"{type(self).__name__} must override _on_state, _process_msg or _on_batch")
 
     def _on_datapoint(self, ident: bytes) -> None:
-        """The client's last step has its reward, and the episode goes on."""
+        """Handle a client's last step, which now has its reward and did not end the episode."""
 
     def _on_episode_over(self, ident: bytes) -> None:
-        """The client's last step has its reward, and ended the episode."""
+        """Handle a client's last step, which now has its reward and ended the episode."""
 
     def _on_client_lost(self, ident: bytes) -> None:
-        """The client died, fell silent or restarted. Its state is forgotten when this returns."""
+        """Handle a client that died, fell silent or restarted. Its state is forgotten when this returns."""
 
     def _process_msg(self, client: Any, state: Any, reward: float, is_over: bool) -> None:
-        """One call for each action owed, as in tensorpack: with `is_over`, `state` is the next episode's first."""
+        """Handle a state that needs an action, as in tensorpack. With `is_over`, it is the next episode's first."""
         if self.__acted:
             self.__complete_step(client, reward, is_over)
         self._on_state(state, client.ident)
@@ -91,7 +91,7 @@ class ClientHooks:
             self.__complete_step(client, reward, True)
 
     def _deliver_state(self, client: Any, state: Any, reward: float | None) -> None:
-        """`reward` is None if `state` begins an episode."""
+        """Pass a state to `_process_msg`. `reward` is None if the state begins an episode."""
         is_over = reward is None and client.ident in self.__last_rewards
         if is_over:
             reward = self.__last_rewards.pop(client.ident)

@@ -1,4 +1,4 @@
-"""The master thread: drain the socket, call the hooks, send the replies."""
+"""`SimulatorMaster`: the thread that receives simulators' states, calls a subclass's hooks and sends the actions."""
 
 import atexit
 import copy
@@ -18,7 +18,7 @@ from simmaster.config.addresses import is_private
 from simmaster.errors import ConfigError, brief, brief_name, explain
 from simmaster.files import FilePath
 from simmaster.master.batch import Batch
-from simmaster.master.clients import Expected
+from simmaster.master.clients import ExpectedSpaces
 from simmaster.master.connection import Connection
 from simmaster.master.hooks import ClientHooks
 from simmaster.master.remote_hosts import refuse_remote_hosts
@@ -38,15 +38,15 @@ EXIT_SECONDS = 2.0
 
 
 class SimulatorMaster(ClientHooks, threading.Thread):
-    """Serves simulators at two ZeroMQ addresses, which it binds when constructed.
+    """A thread that serves simulators at two ZeroMQ addresses, which it binds when constructed.
 
     Override `_on_state` and `_on_episode_over`; or `_process_msg`; or, for speed, `_on_batch`.
     Hooks run on the master's thread, one at a time. An exception in one stops the master, is kept
-    in `error` and is raised by `join()`. `docs/subclassing.md` has the whole story.
+    in `error` and is raised by `join()`. `docs/subclassing.md` is the guide.
 
     A client that stays silent for `timeout_seconds` after it was sent an action is lost. With `spaces`,
-    (observation space, action space), a state that does not fit is a bad message and reaches no hook.
-    For environments with several agents it maps each `Batch.policy` to such a pair.
+    (observation space, action space), a state that does not fit is dropped and reaches no hook.
+    For environments with several agents, `spaces` maps each `Batch.policy` to such a pair.
 
     An address that other machines can reach needs `keys`, a folder from `simmaster keygen`, or else `insecure`.
     """
@@ -70,8 +70,9 @@ class SimulatorMaster(ClientHooks, threading.Thread):
                     f"anyone who can reach {address} could feed this master. Use 127.0.0.1, or pass keys=, a folder "
                     "from `simmaster keygen`; or on a network that you trust, insecure=True."
                 )
-        keys = keys if keys is None or isinstance(keys, MasterKeys) else MasterKeys.read(keys)
-        expected: Expected = None
+        if keys is not None and not isinstance(keys, MasterKeys):
+            keys = MasterKeys.read(keys)
+        expected: ExpectedSpaces = None
         if spaces:
             expected = {k: Spaces(*v) for k, v in spaces.items()} if isinstance(spaces, Mapping) else Spaces(*spaces)
         threading.Thread.__init__(self, name="simmaster-master", daemon=True)
@@ -88,7 +89,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     # For subclasses to override, beside the per-client hooks.
 
     def _on_batch(self, batch: Batch) -> None:
-        """Take all that has come since the last call, and answer with `reply_batch`. By default, call the hooks."""
+        """Handle all newly arrived states, and answer with `reply_batch`. By default, call the per-client hooks."""
         ended, acted, asks, rewards = (c.tolist() for c in (batch.ended, batch.acted, batch.needs_action, batch.reward))
         for row, ident in enumerate(self.idents(batch)):
             if self.__stopping:
@@ -96,20 +97,21 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             client = self.clients[ident]
             if ended[row]:
                 final = row_of(batch.final_observation, row) if batch.final_observation else None
-                self._deliver_ending(client, rewards[row], bool(batch.truncated[row] > batch.terminated[row]), final)
+                truncated = bool(batch.truncated[row] and not batch.terminated[row])
+                self._deliver_ending(client, rewards[row], truncated, final)
             if asks[row]:
                 client.action_mask = None if batch.action_mask is None else batch.action_mask[row]
                 reward = rewards[row] if acted[row] and not ended[row] else None
                 self._deliver_state(client, row_of(batch.observation, row), reward)
 
     def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None:
-        """A client has sent a `feed`: it asks for its step number `idx` to be replayed."""
+        """Handle a `feed` message, in which a client asks for its step number `idx` to be replayed."""
         self._wire.warn("ignored a feed from %s: this master has no _window_sample", brief_name(ident))
 
     # For anyone, on any thread.
 
     def reply(self, ident: Any, action: Any) -> None:
-        """Answer one client. Given its `ClientState` for `ident`, a late answer to a lost client is dropped."""
+        """Send an action to one client. If `ident` is its `ClientState`, a late reply to a lost client is dropped."""
         if isinstance(ident, (bytes, str)):
             client = self.clients.get(ident.encode() if isinstance(ident, str) else ident)
             if client is None:
@@ -125,7 +127,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             self.call_soon(partial(self.__reply, client, copy.deepcopy(action)))
 
     def reply_batch(self, batch: Batch, actions: ArrayLike | Mapping[str, ArrayLike]) -> None:
-        """Answer a batch: `actions` has a row for each of its rows. Those that need none, or are lost, are skipped."""
+        """Send an action for each row of a batch. Rows that need none, or whose clients are lost, are skipped."""
         arrays = flatten(actions)
         for array in arrays.values():
             if array.shape[:1] != (len(batch),):
@@ -142,17 +144,17 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             self.__sockets.wake()
 
     def idents(self, batch: Batch) -> list[bytes]:
-        """The name of each row's client. Call it from `_on_batch`, before any of them can be lost."""
+        """Return the name of each row's client. Call it from `_on_batch`, before any of them can be lost."""
         return [self._wire.table.idents[client] for client in batch.client.tolist()]
 
     @property
     def dropped_messages(self) -> int:
-        """How many bad messages have come."""
+        """The number of bad messages so far."""
         return self._wire.dropped
 
     @property
     def stopping(self) -> bool:
-        """Whether it has been asked to stop, or has failed. A hook that waits should give up then."""
+        """Whether the master has been asked to stop, or has failed. A hook that waits should give up then."""
         return self.__stopping
 
     def stop(self) -> None:
@@ -192,7 +194,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             super().start()
 
     def run(self) -> None:
-        """Serve until stopped."""
+        """Serve until stopped: handle the messages that have come, and then the calls from `call_soon`."""
         try:
             while not self.__stopping:
                 self._wire.turn(self.unanswered_seconds)
@@ -211,20 +213,21 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         threading.Thread.join(self, EXIT_SECONDS)
 
     def _report_error(self, error: BaseException) -> None:
-        """A caller who waits on a queue of their own may never reach `join`."""
+        """Log the error at once, since a caller who waits on a queue of their own may never reach `join`."""
         log.error("the master has stopped: %s", explain(error))
 
-    # For the exchange to call.
+    # For the server to call.
 
     def _add_connection(self, connection: Connection) -> None:
         for number in connection.clients.tolist():
             self._enter_client(self._wire.table.idents[number])
 
     def _after_batches(self) -> None:
-        """Called once all that has arrived has been through `_on_batch`, and ten times a second if nothing arrives."""
+        """Run after each round of `_on_batch` calls, and ten times a second if nothing arrives."""
 
     def _take_request(self, request: Request, acted: bool, mask: Any) -> None:
-        client, reward = self.clients[request.ident], (request.reward or 0.0) if acted else None
+        client = self.clients[request.ident]
+        reward = (request.reward or 0.0) if acted else None
         client.action_mask, client.info = mask, request.info
         if request.is_over and reward is not None:
             self._deliver_ending(client, reward, request.truncated, None if request.restarts else request.state)
@@ -233,7 +236,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             self._deliver_state(client, request.state, reward)
 
     def _drop_connection(self, connection: Connection, reason: str) -> None:
-        if reason and connection.name not in self._wire.table.reserved:  # Whoever launched those names their failures.
+        if reason and connection.name not in self._wire.table.reserved:  # The supervisor reports on reserved ones.
             self._wire.warn("%s is lost: %s", brief_name(connection.name), reason)
         for number in connection.clients.tolist():
             self._leave_client(self._wire.table.idents[number])
@@ -245,7 +248,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
 
 class _SendQueue:
-    """tensorpack's way to reply. Nothing waits in it, so it is never full."""
+    """tensorpack's `send_queue`. Each item is sent at once, so the queue is never full."""
 
     def __init__(self, master: SimulatorMaster) -> None:
         self._master = master

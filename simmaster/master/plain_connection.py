@@ -1,4 +1,4 @@
-"""A simulator that speaks a plain form: one client, whose place in its episode the master must infer."""
+"""The connection to a client that sends plain lists, as tensorpack's do, and the checks on its states."""
 
 from typing import Any
 
@@ -18,55 +18,50 @@ from simmaster.wire.plain import Request
 
 
 class PlainConnection(Connection):
-    """One client, under its own name."""
+    """One plain client. Its requests do not say where it is in its episode, so this infers that."""
 
     def __init__(self, name: bytes, clients: Numbers, serials: Numbers) -> None:
         super().__init__(name, clients)
         self.compresses = False
-        """It has sent LZ4, so it can read it."""
+        """The client has sent LZ4, so it can read it."""
         self.acted = False
         """Its latest request reported on an action."""
         self.lost_ending = False
         """Its latest message claimed to end an episode, and was dropped."""
+        self.in_episode = False
         self._serials = serials
-        self._owed = self._in_episode = self._sends_arrays = False
+        self._owed = self._sends_arrays = False
         self._score, self._length = 0.0, 0
         self._last: Arrays = {}
 
     @property
     def awaited(self) -> bool:
-        """Also between episodes, when it owes a first state."""
-        return not self._owed
+        return not self._owed  # Also between episodes, when the client owes a first state.
 
-    def overlooked(self, seconds: float, patience: float) -> list[int]:
-        """See `Connection`."""
+    def newly_overdue(self, seconds: float, patience: float) -> list[int]:
         waited = self.quiet_seconds or 0.0
         return self.clients.tolist() if self._owed and waited - seconds < patience <= waited else []
 
     def count_quiet(self, seconds: float) -> float:
-        """It does not say how long it works, so that is sampled."""
-        self.busy_seconds += seconds * self.awaited
+        if self.awaited:  # A plain client does not say how long it works, so that is sampled.
+            self.busy_seconds += seconds
         return super().count_quiet(seconds)
 
     def has_restarted(self, request: Request) -> bool:
-        """Whether the request cannot follow from what went before."""
-        if self._in_episode and self.lost_ending and not request.is_over:
+        """Whether the client must have restarted, since this request cannot follow from its last."""
+        if self.in_episode and self.lost_ending and not request.is_over:
             return True
-        return self._owed or (self._in_episode and request.reward is None)
-
-    def can_end(self) -> bool:
-        """Whether it has taken an action that an ending could follow."""
-        return self._in_episode
+        return self._owed or (self.in_episode and request.reward is None)
 
     def receive(self, request: Request) -> None:
-        """Move on by one request."""
-        self.acted, self.quiet_seconds, self.lost_ending = self._in_episode, None, False
-        self._owed = self._in_episode = not request.is_last
+        """Update the client's place in its episode from a request that has been checked."""
+        self.acted, self.quiet_seconds, self.lost_ending = self.in_episode, None, False
+        self._owed = self.in_episode = not request.is_last
         if self._owed:
             self._sends_arrays = type(request.state) is np.ndarray
 
     def to_batch(self, request: Request, observation: Arrays, mask: NDArray[np.bool_] | None, info: Arrays) -> Batch:
-        """The request just received, as a batch of one row."""
+        """Return the request just received as a batch of one row, and keep the episode's score."""
         reward, ended = (request.reward or 0.0, request.is_over) if self.acted else (0.0, False)
         first = self._owed and (ended or not self.acted)
         flags = np.array([[first], [ended and not request.truncated], [ended and request.truncated], [self._owed]])
@@ -82,12 +77,11 @@ class PlainConnection(Connection):
         return batch
 
     def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes:
-        """In kind: a client that sends lists gets lists, and need know nothing of arrays."""
+        # A client that sends lists gets lists, and need know nothing of arrays.
         row = {path: array[0] if self._sends_arrays else array[0].tolist() for path, array in action.items()}
         return self.answer_one(group, 0, unflatten(row))
 
     def answer_one(self, group: int, row: int, action: object) -> bytes:
-        """Any value that the codec takes."""
         if not self._owed:
             raise NotOwed
         message = dumps(action, compress=self.compresses)
@@ -95,7 +89,7 @@ class PlainConnection(Connection):
         return message
 
 
-class Reader:
+class PlainReader:
     """Turns plain states and masks into rows: checked against `spaces`, or as they come if there are none."""
 
     def __init__(self, expected: Spaces | None) -> None:
@@ -103,7 +97,7 @@ class Reader:
         self._masks = None if expected is None else MaskLayout(expected)
 
     def observation(self, request: Request) -> Arrays:
-        """The request's state, as one row. A terminal state is never looked at: if nil or unfit, it is left out."""
+        """Return the request's state as one row. A terminal state is never used, so an unfit one is left out."""
         try:
             return self._rows(request.state)
         except SpaceError as error:
@@ -120,7 +114,7 @@ class Reader:
         return rows
 
     def mask(self, request: Request, observation: Arrays) -> NDArray[np.bool_] | None:
-        """The request's action mask, as one row."""
+        """Check the request's action mask, and return it as one row."""
         given = request.action_mask
         if request.is_last or (given is None and self._masks is None):
             return None

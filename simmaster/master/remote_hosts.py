@@ -1,4 +1,4 @@
-"""The master's answers to remote hosts: the experiment, numbers for their environments, and news of simulators."""
+"""The master's answers to remote hosts: the experiment, numbers for their environments, and simulators' statuses."""
 
 import logging
 from functools import partial
@@ -9,7 +9,7 @@ from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief, brief_name
 from simmaster.master.server import Accept, Server
 from simmaster.master.sockets import Arrival
-from simmaster.master.throttle import Warnings
+from simmaster.master.throttle import ThrottledLog
 from simmaster.wire.codec import WireError
 from simmaster.wire.remote_messages import REQUESTS, Answer, Call, Lease, Leave, Lend, Offer, Terms
 
@@ -26,7 +26,8 @@ class RemoteHostHandler:
 
     def __init__(self, server: Server, experiment: dict[str, Any], first: int, stride: int) -> None:
         self._server, self._experiment, self._next, self._stride = server, experiment, first, stride
-        self._offered, self._warn, self._tell = 0, Warnings(), Warnings(logging.INFO)
+        self._offered = 0
+        self._warn, self._inform = ThrottledLog(), ThrottledLog(logging.INFO)
         checks = {Offer: self._check_offer, Lend: self._check_lend, Call: self._check_call, Leave: self._check_leave}
         for kind, check in checks.items():
             server.handle([kind], check, by_dealer=True)  # type: ignore[arg-type]
@@ -49,7 +50,7 @@ class RemoteHostHandler:
 
     def _check_leave(self, leave: Leave, arrival: Arrival) -> Accept:
         _check_names(leave.simulators)
-        return partial(self._let_go, arrival.sender or b"", arrival.owner, leave)
+        return partial(self._accept_leave, arrival.sender or b"", arrival.owner, leave)
 
     def _send_experiment(self, host: bytes, processes: int) -> None:
         turn, self._offered = self._offered, (self._offered + processes) % (1 << 62)
@@ -57,23 +58,23 @@ class RemoteHostHandler:
         self._server.notify(host, Terms(table.run, self._experiment, len(table.idents), turn))
 
     def _send_numbers(self, host: bytes, count: int) -> None:
-        self._tell("the machine %s joins, with %s environments.", brief_name(host), f"{count:,}")
+        self._inform("the machine %s joins, with %s environments.", brief_name(host), f"{count:,}")
         first, self._next = self._next, self._next + count * self._stride
         self._server.notify(host, Lease(first, self._stride))
 
     def _send_statuses(self, host: bytes, owner: bytes, call: Call) -> None:
         for name, incarnation in call.ended.items():
             self._dismiss(owner + name.encode(), incarnation, "it failed on its own machine, which says why")
-        self._server.notify(host, Answer(self._server.roll.call(call.simulators, owner)))
+        self._server.notify(host, Answer(self._server.table.statuses(call.simulators, owner)))
 
-    def _let_go(self, host: bytes, owner: bytes, leave: Leave) -> None:
-        was_here = any(each.lost is None for each in self._server.roll.call(leave.simulators, owner).values())
+    def _accept_leave(self, host: bytes, owner: bytes, leave: Leave) -> None:
+        was_here = any(each.lost is None for each in self._server.table.statuses(leave.simulators, owner).values())
         for name in leave.simulators:
             self._dismiss(owner + name.encode(), None, "")
         if leave.cause:
             self._warn("the machine %s leaves: %s", brief_name(host), leave.cause[:_LONGEST_CAUSE])
         elif was_here:
-            self._tell("the machine %s leaves.", brief_name(host))
+            self._inform("the machine %s leaves.", brief_name(host))
 
     def _dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
         if name not in self._server.table.reserved:  # Without keys, a host could name the run's own simulators.

@@ -1,4 +1,4 @@
-"""The master's PULL and ROUTER. One thread uses them; any thread may wake it."""
+"""The master's two ZeroMQ sockets, PULL and ROUTER: receiving fairly, and sending without blocking."""
 
 import heapq
 import socket
@@ -15,67 +15,37 @@ import zmq.backend
 
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief_name
-from simmaster.master.throttle import Shares, Warnings
+from simmaster.master.throttle import FloodGuard, ThrottledLog
 from simmaster.wire.auth import KeyAuthenticator
 from simmaster.wire.connection_limit import ConnectionLimiter
 from simmaster.wire.endpoints import ROUTE_SEPARATOR, Pipes, Socket, bind, connection_of, open_socket
 from simmaster.wire.keys import MasterKeys
 
-_SHORTEST_SECRET = 16
-RULE = (
-    f"with keys, a DEALER must set ZMQ_PROBE_ROUTER, and its identity must be its ident, `{ROUTE_SEPARATOR.decode()}` "
-    f"and at least {_SHORTEST_SECRET} random characters"
-)
-
-
-class Routes:
-    """With keys, the DEALER that gets each client's replies. A key's oldest are forgotten once it has too many.
-
-    A ROUTER gives an identity to whoever connected with it last, whatever their key. So a DEALER's identity is its
-    ident and then a secret, and the master learns it from a message, whose key it can check.
-    """
-
-    def __init__(self) -> None:
-        self._identities: dict[bytes, bytes] = {}
-        self._names: defaultdict[bytes, dict[bytes, None]] = defaultdict(dict)
-
-    def learn(self, owner: bytes, identity: bytes) -> bytes | None:
-        """The name of the DEALER that a message came from, or None if it breaks the `RULE`."""
-        ident, _, secret = identity.rpartition(ROUTE_SEPARATOR)
-        if not ident or len(secret) < _SHORTEST_SECRET:
-            return None
-        name, names = owner + ident, self._names[owner]
-        names.pop(name, None)
-        names[name], self._identities[name] = None, identity
-        if len(names) > 2 * MAX_CLIENTS:
-            del names[oldest := next(iter(names))], self._identities[oldest]
-        return name
-
-    def identity_of(self, name: bytes) -> bytes | None:
-        """None until that DEALER has spoken."""
-        return self._identities.get(name)
-
-
 _HIGH_WATER_MARK = 64  # Messages for each connection. Past it, the sender's own queue fills.
 _MOST_A_TURN = 1024
 _REPLY_HOLD_SECONDS = 60.0
 _NOTICE_HOLD_SECONDS = 2.0
-_PROBE_SECONDS = 3.0
+_UNREACHED_WARNING_SECONDS = 3.0
 _MOST_NOTICES_HELD = 256
 _FIRST_RETRY_SECONDS = 0.002
 # As plain integers: pyzmq's flag types cost more than the calls that take them.
 _DONTWAIT, _MORE_DONTWAIT = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _send_frame = zmq.backend.Socket.send  # Without the wrapper that only serves draft socket types.
+_SHORTEST_SECRET = 16
+_IDENTITY_RULE = (
+    f"with keys, a DEALER must set ZMQ_PROBE_ROUTER, and its identity must be its ident, `{ROUTE_SEPARATOR.decode()}` "
+    f"and at least {_SHORTEST_SECRET} random characters"
+)
 
 
 class Arrival(NamedTuple):
-    """One message."""
+    """One received message, still encoded."""
 
     sender: bytes | None
-    """The name of its DEALER. PUSH has none."""
+    """The name of the DEALER that sent it, or None if it came by PUSH."""
     data: bytes
     owner: bytes = b""
-    """With keys, what goes in front of every name in it, so that no key can speak for another's clients."""
+    """With keys, the prefix for every name in the message, so that no key can speak for another's clients."""
 
 
 class _Held(NamedTuple):
@@ -85,18 +55,19 @@ class _Held(NamedTuple):
 
 
 class MasterSockets:
-    """Binds both addresses when constructed. Sending never blocks."""
+    """The master's sockets, bound when constructed. One thread uses them, and any thread may `wake` that one."""
 
     def __init__(self, pipes: Pipes, keys: MasterKeys | None = None) -> None:
         self.drained = True
         """Whether the last `receive` left nothing waiting."""
         self.was_awaited = False
-        """Set by the reader if the latest message had to wait for an answer, and so can be no part of a flood."""
+        """The server sets this if the latest message had to wait for an answer, and so is no part of a flood."""
         self._stopped = self._wake_pending = False
         self._held: dict[bytes, _Held] = {}
-        self._retries: list[tuple[float, bytes, float]] = []  # A heap of (when, peer, the `since` of what is held).
-        self._routes, self._reached, self._warn = Routes(), set[bytes](), Warnings()
-        self._shares, self._connection = Shares(), -1  # The latest message came by that connection.
+        self._retries: list[tuple[float, bytes, float]] = []  # A heap of (when, name, the `since` of what is held).
+        self._routes, self._reached, self._warn = _Routes(), set[bytes](), ThrottledLog()
+        self._flood_guard = FloodGuard()
+        self._connection = -1  # The descriptor that the latest message came by.
         with ExitStack() as resources:
             context: zmq.Context[Socket] = zmq.Context()
             resources.callback(context.destroy)
@@ -109,7 +80,7 @@ class MasterSockets:
             self._woken, self._waker = map(resources.enter_context, socket.socketpair())
             limiter = resources.enter_context(closing(ConnectionLimiter((self._pull, self._router), pipes, self._auth)))
             self.pipes = Pipes(*limiter.addresses)
-            # Left to the collector, a context that is in a cycle with its open sockets would wait for them for ever.
+            # Left to the garbage collector, a context that is in a cycle with its open sockets would hang.
             self._close = weakref.finalize(self, _release, resources.pop_all(), limiter.thread)
         self._close.atexit = False  # The master's thread may be using them then.
         self._waker.setblocking(False)
@@ -118,15 +89,15 @@ class MasterSockets:
             self._poller.register(source, zmq.POLLIN)
 
     def listen_privately(self, pipes: Pipes) -> None:
-        """Bind two more addresses, at which nobody is turned away. Call it before the sockets' thread starts."""
+        """Bind two more addresses, with no limit on connections. Call it before the master's thread starts."""
         for listener, address in zip((self._pull, self._router), pipes, strict=True):
             bind(listener, address)
 
     def receive(self, seconds: float) -> Iterator[Arrival]:
-        """Wait up to `seconds`, then give all that waits, or under a flood as much as is fair."""
+        """Wait up to `seconds`, then yield every waiting message, or under a flood only a fair share."""
         if self._retries:
             seconds = min(seconds, self._retry())
-        if pause := self._shares.take_pause():
+        if pause := self._flood_guard.take_pause():
             time.sleep(pause)
         ready = dict(self._poller.poll(int(seconds * 1000) + 1))
         self.drained = True
@@ -140,23 +111,23 @@ class MasterSockets:
     def send(self, name: bytes, message: bytes) -> None:
         """Send a reply, or hold it for a while: a client's DEALER often connects after its first state is read."""
         self._held.pop(name, None)
-        if self._try(name, message):
+        if self._try_send(name, message):
             self._reached.add(name)
         else:
             self._hold(name, message, _REPLY_HOLD_SECONDS)
 
     def notify(self, name: bytes, message: bytes) -> None:
         """Send something that matters less than a reply. It is held only briefly, and only if few others are."""
-        if not self._try(name, message) and name not in self._held and len(self._held) < _MOST_NOTICES_HELD:
+        if not self._try_send(name, message) and name not in self._held and len(self._held) < _MOST_NOTICES_HELD:
             self._hold(name, message, _NOTICE_HOLD_SECONDS)
 
     def forget(self, name: bytes) -> None:
-        """Drop what is held for a peer."""
+        """Drop any unsent message for this DEALER."""
         self._held.pop(name, None)
         self._reached.discard(name)
 
     def wake(self) -> None:
-        """End the current wait."""
+        """Make `receive` stop waiting."""
         if not self._wake_pending:
             self._wake_pending = True
             with suppress(OSError):  # It has been closed.
@@ -172,7 +143,7 @@ class MasterSockets:
         self._close()
 
     def _drain(self, read: Callable[[], Arrival | None]) -> Iterator[Arrival]:
-        self._shares.begin_turn()
+        self._flood_guard.begin_turn()
         for _ in range(_MOST_A_TURN):
             if self._stopped:
                 return
@@ -183,7 +154,7 @@ class MasterSockets:
             self.was_awaited = False
             if arrival is not None:
                 yield arrival
-            if self._shares.ends_turn(self._connection, self.was_awaited):
+            if self._flood_guard.ends_turn(self._connection, self.was_awaited):
                 break
         self.drained = False
 
@@ -202,10 +173,10 @@ class MasterSockets:
         if (owner := self._auth.owner_of(frames[0])) is None:
             return None
         if (name := self._routes.learn(owner, identity.bytes)) is None:
-            self._warn("dropped a message with the key %s: %s", owner.decode().removesuffix(":"), RULE)
+            self._warn("dropped a message with the key %s: %s", owner.decode().removesuffix(":"), _IDENTITY_RULE)
         return Arrival(name, data, owner) if name and data else None  # An empty one is only a probe.
 
-    def _try(self, name: bytes, message: bytes) -> bool:
+    def _try_send(self, name: bytes, message: bytes) -> bool:
         if (identity := self._routes.identity_of(name) if self._auth else name) is None:
             return False
         try:
@@ -223,24 +194,51 @@ class MasterSockets:
         heapq.heappush(self._retries, (now + _FIRST_RETRY_SECONDS, name, now))
 
     def _retry(self) -> float:
-        """Try what is due, ever less often as it ages. Gives the seconds until the next is due."""
+        """Resend the held messages that are due, less often as they age. Return the seconds until the next is."""
         now = time.monotonic()
         while self._retries and self._retries[0][0] <= now:
             _, name, since = heapq.heappop(self._retries)
             if (held := self._held.get(name)) is None or held.since != since:
                 continue
-            if now > held.until or self._try(name, held.message):
+            if now > held.until or self._try_send(name, held.message):
                 del self._held[name]
                 continue
             heapq.heappush(self._retries, (due := now + _FIRST_RETRY_SECONDS + (now - since) / 4, name, since))
-            if now < since + _PROBE_SECONDS <= due and name not in self._reached:
-                rule = RULE if self._auth else f"it must have that identity, and connect to {self.pipes.s2c}"
+            if now < since + _UNREACHED_WARNING_SECONDS <= due and name not in self._reached:
+                rule = _IDENTITY_RULE if self._auth else f"it must have that identity, and connect to {self.pipes.s2c}"
                 self._warn("there is no DEALER to answer %s on: %s", brief_name(name), rule)
         return self._retries[0][0] - now if self._retries else float("inf")
 
 
+class _Routes:
+    """With keys, the DEALER identity that gets each client's replies. A key with too many loses its oldest.
+
+    A ROUTER gives an identity to whoever connected with it last, whatever their key. So a DEALER's identity is its
+    ident and then a secret, and the master learns it from a message, whose key it can check.
+    """
+
+    def __init__(self) -> None:
+        self._identities: dict[bytes, bytes] = {}
+        self._names: defaultdict[bytes, dict[bytes, None]] = defaultdict(dict)
+
+    def learn(self, owner: bytes, identity: bytes) -> bytes | None:
+        """Record a DEALER's identity and return its client's name, or None if the identity has no secret."""
+        ident, _, secret = identity.rpartition(ROUTE_SEPARATOR)
+        if not ident or len(secret) < _SHORTEST_SECRET:
+            return None
+        name, names = owner + ident, self._names[owner]
+        names.pop(name, None)
+        names[name], self._identities[name] = None, identity
+        if len(names) > 2 * MAX_CLIENTS:
+            del names[oldest := next(iter(names))], self._identities[oldest]
+        return name
+
+    def identity_of(self, name: bytes) -> bytes | None:
+        return self._identities.get(name)
+
+
 def _release(resources: ExitStack, limiter: threading.Thread) -> None:
-    """Close the sockets. The garbage collector may call this on the doorman's thread, which cannot wait for itself."""
+    """Close the sockets. The garbage collector may call this on the limiter's thread, which cannot wait for itself."""
     if threading.current_thread() is limiter:
         threading.Thread(target=resources.close, name="simmaster-closer", daemon=True).start()
     else:

@@ -1,4 +1,4 @@
-"""Limits on what a flood of messages can take: lines of the log, and the master's time."""
+"""Limits on how much of the log, and of the master's time, a flood of messages can take."""
 
 import logging
 import time
@@ -12,23 +12,22 @@ _FLOOD_SECONDS = 1.0
 _PAUSE_SECONDS = 1e-4
 
 
-class Warnings:
-    """Logs the first few of each kind at once, and after that one every few seconds."""
+class ThrottledLog:
+    """Logs the first few messages with each template at once, and after that one every few seconds."""
 
     def __init__(self, level: int = logging.WARNING) -> None:
         self._level = level
-        self._paid_until: dict[str, float] = {}
+        self._busy_until: dict[str, float] = {}
 
     def __call__(self, template: str, *arguments: object) -> None:
-        """Warnings with the same template are one kind."""
         now = time.monotonic()
-        paid_until = max(self._paid_until.get(template, now), now) + _SECONDS_EACH
-        if paid_until <= now + _BURST * _SECONDS_EACH:
-            self._paid_until[template] = paid_until
+        busy_until = max(self._busy_until.get(template, now), now) + _SECONDS_EACH
+        if busy_until <= now + _BURST * _SECONDS_EACH:
+            self._busy_until[template] = busy_until
             log.log(self._level, template, *arguments)
 
 
-class Shares:
+class FloodGuard:
     """Ends a turn of reading early, so that a connection that floods cannot keep the others waiting.
 
     A turn normally reads all that waits, and only then are batches answered. A client that waits for its answers has
@@ -40,17 +39,16 @@ class Shares:
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}  # The messages in this turn, by connection.
         self._flooding: set[int] = set()
-        self._pardon_at = self._pause = 0.0
+        self._flood_ends_at = self._pause = 0.0
         self._latest, self._changed_at = -1, 0.0  # The connection last heard, and when it followed another.
 
     def begin_turn(self) -> None:
-        """Start counting again."""
         self._counts.clear()
-        if self._flooding and time.monotonic() > self._pardon_at:
+        if self._flooding and time.monotonic() > self._flood_ends_at:
             self._flooding.clear()
 
     def ends_turn(self, connection: int, was_awaited: bool) -> bool:
-        """Count a message, unless it had to wait for an answer, and say whether its connection is flooding."""
+        """Count a message, unless it had to wait for an answer, and return whether its connection is flooding."""
         now = time.monotonic()
         if not (is_again := connection == self._latest):
             self._latest, self._changed_at = connection, now
@@ -59,7 +57,7 @@ class Shares:
         self._counts[connection] = count = self._counts.get(connection, 0) + 1
         if count > _FLOOD_MESSAGES:
             self._flooding.add(connection)
-            self._pardon_at = now + _FLOOD_SECONDS
+            self._flood_ends_at = now + _FLOOD_SECONDS
         if connection not in self._flooding:
             return False
         if is_again and now - self._changed_at < _FLOOD_SECONDS:  # A client that is alone may send all that it likes.
@@ -67,6 +65,6 @@ class Shares:
         return True
 
     def take_pause(self) -> float:
-        """The seconds to rest before the next turn."""
+        """Return the seconds to sleep before the next turn, and reset them."""
         pause, self._pause = self._pause, 0.0
         return pause

@@ -1,1 +1,1 @@
-"""What a run tells people and other programs about itself."""
+"""A run's output for people: the terminal display, the HTML report, TensorBoard, plots and videos."""

@@ -6,13 +6,14 @@ from typing import Any
 from simmaster.config.algorithms import shipped_keys
 
 PARTS = ("simulators", "predictor", "learner")
-"""Each has `<part>_busy` in a line of metrics, and the busiest is its `bottleneck`."""
+"""A line of metrics has `<part>_busy` for each of these, and names the busiest as its `bottleneck`."""
 
 
 def advise(part: str, config: Mapping[str, Any], device: str) -> str:
     """Say in a sentence how a run with this resolved config could go faster, if `part` holds it back."""
     own = shipped_keys(config["algorithm"]["name"]).speed_remedies(config["algorithm"]).get(part, [])
-    is_launched, gpu = config["simulators"]["launcher"] != "none", ["a GPU"] if device == "cpu" else []
+    is_launched = config["simulators"]["launcher"] != "none"
+    gpu = ["a GPU"] if device == "cpu" else []
     if part == "simulators":
         remedies = ["more simulators.processes" if is_launched else "more simulators", "a faster environment"]
     elif part == "predictor":

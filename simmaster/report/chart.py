@@ -18,7 +18,7 @@ _MOST_POINTS = 400
 
 
 def line_chart(series: Mapping[str, Points], width: int, height: int, from_zero: bool = False) -> str:
-    """The lines have the classes `s0`, `s1`…, for the page's style to colour."""
+    """Draw series against steps as SVG. The lines have the classes `s0`, `s1`…, for the page's style to colour."""
     lines = [_thinned(points) for points in series.values()]
     every = np.concatenate(lines)
     right, low, high = max(every[:, 0].max(), 1), every[:, 1].min(), every[:, 1].max()
@@ -35,12 +35,11 @@ def line_chart(series: Mapping[str, Points], width: int, height: int, from_zero:
         parts.append(f'<path class="grid" d="M{_LEFT} {y:.1f}H{width - _RIGHT}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{rounded(level, figures)}</text>')
     for steps in (tick for tick in _ticks(0, right, max(4, width // 110)) if tick <= right):
-        parts.append(
-            f'<text x="{place(steps, 0)[0]:.1f}" y="{height - 6}" text-anchor="middle">{rounded(steps)}</text>'
-        )
+        x = place(steps, 0)[0]
+        parts.append(f'<text x="{x:.1f}" y="{height - 6}" text-anchor="middle">{rounded(steps)}</text>')
     for index, points in enumerate(lines):
         path = "L".join("{:.1f} {:.1f}".format(*place(*point)) for point in points.tolist())
-        parts.append(f'<path class="line s{index}{" dot" * (len(points) == 1)}" d="M{path}h0"/>')
+        parts.append(f'<path class="line s{index}{" dot" if len(points) == 1 else ""}" d="M{path}h0"/>')
     label = html.escape(f"{', '.join(series)} against steps")
     return f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{label}">{"".join(parts)}</svg>'
 
@@ -52,7 +51,7 @@ def _thinned(points: Points) -> Points:
 
 
 def _ticks(low: float, high: float, about: int) -> list[float]:
-    """Round numbers, evenly spaced, from at most `low` to at least `high`."""
+    """Choose evenly spaced round numbers, from at most `low` to at least `high`."""
     if high - low <= 1e-6 * max(abs(low), abs(high), 1e-20):
         low, high = (low - abs(low) / 2, high + abs(high) / 2) if abs(high) > 1e-20 else (0, 1)
     power = 10.0 ** math.floor(math.log10((high - low) / about))

@@ -29,18 +29,16 @@ class Curve(NamedTuple):
 
 
 def merge(label: str, runs: Sequence[Floats]) -> Curve:
-    """Each run is [report, (steps, return_mean)], and is read as straight lines between its reports."""
+    """Average several runs into one curve. Each is rows of (steps, return_mean), interpolated linearly."""
     steps = np.unique(np.concatenate([run[:, 0] for run in runs]))
     steps = steps[steps >= min(max(run[0, 0] for run in runs), min(run[-1, 0] for run in runs))]
     steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), _MOST_POINTS)).round().astype(int)]
     values = np.array([np.interp(steps, run[:, 0], run[:, 1], left=np.nan, right=np.nan) for run in runs])
-    return Curve(
-        label, steps, np.isfinite(values).sum(0), *(f(values, axis=0) for f in (np.nanmean, np.nanmin, np.nanmax))
-    )
+    mean, low, high = np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0)
+    return Curve(label, steps, np.isfinite(values).sum(0), mean, low, high)
 
 
 def as_csv(curves: Sequence[Curve]) -> bytes:
-    """A row for each point of each curve."""
     writer = csv.writer(text := io.StringIO())
     writer.writerow(["group", "steps", "runs", "return_mean", "return_min", "return_max"])
     for label, steps, *columns in curves:
@@ -50,7 +48,7 @@ def as_csv(curves: Sequence[Curve]) -> bytes:
 
 
 def as_picture(curves: Sequence[Curve], title: str, kind: str) -> bytes:
-    """A PNG or an SVG. A curve is dotted where some of its runs have ended."""
+    """Plot curves as a PNG or an SVG. A curve is dotted where some of its runs have ended."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.6 + 0.2 * len(curves)), dpi=150, layout="constrained")

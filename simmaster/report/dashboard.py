@@ -1,4 +1,4 @@
-"""A run as a live panel in a terminal."""
+"""Showing a run's progress as a live panel in a terminal."""
 
 import os
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ _LOSSES |= {"ω": "omega", "novelty": "novelty"}
 
 
 class Dashboard(Lines):
-    """Redraws a panel in place of the lines of progress."""
+    """A display that redraws one panel, in place of lines of progress."""
 
     def __init__(self, console: Console) -> None:
         super().__init__()
@@ -38,41 +38,35 @@ class Dashboard(Lines):
         self._evaluation: list[tuple[str, RenderableType]] = []
 
     def starting(self, env: str, what: str) -> None:
-        """See `Display`."""
         super().starting(env, what)
         self._title = printable(env)
 
     def training(self, plan: Plan) -> None:
-        """See `Display`."""
         super().training(plan)
         self._live.start()
         self._draw(*(plan.resumed or (0, 0.0))[:2])
 
     def progress(self, steps: int, seconds: float) -> None:
-        """See `Display`."""
         if seconds >= self._next_refresh:
             self._next_refresh = seconds + _REFRESH_SECONDS
             self._draw(steps, seconds)
 
     def report(self, metrics: Mapping[str, Any]) -> None:
-        """See `Display`."""
         self._metrics = metrics
         if metrics["return_mean"] is not None:
             self._returns.add(metrics["steps"], metrics["return_mean"])
 
     def evaluated(self, record: Mapping[str, Any]) -> None:
-        """See `Display`."""
         self._evaluation = [("evaluation", f"{describe_evaluation(record)}, at {record['steps']:,} steps")]
 
     def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
-        """See `Display`."""
-        self._metrics = self._metrics and {**self._metrics, **summary}
+        if self._metrics:
+            self._metrics = {**self._metrics, **summary}
         self._draw(summary["steps"], summary["seconds"], ended=True)
         self.close()
         super().ended(summary, checkpoint)
 
     def close(self) -> None:
-        """See `Display`."""
         with suppress(OSError):
             self._live.stop()
 
@@ -91,12 +85,12 @@ class Dashboard(Lines):
         share = plan.share_done(steps, seconds)
         timing = f"{share:.0%}   {steps:,} of {plan.steps:,} steps   {duration(seconds)}"
         if plan.seconds is not None:
-            timing += f" of {duration(seconds - plan.this_time(steps, seconds)[1] + plan.seconds)}"
+            timing += f" of {duration(seconds - plan.since_resume(steps, seconds)[1] + plan.seconds)}"
         if not ended and (left := plan.seconds_left(steps, seconds)) is not None:
-            timing += f"   {'at most ' * (plan.stop_at_return is not None)}{duration(left)} left"
+            timing += f"   {'' if plan.stop_at_return is None else 'at most '}{duration(left)} left"
         rows: list[tuple[str, RenderableType]] = [("progress", ProgressBar(1.0, share, width)), ("", timing)]
         if not m:
-            return rows if ended else [*rows, ("", self._awaited(steps, seconds))]
+            return rows if ended else [*rows, ("", self._waiting_for(steps, seconds))]
         score = "no episode has ended yet"
         if m["return_mean"] is not None:
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"

@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching."""
+"""`Display`, the interface through which a run shows its progress, and the `Plan` that it is given."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 
 class Resumed(NamedTuple):
-    """Where a run carries on from."""
+    """The point that a run resumes from, and its changes to the config."""
 
     steps: int
     seconds: float
@@ -25,18 +25,18 @@ class Plan(NamedTuple):
     """Where outside simulators may connect, on each rank."""
     resumed: Resumed | None = None
 
-    def this_time(self, steps: int, seconds: float) -> tuple[int, float]:
-        """The steps and seconds since the resume, or all of them if there was none."""
+    def since_resume(self, steps: int, seconds: float) -> tuple[int, float]:
+        """Return the steps and seconds since the resume, or all of them if there was none."""
         return (steps - self.resumed.steps, seconds - self.resumed.seconds) if self.resumed else (steps, seconds)
 
     def share_done(self, steps: int, seconds: float) -> float:
-        """The share of the steps or of the time, whichever is further on."""
-        _, spent = self.this_time(steps, seconds)
+        """Return the share of the run that is done, by steps or by time, whichever is further on."""
+        _, spent = self.since_resume(steps, seconds)
         return min(1.0, max(steps / self.steps, spent / self.seconds if self.seconds else 0.0))
 
     def seconds_left(self, steps: int, seconds: float) -> float | None:
-        """Until the steps or the time run out, at the mean rate so far."""
-        taken, spent = self.this_time(steps, seconds)
+        """Estimate the time until the steps or the seconds run out, at the mean throughput so far."""
+        taken, spent = self.since_resume(steps, seconds)
         limits = [] if self.seconds is None else [self.seconds - spent]
         if taken:
             limits.append((self.steps - steps) * spent / taken)
@@ -44,25 +44,25 @@ class Plan(NamedTuple):
 
 
 class Display:
-    """Shows nothing. Subclasses show something; the calls come in this order."""
+    """A display that shows nothing, for subclasses to override. The calls come in this order."""
 
     def starting(self, env: str, what: str) -> None:
-        """The config is sound, and the simulators are about to start."""
+        """Show that the config is valid, and the simulators are about to start."""
 
     def training(self, plan: Plan) -> None:
-        """The policy is built."""
+        """Show that the policy is built, and training begins."""
 
     def progress(self, steps: int, seconds: float) -> None:
-        """Called many times a second."""
+        """Show the steps and time so far. It is called many times a second."""
 
     def report(self, metrics: Mapping[str, Any]) -> None:
-        """A new line of `metrics.jsonl`."""
+        """Show a new line of `metrics.jsonl`."""
 
     def evaluated(self, record: Mapping[str, Any]) -> None:
-        """A new line of `eval.jsonl`."""
+        """Show a new line of `eval.jsonl`."""
 
     def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
-        """The run has been saved."""
+        """Show the summary of a run that has ended and been saved."""
 
     def close(self) -> None:
         """Leave the terminal as it was."""

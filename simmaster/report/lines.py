@@ -1,4 +1,4 @@
-"""A run as plain lines, for logs and pipes."""
+"""Showing a run's progress as plain lines, for logs and pipes."""
 
 import re
 import shlex
@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from simmaster.report.display import Display, Plan
-from simmaster.report.text import duration, number, printable
+from simmaster.report.text import counted, duration, number, printable
 
 _LINE_SECONDS = 5.0
+_LOSSES = ("policy_loss", "value_loss", "entropy")
 _POLICY_RETURN = re.compile(r"policies/[^/]+/return_mean")
 _REASONS = {
     "steps": "run.steps reached",
@@ -23,17 +24,15 @@ _REASONS = {
 
 
 class Lines(Display):
-    """One line every few seconds."""
+    """A display that prints one line every few seconds."""
 
     def __init__(self) -> None:
         self._next_line = self._next_sign = 0.0
 
     def starting(self, env: str, what: str) -> None:
-        """See `Display`."""
         self._print(f"Starting {what}")
 
     def training(self, plan: Plan) -> None:
-        """See `Display`."""
         self._plan = plan
         several = "\n" in plan.description
         self._print("Training" + (f"\n{plan.description}".replace("\n", "\n  ") if several else f" {plan.description}"))
@@ -46,53 +45,46 @@ class Lines(Display):
             self._print(f"Listening for simulators at {push} (PUSH) and {dealer} (DEALER)")
 
     def progress(self, steps: int, seconds: float) -> None:
-        """A slow environment's first update may be minutes away."""
+        """Print a line if there has been no report for a while, as a slow run's first may be minutes away."""
         if seconds > self._next_line + 2 * _LINE_SECONDS and seconds > self._next_sign:
             self._next_sign = seconds + 3 * _LINE_SECONDS
-            waiting = self._awaited(steps, seconds)
+            waiting = self._waiting_for(steps, seconds)
             self._print(f"{self._position(steps, seconds)}  {steps / seconds:,.0f}/s  {waiting}")
 
     def report(self, metrics: Mapping[str, Any]) -> None:
-        """See `Display`."""
         if (seconds := metrics["seconds"]) < self._next_line:
             return
         self._next_line = seconds + _LINE_SECONDS
+        losses = "".join(f"  {name} {metrics[name]:.3g}" for name in _LOSSES if name in metrics)
         self._print(
             f"{self._position(metrics['steps'], seconds)}  {metrics['steps_per_second']:,.0f}/s"
-            f"  return {describe_returns(metrics)}"
-            + "".join(
-                f"  {name} {metrics[name]:.3g}" for name in ("policy_loss", "value_loss", "entropy") if name in metrics
-            )
-            + f"  lag {metrics['policy_lag']:.1f}  bottleneck {metrics['bottleneck']}"
+            f"  return {describe_returns(metrics)}{losses}"
+            f"  lag {metrics['policy_lag']:.1f}  bottleneck {metrics['bottleneck']}"
         )
 
     def evaluated(self, record: Mapping[str, Any]) -> None:
-        """See `Display`."""
         self._print(f"Evaluation at {record['steps']:,} steps: {describe_evaluation(record)}")
 
     def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
-        """See `Display`."""
         if not summary["steps"]:
             return
         outcome = {"interrupted": "Stopped", "failed": "Failed"}.get(summary["status"])
         outcome = outcome or f"Finished ({_REASONS[summary['stop_reason']]})"
         scored = any(own["return_mean"] is not None for own in (summary, *summary.get("policies", {}).values()))
         score = f"return {describe_returns(summary)}" if scored else "no episode ended"
+        restarts = f"; {counted(summary['restarts'], 'restart')}" if summary["restarts"] else ""
         self._print(
             f"{outcome} after {summary['steps']:,} steps in {duration(summary['seconds'])}, "
-            f"{summary['steps_per_second']:,.0f} a second: {score}"
-            + f"; {summary['restarts']:,} restart{'s' * (summary['restarts'] > 1)}"
-            * bool(summary["restarts"])
+            f"{summary['steps_per_second']:,.0f} a second: {score}{restarts}"
         )
         if checkpoint is not None:
             self._print(f"Checkpoint {_short(checkpoint)}")
             if summary["status"] == "interrupted":
-                self._print(
-                    f"To carry on, repeat the command with run.dir={shlex.quote(str(_short(self._plan.folder)))}"
-                )
+                folder = shlex.quote(str(_short(self._plan.folder)))
+                self._print(f"To carry on, repeat the command with run.dir={folder}")
 
-    def _awaited(self, steps: int, seconds: float) -> str:
-        return f"waiting for {'an update' if self._plan.this_time(steps, seconds)[0] else 'the simulators'}"
+    def _waiting_for(self, steps: int, seconds: float) -> str:
+        return f"waiting for {'an update' if self._plan.since_resume(steps, seconds)[0] else 'the simulators'}"
 
     def _position(self, steps: int, seconds: float) -> str:
         left = self._plan.seconds_left(steps, seconds)
@@ -106,19 +98,18 @@ class Lines(Display):
 
 
 def describe_evaluation(record: Mapping[str, Any]) -> str:
-    """Its score, in a few words."""
     return f"return {describe_returns(record)} over {len(record['returns']):,} episodes"
 
 
 def describe_returns(report: Mapping[str, Any]) -> str:
-    """The mean in a line of metrics, an evaluation or a summary; or each policy's, if there are several."""
+    """Format the mean return in a line of metrics, an evaluation or a summary: each policy's, if several."""
     if len(means := returns_by_policy(report)) < 2:
         return number(report["return_mean"])
     return ", ".join(f"{number(mean)} ({name})" for name, mean in means.items())
 
 
 def returns_by_policy(report: Mapping[str, Any]) -> dict[str, float | None]:
-    """The means that it gives by name. A run with one policy may give none."""
+    """Return each policy's mean return in a report, by name. A run with one policy may give none."""
     means = {name: own["return_mean"] for name, own in report.get("policies", {}).items()}
     return means or {key.split("/")[1]: mean for key, mean in report.items() if _POLICY_RETURN.fullmatch(key)}
 

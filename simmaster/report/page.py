@@ -1,4 +1,4 @@
-"""`report.html`: one file with no script and no link, so that it opens anywhere."""
+"""Rendering `report.html`, a run's charts in one file with no script and no link, so that it opens anywhere."""
 
 import html
 from collections import defaultdict
@@ -24,9 +24,9 @@ _SHOWN_ELSEWHERE |= {f"{part}_busy" for part in PARTS}
 
 
 def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluations: _Lines, config: str) -> str:
-    """From the contents of `summary.json`, `metrics.jsonl`, `eval.jsonl` and `config.yaml`."""
+    """Render `report.html` from the contents of `summary.json`, `metrics.jsonl`, `eval.jsonl` and `config.yaml`."""
     series = _series(map(_scores, evaluations)) | _series(metrics)
-    scores, losses = _sort_out(series)
+    scores, losses = _scores_and_losses(series)
     returns = _figure("return_mean", series, _WIDE) if "return_mean" in series else "<p>No episode has ended.</p>"
     ending = f" (stop reason: {summary['stop_reason']})" if summary["stop_reason"] else ""
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
@@ -48,7 +48,7 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluat
 <h2>Losses and other metrics</h2>
 {_grid(_figure(name, series) for name in losses) or "<p>There has been no update.</p>"}
 <h2>Throughput, and where the time went</h2>
-{_time(series, config, summary["device"]) if "steps_per_second" in series else "<p>There has been no update.</p>"}
+{_timing(series, config, summary["device"]) if "steps_per_second" in series else "<p>There has been no update.</p>"}
 <h2>Config</h2>
 <pre>{_text(config)}</pre>
 <p>On {_text(summary["device"])}, with {_text(versions)}. Every chart's horizontal axis is steps.</p>
@@ -64,8 +64,8 @@ def _scores(evaluation: Mapping[str, Any]) -> dict[str, Any]:
     return {"steps": evaluation["steps"], **{f"eval/{k}/return_mean": v["return_mean"] for k, v in policies.items()}}
 
 
-def _sort_out(names: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Those that get a small chart: under the returns, and among the losses."""
+def _scores_and_losses(names: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Split the metrics that get a small chart into scores and losses."""
     keys = {name: name.split("/", 2)[-1] if name.startswith("policies/") else name for name in names}
     repeated = {key for name, key in keys.items() if name != key}  # The leading policy's, again without its name.
     scores, losses = [], []
@@ -103,7 +103,7 @@ def _headline(summary: Mapping[str, Any]) -> str:
     return f"<dl>{cards}</dl>" + (f'<pre class="error">{_text(summary["error"])}</pre>' if summary["error"] else "")
 
 
-def _time(series: Mapping[str, Points], config: str, device: str) -> str:
+def _timing(series: Mapping[str, Points], config: str, device: str) -> str:
     busy = {part: series[f"{part}_busy"] * [1, 100] for part in PARTS}
     seconds = np.diff(series["seconds"][:, 1], prepend=0) + 1e-9
     shares = {part: float(np.average(points[:, 1], weights=seconds)) for part, points in busy.items()}

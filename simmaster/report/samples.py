@@ -1,4 +1,4 @@
-"""A long series, kept in little memory."""
+"""Thinning a long series of points, so that it takes little RAM."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,6 @@ class Samples:
         self._count, self._stride = 0, 1
 
     def add(self, x: float, y: float) -> None:
-        """The next point."""
         self._last = [(x, y)]
         if self._count % self._stride == 0:
             self._kept.append(self._last.pop())
@@ -27,5 +26,4 @@ class Samples:
         self._count += 1
 
     def points(self) -> Points:
-        """Those that are left."""
         return np.array(self._kept + self._last, float).reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""Scalars for TensorBoard."""
+"""Writing a run's metrics as TensorBoard events."""
 
 import time
 from collections.abc import Mapping
@@ -26,7 +26,6 @@ class EventFile:
         self._write(step=step, summary={"value": values})
 
     def close(self) -> None:
-        """Close the file."""
         self._records.close()
 
     def _write(self, **fields: Any) -> None:

@@ -1,4 +1,4 @@
-"""Choosing how to show a run."""
+"""Choosing between the live dashboard and plain lines."""
 
 import sys
 
@@ -10,7 +10,7 @@ from simmaster.report.lines import Lines
 
 
 def open_display(live: bool) -> Display:
-    """The dashboard if standard output is a capable terminal and `live` allows, and otherwise plain lines."""
+    """Return the dashboard if `live` allows and standard output is a capable terminal, or else plain lines."""
     console = Console(highlight=False)
     capable = sys.stdout is not None and sys.stdout.isatty() and not console.is_dumb_terminal
     return Dashboard(console) if live and capable and console.encoding.startswith("utf") else Lines()

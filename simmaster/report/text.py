@@ -1,4 +1,4 @@
-"""Numbers, times and other people's text, fit for a terminal."""
+"""Formatting numbers, times and untrusted text for a terminal."""
 
 import re
 from collections.abc import Sequence
@@ -10,36 +10,41 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def printable(text: object) -> str:
-    """The text with control characters spelt out, so that it cannot command the terminal."""
+    """Escape the control characters in some text, so that it cannot command the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
 def duration(seconds: float) -> str:
-    """As 4:05 or 1:04:05."""
+    """Format seconds as 4:05 or 1:04:05."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
 def number(value: float | None) -> str:
-    """To about four figures."""
+    """Format a number to about four figures."""
     if value is None:
         return "-"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Format a count as "1 episode" or "2 episodes"."""
+    return f"{count:,} {noun}{'s' if count > 1 else ''}"
+
+
 def size(count: int) -> str:
-    """Bytes, as MiB or GiB."""
+    """Format a number of bytes as MiB or GiB."""
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{max(0.1, count / 2**20):.{int(count < 2**23)}f} MiB"
 
 
 def rounded(value: float, figures: int = 3) -> str:
-    """For an axis: 0.25, 1500 as 1.5k, 2e6 as 2M."""
+    """Format a number for an axis: 0.25, 1.5k or 2M."""
     size, unit = next(((s, u) for s, u in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if s <= abs(value) < 1e12), (1, ""))
     return f"{value / size:.{figures}g}{unit}"
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
-    """The whole series in at most `width` bars."""
+    """Draw a whole series in at most `width` bars."""
     if not values or width < 1:
         return ""
     means = np.array([part.mean() for part in np.array_split(np.array(values), min(width, len(values)))])

@@ -1,4 +1,4 @@
-"""Standard output and error that never make a run wait, as a paused terminal or a stalled link would."""
+"""Non-blocking standard output and error, so that a paused terminal or a stalled link cannot hold up a run."""
 
 import io
 import logging
@@ -14,7 +14,7 @@ _MOST_WAITING_BYTES = 8 << 20
 _PARTING_SECONDS = 1.0
 
 
-class _Outlet:
+class _WriterThread:
     """A thread that writes to one terminal, pipe or file. If far too much waits, the oldest is dropped."""
 
     def __init__(self) -> None:
@@ -51,12 +51,12 @@ class _Outlet:
             _write(descriptor, data)
 
 
-class _Raw(io.RawIOBase):
-    def __init__(self, outlet: _Outlet, descriptor: int) -> None:
-        self._outlet, self._descriptor = outlet, descriptor
+class _QueuedStream(io.RawIOBase):
+    def __init__(self, writer: _WriterThread, descriptor: int) -> None:
+        self._writer, self._descriptor = writer, descriptor
 
     def write(self, data: Any) -> int:
-        self._outlet.put(self._descriptor, bytes(data))
+        self._writer.put(self._descriptor, bytes(data))
         return len(data)
 
     def writable(self) -> bool:
@@ -73,10 +73,12 @@ class _Raw(io.RawIOBase):
 def output_unblocked(patient: bool = True) -> Iterator[None]:
     """Have a thread do all the writing for `sys.stdout`, `sys.stderr` and the log handlers that use them.
 
-    If it is `patient`, the block ends once all is written. Otherwise, or after an interruption, it waits for a second
+    If `patient`, the block ends once all is written. Otherwise, or after an interruption, it waits for a second
     at most. A stream that someone else has replaced, as a notebook does, is left alone.
     """
-    outlets: dict[tuple[int, int], _Outlet] = {}  # One for both streams if they are one file, to keep their order.
+    writers: dict[
+        tuple[int, int], _WriterThread
+    ] = {}  # One for both streams if they are one file, to keep their order.
     try:
         with ExitStack() as undo:
             stream: Any
@@ -85,9 +87,9 @@ def output_unblocked(patient: bool = True) -> Iterator[None]:
                     with suppress(OSError):
                         stream.flush()
                     status = os.fstat(stream.fileno())
-                    if (file := (status.st_dev, status.st_ino)) not in outlets:
-                        outlets[file] = _Outlet()
-                    raw: Any = _Raw(outlets[file], stream.fileno())
+                    if (file := (status.st_dev, status.st_ino)) not in writers:
+                        writers[file] = _WriterThread()
+                    raw: Any = _QueuedStream(writers[file], stream.fileno())
                     queued = io.TextIOWrapper(raw, stream.encoding, stream.errors, write_through=True)
                     for handler in (*logging.root.handlers, *logging.getLogger("simmaster").handlers):
                         if type(handler) is logging.StreamHandler and handler.stream is stream:
@@ -98,8 +100,8 @@ def output_unblocked(patient: bool = True) -> Iterator[None]:
         patient = False
         raise
     finally:
-        for outlet in outlets.values():
-            outlet.close(None if patient else _PARTING_SECONDS)
+        for writer in writers.values():
+            writer.close(None if patient else _PARTING_SECONDS)
 
 
 def _write(descriptor: int, data: bytes) -> None:

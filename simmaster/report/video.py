@@ -1,4 +1,4 @@
-"""One episode's frames, as a GIF or an MP4."""
+"""Recording one episode's frames as a GIF or an MP4."""
 
 import io
 import logging
@@ -15,14 +15,14 @@ from PIL import Image
 from simmaster.errors import ConfigError, RunError, brief, require
 from simmaster.files import FilePath, check_output, write_output
 
-_USUAL_RATE = 30.0
+_DEFAULT_FPS = 30.0
 _FASTEST_GIF = 50  # Frames a second. Browsers slow a faster one down.
-_GIF_PIXELS = 500_000_000  # A GIF is held in memory until its end, at a byte a pixel.
+_GIF_PIXELS = 500_000_000  # A GIF is held in RAM until its end, at a byte a pixel.
 _SMALLEST_SIDE = 160
 
 
 class Video:
-    """A context manager. The file is written when the block ends, unless by an exception."""
+    """Collects frames inside a `with` block, and writes the file when that ends without an exception."""
 
     def __init__(self, file: FilePath) -> None:
         self._path = check_output(file, (".gif", ".mp4"))
@@ -56,7 +56,7 @@ class Video:
             zoom = max(1, _SMALLEST_SIDE // min(frame.size))
             size = (frame.width * zoom, frame.height * zoom)
             kind = _Gif if self._path.suffix.lower() == ".gif" else _Mp4
-            self._writer = kind(size, float(metadata.get("render_fps") or _USUAL_RATE))
+            self._writer = kind(size, float(metadata.get("render_fps") or _DEFAULT_FPS))
         self._writer.add(frame.resize(self._writer.size, Image.Resampling.NEAREST))
 
 
@@ -74,9 +74,9 @@ def _as_picture(rendered: Any) -> Image.Image:
 
 
 class _Gif:
-    def __init__(self, size: tuple[int, int], rate: float) -> None:
-        self.size, self._stride = size, math.ceil(rate / _FASTEST_GIF)
-        self._milliseconds = 1000 * self._stride / rate
+    def __init__(self, size: tuple[int, int], fps: float) -> None:
+        self.size, self._stride = size, math.ceil(fps / _FASTEST_GIF)
+        self._milliseconds = 1000 * self._stride / fps
         self._room = _GIF_PIXELS // math.prod(size)
         self._frames: list[Image.Image] = []
         self._seen = 0
@@ -98,13 +98,13 @@ class _Gif:
 
 
 class _Mp4:
-    def __init__(self, size: tuple[int, int], rate: float) -> None:
+    def __init__(self, size: tuple[int, int], fps: float) -> None:
         import imageio_ffmpeg
 
         self.size = (size[0] + size[0] % 2, size[1] + size[1] % 2)  # As H.264 needs.
         self._folder = tempfile.TemporaryDirectory()
         self._file = Path(self._folder.name, "video.mp4")
-        self._encoder = imageio_ffmpeg.write_frames(self._file, self.size, fps=rate, quality=7, macro_block_size=2)
+        self._encoder = imageio_ffmpeg.write_frames(self._file, self.size, fps=fps, quality=7, macro_block_size=2)
         self._encoder.send(None)
 
     def add(self, frame: Image.Image) -> None:

@@ -1,4 +1,4 @@
-"""`check`: all that can be learned about a config without training."""
+"""`simmaster check`: validating a config, and trying its environment and one update, without training."""
 
 import statistics
 from collections.abc import Mapping
@@ -36,11 +36,12 @@ _SLOW_STEP_SECONDS = 0.02
 
 
 def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> dict[str, Any]:
-    """The findings, as plain data. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
-    config, trial = open_config(source, overrides, trust), None
+    """Check a config and return the findings. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
+    config = open_config(source, overrides, trust)
+    trial = None
     earlier = StartingPoint.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
     config = with_trained_encoding(config, earlier)
-    placement_for(config, usable_cores())  # These two only for their refusals, before anything slow.
+    placement_for(config, usable_cores())  # These two are called only for their errors, before anything slow.
     keys_for(config.simulators)
     with ExitStack() as resources:
         resources.enter_context(working_folder_kept())
@@ -51,9 +52,8 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         else:
             config, _ = resources.enter_context(open_experiment(config))
             run, policy = RunConfig(seed=config.run.seed), PolicyConfig(encoding_version=config.policy.encoding_version)
-            alone = Config(
-                env=config.env, simulators=config.simulators, policy=policy, policies=config.policies, run=run
-            )
+            env, policies_given = config.env, config.policies
+            alone = Config(env=env, simulators=config.simulators, policy=policy, policies=policies_given, run=run)
             trial = call_in_child(partial(try_environment, alone), config.simulators, "the environment did not pass")
             config, mapping = fitted_to(config, trial.survey)
         check_room_to_launch(config, mapping, usable_cores())
@@ -65,22 +65,23 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         resources.enter_context(open_master_factory(config.master))
         resolved = resolve_policies(config, mapping, earlier, Rank(), trust)
         device = device_of(resolved)
-        config, memory = resolved.config, {"master": psutil.Process().memory_info().rss}
+        config = resolved.config
+        ram = {"master": psutil.Process().memory_info().rss}
         if earlier is not None:
             compare(config, earlier)
         learners = build_learners(resolved, device)
-        memory |= (needs := ram_needed(resolved, learners))
+        ram |= (needs := ram_needed(resolved, learners))
         if device.type == "cpu":
             check_room(needs)
         restore_learners(resolved, learners)
         _rehearse(resolved, learners, trial)
         if config.eval is not None and config.simulators.processes:
-            memory["evaluation"] = memory["master"]
+            ram["evaluation"] = ram["master"]
         policies = {name: _policy(resolved, name, learner.policy, device, trial) for name, learner in learners.items()}
     simulators = len(placement_for(config, usable_cores()))
     if trial is not None and simulators:
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
-        memory["simulators"] = processes + config.env.count * trial.environment_bytes
+        ram["simulators"] = processes + config.env.count * trial.environment_bytes
     warnings = list(trial.warnings.values()) if trial else []
     if trial is not None and trial.step_seconds > _SLOW_STEP_SECONDS:
         processes = max(1, simulators)
@@ -89,15 +90,15 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
             f"at this step time, run.steps takes at least {hours:.2g} hours with simulators.processes={processes}. "
             "More processes will help if there are cores for them, or if the environment mostly waits."
         )
-    total, available = sum(memory.values()), free_ram() + memory["master"]
+    total, available = sum(ram.values()), free_ram() + ram["master"]
     if total > available:
         warnings.append("the run may not fit in memory. Lower env.count, or the algorithm's batch or minibatch size.")
     return {
         "config": plain_config(config),
         **{key: policies[mapping.lead][key] for key in ("observation_space", "action_space", "network")},
-        "environment": trial and _findings(trial, mapping.lead),
+        "environment": _findings(trial, mapping.lead) if trial else None,
         **({"policies": policies} if mapping.several else {}),
-        "memory_bytes": {**memory, "total": total, "available": available},
+        "memory_bytes": {**ram, "total": total, "available": available},
         "warnings": warnings,
     }
 
@@ -113,8 +114,9 @@ def _rehearse(resolved: "RunPolicies", learners: Mapping[str, "LearnerHandle"], 
             if spec.entry.train:
                 method_for(spec.config).rehearse(spec, learners[name], trial.samples[name] if trial else [])
         except Exception as error:
-            whose, device = f" of the policy {name}" if resolved.mapping.several else "", learners[name].policy.device
-            raise ConfigError(f"a trial update{whose} on {device} failed:\n{explain(error)}") from error
+            which = f" of the policy {name}" if resolved.mapping.several else ""
+            device = learners[name].policy.device
+            raise ConfigError(f"a trial update{which} on {device} failed:\n{explain(error)}") from error
 
 
 def _policy(
@@ -134,7 +136,7 @@ def _policy(
             "layers": list_layers(policy),
         },
         "algorithm": plain_config(own)["algorithm"],
-        "random_play": trial and _episodes(trial, name),
+        "random_play": _episodes(trial, name) if trial else None,
     }
 
 

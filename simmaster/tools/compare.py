@@ -1,4 +1,4 @@
-"""`compare`: several runs' learning curves, with those that differ only in seed as one."""
+"""`simmaster compare`: plotting several runs' learning curves, and merging runs that differ only in seed."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,9 +25,9 @@ _LONGEST_LABEL = 80
 
 
 def compare(runs: Sequence[FilePath], out: FilePath, policy: str | None = None) -> list[Curve]:
-    """Write a PNG, SVG or CSV of `return_mean` against steps, and give its curves.
+    """Write a PNG, SVG or CSV of `return_mean` against steps, and return its curves.
 
-    It is that of `policy`, which every run must have, or else of each run's leading one.
+    The return is that of `policy`, which every run must have, or else of each run's leading policy.
     """
     path = check_output(out, (".png", ".svg", ".csv"))
     groups = _group(dict.fromkeys(find_run(run).resolve() for run in runs))
@@ -47,12 +47,14 @@ def _group(runs: Iterable[Path]) -> list[tuple[_Settings, list[Path]]]:
     groups: dict[tuple[str, int], tuple[_Settings, list[Path]]] = {}
     repeats: Counter[tuple[str, Any]] = Counter()
     for run in runs:
-        tree, code = _config_of(run), _code_of(run)
+        tree = _config_of(run)
+        code = newest_provenance(run).get("code", {})  # The digests of the user's files, by name.
         settings = dict(_flat(without_secrets(tree), "")) | {name: digest[:7] for name, digest in code.items()}
         shared = {key: value for key, value in settings.items() if key not in _NOT_THE_EXPERIMENT}
         seeded = (text := repr(sorted(shared.items())), settings.get("run.seed"))
         groups.setdefault((text, repeats[seeded]), (shared, []))[1].append(run)
-        repeats[seeded] += UNSAVED in text or (not code and any(each.is_reference for each in code_keys(tree)))
+        if UNSAVED in text or (not code and any(each.is_reference for each in code_keys(tree))):
+            repeats[seeded] += 1
     return list(groups.values())
 
 
@@ -61,11 +63,6 @@ def _config_of(run: Path) -> Any:
         return Document((run / "config.yaml").read_text(encoding="utf-8"), str(run / "config.yaml")).value
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"cannot read {run / 'config.yaml'}: {error}.") from None
-
-
-def _code_of(run: Path) -> dict[str, str]:
-    """The digests of the user's files by name, if the run has recorded them."""
-    return dict(newest_provenance(run).get("code", {}))
 
 
 def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
@@ -77,7 +74,7 @@ def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
 
 
 def _points(run: Path, settings: _Settings, policy: str | None) -> Floats:
-    """[report, (steps, return_mean)]."""
+    """Read a run's learning curve, as rows of (steps, return_mean)."""
     # A run with one policy names it only in its config, if at all.
     only = next((key.split(".")[1] for key in settings if key.startswith("policies.")), DEFAULT_POLICY)
     points = []
@@ -92,13 +89,13 @@ def _points(run: Path, settings: _Settings, policy: str | None) -> Floats:
 
 
 def _labels(groups: list[tuple[_Settings, list[Path]]]) -> list[str]:
-    """The few keys that tell the groups apart, or else their folders' names."""
+    """Label each group by the few keys that tell the groups apart, or else by its folder's name."""
     every = [settings for settings, _ in groups]
     keys = list(dict.fromkeys(key for settings in every for key in settings))
     keys.sort(key=lambda key: key not in ("env.id", "algorithm.name"))
     telling: list[str] = []
     for key in keys:
-        if _kinds(every, [*telling, key]) > _kinds(every, telling):
+        if _count_distinct(every, [*telling, key]) > _count_distinct(every, telling):
             telling.append(key)
     if 0 < len(telling) <= _MOST_KEYS_IN_A_LABEL:
         labels = [", ".join(f"{key}={_short(settings.get(key))}" for key in telling) for settings in every]
@@ -110,7 +107,7 @@ def _labels(groups: list[tuple[_Settings, list[Path]]]) -> list[str]:
     return names if len(set(names)) == len(names) else [str(runs[0]) for _, runs in groups]
 
 
-def _kinds(every: list[_Settings], keys: list[str]) -> int:
+def _count_distinct(every: list[_Settings], keys: list[str]) -> int:
     return len({repr([settings.get(key) for key in keys]) for settings in every})
 
 

@@ -1,8 +1,7 @@
-"""`export`: a saved policy's greedy actions, as one ONNX file."""
+"""`simmaster export`: writing a saved policy's greedy actions as one ONNX file."""
 
 import contextlib
 import io
-import itertools
 import json
 import logging
 import warnings
@@ -19,14 +18,14 @@ from simmaster.files import FilePath, check_output, write_output
 from simmaster.policy.policy import Policy
 from simmaster.rundir.saved_run import SavedRun, is_network_key
 from simmaster.spaces.layout import Arrays, Layout
-from simmaster.spaces.leaves import Leaf, leaves
+from simmaster.spaces.leaves import leaves
 
 _OPSET = 18
 _EXAMPLE_ROWS = 2  # The exporter takes a size of 1 for a constant.
 
 
 class _Greedy(nn.Module):
-    """Takes an array for each leaf that the actor sees, then any mask, then any state."""
+    """The module to export. It takes each observation array that the actor sees, any mask, and any recurrent state."""
 
     def __init__(self, policy: Policy, masked: bool) -> None:
         super().__init__()
@@ -36,7 +35,8 @@ class _Greedy(nn.Module):
     def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
         policy, given = self.policy, iter(arrays)
         observation = {path: _computable(next(given)) for path in self._paths}
-        mask, state = next(given) if self._masked else None, next(given, None)
+        mask = next(given) if self._masked else None
+        state = next(given, None)
         noise = torch.zeros(arrays[0].shape[0], policy.noise_size)
         action, state = policy.actor_step(observation, noise[:, :0] if state is None else state, mask, noise)
         dtypes = {path: getattr(torch, dtype.name) for path, dtype in policy.action_dtypes.items()}
@@ -52,10 +52,10 @@ def export_onnx(
     name: str | None = None,
     trust: bool = False,
 ) -> dict[str, list[str]]:
-    """Write the file, and give a line about each of its inputs and outputs. `trust` is as for `load_policy`."""
+    """Write a run's policy as ONNX, and describe the file's inputs and outputs. `trust` is as for `load_policy`."""
     require("Exporting to ONNX", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"})
-    for key in itertools.filterfalse(is_network_key, overrides):
-        raise ConfigError(f"{key} has no effect on an export. Only policy.network may be given again.")
+    if useless := [key for key in overrides if not is_network_key(key)]:
+        raise ConfigError(f"{useless[0]} has no effect on an export. Only policy.network may be given again.")
     if Path(file).suffix == ".safetensors":
         raise ConfigError(f"{file} is named like a checkpoint, but --onnx names the file to write. Use .onnx.")
     path, saved = check_output(file), SavedRun.open(run, best, trust)
@@ -78,21 +78,17 @@ def export_onnx(
 
 
 def _examples(space: Any, role: str) -> Arrays:
-    """Sound rows for each leaf, by its name in the file."""
+    """Make valid example rows for each leaf of a space, by its name in the ONNX file."""
     arrays, named = Layout(space, role).blanks(_EXAMPLE_ROWS), {}
     for leaf in leaves(space):
-        if (name := _name(role, leaf)) in named:
+        if (name := ".".join(map(str, [role, *leaf.keys]))) in named:
             raise ConfigError(f"two parts of the {role} would both be named {name!r}. Rename a key that holds a dot.")
         named[name] = arrays[leaf.path]
     return named
 
 
-def _name(role: str, leaf: Leaf) -> str:
-    return ".".join(map(str, [role, *leaf.keys]))
-
-
 def _computable(tensor: Tensor) -> Tensor:
-    """Wide unsigned integers as float64, as `as_tensor` gives them to a policy that acts."""
+    """Convert wide unsigned integers to float64, as `as_tensor` does for a policy that acts."""
     return tensor.double() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
 
 
@@ -121,7 +117,7 @@ def _trace(module: nn.Module, inputs: Arrays, outputs: list[str]) -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of libraries that we do not use, and some versions count their rewrites aloud."""
+    """Silence the exporter, which warns of libraries that we do not use and may print its progress."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

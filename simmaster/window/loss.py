@@ -1,4 +1,4 @@
-"""The loss for the window's samples."""
+"""PPO's loss, weighted for the sliding window's replayed samples."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ def window_loss(
     value_coef: float = 0.5,
     entropy_coef: float = 0.01,
 ) -> "Tensor":
-    """PPO's loss on a batch from `WindowMaster.take`, given what the network now makes of each row.
+    """Compute PPO's loss on a batch from `WindowMaster.take`, given the network's current outputs for it.
 
     The advantage is `weight × gaelam` clipped to ±1. The value's target is `gaelam + value`, and its
     error counts by `weight`.

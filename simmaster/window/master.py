@@ -1,4 +1,4 @@
-"""The master's half of the window: the states and actions that the simulators' draws refer to."""
+"""The masters for sliding-window replay, which keep the states and actions that the simulators' draws refer to."""
 
 import queue
 from concurrent.futures import Future
@@ -22,7 +22,7 @@ class Sample(NamedTuple):
     state: Any
     action: Any
     log_prob: float
-    """Of the action, under the policy that chose it."""
+    """The action's log-probability under the policy that chose it."""
     weight: float
     """1 for a step of an ordinary segment; for a replayed one, the correction for its priority."""
     value: float
@@ -67,7 +67,7 @@ class WindowMaster(SimulatorMaster):
         self.__predictor, self.__segment_steps, self.__gamma, self.__lam = predictor, segment_steps, gamma, lam
 
     def take(self, rows: int) -> Sample:
-        """Wait for that many samples, and give them stacked. Raises if the master ends first."""
+        """Wait for that many samples, and return them stacked. Raise if the master ends first."""
         samples: list[Sample] = []
         while len(samples) < rows:
             try:
@@ -110,10 +110,10 @@ class WindowMaster(SimulatorMaster):
         self._on_episode_valued(client, float(bootstrap))
 
     def _on_episode_valued(self, client: Any, bootstrap: float) -> None:
-        """An episode is over, and `bootstrap` is the value of its final state."""
+        """Handle an episode that is over. `bootstrap` is the value of its final state."""
 
     def _with_gae(self, steps: list[TransitionExperience], bootstrap: float) -> list[Sample]:
-        """Consecutive steps as samples of weight 1."""
+        """Turn consecutive steps into samples of weight 1, with their GAE."""
         samples, gaelam, next_value = [], 0.0, bootstrap
         for step in reversed(steps):
             gaelam = (step.reward or 0.0) + self.__gamma * (next_value + self.__lam * gaelam) - step.value
@@ -146,7 +146,7 @@ class WindowMaster(SimulatorMaster):
 
 
 class PreviousEpisodeMaster(WindowMaster):
-    """Also keeps each client's last whole episode, with its GAE, in `prev_episode`, and replays it at random."""
+    """A `WindowMaster` that also keeps each client's last episode in `prev_episode`, and replays it at random."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The simulator's half of the window: rewards, values and priorities of its recent steps."""
+"""A ring buffer of a simulator's recent rewards and values, from which it draws steps to replay by priority."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Draw(NamedTuple):
     """The fields of a `feed` message."""
 
     idx: int
-    """The step's number, counted over the client's whole life. Its slot is `idx % SLOTS`."""
+    """The step's number, counted since the client started. Its slot is `idx % SLOTS`."""
     weight: float
     value: float
     gaelam: float
@@ -45,7 +45,7 @@ class Ring:
             self._priorities[newest_first] += self._credit[: len(newest_first)]
 
     def draw(self, bootstrap: float) -> Iterator[Draw]:
-        """Two steps, in proportion to priority. `bootstrap` is the value of the state after the newest."""
+        """Draw two steps in proportion to priority. `bootstrap` is the value of the state after the newest."""
         if not (slots := self._slots()).size:
             return
         priorities, values = self._priorities[slots], self._values[slots]
@@ -56,7 +56,7 @@ class Ring:
             yield Draw(self._oldest + at, float(priorities.min() / priorities[at]), float(values[at]), float(gaelam))
 
     def drain(self, bootstrap: float) -> Iterator[Draw]:
-        """At an episode's end: draw, retire the oldest step, and so on until none is left."""
+        """Empty the ring at an episode's end: draw, retire the oldest step, and so on until none is left."""
         while self._oldest < self._next:
             yield from self.draw(bootstrap)
             self._oldest += 1

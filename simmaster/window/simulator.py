@@ -9,7 +9,7 @@ from simmaster.window.ring import STEP_KEY, Ring
 
 
 class WindowSimulator(SimulatorProcess):
-    """For a `WindowMaster`, whose replies are `[action, value]`. Subclasses give `_build_player`."""
+    """A simulator for a `WindowMaster`, whose replies are `[action, value]`. Subclasses define `_build_player`."""
 
     def __init__(
         self, idx: int, pipe_c2s: str, pipe_s2c: str, *, gamma: float = 0.99, lam: float = 0.95, **options: Any

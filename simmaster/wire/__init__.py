@@ -1,1 +1,1 @@
-"""What crosses a socket: the codec, the messages and the spaces that they are checked against."""
+"""The protocol between simulators and the master: the codec, the messages, ZeroMQ addresses and keys."""

@@ -1,8 +1,8 @@
-"""Controlling how many connections ZeroMQ accepts at one of its listening sockets.
+"""Pausing and resuming ZeroMQ's acceptance of new connections at a listening socket.
 
 ZeroMQ has no such option. But it accepts one connection each time that epoll reports the socket, so the socket's entry
 in ZeroMQ's epoll set decides: it can report always, once, or never. Meanwhile connections wait in the kernel's queue,
-where they take no descriptor. On a system that does not show its epoll sets under /proc, a door is always open.
+where they take no descriptor. On a system that does not show its epoll sets under /proc, all are accepted.
 """
 
 import ctypes
@@ -36,28 +36,25 @@ class _Entry(NamedTuple):
 
 
 class AcceptControl:
-    """A socket that ZeroMQ has just bound, by its descriptor. It starts shut."""
+    """Controls whether ZeroMQ accepts connections at a socket that it has just bound. At first it accepts none."""
 
     def __init__(self, descriptor: int) -> None:
         with borrowed(descriptor) as listener:
             self.family, self._address = listener.family, listener.getsockname()
         self._entry = _find_entry(descriptor)
-        self.shut()
+        self.accept_none()
 
-    def open(self) -> None:
-        """Let ZeroMQ accept every connection."""
+    def accept_all(self) -> None:
         self._report(select.POLLIN)
 
-    def let_one_in(self) -> None:
-        """Let ZeroMQ accept the next connection, and no more."""
+    def accept_one(self) -> None:
         self._report(select.POLLIN | _EPOLLONESHOT)
 
-    def shut(self) -> None:
-        """Let ZeroMQ accept no connection."""
+    def accept_none(self) -> None:
         self._report(0)
 
-    def leads_to(self, connection: socket.socket) -> bool:
-        """Whether a socket is a connection that came in by this door."""
+    def has_accepted(self, connection: socket.socket) -> bool:
+        """Whether a socket is a connection that came in by this listening socket."""
         if connection.family != self.family:
             return False
         address = connection.getsockname()
@@ -70,7 +67,7 @@ class AcceptControl:
 
 @contextmanager
 def borrowed(descriptor: int) -> Iterator[socket.socket]:
-    """One of ZeroMQ's sockets as a Python one, which stays open afterwards."""
+    """Wrap one of ZeroMQ's descriptors in a Python socket, and leave it open afterwards."""
     wrapper = socket.socket(fileno=descriptor)
     try:
         yield wrapper
@@ -79,7 +76,7 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
 
 
 def _find_entry(descriptor: int) -> _Entry | None:
-    """A listening socket's entry, which ZeroMQ's own thread adds a moment after the socket is bound."""
+    """Wait for a listening socket's epoll entry, which ZeroMQ's thread adds just after the socket is bound."""
     inode, deadline = os.fstat(descriptor).st_ino, time.monotonic() + _REGISTRATION_SECONDS
     while (entries := list(_epoll_entries())) and time.monotonic() < deadline:
         for entry in entries:

@@ -1,4 +1,4 @@
-"""Admitting only the keys on the allow-list. Without this, CURVE admits anyone who knows the master's public key."""
+"""Authentication by an allow-list of keys. Without it, CURVE admits anyone who knows the master's public key."""
 
 import logging
 
@@ -8,36 +8,36 @@ from zmq.auth.thread import ThreadAuthenticator
 from simmaster.wire.endpoints import Socket, connection_of
 from simmaster.wire.keys import OWN, MasterKeys
 
-_MOST_STRANGERS_NAMED = 20
+_MOST_REFUSALS_LOGGED = 20
 _log = logging.getLogger("simmaster")
 
 
 class KeyAuthenticator:
-    """Guards each of a context's sockets that has its `options`. Close them first: unguarded, they admit anyone."""
+    """Checks clients' keys on the sockets that have its `options`. Close those first, or they would admit anyone."""
 
     def __init__(self, context: zmq.Context[Socket], keys: MasterKeys) -> None:
         self.options: dict[str, int | bytes] = {"curve_server": 1, "curve_secretkey": keys.pair.secret}
         self._keys = keys
         self._owners: dict[str, bytes] = {}  # By user id, for each key that has been admitted and is still allowed.
-        self._callers: dict[int, str] = {}  # The user id last heard on each descriptor.
+        self._users: dict[int, str] = {}  # The user id last heard on each descriptor.
         self._authenticator = _Authenticator(context, keys, self._owners)
         self._authenticator.start()
 
     def owner_of(self, frame: zmq.Frame) -> bytes | None:
-        """What goes in front of each name that a frame's sender uses, or None if its key is not allowed now."""
+        """Return the prefix for each name that a frame's sender uses, or None if its key is not allowed now."""
         try:
             user = str(frame.get("User-Id"))
         except zmq.ZMQError:
             return None
-        self._callers[connection_of(frame)] = user
+        self._users[connection_of(frame)] = user
         return self._owners.get(user)
 
     def admits(self, name: str) -> bool:
-        """Whether a name that begins with a key's owner belongs to a key that is still allowed."""
+        """Whether a client's name has the prefix of a key that is still allowed."""
         return name.encode().startswith(tuple(self._owners.copy().values()))
 
     def review(self) -> list[int]:
-        """Read the allow-list again, and give the descriptors of the connections whose keys have left it."""
+        """Read the allow-list again, and return the descriptors of the connections whose keys have left it."""
         admitted = self._owners.copy()  # First, so that a key that is added and admitted meanwhile is left alone.
         try:
             allowed = {_user_id(name, public) for public, name in self._keys.names().items()}
@@ -46,40 +46,39 @@ class KeyAuthenticator:
         for user in admitted.keys() - allowed:
             if owner := self._owners.pop(user):
                 _log.warning("cut off the client %s, whose key is no longer allowed.", owner.decode().removesuffix(":"))
-        revoked = [descriptor for descriptor, user in self._callers.copy().items() if user not in self._owners]
+        revoked = [descriptor for descriptor, user in self._users.copy().items() if user not in self._owners]
         for descriptor in revoked:
-            del self._callers[descriptor]
+            del self._users[descriptor]
         return revoked
 
     def forget(self, descriptor: int) -> None:
         """Note that a connection has ended, so that the next one to get its descriptor is not taken for it."""
-        self._callers.pop(descriptor, None)
+        self._users.pop(descriptor, None)
 
     def close(self) -> None:
-        """End its thread."""
         self._authenticator.stop()
 
 
 class _Authenticator(ThreadAuthenticator):
     def __init__(self, context: zmq.Context[Socket], keys: MasterKeys, owners: dict[str, bytes]) -> None:
         super().__init__(context)
-        self._keys, self._owners, self._admitted, self._strangers = keys, owners, "", set[bytes]()
+        self._keys, self._owners, self._admitted, self._refused = keys, owners, "", set[bytes]()
         self.configure_curve_callback("*", self)
 
     def callback(self, domain: str, public: bytes) -> bool:
         if (name := self._keys.name_of(public)) is not None:
             self._admitted = _user_id(name, public)
             self._owners[self._admitted] = b"" if name == OWN else f"{name}:".encode()
-        elif public not in self._strangers and len(self._strangers) < _MOST_STRANGERS_NAMED:
-            self._strangers.add(public)
+        elif public not in self._refused and len(self._refused) < _MOST_REFUSALS_LOGGED:
+            self._refused.add(public)
             _log.warning("refused a client whose key is not allowed: %s", public.decode())
         return name is not None
 
     def curve_user_id(self, client_public_key: bytes) -> str:
-        """Asked just after `callback` has admitted that key."""
+        """Return the id of the key that `callback` has just admitted."""
         return self._admitted
 
 
 def _user_id(name: str, public: bytes) -> str:
-    """The key is part of it, since a client's name may be given to a new key."""
+    """Make a user id of both name and key, since a client's name may be given to a new key."""
     return f"{name} {public.decode()}"

@@ -1,4 +1,4 @@
-"""A simulator's end of the wire."""
+"""A simulator's two sockets: a PUSH that sends states to the master, and a DEALER that receives actions."""
 
 import secrets
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Disconnected(SimmasterError):
 
 
 class MasterEndpoint(NamedTuple):
-    """How to reach a master."""
+    """The addresses and keys with which to reach a master."""
 
     pipes: Pipes
     keys: ClientKeys | None = None
@@ -49,29 +49,30 @@ class ClientSockets:
         self._send(self.dealer, message)
 
     def receive(self, seconds: float) -> bytes | None:
-        """The master's next message, if it comes in time."""
+        """Return the master's next message, or None if none comes within `seconds`."""
         ready = dict(self._poller.poll(int(seconds * 1000)))
-        if len(ready) > (self.dealer in ready):
-            self._check()
+        if len(ready) > int(self.dealer in ready):  # A monitor has an event.
+            self._check_monitors()
         return self.dealer.recv() if self.dealer in ready else None
 
     def _send(self, socket: Socket, message: bytes) -> None:
-        """A socket that has been turned away takes nothing, so this may be where that shows."""
+        """Send once there is room. A socket whose key was rejected never has any, so check for that meanwhile."""
         while True:
             try:
                 socket.send(message, _DONTWAIT)
                 return
             except zmq.Again:
-                self._check()
+                self._check_monitors()
                 socket.poll(100, zmq.POLLOUT)
 
-    def _check(self) -> None:
-        if any([monitor.read() for monitor in self._monitors]) and self._is_remote:  # noqa: C419 (read them all)
+    def _check_monitors(self) -> None:
+        broken = [monitor.read() for monitor in self._monitors]
+        if any(broken) and self._is_remote:
             raise Disconnected("its connection to the master broke.")
 
 
 def open_dealer(context: zmq.Context[Socket], name: bytes, keys: ClientKeys | None) -> Socket:
-    """With keys its identity ends in a secret, which it shows at each connection: see `master/routes.py`."""
+    """Open a DEALER of this name. With keys its identity ends in a secret: see `_Routes` in `master/sockets.py`."""
     if keys is None:
         return open_socket(context, zmq.DEALER, identity=name)
     identity = name + ROUTE_SEPARATOR + secrets.token_hex(16).encode()

@@ -1,6 +1,6 @@
-"""Values to bytes and back: msgpack, inside an LZ4 frame when large, with arrays as raw buffers.
+"""`dumps` and `loads`: msgpack, inside an LZ4 frame when large, with arrays as raw buffers.
 
-`loads` takes bytes from anyone. It allocates nothing on a sender's word alone, and never unpickles.
+`loads` takes untrusted bytes. It allocates nothing on a sender's word alone, and never unpickles.
 """
 
 import math
@@ -50,7 +50,7 @@ def dumps(value: Any, *, compress: bool = True) -> bytes:
 
 
 def compressed(data: bytes) -> bytes:
-    """Plain msgpack in an LZ4 frame, if it is large enough to gain by it."""
+    """Put encoded data in an LZ4 frame, if it is large enough to gain by it."""
     return lz4.frame.compress(data) if len(data) > COMPRESS_ABOVE_BYTES else data
 
 
@@ -80,7 +80,7 @@ def is_compressed(data: bytes) -> bool:
 
 
 def first_of_list(data: bytes) -> bytes | str | None:
-    """The short text or bytes at the head of a list, even if the rest of the message cannot be decoded."""
+    """Return the short text or bytes at the head of an encoded list, even if the rest cannot be decoded."""
     with suppress(RuntimeError, ValueError, msgpack.UnpackException):
         if is_compressed(data):
             context = lz4.frame.create_decompression_context()
@@ -93,7 +93,7 @@ def first_of_list(data: bytes) -> bytes | str | None:
 
 
 def _hint(data: bytes) -> str:
-    """What to add to the refusal of a message that is in some other well-known format."""
+    """Return a sentence to add to the refusal of a message that is a pickle or JSON."""
     if data.startswith(_PICKLE_HEADERS):
         return (
             ". It looks like a pickle, which is never read. tensorpack's simulators pickle by default: "
@@ -156,7 +156,7 @@ def _pack_numpy(value: object) -> object:
 
 
 def _unpack_array(fields: dict[Any, Any]) -> Any:
-    """Read msgpack-numpy's layout. Other maps pass through."""
+    """Decode an array in msgpack-numpy's layout. Other maps pass through."""
     if b"nd" not in fields:
         return fields
     name, shape, buffer = fields.get(b"type"), fields.get(b"shape", []), fields.get(b"data")

@@ -1,4 +1,4 @@
-"""Keeping a server's connections from using up its file descriptors.
+"""A thread that limits a server's connections, so that they cannot use up its file descriptors.
 
 Left alone, ZeroMQ accepts every connection, before it knows whose it is. So a thread follows the connections through
 socket monitors. When descriptors run short it lets new ones in one at a time, closes those that have not finished a
@@ -29,25 +29,25 @@ _ROUND_SECONDS = 0.25
 _HANDSHAKE_SECONDS = 0.5  # However crowded the server is, a connection gets this long.
 _REVIEW_SECONDS = 1.0
 _BYTES_ACKED = struct.Struct("=120xQ")  # `tcpi_bytes_acked`, in Linux's `struct tcp_info`.
-_GREETING_BYTES, _CURVE_WELCOME_BYTES = 64, 170  # All that ZeroMQ sends to a peer that it has not yet admitted.
+_GREETING_BYTES, _CURVE_WELCOME_BYTES = 64, 170  # All that ZeroMQ sends to a client that it has not yet admitted.
 _log = logging.getLogger("simmaster")
 
 
 class ConnectionLimiter:
     """Binds sockets, and watches their connections from a thread of its own. Close it before the sockets.
 
-    With a `auth`, it also closes the connections of any key that is taken off the allow-list.
+    With `auth`, it also closes the connections of any key that is taken off the allow-list.
     """
 
     def __init__(self, listeners: Sequence[Socket], addresses: Sequence[str], auth: KeyAuthenticator | None) -> None:
         self._auth, self._closing, self._has_warned = auth, False, False
-        self._doors: dict[bytes, AcceptControl] = {}  # By address.
+        self._listeners: dict[bytes, AcceptControl] = {}  # By address.
         self._connections: dict[int, AcceptControl] = {}  # By descriptor.
-        self._strangers: dict[int, float] = {}  # When each came that is not known to have shaken hands, in order.
+        self._unverified: dict[int, float] = {}  # When each came whose handshake may be unfinished, in order.
         self._limit, self._room = _raise_descriptor_limit(), 0
         self._poller = zmq.Poller()
         self.addresses: list[str] = []
-        """As they were bound."""
+        """The addresses as they were bound."""
         with ExitStack() as resources:
             woken, self._waker = map(resources.enter_context, socket.socketpair())
             self._poller.register(woken.fileno(), zmq.POLLIN)
@@ -58,13 +58,12 @@ class ConnectionLimiter:
                 self._poller.register(monitor, zmq.POLLIN)
                 if not address.startswith("inproc://"):
                     _, descriptor, endpoint = _next_event(monitor)
-                    self._doors[endpoint] = AcceptControl(descriptor)
-            self.thread = threading.Thread(target=self._watch, name="simmaster-doorman", daemon=True)
+                    self._listeners[endpoint] = AcceptControl(descriptor)
+            self.thread = threading.Thread(target=self._watch, name="simmaster-limiter", daemon=True)
             self.thread.start()
             self._resources = resources.pop_all()
 
     def close(self) -> None:
-        """End the thread and the monitors."""
         self._closing = True
         self._waker.send(b"!")
         self.thread.join()
@@ -81,21 +80,21 @@ class ConnectionLimiter:
                 next_review = now + _REVIEW_SECONDS
                 for descriptor in self._auth.review():
                     self._disconnect(descriptor)
-            self._close_strangers(now)
-            self._set_doors()
+            self._close_unverified(now)
+            self._update_accepting()
             self._poller.poll(int(_ROUND_SECONDS * 1000))
 
     def _read_events(self) -> None:
         for monitor in self._monitors:
             while monitor.poll(0):
                 kind, descriptor, endpoint = _next_event(monitor)
-                door = self._doors.get(endpoint)
-                if door is not None and kind == zmq.EVENT_ACCEPTED:
+                control = self._listeners.get(endpoint)
+                if control is not None and kind == zmq.EVENT_ACCEPTED:
                     self._forget(descriptor)  # Another monitor may have yet to report the end of its last use.
-                    self._connections[descriptor] = door
-                    if door.family != socket.AF_UNIX:
-                        self._strangers[descriptor] = time.monotonic()
-                elif door is not None and self._connections.get(descriptor) is door:
+                    self._connections[descriptor] = control
+                    if control.family != socket.AF_UNIX:
+                        self._unverified[descriptor] = time.monotonic()
+                elif control is not None and self._connections.get(descriptor) is control:
                     self._forget(descriptor)
                     if self._auth is not None:
                         self._auth.forget(descriptor)
@@ -108,61 +107,60 @@ class ConnectionLimiter:
             self._room = self._limit - self._limit // 8 - others
 
     @property
-    def _vacancies(self) -> int:
-        """How many more connections may come. Strangers may have only half of the descriptors."""
-        return min(self._room - len(self._connections), self._limit // 2 - len(self._strangers))
+    def _spare(self) -> int:
+        """How many more connections may come. Unverified ones may have only half of the descriptors."""
+        return min(self._room - len(self._connections), self._limit // 2 - len(self._unverified))
 
-    def _close_strangers(self, now: float) -> None:
-        """While there is no vacancy, close the connections that have gone longest without finishing a handshake."""
-        while self._strangers and self._vacancies <= 0:
-            descriptor, since = next(iter(self._strangers.items()))
-            if self._has_shaken_hands(descriptor):
-                del self._strangers[descriptor]
+    def _close_unverified(self, now: float) -> None:
+        """While there is no room, close the connections that have gone longest without finishing a handshake."""
+        while self._unverified and self._spare <= 0:
+            descriptor, since = next(iter(self._unverified.items()))
+            if self._handshake_done(descriptor):
+                del self._unverified[descriptor]
             elif now - since > _HANDSHAKE_SECONDS:
                 self._disconnect(descriptor)
             else:
                 return
 
-    def _set_doors(self) -> None:
-        vacancies = self._vacancies
-        for door in self._doors.values():
-            if vacancies > _PLENTY:
-                door.open()
-            elif vacancies > 0:
-                door.let_one_in()
+    def _update_accepting(self) -> None:
+        spare = self._spare
+        for control in self._listeners.values():
+            if spare > _PLENTY:
+                control.accept_all()
+            elif spare > 0:
+                control.accept_one()
             else:
-                door.shut()
-        if vacancies <= 0 and not self._strangers and not self._has_warned:
+                control.accept_none()
+        if spare <= 0 and not self._unverified and not self._has_warned:
             self._has_warned = True
-            advice = f"this process may open only {self._limit:,} files. Raise `ulimit -Hn` to serve more"
-            _log.warning(
-                "new connections must wait until some of the present %d end: %s.", len(self._connections), advice
-            )
+            count, advice = len(self._connections), "Raise `ulimit -Hn` to serve more"
+            cause = f"this process may open only {self._limit:,} files"
+            _log.warning("new connections must wait until some of the present %d end: %s. %s.", count, cause, advice)
 
-    def _has_shaken_hands(self, descriptor: int) -> bool:
-        """Whether ZeroMQ has admitted a TCP peer. Its monitors do not say which connection a handshake was on."""
+    def _handshake_done(self, descriptor: int) -> bool:
+        """Whether ZeroMQ has admitted a TCP client. Its monitors do not say which connection a handshake was on."""
         with suppress(OSError, AttributeError), borrowed(descriptor) as connection:  # Only Linux can tell.
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
             return bool(_BYTES_ACKED.unpack(info)[0] > _GREETING_BYTES + (_CURVE_WELCOME_BYTES if self._auth else 0))
         return True
 
     def _disconnect(self, descriptor: int) -> None:
-        """End a connection. ZeroMQ then closes its descriptor, as if the peer had left."""
-        if (door := self._connections.get(descriptor)) is not None:
+        """End a connection. ZeroMQ then closes its descriptor, as if the client had left."""
+        if (control := self._connections.get(descriptor)) is not None:
             self._forget(descriptor)
             with suppress(OSError), borrowed(descriptor) as connection:
-                if door.leads_to(connection):  # It may have just ended, and its number gone to another socket.
+                if control.has_accepted(connection):  # It may have just ended, and its number gone to another socket.
                     connection.shutdown(socket.SHUT_RDWR)
 
     def _forget(self, descriptor: int) -> None:
         self._connections.pop(descriptor, None)
-        self._strangers.pop(descriptor, None)
+        self._unverified.pop(descriptor, None)
 
 
 @contextmanager
 def _monitored(listener: Socket) -> Iterator[Socket]:
-    """A socket that gets the listener's events. It has no high-water mark, at which ZeroMQ would stop all traffic."""
-    address = f"inproc://doorman-{id(listener)}"
+    """Yield a socket with the listener's events. It has no high-water mark, at which ZeroMQ would stop all traffic."""
+    address = f"inproc://limiter-{id(listener)}"
     listener.monitor(address, _EVENTS)
     with listener.context.socket(zmq.PAIR) as monitor:
         monitor.rcvhwm = 0
@@ -174,13 +172,13 @@ def _monitored(listener: Socket) -> Iterator[Socket]:
 
 
 def _next_event(monitor: Socket) -> tuple[int, int, bytes]:
-    """An event's kind, its descriptor, and the address that was bound."""
+    """Read a monitor's next event, as its kind, its descriptor and the address that was bound."""
     kind, descriptor = _EVENT.unpack(monitor.recv())
     return kind, descriptor, monitor.recv()
 
 
 def _raise_descriptor_limit() -> int:
-    """Take as many descriptors as the hard limit allows and a server could use, and give the limit now in force."""
+    """Raise the limit on open files as far as is allowed and useful, and return the limit now in force."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _ENOUGH_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_DESCRIPTORS)
     if soft < wanted:

@@ -1,4 +1,4 @@
-"""Addresses, and sockets with the options that both sides rely on."""
+"""Opening, binding and connecting ZeroMQ sockets, and the master's pair of addresses."""
 
 import errno
 import os
@@ -17,24 +17,22 @@ from simmaster.wire.codec import MAX_MESSAGE_BYTES
 Socket = zmq.Socket[bytes]
 
 ROUTE_SEPARATOR = b"#"
-"""With keys, it stands between the ident and the secret in a DEALER's identity."""
+"""With keys, this separates the ident from the secret in a DEALER's identity."""
 
 _LONGEST_FOLDER = 70  # An ipc path has at most 103 bytes on macOS and 107 on Linux.
 _SRCFD = int(zmq.SRCFD)
 
 
 class Pipes(NamedTuple):
-    """The master's two addresses."""
+    """The addresses of the master's PULL socket (clients to server) and ROUTER socket (server to clients)."""
 
     c2s: str
-    """Its PULL socket: clients to server."""
     s2c: str
-    """Its ROUTER socket: server to clients."""
 
 
 @contextmanager
 def private_pipes() -> Iterator[Pipes]:
-    """Addresses in a new folder that only this user can enter, so that no other run can take or reach them."""
+    """Yield ipc addresses in a new folder that only this user can enter, so that no other run can reach them."""
     parent = tempfile.gettempdir()
     if len(os.fsencode(parent)) > _LONGEST_FOLDER:
         parent = "/tmp"
@@ -43,7 +41,7 @@ def private_pipes() -> Iterator[Pipes]:
 
 
 def open_socket(context: zmq.Context[Socket], kind: int, **options: int | bytes) -> Socket:
-    """A socket that is ready to bind or connect: options set after that would have no effect."""
+    """Open a socket with these options, which would have no effect if set after it binds or connects."""
     opened = context.socket(kind)
     for name, value in {"linger": 0, "maxmsgsize": MAX_MESSAGE_BYTES, **options}.items():
         setattr(opened, name, value)
@@ -57,7 +55,7 @@ def connect(client: Socket, address: str) -> None:
 
 
 def bind(listener: Socket, address: str) -> str:
-    """Listen, and give the address with its host and port as numbers. ZeroMQ itself binds to no host's name."""
+    """Bind a socket, and return its numeric address. A host's name is resolved first, which ZeroMQ would not do."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     numeric = address
     listener.ipv6 = is_ipv6 = address.startswith("tcp://[")
@@ -75,13 +73,13 @@ def bind(listener: Socket, address: str) -> str:
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    """A TCP address as Python's sockets take it. One with no port is a `ValueError`."""
+    """Split a TCP address for Python's sockets. One with no port is a `ValueError`."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     return host.strip("[]"), int(port)
 
 
 def connection_of(frame: zmq.Frame) -> int:
-    """The file descriptor that a frame came in by, or -1 if it came from this process."""
+    """Return the file descriptor that a frame came in by, or -1 if it came from this process."""
     try:
         return int(frame.get(_SRCFD))
     except zmq.ZMQError:
@@ -89,7 +87,7 @@ def connection_of(frame: zmq.Frame) -> int:
 
 
 def _obstacle_at(path: str) -> str | None:
-    """Why a path must not be bound. ZeroMQ would delete whatever is there, but only a dead server's socket may go."""
+    """Say why an ipc path must not be bound, if so. ZeroMQ deletes what is there, and only a dead socket may go."""
     try:
         if not stat.S_ISSOCK(os.lstat(path).st_mode):
             return "there is a file at that path, which is not a socket"

@@ -1,4 +1,4 @@
-"""Telling a client why it cannot get in. ZeroMQ itself only tries again, or gives up, in silence."""
+"""Telling a client why its ZeroMQ handshake fails. ZeroMQ itself only retries, or gives up, in silence."""
 
 import socket
 from contextlib import suppress
@@ -22,11 +22,11 @@ class Rejected(ConfigError):
 
 
 class NotAllowed(Rejected):
-    """It is the right server, but this key is not on its list."""
+    """The server is the right one, but this key is not on its allow-list."""
 
 
 class Monitor:
-    """Watches a socket that has yet to connect. Poll `events` beside it, and then `read`. `server` is for errors."""
+    """Watches a socket that has yet to connect. Poll `events`, and then `read`. `server` is a name for errors."""
 
     def __init__(self, watched: Socket, server: str) -> None:
         self.events: Socket = watched.get_monitor_socket(_EVENTS)
@@ -34,7 +34,7 @@ class Monitor:
         self._connected, self._failures = False, 0
 
     def read(self) -> bool:
-        """Whether a connection has broken since the last call. Raises `Rejected`."""
+        """Whether a connection has broken since the last call. Keys that do not fit raise `Rejected`."""
         broken = False
         while self.events.poll(0):
             event = recv_monitor_message(self.events)
@@ -67,7 +67,7 @@ class Monitor:
 
 
 def mechanism_at(address: str) -> bytes | None:
-    """None unless ZeroMQ listens there."""
+    """Ask the ZeroMQ server at an address for its security mechanism. Return None if there is no such server."""
     with suppress(OSError, ValueError), socket.create_connection(host_and_port(address), _GREETING_SECONDS) as probe:
         probe.sendall(_GREETING)
         with probe.makefile("rb") as stream:

@@ -27,33 +27,31 @@ OWN = "."
 
 _MASTER, _CLIENT, _MASTERS_PUBLIC = "master.key_secret", "client.key_secret", "master.key"
 _NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
-_PASSING_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE)
+_TRANSIENT_ERRORS = (errno.EMFILE, errno.ENFILE, errno.EIO, errno.ESTALE)
 
 
 @dataclass(frozen=True)
 class KeyPair:
-    """In Z85. No repr shows the secret."""
+    """A CURVE key pair, in Z85. No repr shows the secret."""
 
     public: bytes
     secret: bytes = field(repr=False)
 
     @classmethod
     def new(cls) -> "KeyPair":
-        """A random one."""
         return cls(*zmq.curve_keypair())
 
 
 @dataclass(frozen=True)
 class ClientKeys:
-    """What a client connects with."""
+    """A client's key pair, and the `master`'s public key."""
 
     pair: KeyPair
     master: bytes
-    """The master's public key."""
 
     @classmethod
     def read(cls, folder: FilePath) -> "ClientKeys":
-        """From one client's folder, or from the master's, which stands for its default client."""
+        """Read a client's folder of keys. The master's folder stands for its default client."""
         path = _existing(folder)
         if not os.path.lexists(path / _CLIENT) and os.path.lexists(path / "clients" / DEFAULT_CLIENT):
             path = path / "clients" / DEFAULT_CLIENT
@@ -63,14 +61,14 @@ class ClientKeys:
 
     @property
     def options(self) -> dict[str, bytes]:
-        """For `open_socket`."""
+        """The socket options that apply these keys."""
         pair = self.pair
         return {"curve_serverkey": self.master, "curve_publickey": pair.public, "curve_secretkey": pair.secret}
 
 
 @dataclass(frozen=True)
 class MasterKeys:
-    """A master's own keys, and whom it admits."""
+    """A master's key pair, and its allow-list of clients' keys."""
 
     pair: KeyPair = field(default_factory=KeyPair.new)
     allowed: Path | None = None
@@ -79,7 +77,7 @@ class MasterKeys:
 
     @classmethod
     def read(cls, folder: FilePath) -> "MasterKeys":
-        """From a folder that `keygen` wrote."""
+        """Read a master's keys from a folder that `keygen` wrote."""
         path = _existing(folder)
         if not os.path.lexists(path / _MASTER):
             raise ConfigError(f"{folder} has no {_MASTER}. A master needs the folder that `simmaster keygen` wrote.")
@@ -89,7 +87,7 @@ class MasterKeys:
         return cls(_read_pair(path / _MASTER), path.absolute() / "allowed")
 
     def names(self) -> dict[bytes, str]:
-        """The name of each public key that is allowed now. Raises `OSError` if the list is there but cannot be read."""
+        """Return the name of each public key that is allowed now. A list that cannot be read is an `OSError`."""
         names: dict[bytes, str] = {}
         files = []
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
@@ -99,12 +97,12 @@ class MasterKeys:
                 try:
                     names.setdefault(_read(file)[0], file.stem)
                 except ConfigError as error:
-                    if isinstance(cause := error.__context__, OSError) and cause.errno in _PASSING_ERRORS:
+                    if isinstance(cause := error.__context__, OSError) and cause.errno in _TRANSIENT_ERRORS:
                         raise cause from None
         return names | dict.fromkeys(self.own.copy(), OWN)
 
     def name_of(self, public: bytes) -> str | None:
-        """None unless the key is allowed. The list is read each time, so it may change during a run."""
+        """Return a key's name, or None if it is not allowed. The list is read each time, so it may change."""
         if public in self.own:
             return OWN
         with suppress(OSError):
@@ -112,13 +110,13 @@ class MasterKeys:
         return None
 
     def for_own_client(self) -> ClientKeys:
-        """New keys, which are allowed and are in no file."""
+        """Make and allow keys for one of the run's own simulators. No file holds them."""
         self.own.add((pair := KeyPair.new()).public)
         return ClientKeys(pair, self.pair.public)
 
 
 def keygen(folder: FilePath, clients: Sequence[str] = ()) -> dict[str, Path]:
-    """Make the master's keys, unless the folder has them, and allow these new clients. Gives each one's folder."""
+    """Make the master's keys, unless the folder has them, and allow these new clients. Return their folders."""
     path = Path(folder).expanduser()
     folders = {name: path / "clients" / name for name in clients or [DEFAULT_CLIENT]}
     for name, own in folders.items():
@@ -156,7 +154,7 @@ def _existing(folder: FilePath) -> Path:
 
 
 def _write(file: Path, public: bytes, secret: bytes | None = None) -> None:
-    """Not by pyzmq, which would leave a secret readable until its mode was changed."""
+    """Write a certificate. pyzmq's writer would leave a secret readable until its mode was changed."""
     file.parent.mkdir(0o700, parents=True, exist_ok=True)
     with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if secret else 0o644), "wb") as out:
         out.write(b'curve\n    public-key = "%s"\n' % public + (b'    secret-key = "%s"\n' % secret if secret else b""))
@@ -172,7 +170,7 @@ def _read_pair(file: Path) -> KeyPair:
 
 
 def _read(file: Path) -> tuple[bytes, bytes | None]:
-    """No error quotes the file."""
+    """Read a certificate's public and secret keys. No error quotes the file."""
     from zmq.auth import load_certificate  # Here, since it imports asyncio, which no simulator needs.
 
     try:

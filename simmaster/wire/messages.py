@@ -1,4 +1,4 @@
-"""The batched form: what built-in simulators and the master say to each other.
+"""The messages between built-in simulators and the master (the batched form), with their encoding and parsing.
 
     simulator                            master
     DEALER ── Hello ───────────────────▶ ROUTER
@@ -43,12 +43,12 @@ class Hello:
     """A simulator introduces itself. Its name is its DEALER's identity."""
 
     incarnation: int
-    """Differs each time a simulator of this name starts."""
+    """A number that differs each time a simulator of this name starts."""
     groups: list[list[int]]
     """The numbers of the environments in each group."""
     spaces: dict[str, Any] = field(default_factory=dict)
     roles: dict[str, Any] = field(default_factory=dict)
-    """For environments with several agents, in place of `spaces`: those of each role, by name."""
+    """For environments with several agents, in place of `spaces`: each role's spaces, by name."""
 
 
 @dataclass
@@ -95,14 +95,14 @@ class Report(Pulse):
     sequence: int
     """0 for the group's first message, then one more each time."""
     episodes: list[list[Any]] = field(default_factory=list, kw_only=True)
-    """Each that ended, with its return before any reward clipping. A lost life is not one."""
+    """The episodes that ended, with their returns before any reward clipping. A lost life is not one."""
     seconds: float = field(default=0.0, kw_only=True)
     """How long the step took."""
 
 
 @dataclass
 class Rows:
-    """What some clients with equal spaces report.
+    """The observations, rewards and flags of some clients with equal spaces, one row each.
 
     An episode that ended has been followed by another if its row is `FIRST` too. If not, the row gets no action,
     and the client's next row begins an episode.
@@ -121,7 +121,7 @@ class Rows:
 
 @dataclass
 class States(Rows, Report):
-    """A row for each environment. An episode is [row, return, length], and maybe the numbers in its last info."""
+    """One step of a group, a row for each environment. An episode is [row, return, length], and maybe its last info."""
 
 
 @dataclass(kw_only=True)
@@ -129,16 +129,19 @@ class Seats(Rows):
     """The rows of one role. A seat is a client: an agent takes one for an episode, and then frees it for another."""
 
     environment: NDArray[np.int64]
-    """Its place in the group."""
+    """Each row's environment, by its place in the group."""
     seat: NDArray[np.int64]
-    """Its place in the environment. Seats are numbered as they are first used, and each keeps its role."""
+    """Each row's place in its environment. Seats are numbered as they are first used, and each keeps its role."""
     game: NDArray[np.int64]
     """A random number that the agents of one game share."""
 
 
 @dataclass
 class Games(Report):
-    """Rows for agents that must act or have ended. An episode is [environment, role, agent, return, length, info]."""
+    """One step of a multi-agent group, with rows for the agents that must act or have ended.
+
+    An episode is [environment, role, agent, return, length, info].
+    """
 
     roles: dict[str, Any]
     """The fields of `Seats`, by role."""
@@ -152,7 +155,7 @@ class Actions:
     group: int
     sequence: int
     action: dict[str, Any]
-    """`Arrays`; or for `Games`, by role, those of the rows that must act."""
+    """The actions as `Arrays`; or for `Games`, such arrays by role, for the rows that must act."""
     params: dict[str, Any] = field(default_factory=dict)
     """New options for every reset in the simulator from now on. Empty if they have not changed."""
 
@@ -164,7 +167,7 @@ _RARE = ("action_mask", "info", "params", "roles", "saved")  # Left out when emp
 
 
 def by_kind(union: object) -> dict[str, Any]:
-    """The classes in a union of messages, by their `kind` on the wire."""
+    """Map each `kind` on the wire to its class, for a union of message classes."""
     return {kind.__name__.lower(): kind for kind in get_args(union)}
 
 
@@ -172,19 +175,19 @@ _KINDS: dict[str, type[Message]] = by_kind(Message)
 
 
 def asking(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    """Which rows wait for an action."""
+    """Return which rows wait for an action."""
     waits: NDArray[np.bool_] = (flags & FIRST > 0) | (flags & ENDED == 0)
     return waits
 
 
 def encode(message: object) -> bytes:
-    """The bytes to send."""
+    """Encode a message as a map of its fields, kind and version."""
     fields = {name: value for name, value in vars(message).items() if name not in _RARE or len(value)}
     return dumps({"kind": type(message).__name__.lower(), "version": VERSION, **fields})
 
 
 def refusal_in(reply: object) -> str | None:
-    """The error, if a decoded reply is a `Refusal` and not an action."""
+    """Return the error if a decoded reply is a `Refusal`, or None if it is an action."""
     match reply:
         case {"kind": str("refusal"), "error": str(error)}:
             return error
@@ -192,12 +195,12 @@ def refusal_in(reply: object) -> str | None:
 
 
 def parse(value: object) -> Message:
-    """The message that a decoded value stands for. Fields get their types checked here, and their contents later."""
+    """Make a message of the batched form from a decoded value. Its fields' types are checked, not their contents."""
     return parse_as(_KINDS, value)
 
 
 def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
-    """The same for another family of messages, as `by_kind` gives it."""
+    """Make a message of one of these `kinds` from a decoded value, or raise a `WireError`."""
     if type(value) is not dict:
         raise WireError(f"the message is {brief(value)}, which is none of the protocol's forms")
     version, name = value.get("version"), value.get("kind")
@@ -211,7 +214,7 @@ def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
 
 
 def build(kind: type[_Kind], fields: object) -> _Kind:
-    """A message or a part of one, from fields that may come from anyone."""
+    """Construct a message or a part of one from untrusted fields, checking their types."""
     types, name = _field_types(cast(type, kind)), kind.__name__.lower()
     if type(fields) is not dict:
         raise WireError(f"the {name} are {brief(fields)}, not a map")

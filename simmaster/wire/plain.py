@@ -1,4 +1,4 @@
-"""The plain forms: lists that any language can send, with no hello. `docs/protocol.md` specifies them."""
+"""Parsing the plain forms of request: lists that any language can send, as `docs/protocol.md` specifies."""
 
 import math
 from typing import Any, NamedTuple
@@ -28,12 +28,12 @@ class Request(NamedTuple):
 
     @property
     def is_last(self) -> bool:
-        """`state` is an episode's last, and is owed no action."""
+        """Whether `state` is an episode's last, and so is owed no action."""
         return self.is_over and not self.restarts
 
 
 class Feed(NamedTuple):
-    """A sample of a client's sliding window."""
+    """A client's request to replay one step of its sliding window."""
 
     ident: bytes
     idx: int
@@ -43,7 +43,7 @@ class Feed(NamedTuple):
 
 
 def parse(message: list[Any], owner: bytes = b"") -> Request | Feed:
-    """Check a list against the three forms. `owner` goes in front of its ident."""
+    """Check a list against the three plain forms, and return its message. `owner` goes in front of its ident."""
     if not 4 <= len(message) <= 6:
         raise WireError(f"the message is a list of {len(message)} elements; the plain forms have 4, 5 or 6")
     if (ident := sender_of(message, owner)) is None:
@@ -64,14 +64,14 @@ def parse(message: list[Any], owner: bytes = b"") -> Request | Feed:
 
 
 def sender_of(message: list[Any], owner: bytes = b"") -> bytes | None:
-    """The ident at the head of a list, if it could be a DEALER's."""
+    """Return the ident at the head of a list, or None if it could not be a DEALER's."""
     ident = message[0] if message else None
     ident = ident.encode() if type(ident) is str else ident
     return owner + ident if type(ident) is bytes and 0 < len(ident) < 256 and ident[0] else None
 
 
 def claims_ending(message: object) -> bool:
-    """Whether a list, sound or not, has anything but false where a state's `is_over` would be."""
+    """Whether a list, valid or not, has anything but false where a state's `is_over` would be."""
     match message:
         case [_, _, _, is_over] | [_, str("request") | bytes(b"request"), _, _, is_over, *_]:
             return not isinstance(is_over, int | np.integer | np.bool_) or bool(is_over)

@@ -1,9 +1,9 @@
-"""What `simmaster simulate` and a master say to each other, over a DEALER of its own.
+"""The messages between a remote host (`simmaster simulate`) and a master, which go by a DEALER of their own.
 
-    lender ── Offer ─▶ master ── Terms or Refusal ─▶ lender
-    lender ── Lend ──▶ master ── Lease ────────────▶ lender     then its simulators say hello as any do
-    lender ── Call ──▶ master ── Answer ───────────▶ lender     twice a second
-    lender ── Leave ─▶ master
+    host ── Offer ─▶ master ── Terms or Refusal ─▶ host
+    host ── Lend ──▶ master ── Lease ────────────▶ host     then its simulators say hello as any do
+    host ── Call ──▶ master ── Answer ───────────▶ host     twice a second
+    host ── Leave ─▶ master
 
 They are encoded as `messages` are.
 """
@@ -16,34 +16,34 @@ from simmaster.wire import messages
 
 @dataclass
 class Offer:
-    """Is there a master?"""
+    """A remote host asks for the master's experiment."""
 
     release: str
-    """The lender's version of simmaster."""
+    """The host's version of simmaster."""
     processes: int
 
 
 @dataclass
 class Terms:
-    """There is, and this is what it wants simulated."""
+    """The master answers an offer with what it wants simulated."""
 
     run: str
     experiment: dict[str, Any]
     clients: int
     turn: int
-    """The processes offered before. Lenders that come at once go by it, so that they choose different ranks."""
+    """The number of processes offered before, by which hosts that come at once choose different ranks."""
 
 
 @dataclass
 class Lend:
-    """The lender will run this many environments."""
+    """The host will run this many environments."""
 
     environments: int
 
 
 @dataclass
 class Lease:
-    """Their numbers, which no others have or will have."""
+    """The master gives a host's environments numbers that no others have or will have."""
 
     first: int
     stride: int
@@ -51,33 +51,33 @@ class Lease:
 
 @dataclass
 class Call:
-    """What has the master heard of these simulators?"""
+    """The host asks for the status of these simulators."""
 
     simulators: list[str]
     ended: dict[str, int]
-    """The incarnation of each that the lender has stopped since its last call."""
+    """The incarnation of each simulator that the host has stopped since its last call."""
 
 
 class SimulatorStatus(NamedTuple):
-    """Of the latest simulator of some name to say hello."""
+    """What the master knows of the latest simulator of some name."""
 
     incarnation: int
     steps: int
     lost: str | None = None
-    """Why the master has given up on it."""
+    """Why the master has dropped it, if it has."""
     episodes: int = 0
 
 
 @dataclass
 class Answer:
-    """A `SimulatorStatus` for each that it knows, by name."""
+    """The master answers a call with a `SimulatorStatus` for each simulator that it knows, by name."""
 
     simulators: dict[str, Any]
 
 
 @dataclass
 class Leave:
-    """These simulators have gone for good."""
+    """The host has stopped these simulators for good."""
 
     simulators: list[str]
     cause: str

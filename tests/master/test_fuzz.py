@@ -12,24 +12,25 @@ from hypothesis.extra import numpy as hnp
 
 from simmaster import SimulatorMaster, dumps, loads
 from simmaster.master import master as master_module
+from simmaster.master.sockets import Arrival
 from simmaster.spaces.description import Spaces
 
 SPACES = Spaces(spaces.Box(-1, 1, (2,)), spaces.Discrete(2))
 ROW = np.zeros((1, 2), np.float32)
 
 
-class Wires:
+class FakeSockets:
     """Stands in for the sockets, so that thousands of cases take seconds."""
 
     drained = True
 
     def __init__(self, pipes, keys):
         self.pipes, self.inbox, self.sent = pipes, [], defaultdict(list)
-        Wires.latest = self
+        FakeSockets.latest = self
 
     def receive(self, seconds):
         while self.inbox:
-            yield self.inbox.pop(0)
+            yield Arrival(*self.inbox.pop(0))
 
     def send(self, connection, message):
         self.sent[connection].append(loads(message))
@@ -111,20 +112,20 @@ def damaged(message, data):
 @given(st.data())
 def test_no_sequence_of_messages_harms_the_master_or_a_sound_client(kind, data):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(master_module, "MasterSockets", Wires)
-        master, wires = kind("", ""), Wires.latest
+        patch.setattr(master_module, "MasterSockets", FakeSockets)
+        master, sockets = kind("", ""), FakeSockets.latest
     master.reply_batch = lambda batch, actions: master._wire.reply_batch(batch, {"": actions})
     sound = sound_messages(master._wire.table.run)
     script = [0, 1, 2, 3, *data.draw(st.lists(st.integers(0, len(sound) - 1), min_size=4, max_size=8))]
     for index in script:
         message = damaged(sound[index], data) if data.draw(st.integers(0, 2)) == 2 else sound[index]
-        wires.inbox.append((b"sim" if index == 0 else None, dumps(message)))
+        sockets.inbox.append((b"sim" if index == 0 else None, dumps(message)))
         if data.draw(st.booleans()):
             master._wire.turn(math.inf)
-    wires.inbox.append((None, dumps([b"sound", "request", [0.5, 0.5], None, False])))
+    sockets.inbox.append((None, dumps([b"sound", "request", [0.5, 0.5], None, False])))
     master._wire.turn(math.inf)
-    assert wires.sent[b"sound"] == [1]
-    assert "reading it raised" not in str(wires.sent)  # Every refusal names its cause.
+    assert sockets.sent[b"sound"] == [1]
+    assert "reading it raised" not in str(sockets.sent)  # Every refusal names its cause.
 
 
 def sound_games(run):
@@ -146,22 +147,22 @@ def sound_games(run):
 
 @settings(max_examples=300)
 @given(st.integers(0, 3), st.data())
-def test_a_damaged_message_of_a_game_is_taken_or_can_be_corrected(spoilt, data):
+def test_a_damaged_message_of_a_game_is_taken_or_can_be_corrected(damaged_index, data):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(master_module, "MasterSockets", Wires)
-        master, wires = Batched("", ""), Wires.latest
+        patch.setattr(master_module, "MasterSockets", FakeSockets)
+        master, sockets = Batched("", ""), FakeSockets.latest
     master.reply_batch = lambda batch, actions: master._wire.reply_batch(batch, {"": actions})
 
     def replies(message, sender):
-        wires.inbox.append((sender, dumps(message)))
-        wires.sent.clear()
+        sockets.inbox.append((sender, dumps(message)))
+        sockets.sent.clear()
         master._wire.turn(math.inf)
-        assert "reading it raised" not in str(wires.sent)
-        return [reply["kind"] for reply in wires.sent[b"sim"]]
+        assert "reading it raised" not in str(sockets.sent)
+        return [reply["kind"] for reply in sockets.sent[b"sim"]]
 
     for index, message in enumerate(sound_games(master._wire.table.run)):
         sender, answer = (None, "actions") if index else (b"sim", "welcome")
-        if index == spoilt and replies(damaged(message, data), sender) == [answer]:
+        if index == damaged_index and replies(damaged(message, data), sender) == [answer]:
             return
         assert replies(message, sender) == [answer]
 
@@ -187,17 +188,17 @@ def hello(groups=([0],), **spaces):
     ids=range(6),
 )
 def test_a_small_message_that_asks_for_much_is_refused(monkeypatch, kind, message, cause):
-    monkeypatch.setattr(master_module, "MasterSockets", Wires)
-    master, wires = kind("", ""), Wires.latest
-    wires.inbox.append((b"sim" if isinstance(message, dict) else None, dumps(message)))
+    monkeypatch.setattr(master_module, "MasterSockets", FakeSockets)
+    master, sockets = kind("", ""), FakeSockets.latest
+    sockets.inbox.append((b"sim" if isinstance(message, dict) else None, dumps(message)))
     master._wire.turn(math.inf)
-    assert cause in wires.sent[b"sim"][0]["error"]
+    assert cause in sockets.sent[b"sim"][0]["error"]
 
 
 def test_a_restart_within_one_turn_gets_one_reply(monkeypatch):
-    monkeypatch.setattr(master_module, "MasterSockets", Wires)
-    master, wires = Batched("", ""), Wires.latest
+    monkeypatch.setattr(master_module, "MasterSockets", FakeSockets)
+    master, sockets = Batched("", ""), FakeSockets.latest
     master.reply_batch = lambda batch, actions: master._wire.reply_batch(batch, {"": batch.states})
-    wires.inbox += [(None, dumps([b"a", state, 0, False])) for state in (1, 2)]
+    sockets.inbox += [(None, dumps([b"a", state, 0, False])) for state in (1, 2)]
     master._wire.turn(math.inf)
-    assert wires.sent[b"a"] == [2]
+    assert sockets.sent[b"a"] == [2]
