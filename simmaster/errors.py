@@ -26,7 +26,6 @@ def keep_secret(text: str, shown_as: str = "<secret>") -> None:
 
 
 def redacted(message: str) -> str:
-    """Hide, in a message, the secrets of every config that this process has loaded."""
     for secret in sorted(_secrets, key=len, reverse=True):
         message = message.replace(secret, _secrets[secret])
     return message
@@ -111,8 +110,7 @@ class _Shortener(reprlib.Repr):
         return super().repr_str(redacted(value) if isinstance(value, str) else value, level)
 
     def repr_bytes(self, value: Any, level: int) -> str:
-        """Cut bytes as text is cut. The base class would spell them all out first."""
-        return self.repr_str(value, level)
+        return self.repr_str(value, level)  # The base class would spell them all out first.
 
 
 class _NameShortener(_Shortener):

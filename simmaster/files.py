@@ -39,7 +39,6 @@ def unused_name(path: Path) -> Path:
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:
-    """Encode a value as one line of JSON, or as an indented document."""
     return json.dumps(value, indent=indent, default=_plain).encode() + b"\n"
 
 
@@ -62,7 +61,7 @@ def check_output(file: FilePath, suffixes: Collection[str] = ()) -> Path:
 
 
 def write_output(path: Path, data: bytes) -> None:
-    """Write a file that the user asked for, and any folders above it."""
+    """Write a file that the user asked for, making its folders."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # A pipe or a device is written to, never replaced.

@@ -44,7 +44,6 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
-    """Parse a command line into the command's name and its options."""
     if not arguments or arguments[0].startswith("-"):
         _parse_without_command(arguments)
     if (command := arguments[0]) not in _COMMANDS:

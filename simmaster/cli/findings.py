@@ -21,7 +21,6 @@ _RAM_USES = {
 
 
 def describe_findings(findings: Mapping[str, Any]) -> str:
-    """Format `check`'s findings as two columns: a heading, and its lines."""
     rows = [*_rows(findings), *(("Warning", text[0].upper() + text[1:]) for text in findings["warnings"])]
     indent, count = " " * _INDENT, len(findings["warnings"])
     lines = [
@@ -33,7 +32,7 @@ def describe_findings(findings: Mapping[str, Any]) -> str:
 
 
 def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    environment, memory, config = findings["environment"], findings["memory_bytes"], findings["config"]
+    environment, ram, config = findings["environment"], findings["memory_bytes"], findings["config"]
     if "policies" in findings:
         yield from _environment(environment | {"episodes": 0})
         for name, own in findings["policies"].items():
@@ -47,8 +46,8 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _environment(environment) if environment else ()
         yield from _network(findings)
         yield _algorithm(config["algorithm"], config)
-    parts = ", ".join(f"{name} {size(memory[key])}" for key, name in _RAM_USES.items() if key in memory)
-    yield "Memory", f"about {size(memory['total'])} of the {size(memory['available'])} available: {parts}"
+    parts = ", ".join(f"{name} {size(ram[key])}" for key, name in _RAM_USES.items() if key in ram)
+    yield "RAM", f"about {size(ram['total'])} of the {size(ram['available'])} available: {parts}"
 
 
 def _spaces(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -37,7 +37,6 @@ class Address(NamedTuple):
 
     @property
     def is_everywhere(self) -> bool:
-        """Whether the host stands for all of this machine's interfaces."""
         return self.host in ("*", "0.0.0.0", "[::]")
 
     @property
@@ -46,7 +45,7 @@ class Address(NamedTuple):
 
     @property
     def local(self) -> "Address":
-        """The address to connect to from this machine."""
+        """The address as seen from this machine."""
         loopback = "[::1]" if self.is_ipv6 else "127.0.0.1"
         return self._replace(host=loopback) if self.is_everywhere else self
 

@@ -17,7 +17,7 @@ from simmaster.config.policies import algorithm_for, algorithm_section, as_share
 from simmaster.config.problems import describe
 from simmaster.config.references import anchor
 from simmaster.config.schema import Config, EnvConfig, NamedPolicyConfig
-from simmaster.config.secrets import NOT_SAVED, as_saved, expand_variables, register_secrets
+from simmaster.config.secrets import NOT_SAVED, as_saved, expand_variables, map_text, register_secrets
 from simmaster.config.section import Section
 from simmaster.config.values import Schedule, own_copy
 from simmaster.config.yaml_text import Document, Key
@@ -35,7 +35,6 @@ _SECTION = object()  # Stands for a section's heading, which changes none of its
 
 
 def shipped_configs() -> dict[str, Path]:
-    """Return the paths of the configs that come with simmaster, by file name."""
     package = Path(__file__).parents[1]
     installed, checked_out = package / "configs", package.parent / "configs"
     return {path.name: path for path in sorted((installed if installed.is_dir() else checked_out).glob("*.yaml"))}
@@ -56,7 +55,7 @@ def read_draft(source: Source, is_saved: bool = False) -> "Draft":
         given, base = source, Path.cwd()
     else:
         path = _find(source)
-        document = Document(_read(path), str(source), _is_verbatim)
+        document = Document(_read(path), str(source), lambda key: as_shared(key) in _VERBATIM)
         draft.origins = {key: f"{source}, line {line}" for key, line in document.lines.items()}
         given, base = document.value, path.parent
         if not isinstance(given, dict):
@@ -84,13 +83,12 @@ class Draft:
             if value is not _SECTION:
                 origins[key] = "override"
             _put(tree, key, _with_absolute_paths(key, value, Path.cwd()))
-        _refuse_unsaved(tree, ())
+        map_text(tree, _refuse_unsaved)
         register_secrets(tree := expand_variables(tree))
         return _validate(tree, origins)
 
 
 def overridden_keys(overrides: Mapping[str, Any] | None) -> list[Key]:
-    """Return the keys whose values these overrides replace whole."""
     return [key for key, value in _settings(overrides or {}) if value is not _SECTION]
 
 
@@ -114,7 +112,7 @@ def _validate(tree: dict[str, Any], origins: Mapping[Key, str]) -> Config:
 
 
 def eval_env(config: Config) -> EnvConfig:
-    """Return the settings of the evaluation environment: `env`, with the changes in `eval.env`."""
+    """Return `env` with the changes in `eval.env`."""
     return EnvConfig.model_validate(changed_env(config_tree(config.env), config.eval.env if config.eval else {}))
 
 
@@ -147,7 +145,6 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def config_name(source: Source) -> str:
-    """Return a short name for a run of this config."""
     return "run" if isinstance(source, Mapping) else Path(source).stem
 
 
@@ -183,10 +180,6 @@ def _for_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_for_json, value))
     return value.item() if isinstance(value, np.generic) else value
-
-
-def _is_verbatim(key: Key) -> bool:
-    return as_shared(key) in _VERBATIM
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
@@ -237,7 +230,7 @@ def _is_set_whole(key: Key) -> bool:
 
 
 def value_in(tree: Any, key: Key) -> Any:
-    """Return the value at a key of an unvalidated config, or None."""
+    """Return the value at a key of a config's tree, or None."""
     for part in key:
         tree = tree.get(part) if isinstance(tree, dict) else None
     return tree
@@ -267,7 +260,6 @@ def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
 
 
 def _anchored(value: Any, base: Path) -> Any:
-    """Make the paths absolute in a reference, an `{id: reference}` or a list of those."""
     if isinstance(value, list | tuple):
         return [_anchored(item, base) for item in value]
     if isinstance(value, Mapping):
@@ -284,16 +276,10 @@ def _located(value: Any, base: Path) -> Any:
     return str(beside if os.path.lexists(beside) and not os.path.lexists(here) else here)
 
 
-def _refuse_unsaved(value: Any, key: Key) -> None:
-    if isinstance(value, str) and value == NOT_SAVED:
-        raise ConfigError(
-            f"{'.'.join(key)} was a secret, which is never saved. Give it again, as an override. "
-            "A run that is given it as ${env:NAME} reads that variable each time."
-        )
-    if isinstance(value, str) and value.startswith(yaml_text.UNSAVED):
-        raise ConfigError(
-            f"{'.'.join(key)} was a Python object, which a file cannot hold: {value}. Give it again, as an override."
-        )
-    if type(value) in (dict, list, tuple):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _refuse_unsaved(item, (*key, str(name)))
+def _refuse_unsaved(text: str, key: tuple[object, ...]) -> None:
+    name, advice = ".".join(map(str, key)), "Give it again, as an override."
+    if text == NOT_SAVED:
+        hint = "A run that is given it as ${env:NAME} reads that variable each time."
+        raise ConfigError(f"{name} was a secret, which is never saved. {advice} {hint}")
+    if text.startswith(yaml_text.UNSAVED):
+        raise ConfigError(f"{name} was a Python object, which a file cannot hold: {text}. {advice}")

@@ -41,7 +41,6 @@ def algorithm_for(config: Config, name: str) -> AlgorithmConfig:
 
 
 def algorithm_section(config: Config, name: str) -> type[AlgorithmConfig]:
-    """Return the class of keys of a policy's algorithm."""
     own = entry_for(config, name).algorithm
     return section_for(own, f"policies.{name}.algorithm.name") if "name" in own else type(config.algorithm)
 

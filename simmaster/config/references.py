@@ -23,8 +23,6 @@ _folders_entered: dict[tuple[Path | None, str], Path] = {}  # Where importing ea
 
 
 class Reference(NamedTuple):
-    """A parsed reference: a name in a module."""
-
     folder: Path | None
     """The folder to put on the import path, if the module needs one."""
     module: str
@@ -86,7 +84,6 @@ class Reference(NamedTuple):
             os.chdir(folder)
 
     def find_callable(self, module: ModuleType, key: str) -> Callable[..., Any]:
-        """Look the name up in the module, and check that it is a class or function."""
         found: object = module
         for part in self.name.split("."):
             if not hasattr(found, part):

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 
 class Shipped(NamedTuple):
-    """One algorithm, as two references for `load`."""
-
     keys: str
     """Its `AlgorithmConfig`, which also says what else it needs."""
     implementation: str

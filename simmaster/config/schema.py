@@ -100,7 +100,6 @@ class EnvConfig(Section):
 
     @property
     def name(self) -> str:
-        """The environment's short name, for display."""
         return "outside simulators" if self.id is None else name_of(self.id)
 
 
@@ -300,7 +299,6 @@ class Config(Section):
 
 
 def _check_algorithm(config: Config) -> None:
-    """Refuse any feature that the config uses and one of its algorithms does not support."""
     used: dict[Feature, object] = {
         "policies": config.policies,
         "master": config.master,

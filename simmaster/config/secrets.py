@@ -39,7 +39,6 @@ def is_secret_key(key: object) -> bool:
 
 
 def expand_variables(tree: Any, above: tuple[str, ...] = ()) -> Any:
-    """Copy a config's tree, with each `${env:NAME}` read from this process's environment."""
 
     def expand(text: str, key: tuple[object, ...]) -> str:
         if isinstance(text, Expanded) or not VARIABLE.search(text):
@@ -51,13 +50,13 @@ def expand_variables(tree: Any, above: tuple[str, ...] = ()) -> Any:
                 f"{'.'.join(map(str, key))} needs the environment variable {error.args[0]}, which is not set."
             ) from None
 
-    return _map_text(tree, expand, above)
+    return map_text(tree, expand, above)
 
 
 def variables_in(tree: Any) -> list[tuple[tuple[str, ...], str]]:
-    """List the key and the text of each value that has a `${env:NAME}`."""
+    """List the key and text of each value with a `${env:NAME}`."""
     found = []
-    _map_text(tree, lambda text, key: found.append((tuple(map(str, key)), text)) if VARIABLE.search(text) else None)
+    map_text(tree, lambda text, key: found.append((tuple(map(str, key)), text)) if VARIABLE.search(text) else None)
     return found
 
 
@@ -72,7 +71,7 @@ def register_secrets(tree: Any) -> bool:
         elif isinstance(text, Expanded) and len(text) >= _SHORTEST_HIDDEN_VARIABLE:
             keep_secret(str.__str__(text), text.written)
 
-    _map_text(tree, register)
+    map_text(tree, register)
     return bool(found)
 
 
@@ -84,18 +83,18 @@ def as_saved(tree: Any) -> Any:
             return text.written
         return NOT_SAVED if text and any(map(is_secret_key, key)) else text
 
-    return _map_text(tree, hide)
+    return map_text(tree, hide)
 
 
 def without_secrets(tree: Any) -> Any:
     """Copy a config's tree with a placeholder for each secret, so that configs can be compared without them."""
-    return _map_text(tree, lambda text, key: NOT_SAVED if any(map(is_secret_key, key)) else text)
+    return map_text(tree, lambda text, key: NOT_SAVED if any(map(is_secret_key, key)) else text)
 
 
-def _map_text(value: Any, change: Callable[[str, tuple[object, ...]], Any], key: tuple[object, ...] = ()) -> Any:
-    """Apply `change` to each piece of text and the keys above it. Objects of other types are left as they are."""
+def map_text(value: Any, change: Callable[[str, tuple[object, ...]], Any], key: tuple[object, ...] = ()) -> Any:
+    """Copy a tree, applying `change` to each piece of text and the keys above it."""
     if type(value) is dict:
-        return {name: _map_text(item, change, (*key, name)) for name, item in value.items()}
+        return {name: map_text(item, change, (*key, name)) for name, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_map_text(item, change, (*key, index)) for index, item in enumerate(value))
+        return type(value)(map_text(item, change, (*key, index)) for index, item in enumerate(value))
     return change(value, key) if isinstance(value, str) else value

@@ -37,26 +37,25 @@ NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 
 
-def _auto_or(value: Any, validate: Callable[[Any], Any]) -> Any:
-    if isinstance(value, str) and value.lower() == "auto":
-        return "auto"
-    if isinstance(value, str) and (hint := suggest(value, ["auto"])).startswith("Did"):
-        raise ValueError(f"cannot be {brief(str(value))}. {hint}")
-    return validate(value)
-
-
 Auto = Literal["auto"]
 OR_NULL = BeforeValidator(lambda value: None if isinstance(value, Unquoted) and value.lower() == "none" else value)
 
 
 def auto_or(kind: Any) -> PlainValidator:
     """Make a validator for "auto" or a value of `kind`, with one error where a union would give two."""
-    validate = TypeAdapter(kind).validate_python
-    return PlainValidator(lambda value: _auto_or(value, validate), json_schema_input_type=kind | Auto)
+    adapter = TypeAdapter(kind)
+
+    def validate(value: Any) -> Any:
+        if isinstance(value, str) and value.lower() == "auto":
+            return "auto"
+        if isinstance(value, str) and (hint := suggest(value, ["auto"])).startswith("Did"):
+            raise ValueError(f"cannot be {brief(str(value))}. {hint}")
+        return adapter.validate_python(value)
+
+    return PlainValidator(validate, json_schema_input_type=kind | Auto)
 
 
 def one_of(*choices: str) -> BeforeValidator:
-    """Make a validator for a choice of words, whose error suggests the nearest."""
 
     def validate(value: Any) -> str:
         if str(value).lower() not in choices:
@@ -72,7 +71,6 @@ def is_reference(value: Any) -> TypeGuard[str | Callable[..., Any]]:
 
 
 def shipped_or_reference(*names: str) -> PlainValidator:
-    """Make a validator for one of these names, a reference or a callable."""
 
     def validate(value: Any) -> Any:
         if not is_reference(value) and str(value).lower() not in names:
@@ -171,7 +169,6 @@ def params_to_json(value: Any) -> Any:
 
 
 def params_from_json(value: Any) -> Any:
-    """Restore the reset options that `params_to_json` converted."""
     if isinstance(value, list):
         return list(map(params_from_json, value))
     if not isinstance(value, dict):

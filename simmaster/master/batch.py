@@ -70,7 +70,7 @@ class Batch:
 
     @property
     def ended(self) -> NDArray[np.bool_]:
-        """Whether each row's last action ended an episode, by termination or truncation."""
+        """Whether each row's last action ended an episode."""
         return self.terminated | self.truncated
 
     @property
@@ -100,7 +100,7 @@ def environments_of(batch: Batch) -> NDArray[np.int64]:
 
 
 def by_client(batch: Batch) -> Batch:
-    """Return the batch with its rows and episodes sorted by client number."""
+    """Sort a batch by client number."""
     return _rows(batch, np.argsort(batch.client))
 
 
@@ -113,7 +113,6 @@ def can_join(batch: Batch, others: Sequence[Batch]) -> bool:
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """Concatenate batches into one."""
     if len(batches) == 1:
         return batches[0]
     sizes = [len(batch) for batch in batches]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -165,5 +165,5 @@ def _check_rows(rows: int, output: Any) -> None:
         raise ValueError(f"the predictor's function was given {rows} rows, but an output has shape {output.shape}")
 
 
-def _raise(error: BaseException) -> NoReturn:
+def _raise(error: BaseException) -> None:
     raise error

@@ -77,10 +77,9 @@ class ClientTable:
         form = b"%s/%d/0" if hello.roles else b"%s/%d"
         idents = [{form % (name, number): number for number in group} for group in hello.groups]
         self._check_free(itertools.chain(*idents), replaced)
-        return Admission(hello.incarnation, _read_spaces(hello, count, expected), idents)
+        return Admission(hello.incarnation, _checked_spaces(hello, count, expected), idents)
 
     def admit(self, name: bytes, admission: Admission) -> BatchedConnection:
-        """Add a connection for a simulator whose hello has been checked, and number its clients."""
         groups = [GroupState(*self._register(idents)) for idents in admission.groups]
         incarnation, spaces = admission.incarnation, admission.spaces
         if isinstance(spaces, dict):
@@ -110,13 +109,11 @@ class ClientTable:
         return None
 
     def admit_plain(self, ident: bytes) -> PlainConnection:
-        """Add a plain client whose name is free."""
         connection = self.connections[ident] = PlainConnection(ident, *self._register({ident: 0}))
         self.places[ident] = connection, 0, 0
         return connection
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Send these reset options to each simulator of the batched form, present or future."""
         self.params = params
         for connection in self.connections.values():
             if isinstance(connection, BatchedConnection):
@@ -208,7 +205,6 @@ class ClientTable:
 
 
 def _count_environments(hello: messages.Hello) -> int:
-    """Check that a hello's groups are well formed, and count their environments."""
     groups = hello.groups
     if not groups or not all(type(g) is list and g and all(type(n) is int for n in g) for g in groups):
         raise WireError(f"the groups are {brief(groups)}, not lists of environment numbers")
@@ -217,8 +213,7 @@ def _count_environments(hello: messages.Hello) -> int:
     return count
 
 
-def _read_spaces(hello: messages.Hello, clients: int, expected: ExpectedSpaces) -> Spaces | dict[str, Spaces]:
-    """Build the spaces that a hello describes, and refuse any but those `expected`."""
+def _checked_spaces(hello: messages.Hello, clients: int, expected: ExpectedSpaces) -> Spaces | dict[str, Spaces]:
     if isinstance(expected, Spaces) and hello.roles:
         raise WireError("its environments have several agents, but this master's have one")
     if isinstance(expected, Mapping) and hello.roles.keys() != expected.keys():

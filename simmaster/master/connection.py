@@ -30,8 +30,7 @@ class Connection(ABC):
 
     def __init__(self, name: bytes, clients: Numbers) -> None:
         self.name, self.clients = name, clients
-        self.busy_seconds = 0.0
-        """The time that the simulator has spent stepping."""
+        self.busy_seconds = 0.0  # Spent stepping.
         self.quiet_seconds: float | None = None
         """How long neither side has sent anything, or None if one has since the last `count_quiet`."""
 
@@ -53,7 +52,7 @@ class Connection(ABC):
         """Store one row's action, in the form that its environment takes, and return any message to send."""
 
     def count_quiet(self, seconds: float) -> float:
-        """Add `seconds` to the time for which neither side has sent anything, and return that time."""
+        """Add to `quiet_seconds`, and return it."""
         self.quiet_seconds = 0.0 if self.quiet_seconds is None else self.quiet_seconds + seconds
         return self.quiet_seconds
 
@@ -112,7 +111,7 @@ class BatchedConnection(Connection):
         return clients
 
     def receive(self, report: messages.Pulse) -> list[Batch]:
-        """Check that a report comes in turn and fits the simulator's spaces, and return a batch for each policy."""
+        """Check that a report is in turn and fits its spaces, and return a batch for each policy."""
         if isinstance(report, messages.Saved):
             self.on_saved(report.saved)
         if not isinstance(report, messages.Report):
@@ -243,14 +242,13 @@ class RowReader:
         return batch
 
 
-def is_episode(score: object, length: object, shortest: int) -> bool:
-    """Whether two untrusted values can be an episode's return and length."""
+def is_valid_episode(score: object, length: object, shortest: int) -> bool:
     return isinstance(score, int | float) and abs(score) < 1e30 and isinstance(length, int) and length >= shortest
 
 
 def _episode(group: GroupState, record: Any) -> Episode:
     match record:
         case [int(row), score, length, *info] if len(info) < 2:
-            if 0 <= row < len(group.clients) and is_episode(score, length, 1):
+            if 0 <= row < len(group.clients) and is_valid_episode(score, length, 1):
                 return Episode(int(group.clients[int(row)]), float(score), length, numbers_in(info[0]) if info else {})
     raise WireError(f"{brief(record)} is not an episode's [row, return, length]")

@@ -23,7 +23,7 @@ class Controls:
 
     @property
     def last_tick(self) -> float:
-        """When the master last checked its timeouts, which it does at least once a second unless a hook is stuck."""
+        """When the master last checked its timeouts. A stuck hook holds this back."""
         return self._server.last_tick
 
     @property
@@ -43,7 +43,7 @@ class Controls:
         self._server.table.reserved = frozenset(name.encode() for name in names)
 
     def listen_privately(self, pipes: Pipes) -> Pipes:
-        """Bind two more addresses for the run's own simulators, so that outside clients cannot crowd them out."""
+        """Bind addresses for the run's own simulators, which outside clients cannot crowd out."""
         self._server.sockets.listen_privately(pipes)
         return pipes
 
@@ -55,12 +55,10 @@ class Controls:
             RemoteHostHandler(self._server, experiment, first, stride)
 
     def set_env_params(self, params: dict[str, Any]) -> None:
-        """Send these reset options to each simulator, present or future."""
         self.env_params = params
         self._master.call_soon(partial(self._server.table.set_params, params))
 
     def statuses(self, names: Iterable[str]) -> Mapping[str, SimulatorStatus]:
-        """Return the status of each of these simulators that has ever said hello."""
         return self._server.table.statuses(names)
 
     def dismiss(self, name: str, incarnation: int) -> None:

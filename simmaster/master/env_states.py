@@ -32,7 +32,6 @@ class EnvStates:
                 self._slots[number % self._count] = state
 
     def for_environments(self, numbers: Iterable[int]) -> dict[int, bytes]:
-        """Return the states that these environments should start from."""
         slots = self._slots
         return {number: slots[number % self._count] for number in numbers if slots and number % self._count in slots}
 

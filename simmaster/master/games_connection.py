@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from simmaster.errors import brief
 from simmaster.master.batch import Batch, Episode, environments_of
-from simmaster.master.connection import BatchedConnection, GroupState, Numbers, RowReader, is_episode
+from simmaster.master.connection import BatchedConnection, GroupState, Numbers, RowReader, is_valid_episode
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.infos import InfoColumns, numbers_in
 from simmaster.spaces.layout import Arrays, Layout
@@ -116,7 +116,7 @@ class GamesConnection(BatchedConnection):
     def _episode(self, firsts: Numbers, record: Any) -> Episode:
         match record:
             case [int(place), str(role), str(agent), score, length, info] if role in self._readers:
-                if 0 <= place < len(firsts) and is_episode(score, length, 0):
+                if 0 <= place < len(firsts) and is_valid_episode(score, length, 0):
                     client = int(firsts[int(place)])
                     return Episode(client, float(score), length, numbers_in(info), agent[:_LONGEST_AGENT], role)
         raise WireError(f"{brief(record)} is not an episode's [environment, role, agent, return, length, info]")

@@ -67,7 +67,7 @@ class ClientHooks:
 
     # For the master to call.
 
-    def _enter_client(self, ident: bytes) -> Any:
+    def _enter_client(self, ident: bytes) -> None:
         try:
             client = self.clients[ident]  # A subclass may have made it a defaultdict.
         except KeyError:
@@ -76,7 +76,6 @@ class ClientHooks:
             if not hasattr(client, name):  # Its class need not derive from ours.
                 setattr(client, name, getattr(ClientState(), name))
         client.ident = ident
-        return client
 
     def _leave_client(self, ident: bytes) -> None:
         self._on_client_lost(ident)

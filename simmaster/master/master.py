@@ -254,7 +254,6 @@ class _SendQueue:
         self._master = master
 
     def put(self, item: Sequence[Any], block: bool = True, timeout: float | None = None) -> None:
-        """Send `[ident, dumps(action)]`."""
         ident, payload = item
         if not isinstance(payload, bytes):
             raise TypeError(f"send_queue takes [ident, dumps(action)], but the action is a bare {brief(payload)}")

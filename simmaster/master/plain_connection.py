@@ -1,7 +1,5 @@
 """The connection to a client that sends plain lists, as tensorpack's do, and the checks on its states."""
 
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -99,22 +97,18 @@ class PlainReader:
     def observation(self, request: Request) -> Arrays:
         """Return the request's state as one row. A terminal state is never used, so an unfit one is left out."""
         try:
-            return self._rows(request.state)
+            if self._layout is None:
+                return {path: array[None] for path, array in flatten(request.state).items()}
+            rows = self._layout.zeros(1)
+            self._layout.write(rows, 0, request.state)
+            self._layout.check(rows, 1)
+            return rows
         except SpaceError as error:
             if request.is_last and not request.truncated:
                 return {}
             raise WireError(str(error)) from None
 
-    def _rows(self, state: Any) -> Arrays:
-        if self._layout is None:
-            return {path: array[None] for path, array in flatten(state).items()}
-        rows = self._layout.zeros(1)
-        self._layout.write(rows, 0, state)
-        self._layout.check(rows, 1)
-        return rows
-
     def mask(self, request: Request, observation: Arrays) -> NDArray[np.bool_] | None:
-        """Check the request's action mask, and return it as one row."""
         given = request.action_mask
         if request.is_last or (given is None and self._masks is None):
             return None

@@ -11,13 +11,12 @@ from simmaster.master.server import Accept, Server
 from simmaster.master.sockets import Arrival
 from simmaster.master.throttle import ThrottledLog
 from simmaster.wire.codec import WireError
-from simmaster.wire.remote_messages import REQUESTS, Answer, Call, Lease, Leave, Lend, Offer, Terms
+from simmaster.wire.remote_messages import REQUESTS, Answer, Call, Lease, Leave, Lend, Offer, Request, Terms
 
 _LONGEST_CAUSE = 2000
 
 
 def refuse_remote_hosts(server: Server, reason: str) -> None:
-    """Make a server turn every remote host away, and tell it why."""
     server.refuse(REQUESTS.values(), reason, by_dealer=True)
 
 
@@ -28,29 +27,27 @@ class RemoteHostHandler:
         self._server, self._experiment, self._next, self._stride = server, experiment, first, stride
         self._offered = 0
         self._warn, self._inform = ThrottledLog(), ThrottledLog(logging.INFO)
-        checks = {Offer: self._check_offer, Lend: self._check_lend, Call: self._check_call, Leave: self._check_leave}
-        for kind, check in checks.items():
-            server.handle([kind], check, by_dealer=True)  # type: ignore[arg-type]
+        server.handle(REQUESTS.values(), self._check, by_dealer=True)
 
-    def _check_offer(self, offer: Offer, arrival: Arrival) -> Accept:
-        if offer.release != (ours := simmaster.__version__):
-            raise WireError(f"the master has simmaster {ours!r}, but the remote host has {brief(offer.release)}")
-        return partial(self._send_experiment, arrival.sender or b"", offer.processes)
-
-    def _check_lend(self, lend: Lend, arrival: Arrival) -> Accept:
-        if not 0 < lend.environments <= MAX_CLIENTS:
-            raise WireError(f"a master takes 1 to {MAX_CLIENTS:,} environments, not {lend.environments:,}")
-        return partial(self._send_numbers, arrival.sender or b"", lend.environments)
-
-    def _check_call(self, call: Call, arrival: Arrival) -> Accept:
-        _check_names([*call.simulators, *call.ended])
-        if not all(type(incarnation) is int for incarnation in call.ended.values()):
-            raise WireError(f"the incarnations are {brief(call.ended)}, not whole numbers")
-        return partial(self._send_statuses, arrival.sender or b"", arrival.owner, call)
-
-    def _check_leave(self, leave: Leave, arrival: Arrival) -> Accept:
-        _check_names(leave.simulators)
-        return partial(self._accept_leave, arrival.sender or b"", arrival.owner, leave)
+    def _check(self, request: Request, arrival: Arrival) -> Accept:
+        host, owner = arrival.sender or b"", arrival.owner
+        match request:
+            case Offer():
+                if (theirs := request.release) != (ours := simmaster.__version__):
+                    raise WireError(f"the master has simmaster {ours!r}, but the remote host has {brief(theirs)}")
+                return partial(self._send_experiment, host, request.processes)
+            case Lend():
+                if not 0 < request.environments <= MAX_CLIENTS:
+                    raise WireError(f"a master takes 1 to {MAX_CLIENTS:,} environments, not {request.environments:,}")
+                return partial(self._send_numbers, host, request.environments)
+            case Call():
+                _check_names([*request.simulators, *request.ended])
+                if not all(type(incarnation) is int for incarnation in request.ended.values()):
+                    raise WireError(f"the incarnations are {brief(request.ended)}, not whole numbers")
+                return partial(self._send_statuses, host, owner, request)
+            case Leave():
+                _check_names(request.simulators)
+                return partial(self._accept_leave, host, owner, request)
 
     def _send_experiment(self, host: bytes, processes: int) -> None:
         turn, self._offered = self._offered, (self._offered + processes) % (1 << 62)

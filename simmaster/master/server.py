@@ -95,7 +95,6 @@ class Server:
         self.handle(kinds, find_sender)
 
     def refuse(self, kinds: Iterable[type], reason: str, by_dealer: bool = False) -> None:
-        """Answer every message of these kinds with a refusal."""
 
         def check(message: object, arrival: Arrival) -> Accept:
             raise WireError(reason)

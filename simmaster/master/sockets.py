@@ -39,8 +39,6 @@ _IDENTITY_RULE = (
 
 
 class Arrival(NamedTuple):
-    """One received message, still encoded."""
-
     sender: bytes | None
     """The name of the DEALER that sent it, or None if it came by PUSH."""
     data: bytes
@@ -122,7 +120,6 @@ class MasterSockets:
             self._hold(name, message, _NOTICE_HOLD_SECONDS)
 
     def forget(self, name: bytes) -> None:
-        """Drop any unsent message for this DEALER."""
         self._held.pop(name, None)
         self._reached.discard(name)
 

@@ -1,4 +1,4 @@
-"""A small line chart as SVG text.
+"""Small line charts as SVG text, and the thinned series that they show.
 
 A run redraws its page while it trains, so this must take milliseconds and leave no global state,
 neither of which matplotlib could offer.
@@ -9,12 +9,36 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
-from simmaster.report.samples import Points
 from simmaster.report.text import rounded
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 16, 10, 24
 _MOST_POINTS = 400
+_MOST_KEPT = 1600
+
+Points = NDArray[np.float64]
+"""Rows of (x, y), finite and with rising x."""
+
+
+class Samples:
+    """Evenly spaced points of a series, and its last. Whenever there are too many, every other one goes."""
+
+    def __init__(self) -> None:
+        self._kept: list[tuple[float, float]] = []
+        self._last: list[tuple[float, float]] = []  # The last point, unless it is among those kept.
+        self._count, self._stride = 0, 1
+
+    def add(self, x: float, y: float) -> None:
+        self._last = [(x, y)]
+        if self._count % self._stride == 0:
+            self._kept.append(self._last.pop())
+        if len(self._kept) > _MOST_KEPT:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
+        self._count += 1
+
+    def points(self) -> Points:
+        return np.array(self._kept + self._last, float).reshape(-1, 2)
 
 
 def line_chart(series: Mapping[str, Points], width: int, height: int, from_zero: bool = False) -> str:
@@ -22,7 +46,7 @@ def line_chart(series: Mapping[str, Points], width: int, height: int, from_zero:
     lines = [_thinned(points) for points in series.values()]
     every = np.concatenate(lines)
     right, low, high = max(every[:, 0].max(), 1), every[:, 1].min(), every[:, 1].max()
-    levels = _ticks(min(low, 0) if from_zero else low, high, 4)
+    levels = _round_ticks(min(low, 0) if from_zero else low, high, 4)
 
     def place(x: float, y: float) -> tuple[float, float]:
         up = (y - levels[0]) / (levels[-1] - levels[0])
@@ -34,7 +58,7 @@ def line_chart(series: Mapping[str, Points], width: int, height: int, from_zero:
         y = place(0, level)[1]
         parts.append(f'<path class="grid" d="M{_LEFT} {y:.1f}H{width - _RIGHT}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{rounded(level, figures)}</text>')
-    for steps in (tick for tick in _ticks(0, right, max(4, width // 110)) if tick <= right):
+    for steps in (tick for tick in _round_ticks(0, right, max(4, width // 110)) if tick <= right):
         x = place(steps, 0)[0]
         parts.append(f'<text x="{x:.1f}" y="{height - 6}" text-anchor="middle">{rounded(steps)}</text>')
     for index, points in enumerate(lines):
@@ -50,8 +74,7 @@ def _thinned(points: Points) -> Points:
     return np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
 
 
-def _ticks(low: float, high: float, about: int) -> list[float]:
-    """Choose evenly spaced round numbers, from at most `low` to at least `high`."""
+def _round_ticks(low: float, high: float, about: int) -> list[float]:
     if high - low <= 1e-6 * max(abs(low), abs(high), 1e-20):
         low, high = (low - abs(low) / 2, high + abs(high) / 2) if abs(high) > 1e-20 else (0, 1)
     power = 10.0 ** math.floor(math.log10((high - low) / about))

@@ -14,9 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from simmaster.report.bottleneck import PARTS
+from simmaster.report.chart import Samples
 from simmaster.report.display import Plan
 from simmaster.report.lines import Lines, describe_evaluation, describe_returns
-from simmaster.report.samples import Samples
 from simmaster.report.text import duration, number, printable, sparkline
 
 _REFRESH_SECONDS = 0.5
@@ -26,8 +26,6 @@ _LOSSES |= {"ω": "omega", "novelty": "novelty"}
 
 
 class Dashboard(Lines):
-    """A display that redraws one panel, in place of lines of progress."""
-
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console

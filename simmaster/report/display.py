@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 
 class Resumed(NamedTuple):
-    """The point that a run resumes from, and its changes to the config."""
-
     steps: int
     seconds: float
     changes: list[str]
@@ -65,4 +63,4 @@ class Display:
         """Show the summary of a run that has ended and been saved."""
 
     def close(self) -> None:
-        """Leave the terminal as it was."""
+        """Restore the terminal."""

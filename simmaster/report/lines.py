@@ -24,8 +24,6 @@ _REASONS = {
 
 
 class Lines(Display):
-    """A display that prints one line every few seconds."""
-
     def __init__(self) -> None:
         self._next_line = self._next_sign = 0.0
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from simmaster.config.yaml_text import Document
 from simmaster.report.bottleneck import PARTS, advise
-from simmaster.report.chart import line_chart
-from simmaster.report.samples import Points, Samples
+from simmaster.report.chart import Points, Samples, line_chart
 from simmaster.report.text import duration, number, printable
 
 _Lines = Iterable[Mapping[str, Any]]
@@ -19,8 +18,7 @@ _SMALL, _WIDE = (330, 190), (1050, 280)
 _LARGEST_DRAWN = 1e300  # Beyond it, an axis would overflow.
 _RETURNS = {"return_mean", "unperturbed_return", "return_std"}
 _SHOWN_ELSEWHERE = {"steps", "seconds", "updates", "learned_steps", "episodes", "return_mean", "steps_per_second"}
-_SHOWN_ELSEWHERE |= {"eval_return_mean", "withheld", "dropped_messages", "restarts"}
-_SHOWN_ELSEWHERE |= {f"{part}_busy" for part in PARTS}
+_SHOWN_ELSEWHERE |= {"eval_return_mean", "withheld", "dropped_messages", "restarts", *(f"{p}_busy" for p in PARTS)}
 
 
 def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluations: _Lines, config: str) -> str:
@@ -65,7 +63,6 @@ def _scores(evaluation: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _scores_and_losses(names: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Split the metrics that get a small chart into scores and losses."""
     keys = {name: name.split("/", 2)[-1] if name.startswith("policies/") else name for name in names}
     repeated = {key for name, key in keys.items() if name != key}  # The leading policy's, again without its name.
     scores, losses = [], []

@@ -21,7 +21,6 @@ class EventFile:
         self._write(step=steps + 1, session_log={"status": "START"})
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Record each number in `metrics`."""
         values = [{"tag": k, "simple_value": v} for k, v in metrics.items() if isinstance(v, int | float)]
         self._write(step=step, summary={"value": values})
 

@@ -28,7 +28,6 @@ def number(value: float | None) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Format a count as "1 episode" or "2 episodes"."""
     return f"{count:,} {noun}{'s' if count > 1 else ''}"
 
 

@@ -52,8 +52,8 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         else:
             config, _ = resources.enter_context(open_experiment(config))
             run, policy = RunConfig(seed=config.run.seed), PolicyConfig(encoding_version=config.policy.encoding_version)
-            env, policies_given = config.env, config.policies
-            alone = Config(env=env, simulators=config.simulators, policy=policy, policies=policies_given, run=run)
+            env, named = config.env, config.policies
+            alone = Config(env=env, simulators=config.simulators, policy=policy, policies=named, run=run)
             trial = call_in_child(partial(try_environment, alone), config.simulators, "the environment did not pass")
             config, mapping = fitted_to(config, trial.survey)
         check_room_to_launch(config, mapping, usable_cores())
@@ -92,7 +92,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         )
     total, available = sum(ram.values()), free_ram() + ram["master"]
     if total > available:
-        warnings.append("the run may not fit in memory. Lower env.count, or the algorithm's batch or minibatch size.")
+        warnings.append("the run may not fit in RAM. Lower env.count, or the algorithm's batch or minibatch size.")
     return {
         "config": plain_config(config),
         **{key: policies[mapping.lead][key] for key in ("observation_space", "action_space", "network")},

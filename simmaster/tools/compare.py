@@ -32,7 +32,7 @@ def compare(runs: Sequence[FilePath], out: FilePath, policy: str | None = None) 
     path = check_output(out, (".png", ".svg", ".csv"))
     groups = _group(dict.fromkeys(find_run(run).resolve() for run in runs))
     curves = [
-        merge(label, [_points(run, settings, policy) for run in members])
+        merge(label, [_read_curve(run, settings, policy) for run in members])
         for label, (settings, members) in zip(_labels(groups), groups, strict=True)
     ]
     kind = path.suffix.lower()[1:]
@@ -73,8 +73,7 @@ def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
         yield from _flat(value, f"{above}{key}.")
 
 
-def _points(run: Path, settings: _Settings, policy: str | None) -> Floats:
-    """Read a run's learning curve, as rows of (steps, return_mean)."""
+def _read_curve(run: Path, settings: _Settings, policy: str | None) -> Floats:
     # A run with one policy names it only in its config, if at all.
     only = next((key.split(".")[1] for key in settings if key.startswith("policies.")), DEFAULT_POLICY)
     points = []

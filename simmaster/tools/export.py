@@ -61,7 +61,7 @@ def export_onnx(
     path, saved = check_output(file), SavedRun.open(run, best, trust)
     name = saved.choose(name, "Set --policy")
     policy, masked = saved.policy(name, overrides), saved.facts["masked"][name]
-    inputs, outputs = _examples(policy.actor_space, "observation"), _examples(policy.spaces.action, "action")
+    inputs, outputs = _example_rows(policy.actor_space, "observation"), _example_rows(policy.spaces.action, "action")
     if masked:
         inputs["action_mask"] = np.ones((_EXAMPLE_ROWS, policy.masks.width), bool)
     if policy.actor_state_size:
@@ -77,8 +77,7 @@ def export_onnx(
     }
 
 
-def _examples(space: Any, role: str) -> Arrays:
-    """Make valid example rows for each leaf of a space, by its name in the ONNX file."""
+def _example_rows(space: Any, role: str) -> Arrays:
     arrays, named = Layout(space, role).blanks(_EXAMPLE_ROWS), {}
     for leaf in leaves(space):
         if (name := ".".join(map(str, [role, *leaf.keys]))) in named:

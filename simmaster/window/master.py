@@ -33,7 +33,7 @@ class _WindowClient(ClientState):
     def __init__(self) -> None:
         super().__init__()
         self.window: dict[int, tuple[int, TransitionExperience]] = {}
-        """By slot: the step's number and its transition. It outlives an episode, as the last feeds come after that."""
+        """Each slot's step number and transition. They outlive an episode, as its last feeds come later."""
         self.held: TransitionExperience | None = None
         self.committed = 0
         self.episode: list[TransitionExperience] = []

@@ -19,15 +19,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 _EPOLL_CTL_MOD, _EPOLLONESHOT = 3, 1 << 30
+ALL, ONE, NONE = select.POLLIN, select.POLLIN | _EPOLLONESHOT, 0  # As epoll event masks.
 _EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "@IQ")  # C packs it only there.
 _EPOLL_LINE = re.compile(r"^tfd: *(\d+) .*data: *(\w+) .*ino:(\w+)", re.MULTILINE)
 _REGISTRATION_SECONDS = 5.0
 _libc = ctypes.CDLL(None)
 
 
-class _Entry(NamedTuple):
-    """One file in one epoll set."""
-
+class _EpollEntry(NamedTuple):
     epoll: int
     descriptor: int
     inode: int
@@ -42,27 +41,18 @@ class AcceptControl:
         with borrowed(descriptor) as listener:
             self.family, self._address = listener.family, listener.getsockname()
         self._entry = _find_entry(descriptor)
-        self.accept_none()
+        self.accept(NONE)
 
-    def accept_all(self) -> None:
-        self._report(select.POLLIN)
-
-    def accept_one(self) -> None:
-        self._report(select.POLLIN | _EPOLLONESHOT)
-
-    def accept_none(self) -> None:
-        self._report(0)
+    def accept(self, how_many: int) -> None:
+        """Let ZeroMQ accept `ALL` connections, only the next `ONE`, or `NONE`."""
+        if (entry := self._entry) is not None:
+            _libc.epoll_ctl(entry.epoll, _EPOLL_CTL_MOD, entry.descriptor, _EPOLL_EVENT.pack(how_many, entry.data))
 
     def has_accepted(self, connection: socket.socket) -> bool:
-        """Whether a socket is a connection that came in by this listening socket."""
         if connection.family != self.family:
             return False
         address = connection.getsockname()
         return bool(address == self._address if self.family == socket.AF_UNIX else address[1] == self._address[1])
-
-    def _report(self, events: int) -> None:
-        if (entry := self._entry) is not None:
-            _libc.epoll_ctl(entry.epoll, _EPOLL_CTL_MOD, entry.descriptor, _EPOLL_EVENT.pack(events, entry.data))
 
 
 @contextmanager
@@ -75,7 +65,7 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
         wrapper.detach()
 
 
-def _find_entry(descriptor: int) -> _Entry | None:
+def _find_entry(descriptor: int) -> _EpollEntry | None:
     """Wait for a listening socket's epoll entry, which ZeroMQ's thread adds just after the socket is bound."""
     inode, deadline = os.fstat(descriptor).st_ino, time.monotonic() + _REGISTRATION_SECONDS
     while (entries := list(_epoll_entries())) and time.monotonic() < deadline:
@@ -86,9 +76,9 @@ def _find_entry(descriptor: int) -> _Entry | None:
     return None
 
 
-def _epoll_entries() -> Iterator[_Entry]:
+def _epoll_entries() -> Iterator[_EpollEntry]:
     for link in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):  # It has just been closed.
             if link.readlink().name == "anon_inode:[eventpoll]":
                 for descriptor, data, inode in _EPOLL_LINE.findall(Path("/proc/self/fdinfo", link.name).read_text()):
-                    yield _Entry(int(link.name), int(descriptor), int(inode, 16), int(data, 16))
+                    yield _EpollEntry(int(link.name), int(descriptor), int(inode, 16), int(data, 16))

@@ -18,8 +18,6 @@ class Disconnected(SimmasterError):
 
 
 class MasterEndpoint(NamedTuple):
-    """The addresses and keys with which to reach a master."""
-
     pipes: Pipes
     keys: ClientKeys | None = None
     is_remote: bool = False

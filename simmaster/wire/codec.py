@@ -69,7 +69,7 @@ def loads(data: bytes) -> Any:
     except msgpack.StackError:
         raise WireError("the message is nested too deeply") from None
     except msgpack.ExtraData:
-        raise WireError(f"the message is not one msgpack value: bytes follow the first{_hint(data)}") from None
+        raise WireError(f"the message is not one msgpack value: bytes follow the first{_format_hint(data)}") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise WireError(f"the message is not msgpack, or is cut short ({str(error) or 'bad format'})") from None
 
@@ -92,8 +92,7 @@ def first_of_list(data: bytes) -> bytes | str | None:
     return None
 
 
-def _hint(data: bytes) -> str:
-    """Return a sentence to add to the refusal of a message that is a pickle or JSON."""
+def _format_hint(data: bytes) -> str:
     if data.startswith(_PICKLE_HEADERS):
         return (
             ". It looks like a pickle, which is never read. tensorpack's simulators pickle by default: "

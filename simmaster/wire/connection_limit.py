@@ -17,7 +17,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import zmq
 
-from simmaster.wire.accepting import AcceptControl, borrowed
+from simmaster.wire.accepting import ALL, NONE, ONE, AcceptControl, borrowed
 from simmaster.wire.auth import KeyAuthenticator
 from simmaster.wire.endpoints import Socket, bind
 
@@ -46,8 +46,7 @@ class ConnectionLimiter:
         self._unverified: dict[int, float] = {}  # When each came whose handshake may be unfinished, in order.
         self._limit, self._room = _raise_descriptor_limit(), 0
         self._poller = zmq.Poller()
-        self.addresses: list[str] = []
-        """The addresses as they were bound."""
+        self.addresses: list[str] = []  # As they were bound.
         with ExitStack() as resources:
             woken, self._waker = map(resources.enter_context, socket.socketpair())
             self._poller.register(woken.fileno(), zmq.POLLIN)
@@ -125,12 +124,7 @@ class ConnectionLimiter:
     def _update_accepting(self) -> None:
         spare = self._spare
         for control in self._listeners.values():
-            if spare > _PLENTY:
-                control.accept_all()
-            elif spare > 0:
-                control.accept_one()
-            else:
-                control.accept_none()
+            control.accept(ALL if spare > _PLENTY else ONE if spare > 0 else NONE)
         if spare <= 0 and not self._unverified and not self._has_warned:
             self._has_warned = True
             count, advice = len(self._connections), "Raise `ulimit -Hn` to serve more"
@@ -172,7 +166,6 @@ def _monitored(listener: Socket) -> Iterator[Socket]:
 
 
 def _next_event(monitor: Socket) -> tuple[int, int, bytes]:
-    """Read a monitor's next event, as its kind, its descriptor and the address that was bound."""
     kind, descriptor = _EVENT.unpack(monitor.recv())
     return kind, descriptor, monitor.recv()
 

@@ -44,10 +44,8 @@ class KeyPair:
 
 @dataclass(frozen=True)
 class ClientKeys:
-    """A client's key pair, and the `master`'s public key."""
-
     pair: KeyPair
-    master: bytes
+    master: bytes  # The master's public key.
 
     @classmethod
     def read(cls, folder: FilePath) -> "ClientKeys":
@@ -61,7 +59,6 @@ class ClientKeys:
 
     @property
     def options(self) -> dict[str, bytes]:
-        """The socket options that apply these keys."""
         pair = self.pair
         return {"curve_serverkey": self.master, "curve_publickey": pair.public, "curve_secretkey": pair.secret}
 
@@ -77,7 +74,6 @@ class MasterKeys:
 
     @classmethod
     def read(cls, folder: FilePath) -> "MasterKeys":
-        """Read a master's keys from a folder that `keygen` wrote."""
         path = _existing(folder)
         if not os.path.lexists(path / _MASTER):
             raise ConfigError(f"{folder} has no {_MASTER}. A master needs the folder that `simmaster keygen` wrote.")

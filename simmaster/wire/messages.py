@@ -60,7 +60,7 @@ class Welcome:
     params: dict[str, Any] = field(default_factory=dict)
     """The options for each reset, if the run has set any."""
     saved: dict[int, bytes] = field(default_factory=dict)
-    """By environment, a state to restore before its first reset."""
+    """Each environment's state to restore before its first reset."""
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Saved(Pulse):
     """The latest `state_dict()` of some environments, for checkpoints and for the simulator's successor."""
 
     saved: dict[int, bytes]
-    """By environment. The master never looks inside them."""
+    """Each environment's state, which the master never looks inside."""
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Rows:
     action_mask: NDArray[np.bool_] = field(default_factory=lambda: np.ones(0, bool))
     """A row of flags for each client; or empty, if every action is legal."""
     info: Arrays = field(default_factory=dict)
-    """By key, float32 rows of chosen entries from the infos that came with the rewards."""
+    """Float32 rows for each chosen entry of the infos that came with the rewards."""
 
 
 @dataclass
@@ -167,7 +167,7 @@ _RARE = ("action_mask", "info", "params", "roles", "saved")  # Left out when emp
 
 
 def by_kind(union: object) -> dict[str, Any]:
-    """Map each `kind` on the wire to its class, for a union of message classes."""
+    """Index a union of message classes by `kind`."""
     return {kind.__name__.lower(): kind for kind in get_args(union)}
 
 
@@ -181,7 +181,6 @@ def asking(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
 
 
 def encode(message: object) -> bytes:
-    """Encode a message as a map of its fields, kind and version."""
     fields = {name: value for name, value in vars(message).items() if name not in _RARE or len(value)}
     return dumps({"kind": type(message).__name__.lower(), "version": VERSION, **fields})
 

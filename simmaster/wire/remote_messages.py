@@ -81,7 +81,7 @@ class Leave:
 
     simulators: list[str]
     cause: str
-    """Empty unless something is wrong."""
+    """What went wrong, or empty."""
 
 
 Request = Offer | Lend | Call | Leave

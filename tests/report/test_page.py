@@ -12,7 +12,7 @@ from toys import Toy
 
 from simmaster import RunError
 from simmaster.report.chart import line_chart
-from simmaster.report.page import _sort_out
+from simmaster.report.page import _scores_and_losses
 
 HOSTILE = '<img src=x onerror="go()">'
 
@@ -63,4 +63,7 @@ def test_a_number_too_large_to_draw_does_not_fail_the_run():
 def test_each_series_has_one_place_on_the_page():
     scores = ["unperturbed_return", "eval/return_mean", "policies/a/return_mean", "policies/a/info/won"]
     losses = ["mine", "policies/a/entropy"]
-    assert _sort_out(["return_mean", "info/won", "entropy", "policies/a/steps", *scores, *losses]) == (scores, losses)
+    assert _scores_and_losses(["return_mean", "info/won", "entropy", "policies/a/steps", *scores, *losses]) == (
+        scores,
+        losses,
+    )

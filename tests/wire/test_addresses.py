@@ -128,17 +128,17 @@ def test_both_kinds_of_simulator_reach_a_master_by_ipv6():
 
 
 @needs_ipv6
-def test_a_run_listens_by_ipv6_and_a_lender_finds_it_through_its_folder():
+def test_a_run_listens_by_ipv6_and_a_remote_host_finds_it_through_its_folder():
     keygen("keys")
     found, settings = [], {"simulators.listen": "tcp://[::1]:0", "simulators.keys": "keys", "run.dir": "out"}
 
-    def is_lent_to():
+    def has_a_remote_host():
         found.extend(json.loads(Path("out/address.json").read_text())["masters"][0]["addresses"])
         return Path("out/episodes.jsonl").stat().st_size
 
-    with started("simulate", "--connect", "out", "--keys", "keys", "--processes", 1) as lender:
-        run_toy("CartPole-v1", 1e9, settings | {"simulators.launcher": "none"}, until(is_lent_to))
-        says(lender, f"to {found[0]}")
+    with started("simulate", "--connect", "out", "--keys", "keys", "--processes", 1) as host:
+        run_toy("CartPole-v1", 1e9, settings | {"simulators.launcher": "none"}, until(has_a_remote_host))
+        says(host, f"to {found[0]}")
     assert found[0].startswith("tcp://[::1]:")
 
 

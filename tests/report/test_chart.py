@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from simmaster.report.samples import Samples
+from simmaster.report.chart import Samples
 
 
 @pytest.mark.parametrize("count", [0, 1, 1601, 1602, 5000])
