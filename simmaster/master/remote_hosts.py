@@ -1,4 +1,4 @@
-"""The master's answers to remote hosts: the experiment, numbers for their environments, and news of simulators."""
+"""The master's answers to remote hosts: the experiment, numbers for their environments, and simulators' statuses."""
 
 import logging
 from functools import partial
@@ -9,15 +9,14 @@ from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief, brief_name
 from simmaster.master.server import Accept, Server
 from simmaster.master.sockets import Arrival
-from simmaster.master.throttle import Warnings
+from simmaster.master.throttle import ThrottledLog
 from simmaster.wire.codec import WireError
-from simmaster.wire.remote_messages import REQUESTS, Answer, Call, Lease, Leave, Lend, Offer, Terms
+from simmaster.wire.remote_messages import REQUESTS, Answer, Call, Lease, Leave, Lend, Offer, Request, Terms
 
 _LONGEST_CAUSE = 2000
 
 
 def refuse_remote_hosts(server: Server, reason: str) -> None:
-    """Make a server turn every remote host away, and tell it why."""
     server.refuse(REQUESTS.values(), reason, by_dealer=True)
 
 
@@ -26,30 +25,29 @@ class RemoteHostHandler:
 
     def __init__(self, server: Server, experiment: dict[str, Any], first: int, stride: int) -> None:
         self._server, self._experiment, self._next, self._stride = server, experiment, first, stride
-        self._offered, self._warn, self._tell = 0, Warnings(), Warnings(logging.INFO)
-        checks = {Offer: self._check_offer, Lend: self._check_lend, Call: self._check_call, Leave: self._check_leave}
-        for kind, check in checks.items():
-            server.handle([kind], check, by_dealer=True)  # type: ignore[arg-type]
+        self._offered = 0
+        self._warn, self._inform = ThrottledLog(), ThrottledLog(logging.INFO)
+        server.handle(REQUESTS.values(), self._check, by_dealer=True)
 
-    def _check_offer(self, offer: Offer, arrival: Arrival) -> Accept:
-        if offer.release != (ours := simmaster.__version__):
-            raise WireError(f"the master has simmaster {ours!r}, but the remote host has {brief(offer.release)}")
-        return partial(self._send_experiment, arrival.sender or b"", offer.processes)
-
-    def _check_lend(self, lend: Lend, arrival: Arrival) -> Accept:
-        if not 0 < lend.environments <= MAX_CLIENTS:
-            raise WireError(f"a master takes 1 to {MAX_CLIENTS:,} environments, not {lend.environments:,}")
-        return partial(self._send_numbers, arrival.sender or b"", lend.environments)
-
-    def _check_call(self, call: Call, arrival: Arrival) -> Accept:
-        _check_names([*call.simulators, *call.ended])
-        if not all(type(incarnation) is int for incarnation in call.ended.values()):
-            raise WireError(f"the incarnations are {brief(call.ended)}, not whole numbers")
-        return partial(self._send_statuses, arrival.sender or b"", arrival.owner, call)
-
-    def _check_leave(self, leave: Leave, arrival: Arrival) -> Accept:
-        _check_names(leave.simulators)
-        return partial(self._let_go, arrival.sender or b"", arrival.owner, leave)
+    def _check(self, request: Request, arrival: Arrival) -> Accept:
+        host, owner = arrival.sender or b"", arrival.owner
+        match request:
+            case Offer():
+                if (theirs := request.release) != (ours := simmaster.__version__):
+                    raise WireError(f"the master has simmaster {ours!r}, but the remote host has {brief(theirs)}")
+                return partial(self._send_experiment, host, request.processes)
+            case Lend():
+                if not 0 < request.environments <= MAX_CLIENTS:
+                    raise WireError(f"a master takes 1 to {MAX_CLIENTS:,} environments, not {request.environments:,}")
+                return partial(self._send_numbers, host, request.environments)
+            case Call():
+                _check_names([*request.simulators, *request.ended])
+                if not all(type(incarnation) is int for incarnation in request.ended.values()):
+                    raise WireError(f"the incarnations are {brief(request.ended)}, not whole numbers")
+                return partial(self._send_statuses, host, owner, request)
+            case Leave():
+                _check_names(request.simulators)
+                return partial(self._accept_leave, host, owner, request)
 
     def _send_experiment(self, host: bytes, processes: int) -> None:
         turn, self._offered = self._offered, (self._offered + processes) % (1 << 62)
@@ -57,23 +55,23 @@ class RemoteHostHandler:
         self._server.notify(host, Terms(table.run, self._experiment, len(table.idents), turn))
 
     def _send_numbers(self, host: bytes, count: int) -> None:
-        self._tell("the machine %s joins, with %s environments.", brief_name(host), f"{count:,}")
+        self._inform("the machine %s joins, with %s environments.", brief_name(host), f"{count:,}")
         first, self._next = self._next, self._next + count * self._stride
         self._server.notify(host, Lease(first, self._stride))
 
     def _send_statuses(self, host: bytes, owner: bytes, call: Call) -> None:
         for name, incarnation in call.ended.items():
             self._dismiss(owner + name.encode(), incarnation, "it failed on its own machine, which says why")
-        self._server.notify(host, Answer(self._server.roll.call(call.simulators, owner)))
+        self._server.notify(host, Answer(self._server.table.statuses(call.simulators, owner)))
 
-    def _let_go(self, host: bytes, owner: bytes, leave: Leave) -> None:
-        was_here = any(each.lost is None for each in self._server.roll.call(leave.simulators, owner).values())
+    def _accept_leave(self, host: bytes, owner: bytes, leave: Leave) -> None:
+        was_here = any(each.lost is None for each in self._server.table.statuses(leave.simulators, owner).values())
         for name in leave.simulators:
             self._dismiss(owner + name.encode(), None, "")
         if leave.cause:
             self._warn("the machine %s leaves: %s", brief_name(host), leave.cause[:_LONGEST_CAUSE])
         elif was_here:
-            self._tell("the machine %s leaves.", brief_name(host))
+            self._inform("the machine %s leaves.", brief_name(host))
 
     def _dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
         if name not in self._server.table.reserved:  # Without keys, a host could name the run's own simulators.

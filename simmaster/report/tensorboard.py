@@ -1,4 +1,4 @@
-"""Scalars for TensorBoard."""
+"""Writing a run's metrics as TensorBoard events."""
 
 import time
 from collections.abc import Mapping
@@ -21,12 +21,10 @@ class EventFile:
         self._write(step=steps + 1, session_log={"status": "START"})
 
     def write(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Record each number in `metrics`."""
         values = [{"tag": k, "simple_value": v} for k, v in metrics.items() if isinstance(v, int | float)]
         self._write(step=step, summary={"value": values})
 
     def close(self) -> None:
-        """Close the file."""
         self._records.close()
 
     def _write(self, **fields: Any) -> None:

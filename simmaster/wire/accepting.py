@@ -1,8 +1,8 @@
-"""Controlling how many connections ZeroMQ accepts at one of its listening sockets.
+"""Pausing and resuming ZeroMQ's acceptance of new connections at a listening socket.
 
 ZeroMQ has no such option. But it accepts one connection each time that epoll reports the socket, so the socket's entry
 in ZeroMQ's epoll set decides: it can report always, once, or never. Meanwhile connections wait in the kernel's queue,
-where they take no descriptor. On a system that does not show its epoll sets under /proc, a door is always open.
+where they take no descriptor. On a system that does not show its epoll sets under /proc, all are accepted.
 """
 
 import ctypes
@@ -19,15 +19,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 _EPOLL_CTL_MOD, _EPOLLONESHOT = 3, 1 << 30
+ALL, ONE, NONE = select.POLLIN, select.POLLIN | _EPOLLONESHOT, 0  # As epoll event masks.
 _EPOLL_EVENT = struct.Struct("=IQ" if platform.machine() == "x86_64" else "@IQ")  # C packs it only there.
 _EPOLL_LINE = re.compile(r"^tfd: *(\d+) .*data: *(\w+) .*ino:(\w+)", re.MULTILINE)
 _REGISTRATION_SECONDS = 5.0
 _libc = ctypes.CDLL(None)
 
 
-class _Entry(NamedTuple):
-    """One file in one epoll set."""
-
+class _EpollEntry(NamedTuple):
     epoll: int
     descriptor: int
     inode: int
@@ -36,41 +35,29 @@ class _Entry(NamedTuple):
 
 
 class AcceptControl:
-    """A socket that ZeroMQ has just bound, by its descriptor. It starts shut."""
+    """Controls whether ZeroMQ accepts connections at a socket that it has just bound. At first it accepts none."""
 
     def __init__(self, descriptor: int) -> None:
         with borrowed(descriptor) as listener:
             self.family, self._address = listener.family, listener.getsockname()
         self._entry = _find_entry(descriptor)
-        self.shut()
+        self.accept(NONE)
 
-    def open(self) -> None:
-        """Let ZeroMQ accept every connection."""
-        self._report(select.POLLIN)
+    def accept(self, how_many: int) -> None:
+        """Let ZeroMQ accept `ALL` connections, only the next `ONE`, or `NONE`."""
+        if (entry := self._entry) is not None:
+            _libc.epoll_ctl(entry.epoll, _EPOLL_CTL_MOD, entry.descriptor, _EPOLL_EVENT.pack(how_many, entry.data))
 
-    def let_one_in(self) -> None:
-        """Let ZeroMQ accept the next connection, and no more."""
-        self._report(select.POLLIN | _EPOLLONESHOT)
-
-    def shut(self) -> None:
-        """Let ZeroMQ accept no connection."""
-        self._report(0)
-
-    def leads_to(self, connection: socket.socket) -> bool:
-        """Whether a socket is a connection that came in by this door."""
+    def has_accepted(self, connection: socket.socket) -> bool:
         if connection.family != self.family:
             return False
         address = connection.getsockname()
         return bool(address == self._address if self.family == socket.AF_UNIX else address[1] == self._address[1])
 
-    def _report(self, events: int) -> None:
-        if (entry := self._entry) is not None:
-            _libc.epoll_ctl(entry.epoll, _EPOLL_CTL_MOD, entry.descriptor, _EPOLL_EVENT.pack(events, entry.data))
-
 
 @contextmanager
 def borrowed(descriptor: int) -> Iterator[socket.socket]:
-    """One of ZeroMQ's sockets as a Python one, which stays open afterwards."""
+    """Wrap one of ZeroMQ's descriptors in a Python socket, and leave it open afterwards."""
     wrapper = socket.socket(fileno=descriptor)
     try:
         yield wrapper
@@ -78,8 +65,8 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
         wrapper.detach()
 
 
-def _find_entry(descriptor: int) -> _Entry | None:
-    """A listening socket's entry, which ZeroMQ's own thread adds a moment after the socket is bound."""
+def _find_entry(descriptor: int) -> _EpollEntry | None:
+    """Wait for a listening socket's epoll entry, which ZeroMQ's thread adds just after the socket is bound."""
     inode, deadline = os.fstat(descriptor).st_ino, time.monotonic() + _REGISTRATION_SECONDS
     while (entries := list(_epoll_entries())) and time.monotonic() < deadline:
         for entry in entries:
@@ -89,9 +76,9 @@ def _find_entry(descriptor: int) -> _Entry | None:
     return None
 
 
-def _epoll_entries() -> Iterator[_Entry]:
+def _epoll_entries() -> Iterator[_EpollEntry]:
     for link in Path("/proc/self/fd").glob("*"):
         with suppress(OSError):  # It has just been closed.
             if link.readlink().name == "anon_inode:[eventpoll]":
                 for descriptor, data, inode in _EPOLL_LINE.findall(Path("/proc/self/fdinfo", link.name).read_text()):
-                    yield _Entry(int(link.name), int(descriptor), int(inode, 16), int(data, 16))
+                    yield _EpollEntry(int(link.name), int(descriptor), int(inode, 16), int(data, 16))

@@ -1,6 +1,6 @@
-"""Values to bytes and back: msgpack, inside an LZ4 frame when large, with arrays as raw buffers.
+"""`dumps` and `loads`: msgpack, inside an LZ4 frame when large, with arrays as raw buffers.
 
-`loads` takes bytes from anyone. It allocates nothing on a sender's word alone, and never unpickles.
+`loads` takes untrusted bytes. It allocates nothing on a sender's word alone, and never unpickles.
 """
 
 import math
@@ -50,7 +50,7 @@ def dumps(value: Any, *, compress: bool = True) -> bytes:
 
 
 def compressed(data: bytes) -> bytes:
-    """Plain msgpack in an LZ4 frame, if it is large enough to gain by it."""
+    """Put encoded data in an LZ4 frame, if it is large enough to gain by it."""
     return lz4.frame.compress(data) if len(data) > COMPRESS_ABOVE_BYTES else data
 
 
@@ -69,7 +69,7 @@ def loads(data: bytes) -> Any:
     except msgpack.StackError:
         raise WireError("the message is nested too deeply") from None
     except msgpack.ExtraData:
-        raise WireError(f"the message is not one msgpack value: bytes follow the first{_hint(data)}") from None
+        raise WireError(f"the message is not one msgpack value: bytes follow the first{_format_hint(data)}") from None
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise WireError(f"the message is not msgpack, or is cut short ({str(error) or 'bad format'})") from None
 
@@ -80,7 +80,7 @@ def is_compressed(data: bytes) -> bool:
 
 
 def first_of_list(data: bytes) -> bytes | str | None:
-    """The short text or bytes at the head of a list, even if the rest of the message cannot be decoded."""
+    """Return the short text or bytes at the head of an encoded list, even if the rest cannot be decoded."""
     with suppress(RuntimeError, ValueError, msgpack.UnpackException):
         if is_compressed(data):
             context = lz4.frame.create_decompression_context()
@@ -92,8 +92,7 @@ def first_of_list(data: bytes) -> bytes | str | None:
     return None
 
 
-def _hint(data: bytes) -> str:
-    """What to add to the refusal of a message that is in some other well-known format."""
+def _format_hint(data: bytes) -> str:
     if data.startswith(_PICKLE_HEADERS):
         return (
             ". It looks like a pickle, which is never read. tensorpack's simulators pickle by default: "
@@ -156,7 +155,7 @@ def _pack_numpy(value: object) -> object:
 
 
 def _unpack_array(fields: dict[Any, Any]) -> Any:
-    """Read msgpack-numpy's layout. Other maps pass through."""
+    """Decode an array in msgpack-numpy's layout. Other maps pass through."""
     if b"nd" not in fields:
         return fields
     name, shape, buffer = fields.get(b"type"), fields.get(b"shape", []), fields.get(b"data")
