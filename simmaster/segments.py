@@ -21,7 +21,7 @@ class ActionColumns(Generic[Column, Nest]):
     """What is known of a step as soon as its action has been chosen."""
 
     observation: Nest
-    """In the environment's own dtypes."""
+    """The observation, in the environment's own dtypes."""
     first: Column
     """Whether the observation begins an episode."""
     action_mask: Column | None

@@ -1,4 +1,4 @@
-"""What the learner asks of an algorithm. The shipped ones use nothing that the user's cannot."""
+"""`Algorithm`: the base class of PPO, IMPALA, BA3C and the user's own, which all have the same means."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ Loss = tuple[Tensor, Mapping[str, Tensor | float]]
 
 
 class Algorithm(nn.Module, ABC):
-    """Targets and a loss. Parameters that `setup` adds are trained and checkpointed with the policy's.
+    """Defines targets and a loss. Parameters that `setup` adds are trained and checkpointed with the policy's.
 
     An annotated class attribute, such as `aux_coef: float = 0.5`, is a key of `algorithm:`. Every key is
     an attribute of the instance, and one with a schedule has its value for the current update.
@@ -48,21 +48,21 @@ class Algorithm(nn.Module, ABC):
         """Add modules and parameters. It is called once, before training."""
 
     def targets(self, steps: Steps) -> tuple[Tensor, Tensor]:
-        """Advantages and returns for a whole batch, worked out once. By default, n-step ones to each segment's end."""
+        """Compute a whole batch's advantages and returns, once. By default they are n-step, to each segment's end."""
         advantages = gae(steps.reward, steps.value, steps.next_value, *self.discounts(steps), lam=1.0)
         return advantages, advantages + steps.value
 
     @abstractmethod
     def loss(self, policy: Policy, batch: Minibatch) -> Loss:
-        """The scalar to minimise, and scalars to report."""
+        """Return the scalar to minimise, and a dict of scalars to report."""
 
     def discounts(self, steps: Steps) -> tuple[Tensor, Tensor]:
-        """Each step's discount, and whether the next row carries on its episode."""
+        """Return each step's discount, and whether the next row carries on its episode."""
         followed = torch.cat([steps.valid[1:], torch.zeros_like(steps.valid[:1])])
         return self.gamma * ~steps.terminated, followed & ~(steps.terminated | steps.truncated)
 
     def actor_critic_loss(self, batch: Minibatch, policy_loss: Tensor, returns: Tensor) -> Loss:
-        """`policy_loss`, plus the value's squared error from `returns`, less an entropy bonus."""
+        """Add the value's squared error from `returns` to `policy_loss`, and subtract an entropy bonus."""
         value_loss = batch.mean(((batch.now.value - returns) * batch.return_scale).square())
         entropy = batch.mean(batch.now.entropy)
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
@@ -73,7 +73,7 @@ class Algorithm(nn.Module, ABC):
 
 
 def _declared_keys(kind: type[Algorithm]) -> dict[str, Any]:
-    """The class's own annotations, but for private ones, class variables, modules and tensors."""
+    """Return a class's own annotations, but for private ones, class variables, modules and tensors."""
     own = inspect.get_annotations(kind)
     alone = type("_", (), {"__annotations__": own, "__module__": kind.__module__})
     keys = {}

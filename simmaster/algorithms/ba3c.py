@@ -7,13 +7,13 @@ from simmaster.policy.policy import Policy
 
 
 class BA3C(Algorithm):
-    """A step's return runs to the end of its segment, so `segment_steps` is the n."""
+    """An actor-critic on n-step returns. Each runs to the end of its segment, so `segment_steps` is the n."""
 
     _keys = BA3CConfig
     rho_clip: float
 
     def loss(self, policy: Policy, batch: Minibatch) -> Loss:
-        """−ρ·log π(a)·(R − V), where neither ρ nor the advantage carries a gradient."""
+        """Minimise −ρ·log π(a)·(R − V), where neither ρ nor the advantage carries a gradient."""
         now = batch.now
         rho = (now.log_prob.detach() - batch.log_prob).exp().clamp(max=self.rho_clip)
         advantage = (batch.returns - now.value.detach()) * batch.return_scale

@@ -18,7 +18,7 @@ class Impala(Algorithm):
     whole_segments = True
 
     def loss(self, policy: Policy, batch: Minibatch) -> Loss:
-        """The policy gradient with V-trace's advantages, and the value's error from its returns."""
+        """Combine the policy gradient on V-trace's advantages with the value's error from its returns."""
         now = batch.now
         with torch.no_grad():
             discounts, continues = self.discounts(batch)

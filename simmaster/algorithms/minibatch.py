@@ -1,4 +1,4 @@
-"""What an algorithm's `targets` and `loss` are given. `docs/extending.md` lists the fields."""
+"""The batches of tensors that an algorithm's `targets` and `loss` take. `docs/extending.md` lists the fields."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -27,13 +27,13 @@ class Steps(SegmentColumns[Tensor, Any]):
         self.info = _Info(self.info)
 
     def evaluate(self, policy: Policy, observation: Any = None) -> Evaluation:
-        """What the policy now makes of these steps, or of their actions given other observations."""
+        """Run the policy on these steps, or on other observations, for log-probabilities, entropies and values."""
         seen = by_path(policy.spaces.observation, self.observation if observation is None else observation)
         action = by_path(policy.spaces.action, self.action)
         return policy.evaluate(seen, self.state, self.first, self.action_mask, action)
 
     def mean(self, column: Tensor) -> Tensor:
-        """The mean of a [time, segment] column over the valid rows. Any other shape may be a slip in broadcasting."""
+        """Average a [time, segment] column over the valid rows. Any other shape is refused, as a likely slip."""
         if column.shape != self.valid.shape:
             raise ValueError(
                 f"mean takes one number for each row, {list(self.valid.shape)}, not {list(column.shape)}. "
@@ -59,15 +59,15 @@ class Minibatch(StepsWithTargets):
     """
 
     return_scale: Tensor
-    """Multiplies a value or an advantage to bring it near unit size."""
+    """The factor that brings a value or an advantage near unit size."""
     now: Evaluation
 
     @property
     def features(self) -> Tensor:
-        """What the action heads see, with its gradient."""
+        """The input of the action heads, with its gradient."""
         return self.now.features
 
 
 def by_path(space: spaces.Space[Any], nested: Any) -> Tensors:
-    """The tensors in a value of the space."""
+    """Flatten a nested value of the space into a map from path to tensor."""
     return {leaf.path: reduce(getitem, leaf.keys, nested) for leaf in leaves(space)}

@@ -1,1 +1,1 @@
-"""Returns, losses and the learner. No thread, socket or file."""
+"""The learner: its gradient steps, its optimiser, its thread, and its collective calls to other ranks."""

@@ -1,4 +1,4 @@
-"""What several ranks can do together. Every rank must make the same calls in the same order, from one thread."""
+"""Collective calls between ranks (all-reduce, broadcast, gather), and joining their process groups."""
 
 import errno
 import hashlib
@@ -36,66 +36,68 @@ class RankLost(RunError):
 
 
 class Collectives:
-    """Over process groups of its own, so that torch's default one stays the user's.
+    """Makes collective calls, which every rank must make in the same order, from one thread.
 
-    The constructor waits `seconds` for the other ranks, and calls `check` meanwhile. That is also each call's limit.
+    Its process groups are its own, so torch's default one stays the user's. The constructor waits `seconds` for the
+    other ranks, calling `check` meanwhile. That is also each call's time limit.
     """
 
     def __init__(self, rank: Rank, seconds: float, check: Callable[[], None]) -> None:
         self.rank, self._limit = rank, timedelta(seconds=seconds)
         try:
-            store = _store_at(*(first := _first_ranks_address()), rank, self._limit)
+            first = _first_ranks_address()
+            store = _store_at(*first, rank, self._limit)
             self._host = _own_address_towards(*first)
             self._store = _meet(PrefixStore("simmaster", store), rank, seconds, check)
             self._groups = {"cpu": _connect(self._store, rank, self._host, self._limit, check)}
         except ConfigError:
             raise
         except (RuntimeError, ValueError, OSError) as error:
-            hint = " Name the network's interface in GLOO_SOCKET_IFNAME." * ("gloo" in str(error).lower())
+            hint = " Name the network's interface in GLOO_SOCKET_IFNAME." if "gloo" in str(error).lower() else ""
             raise ConfigError(f"rank {rank.number} could not join the others: {_gist(error)}.{hint}") from None
 
     def prepare(self, device: torch.device, seconds: float) -> None:
-        """Wait until all are ready to train, then limit each call to `seconds`. GPUs use NCCL, unless one is shared."""
+        """Wait for all ranks to be ready, then limit each call to `seconds`. GPUs use NCCL, unless one is shared."""
         gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-        gpus = self.gather(gpu and f"{socket.gethostname()}/{gpu}")
+        gpus = self.gather(f"{socket.gethostname()}/{gpu}" if gpu else None)
         self._limit = timedelta(seconds=seconds)
         if all(gpus) and len(set(gpus)) == len(gpus):
             self._groups["cuda"] = _nccl_group(PrefixStore("nccl", self._store), self.rank, self._host, self._limit)
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """The sum of every rank's, to the same bits on each. The tensor may be overwritten."""
+        """Sum a tensor over the ranks, to the same bits on each. It may be overwritten."""
         with self._on_its_group(tensor) as (group, staged):
             group.allreduce(staged, timeout=self._limit).wait()
         return staged.to(tensor.device)
 
     def from_first(self, tensor: Tensor) -> Tensor:
-        """Rank 0's tensor. This rank's may be overwritten."""
+        """Broadcast rank 0's tensor, and return it. This rank's may be overwritten."""
         with self._on_its_group(tensor) as (group, staged):
             group.broadcast(staged, 0, timeout=self._limit).wait()
         return staged.to(tensor.device)
 
     def bytes_from_first(self, data: bytes) -> bytes:
-        """Rank 0's data, whatever the length of this rank's."""
+        """Broadcast rank 0's bytes, of any length, and return them."""
         size = int(self.from_first(torch.tensor([len(data)])))
         return self.from_first(_as_tensor(data[:size], size)).numpy().tobytes() if size else b""
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's plain data, in order. It goes as JSON, where torch would unpickle."""
+        """Return every rank's value, in order. Values travel as JSON, since torch would unpickle them."""
         data = to_json(value)
         sizes = self._gather(torch.tensor([len(data)]))
         return [json.loads(each.numpy().tobytes()) for each in self._gather(_as_tensor(data, int(max(sizes))))]
 
     def close(self) -> None:
-        """Any rank that still waits for this one is told that it is lost."""
+        """Leave the process groups. Any rank that still waits for this one gets `RankLost`."""
         if "cuda" in self._groups:
             self._groups["cuda"].abort()
         self._groups.clear()
 
     def _gather(self, tensor: Tensor) -> list[Tensor]:
-        everyones = [torch.empty_like(tensor) for _ in range(self.rank.of)]
+        by_rank = [torch.empty_like(tensor) for _ in range(self.rank.of)]
         with self._on_its_group(tensor) as (group, _):
-            group.allgather(everyones, tensor, timeout=self._limit).wait()
-        return everyones
+            group.allgather(by_rank, tensor, timeout=self._limit).wait()
+        return by_rank
 
     @contextmanager
     def _on_its_group(self, tensor: Tensor) -> Iterator[tuple[Any, Tensor]]:
@@ -118,13 +120,13 @@ def _first_ranks_address() -> tuple[str, int]:
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    """The family and the socket address of a host, by IPv4 if it has both."""
+    """Return the family and the socket address of a host, preferring IPv4."""
     family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
     return family, address
 
 
 def _own_address_towards(host: str, port: int) -> str:
-    """The address by which this machine reaches a host. Connecting a datagram socket sends nothing."""
+    """Return the address from which this machine reaches a host. Connecting a datagram socket sends nothing."""
     family, address = _resolve(host, port)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
@@ -132,7 +134,7 @@ def _own_address_towards(host: str, port: int) -> str:
 
 
 def _store_at(host: str, port: int, rank: Rank, limit: timedelta) -> Any:
-    """The key-value store through which ranks meet.
+    """Return the key-value store through which the ranks meet.
 
     It outlives the run: without `torchrun` rank 0 serves it, and another rank may already be in the next run.
     """
@@ -144,7 +146,7 @@ def _store_at(host: str, port: int, rank: Rank, limit: timedelta) -> Any:
 
 
 def _listen_at(host: str, port: int) -> int | None:
-    """The descriptor of a socket for the store, which by itself would listen on every interface.
+    """Open a socket for the store, which would otherwise listen on every interface, and return its descriptor.
 
     None if the port is taken. Torch then shares the store of the user's own process group, or else refuses the port.
     """
@@ -180,8 +182,8 @@ def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> 
 
 
 def _connect(store: Any, rank: Rank, host: str, limit: timedelta, check: Callable[[], None]) -> Any:
-    """Gloo's group. Gloo heeds no signal while it connects, nor another rank's failure, so it gets a thread."""
-    group, news = Future[Any](), store.clone()  # A store serves one call at a time.
+    """Join gloo's group, on another thread, since gloo heeds neither signals nor a rank's failure while it connects."""
+    group, failures = Future[Any](), store.clone()  # A store serves one call at a time.
 
     def connect() -> None:
         try:
@@ -192,18 +194,15 @@ def _connect(store: Any, rank: Rank, host: str, limit: timedelta, check: Callabl
     threading.Thread(target=connect, name="simmaster-gloo", daemon=True).start()
     while not wait([group], 0.1).done:
         check()
-        if news.check(["failure"]):
-            raise RuntimeError(news.get("failure").decode())
+        if failures.check(["failure"]):
+            raise RuntimeError(failures.get("failure").decode())
     if error := group.exception():
-        news.set("failure", f"gloo failed on rank {rank.number}: {_gist(error)}")
+        failures.set("failure", f"gloo failed on rank {rank.number}: {_gist(error)}")
     return group.result()
 
 
 def _gloo_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
-    """A group that listens on the interfaces in GLOO_SOCKET_IFNAME, or else at `host`.
-
-    Left to itself, gloo would listen wherever the machine's name leads.
-    """
+    """Make a group that listens on GLOO_SOCKET_IFNAME's interfaces or at `host`, not wherever the hostname leads."""
     gloo: Any = dist.ProcessGroupGloo
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return gloo(store, rank.number, rank.of, limit)
@@ -213,7 +212,7 @@ def _gloo_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
 
 
 def _nccl_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
-    """A group whose calls raise when a rank is lost, so that the run can still write a last checkpoint."""
+    """Make a group whose calls raise when a rank is lost, so that the run can still write a last checkpoint."""
     if ipaddress.ip_address(host).is_loopback:  # NCCL prefers any other interface, and reads this at its first call.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     options = dist.ProcessGroupNCCL.Options()
@@ -229,36 +228,36 @@ def _nccl_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
 
 
 def _as_tensor(data: bytes, size: int) -> Tensor:
-    """The bytes, padded to `size` with spaces, which JSON ignores."""
+    """Pad bytes to `size` with spaces, which JSON ignores, and return them as a tensor."""
     return torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
 
 
 def _gist(error: BaseException) -> str:
-    """Its first sentence, without the place in torch's source that it begins with."""
+    """Return an error's first sentence, without the place in torch's source that it begins with."""
     text = str(error).strip().partition("\n")[0]
     return (text.partition("] ")[2] if text.startswith("[") else text).partition(". ")[0]
 
 
 class RankBatches(NamedTuple):
-    """The size of each rank's batch, on which all have agreed. A learner alone has no `collectives`."""
+    """The size of each rank's batch in one update, with means weighted by it. A lone learner has no `collectives`."""
 
     rows: Sequence[int]
     segments: Sequence[int]
     collectives: Collectives | None = None
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """The sum over the ranks. The tensor may be overwritten."""
+        """Sum a tensor over the ranks. It may be overwritten."""
         return tensor if self.collectives is None else self.collectives.add_up(tensor)
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """The mean over the ranks, each of which counts by its rows."""
+        """Average a tensor over the ranks, weighting each by its rows."""
         if self.collectives is None:
             return tensor
         return self.add_up(tensor * (self.rows[self.collectives.rank.number] / sum(self.rows)))
 
     @torch.no_grad()
     def share_gradients(self, parameters: Iterable[Tensor], loss: Tensor) -> Tensor:
-        """Replace each gradient by its mean, and give the loss's. A missing one is 0: another rank may have it."""
+        """Average the gradients over the ranks, counting a missing one as 0, and return the mean loss."""
         if self.collectives is None:
             return loss
         gradients = []

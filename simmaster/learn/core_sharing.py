@@ -1,10 +1,10 @@
-"""How many threads a gradient step gets."""
+"""Choosing how many CPU threads each gradient step gets."""
 
 import time
 from collections.abc import Callable
 
 Threads = Callable[[int, bool], int]
-"""Asked before each gradient step, with the number that the update has taken and whether acting waits for it."""
+"""Chooses the next gradient step's threads, given the update's steps so far and whether acting waits for it."""
 
 _WORTH_SHARING_SECONDS = 0.015  # A shorter step gains nothing.
 _TOLERANCE = 1.25
@@ -16,8 +16,9 @@ _EMULATION_BYTES = 400_000  # Learning from a row of this size takes about as lo
 
 
 class CoreSharing:
-    """Threads spin while they wait for each other, so many small operations, as a recurrent policy has, or
-    another job on the machine can make sharing several times slower than one core.
+    """Times gradient steps, to find out whether several threads are faster than one.
+
+    Waiting threads spin, so a recurrent policy's many small operations, or another job, can make them far slower.
     """
 
     def __init__(self) -> None:
@@ -26,7 +27,7 @@ class CoreSharing:
         self._penalty = 0.0
 
     def note(self, threads: int, seconds: float) -> None:
-        """A step has taken this long."""
+        """Record how long a gradient step took on that many threads."""
         if threads == 1:
             self._alone = seconds if self._alone is None else 0.8 * self._alone + 0.2 * seconds
             self._shortest_alone = min(self._shortest_alone, seconds)
@@ -35,12 +36,12 @@ class CoreSharing:
             self._penalty += _PENALTY * (seconds - self._alone)
 
     def threads(self, free_cores: int) -> int:
-        """For the next step."""
+        """Return the number of threads for the next gradient step."""
         return free_cores if _WORTH_SHARING_SECONDS < self._shortest_alone < float("inf") and not self._penalty else 1
 
 
 def opportunistic(cores: int, simulators: int) -> Threads:
-    """Take the cores that nothing else needs just now, for as long as that proves faster."""
+    """Make a chooser that takes the cores which are idle just now, for as long as that proves faster."""
     sharing, threads, began = CoreSharing(), 1, 0.0
 
     def choose(step: int, withholding: bool) -> int:
@@ -54,12 +55,12 @@ def opportunistic(cores: int, simulators: int) -> Threads:
 
 
 def planned(cores: int, row_bytes: int, rows: int, minibatch_size: int, overlapping: bool) -> Threads:
-    """For a deterministic run, whose results would vary with the threads: they follow from the work alone.
+    """Make a chooser that depends on the work alone, since a deterministic run's results vary with the threads.
 
     An update keeps to one thread for about as long as the next batch takes to act, if that is `overlapping`.
-    `row_bytes`, the memory that a gradient step needs for each row, stands in for the time that it takes.
+    `row_bytes`, the RAM that a gradient step needs for each row, stands in for the time that it takes.
     """
     threads = max(1, min(cores, row_bytes * min(rows, minibatch_size) // _BYTES_A_THREAD))
-    epochs_of_acting = overlapping * (_INFERENCE + _EMULATION_BYTES / (row_bytes * max(1, cores - 1)))
+    epochs_of_acting = _INFERENCE + _EMULATION_BYTES / (row_bytes * max(1, cores - 1)) if overlapping else 0
     alone = round(epochs_of_acting * rows / minibatch_size)
     return lambda step, withholding: threads if step >= alone else 1

@@ -21,7 +21,7 @@ _MOST_UNREPORTED = 10_000
 
 
 class AnyLearner(Protocol):
-    """Trains one policy from batches of its own kind. It has no thread, socket or file."""
+    """Trains one policy from batches, of whichever type its method makes. It has no thread, socket or file."""
 
     policy: Policy
     updates: int

@@ -1,4 +1,4 @@
-"""The learner: segments in, better weights out."""
+"""The gradient learner: it turns a batch of segments into targets, minibatches and Adam steps."""
 
 import dataclasses
 from collections import defaultdict
@@ -16,31 +16,28 @@ from simmaster.algorithms.minibatch import Minibatch, Steps, StepsWithTargets, b
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
 from simmaster.learn.collectives import Collectives, RankBatches, copy_from_first
-from simmaster.learn.loss_checks import check_loss, check_targets, whose
+from simmaster.learn.loss_checks import check_loss, check_targets, describe_method
 from simmaster.learn.optimizer import Adam, LearningRate
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.normalizers import Moments
 from simmaster.policy.policy import Evaluation, Policy
-from simmaster.policy.tensors import Tensors
+from simmaster.policy.tensors import Tensors, cpu_copy
 from simmaster.segments import Segments
 from simmaster.spaces.leaves import leaves, nest
 from simmaster.spaces.nests import map_arrays
 
 _OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "policy_lag", "lr"}
 _OUR_METRICS |= {"learned_steps", "updates"}
-_PLAIN = torch.contiguous_format
 
 
 class _GradientStep(NamedTuple):
-    """A gradient step, whose results may still be on their way from a GPU."""
+    """A gradient step, describe_method results may still be on their way from a GPU."""
 
     loss: Tensor
-    terms: Tensors
-    """The algorithm's metrics."""
-    metrics: Tensors
-    """The learner's own."""
+    terms: Tensors  # The algorithm's metrics.
+    metrics: Tensors  # The learner's metrics.
     not_finite: Tensor
-    """It or an earlier one was not finite, so it left the weights alone."""
+    """Whether this step or an earlier one was not finite, in which case the weights were left alone."""
 
 
 class Learner:
@@ -48,11 +45,9 @@ class Learner:
 
     def __init__(self, policy: Policy, algorithm: Algorithm, rng: np.random.Generator) -> None:
         self.policy = policy
-        self.updates = 0
-        self.steps = 0
-        """The rows learned from."""
+        self.updates = self.steps = 0
         self.skipped = 0
-        """The run's other steps: those lost when it was last stopped, and those of other policies."""
+        """The run's steps that were not learned from: those lost when it last stopped, and other policies'."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
         self._learning_rate = LearningRate(self._settings.lr, self._settings.kl_target)
         self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
@@ -66,25 +61,26 @@ class Learner:
     def update(
         self, segments: Segments, before_step: Callable[[], None] = lambda: None, ranks: RankBatches | None = None
     ) -> dict[str, float]:
-        """Learn from one batch, and give its metrics. `before_step` runs before each gradient step.
+        """Learn from one batch, and return its metrics. `before_step` runs before each gradient step.
 
         With `ranks`, other ranks make the same update from their batches. The losses reported are this rank's.
         """
         ranks = ranks or RankBatches([segments.rows], [len(segments.state)])
         self._algorithm._advance_to(self.position)
         lr = self._learning_rate.at(self.position)
+
+        # 1. Compute the advantages and returns, once for the whole batch.
         batch = self._with_targets(self._without_unscaled_values(segments))
         rows = _as_rows(batch)
         if not rows.returns.isfinite().all():  # Before they reach the statistics.
-            raise RunError(
-                f"the returns in update {self.updates + 1}, from {whose(self._algorithm.targets)}, are not finite. "
-                "Scale the rewards down."
-            )
+            source = f"in update {self.updates + 1}, from {describe_method(self._algorithm.targets)}"
+            raise RunError(f"the returns {source}, are not finite. Scale the rewards down.")
         if self._settings.normalize_returns:
             self._update_return_statistics(Moments.of(rows.returns[0], ranks.add_up))
 
+        # 2. Take a gradient step on each minibatch of each epoch.
         taken: list[_GradientStep] = []
-        in_order = self._algorithm.whole_segments or self.policy.state_size
+        in_order = self._algorithm.whole_segments or self.policy.state_size > 0
         # Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence.
         parts = max(1, round(sum(ranks.rows) / self._settings.minibatch_size))
         parts = min(parts, *(ranks.segments if in_order else ranks.rows))
@@ -94,11 +90,12 @@ class Learner:
         if taken[-1].not_finite:
             raise self._not_finite(next(step for step in taken if step.not_finite))
         if not self._known.issuperset(self._modules.parameters()):
-            raise RunError(f"{whose(self._algorithm.loss)} added parameters, too late to train. Add them in setup.")
+            raise RunError(f"{self._loss_name} added parameters, too late to train. Add them in setup.")
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
                 taken[-1].metrics["final_kl"] = ranks.mean(_approx_kl(minibatch, minibatch.evaluate(self.policy)))
-        # Only now, so that without lag the loss sees each observation scaled as the acting policy did.
+
+        # 3. Update the observation statistics. This comes last, so that the loss scales observations as acting did.
         seen = by_path(self.policy.spaces.observation, map_arrays(lambda column: column[0], rows.observation))
         self.policy.observe(seen, ranks.add_up)
         if self.policy.has_layer_statistics:
@@ -123,27 +120,28 @@ class Learner:
         return [tensor.clone() for tensor in self.policy.state_dict().values()]
 
     def match_first_rank(self, collectives: Collectives) -> None:
-        """Take rank 0's weights and buffers.
-
-        Equal gradients are not enough: CPUs round differently, and the user's network may keep statistics.
-        """
+        """Take rank 0's weights and buffers. Equal gradients are not enough, as rounding and statistics may differ."""
         copy_from_first(collectives, self._modules)
 
     def state_dict(self) -> Tensors:
-        """A copy, on the CPU, of all that learning has changed: weights, statistics, Adam's moments and counters."""
+        """Copy all that learning has changed to the CPU: weights, statistics, Adam's moments and counters."""
         state = dict(self._modules.state_dict())
         state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
         state["lr_factor"] = torch.tensor(self._learning_rate.factor, dtype=torch.float64)
-        return {name: value.to("cpu", copy=True, memory_format=_PLAIN) for name, value in state.items()}
+        return {name: cpu_copy(value) for name, value in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
-        """The inverse of `state_dict`. Weights that do not fit are a `RuntimeError`."""
+        """Restore what `state_dict` returned. Weights that do not fit raise a `RuntimeError`."""
         self._modules.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
         self._optimizer.load_state_dict({name.removeprefix("optimizer."): value for name, value in state.items()})
         self.updates, self.steps = int(state["updates"]), int(state["steps"])
         if self._settings.kl_target is not None:
             self._learning_rate.factor = float(state["lr_factor"])
+
+    @property
+    def _loss_name(self) -> str:
+        return describe_method(self._algorithm.loss)
 
     @property
     def position(self) -> int:
@@ -162,7 +160,7 @@ class Learner:
         return dataclasses.replace(segments, value=segments.value * scaled, next_value=segments.next_value * scaled)
 
     def _update_return_statistics(self, moments: Moments) -> None:
-        """Zeros alone say nothing of the units, so until the first reward the value is just held at 0."""
+        """Add to the returns' statistics. Zeros say nothing of the units, so until a reward the value is held at 0."""
         if self.policy.returns.count or moments.mean or moments.variance:
             self.policy.returns.merge(moments)
         else:
@@ -192,6 +190,7 @@ class Learner:
                 yield _map_columns(batch, partial(torch.index_select, dim=1, index=index), batch.state[index])
 
     def _step(self, steps: StepsWithTargets, lr: float, not_finite: Tensor | bool, ranks: RankBatches) -> _GradientStep:
+        """Take one gradient step: evaluate the policy, compute the loss, back-propagate, clip and apply Adam."""
         now = steps.evaluate(self.policy)
         batch = Minibatch(**vars(steps), return_scale=self.policy.returns.scale, now=now)
         loss, terms = check_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
@@ -199,7 +198,7 @@ class Learner:
         try:
             loss.backward()  # type: ignore[no-untyped-call]
         except RuntimeError as error:  # The loss is no longer on the stack.
-            raise RunError(f"torch cannot differentiate {whose(self._algorithm.loss)}: {error}") from error
+            raise RunError(f"torch cannot differentiate {self._loss_name}: {error}") from error
         loss = ranks.share_gradients(self._optimizer.parameters.values(), loss.detach())
         norm = self._optimizer.gradient_norm()
         not_finite = ~(norm + loss).isfinite() | not_finite
@@ -210,7 +209,7 @@ class Learner:
     def _not_finite(self, step: _GradientStep) -> RunError:
         terms = "".join(f", {name} {value.item():.3g}" for name, value in step.terms.items())
         return RunError(
-            f"the loss or its gradient in update {self.updates + 1} is not finite: {whose(self._algorithm.loss)} "
+            f"the loss or its gradient in update {self.updates + 1} is not finite: {self._loss_name} "
             f"gave {step.loss.item():.3g}{terms}. If its terms are sound, lower algorithm.lr or the rewards."
         )
 
@@ -221,7 +220,7 @@ def computable(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _means(taken: list[_GradientStep]) -> dict[str, float]:
-    """The mean of each metric, over the gradient steps that have it."""
+    """Average each metric over the gradient steps that have it."""
     reports = defaultdict(list)
     for step in taken:
         theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in step.terms.items()}
@@ -232,7 +231,7 @@ def _means(taken: list[_GradientStep]) -> dict[str, float]:
 
 
 def _approx_kl(steps: Steps, now: Evaluation) -> Tensor:
-    """An estimate of the KL divergence from the policy that acted to the current one."""
+    """Estimate the KL divergence from the policy that acted to the current one."""
     log_ratio = (now.log_prob.detach() - steps.log_prob).clamp(max=LARGEST_LOG_RATIO)
     return steps.mean(log_ratio.expm1() - log_ratio)
 

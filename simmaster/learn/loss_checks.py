@@ -11,8 +11,8 @@ from torch import Tensor
 from simmaster.errors import RunError, brief
 
 
-def whose(method: Callable[..., Any]) -> str:
-    """The method's name, and where it is written unless it is ours."""
+def describe_method(method: Callable[..., Any]) -> str:
+    """Return a method's name, with its file and line if it is the user's."""
     if not method.__module__.startswith("simmaster."):
         with suppress(TypeError, AttributeError):
             return f"{method.__qualname__} ({inspect.getfile(method)}, line {method.__code__.co_firstlineno})"
@@ -20,32 +20,34 @@ def whose(method: Callable[..., Any]) -> str:
 
 
 def check_loss(result: Any, method: Callable[..., Any]) -> tuple[Tensor, dict[str, Tensor]]:
-    """A scalar that has a gradient, and scalar metrics that have none."""
+    """Check what an algorithm's `loss` returned, and return the scalar loss and its detached scalar metrics."""
+
+    def fault(problem: str) -> RunError:
+        return RunError(f"{describe_method(method)} {problem}")
+
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
-        raise RunError(f"{whose(method)} returned {_kind(result)}, not (loss, a dict of metrics).")
+        raise fault(f"returned {_kind(result)}, not (loss, a dict of metrics).")
     loss, metrics = result
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise RunError(f"{whose(method)} gave a loss that is {_kind(loss)}, not a scalar tensor. Use batch.mean.")
+        raise fault(f"gave a loss that is {_kind(loss)}, not a scalar tensor. Use batch.mean.")
     if not loss.requires_grad:
-        raise RunError(f"{whose(method)} gave a loss with no gradient. batch.now has one; the other columns do not.")
+        raise fault("gave a loss with no gradient. batch.now has one; the other columns do not.")
     scalars = {}
     for name, value in metrics.items():
         try:
             scalar = value.detach() if isinstance(value, Tensor) else loss.new_full((), float(value))
             scalars[str(name)] = scalar.reshape(()).to(loss.device, torch.float32)
         except (TypeError, ValueError, RuntimeError):
-            raise RunError(f"{whose(method)} gave the metric {name!r} as {_kind(value)}, not a scalar.") from None
+            raise fault(f"gave the metric {name!r} as {_kind(value)}, not a scalar.") from None
     return loss.reshape(()), scalars
 
 
 def check_targets(result: Any, shape: torch.Size, method: Callable[..., Any]) -> tuple[Tensor, Tensor]:
-    """Two columns of that shape."""
+    """Check that an algorithm's `targets` returned two tensors of this shape, and detach them."""
     columns = result if isinstance(result, tuple | list) else [result]
     if len(columns) != 2 or any(not isinstance(column, Tensor) or column.shape != shape for column in columns):
-        found = " and ".join(map(_kind, columns))
-        raise RunError(
-            f"{whose(method)} returned {found}, not a pair (advantages, returns), each of shape {list(shape)}."
-        )
+        name, found = describe_method(method), " and ".join(map(_kind, columns))
+        raise RunError(f"{name} returned {found}, not a pair (advantages, returns), each of shape {list(shape)}.")
     return columns[0].detach(), columns[1].detach()
 
 

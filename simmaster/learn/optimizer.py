@@ -1,4 +1,4 @@
-"""Adam's state, around torch's fused step. Building a `torch.optim.Adam` imports the compiler, which takes seconds."""
+"""The Adam optimiser, and a learning rate that follows a schedule and adapts to the KL divergence."""
 
 from collections.abc import Mapping
 
@@ -10,10 +10,14 @@ from simmaster.config.values import Scheduled, value_at
 from simmaster.policy.tensors import Tensors
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_LR_STEP, _LOWEST_LR, _HIGHEST_LR = 1.5, 1e-6, 1e-2
 
 
 class Adam:
-    """Kingma and Ba 2015, with their two decay rates. A parameter with no gradient is left alone."""
+    """Adam (Kingma and Ba 2015) by torch's fused step. A parameter with no gradient is left alone.
+
+    Building a `torch.optim.Adam` would import the compiler, which takes seconds.
+    """
 
     def __init__(self, parameters: Mapping[str, torch.nn.Parameter], epsilon: float) -> None:
         self.parameters = dict(parameters)
@@ -21,18 +25,17 @@ class Adam:
         self._state: dict[str, Tensors] = {}
 
     def zero_grad(self) -> None:
-        """Drop the gradients."""
         for parameter in self.parameters.values():
             parameter.grad = None
 
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
-        """The length of all the gradients as one vector."""
+        """Return the L2 norm of all the gradients together."""
         return torch.nn.utils.get_total_norm(self._gradients().values(), foreach=True).float()
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        """Move the parameters by their gradients over `divisor`, unless `skip`. A GPU decides that by itself."""
+        """Step with the gradients divided by `divisor`, unless `skip`, which a GPU reads without a wait."""
         gradients = self._gradients()
         states = [self._state_of(name) for name in gradients]
         averages, squares, steps = ([state[key] for state in states] for key in (*_MOMENTS, "step"))
@@ -56,11 +59,10 @@ class Adam:
         )
 
     def state_dict(self) -> Tensors:
-        """As `<parameter>.exp_avg`, `.exp_avg_sq` and `.step`."""
+        """Return the state, as `<parameter>.exp_avg`, `.exp_avg_sq` and `.step`."""
         return {f"{name}.{key}": value for name, state in self._state.items() for key, value in state.items()}
 
     def load_state_dict(self, saved: Tensors) -> None:
-        """The inverse of `state_dict`."""
         for name in self.parameters:
             if f"{name}.step" in saved:
                 for key, value in self._state_of(name).items():
@@ -77,26 +79,22 @@ class Adam:
         return self._state[name]
 
 
-_STEP = 1.5
-_LOWEST, _HIGHEST = 1e-6, 1e-2
-
-
 class LearningRate:
-    """With a `kl_target`, the rate falls after an update whose KL is over twice that, and rises if it is under half."""
+    """A scheduled learning rate, which falls after a KL over twice `kl_target` and rises after one under half."""
 
     def __init__(self, schedule: Scheduled, kl_target: Scheduled | None) -> None:
         self.factor = 1.0
         self._schedule, self._kl_target = schedule, kl_target
 
     def at(self, steps: int) -> float:
-        """The rate once this many rows have been learned from."""
+        """Return the learning rate at this step of the run."""
         return float(self.factor * value_at(self._schedule, steps))
 
     def adapt(self, kl: float, steps: int) -> None:
-        """Take note of an update. The factor never carries the rate out of a safe range, or further out."""
-        if self._kl_target is None or not (rate := self.at(steps)):
+        """Adjust the learning rate to an update's KL, but never out of a safe range, or further out."""
+        if self._kl_target is None or not (lr := self.at(steps)):
             return
         if kl > 2 * (target := value_at(self._kl_target, steps)):
-            self.factor *= min(1.0, max(1 / _STEP, _LOWEST / rate))
+            self.factor *= min(1.0, max(1 / _LR_STEP, _LOWEST_LR / lr))
         elif kl < target / 2:
-            self.factor *= max(1.0, min(_STEP, _HIGHEST / rate))
+            self.factor *= max(1.0, min(_LR_STEP, _HIGHEST_LR / lr))

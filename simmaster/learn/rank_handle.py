@@ -16,18 +16,18 @@ from simmaster.segments import Segments
 _ROUND_SECONDS = 0.2
 
 
-class News(Protocol):
-    """Whatever else the ranks have to tell each other in each round."""
+class StatusSync(Protocol):
+    """Whatever the ranks tell each other in each round, beside the sizes of their batches."""
 
     @property
     def is_spent(self) -> bool:
         """Whether this rank will submit no more batches."""
 
-    def tell(self, last: bool) -> Any:
-        """Return this rank's news, as plain data."""
+    def status(self, last: bool) -> Any:
+        """Return this rank's status, as plain data."""
 
-    def hear(self, everyones: list[Any]) -> None:
-        """Take the news of every rank, in order."""
+    def receive(self, statuses: list[Any]) -> None:
+        """Take every rank's status, in order."""
 
 
 class RankLearnerHandle(LearnerHandle):
@@ -37,18 +37,16 @@ class RankLearnerHandle(LearnerHandle):
     long for a rank that is alive, however slow its simulators are. There is an update if all have a batch.
     """
 
+    sync: StatusSync  # It must be set before `start`.
+
     def __init__(self, learner: Learner, choose_threads: Threads, collectives: Collectives) -> None:
         super().__init__(learner, choose_threads)
         self.all_spent = False
         """Whether every rank has used up its share of the steps."""
         self._collectives, self._snapshots = collectives, deque[Future[Tensors]]()
 
-    def carry(self, news: News) -> None:
-        """Before `start`, say what the rounds carry beside the batches' sizes."""
-        self._news = news
-
     def _queue_snapshot(self, future: Future[Tensors]) -> None:
-        """A snapshot is taken at the next round, and not after a batch, which may wait for another rank for ever."""
+        # It is taken at the next round, not queued behind a batch, which may wait for another rank for ever.
         self._snapshots.append(future)
 
     def _work(self) -> None:
@@ -62,24 +60,24 @@ class RankLearnerHandle(LearnerHandle):
                 "rows": segments.rows if segments else 0,
                 "segments": len(segments.state) if segments else 0,
                 "elsewhere": elsewhere,
-                "spent": self._news.is_spent,  # Before the news, so that this has all of its steps.
+                "spent": self.sync.is_spent,  # Read first, so that the status then has all the steps.
                 "stopping": self._stopping,
-                "news": self._news.tell(last=False),
+                "status": self.sync.status(last=False),
             }
-            everyones = self._collectives.gather(ours)
-            found = {key: [each[key] for each in everyones] for key in ours}
-            self._news.hear(found["news"])
+            by_rank = self._collectives.gather(ours)
+            found = {key: [each[key] for each in by_rank] for key in ours}
+            self.sync.receive(found["status"])
             self.all_spent = all(found["spent"])
             if any(found["stopping"]):
-                self._news.hear(self._collectives.gather(self._news.tell(last=True)))
+                self.sync.receive(self._collectives.gather(self.sync.status(last=True)))
                 return
             if segments and all(found["rows"]):
-                self._learn(
-                    segments, sum(found["elsewhere"]), RankBatches(found["rows"], found["segments"], self._collectives)
-                )
+                ranks = RankBatches(found["rows"], found["segments"], self._collectives)
+                self._learn(segments, sum(found["elsewhere"]), ranks)
                 segments = None
             elif segments and any(found["spent"]):  # At the very end, one rank may have a batch more than another.
-                self._dropped, segments = self._dropped + 1, None
+                self._dropped += 1
+                segments = None
                 self._on_update()
 
     def _next_batch(self) -> tuple[Segments | None, int]:

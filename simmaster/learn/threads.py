@@ -1,4 +1,4 @@
-"""Torch's settings for the threads that we own, leaving the caller's alone."""
+"""Torch's thread counts, CUDA streams, seeds and determinism for a run, leaving the caller's settings alone."""
 
 import os
 import threading
@@ -11,17 +11,15 @@ import torch
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
-class _Borrowed(NamedTuple):
-    """What `torch_borrowed` must give back."""
-
+class _Saved(NamedTuple):
     threads: int
     cpu_generator: torch.Tensor
     gpu_generators: list[torch.Tensor]
 
 
 _lock = threading.Lock()
-_borrowed: list[_Borrowed] = []  # One for each run under way.
-_repeatable: list[ExitStack] = []  # One for each block of `repeatable_on_gpu` under way. They are all the same.
+_saved: list[_Saved] = []  # One for each run under way.
+_repeatable: list[ExitStack] = []  # One for each block of `repeatable_on_gpu` under way. The first restores.
 
 
 def prepare_thread() -> None:
@@ -52,22 +50,22 @@ def torch_borrowed(seed: int) -> Iterator[None]:
     The generators are the whole process's, and any thread's count is also the default for new threads.
     """
     with _lock:
-        if _borrowed:  # Seeding again, for an evaluation in a callback, would make the run's draws start again.
-            before = _borrowed[0]
+        if _saved:  # Seeding again, for an evaluation in a callback, would make the run's draws start again.
+            before = _saved[0]
         else:
-            before = _Borrowed(torch.get_num_threads(), torch.get_rng_state(), _gpu_generators())
+            before = _Saved(torch.get_num_threads(), torch.get_rng_state(), _gpu_generators())
             torch.default_generator.manual_seed(seed % 2**63)
             if before.gpu_generators:
                 torch.cuda.manual_seed_all(seed % 2**63)
-        _borrowed.append(before)
+        _saved.append(before)
         torch.set_num_threads(1)
     try:
         yield
     finally:
         with _lock:
-            _borrowed.pop()
+            _saved.pop()
             torch.set_num_threads(before.threads)
-            if not _borrowed:
+            if not _saved:
                 torch.set_rng_state(before.cpu_generator)
                 torch.cuda.set_rng_state_all(before.gpu_generators)
 
@@ -79,19 +77,15 @@ def repeatable_on_gpu() -> Iterator[None]:
     The settings are the whole process's, so they are restored when the last of any overlapping blocks ends.
     """
     with _lock:
-        if _repeatable:
-            settings = _repeatable[0]
-        else:
-            settings = ExitStack()
+        settings = ExitStack()
+        if not _repeatable:
             settings.enter_context(_deterministic_kernels())
         _repeatable.append(settings)
     try:
         yield
     finally:
         with _lock:
-            _repeatable.pop()
-            if not _repeatable:
-                settings.close()
+            _repeatable.pop().close()
 
 
 @contextmanager
@@ -111,7 +105,7 @@ def _deterministic_kernels() -> Iterator[None]:
 
 
 def _gpu_generators() -> list[torch.Tensor]:
-    """The state of each GPU's generator. There are none where CUDA cannot start, as in a forked child."""
+    """Return the state of each GPU's generator, or none where CUDA cannot start, as in a forked child."""
     with suppress(RuntimeError, AssertionError):
         return torch.cuda.get_rng_state_all()
     return []

@@ -1,1 +1,1 @@
-"""From observations to actions and values: normalisers, networks and action heads."""
+"""From observations to actions and values: the policy interface, its networks and heads, and the predictor."""

@@ -130,13 +130,13 @@ class ActorCritic(Policy):
         inputs = self.inputs(observation)
         if self.critic is None:
             features, state = self.actor(inputs, state, first)
-            judged = features
+            critic_features = features
         else:
             states = state.chunk(2, 1) if self.state_size else (state, state)
-            features, acting = self.actor(inputs, states[0], first)
-            judged, judging = self.critic(inputs, states[1], first)
-            state = torch.cat([acting, judging], 1) if self.state_size else state
-        return features, self.returns.invert(self.value_head(judged).squeeze(1)), state
+            features, actor_state = self.actor(inputs, states[0], first)
+            critic_features, critic_state = self.critic(inputs, states[1], first)
+            state = torch.cat([actor_state, critic_state], 1) if self.state_size else state
+        return features, self.returns.invert(self.value_head(critic_features).squeeze(1)), state
 
 
 def _merge_time(columns: Tensors) -> Tensors:

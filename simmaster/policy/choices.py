@@ -1,4 +1,4 @@
-"""What `auto` means in `policy:`, for a given observation space."""
+"""Deciding each `auto` in `policy:` from the observation space."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _QUICK_SIDE, _NATURE_SIDE = 16, 64
 
 
 def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyConfig:
-    """The settings with each `auto` decided, unless it means different things for different parts of the space."""
+    """Decide each `auto` in the settings, unless it means different things for different parts of the space."""
     images, network = images_in(space, settings).values(), settings.network
     if network == "auto":
         side = min((image.side for image in images if image.side >= _QUICK_SIDE), default=0)
@@ -32,12 +32,12 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
 
 
 def is_shipped(settings: PolicyConfig) -> bool:
-    """Whether resolved `settings` name one of our networks, and not the user's."""
+    """Return whether resolved `settings` name a built-in network, and not the user's."""
     return settings.network in ("mlp", *FEATURES)
 
 
 def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Space[Any]:
-    """What the actor sees of an observation."""
+    """Return the part of the observation space that the actor sees."""
     if not settings.critic_only:
         return space
     if not isinstance(space, spaces.Dict):
@@ -53,27 +53,27 @@ def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Spac
 
 
 def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Image]:
-    """The parts of the space that count as images, by path."""
+    """Return the parts of the space that count as images, by path."""
     return {leaf.path: image for leaf in leaves(space) if (image := image_of(leaf.space, settings))}
 
 
 def image_of(space: spaces.Space[Any], settings: PolicyConfig) -> Image | None:
-    """One leaf of a space as an image, if it counts as one."""
+    """Describe one leaf of a space as an image, if it counts as one."""
     return as_image(space, settings.image_layout, settings.encoding_version)
 
 
 def is_picture(image: Image | None) -> bool:
-    """Whether an image is large enough that its numbers are taken to be pixels, all in the same units."""
+    """Return whether an image is large enough that its numbers are taken to be pixels, all in the same units."""
     return image is not None and image.side >= _QUICK_SIDE
 
 
 def sees_images(space: spaces.Space[Any], settings: PolicyConfig) -> bool:
-    """Whether the network that resolved `settings` name takes any part of an observation as an image."""
+    """Return whether the network that resolved `settings` name takes any part of an observation as an image."""
     return settings.network != "mlp" and bool(images_in(space, settings))
 
 
 def normalizes(settings: PolicyConfig, box: spaces.Box) -> bool:
-    """Whether a Box is standardised. Large networks, and the user's, expect a photo's pixels only to be scaled."""
+    """Return whether a Box is standardised. Large networks, and the user's, get a photo's pixels only scaled."""
     if settings.normalize_observations != "auto":
         return settings.normalize_observations
     if settings.network in ("mlp", "quick_cnn") or not is_picture(image_of(box, settings)):
@@ -84,7 +84,7 @@ def normalizes(settings: PolicyConfig, box: spaces.Box) -> bool:
 
 
 def keeps_raw_values(settings: PolicyConfig) -> bool:
-    """Whether the network gets every Box's numbers unchanged, even an image's, since they may be codes."""
+    """Return whether the network gets every Box's numbers unchanged, even an image's, since they may be codes."""
     return settings.normalize_observations is False and _false_means_raw(settings)
 
 

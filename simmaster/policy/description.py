@@ -1,11 +1,11 @@
-"""A policy in a few words."""
+"""Describing a policy's network and layers in words, for the terminal."""
 
 from typing import Any
 
 from gymnasium import spaces
 from torch import nn
 
-from simmaster.config.schema import Config, PolicyConfig
+from simmaster.config.schema import Config
 from simmaster.errors import name_of
 from simmaster.policy.choices import images_in
 from simmaster.policy.devices import uses_bf16
@@ -16,25 +16,20 @@ from simmaster.spaces.leaves import leaves
 _MOST_SHOWN = 4
 
 
-def _network_name(settings: PolicyConfig) -> str:
-    """The network, and its memory if it has one."""
-    name = name_of(settings.network)
-    return name if settings.recurrent == "none" else f"{name} + {settings.recurrent}"
-
-
 def describe_policy(config: Config, space: spaces.Space[Any], device: object) -> str:
-    """The network and what it sees, with the layout that is assumed for each image."""
+    """Say in a line which network a policy has, on which device, and what it observes, with each image's layout."""
     images, parts = images_in(space, config.policy), []
     for leaf in leaves(space):
         layout = f" ({images[leaf.path].layout})" if leaf.path in images else ""
         parts.append(f"{'.'.join(map(str, leaf.keys))} {leaf.dtype}{list(leaf.shape)}{layout}".strip())
     more = f" and {len(parts) - _MOST_SHOWN} more" if len(parts) > _MOST_SHOWN else ""
-    where = f"on {device}" + " in bf16" * uses_bf16(config)
-    return f"{_network_name(config.policy)} {where}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
+    recurrence = "" if config.policy.recurrent == "none" else f" + {config.policy.recurrent}"
+    where = f"on {device} in bf16" if uses_bf16(config) else f"on {device}"
+    return f"{name_of(config.policy.network)}{recurrence} {where}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
 
 
 def list_layers(policy: Policy) -> dict[str, list[str]]:
-    """The layers that have weights, in each part of the policy."""
+    """Describe the layers that have weights, in each part of the policy."""
     parts = policy.named_parts()
     return {name: [text for layer in part.modules() if (text := _layer(layer))] for name, part in parts.items()}
 
@@ -45,8 +40,7 @@ def _layer(layer: nn.Module) -> str | None:
     if isinstance(layer, Dense):
         return f"dense {layer.weight[0].numel()}→{len(layer.weight)}"
     if isinstance(layer, nn.Conv2d):
-        return (
-            f"conv {layer.in_channels}→{layer.out_channels} {'×'.join(map(str, layer.kernel_size))}/{layer.stride[0]}"
-        )
+        kernel = "×".join(map(str, layer.kernel_size))
+        return f"conv {layer.in_channels}→{layer.out_channels} {kernel}/{layer.stride[0]}"
     has_weights = next(layer.parameters(recurse=False), None) is not None
     return f"{type(layer).__name__}({layer.extra_repr()})" if has_weights and not any(layer.children()) else None

@@ -17,7 +17,7 @@ SMALL_MLP_WEIGHTS = 250_000
 
 
 def choose_device(name: str, key: str = "run.device", rank: int | None = None) -> torch.device:
-    """The device that the name stands for on this machine. Its ranks take the GPUs in turn, unless one is named.
+    """Return the device that a name such as `auto` means here. Ranks take the GPUs in turn, unless one is named.
 
     `auto` is a GPU only if a kernel really runs on it: a build of torch has kernels for only some models.
     """
@@ -48,7 +48,7 @@ def _warn_once(message: str) -> None:
 def device_for(
     name: str, policies: Iterable[tuple[PolicyConfig, Spaces]], rank: int | None = None, *, bf16: bool = False
 ) -> torch.device:
-    """The device that `run.device` stands for, given each policy's resolved settings and its spaces.
+    """Choose a run's device from `run.device`, given each policy's resolved settings and spaces.
 
     `auto` keeps a run on the CPU if all of its policies are small MLPs, unless the user has asked for `bf16`.
     """
@@ -62,13 +62,13 @@ def _is_small_mlp(settings: PolicyConfig, spaces: Spaces) -> bool:
         return False
     try:
         outline = build_shapes_only(spaces, settings)
-    except ConfigError:  # Building the real policy will raise this again, and can say whose it is.
+    except ConfigError:  # Building the real policy will raise this again, and can name the policy.
         return False
     return sum(parameter.numel() for parameter in outline.parameters()) <= SMALL_MLP_WEIGHTS
 
 
 def uses_bf16(config: Config) -> bool:
-    """Whether the encoders compute in bfloat16.
+    """Decide whether a run's encoders compute in bfloat16.
 
     `auto` takes it only for shipped CNNs. An MLP gains no speed, and the user's network may need the bits.
     On the CPU a plain CNN keeps to fp32, where it can skip repeated windows.
@@ -84,7 +84,7 @@ def uses_bf16(config: Config) -> bool:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether the device has instructions for bfloat16."""
+    """Return whether the device has instructions for bfloat16."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     found = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -1,4 +1,4 @@
-"""Heads: from features to a distribution over one leaf of an action, and from its samples to that leaf's values.
+"""Action distributions: a categorical or a Gaussian head for one leaf of an action space.
 
 Sampling is a pure function of noise that the caller draws, and zero noise gives the greedy action.
 """
@@ -24,34 +24,37 @@ _VERSION_1_WIDEST_RANGE = 1e6
 
 
 class Head(nn.Module, ABC):
-    """The distribution over one leaf. Features are [rows, features]."""
+    """The distribution over one leaf of an action, given features of shape [rows, features]."""
 
     noise_size: int
     mask_size = 0
 
     @abstractmethod
     def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
-        """The randomness for `sample`."""
+        """Draw the randomness for `sample`."""
 
     @abstractmethod
     def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions and their log-probabilities."""
+        """Return sampled actions and their log-probabilities."""
 
     @abstractmethod
     def score(self, features: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        """The actions' log-probabilities, and the distributions' entropies."""
+        """Return the actions' log-probabilities, and the distributions' entropies."""
 
     @abstractmethod
     def describe(self, features: Tensor) -> Tensor:
-        """Each row's distribution, as a row of numbers."""
+        """Return each row's distribution as numbers: its probabilities, or its means and then its deviations."""
 
     @abstractmethod
     def decode(self, action: Tensor) -> Tensor:
-        """Sampled actions as members of the space, exactly representable in its dtype or rounding into it."""
+        """Map sampled actions into the space, as numbers that its dtype holds exactly or by rounding."""
 
 
 class CategoricalHead(Head):
-    """For a Discrete, MultiDiscrete or MultiBinary space: independent choices, with a logit for each value."""
+    """Independent choices with a logit for each value, for a Discrete, MultiDiscrete or MultiBinary space.
+
+    Samples are indices from 0, in the space's shape. Illegal actions add nothing to the entropy.
+    """
 
     start: Tensor
     columns: Tensor
@@ -71,31 +74,27 @@ class CategoricalHead(Head):
             self.register_buffer(name, torch.from_numpy(array), persistent=False)
 
     def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
-        """Gumbel noise: the largest noisy logit is a sample."""
+        """Draw Gumbel noise, with which the largest noisy logit is a sample."""
         return rng.gumbel(size=(rows, self.noise_size)).astype(np.float32)
 
     def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Indices from 0, in the space's shape."""
         log_probs = self._log_probs(features, mask)
         index = (log_probs + noise.reshape(log_probs.shape)).argmax(2, keepdim=True)
         return index.reshape(-1, *self._shape), log_probs.gather(2, index).sum((1, 2))
 
     def score(self, features: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        """Illegal actions add nothing to the entropy."""
         log_probs = self._log_probs(features, mask)
         chosen = log_probs.gather(2, action.reshape(len(action), -1, 1))
         return chosen.sum((1, 2)), -(log_probs.exp() * log_probs).sum((1, 2))
 
     def describe(self, features: Tensor) -> Tensor:
-        """Probabilities."""
         return self._log_probs(features, None).exp().flatten(1)
 
     def decode(self, action: Tensor) -> Tensor:
-        """Count from the space's `start`."""
         return action + self.start
 
     def _log_probs(self, features: Tensor, mask: Tensor | None) -> Tensor:
-        """[rows, choice, value]."""
+        """Return log-probabilities as [rows, choice, value]."""
         logits: Tensor = self.logits(features)
         if mask is not None:
             logits = logits.masked_fill(~mask, _ILLEGAL_LOGIT)
@@ -105,9 +104,9 @@ class CategoricalHead(Head):
 
 
 class GaussianHead(Head):
-    """For a Box: independent Gaussians whose deviations do not depend on the state.
+    """Independent Gaussians for a Box, whose deviations do not depend on the state.
 
-    Samples of −1 to 1 span each bounded dimension. Probabilities are those of the unclipped sample.
+    Samples are flat rows, in which −1 to 1 spans each bounded dimension. Probabilities are of the unclipped sample.
     """
 
     low: Tensor
@@ -133,25 +132,21 @@ class GaussianHead(Head):
             self.register_buffer(name, tensor, persistent=False)
 
     def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
-        """Standard normal noise."""
         return rng.standard_normal((rows, self.noise_size), np.float32)
 
     def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Flat rows, unclipped."""
         return torch.addcmul(self.mean(features), self.log_std.exp(), noise), self._log_density(noise)
 
     def score(self, features: Tensor, mask: Tensor | None, action: Tensor) -> tuple[Tensor, Tensor]:
-        """The entropy is the same in every row."""
         log_prob = self._log_density((action - self.mean(features)) / self.log_std.exp())
         return log_prob, (self.log_std + 0.5 + _LOG_SQRT_TAU).sum().expand_as(log_prob)
 
     def describe(self, features: Tensor) -> Tensor:
-        """Means, and then deviations."""
         mean = self.mean(features)
         return torch.cat([mean, self.log_std.exp().expand_as(mean)], 1)
 
     def decode(self, action: Tensor) -> Tensor:
-        """Scale and clip in float64, where every dtype's bounds are exact."""
+        """Scale and clip samples in float64, where every dtype's bounds are exact."""
         values = torch.addcmul(self.centre, self.radius, action.double()).clamp_(self.low, self.high)
         return (values.round_() if self._whole_numbers else values).reshape(-1, *self.shape)
 
@@ -160,7 +155,7 @@ class GaussianHead(Head):
 
 
 def _stand_in_for_infinity(dtype: np.dtype[Any]) -> float:
-    """A bound this large means "unbounded". The whole range of an 8-bit or 16-bit integer is an ordinary one."""
+    """Return the least bound that means "unbounded". An 8-bit or 16-bit integer's whole range is an ordinary one."""
     if dtype.kind == "f":
         return min(0.99 * float(np.finfo(dtype).max), _NEAR_FLOAT32_LIMIT)
     return 0.99 * float(np.iinfo(dtype).max) if dtype.itemsize > 2 else math.inf

@@ -1,9 +1,8 @@
-"""Encoders: from all of an observation's prepared arrays to one row of features."""
+"""Encoders: the shipped or the user's network, from an observation's prepared arrays to one row of features."""
 
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Annotated, Any, Self, TypeVar
 
 import torch
@@ -42,12 +41,12 @@ class Encoder(nn.Module):
 
 
 def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
-    """The network that resolved `settings` name, for the inputs of these `shapes` that lie in `space`."""
+    """Build the network that resolved `settings` name, for those inputs in `shapes` that lie in `space`."""
     whole, shapes = len(shapes) == len(leaves(space)), {leaf.path: shapes[leaf.path] for leaf in leaves(space)}
     if is_shipped(settings):
-        return _Shipped(space, shapes, settings, whole)
+        return _ShippedEncoder(space, shapes, settings, whole)
     with open_callable(settings.network, _KEY) as make:
-        return _Users(space, shapes, make, settings.network_kwargs)
+        return _UserEncoder(space, shapes, make, settings.network_kwargs)
 
 
 def _not_too_deep(hidden: list[int]) -> list[int]:
@@ -65,7 +64,7 @@ class _CNNKwargs(_MLPKwargs):
     features: Count | None = None
 
 
-class _Shipped(Encoder):
+class _ShippedEncoder(Encoder):
     """A CNN for each image that is large enough, one MLP for all the rest, and a layer that joins them.
 
     Settings that have nothing to work on are refused, if `space` is the `whole` observation.
@@ -101,13 +100,14 @@ class _Shipped(Encoder):
     def forward(self, inputs: Tensors) -> Tensor:
         parts = [network(inputs[path]) for path, network in zip(self._images, self.cnns, strict=True)]
         if self._vectors:
-            parts.append(self.mlp(_side_by_side([inputs[path].reshape(-1, n) for path, n in self._vectors.items()])))
+            vectors = [inputs[path].reshape(-1, n) for path, n in self._vectors.items()]
+            parts.append(self.mlp(vectors[0] if len(vectors) == 1 else torch.cat(vectors, 1)))
         features: Tensor = parts[0] if self.join is None else self.join(torch.cat(parts, 1))
         return features
 
 
-class _Users(Encoder):
-    """The user's module gets batches nested as the space is. It is tried once, to learn its number of features.
+class _UserEncoder(Encoder):
+    """Wraps the user's module, which gets batches nested as the space is. One trial gives its number of features.
 
     The module stays in evaluation mode, so that a loss sees the very function that acted.
     """
@@ -116,8 +116,12 @@ class _Users(Encoder):
         super().__init__()
         self._space, self._paths = space, list(shapes)
         self._name = name = name_of(make)
+
+        def build() -> Any:
+            return make(space, **own_copy(kwargs))
+
         try:
-            self.module = make(space, **own_copy(kwargs))
+            self.module = build()
         except Exception as error:
             raise ConfigError(
                 f"{_KEY}: {name}(observation_space, **network_kwargs) failed for {space}.\n{explain_call(error)}"
@@ -143,9 +147,7 @@ class _Users(Encoder):
             )
         self.features = output.shape[1]
         self._is_repeatable = torch.allclose(output, again, rtol=1e-3, atol=1e-6, equal_nan=True)
-        self._is_reloadable = not has_unsaved_arrays(self.module) or self._is_like(
-            partial(make, space, **own_copy(kwargs)), trial
-        )
+        self._is_reloadable = not has_unsaved_arrays(self.module) or self._is_like(build, trial)
 
     def check_learnable(self) -> None:
         problem = f"{_KEY}: the loss could not reproduce the policy that acted, since {self._name}"
@@ -168,7 +170,7 @@ class _Users(Encoder):
 
     @torch.no_grad()
     def _is_like(self, build: Callable[[], nn.Module], trial: Tensors) -> bool:
-        """Whether another module, built afresh and given this one's `state_dict`, computes the same."""
+        """Return whether another module, built afresh and given this one's `state_dict`, computes the same."""
         with torch.random.fork_rng(devices=[]):
             twin = build().eval()
             twin.load_state_dict(self.module.state_dict())
@@ -185,7 +187,7 @@ class _Users(Encoder):
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Torch refuses to copy a computed tensor, such as the weight that `spectral_norm` leaves on its layer."""
+        """Copy the encoder, detaching computed tensors such as `spectral_norm`'s weight, which torch will not copy."""
         for layer in self.modules():
             for value in vars(layer).values():
                 if isinstance(value, Tensor) and not value.is_leaf:
@@ -197,10 +199,6 @@ class _Users(Encoder):
     def forward(self, inputs: Tensors) -> Any:
         output = self.module(nest(self._space, (inputs[path] for path in self._paths)))
         return output.float() if isinstance(output, Tensor) else output
-
-
-def _side_by_side(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 def _validate(section: type[_Settings], kwargs: Kwargs) -> _Settings:

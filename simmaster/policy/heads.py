@@ -1,4 +1,4 @@
-"""An action's distribution: an independent head for each leaf of its space."""
+"""A whole action's distribution: an independent head for each leaf of its space."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -16,7 +16,7 @@ from simmaster.spaces.leaves import choices, leaves
 
 
 class Heads(nn.ModuleList):
-    """`Head`'s methods for a whole action, by path. Masks and noise have each head's columns in turn."""
+    """Has `Head`'s methods for a whole action, by path. Masks and noise hold each head's columns in turn."""
 
     def __init__(self, features: int, space: spaces.Space[Any], encoding_version: int = 2) -> None:
         parts = {leaf.path: _build(features, leaf.space, encoding_version) for leaf in leaves(space)}
@@ -25,11 +25,9 @@ class Heads(nn.ModuleList):
         self.noise_size = sum(head.noise_size for head in parts.values())
 
     def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
-        """Draw the randomness for `sample`."""
         return np.concatenate([head.noise(rng, rows) for head in self._parts.values()], axis=1)
 
     def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensors, Tensor]:
-        """Actions and their log-probabilities."""
         sizes = [head.noise_size for head in self._parts.values()]
         noises = torch.split(noise, sizes, 1) if len(sizes) > 1 else [noise]
         samples = {
@@ -39,12 +37,11 @@ class Heads(nn.ModuleList):
         return {path: action for path, (action, _) in samples.items()}, _total([p for _, p in samples.values()])
 
     def score(self, features: Tensor, mask: Tensor | None, action: Tensors) -> tuple[Tensor, Tensor]:
-        """The actions' log-probabilities, and the distributions' entropies."""
         scores = [head.score(features, flags, action[path]) for path, head, flags in self._each(mask)]
         return _total([log_prob for log_prob, _ in scores]), _total([entropy for _, entropy in scores])
 
     def describe(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The categorical heads' distributions side by side, and the Gaussian ones'."""
+        """Return the categorical heads' distributions side by side, and then the Gaussian heads'."""
         choices, gaussians = (
             torch.cat([features[:, :0], *(head.describe(features) for head in self if isinstance(head, kind))], 1)
             for kind in (CategoricalHead, GaussianHead)
@@ -52,7 +49,6 @@ class Heads(nn.ModuleList):
         return choices, gaussians
 
     def decode(self, action: Tensors) -> Tensors:
-        """Map sampled actions into the action space, short of casting them to its dtypes."""
         return {path: head.decode(action[path]) for path, head in self._parts.items()}
 
     def _each(self, mask: Tensor | None) -> Iterator[tuple[str, Head, Tensor | None]]:
@@ -63,7 +59,7 @@ class Heads(nn.ModuleList):
 
 
 def is_continuous(space: spaces.Space[Any]) -> bool:
-    """Whether all of an action is Gaussian."""
+    """Return whether an action space has no discrete part."""
     return all(choices(leaf.space) is None for leaf in leaves(space))
 
 

@@ -1,4 +1,4 @@
-"""Which spaces are images, and which of their axes is which."""
+"""Recognising image spaces and their axes, and arranging pixels for convolutions."""
 
 import math
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class Image(NamedTuple):
     channels: int
     layout: str
     height_axis: int
-    """Its place among the space's axes. The width's axis is the next."""
+    """The height's place among the space's axes. The width's is the next."""
 
     @property
     def side(self) -> int:
@@ -28,7 +28,7 @@ class Image(NamedTuple):
 
 
 def as_image(space: spaces.Space[Any], layout: str = "auto", encoding_version: int = 2) -> Image | None:
-    """The space as an image, if it is a Box with three or four axes, or with two that look like a grey frame."""
+    """Describe a space as an image, if it is a Box with three or four axes, or two that look like a grey frame."""
     if not isinstance(space, spaces.Box) or len(shape := space.shape) not in (2, 3, 4):
         return None
     if encoding_version == 1 and len(shape) != 3 and space.dtype != np.uint8:
@@ -51,12 +51,12 @@ def _is_grey_frame(box: spaces.Box) -> bool:
 
 
 def as_floats(pixels: Tensor) -> Tensor:
-    """Bytes as numbers from 0 to 1. Floats are ready as they are."""
+    """Scale bytes to floats from 0 to 1, and leave floats as they are."""
     return pixels.float().mul_(1 / 255) if pixels.dtype == torch.uint8 else pixels
 
 
 class ForConvolution(nn.Module):
-    """Images as [rows, channels, height, width], and channels-last in memory, which convolutions prefer."""
+    """Arranges images as [rows, channels, height, width], stored channels-last, which convolutions prefer."""
 
     def __init__(self, image: Image) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class ForConvolution(nn.Module):
         self._stack_first = image.height_axis > 0
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """From [rows, *the space's shape]. Pixels that are channels-last already are not copied."""
+        """Rearrange [rows, *the space's shape]. Pixels that are channels-last already are not copied."""
         if self._channels_first:  # Not by `memory_format`, which vmap refuses.
             return pixels.flatten(1, -3).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
         if pixels.dim() == 5:

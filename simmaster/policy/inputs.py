@@ -1,4 +1,4 @@
-"""From observations in the environment's own dtypes to the float batches that a network takes."""
+"""Preparing observations for a network: one-hot encoding, scaling and normalising."""
 
 import math
 from functools import partial
@@ -36,11 +36,11 @@ class Inputs(nn.ModuleList):
         self.shapes = {path: part.shape for path, part in parts.items()}
 
     def forward(self, observation: Tensors) -> Tensors:
-        """[rows, ...] to float32 [rows, *shape], for the paths that are given. See `takes_bytes` for the exception."""
+        """Turn each given [rows, ...] into float32 [rows, *shape]. See `takes_bytes` for the exception."""
         return {path: part(observation[path]) for path, part in self._parts.items() if path in observation}
 
     def observe(self, observation: Tensors, add_up: AddUp) -> None:
-        """Learn what is normal from [rows, ...]."""
+        """Add a batch of observations to the normalisers' statistics."""
         for path, part in self._parts.items():
             part.observe(observation[path], add_up)
 
@@ -53,7 +53,7 @@ class _Input(nn.Module):
 
 
 class _OneHot(_Input):
-    """Each choice as one flag for each of its values, end to end."""
+    """Encodes each discrete choice as one flag for each of its values, end to end."""
 
     offsets: Tensor
 
@@ -88,7 +88,7 @@ class _Numbers(_Input):
 
 
 class _Pixels(_Input):
-    """Without normalisation, the space's whole range becomes a range of 1. A CNN that `takes_bytes` does that."""
+    """Normalises an image, or scales its space's range to 1. A CNN that `takes_bytes` does the scaling itself."""
 
     def __init__(self, space: spaces.Box, image: Image, normalize: bool, settings: PolicyConfig) -> None:
         super().__init__()
@@ -115,14 +115,14 @@ class _Pixels(_Input):
         return scores.clamp_(-_PIXEL_CLIP, _PIXEL_CLIP)
 
     def observe(self, observations: Tensor, add_up: AddUp) -> None:
-        """Only a sample: the whole batch would cost as much as acting."""
+        """Add a sample of the images to the statistics. The whole batch would cost as much as acting."""
         if self.normalizer is not None:
             stride = max(1, len(observations) // _IMAGES_FOR_STATISTICS) | 1  # Odd, to fall on every client.
             self.normalizer.update(observations[::stride], add_up)
 
 
 def _pixel_floor(image: Image, byte_range: float | None, moments: Moments) -> Tensor:
-    """A floor for each channel. Bounds may be loose, so it follows the pixel of that channel that varies most."""
+    """Return each channel's variance floor. Bounds may be loose, so it follows the pixel that varies most."""
     peak = moments.variance.amax((image.height_axis, image.height_axis + 1), keepdim=True)
     if byte_range is not None:
         return peak.clamp(max=(_PIXEL_DEVIATION_FLOOR * byte_range) ** 2)

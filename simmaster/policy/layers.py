@@ -1,4 +1,4 @@
-"""Layers that do more than map an input to an output: those with hooks, statistics or computed weights."""
+"""Handling layers that have hooks, running statistics or computed weights."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ _POWER_ITERATIONS = 15  # As many as torch's own parametrization starts with.
 
 
 def has_hooks(layers: Iterable[nn.Module]) -> bool:
-    """Whether calling any of the layers would run a forward or backward hook, either its own or a global one."""
+    """Return whether calling any of the layers would run a forward or backward hook, its own or a global one."""
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
@@ -27,14 +27,14 @@ def has_hooks(layers: Iterable[nn.Module]) -> bool:
 
 
 def find_stateful_layers(network: nn.Module) -> list[nn.Module]:
-    """The layers that have buffers, except those that the network's author keeps in evaluation mode."""
+    """List the layers that have buffers, except those that the network's author keeps in evaluation mode."""
     built_to_train = [layer for layer in network.modules() if layer.training]
     network.train()  # A network may override this method to keep some layers frozen.
     return [layer for layer in built_to_train if layer.training and list(layer.buffers(recurse=False))]
 
 
 def has_unsaved_arrays(network: nn.Module) -> bool:
-    """Whether some layer holds a tensor or an array that its `state_dict` leaves out."""
+    """Return whether some layer holds a tensor or an array that its `state_dict` leaves out."""
     return any(
         layer._non_persistent_buffers_set
         or any(isinstance(each, torch.Tensor | np.ndarray) for each in vars(layer).values())

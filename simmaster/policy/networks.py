@@ -1,4 +1,4 @@
-"""The shipped networks' layers."""
+"""The shipped networks: the MLP, two plain CNNs and IMPALA's ResNet."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
-    """The layer, with orthogonal weights and no bias to start from (Saxe et al. 2014)."""
+    """Initialise a layer with orthogonal weights and zero bias (Saxe et al. 2014), and return it."""
     nn.init.orthogonal_(layer.weight, gain)
     assert layer.bias is not None
     nn.init.zeros_(layer.bias)
@@ -34,7 +34,7 @@ def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
 
 
 def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
-    """From [rows, inputs] to [rows, the last of `hidden`]."""
+    """Build an MLP from [rows, inputs] to [rows, the last of `hidden`]."""
     layers: list[nn.Module] = []
     for size in hidden:
         layers += [orthogonal(nn.Linear(inputs, size)), nn.Tanh() if activation == "tanh" else nn.ReLU()]
@@ -43,7 +43,7 @@ def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
 
 
 def smallest_side(name: str) -> int:
-    """The least height and width of an image that the named CNN can take."""
+    """Return the least height and width of an image that the named CNN can take."""
     side = 1
     for _, kernel, stride in reversed(_CONVOLUTIONS.get(name, [])):
         side = (side - 1) * stride + kernel
@@ -51,12 +51,12 @@ def smallest_side(name: str) -> int:
 
 
 def takes_bytes(name: object, image: Image) -> bool:
-    """Whether that network has a CNN for the image that scales its own pixels, once it has dropped the repeats."""
+    """Return whether the named CNN takes this image as bytes, which it scales after dropping repeated windows."""
     return name in list(_CONVOLUTIONS) and image.side >= smallest_side(str(name))
 
 
 def cnn(name: str, image: Image, features: int) -> nn.Sequential:
-    """From images, laid out as their space has them, to [rows, features]."""
+    """Build the named CNN, from images laid out as their space has them to [rows, features]."""
     layers: list[nn.Module] = [ForConvolution(image)]
     channels, size = image.channels, [image.height, image.width]
     if name == "impala_resnet":
@@ -75,7 +75,7 @@ def cnn(name: str, image: Image, features: int) -> nn.Sequential:
 
 
 class PlainCNN(nn.Sequential):
-    """`ForConvolution`, and then only convolutions and a `Dense`, each with a ReLU.
+    """A CNN of `ForConvolution`, and then only convolutions and a `Dense`, each with a ReLU.
 
     Its fast path skips layers and overwrites their outputs, so it calls each layer in turn if any has a hook.
     """
@@ -86,11 +86,10 @@ class PlainCNN(nn.Sequential):
         return [layer for layer in self if isinstance(layer, nn.Conv2d)]
 
     def begin(self, pixels: Tensor) -> tuple[Tensor, int]:
-        """The maps after as many convolutions as gain by skipping repeats, and how many. Pixels may still be bytes."""
+        """Apply the first convolutions, while skipping repeats gains. Return the maps, and how many were applied."""
         return convolve_once(self[0](pixels), self.weighted[:-1])
 
     def forward(self, input: Tensor) -> Tensor:
-        """[rows, *the space's shape] to [rows, features]."""
         arrange, *layers = self
         if has_hooks(self):
             maps = as_floats(arrange(input))
@@ -112,19 +111,18 @@ class Dense(nn.Conv2d):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        """[rows, channels, height, width] to [rows, features]."""
         if input.is_cpu and _HAS_AVX512:
             return super().forward(input).flatten(1)
         return functional.linear(flatten_channels_last(input), flatten_channels_last(self.weight), self.bias)
 
 
 def flatten_channels_last(tensor: Tensor) -> Tensor:
-    """Rows of [channels, height, width], each in the order that its numbers lie in memory."""
+    """Flatten each row of [channels, height, width] in channels-last order, which is how it is stored."""
     return tensor.permute(0, 2, 3, 1).flatten(1)
 
 
 class _Residual(nn.Sequential):
-    """It keeps torch's small first weights: with orthogonal ones, each block would double the variance."""
+    """A residual block. It keeps torch's small first weights: orthogonal ones would double the variance."""
 
     def __init__(self, filters: int) -> None:
         first, second = (nn.Conv2d(filters, filters, 3, padding=1) for _ in range(2))

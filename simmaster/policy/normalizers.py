@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 AddUp = Callable[[Tensor], Tensor]
-"""The sum of a tensor over the ranks."""
+"""A function that sums a tensor over the ranks."""
 
 _FINER_THAN_FLOAT32 = (torch.float64, torch.int64, torch.int32)
 _NUMBERS_AT_ONCE = 1 << 20
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
     @classmethod
     @torch.no_grad()
     def of(cls, values: Tensor, add_up: AddUp) -> "Moments":
-        """The moments of [rows, ...], and of any other ranks' rows. Only a few rows are widened at a time."""
+        """Compute the moments of [rows, ...], with any other ranks' rows. Only a few rows are widened at a time."""
         pieces = torch.split(values, max(1, _NUMBERS_AT_ONCE // max(1, math.prod(values.shape[1:]))))
         rows = add_up(values.new_full((), len(values), dtype=torch.float64))
         mean = add_up(reduce(Tensor.add_, (piece.double().sum(0) for piece in pieces))) / rows
@@ -34,7 +34,7 @@ class Moments(NamedTuple):
         return cls(rows, mean, add_up(squares) / rows)
 
     def merged(self, other: "Moments") -> "Moments":
-        """Those of both sets of rows together (Chan, Golub and LeVeque 1979)."""
+        """Return the moments of both sets of rows together (Chan, Golub and LeVeque 1979)."""
         share, gap = other.count / (self.count + other.count), other.mean - self.mean
         variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
         return Moments(self.count + other.count, self.mean + share * gap, variance)
@@ -45,7 +45,7 @@ Floor = float | Callable[[Moments], Tensor]
 
 
 def rounding_floor(precision: float, moments: Moments) -> Tensor:
-    """A floor that hides only differences below `precision` times the mean, and so does not depend on the units."""
+    """Return a variance floor that hides only differences below `precision` times the mean, whatever the units."""
     return (precision * moments.mean).square()
 
 
@@ -67,27 +67,27 @@ class Normalizer(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
-        # The same in the form that `forward` needs.
+        # The statistics in the form that `forward` needs.
         self.register_buffer("shift", torch.zeros(shape))
         self.register_buffer("scale", torch.full(shape, scale))
 
     def forward(self, values: Tensor) -> Tensor:
-        """Standard float32 scores, in a new tensor."""
+        """Standardise the values, into a new float32 tensor."""
         if values.dtype in _FINER_THAN_FLOAT32:  # Centre first, or a large offset would swallow the detail.
             return values.to(torch.float64, copy=True).sub_(self.mean).float().mul_(self.scale)
         return values.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)
 
     def invert(self, scores: Tensor) -> Tensor:
-        """The values that have these scores."""
+        """Turn standardised scores back into values."""
         return torch.addcdiv(self.shift, scores, self.scale)
 
     def update(self, values: Tensor, add_up: AddUp = lambda tensor: tensor) -> None:
-        """Merge in [rows, *shape] more values, and those of any other ranks."""
+        """Add values of [rows, *shape], and those of any other ranks, to the statistics."""
         self.merge(Moments.of(values, add_up))
 
     @torch.no_grad()
     def merge(self, more: Moments) -> None:
-        """As `update`, given only the moments of the new rows."""
+        """Add more rows to the statistics, given only their moments."""
         ours = Moments(self.count, self.mean, self.variance)
         for buffer, value in zip(ours, ours.merged(more), strict=True):
             buffer.copy_(value)

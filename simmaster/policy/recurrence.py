@@ -1,4 +1,4 @@
-"""A policy's memory within an episode."""
+"""The GRU or LSTM of a recurrent policy."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 class Recurrence(nn.Module):
     """A GRU or an LSTM. Its state is one row of numbers, all 0 when an episode begins.
 
-    The output is the input beside the memory, so what needs no memory is learned as fast as without one.
+    Its output is the input beside the hidden state, so what needs no history is learned as fast as without it.
     """
 
     def __init__(self, kind: str, inputs: int, units: int) -> None:
@@ -18,22 +18,22 @@ class Recurrence(nn.Module):
         self.state_size = units if kind == "gru" else 2 * units
         for name, parameter in self.cell.named_parameters():
             for gate in torch.split(parameter.data, units):
-                nn.init.orthogonal_(gate) if name.startswith("weight") else nn.init.zeros_(gate)
+                (nn.init.orthogonal_ if name.startswith("weight") else nn.init.zeros_)(gate)
         # The second gate of both says how much to keep. It starts open (Jozefowicz et al. 2015).
         self.cell.bias_hh.data[units : 2 * units] = 1.0
 
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Features and the last state. Without `first`, one step of [rows, ...]; with it, [time × segment, ...]."""
+        """Return features and the last state, for one step of [rows, ...], or with `first` for [time × segment, ...]."""
         if first is None:
             # The copy is aligned, as NumPy's arrays may not be, and a product's last bits depend on that.
-            memory, state = self._step(inputs, state.clone())
+            hidden, state = self._step(inputs, state.clone())
         else:
-            memories = []
+            steps = []
             for row, goes_on in zip(torch.split(inputs, len(state)), (~first).unsqueeze(2).float(), strict=True):
-                memory, state = self._step(row, state * goes_on)
-                memories.append(memory)
-            memory = torch.cat(memories)
-        return torch.cat([inputs, memory], 1), state
+                hidden, state = self._step(row, state * goes_on)
+                steps.append(hidden)
+            hidden = torch.cat(steps)
+        return torch.cat([inputs, hidden], 1), state
 
     def _step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if torch._C._are_functorch_transforms_active():
@@ -41,19 +41,19 @@ class Recurrence(nn.Module):
         if isinstance(self.cell, nn.GRUCell):
             state = self.cell(inputs, state)
             return state, state
-        memory, cells = self.cell(inputs, state.chunk(2, 1))
-        return memory, torch.cat([memory, cells], 1)
+        hidden, cells = self.cell(inputs, state.chunk(2, 1))
+        return hidden, torch.cat([hidden, cells], 1)
 
     def _step_written_out(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """The same, for vmap, which cannot batch torch's cells."""
+        """Take one step of the cell by its formulas, for vmap, which cannot batch torch's cells."""
         cell = self.cell
-        memory, cells = state[:, : cell.hidden_size], state[:, cell.hidden_size :]
-        seen, recalled = linear(inputs, cell.weight_ih, cell.bias_ih), linear(memory, cell.weight_hh, cell.bias_hh)
+        hidden, cells = state[:, : cell.hidden_size], state[:, cell.hidden_size :]
+        seen, recalled = linear(inputs, cell.weight_ih, cell.bias_ih), linear(hidden, cell.weight_hh, cell.bias_hh)
         if isinstance(cell, nn.GRUCell):
             reset, keep, _ = (seen + recalled).sigmoid().chunk(3, 1)
-            memory = (1 - keep) * (seen.chunk(3, 1)[2] + reset * recalled.chunk(3, 1)[2]).tanh() + keep * memory
-            return memory, memory
+            hidden = (1 - keep) * (seen.chunk(3, 1)[2] + reset * recalled.chunk(3, 1)[2]).tanh() + keep * hidden
+            return hidden, hidden
         write, keep, new, show = (seen + recalled).chunk(4, 1)
         cells = keep.sigmoid() * cells + write.sigmoid() * new.tanh()
-        memory = show.sigmoid() * cells.tanh()
-        return memory, torch.cat([memory, cells], 1)
+        hidden = show.sigmoid() * cells.tanh()
+        return hidden, torch.cat([hidden, cells], 1)

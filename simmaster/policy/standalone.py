@@ -1,4 +1,4 @@
-"""A policy for one environment at a time, outside any run."""
+"""`StandalonePolicy` and `make_policy`: acting in one environment at a time, outside any run."""
 
 import copy
 import logging
@@ -27,7 +27,7 @@ from simmaster.spaces.leaves import children
 class StandalonePolicy:
     """Takes one observation as the environment gives it, and returns an action that the environment accepts.
 
-    A recurrent one remembers the observations that it has acted on: call `reset` when an episode begins.
+    A recurrent policy remembers the observations that it has acted on: call `reset` when an episode begins.
     Acting changes no weight or statistic. An observation or a mask that does not fit is a `ValueError`.
     """
 
@@ -37,7 +37,7 @@ class StandalonePolicy:
         self._observations = Layout(self.observation_space, "observation")
         self._actions = Layout(self.action_space, "action")
         self._stand_ins: dict[Any, Any] = {}
-        """Sound values for what only the critic sees, since a deployed policy may not have it."""
+        """Valid values for what only the critic sees, since a deployed policy may not have it."""
         if policy.actor_space is not self.observation_space:
             blank = self._observations.read(self._observations.blanks(1), 0)
             self._stand_ins = {key: blank[key] for key in blank if key not in (children(policy.actor_space) or ())}
@@ -46,17 +46,17 @@ class StandalonePolicy:
 
     @property
     def policy_keys(self) -> dict[str, Any]:
-        """Its network, as `make_policy` and a job's `config["policy"]` take it."""
+        """The network's settings, as `make_policy` and a job's `config["policy"]` take them."""
         return {key: copy.copy(value) for key, value in self._policy.settings if not key.startswith("load")}
 
     def act(self, observation: Any, greedy: bool = False, action_mask: Any = None) -> Any:
-        """A sampled action, or with `greedy` the likeliest. `action_mask` is as in `info["action_mask"]`."""
+        """Sample an action, or with `greedy` pick the likeliest. `action_mask` is as in `info["action_mask"]`."""
         if self._stand_ins and isinstance(observation, Mapping):
             observation = {**self._stand_ins, **observation}
         return self._step(observation, action_mask, None if greedy else self._rng)[0]
 
     def sample(self, observation: Any, action_mask: Any = None) -> tuple[Any, dict[str, Any]]:
-        """As `act`, but also what the trainer service needs of this step: `actions`, `action_logp` and `vf_preds`."""
+        """Sample an action, and also return the trainer service's `actions`, `action_logp` and `vf_preds` for it."""
         action, step = self._step(observation, action_mask, self._rng)
         # A rollout holds a discrete choice as the environment takes it, but a Box's sample before it is clipped.
         boxes = [leaf for leaf in self._actions.leaves if isinstance(leaf.space, spaces.Box)]
@@ -65,7 +65,7 @@ class StandalonePolicy:
         return action, {"actions": drawn, "action_logp": step.log_prob.item(), "vf_preds": step.value.item()}
 
     def value(self, observation: Any) -> float:
-        """The discounted return that the critic expects from here. It remembers nothing, so ask before you `act`."""
+        """Estimate the discounted return from here. This keeps no recurrent state, so ask before you `act`."""
         with torch.inference_mode():
             return float(self._policy.value(*to_device((self._as_row(observation), self._state), self._policy.device)))
 
@@ -76,7 +76,7 @@ class StandalonePolicy:
             self._rng = np.random.default_rng(seed)
 
     def get_weights(self) -> dict[str, NDArray[Any]]:
-        """A copy of every weight and statistic, by name."""
+        """Copy every weight and statistic, by name."""
         return get_weights(self._policy)
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
@@ -107,7 +107,7 @@ class StandalonePolicy:
         return row
 
     def _hint_for(self, misfit: Any) -> str:
-        """A sentence on why an observation does not fit, if its form shows that."""
+        """Say why an observation does not fit, if its form shows that."""
         if isinstance(misfit, tuple) and len(misfit) == 2 and isinstance(misfit[1], dict):
             return " Of what reset returns, pass the first."
         if isinstance(misfit, Mapping) and self._stand_ins.keys() - misfit.keys():
@@ -123,7 +123,7 @@ class StandalonePolicy:
 def make_policy(
     observation_space: spaces.Space[Any], action_space: spaces.Space[Any], **policy_keys: Any
 ) -> StandalonePolicy:
-    """A policy with fresh weights, from torch's global generator. `policy_keys` are those of `policy:` in a config."""
+    """Build a policy with fresh weights from torch's global generator. `policy_keys` are those of `policy:`."""
     if policy_keys.get("load") is not None:
         raise ConfigError("make_policy gives fresh weights, so it takes no `load`. For a run's, use load_policy.")
     try:

@@ -1,4 +1,4 @@
-"""Nests of arrays: moving them to a device and back."""
+"""Converting between NumPy arrays and torch tensors."""
 
 from typing import Any
 
@@ -12,15 +12,18 @@ Tensors = dict[str, torch.Tensor]
 
 
 def as_tensor(array: NDArray[Any]) -> torch.Tensor:
-    """With the same dtype and memory, unless it is a wide unsigned one, which torch can hardly compute with."""
+    """Wrap an array as a tensor. A wide unsigned dtype, which torch can hardly compute with, becomes float64."""
     return torch.from_numpy(array.astype(np.float64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
 
 
 def to_device(nest: Any, device: torch.device) -> Any:
-    """Arrays as tensors. On the CPU they share memory."""
+    """Turn a nest of arrays into tensors on a device. On the CPU they share memory."""
     return map_arrays(lambda array: as_tensor(array).to(device), nest)
 
 
 def to_numpy(nest: Any) -> Any:
-    """Tensors as arrays."""
     return map_arrays(lambda tensor: tensor.cpu().numpy(), nest)
+
+
+def cpu_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

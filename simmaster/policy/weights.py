@@ -1,4 +1,4 @@
-"""A policy's weights and statistics, as named arrays."""
+"""Getting and setting a policy's weights and statistics as named arrays."""
 
 from collections.abc import Mapping
 
@@ -12,25 +12,26 @@ from simmaster.spaces.layout import Arrays, as_numbers
 
 
 def get_weights(policy: Policy) -> Arrays:
-    """A copy of each weight and statistic, by name."""
+    """Copy each of a policy's weights and statistics, by name."""
     return {name: array.copy() for name, array in to_numpy(dict(policy.state_dict())).items()}
 
 
 def set_weights(policy: Policy, weights: object) -> None:
-    """Load all of them, or none if `check_weights` refuses any."""
+    """Load all the weights into a policy, or none if `check_weights` refuses any."""
     policy.load_state_dict(check_weights(policy, weights))
 
 
 def check_weights(policy: Policy, weights: object) -> Tensors:
-    """The weights in the policy's dtypes. An entry that is missing, extra, misshapen or not finite is a `ValueError`.
+    """Cast weights to the policy's dtypes. A missing, extra, misshapen or non-finite one is a `ValueError`.
 
     Only the policy's shapes are read, so it may be on torch's meta device.
     """
     if not isinstance(weights, Mapping):
         raise ValueError(f"the weights are {brief(weights)}, not a dict of arrays")
     ours = policy.state_dict()
-    for name in (name for name in (*ours, *weights) if (name in ours) != (name in weights)):
-        raise ValueError(f"the weights {'lack' if name in ours else 'have the unknown entry'} {brief(name)}")
+    for name in (*ours, *weights):
+        if (name in ours) != (name in weights):
+            raise ValueError(f"the weights {'lack' if name in ours else 'have the unknown entry'} {brief(name)}")
     checked = {}
     for name, tensor in ours.items():
         array = as_numbers(weights[name])

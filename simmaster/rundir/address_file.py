@@ -1,4 +1,4 @@
-"""`address.json`: where a run's masters listen, for as long as they do."""
+"""`address.json`: the file that says where a run's masters listen, for as long as they do."""
 
 import json
 import os
@@ -18,21 +18,20 @@ NAME = "address.json"
 
 
 class MasterLocation(NamedTuple):
-    """One master's."""
+    """Where one master listens, and how to recognise it."""
 
-    addresses: list[str]
-    """Any that can be reached will do."""
+    addresses: list[str]  # Any that can be reached will do.
     run: str | None = None
-    """What it calls itself. After a crash the file stays, and another master may take the port."""
-    key: str | None = None
-    """Its public one."""
+    """The master's id. After a crash the file stays, and another master may take the port."""
+    key: str | None = None  # The master's public key.
 
     @classmethod
     def of(cls, bound: Address, run: str, key: bytes | None) -> "MasterLocation":
-        """For every interface, each address that this machine has: nobody knows which one another machine can reach."""
+        """Locate a bound master. On every interface it lists all this machine's addresses, as any may be the one."""
         hosts = [bound.host]
         if bound.is_everywhere:
-            up = [found for name, found in psutil.net_if_addrs().items() if getattr(_stats(name), "isup", False)]
+            is_up = {name: stats.isup for name, stats in psutil.net_if_stats().items()}
+            up = [found for name, found in psutil.net_if_addrs().items() if is_up.get(name.partition(":")[0])]
             families = (socket.AF_INET, socket.AF_INET6) if bound.is_ipv6 else (socket.AF_INET,)
             hosts = [bracketed(each.address) for found in up for each in found if each.family in families]
             hosts = [host for host in hosts if "%" not in host]  # A link-local one names this machine's interface.
@@ -41,13 +40,9 @@ class MasterLocation(NamedTuple):
         return cls(addresses, run, key.decode() if key else None)
 
 
-def _stats(interface: str) -> object:
-    return psutil.net_if_stats().get(interface.partition(":")[0])
-
-
 @contextmanager
 def published(folder: Path, masters: Sequence[MasterLocation]) -> Iterator[None]:
-    """Keep the file in a run folder for the length of the block. With no masters, only remove what a crash has left.
+    """Keep `address.json` in a run folder during the block. With no masters, only remove what a crash has left.
 
     A file of that name that no run wrote is left alone, and refused if the name is needed.
     """
@@ -77,7 +72,7 @@ def _text_for(masters: Sequence[MasterLocation]) -> bytes:
 
 
 def _is_from_a_run(path: Path) -> bool:
-    """Whether the file is, to the byte, what a run would write for the masters that it lists."""
+    """Return whether the file is, to the byte, what a run would write for the masters that it lists."""
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         if path.is_file() and not path.is_symlink():
             text = path.read_bytes()
@@ -87,7 +82,7 @@ def _is_from_a_run(path: Path) -> bool:
 
 
 def read_masters(folder: Path) -> list[MasterLocation]:
-    """One for each rank; or none, if no master listens now."""
+    """Read the location of each rank's master from a run folder. The list is empty if none listens now."""
     try:
         found = json.loads((folder / NAME).read_bytes())["masters"]
         return [MasterLocation([Address.parse(a).pair[0] for a in m["addresses"]], m["run"], m["key"]) for m in found]

@@ -1,5 +1,6 @@
-"""The checkpoint format of `docs/run-folder.md`, and finding a run's newest sound file. No torch until tensors."""
+"""Reading and writing checkpoint files (see `docs/run-folder.md`). Torch is imported only for tensors."""
 
+import copy
 import io
 import json
 import logging
@@ -9,7 +10,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -44,7 +45,7 @@ class Damaged(ConfigError):
 
 @dataclass
 class Checkpoint:
-    """One file, read whole: its run may go on, and delete it."""
+    """A checkpoint file, read whole, since its run may go on and delete it."""
 
     path: Path
     facts: dict[str, Any]
@@ -52,10 +53,10 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        """Raises `Damaged`, or for a later release's format a plain `ConfigError`."""
+        """Read and verify a file. Raise `Damaged`, or for a later release's format a plain `ConfigError`."""
         try:
             data = path.read_bytes()
-            metadata = _metadata(path, io.BytesIO(data))
+            metadata = _read_header(path, io.BytesIO(data))
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
         if (version := metadata["format"]) > FORMAT:
@@ -72,26 +73,30 @@ class Checkpoint:
 
     @property
     def config(self) -> dict[str, Any]:
-        """As its run's `config.yaml` was then, unchecked: the code that it names may be gone."""
+        """A copy of the run's config at this checkpoint. It is not validated, since its code may be gone."""
+        return copy.deepcopy(self._config)
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
         return dict(Document(self.facts["config"], str(self.path)).value)
 
     def settings_of(self, name: str) -> dict[str, Any]:
-        """One policy's whole entry in that config."""
+        """Return one policy's saved settings, with those that it shares filled in."""
         return saved_settings(self.config, name)
 
     def facts_of(self, name: str) -> dict[str, Any]:
-        """One policy's `steps`, `episodes` and `returns`. With one agent they are the run's."""
+        """Return one policy's `steps`, `episodes` and `returns`. With one agent they are the run's."""
         return dict(self.facts["policies"][name]) if "policies" in self.facts else self.facts
 
     def tensors(self, prefix: str) -> "Tensors":
-        """Those whose names begin with `prefix`, without it."""
+        """Load the tensors whose names begin with `prefix`, and strip it from their names."""
         import safetensors.torch
 
         found = safetensors.torch.load(self.data)
         return {name.removeprefix(prefix): tensor for name, tensor in found.items() if name.startswith(prefix)}
 
     def user_states(self) -> dict[str, bytes]:
-        """The saved states of the user's own objects, by their names in `write_checkpoint`."""
+        """Return the saved states of the user's own objects, by name."""
         found = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
         return {name.removeprefix(_USER_STATE): bytes(t["data"]) for name, t in found if name.startswith(_USER_STATE)}
 
@@ -125,13 +130,13 @@ def write_checkpoint(path: Path, facts: Mapping[str, Any], tensors: "Tensors", s
 
 
 def _dtype_name(dtype: object) -> str:
-    """The name that safetensors has for one of torch's dtypes, such as F32 for torch.float32."""
+    """Return safetensors' name for a torch dtype, such as F32 for torch.float32."""
     kind, bits = re.findall(r"torch\.([a-z]+)(\w*)", str(dtype))[0]
     return f"{_DTYPE_KINDS[kind]}{bits.upper().removesuffix('FN')}"
 
 
 def _migrated(metadata: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """A checkpoint's facts as the present format has them. The tensors of format 1 need no change."""
+    """Return a checkpoint's facts in the present format. The tensors of format 1 need no change."""
     facts: dict[str, Any] = metadata["run"]
     if metadata["format"] > 1:
         return facts
@@ -149,13 +154,12 @@ def _migrated(metadata: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _checksum(data: bytes) -> str:
-    """Of the whole file, with zeros in the checksum's place."""
+    """Compute a file's CRC-32, with zeros in the checksum's place."""
     start, end = found.span() if (found := _CRC.search(data)) else (0, 0)
     return f"{zlib.crc32(memoryview(data)[end:], zlib.crc32(data[:start] + _BLANK.encode())):08x}"
 
 
-def _metadata(path: Path, file: BinaryIO) -> dict[str, Any]:
-    """From the header alone."""
+def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
     try:
         length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
         metadata = json.loads(file.read(length))["__metadata__"]
@@ -165,16 +169,16 @@ def _metadata(path: Path, file: BinaryIO) -> dict[str, Any]:
 
 
 def newest_first(folder: Path) -> list[Path]:
-    """A run's checkpoints by their steps. Among equals the best one is last."""
+    """List a folder's checkpoints, those with the most steps first. Among equals, the best checkpoint is last."""
     found = [(int(match[2]), path) for path in folder.glob("*") if (match := _NUMBERED.fullmatch(path.name))]
     with suppress(OSError, Damaged, KeyError), (best := folder / BEST).open("rb") as file:
-        found.append((_metadata(best, file)["run"]["steps"], best))
+        found.append((_read_header(best, file)["run"]["steps"], best))
     ordered = [path for _, path in sorted(found, reverse=True)]
     return [*ordered, *(path for path in folder.glob(BEST) if path not in ordered)]
 
 
 def read_newest(folder: Path) -> Checkpoint | None:
-    """The newest sound one, with a warning for each that it passes over. None if there are none, sound or not."""
+    """Read the newest undamaged checkpoint, warning of each newer one. Return None if the folder has none at all."""
     problems = []
     for path in newest_first(folder):
         try:
@@ -194,28 +198,25 @@ def read_newest(folder: Path) -> Checkpoint | None:
 
 
 def read_checkpoint(run: FilePath, best: bool = False) -> Checkpoint:
-    """The latest sound checkpoint of a run folder, or its best; or the checkpoint at that path."""
+    """Read a run folder's newest undamaged checkpoint, or its `best`; or the checkpoint file at that path."""
     if os.path.isfile(path := Path(run).expanduser().absolute()):  # noqa: PTH113 (Path.is_file raises on too long a name)
         return Checkpoint.read(path)
     folder = find_run(run).absolute() / "checkpoints"
     found = next(map(Checkpoint.read, folder.glob(BEST)), None) if best else read_newest(folder)
     if found is None:
-        raise ConfigError(f"{run} has no {'best ' * best}checkpoint.")
+        raise ConfigError(f"{run} has no {'best ' if best else ''}checkpoint.")
     return found
 
 
 def newest_provenance(run: Path) -> dict[str, Any]:
-    """The `provenance` in the header of a run's newest checkpoint that has one, or else an empty one."""
+    """Return the `provenance` of a run's newest checkpoint that has one, or else an empty dict."""
     for path in newest_first(run / "checkpoints"):
         with suppress(OSError, Damaged, KeyError), path.open("rb") as file:
-            return dict(_migrated(_metadata(path, file), path)["provenance"])
+            return dict(_migrated(_read_header(path, file), path)["provenance"])
     return {}
 
 
 def env_states_in(saved: Mapping[str, bytes]) -> dict[int, bytes]:
-    """The environments' states among a checkpoint's user states, by number."""
-    return {
-        int(name.removeprefix(ENVIRONMENT_STATE)): each
-        for name, each in saved.items()
-        if name.startswith(ENVIRONMENT_STATE)
-    }
+    """Pick the environments' states, by number, out of a checkpoint's user states."""
+    prefix = ENVIRONMENT_STATE
+    return {int(name.removeprefix(prefix)): state for name, state in saved.items() if name.startswith(prefix)}

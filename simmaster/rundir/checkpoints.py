@@ -1,4 +1,4 @@
-"""Writing checkpoints, and choosing which to keep."""
+"""A run's `checkpoints/` folder: saving snapshots, rotating the latest, and keeping the best."""
 
 import hashlib
 import logging
@@ -30,27 +30,23 @@ class Digests(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A run between two updates."""
+    """A run's state between two updates: its learners' by policy, the user's objects' and the other `facts`."""
 
     steps: int
     states: Mapping[str, Tensors]
-    """The learners', by policy name."""
     facts: Mapping[str, Any]
-    """The rest of what a run needs to carry on."""
     user_states: Mapping[str, bytes] = field(default_factory=dict)
-    """Those of the user's callbacks, master and environments."""
 
     def weights(self, name: str) -> Tensors:
-        """One policy's weights and statistics, as its `state_dict` names them."""
+        """Return one policy's weights and statistics, as its `state_dict` names them."""
         return {key.removeprefix("policy."): t for key, t in self.states[name].items() if key.startswith("policy.")}
 
     @property
     def updates(self) -> int:
-        """Over all its policies."""
         return sum(int(state["updates"]) for state in self.states.values())
 
     def weights_sha256(self, names: Iterable[str]) -> str:
-        """A digest of these policies' weights and statistics."""
+        """Hash the weights and statistics of the named policies."""
         digest = hashlib.sha256()
         for name in sorted(names):
             for key, tensor in sorted(self.weights(name).items()):
@@ -60,7 +56,7 @@ class Snapshot:
 
 
 class Checkpoints:
-    """Keeps the latest few, the one with the best score, and any that it is told to. It deletes only its own files."""
+    """Keeps a run's latest few checkpoints, its best, and any that it is told to. It deletes only its own files."""
 
     def __init__(self, run: LockedFolder) -> None:
         self.best_score: float | None = None
@@ -74,8 +70,8 @@ class Checkpoints:
         """The checkpoint that a resume would start from."""
         return None if self._latest is None else self._shown(self._latest)
 
-    def carry_on(self, resumed: Checkpoint, same_measure: bool) -> None:
-        """Set aside the newer ones, which are damaged, and take up the best score unless it is measured anew."""
+    def resume_from(self, resumed: Checkpoint, same_measure: bool) -> None:
+        """Set aside the checkpoints newer than `resumed`, which are damaged. With `same_measure`, keep the best score."""
         self._latest, self._rotation = resumed.path.name, list(resumed.facts["rotation"])
         for path in newest_first(self._folder):
             if path.name == self._latest:
@@ -121,17 +117,17 @@ class Checkpoints:
         return self._shown(name)
 
     def would_beat(self, score: float) -> bool:
-        """Whether weights with this score would be the best. A tie goes to the later ones."""
+        """Return whether weights with this score would be the best. A tie goes to the later ones."""
         return self.best_score is None or score >= self.best_score
 
     def offer(self, snapshot: Snapshot, score: float) -> None:
-        """Make it the best checkpoint, if no score so far is higher."""
+        """Write a snapshot as the best checkpoint, if no score so far is higher."""
         if self.would_beat(score):
             self.best_score = score
             self._write(BEST, snapshot, score)
 
     def propose(self, snapshot: Snapshot, score: float) -> None:
-        """Write a candidate for the best checkpoint. It waits on the disk, where it takes no RAM, for its verdict."""
+        """Write a candidate for the best checkpoint. It waits on the disk, where it takes no RAM."""
         self._write(_CANDIDATE, snapshot, score)
         self._candidate_score = score
 
@@ -143,7 +139,6 @@ class Checkpoints:
         self.withdraw_candidate()
 
     def withdraw_candidate(self) -> None:
-        """Delete the candidate, if there is one."""
         self._candidate_score = None
         (self._folder / _CANDIDATE).unlink(missing_ok=True)
 

@@ -22,10 +22,10 @@ _SET_ASIDE = "set-aside"
 
 
 class RunFolder:
-    """A folder that has been claimed. Its logs carry on from where they were at `checkpoint`."""
+    """Writes the files of a locked run folder. Its logs carry on from where they were at `checkpoint`."""
 
-    def __init__(self, claimed: LockedFolder, config_text: str, checkpoint: Checkpoint | None) -> None:
-        self.locked, self._pinned = claimed, claimed.pinned
+    def __init__(self, locked: LockedFolder, config_text: str, checkpoint: Checkpoint | None) -> None:
+        self.locked, self._pinned = locked, locked.pinned
         self.config_text = checkpoint.facts["config"] if checkpoint else ""
         """The config of the last checkpoint. A resumed run's new config replaces it only once that has been used."""
         self._logs: dict[str, BinaryIO] = {}
@@ -53,17 +53,16 @@ class RunFolder:
 
     @property
     def path(self) -> Path:
-        """Where the folder is now, to show to the user."""
         return self.locked.path
 
     def write_config(self, text: str) -> None:
-        """Write `config.yaml`, unless it has that text."""
+        """Write `config.yaml`, unless it has that text already."""
         if text != self.config_text:
             write_atomically(self._pinned / "config.yaml", text.encode())
             self.config_text = text
 
     def log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        """Append to `<name>.jsonl`, where a number that is not finite is null."""
+        """Append records to `<name>.jsonl`, where a number that is not finite is null."""
         if lines := b"".join(map(_line, records)):
             file = self._logs.get(f"{name}.jsonl") or self._open(f"{name}.jsonl")
             file.write(lines)
@@ -82,30 +81,25 @@ class RunFolder:
         self._events.write(record["steps"], {f"eval/{name}": value for name, value in numbers.items()})
 
     def evaluations(self) -> Iterable[dict[str, Any]]:
-        """The lines of `eval.jsonl`."""
+        """Read the lines of `eval.jsonl`."""
         return read_log(self._pinned / "eval.jsonl") if "eval.jsonl" in self._logs else ()
 
     def last_evaluation(self) -> dict[str, Any] | None:
         return next(iter(deque(self.evaluations(), maxlen=1)), None)
 
     def log_bytes(self) -> dict[str, int]:
-        """Each log's length."""
         return {name: file.tell() for name, file in self._logs.items()}
 
     def sync_logs(self) -> None:
-        """Put the logs on the disk."""
         for file in self._logs.values():
             os.fsync(file.fileno())
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        """Write `summary.json`."""
         write_atomically(self._pinned / "summary.json", to_json(summary, indent=2))
 
     def write_page(self, title: str, summary: Mapping[str, Any]) -> None:
-        """Write `report.html`."""
-        page = render_page(
-            title, summary, read_log(self._pinned / "metrics.jsonl"), self.evaluations(), self.config_text
-        )
+        metrics = read_log(self._pinned / "metrics.jsonl")
+        page = render_page(title, summary, metrics, self.evaluations(), self.config_text)
         write_atomically(self._pinned / "report.html", page.encode())
 
     def close(self) -> None:
@@ -126,7 +120,7 @@ def _line(record: Mapping[str, Any]) -> bytes:
 
 
 def _cut_back(log: Path, length: int, steps: int) -> bool:
-    """Keep the whole lines within `length` bytes, move any more to a file of their own, and say whether there were any.
+    """Cut a log back to its whole lines within `length` bytes, set the rest aside, and return whether there was any.
 
     An evaluation is logged some time after its snapshot, so there the lines up to `steps` stay too.
     """

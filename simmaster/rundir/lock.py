@@ -1,4 +1,4 @@
-"""Taking a run folder for one run's sole use. No torch."""
+"""Creating a run folder and locking it, so that only one run uses it."""
 
 import itertools
 import os
@@ -29,7 +29,7 @@ class LockedFolder:
 
 @contextmanager
 def lock_folder(folder: str, must_be_new: bool) -> Iterator[LockedFolder]:
-    """The folder, locked until the block or the process ends. One that `must_be_new` may get a number after its name.
+    """Create and lock a run folder for the block. If it `must_be_new`, a number may be added to its name.
 
     Folders that were made for it are removed again if nothing was written there.
     """
@@ -39,14 +39,14 @@ def lock_folder(folder: str, must_be_new: bool) -> Iterator[LockedFolder]:
             resources.callback(_remove_if_empty, [parent for parent in path.parents if not parent.exists()])
             path = _make(path, resources, must_be_new)
             resources.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
-            _lock(claimed := LockedFolder(descriptor), resources)
+            _lock(locked := LockedFolder(descriptor), resources)
         except OSError as error:
             raise ConfigError(f"cannot create {path}: {error.strerror}. Set another run.dir.") from None
-        yield claimed
+        yield locked
 
 
 def writable(folder: str) -> Path:
-    """The whole path of a `run.dir`, unless a run could not be written there."""
+    """Return the absolute path of a `run.dir`, or refuse it if a run could not be written there."""
     path = Path(folder).expanduser().absolute()
     nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not nearest.is_dir():
@@ -71,7 +71,7 @@ def _make(stem: Path, resources: ExitStack, must_be_new: bool) -> Path:
 
 
 def _lock(folder: LockedFolder, resources: ExitStack) -> None:
-    """The kernel holds the lock, so it goes when its holder does, however that happens."""
+    """Lock the folder through the kernel, so that the lock goes when its holder does, however that happens."""
     is_new = not os.path.lexists(file := folder.pinned / _LOCK)
     try:
         resources.enter_context(filelock.FileLock(file, blocking=False, fallback_to_soft=False))

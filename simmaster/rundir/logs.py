@@ -1,4 +1,4 @@
-"""Finding a run folder, and reading its logs. No torch."""
+"""Finding a run folder, and reading its logs."""
 
 import json
 import os
@@ -10,12 +10,11 @@ from typing import Any
 from simmaster.errors import ConfigError, nearest
 from simmaster.files import FilePath
 
-LOGS = ("metrics.jsonl", "episodes.jsonl", "eval.jsonl", "restarts.jsonl")
-"""Every run has the first two."""
+LOGS = ("metrics.jsonl", "episodes.jsonl", "eval.jsonl", "restarts.jsonl")  # Every run has the first two.
 
 
 def find_run(run: FilePath) -> Path:
-    """The folder, if it holds a run."""
+    """Return the path of a run folder, or raise a `ConfigError` with a hint if it holds no run."""
     path = Path(run).expanduser()
     if _holds_run(path):
         return path
@@ -29,7 +28,7 @@ def find_run(run: FilePath) -> Path:
 
 
 def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    """The records in a `.jsonl` file. A last line that is still being written is left out."""
+    """Yield the records in a `.jsonl` file. A last line that is still being written is left out."""
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):

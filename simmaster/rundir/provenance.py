@@ -1,4 +1,4 @@
-"""The code that a config names: where it stands in the config, where it lies now, and whether it has changed."""
+"""The user's code that a config names: finding it after a move, and noticing that it has changed."""
 
 import ast
 import hashlib
@@ -41,12 +41,12 @@ class CodeKey(NamedTuple):
 
     @property
     def is_reference(self) -> bool:
-        """Whether using the value would import a module that it names."""
+        """Whether the value names a module, which using it would import."""
         return isinstance(self.value, str) and ":" in self.value and not self.value.startswith(UNSAVED)
 
 
 def code_keys(tree: Mapping[str, Any]) -> Iterator[CodeKey]:
-    """Each place in a config's tree that may name code. The tree need not be valid."""
+    """Yield each place in a config's tree that may name code. The tree need not be valid."""
     policies = [("policies", name) for name in section_at(tree, ("policies",))]
     key: Key
     for key in (("env",), ("eval", "env")):
@@ -74,7 +74,7 @@ def relocate(tree: Mapping[str, Any], was: str, now: Path) -> None:
 
 
 def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
-    """The SHA-256 of each of the user's source files that a valid config's tree names, or that those import.
+    """Hash each of the user's source files that a valid config's tree names, or that those import.
 
     Nothing is imported for this. Installed libraries are left out, as is a script that gives its own objects.
     """
@@ -91,7 +91,7 @@ def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
 
 
 def warn_of_changed_code(was: Mapping[str, str], now: Mapping[str, str]) -> None:
-    """Name the files that differ between two results of `code_digests`."""
+    """Warn of the files that differ between two results of `code_digests`."""
     if changed := [name for name in now if was.get(name, now[name]) != now[name]]:
         logging.getLogger("simmaster").warning(
             "%s %s changed since this checkpoint was written. The present code is used.",
@@ -101,7 +101,7 @@ def warn_of_changed_code(was: Mapping[str, str], now: Mapping[str, str]) -> None
 
 
 def section_at(tree: Any, key: Key) -> dict[str, Any]:
-    """The section at a key of an unvalidated config. It is empty if there is none."""
+    """Return the section at a key of an unvalidated config, or an empty dict if there is none."""
     return section if isinstance(section := value_in(tree, key), dict) else {}
 
 
@@ -111,11 +111,12 @@ def _one(section: dict[str, Any], key: Key, name: str, arguments: str) -> Iterat
 
 
 def _listed(section: dict[str, Any], key: Key, name: str) -> Iterator[CodeKey]:
-    """Wrappers or callbacks. Each is a name or an `{id, kwargs}`, and one alone need not be in a list."""
-    items = section.get(name)
+    """Yield the places in a list of wrappers or callbacks. Each is a name or `{id, kwargs}`; one may stand alone."""
+    if (items := section.get(name)) is None:
+        return
     places: list[tuple[Any, Any]]
     places = [(items, at) for at in range(len(items))] if isinstance(items, list | tuple) else [(section, name)]
-    for holder, index in places if items is not None else ():
+    for holder, index in places:
         if not isinstance(item := holder[index], dict):
             yield CodeKey((*key, name), holder, index, None)
         elif "id" in item:
@@ -123,7 +124,7 @@ def _listed(section: dict[str, Any], key: Key, name: str) -> Iterator[CodeKey]:
 
 
 def _sources(each: CodeKey) -> Iterator[tuple[Path, Path]]:
-    """The files that define what a key names, each with the folder from which its imports are found."""
+    """Yield the files that define what a key names, each with the folder from which its imports are found."""
     given, modules = each.value, []
     if each.is_reference:
         try:
@@ -149,7 +150,7 @@ def _sources(each: CodeKey) -> Iterator[tuple[Path, Path]]:
 
 
 def _imports(module: ast.Module, package: tuple[str, ...]) -> Iterable[str]:
-    """The names that a module's import statements may stand for."""
+    """Yield the module names that a module's import statements may stand for."""
     for node in ast.walk(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

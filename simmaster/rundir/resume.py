@@ -1,4 +1,4 @@
-"""Where a run starts from: nothing, or the checkpoint that an earlier invocation left. No torch."""
+"""Resuming a run: finding the checkpoint to start from, and checking what the config has changed since."""
 
 import os
 import re
@@ -19,23 +19,27 @@ from simmaster.rundir.checkpoint_file import Checkpoint, newest_first, read_chec
 from simmaster.rundir.logs import LOGS
 
 _OURS = ("config.yaml", *LOGS, "summary.json", "report.html", "checkpoints")
+# These keys, and all beneath them, say what the weights, the values or the scores mean. The rest may change.
+_FIXED = ("env", "policy", "master", "run.seed")
+_FIXED_IN_ALGORITHM = ("name", "gamma", "normalize_returns", "episode_timestep_limit")
+_FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play")
+_USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is the user's, not the schema's.
 
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """What a run has behind it."""
+    """Where a run starts from: nothing, or an earlier invocation's checkpoint and totals."""
 
     folder: Path
     env_params: dict[str, Any]
     checkpoint: Checkpoint | None = None
     seconds: float = 0.0
     restarts: int = 0
-    resumes: int = 0
-    """This one included."""
+    resumes: int = 0  # This counts the present one.
 
     @classmethod
     def find(cls, folder: Path, config: Config) -> "StartingPoint":
-        """A folder is refused if it has no checkpoint, but something that a new run would overwrite."""
+        """Find where a folder's run starts. Refuse a folder with no checkpoint but files that a run would overwrite."""
         taken = [name for name in _OURS if os.path.lexists(folder / name)]
         checkpoint = read_newest(folder / "checkpoints") if taken else None
         if not taken or _never_trained(folder, checkpoint):
@@ -46,12 +50,14 @@ class StartingPoint:
                 "Choose another, or leave it out."
             )
         facts = checkpoint.facts
-        params = _changed(params_from_json(facts["env_params"]), checkpoint.config["env"]["params"], config.env.params)
+        params = _resumed_params(
+            params_from_json(facts["env_params"]), checkpoint.config["env"]["params"], config.env.params
+        )
         return cls(folder, params, checkpoint, facts["seconds"], facts["restarts"], facts["resumes"] + 1)
 
 
 def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
-    """Whether all that is there is a run that ended before its first step, which another try may replace."""
+    """Return whether the folder holds only a run that ended before its first step, which may be replaced."""
     if not all((log := folder / name).is_file() and log.stat().st_size == 0 for name in LOGS[:2]):
         return False
     return checkpoint is None or (
@@ -59,8 +65,8 @@ def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
     )
 
 
-def _changed(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """The `params` that callbacks had left, but for any that `env.params` has changed since.
+def _resumed_params(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """Return the `params` that callbacks had left, but for any that `env.params` has changed since.
 
     `params` and `was` are as they were saved. So all that no callback changed comes from `now`, secrets included.
     """
@@ -72,7 +78,7 @@ def _changed(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -
 
 
 def with_trained_encoding(config: Config, checkpoint: Checkpoint | None) -> Config:
-    """The config, with the `policy.encoding_version` of the weights that it resumes or loads, unless it names one."""
+    """Give the config the `policy.encoding_version` of the weights that it resumes or loads, unless it names one."""
     if "encoding_version" in config.policy.model_fields_set:
         return config
     if checkpoint is None and config.policy.load is not None:
@@ -84,23 +90,8 @@ def with_trained_encoding(config: Config, checkpoint: Checkpoint | None) -> Conf
     return config.model_copy(update={"policy": policy})
 
 
-# These, and all beneath them, say what the weights, the values or the logged scores mean. The rest may change.
-_FIXED = (
-    "env",
-    "policy",
-    "master",
-    "algorithm.name",
-    "algorithm.gamma",
-    "algorithm.normalize_returns",
-    "algorithm.episode_timestep_limit",
-    "run.seed",
-)
-_FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play")
-_USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is the user's, not the schema's.
-
-
 class Change(NamedTuple):
-    """One key's two values."""
+    """A config key whose value differs between two configs."""
 
     key: str
     was: Any
@@ -110,14 +101,15 @@ class Change(NamedTuple):
         return f"{self.key} from {_shown(self.was)} to {_shown(self.now)}"
 
     def is_under(self, *keys: str) -> bool:
-        """Whether it is one of these keys, or lies beneath one. A policy's own key counts as the shared one."""
+        """Return whether the key is one of `keys`, or lies beneath one. A policy's own key counts as the shared one."""
         return f"{'.'.join(as_shared(tuple(self.key.split('.'))))}.".startswith(tuple(f"{key}." for key in keys))
 
 
 def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
-    """The harmless changes in a resolved config. Any other is refused."""
+    """List what a resolved config changes since the checkpoint. Refuse any change that a resume cannot allow."""
     changes = _changes(config, checkpoint)
-    if refused := [change for change in changes if change.is_under(*_FIXED) and not change.is_under(*_FREE)]:
+    fixed = (*_FIXED, *(f"algorithm.{key}" for key in _FIXED_IN_ALGORITHM))
+    if refused := [change for change in changes if change.is_under(*fixed) and not change.is_under(*_FREE)]:
         folder = checkpoint.path.parents[1]
         raise ConfigError(
             f"{folder} holds a run that cannot be resumed with this config, which changes "
@@ -133,17 +125,14 @@ def same_measure(config: Config, lead: str, changes: list[Change], checkpoint: C
         return False
     if config.eval and config.env.params and checkpoint.facts["provenance"]["id"] is None:
         return False  # Format 1 evaluated without them.
-    measure = (
-        "eval",
-        "env.params",
-        "policy.train",
-        *(() if config.eval else ("run.return_window", "policy.self_play")),
-    )
+    measure = ["eval", "env.params", "policy.train"]
+    if not config.eval:
+        measure += ["run.return_window", "policy.self_play"]
     return not any(change.is_under(*measure) and change.key != "eval.every_steps" for change in changes)
 
 
 def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
-    """Refuse to resume with other policies."""
+    """Refuse to resume a run with other policies than its checkpoint has."""
     if set(names) != (saved := checkpoint.facts["spaces"]).keys():
         raise ConfigError(
             f"{checkpoint.path.parents[1]} holds a run with the policies {', '.join(saved)}, so it cannot be resumed "
@@ -152,7 +141,7 @@ def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
 
 
 def policy_changes(config: Config, checkpoint: Checkpoint, name: str) -> list[Change]:
-    """How a resolved config's network differs from that of one of the checkpoint's policies."""
+    """List how a resolved config's network differs from that of one of the checkpoint's policies."""
     was, now = without_secrets(checkpoint.settings_of(name)), _as_saved(config)["policy"]
     return [each for each in differences(was, now, ("policy",)) if not each.key.startswith("policy.load")]
 
@@ -168,23 +157,21 @@ def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
         entries = [tree["policies"].get(name, {}) for tree in (was, now)]
         for tree in (was, now):
             tree["policies"][name] = _keys_in_either(saved_settings(tree, name), *entries)
-    for before, after in (
-        (was["policy"], now["policy"]),
-        *((was["policies"][n], e) for n, e in now["policies"].items()),
-    ):
+    pairs = [(was["policies"][name], entry) for name, entry in now["policies"].items()]
+    for before, after in [(was["policy"], now["policy"]), *pairs]:
         if not after.get("load"):  # It matters only at the first start.
             after |= {key: before[key] for key in PolicyConfig.model_fields if key.startswith("load") and key in before}
     return list(differences(was, now))
 
 
 def _keys_in_either(whole: dict[str, Any], *entries: dict[str, Any]) -> dict[str, Any]:
-    """What neither entry has is shared, and is compared there."""
+    """Keep the settings that any of a policy's entries names. The rest are shared, and are compared there."""
     algorithm = {key: whole["algorithm"].get(key) for entry in entries for key in entry.get("algorithm", {})}
     return {key: whole.get(key) for entry in entries for key in entry} | {"algorithm": algorithm}
 
 
 def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Change]:
-    """Between two configs as plain data, or between their sections at `key`."""
+    """Yield the changes between two configs as plain data, or between their sections at `key`."""
     if isinstance(was, dict) and isinstance(now, dict):
         # A key of ours that only one side has is from another release, or from another algorithm.
         is_open = any(part in (*_USERS, "env") or part.endswith("_space") for part in as_shared(key)[1:])
@@ -196,7 +183,7 @@ def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Chang
 
 
 def _is_same_but_for_its_class(was: Any, now: Any) -> bool:
-    """Format 1 saved a subclass of dict, list or str as a plain one, where it is now marked as not saved."""
+    """Return whether `now` marks as unsaved a subclass of dict, list or str that format 1 saved plainly as `was`."""
     return (
         isinstance(was, dict | list | str)
         and isinstance(now, str)
@@ -206,7 +193,7 @@ def _is_same_but_for_its_class(was: Any, now: Any) -> bool:
 
 
 def _placeless(value: Any, key: tuple[str, ...]) -> Any:
-    """Code and runs may move, and a function may be on another line."""
+    """Strip folders and line numbers from a value, since code and runs may move."""
     if isinstance(value, list | tuple):  # Format 1 saved a tuple as a list.
         return [_placeless(item, key) for item in value]
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Opening a run folder that was written earlier."""
+"""`load_policy`, and reading the policies and the config of a saved run."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,11 +28,11 @@ class SavedRun:
 
     @classmethod
     def open(cls, run: FilePath, best: bool = False, trust: bool = False) -> "SavedRun":
-        """The latest sound checkpoint of a run folder, or its best; or the checkpoint at that path."""
+        """Open a run folder's newest undamaged checkpoint, or its `best`; or the checkpoint file at that path."""
         return cls(read_checkpoint(run, best), trust)
 
     def eval_config(self, overrides: Mapping[str, Any]) -> Config:
-        """A config for the environment that the run evaluates on. It names none of the run's other code."""
+        """Build a config for the environment that the run evaluates on. It names none of the run's other code."""
         saved = self._config.tree
         part = {
             "env": changed_env(saved["env"], value_in(saved, ("eval", "env")) or {}),
@@ -45,11 +45,11 @@ class SavedRun:
 
     @property
     def names(self) -> list[str]:
-        """Its policies', the leading one first."""
+        """The names of the run's policies, with the leading one first."""
         return list(self.facts["spaces"])
 
     def choose(self, name: str | None, how: str) -> str:
-        """The policy of that name, or the only one. `how` begins a sentence that tells the user to name one."""
+        """Check a policy's name, or return the only one. `how` begins a sentence that tells the user to name one."""
         if name is None and len(self.names) > 1:
             raise ConfigError(f"the run has several policies. {how} to one of: {', '.join(self.names)}.")
         if name is not None and name not in self.names:
@@ -58,14 +58,14 @@ class SavedRun:
         return name or self.names[0]
 
     def policy_mapping(self) -> PolicyMapping:
-        """Its policies and their agents, as an evaluation has them."""
+        """Return the run's policies and their agents, as an evaluation has them."""
         spaces = {name: Spaces.build(description) for name, description in self.facts["spaces"].items()}
         entries = self.checkpoint.config.get("policies", {})
         patterns = {name: entry["agents"] for name, entry in entries.items() if entry.get("agents")}
         return PolicyMapping(spaces, {} if "policies" in self.facts else None, patterns)
 
     def settings(self, name: str, changes: Mapping[str, Any]) -> PolicyConfig:
-        """One policy's network. `changes` are keys of `policy:`."""
+        """Return one policy's saved network settings, with `changes` to keys of `policy:`."""
         saved = {k: v for k, v in saved_settings(self._config.tree, name).items() if k in PolicyConfig.model_fields}
         overrides = {f"policy.{key}": value for key, value in changes.items()}
         config = self._config.load(overrides, {"env.id": "unused", "policy": saved})
@@ -73,12 +73,10 @@ class SavedRun:
         return config.policy
 
     def policy(self, name: str, overrides: Mapping[str, Any]) -> Policy:
-        """On the CPU, with its weights. `overrides` may give its network again, as `is_network_key` allows."""
+        """Load one policy onto the CPU. `overrides` may give its network again, as `is_network_key` allows."""
         prefixes = ("policy.", f"policies.{name}.")
-        settings = self.settings(
-            name, {k.removeprefix(p): v for p in prefixes for k, v in overrides.items() if k.startswith(p)}
-        )
-        policy = build_for_loading(Spaces.build(self.facts["spaces"][name]), settings)
+        changes = {k.removeprefix(p): v for p in prefixes for k, v in overrides.items() if k.startswith(p)}
+        policy = build_for_loading(Spaces.build(self.facts["spaces"][name]), self.settings(name, changes))
         try:
             policy.load_state_dict(self.checkpoint.tensors(f"{name}/policy."))
         except RuntimeError as error:
@@ -87,7 +85,7 @@ class SavedRun:
 
 
 def is_network_key(key: str) -> bool:
-    """Whether an override names the network of every policy or of one, or its arguments."""
+    """Return whether an override's key names a network or its arguments, for one policy or for all."""
     return as_shared(tuple(key.split(".")))[:2] in (("policy", "network"), ("policy", "network_kwargs"))
 
 
@@ -99,7 +97,7 @@ def load_policy(
     network: str | Callable[..., Any] | None = None,
     trust: bool = False,
 ) -> StandalonePolicy:
-    """The policy in a run's latest or `best` checkpoint, on the CPU. It never needs the environment.
+    """Load the policy in a run's latest or `best` checkpoint, on the CPU. It never needs the environment.
 
     `name` chooses among several. `run_dir` may also be one checkpoint's path. A network of the user's is imported
     from where the run found it; give it as `network` if it has moved, or was a Python object. If someone else made

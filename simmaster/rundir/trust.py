@@ -32,7 +32,7 @@ class SavedConfig:
         self._draft, self._place = read_draft(source, is_saved=True), place.resolve()
         self._beside = "" if isinstance(source, Mapping) else f", together with --config {source}"
         self.tree = self._draft.tree
-        """Unvalidated, with its references pointing to where the code lies now."""
+        """The unvalidated config, with its references pointing to where the code lies now."""
         as_made, as_trusted = (_record_of(self.tree, subject) for subject in (dict(provenance), str(self._place)))
         if trust:
             _write(as_trusted)
@@ -44,8 +44,8 @@ class SavedConfig:
         """Validate the config, or a `part` made from its `tree`. Untrusted code is refused unless it is overridden."""
         draft = self._draft if part is None else read_draft(part, is_saved=True)
         replaced = overridden_keys(overrides)
-        for key, value, _ in () if self._is_trusted else _powers(draft.tree):
-            if not any(key[: len(given)] == given for given in replaced):
+        for key, value, _ in _risky_settings(draft.tree):
+            if not self._is_trusted and not any(key[: len(given)] == given for given in replaced):
                 raise ConfigError(
                     f"{self._place} has {'.'.join(key)}: {brief(value)}, and there is no record that you made this "
                     "run. Opening it could run any code, with the arguments that it holds. If you trust it, add "
@@ -55,18 +55,17 @@ class SavedConfig:
 
 
 def open_config(source: Source, overrides: Mapping[str, Any] | None, trust: bool) -> Config:
-    """As `load_config`, but a run folder's own `config.yaml` is opened as a `SavedConfig`."""
+    """Load a config as `load_config` does, but open a run folder's own `config.yaml` as a `SavedConfig`."""
     if isinstance(source, Mapping) or not is_runs_config(path := Path(source).expanduser().absolute()):
         return load_config(source, overrides)
     return SavedConfig(source, path.parent, newest_provenance(path.parent), trust).load(overrides)
 
 
 def is_runs_config(path: Path) -> bool:
-    """Whether this is the `config.yaml` that a run has written into its folder."""
+    """Return whether a path is the `config.yaml` that a run has written into its folder."""
     has_logs = all(os.path.lexists(path.parent / name) for name in LOGS[:2])
-    return (
-        path.name == "config.yaml" and path.is_file() and (has_logs or bool(newest_first(path.parent / "checkpoints")))
-    )
+    is_config = path.name == "config.yaml" and path.is_file()
+    return is_config and (has_logs or bool(newest_first(path.parent / "checkpoints")))
 
 
 def remember(saved: Mapping[str, Any], provenance: dict[str, Any]) -> None:
@@ -74,8 +73,8 @@ def remember(saved: Mapping[str, Any], provenance: dict[str, Any]) -> None:
     _write(_record_of(read_draft(saved, is_saved=True).tree, provenance))
 
 
-def _powers(tree: dict[str, Any]) -> Iterator[tuple[Key, Any, Any]]:
-    """The key, value and arguments of each setting that runs code, reads a variable or reaches other machines."""
+def _risky_settings(tree: dict[str, Any]) -> Iterator[tuple[Key, Any, Any]]:
+    """Yield the key, value and arguments of each setting that runs code, reads a variable or reaches other hosts."""
     yield from ((each.key, each.value, each.kwargs) for each in code_keys(tree) if each.is_reference)
     yield from ((key, text, None) for key, text in variables_in(tree))
     for key in (("simulators", "listen"), ("simulators", "ray_address")):
@@ -84,18 +83,16 @@ def _powers(tree: dict[str, Any]) -> Iterator[tuple[Key, Any, Any]]:
 
 
 def _record_of(tree: dict[str, Any], subject: object) -> Path | None:
-    """The empty file that vouches for a config, or None if it needs none.
+    """Return the path of the empty file that marks a config as trusted, or None if it needs none.
 
     The `subject` is the provenance of a run that this user made, or the place of one that they have trusted.
     """
-    if not (powers := list(_powers(tree))):
+    if not (risky := list(_risky_settings(tree))):
         return None
-    inheriting = [
-        ("eval", "env", "kwargs"),
-        *(("policies", name, "network_kwargs") for name in section_at(tree, ("policies",))),
-    ]
+    inheriting = [("eval", "env", "kwargs")]
+    inheriting += [("policies", name, "network_kwargs") for name in section_at(tree, ("policies",))]
     arguments = [value_in(tree, key) for key in inheriting]  # These reach code that another section names.
-    digest = hashlib.sha256(ascii([subject, powers, arguments]).encode()).hexdigest()
+    digest = hashlib.sha256(ascii([subject, risky, arguments]).encode()).hexdigest()
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "simmaster/trusted", digest)  # noqa: PTH111
 
 

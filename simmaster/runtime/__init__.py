@@ -1,1 +1,1 @@
-"""A run's life, from its config to its summary."""
+"""`train`: building a run from its config, and driving it to its summary."""

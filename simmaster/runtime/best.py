@@ -1,4 +1,4 @@
-"""Choosing the best checkpoint by training returns, which come too late to vouch for the newest weights."""
+"""Choosing the best checkpoint by training returns, which lag behind the newest weights."""
 
 import math
 import time
@@ -22,7 +22,7 @@ class _Trial(NamedTuple):
 
 
 class BestTracker:
-    """Whenever `return_mean` is at its highest, a snapshot becomes the candidate for `best`.
+    """Makes a snapshot the candidate for the best checkpoint whenever `return_mean` is at its highest.
 
     It is accepted if the next few `episodes` show no sudden fall. Otherwise the update that began a collapse
     would be saved with the score of those before it.
@@ -42,16 +42,15 @@ class BestTracker:
 
     def propose(self, snapshot: Snapshot) -> None:
         """Write the candidate, and begin its trial."""
-        began, computed, score = time.monotonic(), time.thread_time(), snapshot.facts["return_mean"]
-        self._checkpoints.propose(snapshot, score)
+        began, began_computing = time.monotonic(), time.thread_time()
+        self._checkpoints.propose(snapshot, score := snapshot.facts["return_mean"])
         deviation = float(np.std(snapshot.facts["returns"]))
         self._trial = _Trial(score, deviation, snapshot.updates, self._stats.lead_totals)
-        self._not_before = began + max(
-            (time.thread_time() - computed) / _CORE_SHARE, (time.monotonic() - began) / _TIME_SHARE
-        )
+        computed, elapsed = time.thread_time() - began_computing, time.monotonic() - began
+        self._not_before = began + max(computed / _CORE_SHARE, elapsed / _TIME_SHARE)
 
-    def judge(self, updates: int, is_last_chance: bool = False) -> None:
-        """Accept or withdraw the candidate, if there is enough to go by after that many updates."""
+    def review(self, updates: int, is_last_chance: bool = False) -> None:
+        """Accept or withdraw the candidate, once enough episodes and updates have followed it."""
         if (trial := self._trial) is None:
             return
         count, total = (now - then for now, then in zip(self._stats.lead_totals, trial.totals, strict=True))

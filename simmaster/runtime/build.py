@@ -61,7 +61,8 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
     context.signals.check()
     start, rank, checkpoint = context.start, context.rank, context.start.checkpoint
     policies = resolve_policies(context.config, context.mapping, checkpoint, rank, context.trust)
-    context = replace(context, config=(config := policies.config))
+    config = policies.config
+    context = replace(context, config=config)
     device = device_of(policies, rank.local_number if context.collectives else None)
     changes = [] if checkpoint is None else compare(config, checkpoint)
     with ExitStack() as resources:
@@ -119,7 +120,7 @@ def _open_engine(
 ) -> Iterator[Engine]:
     """Build the learners and the master, bind its sockets and start any simulators that waited for that."""
     config, launcher, method = context.config, context.launcher, method_for(context.config)
-    with _naming_exhaustion(device):
+    with _explaining_out_of_memory(device):
         learners = build_learners(policies, device, context.collectives)
         needs = ram_needed(policies, learners)
         spare_bytes = check_room(needs if device.type == "cpu" else {"steps": needs.get("steps", 0)})
@@ -143,7 +144,7 @@ def _open_engine(
 
 def _episode_stats(context: RunContext) -> EpisodeStats:
     run, mapping, is_first = context.config.run, context.mapping, context.rank.number == 0
-    target = run.stop_at_return if is_first else None  # Only rank 0 hears of every episode.
+    target = run.stop_at_return if is_first else None  # Only rank 0 sees every episode.
     agents = sum(map(mapping.seats, mapping.spaces))
     stats = EpisodeStats(list(mapping.spaces), run.return_window, target, agents, forwards=not is_first)
     if (checkpoint := context.start.checkpoint) is not None:
@@ -158,14 +159,14 @@ def _serve_remote_hosts(context: RunContext, controls: Controls) -> list[MasterL
     if config.simulators.listen:
         key = context.keys.pair.public if context.keys else None
         ours = MasterLocation.of(Address.parse(controls.pipes.c2s), controls.run, key)
-    news: Any = [ours, context.environments]
-    everyones = context.collectives.gather(news) if context.collectives else [news]
+    shared: Any = [ours, context.environments]
+    by_rank = context.collectives.gather(shared) if context.collectives else [shared]
     if config.simulators.listen:
         experiment = experiment_for_remote_hosts(
             config, context.mapping, context.start.resumes, context.start.env_params
         )
-        controls.serve_remote_hosts(experiment, everyones[0][1] + _NUMBERS_FOR_EVAL + rank.number, rank.of)
-    return [MasterLocation(*found) for found, _ in everyones if found]
+        controls.serve_remote_hosts(experiment, by_rank[0][1] + _NUMBERS_FOR_EVAL + rank.number, rank.of)
+    return [MasterLocation(*found) for found, _ in by_rank if found]
 
 
 def _warn_of_nothing_to_train(folder: Path, reason: str, changes: Sequence[Change]) -> None:
@@ -189,7 +190,7 @@ def _finished_summary(folder: LockedFolder, changes: Sequence[Change]) -> dict[s
 
 
 @contextmanager
-def _naming_exhaustion(device: torch.device) -> Iterator[None]:
+def _explaining_out_of_memory(device: torch.device) -> Iterator[None]:
     try:
         yield
     except RankLost:

@@ -1,4 +1,4 @@
-"""Finding the user's callbacks, and calling them."""
+"""The user's callbacks: the `Run` object that they get, and finding and calling them."""
 
 import inspect
 import math
@@ -19,7 +19,7 @@ from simmaster.rundir.lock import LockedFolder
 
 
 class Requests:
-    """The run's side of a `Run`."""
+    """What callbacks have asked of a `Run`, for the run loop to act on."""
 
     def __init__(
         self, save: Callable[[], Path], send_params: Callable[[dict[str, Any]], None], env_params: dict[str, Any]
@@ -33,24 +33,9 @@ class Requests:
         """The thread that is calling the callbacks just now."""
         self.lock = threading.Lock()
 
-    @contextmanager
-    def reporting(self, own_metrics: Iterable[str]) -> Iterator[None]:
-        """While the callbacks are called."""
-        self.own_metrics, self.reporter = set(own_metrics), threading.current_thread()
-        try:
-            yield
-        finally:
-            self.reporter = None
-
-    def take_logged(self) -> dict[str, Any]:
-        """What has been logged since the last call."""
-        with self.lock:
-            logged, self.logged = self.logged, {}
-        return logged
-
 
 class Run:
-    """A run under way. `save` belongs to callbacks; any thread may call the rest."""
+    """A run under way, as a callback sees it. Only a callback may call `save`; any thread may call the rest."""
 
     def __init__(self, folder: LockedFolder, config: dict[str, Any], requests: Requests) -> None:
         self._folder = folder
@@ -68,21 +53,21 @@ class Run:
         self._requests.stopping = True
 
     def save(self) -> Path:
-        """Write a checkpoint that is never deleted, and give its path."""
+        """Write a checkpoint that is never deleted, and return its path."""
         if threading.current_thread() is not self._requests.reporter:
             raise RuntimeError("run.save() must be called by a callback, on the thread that called train")
         return self._requests.save()
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Add to this report's line of `metrics.jsonl`, and to TensorBoard and the page."""
+        """Add values to this report's line of `metrics.jsonl`, and to TensorBoard and the page."""
         plain = _as_plain_data(values, "run.log", exact=False)
-        for name in plain.keys() & self._requests.own_metrics:
-            raise ValueError(f"run.log cannot replace the run's own metric {name!r}")
+        if taken := plain.keys() & self._requests.own_metrics:
+            raise ValueError(f"run.log cannot replace the run's own metric {min(taken)!r}")
         with self._requests.lock:
             self._requests.logged |= plain
 
     def set_env_params(self, params: Mapping[str, Any]) -> None:
-        """Give these, with any set earlier, to each environment's `reset(options=)` from its next episode on."""
+        """Give `params`, with any set earlier, to each environment's `reset(options=)` from its next episode on."""
         plain, requests = _as_plain_data(params, "run.set_env_params", exact=True), self._requests
         with requests.lock:
             if (merged := requests.env_params | plain) != requests.env_params:
@@ -92,7 +77,7 @@ class Run:
 
 
 def _as_plain_data(values: Mapping[str, Any], method: str, exact: bool) -> dict[str, Any]:
-    """A copy that JSON and the wire can both hold. Unless it must be `exact`, a number that is not finite is None."""
+    """Copy values into a form that JSON and the wire can hold. Unless `exact`, a non-finite number becomes None."""
 
     def plain(value: Any) -> Any:
         value = value.tolist() if hasattr(value, "tolist") else value
@@ -115,7 +100,7 @@ Callback = Callable[[Run, dict[str, Any]], object]
 
 
 class CallbackFailure(RunError):
-    """A callback raised, and that exception is the `__cause__`."""
+    """A callback has raised an exception, which is this one's `__cause__`."""
 
     def __init__(self, callback: Callback, error: Exception) -> None:
         super().__init__(f"the callback {name_of(callback)} failed:\n{explain(error)}")
@@ -123,27 +108,29 @@ class CallbackFailure(RunError):
 
 
 def call_back(callbacks: Sequence[Callback], run: Run, requests: Requests, metrics: dict[str, Any]) -> None:
-    """Give each a copy of the metrics, and add to them what it logs."""
-    with requests.reporting(metrics):
-        for callback in callbacks:
-            try:
-                callback(run, dict(metrics))
-            except Exception as error:
-                raise CallbackFailure(callback, error) from error
-            finally:
-                metrics |= requests.take_logged()
+    """Call each callback with a copy of the metrics, and add what it logs to the metrics."""
+    requests.own_metrics = set(metrics)
+    for callback in callbacks:
+        requests.reporter = threading.current_thread()
+        try:
+            callback(run, dict(metrics))
+        except Exception as error:
+            raise CallbackFailure(callback, error) from error
+        finally:
+            with requests.lock:
+                metrics |= requests.logged
+                requests.logged, requests.reporter = {}, None
 
 
 @contextmanager
 def open_callbacks(named: Iterable[CallConfig], given: Iterable[Callback]) -> Iterator[list[Callback]]:
-    """The config's callbacks and then the caller's. A class in the config is constructed with its `kwargs`."""
+    """Load and check the config's callbacks, then the caller's. A class in the config is built with its `kwargs`."""
     with ExitStack() as importable:
         callbacks = []
         for index, item in enumerate(named):
             key = f"run.callbacks.{index}"
-            callbacks.append(
-                _prepare(importable.enter_context(open_callable(item.id, key)), own_copy(item.kwargs), key)
-            )
+            found = importable.enter_context(open_callable(item.id, key))
+            callbacks.append(_prepare(found, own_copy(item.kwargs), key))
         for callback in given:
             if not callable(callback) or isinstance(callback, type):
                 hint = f" Write {callback.__name__}()." if isinstance(callback, type) else ""

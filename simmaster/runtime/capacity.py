@@ -1,4 +1,4 @@
-"""Refusing a run that could not fit in memory, before it has taken any."""
+"""Refusing a run that would not fit in RAM, before it has allocated any."""
 
 from collections.abc import Mapping
 
@@ -22,7 +22,7 @@ _PARTS = {
 
 
 def check_room(needs: Mapping[str, int]) -> int:
-    """Refuse these needs, in bytes by part, if they pass the free memory. Gives what would be left."""
+    """Refuse a run whose needs, in bytes by part, exceed the free RAM. Return the bytes that would be left."""
     total, free = sum(needs.values()), free_ram()
     if total > free:
         largest = max(needs, key=needs.__getitem__)
@@ -35,7 +35,7 @@ def check_room(needs: Mapping[str, int]) -> int:
 
 
 def check_room_to_launch(config: Config, mapping: PolicyMapping, cores: int) -> None:
-    """The needs that are known without torch."""
+    """Refuse a run whose simulator processes and stored steps alone would not fit in RAM. This needs no torch."""
     is_local = config.simulators.launcher == "local" and config.simulators.processes
     processes = len(placement_for(config, cores)) if is_local else 0
     steps = 0

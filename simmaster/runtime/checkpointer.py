@@ -46,7 +46,7 @@ class TrainedConfig(NamedTuple):
 
 
 class _Every:
-    """Says yes once for each multiple of `steps` that is passed after `start`, and never if `steps` is None."""
+    """Falls due once for each multiple of `steps` that is passed after `start`, and never if `steps` is None."""
 
     def __init__(self, steps: int | None, start: int) -> None:
         self._steps, self._passed = steps, 0
@@ -108,7 +108,7 @@ class Checkpointer:
         self._last_save = time.monotonic()
         self._last_evaluated = self._updates_at_resume = self._last_proposed = -1
         if (resumed := context.start.checkpoint) is not None:
-            self.checkpoints.carry_on(resumed, keeps_scores)
+            self.checkpoints.resume_from(resumed, keeps_scores)
             self._updates_at_resume = progress.updates
             self._last_save = -math.inf  # This puts a new config on record as soon as it has been used.
             self._note_digests(Snapshot(0, {name: each.snapshot_now() for name, each in engine.learners.items()}, {}))
@@ -117,14 +117,14 @@ class Checkpointer:
 
     @property
     def worth_saving(self) -> bool:
-        """False until a resumed run makes an update, or a job that kept failing would rotate its checkpoints away."""
+        """Whether there has been an update since resuming. Else a failing job would rotate its checkpoints away."""
         return self._progress.updates > self._updates_at_resume
 
     def tick(self) -> bool:
-        """Ask for a snapshot if one is due, and write one that has come. Returns whether it wrote the latest."""
+        """Ask for a snapshot if one is due, and write one that has come. Return whether that was a save."""
         steps, updates = self._progress.steps, self._progress.updates
         if self._best is not None:
-            self._best.judge(updates)
+            self._best.review(updates)
         if self._pending is None and self.worth_saving:
             save = time.monotonic() - self._last_save >= self._context.config.run.checkpoint_seconds
             propose = self._best is not None and updates > self._last_proposed and self._best.wants_candidate
@@ -159,7 +159,7 @@ class Checkpointer:
         return _Pending(self._progress.steps, facts, user_states, states, self._progress.self_play_pools(), uses)
 
     def _complete(self, pending: _Pending) -> Path | None:
-        """Wait for a snapshot and put it to its uses. Returns the checkpoint that will last longest, if any."""
+        """Wait for a snapshot and put it to its uses. Return the checkpoint that will last longest, if any."""
         states = {name: self._await(name, each) | pending.pools.get(name, {}) for name, each in pending.states.items()}
         snapshot, uses, path = Snapshot(pending.steps, states, pending.facts, pending.user_states), pending.uses, None
         self._folder.sync_logs()
@@ -189,7 +189,7 @@ class Checkpointer:
         """
         if self._best is None:
             return None
-        self._best.judge(snapshot.updates, is_last_chance=True)
+        self._best.review(snapshot.updates, is_last_chance=True)
         is_full = len(snapshot.facts["returns"]) >= self._context.config.run.return_window
         return float(snapshot.facts["return_mean"]) if is_full else None
 

@@ -58,7 +58,7 @@ class RunContext:
     """The TCP address that the master must bind too. If there is one, the simulators have not been started yet."""
     keys: MasterKeys | None
     master_factory: "MasterFactory | None"
-    """It builds the user's subclass of `TrainingMaster`, if the config names one."""
+    """The constructor of the user's subclass of `TrainingMaster`, if the config names one."""
     trust: bool
     """Whether a run that a policy loads may name code, whoever made it."""
 
@@ -79,7 +79,8 @@ def open_context(
     rank, keys = Rank.from_environment(), keys_for(config.simulators)
     path = config.run.dir or str(Path.cwd() / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     with ExitStack() as resources:
-        enter, experiment, master_factory = resources.enter_context, None, None
+        enter = resources.enter_context
+        experiment = master_factory = None
         if config.env.id is not None:
             config, experiment = enter(open_experiment(config))
         enter(policies_importable(config))
@@ -94,7 +95,7 @@ def open_context(
         folder = None if rank.number else enter(lock_folder(path, must_be_new=config.run.dir is None))
         start = share_starting_point(collectives, StartingPoint.find(folder.path, config) if folder else None)
         encoding, config = config.policy.encoding_version, with_trained_encoding(config, start.checkpoint)
-        if experiment is not None and config.policy.encoding_version != encoding:  # It changes how they are built.
+        if experiment is not None and config.policy.encoding_version != encoding:  # Environments depend on it.
             config, experiment = enter(open_experiment(config))
 
         live = config.simulators.processes != 0 and rank.of == 1  # A dashboard would draw over other writers.
@@ -105,10 +106,11 @@ def open_context(
         check_room_to_launch(rank.share(config), mapping, rank.cores)
         eval_envs = None if rank.number else enter(open_eval_envs(config, mapping, signals.check))
 
-        experiment = experiment and replace(experiment, resumes=start.resumes, params=start.env_params, mapping=mapping)
+        if experiment is not None:
+            experiment = replace(experiment, resumes=start.resumes, params=start.env_params, mapping=mapping)
         private_pipes = enter(reaped_pipes())
         launcher = enter(open_launcher(config, experiment, keys, rank))
-        listen = config.simulators.listen or (launcher.host and f"tcp://{launcher.host}:0")
+        listen = config.simulators.listen or (f"tcp://{launcher.host}:0" if launcher.host else None)
         if not listen:  # Otherwise they wait until the address is ours, or they could reach another master.
             start_simulators(launcher, private_pipes, keys)
         yield RunContext(

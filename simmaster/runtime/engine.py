@@ -1,4 +1,4 @@
-"""A run's moving parts, on any rank: starting them, watching them and bringing them to rest."""
+"""The engine: it starts, watches and stops one rank's master, learners and simulators."""
 
 from collections.abc import Mapping
 
@@ -19,9 +19,9 @@ _PARTING_SECONDS = 10.0  # A scheduler's SIGKILL follows its SIGTERM after about
 
 
 class Engine:
-    """The master, the learners and the simulators, as the caller's thread drives them.
+    """Drives the master, the learners and the simulators from the thread that called `train`.
 
-    `learners` has the frozen policies' too. `timeout_seconds` is the master's limit on a simulator's silence.
+    `learners` includes the frozen policies'. `timeout_seconds` is the master's limit on a simulator's silence.
     """
 
     def __init__(
@@ -60,23 +60,25 @@ class Engine:
         return "steps" if finished else None
 
     def start(self, reason: str | None) -> str | None:
-        """Start, unless there is a reason not to; rank 0's counts for all. Gives that reason."""
+        """Start the master, unless rank 0 has a `reason` to stop already. Return that reason."""
         if (reason := self.sync.begin(reason) if self.sync else reason) is None:
             self.master.start()
         return reason
 
     def watch(self, seconds: float) -> str | None:
-        """Let the simulators work, and deal with whatever has gone wrong. Gives a reason, if a master has stopped."""
+        """Let the simulators work for a moment, and handle any failure. Return a reason if any master has stopped."""
         self._signals.check()
         self._launcher.work(seconds)
         stopped = not self.master.is_alive()
         self.check()
         if self.supervisor is not None:
             self.supervisor.tick(self._signals.check)
-        return (self.sync and self.sync.reason_abroad()) or ("stopped" if stopped else None)
+        if self.sync and (reason := self.sync.other_ranks_reason()):
+            return reason
+        return "stopped" if stopped else None
 
     def check(self) -> None:
-        """Raise what has ended a thread, or where one is stuck."""
+        """Raise the error that has ended the master or a learner, or a `RunError` if one is stuck."""
         if errors := self._thread_errors():
             raise errors[0] if isinstance(errors[0], Exception) else RunError(explain(errors[0]))
         if stuck := next(self.watchdog.stuck(), None):
@@ -96,7 +98,7 @@ class Engine:
             self.watchdog.wait(learner.thread)
 
     def failure(self, error: Exception) -> SimmasterError:
-        """What to tell the user of an error."""
+        """Turn an exception that ended the run into the error to show the user."""
         if isinstance(error, CallbackFailure):
             return error
         if isinstance(error, SimmasterError) and not self.progress.began:

@@ -1,4 +1,4 @@
-"""Where a run's master listens, and with which keys."""
+"""Choosing the TCP ports at which a run's master listens, and its encryption keys."""
 
 import errno
 import secrets
@@ -18,7 +18,7 @@ _TRIES = 200
 
 
 def keys_for(settings: SimulatorsConfig) -> MasterKeys | None:
-    """The user's; or for Ray, some that last as long as the run."""
+    """Return the master's keys, if it needs any: the user's, or for Ray new ones that last as long as the run."""
     if settings.keys is None:
         return MasterKeys() if settings.launcher == "ray" else None
     try:
@@ -29,14 +29,14 @@ def keys_for(settings: SimulatorsConfig) -> MasterKeys | None:
 
 
 def pipes_at(listen: str, rank: Rank) -> Pipes:
-    """Each further rank on a machine takes the next two ports."""
+    """Return the two TCP addresses for this rank's master. Each further rank on a machine takes the next two."""
     address = Address.parse(listen, any_port=True)
     port = address.port + 2 * rank.local_number if address.port else _free_pair(address)
     return Pipes(*address._replace(port=port).pair)
 
 
 def _free_pair(address: Address) -> int:
-    """The first of two ports in a row that are free. They are tried at the given host, and nowhere else."""
+    """Find two free ports in a row, trying only the given host, and return the first."""
     family, host = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET, _numeric_host(address)
     for _ in range(_TRIES):
         port = secrets.choice(_PORTS)
@@ -52,7 +52,7 @@ def _free_pair(address: Address) -> int:
 
 
 def _numeric_host(address: Address) -> str:
-    """The host as Python's sockets take it. ZeroMQ also takes `*`, and the name of an interface."""
+    """Return the host as Python's sockets take it. ZeroMQ also takes `*`, and the name of an interface."""
     for each in psutil.net_if_addrs().get(address.host, ()):
         if each.family == socket.AF_INET:
             return each.address

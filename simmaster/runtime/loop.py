@@ -54,13 +54,10 @@ class RunLoop:
             self._report(with_callbacks=not self._requests.stopping, last=True)
             self._conclude()
             return self._summarise("finished", reason)
-        except KeyboardInterrupt as interruption:
+        except (KeyboardInterrupt, SystemExit) as interruption:
             self._engine.halt(interruption)
-            self._abort("interrupted", interruption.signal.name if isinstance(interruption, Interrupted) else "SIGINT")
-            raise
-        except SystemExit as interruption:
-            self._engine.halt(interruption)
-            self._abort("interrupted", "SystemExit")
+            cause = "SystemExit" if isinstance(interruption, SystemExit) else "SIGINT"
+            self._abort("interrupted", interruption.signal.name if isinstance(interruption, Interrupted) else cause)
             raise
         except Exception as error:
             self._engine.halt(error)
@@ -78,13 +75,13 @@ class RunLoop:
         self._recorder.start_clock()
 
     def _tick(self) -> str | None:
-        """Let training go on for a moment, and do whatever has fallen due. Returns any reason to stop."""
+        """Let training go on for a moment, and do whatever has fallen due. Return any reason to stop."""
         stopped = self._engine.watch(TICK_SECONDS)
         self._recorder.log_events()
         self._evaluate()
         if self._recorder.is_report_due():
             self._report(with_callbacks=True)
-        self._recorder.show_progress()
+        self._context.display.progress(self._engine.progress.steps, self._recorder.seconds)
         if self._checkpointer.tick():
             self._recorder.refresh_page(self._checkpointer.digests)
         return self._rule_met() or stopped
@@ -107,7 +104,8 @@ class RunLoop:
             try:
                 call_back(self._context.callbacks if with_callbacks else (), self._run, self._requests, metrics)
             finally:
-                self._recorder.log_metrics(metrics)
+                self._recorder.folder.log_metrics(metrics)
+            self._context.display.report(metrics)
 
     def _rule_met(self) -> str | None:
         if self._requests.stopping:
@@ -138,7 +136,7 @@ class RunLoop:
                 self._context.signals.check()
                 self._evaluate()
                 time.sleep(TICK_SECONDS / 5)
-            self._checkpointer.save_now()  # This one has the best score, and any restart, that those brought.
+            self._checkpointer.save_now()  # This adds the best score, and any restart, from those.
 
     def _abort(self, status: str, reason: str, error: str | None = None) -> None:
         """Save what can be saved. If the disk or the GPU refuses, the first cause is still the one to report."""
@@ -166,7 +164,7 @@ class RunLoop:
 
 
 def follow_first_rank(engine: Engine, folder: Path) -> dict[str, Any]:
-    """Train as a rank other than 0, which writes nothing, until some rank stops. Returns its part of the summary."""
+    """Train as a rank other than 0, which writes nothing, until some rank stops. Return its part of the summary."""
     try:
         reason = engine.start(None)
         while reason is None:
@@ -186,7 +184,7 @@ def follow_first_rank(engine: Engine, folder: Path) -> dict[str, Any]:
         "stop_reason": reason,
         "run_dir": str(folder),
         "steps": engine.progress.steps,
-        "return_mean": sync.everyones[0]["return_mean"] if sync.everyones else stats.mean(stats.lead),
+        "return_mean": sync.statuses[0]["return_mean"] if sync.statuses else stats.mean(stats.lead),
         "weights_sha256": sync.digest(),
         "ranks": sync.summary(),
     }

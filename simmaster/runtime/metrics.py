@@ -17,25 +17,22 @@ _Updates = Sequence[Mapping[str, float]]
 
 
 class SimulatorTime:
-    """The seconds that simulators have worked, as a mean over their clients. Coming and going moves no past second."""
+    """Adds up the seconds that simulators have worked, averaged over their clients, as they come and go."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
         self._seen: dict[Connection, float] = {}
 
     def read(self, connections: Sequence[Connection]) -> float:
-        """With those that are here now."""
+        """Add the work that these connections have done since the last call, and return the total."""
         before, self._seen = self._seen, {connection: connection.busy_seconds for connection in connections}
-        work = [
-            (len(connection.clients), seconds - before.get(connection, 0.0))
-            for connection, seconds in self._seen.items()
-        ]
+        work = [(len(each.clients), seconds - before.get(each, 0.0)) for each, seconds in self._seen.items()]
         self._seconds += sum(count * seconds for count, seconds in work) / max(1, sum(count for count, _ in work))
         return self._seconds
 
 
 class MetricsMeter:
-    """Measures from now. The run had trained for `seconds` before."""
+    """Measures a run's throughput, load and losses. `seconds` is how long it had trained before this start."""
 
     def __init__(
         self, learners: Mapping[str, LearnerHandle], progress: Progress, controls: Controls, seconds: float
@@ -49,18 +46,17 @@ class MetricsMeter:
 
     @property
     def seconds(self) -> float:
-        """Since training began."""
         return time.monotonic() - self._began
 
     def since_report(self) -> tuple[float, int]:
-        """The seconds and steps since the last report."""
+        """Return the seconds and the steps since the last report."""
         last = self._history[-1]
         return self.seconds - last["seconds"], self._progress.steps - int(last["steps"])
 
     def report(self, last: bool = False) -> dict[str, Any] | None:
-        """Totals, recent rates, and mean losses since the last report. None if there has been no update since.
+        """Return the totals, recent throughput and mean losses, or None if there is no update since the last report.
 
-        The `last` is also due if there have only been steps since. A policy with no update since repeats its latest.
+        For the `last` report, new steps are enough. A policy with no new update repeats its latest losses.
         """
         fresh = {name: learner.take_metrics() for name, learner in self._progress.learning.items()}
         updates = {name: found for name in fresh if (found := fresh[name] or self._latest[name])}
@@ -104,18 +100,15 @@ class MetricsMeter:
         return {"steps": steps, "updates": self._totals[name][0], "episodes": episodes}
 
     def _rates(self) -> tuple[dict[str, float], dict[str, float]]:
-        """The counters now, and how fast each has risen of late."""
+        """Return the counters now, and how much each has lately risen a second."""
         now, history = self._counters(), self._history
-        while len(history) > 1 and self._spans_enough(history[1], now):
+        # Over a shorter span, throughput would swing with the learner's cycle.
+        earliest = now["seconds"] - _RATE_SECONDS
+        while len(history) > 1 and history[1]["seconds"] <= earliest and history[1]["steps"] < now["steps"]:
             history.popleft()
         then = history[0]
         history.append(now)
         return now, {name: (now[name] - then[name]) / (now["seconds"] - then["seconds"]) for name in now}
-
-    @staticmethod
-    def _spans_enough(then: dict[str, float], now: dict[str, float]) -> bool:
-        """Over less than this, rates swing with the learner's cycle."""
-        return now["seconds"] - then["seconds"] >= _RATE_SECONDS and now["steps"] > then["steps"]
 
     def _counters(self) -> dict[str, float]:
         connections, progress = self._controls.connections(), self._progress
@@ -130,9 +123,11 @@ class MetricsMeter:
 
 
 def _with_losses(metrics: dict[str, Any], updates: _Updates) -> dict[str, Any]:
-    """The metrics, then the latest rate and the mean of all else that the updates report."""
+    """Extend the metrics with the latest learning rate, and the mean of all else that the updates report."""
     metrics = metrics | {"lr": updates[-1]["lr"]} if updates else metrics
     for name in dict.fromkeys(name for update in updates for name in update if name not in _LATEST):
         values = [update[name] for update in updates if name in update]
-        metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(values)  # Ours keep their names.
+        metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(
+            values
+        )  # The run's own keep their names.
     return metrics

@@ -1,4 +1,4 @@
-"""A run's policies: resolving each one's settings, building its learner, and giving that its first weights."""
+"""A run's policies: resolving each one's settings, building its learner, and resuming or loading its weights."""
 
 import re
 import threading
@@ -69,7 +69,9 @@ def describe_policies(policies: RunPolicies, device: torch.device) -> str:
     lines = []
     for name, spec in policies.specs.items():
         own, entry = spec.config, spec.entry
-        text = name_of(own.algorithm.name) + (" with self-play" if entry.self_play else "") if entry.train else "frozen"
+        text = name_of(own.algorithm.name) if entry.train else "frozen"
+        if entry.train and entry.self_play:
+            text += " with self-play"
         if own.policy.load is not None:
             text += f", loaded from {Path(own.policy.load).name}"
         elif not entry.train and policies.checkpoint is None:
@@ -106,7 +108,7 @@ def restore_learners(policies: RunPolicies, learners: Mapping[str, LearnerHandle
             if policies.checkpoint is not None:
                 _resume(learners[name], name, policies.checkpoint)
             elif spec.config.policy.load is not None:
-                with _source(spec.config, name) as (saved, theirs):
+                with _run_to_load(spec.config, name) as (saved, theirs):
                     _load_weights(learners[name].policy, spec.config, saved, theirs)
 
 
@@ -122,14 +124,13 @@ def _with_saved_batch_size(config: Config, name: str, checkpoint: Checkpoint | N
     """Give `batch_size: auto` the value that it had at the run's first start, even if `env.count` has changed."""
     if checkpoint is None or getattr(config.algorithm, "batch_size", None) != "auto":
         return config
-    algorithm = config.algorithm.model_copy(
-        update={"batch_size": checkpoint.settings_of(name)["algorithm"]["batch_size"]}
-    )
-    return config.model_copy(update={"algorithm": algorithm})
+    size = checkpoint.settings_of(name)["algorithm"]["batch_size"]
+    return config.model_copy(update={"algorithm": config.algorithm.model_copy(update={"batch_size": size})})
 
 
 @contextmanager
 def _naming(name: str, mapping: PolicyMapping) -> Iterator[None]:
+    """Make a `ConfigError` in the block name this policy's key, if the run has several policies."""
     try:
         yield
     except ConfigError as error:
@@ -143,16 +144,16 @@ def _naming(name: str, mapping: PolicyMapping) -> Iterator[None]:
 def _as_loaded(
     config: Config, name: str, entry: Mapping[str, Any], checkpoint: Checkpoint | None, trust: bool
 ) -> Config:
-    """A policy's own config, with the network that its weights were made for, but for any keys in its `entry`."""
+    """Give a policy's config the network of the weights that it loads, but for any keys in its `entry`."""
     own = {key: value for key, value in config.policy if key in entry or key.startswith("load")}
     if checkpoint is not None:  # The run that it first loaded may be gone.
         return config.model_copy(update={"policy": SavedRun(checkpoint, trust).settings(name, own)})
-    with _source(config, name, trust) as (saved, theirs):
+    with _run_to_load(config, name, trust) as (saved, theirs):
         return config.model_copy(update={"policy": saved.settings(theirs, own)})
 
 
 @contextmanager
-def _source(config: Config, name: str, trust: bool = False) -> Iterator[tuple[SavedRun, str]]:
+def _run_to_load(config: Config, name: str, trust: bool = False) -> Iterator[tuple[SavedRun, str]]:
     assert config.policy.load is not None
     try:
         saved = SavedRun.open(config.policy.load, trust=trust)
@@ -175,7 +176,6 @@ def _load_weights(policy: Policy, config: Config, saved: SavedRun, name: str) ->
 @contextmanager
 def _weights_kept_within_ram() -> Iterator[None]:
     """Refuse a network that this thread builds as soon as it is too large: before its last layer is filled in."""
-
     builder, total, free = threading.get_ident(), 0, free_ram()
 
     def count(module: Any, name: str, parameter: Any) -> None:

@@ -28,10 +28,11 @@ class Recorder:
     """
 
     def __init__(self, context: RunContext, engine: Engine, folder: RunFolder, keeps_scores: bool) -> None:
-        self._context, self._engine, self._folder = context, engine, folder
+        self._context, self._engine, self.folder = context, engine, folder
         self._progress, self._display, self._restarts = engine.progress, context.display, context.restarts
         self._meter: MetricsMeter | None = None
-        self._updates, self._has_reported, self._next_page = self._progress.updates, False, 0.0
+        self._updates = self._progress.updates
+        self._has_reported, self._next_page = False, 0.0
         self._ended_at: float | None = None
         self._eval_score: dict[str, float | None] = {}
         if context.eval_envs is not None:
@@ -40,7 +41,7 @@ class Recorder:
 
     @property
     def seconds(self) -> float:
-        """How long training has gone on, before any resume too."""
+        """The time that training has taken, over all resumes."""
         return self._ended_at or (self._meter.seconds if self._meter else self._context.start.seconds)
 
     def start_clock(self) -> None:
@@ -52,11 +53,8 @@ class Recorder:
 
     def log_events(self) -> None:
         """Log the episodes and restarts since the last call."""
-        self._folder.log("episodes", self._progress.stats.take())
+        self.folder.log("episodes", self._progress.stats.take())
         self._log_restarts()
-
-    def show_progress(self) -> None:
-        self._display.progress(self._progress.steps, self.seconds)
 
     def is_report_due(self) -> bool:
         """Return whether to report now. That is only just after an update, so that throughput covers whole cycles."""
@@ -73,19 +71,15 @@ class Recorder:
         self._has_reported = True
         return metrics | {"restarts": self._restarts.total, **self._eval_score}
 
-    def log_metrics(self, metrics: Mapping[str, Any]) -> None:
-        self._folder.log_metrics(metrics)
-        self._display.report(metrics)
-
     def log_evaluation(self, record: Mapping[str, Any]) -> None:
         self._eval_score = {"eval_return_mean": record["return_mean"]}
-        self._folder.log_evaluation(record)
+        self.folder.log_evaluation(record)
         self._display.evaluated(record)
 
     def flush(self) -> dict[str, Any]:
         """Bring the logs up to date, and return the facts with which a checkpoint can carry on just after them."""
         episodes, scores = self._progress.stats.take_with_state()
-        self._folder.log("episodes", episodes)
+        self.folder.log("episodes", episodes)
         self._log_restarts()
         each = {name: own | {"steps": self._progress.steps_of(name)} for name, own in scores.items()}
         return {
@@ -94,7 +88,7 @@ class Recorder:
             "episodes": sum(own["episodes"] for own in scores.values()),
             **({"policies": each} if self._context.mapping.several else {}),
             "restarts": self._restarts.total,
-            "log_bytes": self._folder.log_bytes(),
+            "log_bytes": self.folder.log_bytes(),
         }
 
     def refresh_page(self, digests: Digests) -> None:
@@ -108,19 +102,19 @@ class Recorder:
         """Write `summary.json` and the page, show the summary, and return it. `digests` are the last checkpoint's."""
         summary = self._summary(status, reason, error, digests)
         self._log_restarts()
-        self._folder.write_summary(summary)
+        self.folder.write_summary(summary)
         self._write_page(summary)
         self._display.ended(summary, checkpoint)
         return summary
 
     def _log_restarts(self) -> None:
         when = {"steps": self._progress.steps, "seconds": round(self.seconds, 3)}
-        self._folder.log("restarts", (when | record for record in self._restarts.take()))
+        self.folder.log("restarts", (when | record for record in self._restarts.take()))
 
     def _write_page(self, summary: dict[str, Any]) -> None:
         began, config = time.monotonic(), self._context.config
         try:
-            self._folder.write_page(f"{name_of(config.algorithm.name)} on {config.env.name}", summary)
+            self.folder.write_page(f"{name_of(config.algorithm.name)} on {config.env.name}", summary)
         except (OSError, ConfigError) as error:  # A run should not fail for the sake of its page.
             logging.getLogger("simmaster").warning("report.html was not written: %s", error)
         self._next_page = began + (time.monotonic() - began) / _PAGE_SHARE
@@ -143,7 +137,7 @@ class Recorder:
             "status": status,
             "stop_reason": reason,
             "error": error,
-            "run_dir": str(self._folder.path),
+            "run_dir": str(self.folder.path),
             "steps": steps,
             "seconds": round(seconds, 3),
             "steps_per_second": round(steps / seconds, 1) if seconds else 0.0,

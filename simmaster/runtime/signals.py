@@ -1,4 +1,4 @@
-"""Turning a signal into an orderly stop."""
+"""Turning SIGINT, SIGTERM and other signals into an orderly stop."""
 
 import signal
 import threading
@@ -9,12 +9,12 @@ from typing import Any, Self
 from simmaster.errors import Interrupted
 
 _FATAL_BY_DEFAULT = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
-"""What terminals and schedulers send. One that the program ignores, as under nohup, or handles is left to it."""
+"""Signals from terminals and schedulers. Any that the program handles or ignores, as under nohup, is left alone."""
 _ECHO_SECONDS = 0.1  # `timeout` and some launchers deliver one signal twice.
 
 
 class Signals:
-    """While entered on the main thread, a signal is noted for `check` to raise at a safe moment.
+    """Notes signals, while entered on the main thread, for `check` to raise at a safe moment.
 
     A second Ctrl-C goes to the handler that was there before. Any other second signal is raised at once
     if the first is still unheeded, as when an environment hangs on this thread.
@@ -37,7 +37,7 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if error is None:
-            self.check()  # One that came during the clean-up must still stop the caller.
+            self.check()  # A signal during the clean-up must still stop the caller.
 
     def check(self) -> None:
         """Raise `Interrupted` if a signal has come."""

@@ -1,4 +1,4 @@
-"""Gathering the states of the user's callbacks, master and environments for a checkpoint, and handing them back."""
+"""Saving the `state_dict` of the user's callbacks, master and environments in checkpoints, and restoring it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,7 +14,7 @@ _CALLBACKS, _MASTER = "callbacks", "master"
 
 
 class UserStates:
-    """Used by the caller's thread. The constructor restores what a checkpoint has `saved`, but for environments."""
+    """Collects the user's states on the caller's thread. It first restores those `saved`, but for environments'."""
 
     def __init__(self, callbacks: Sequence[Callable[..., object]], engine: Engine, saved: Mapping[str, bytes]) -> None:
         self._master, self._environments, self._watchdog = engine.master, engine.controls.env_states, engine.watchdog
@@ -31,18 +31,16 @@ class UserStates:
             raise ConfigError(str(error)) from error.__cause__
 
     def collect(self) -> dict[str, bytes]:
-        """All the states, by name. A holder that fails is not asked again, so that the weights can still be saved."""
+        """Return all the states by name. An object that fails is not asked again, so the weights can still be saved."""
         for name in list(self._holders):
             save = partial(save_states, holders := self._holders.pop(name))
             if (state := self._between_hooks(save) if name == _MASTER else save()) is not None:
                 self._latest[name] = state
             self._holders[name] = holders
-        return self._latest | {
-            f"{ENVIRONMENT_STATE}{number}": state for number, state in self._environments.copy().items()
-        }
+        return self._latest | {f"{ENVIRONMENT_STATE}{n}": state for n, state in self._environments.copy().items()}
 
     def _between_hooks(self, save: Callable[[], bytes]) -> bytes | None:
-        """Call `save` on the master's thread, or here once that has ended. None if it is stuck."""
+        """Call `save` on the master's thread, or here once that has ended. Return None if it is stuck."""
         future = Future[bytes]()
 
         def call() -> None:
@@ -60,7 +58,7 @@ class UserStates:
 
 
 def _owner(callback: Any) -> object:
-    """The object whose `__call__` or method a callback is."""
+    """Return the object whose `__call__` or method a callback is."""
     while isinstance(callback, partial):
         callback = callback.func
     return getattr(callback, "__self__", callback)

@@ -1,1 +1,1 @@
-"""Master, predictor, memory and learner, joined."""
+"""Gathering experience on the master: the collector, its actors, the rollout buffer and episode statistics."""

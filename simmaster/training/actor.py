@@ -1,4 +1,4 @@
-"""Actors: each chooses the actions for one policy's clients, and one that is learning also stores their steps."""
+"""Actors: each chooses the actions for one policy's clients, and a learning one also stores their steps."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -15,11 +15,11 @@ from simmaster.training.pacing import Pacing
 from simmaster.training.rollout_buffer import Clients, RolloutBuffer
 
 Edit = Callable[[Segments], Segments]
-"""Sees each batch before the learner does, and may change or drop its segments."""
+"""A function that may change or drop a batch's segments before the learner gets them."""
 
 
 class Actor:
-    """Queues the clients that need an action, and keeps their recurrent states. By itself it plays a frozen policy."""
+    """Queues the clients that need an action, and keeps their recurrent states. This class plays a frozen policy."""
 
     def __init__(self, predictor: Predictor, steps: int = 0, masked: bool = False) -> None:
         self.predictor = predictor
@@ -61,7 +61,7 @@ class Actor:
         self._in_flight[environments] = 0
 
     def forget(self, clients: Clients) -> None:
-        """Drop clients that have been lost. Whoever gets their numbers next starts afresh."""
+        """Drop clients that have been lost. A new client with the same number starts afresh."""
         self.clear_in_flight(clients)
         remaining = (batch.select(~np.isin(batch.client, clients)) for batch in self._waiting)
         self._waiting = [batch for batch in remaining if len(batch)]
@@ -74,8 +74,7 @@ class Actor:
 class LearningActor(Actor):
     """An actor that stores its clients' steps in a rollout buffer, and hands them to a learner in batches.
 
-    A `deterministic` one acts with the oldest weights that the pacing allows, and not the latest, so that nothing
-    depends on when an update ends.
+    If `deterministic`, it acts with the oldest weights that `max_lag` allows, so nothing depends on when updates end.
     """
 
     def __init__(
@@ -91,7 +90,8 @@ class LearningActor(Actor):
         self.learner, self.pacing = learner, pacing
         self.steps_elsewhere = 0
         """The steps since the last batch that other actors took, or that were dropped. Schedules count them too."""
-        self._buffer, self._deterministic, self._is_first_batch = buffer, deterministic, True
+        self._buffer, self._deterministic = buffer, deterministic
+        self._is_first_batch = True
 
     @property
     def is_behind(self) -> bool:
@@ -134,7 +134,7 @@ class LearningActor(Actor):
             self._submit(self.pacing.batch_size, edit)
 
     def cross_barrier(self, edit: Edit) -> None:
-        """Close every segment, and give the learner all the steps whose outcome is known. None may be in flight."""
+        """Close every segment, and give the learner all the finished steps. No action may be in flight."""
         if self._waiting and self.pacing.handed_over < self.steps:
             batch = join(self._waiting)
             self._buffer.bootstrap(batch.client, self.predictor.value(batch.observation, self._state[batch.client]))
@@ -149,7 +149,7 @@ class LearningActor(Actor):
         super().forget(clients)
 
     def _predictors_for(self, batch: Batch) -> list[tuple[Predictor, Batch]]:
-        oldest_allowed = self.learner.submitted - self.pacing.max_lag
+        oldest_allowed = self.learner.submitted - self.pacing.max_lag  # New weights are loaded only here.
         if published := self.learner.take_weights(oldest_allowed if self._deterministic else None):
             self.predictor.load(*published)
         return super()._predictors_for(batch)

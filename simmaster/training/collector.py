@@ -37,7 +37,7 @@ class Hooks(NamedTuple):
 
 
 class Collector(Progress):
-    """Has an actor for each role, and keeps acting within the learners' lag and this rank's `budget` of steps.
+    """Runs an actor for each role, and keeps acting within the learners' lag and this rank's `budget` of steps.
 
     It knows no socket. One thread calls `step`, whenever batches have come and after each of a learner's updates.
     `idle_pools` are the saved snapshots of policies whose self-play is off for now, which checkpoints keep.
@@ -79,8 +79,8 @@ class Collector(Progress):
             for name, learning in self._learning_actors.items():
                 learning.hand_over(partial(hooks.edit_segments, name))  # 5. Hand complete batches to the learner.
         self.withholding.set_running(any(actor.is_behind for actor in self._learning_actors.values()))
-        is_spent = self._steps >= self._budget and not self._in_flight
-        self.finished = is_spent and not any(learner.backlog for learner in self.learning.values())
+        is_over = self._steps >= self._budget and not self._in_flight
+        self.finished = is_over and not any(learner.backlog for learner in self.learning.values())
 
     @property
     def is_paused(self) -> bool:
@@ -114,7 +114,8 @@ class Collector(Progress):
         owner = self._actors[batch.policy]
         before = owner.steps
         owner.observe(batch)
-        self._steps += (taken := owner.steps - before)
+        taken = owner.steps - before
+        self._steps += taken
         environments = batch.client if batch.environment is None else np.unique(batch.environment)
         for actor in self._actors.values():
             actor.clear_in_flight(environments)
@@ -140,10 +141,10 @@ class Collector(Progress):
     def _cross_barriers(self, hooks: Hooks) -> None:
         """Close the segments of each policy that is at a barrier, once no action is in flight."""
         in_flight, actors = self._in_flight, self._learning_actors
-        everyones = self._steps + in_flight
+        total = self._steps + in_flight
         for actor in actors.values():  # A policy's budget is the steps that it will have if it keeps its share.
             own = actor.steps + actor.in_flight
-            actor.pacing.budget = own + (self._budget - everyones) * ((own + 1) / (everyones + 1))
+            actor.pacing.budget = own + (self._budget - total) * ((own + 1) / (total + 1))
         if not in_flight and any(actor.at_barrier for actor in actors.values()):
             for name, actor in actors.items():  # All at once, so that no learner's speed decides the order of events.
                 if actor.at_barrier:

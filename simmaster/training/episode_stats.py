@@ -1,4 +1,4 @@
-"""Finished episodes: each policy's recent mean, and whether the leading one's has reached the target."""
+"""Episode statistics: each policy's recent returns, the episode log, and whether the target return is reached."""
 
 import threading
 from collections import deque
@@ -9,7 +9,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from simmaster.spaces.infos import mean_infos, numbers_in
 
+Record = dict[str, Any]
 _Result = TypeVar("_Result")
+_MOST_UNLOGGED = 50_000
 _ROUNDS_BEFORE_PASSING = 4
 _RARE_SHARE = 0.02
 
@@ -38,7 +40,7 @@ class StartOrder(Generic[_Result]):
         self._playing: dict[Hashable, _Game[_Result]] = {}  # By environment, the oldest first.
 
     def begin(self, environments: Iterable[Hashable]) -> None:
-        """Note that these environments are playing, unless that is known."""
+        """Note that these environments have begun a game, unless that is known already."""
         for environment in environments:
             if environment not in self._playing:
                 self._playing[environment] = game = _Game[_Result](self._begun, self._ends_per_game)
@@ -46,7 +48,7 @@ class StartOrder(Generic[_Result]):
                 self._begun += 1
 
     def end(self, environment: Hashable, results: list[_Result]) -> list[_Result]:
-        """Note that an episode has ended with these results, if any. Gives the results that count from now on."""
+        """Note that an episode has ended with these results, if any. Return the results that this releases."""
         if (game := self._playing.get(environment)) is None:
             return results
         game.ends_left -= 1
@@ -59,7 +61,7 @@ class StartOrder(Generic[_Result]):
         return self._release()
 
     def forget(self, environments: Iterable[Hashable]) -> list[_Result]:
-        """Stop waiting for environments that have been lost. Gives the results that they were holding back."""
+        """Stop waiting for environments that have been lost. Return the results that they were holding back."""
         for environment in environments:
             if (game := self._playing.pop(environment, None)) is not None:
                 game.ends_left = 0
@@ -73,7 +75,7 @@ class StartOrder(Generic[_Result]):
         return released
 
     def _are_stragglers_rare(self) -> bool:
-        """Whether the queue is long, and next to none of its older half are still playing."""
+        """Return whether the queue is long, and next to no game in its older half is still being played."""
         if len(self._queue) < _ROUNDS_BEFORE_PASSING * len(self._playing):
             return False
         half, stragglers = len(self._queue) // 2, 0
@@ -82,10 +84,6 @@ class StartOrder(Generic[_Result]):
                 break
             stragglers += not game.is_passed
         return stragglers <= _RARE_SHARE * half
-
-
-Record = dict[str, Any]
-_MOST_UNLOGGED = 50_000
 
 
 class Counted(NamedTuple):
@@ -97,12 +95,11 @@ class Counted(NamedTuple):
 
     @classmethod
     def of(cls, policy: str, record: Record) -> "Counted":
-        """From a line of `episodes.jsonl`."""
         return cls(policy, float(record["return"]), numbers_in(record.get("info")))
 
 
 class _Window:
-    """The latest returns. Their sum is kept, exactly, so that a mean costs the same for any length."""
+    """A policy's latest returns. Their exact sum is kept, so that a mean costs the same for any length."""
 
     def __init__(self, length: int) -> None:
         self.returns, self.infos = deque[float](maxlen=length), deque[dict[str, float]](maxlen=length)
@@ -125,7 +122,7 @@ class EpisodeStats:
     """Keeps each policy's recent returns, and the lines for `episodes.jsonl`. The first of the `policies` leads.
 
     The master's thread adds episodes, and any thread reads. An episode is logged when it ends, and counted in the means
-    when `StartOrder` releases it. One that `forwards` keeps those that it has counted, for rank 0 to count too.
+    when `StartOrder` releases it. With `forwards`, counted episodes are also kept for rank 0 to count.
     """
 
     def __init__(
@@ -139,38 +136,36 @@ class EpisodeStats:
         self.lead = policies[0]
         self.episodes = dict.fromkeys(policies, 0)
         self.reached = False
-        """A full window has met the target. Later episodes are left out, so that the record ends on that window."""
+        """Whether a full window has met the target. Later episodes are left out, so the log ends on that window."""
         self.lead_totals = 0, 0.0
-        """The number and the summed return of the leading policy's episodes that have ended since this was made."""
-        self._order, self._counted = (
-            StartOrder[Counted](agents_per_game),
-            deque[Counted](maxlen=None if forwards else 0),
-        )
+        """The number and the summed return of the leading policy's episodes since the run was last started."""
+        self._order = StartOrder[Counted](agents_per_game)
+        self._counted = deque[Counted](maxlen=None if forwards else 0)
         self._target, self._steps = target, 0
         self._windows = {name: _Window(window) for name in policies}
         self._unlogged: list[Record] = []
         self._lock = threading.RLock()
 
     def mean(self, policy: str) -> float | None:
-        """Over the window, or over as much of it as there is."""
+        """Return a policy's mean return over the window, even if that is not yet full."""
         with self._lock:
             return self._windows[policy].mean
 
     @property
     def lead_score(self) -> float | None:
-        """The leading policy's mean, once its window is full."""
+        """The leading policy's mean return, once its window is full."""
         with self._lock:
             return window.mean if (window := self._windows[self.lead]).is_full else None
 
     def info_means(self, policy: str) -> dict[str, float]:
-        """Of each number in the window's infos, over the episodes that have it."""
+        """Return the mean of each number in the window's infos, over the episodes that have it."""
         with self._lock:
             infos = list(self._windows[policy].infos)
         return mean_infos(filter(None, infos))
 
     @property
     def full(self) -> bool:
-        """Whether nobody has taken the records for so long that acting should wait."""
+        """Whether so many records wait to be logged that acting should pause."""
         return len(self._unlogged) >= _MOST_UNLOGGED
 
     def begin(self, environments: Iterable[Hashable]) -> None:
@@ -188,10 +183,10 @@ class EpisodeStats:
         self.count(self._order.forget(environments))
 
     def log(self, policy: str, record: Record) -> None:
-        """Add a line of `episodes.jsonl`."""
+        """Queue a finished episode's line for `episodes.jsonl`."""
         if self.reached:
             return
-        with self._lock:  # Other ranks' come from another thread, and the log must not go back.
+        with self._lock:  # Another thread logs other ranks' episodes, and the steps must not go back.
             record["steps"] = self._steps = max(self._steps, record["steps"])
             self.episodes[policy] += 1
             self._unlogged.append(record)
@@ -206,7 +201,7 @@ class EpisodeStats:
             for policy, score, info in scores:
                 self._windows[policy].add(score)
                 self._windows[policy].infos.append(info)
-                self._judge()
+                self._check_target()
                 if self.reached:
                     break
         self._counted += scores
@@ -216,13 +211,13 @@ class EpisodeStats:
         return [self._counted.popleft() for _ in range(len(self._counted))]
 
     def take(self) -> list[Record]:
-        """The records logged since the last call."""
+        """Return the episode records logged since the last call."""
         with self._lock:
             records, self._unlogged = self._unlogged, []
         return records
 
     def take_with_state(self) -> tuple[list[Record], dict[str, dict[str, Any]]]:
-        """The same, and by policy what `restore` needs to carry on just after them."""
+        """Return the new episode records, and by policy the state that `restore` needs to go on after them."""
         with self._lock:
             return self.take(), {
                 name: {"episodes": count, "return_mean": self.mean(name), "returns": list(self._windows[name].returns)}
@@ -230,12 +225,12 @@ class EpisodeStats:
             }
 
     def restore(self, policy: str, state: Mapping[str, Any]) -> None:
-        """Carry on from a state, with this scoreboard's window and target."""
+        """Load a policy's saved episode count and returns, under the present window and target."""
         self.episodes[policy] = state["episodes"]
         for score in state["returns"]:
             self._windows[policy].add(score)
-        self._judge()
+        self._check_target()
 
-    def _judge(self) -> None:
+    def _check_target(self) -> None:
         if self._target is not None and (score := self.lead_score) is not None:
             self.reached = score >= self._target

@@ -1,4 +1,4 @@
-"""The memory that training will take, worked out before it is taken."""
+"""Estimating the RAM that on-policy training will take, before it is allocated."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.learn.learner import computable
 from simmaster.policy.cpu.repeats import FEWEST_ROWS
 from simmaster.policy.networks import PlainCNN
-from simmaster.policy.policy import Policy, Step
+from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import as_tensor, to_device
 from simmaster.spaces.layout import Layout
 from simmaster.training.rollout_buffer import step_bytes
@@ -30,7 +30,7 @@ _KERNEL_BYTES = 64 << 20  # Torch's code and scratch space, which take no RAM un
 
 
 def footprint(config: Config, keys: OnPolicyConfig, policy: Policy, entry: NamedPolicyConfig) -> dict[str, int]:
-    """Bytes for the steps in store, the weights, and one gradient step, under one policy's resolved config."""
+    """Estimate the bytes that one policy needs for its stored steps, its weights and one gradient step."""
     trained = sum(each.nbytes for each in policy.parameters() if each.requires_grad and entry.train)
     whole = sum(tensor.nbytes for tensor in policy.state_dict().values())
     packed = sum(each.nbytes for cnn in policy.modules() if isinstance(cnn, PlainCNN) for each in cnn.parameters())
@@ -50,33 +50,28 @@ def footprint(config: Config, keys: OnPolicyConfig, policy: Policy, entry: Named
 
 
 def _bytes_as_learned(space: Space[Any]) -> int:
-    """What the learner copies of each observation: all, to drop any padding, and first to widen unsigned integers."""
+    """Return the bytes that the learner copies of an observation, to drop padding and widen unsigned integers."""
     arrays = Layout(space, "observation").zeros(1).values()
     widened = [as_tensor(computable(array)).nbytes for array in arrays]
     return sum(size if size == array.nbytes else 2 * size for size, array in zip(widened, arrays, strict=True))
 
 
 def gradient_row_bytes(policy: Policy) -> int:
-    """What a gradient step needs for each row: its observation, each layer's values, and their gradients."""
+    """Measure the bytes that a gradient step needs for each row: its observation, activations and gradients."""
     saved = _saved_for_backward(policy, 2 * _TRIAL_ROWS) - _saved_for_backward(policy, _TRIAL_ROWS)
     return Layout(policy.spaces.observation, "").row_bytes + 2 * saved // _TRIAL_ROWS
 
 
 def _saved_for_backward(policy: Policy, rows: int) -> int:
-    """The bytes that autograd keeps, the weights among them."""
+    """Return the bytes that autograd keeps for a batch of `rows`, including the weights."""
     storages: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()  # With its history it would make a cycle that is never freed.
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        step = _trial_step(policy, rows)
-    del step
-    return sum(storages.values())
-
-
-def _trial_step(policy: Policy, rows: int) -> Step:
     observation = Layout(policy.spaces.observation, "observation").blanks(rows)
     state, noise = (np.zeros((rows, n), np.float32) for n in (policy.state_size, policy.noise_size))
-    return policy.step(*to_device((observation, state, None, noise), policy.device))
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        policy.step(*to_device((observation, state, None, noise), policy.device))
+    return sum(storages.values())

@@ -1,4 +1,4 @@
-"""The order in which a deterministic run hears its clients, whatever the order in which they speak."""
+"""Lockstep: a deterministic run takes its environments' batches in a fixed order, whenever they arrive."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from simmaster.training.rollout_buffer import Clients
 
 
 class Lockstep:
-    """Teams of environments take turns. Each is heard whole and in order, while the other steps."""
+    """Lets teams of environments take turns: one team's rows are released, in order, while another team steps."""
 
     def __init__(self, teams: Sequence[range]) -> None:
         self._teams = teams
@@ -24,7 +24,7 @@ class Lockstep:
                 held.append(batch.select(members))
 
     def take(self) -> list[Batch]:
-        """The next team's rows, a batch for each policy, once all of its environments have come."""
+        """Return the next team's rows as one batch for each policy, or nothing until all of them have come."""
         held = self._held[self._next]
         if len(set().union(*(environments_of(batch).tolist() for batch in held))) < len(self._teams[self._next]):
             return []
@@ -33,7 +33,7 @@ class Lockstep:
         return [by_client(join([batch for batch in held if batch.policy == name])) for name in policies]
 
     def forget(self, clients: Clients) -> None:
-        """Drop the lost clients' rows. Their team waits for their successors."""
+        """Drop the lost clients' rows. Their team waits for their replacements."""
         for held in self._held:
             remaining = (batch.select(~np.isin(batch.client, clients)) for batch in held)
             held[:] = [batch for batch in remaining if len(batch)]

@@ -1,4 +1,4 @@
-"""The masters of a run: they connect the sockets to the collector, and let the user's subclass hook into it."""
+"""`TrainingMaster` and its base: they pass batches from the sockets to the collector, and hold the user's hooks."""
 
 import dataclasses
 import math
@@ -36,9 +36,9 @@ class ClientLimits(NamedTuple):
     """How many clients a master can serve. Outside ones may come in any number."""
 
     most: int = MAX_CLIENTS
-    """Any more are refused, since their steps would not fit in RAM."""
+    """Further clients are refused, since their steps would not fit in RAM."""
     within_lag: float = math.inf
-    """Any more bring a warning, since they complete more batches at once than `max_lag` allows."""
+    """Further clients bring a warning, since they complete more batches at once than `max_lag` allows."""
 
 
 class MasterSetup(NamedTuple):
@@ -110,15 +110,15 @@ class TrainingMaster(RunMaster):
     # For subclasses to override.
 
     def _shape_rewards(self, batch: Batch) -> ArrayLike | None:
-        """The rewards to learn from, one for each row. Logged returns stay the environment's own."""
+        """Return the rewards to learn from, one for each row. Logged returns stay the environment's own."""
         return None
 
     def _on_segment(self, segment: Segment) -> bool | None:
-        """One client's steps, [time, ...], on their way to the learner. Edit them, or drop them with False."""
+        """Edit one client's steps, [time, ...], before the learner gets them, or drop them by returning False."""
         return None
 
     def _on_episode(self, record: Record) -> None:
-        """A whole game has ended. `record` is its line of `episodes.jsonl`, and may be given more keys."""
+        """Take note of a finished game. `record` is its line of `episodes.jsonl`, and may be given more keys."""
 
     # For the server to call.
 
@@ -160,9 +160,8 @@ class TrainingMaster(RunMaster):
         given = batch.reward if given is None else given
         reward = np.asarray(given)
         if reward.shape != (len(batch),) or reward.dtype.kind not in "biuf" or not np.isfinite(reward).all():
-            raise RunError(
-                f"{type(self).__name__}._shape_rewards gave {brief(given)}, not {len(batch)} finite numbers."
-            )
+            name = type(self).__name__
+            raise RunError(f"{name}._shape_rewards gave {brief(given)}, not {len(batch)} finite numbers.")
         return dataclasses.replace(batch, reward=reward.astype(np.float32))
 
     def __edited(self, policy: str, segments: Segments) -> Segments:
@@ -195,7 +194,7 @@ def _construct(kind: type[TrainingMaster], kwargs: dict[str, object], *arguments
         if not hasattr(master, "_wire"):
             raise ConfigError(f"{_KEY}: {kind.__name__}.__init__ must call super().__init__(*args).")
     except Exception as error:
-        if hasattr(master, "_wire"):  # It has bound its addresses.
+        if hasattr(master, "_wire"):  # Its sockets are bound already.
             master.stop()
         if isinstance(error, ConfigError):
             raise

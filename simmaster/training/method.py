@@ -75,7 +75,7 @@ class RunPolicies(NamedTuple):
 
 
 class Method(ABC):
-    """Builds the learners, the gatherer of experience and the master for one family of algorithms."""
+    """Builds the learners, the collector and the master for one family of algorithms."""
 
     master: MasterFactory
 
@@ -106,7 +106,7 @@ class Method(ABC):
 
 
 def method_for(config: Config) -> Method:
-    """Return the method that the config's algorithm trains by."""
+    """Return the training method of the config's algorithm."""
     method: Method = load(config.algorithm.method_reference)()
     return method
 

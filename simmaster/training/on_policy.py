@@ -74,7 +74,7 @@ class OnPolicy(Method):
         config, mapping, specs, checkpoint = policies
         actors, idle_pools = {}, {}
         for name, handle in learners.items():
-            if collectives is not None:  # Each rank has drawn or loaded weights of its own.
+            if collectives is not None:  # Each rank has drawn or loaded its own weights.
                 assert isinstance(handle.learner, Learner)
                 handle.learner.match_first_rank(collectives)
             steps = checkpoint.facts_of(name)["steps"] if checkpoint else 0
@@ -86,7 +86,7 @@ class OnPolicy(Method):
             else:
                 idle_pools[name] = pool
         steps = checkpoint.facts["steps"] if checkpoint else 0
-        share = -((steps - config.run.steps) // specs[mapping.lead].rank.of)  # This rank's, rounded up.
+        share = math.ceil((config.run.steps - steps) / specs[mapping.lead].rank.of)  # Of the steps that are left.
         return Collector(actors, stats, steps, steps + share, idle_pools)
 
     def client_limits(self, policies: RunPolicies, spare_bytes: int) -> ClientLimits:
@@ -94,7 +94,7 @@ class OnPolicy(Method):
         client_bytes = _GROWTH * _keys(lead.config).segment_steps * step_bytes(lead.spaces)
         most = min(MAX_CLIENTS, lead.config.env.count + spare_bytes // lead.rank.local_of // client_bytes)
         share = lead.rank.share(lead.config)
-        # Only the leading policy's agents count. If the run's own are too many, it has been warned already.
+        # Only the leading policy's agents count. `_warn_of_lag` has dealt with the run's own clients.
         if policies.config.simulators.listen and (within_lag := _most_clients_within_lag(share)) >= share.env.count:
             agents = sum(map(mapping.seats, mapping.spaces))
             return ClientLimits(most, within_lag * agents / mapping.seats(mapping.lead))
@@ -121,8 +121,9 @@ def build_algorithm(settings: OnPolicyConfig, policy: Policy) -> Algorithm:
     names = policy.state_dict().keys()
     shipped = ALGORITHMS.get(str(settings.name))
     with open_callable(load(shipped.implementation) if shipped else settings.name, "algorithm.name") as kind:
+        subject = f"algorithm.name: {name_of(kind)}"
         if inspect.isabstract(kind):
-            raise ConfigError(f"algorithm.name: {name_of(kind)} needs the method loss(self, policy, batch).")
+            raise ConfigError(f"{subject} needs the method loss(self, policy, batch).")
         try:
             algorithm: Algorithm = kind(settings)
             if "_settings" not in vars(algorithm):
@@ -135,13 +136,9 @@ def build_algorithm(settings: OnPolicyConfig, policy: Policy) -> Algorithm:
                 f"algorithm.name: building {name_of(kind)} failed.{hint}\n{explain_call(error)}"
             ) from error
     if policy.state_dict().keys() != names:
-        raise ConfigError(
-            f"algorithm.name: {name_of(kind)} changed the policy, which could then not be loaded. Add to self."
-        )
+        raise ConfigError(f"{subject} changed the policy, which could then not be loaded. Add to self.")
     if any(map(is_lazy, algorithm.parameters())):
-        raise ConfigError(
-            f"algorithm.name: {name_of(kind)} has a lazy module. Size it in setup, by policy.feature_size."
-        )
+        raise ConfigError(f"{subject} has a lazy module. Size it in setup, by policy.feature_size.")
     return algorithm
 
 

@@ -1,4 +1,4 @@
-"""When a policy's batch is due, and when acting must stop for it. Arithmetic only."""
+"""Pacing: the arithmetic of when a policy's batch is due, and when acting must stop for it."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Pacing:
-    """All its counts are of one policy's steps.
+    """Decides when to cut a batch and when to stop at a barrier. All its counts are of one policy's steps.
 
     A *barrier* stops acting at a set number of steps, waits for the actions in flight and closes
     every open segment. There is one after each batch when `max_lag` is 0, and one at the budget.
@@ -15,27 +15,27 @@ class Pacing:
     batch_size: int
     max_lag: int
     handed_over: int = 0
-    """Rows given to the learner."""
+    """The steps given to the learner."""
     budget: float = math.inf
-    """The steps that it will have taken when the run ends. Beside other policies that is a forecast."""
+    """The steps that the policy will have taken when the run ends. Beside other policies that is a forecast."""
     last_barrier: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.last_barrier = self.handed_over
 
     def is_at_barrier(self, steps: int) -> bool:
-        """`steps` includes those in flight."""
+        """Return whether acting must stop after this many steps, which include those in flight."""
         takes_turns = self.max_lag == 0 and not self._is_last_batch(self.last_barrier)
         return steps >= (self.last_barrier + self.batch_size if takes_turns else self.budget)
 
     def batch_is_due(self, closed_rows: int) -> bool:
-        """Whether to cut a batch from closed segments alone, with no barrier."""
+        """Return whether to cut a batch from the closed segments, without a barrier."""
         return self.max_lag > 0 and closed_rows >= self.batch_size and not self._is_last_batch(self.handed_over)
 
     def batches_at_barrier(self, rows: int) -> int:
-        """How many equal batches to make of all that a barrier closed."""
+        """Return how many equal batches to make of the rows that a barrier has closed."""
         return max(1, round(rows / self.batch_size)) if self.max_lag > 0 else 1
 
     def _is_last_batch(self, done: int) -> bool:
-        """The last batch takes up to half as much again, so that no run ends on an update from a few rows."""
+        # The last batch may be half as large again, so that no run ends on an update from a few rows.
         return self.budget - done < 1.5 * self.batch_size

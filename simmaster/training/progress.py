@@ -11,10 +11,9 @@ from simmaster.training.episode_stats import EpisodeStats
 
 
 class OtherRanks(NamedTuple):
-    """The totals of all the other ranks, as last heard."""
+    """The other ranks' latest totals: their clients, and their steps by role since the run was last started."""
 
     steps: Mapping[str, int]
-    """By role, since the run was last started."""
     clients: int
 
 

@@ -2,7 +2,7 @@
 
 A step is written in three parts, as they become known:
 
-1. `record_actions` writes the observation, the action and what the policy thought of them.
+1. `record_actions` writes the observation, the action its log-probability and the value.
 2. `record_outcomes` adds the reward, and whether the episode ended.
 3. The value to bootstrap from comes with the next `record_actions` or, if the episode ended, with the outcome.
 
@@ -25,7 +25,7 @@ from simmaster.spaces.nests import map_arrays
 Clients = NDArray[np.int64]
 
 _NONE = -1
-_ACTION, _OUTCOME, _VALUE = range(3)
+_ACTION, _OUTCOME, _VALUE = range(3)  # The part of its current step that a client awaits.
 _SCALAR_BYTES = 32  # A step's reward, values, flags and version.
 
 
@@ -37,8 +37,8 @@ def step_bytes(spaces: Spaces) -> int:
 class RolloutBuffer:
     """Holds one open segment for each client, and closed segments until they are taken.
 
-    The pool starts with room for `segments` and doubles if more clients join. What bounds it is
-    the caller, who takes the closed segments or stops acting.
+    The pool starts with room for `segments` and doubles if more clients join. The caller bounds it,
+    by taking the closed segments or by pausing acting.
     """
 
     def __init__(self, segment_steps: int, segments: int, info_keys: Iterable[str] = ()) -> None:
@@ -51,9 +51,9 @@ class RolloutBuffer:
         self._valid_rows = np.zeros(segments, np.int64)
         self._free = list(range(segments))
         self._closed: list[int] = []
-        # By client: its open segment, what that segment's next row lacks, and the recurrent state before that row.
+        # By client: its open segment, the part of a step that it awaits, and its recurrent state before that step.
         self._open = np.zeros(0, np.int64)
-        self._wants = np.zeros(0, np.int8)
+        self._awaits = np.zeros(0, np.int8)
         self._last_state = np.zeros((0, 0), np.float32)
 
     @property
@@ -79,7 +79,7 @@ class RolloutBuffer:
         if columns.action_mask is None and self._columns["action_mask"] is not None:
             given = given | {"action_mask": True}
         self._write(self._columns, self._rows(clients), given)
-        self._wants[clients] = _OUTCOME
+        self._awaits[clients] = _OUTCOME
         if state.size:
             if len(self._last_state) < len(self._open):
                 self._last_state = np.resize(self._last_state, (len(self._open), state.shape[1]))
@@ -90,19 +90,19 @@ class RolloutBuffer:
         info = {key: columns.info[key] for key in self._info_keys if key in columns.info}
         missing = dict.fromkeys(self._columns["info"], 0)
         self._write(self._columns, self._rows(clients), vars(columns) | {"info": missing | info})
-        self._wants[clients] = _VALUE
+        self._awaits[clients] = _VALUE
         if (ended := columns.terminated | columns.truncated).any():
             self.bootstrap(clients[ended], np.where(columns.terminated, 0, columns.next_value)[ended])
 
     def bootstrap(self, clients: Clients, value: NDArray[np.float32]) -> None:
         """Complete each client's last step, if it waits for the value of the observation that it led to."""
         self._make_room_for(clients)
-        if not (waiting := self._wants[clients] == _VALUE).all():
+        if not (waiting := self._awaits[clients] == _VALUE).all():
             clients, value = clients[waiting], value[waiting]
         if not len(clients):
             return
         self._columns["next_value"][self._rows(clients)] = value
-        self._wants[clients] = _ACTION
+        self._awaits[clients] = _ACTION
         segments = self._open[clients]
         self._valid_rows[segments] += 1
         if (full := self._valid_rows[segments] == self._steps).any():
@@ -118,18 +118,18 @@ class RolloutBuffer:
         self._free += segments[rows == 0].tolist()
         self.closed_rows += int(rows.sum())
         self._open[clients] = _NONE
-        self._wants[clients] = _ACTION
+        self._awaits[clients] = _ACTION
 
     def close_all(self) -> None:
         """Close every segment. A step whose outcome waits for another agent's turn begins its client's next one."""
-        waiting = np.flatnonzero(self._wants == _OUTCOME)
+        waiting = np.flatnonzero(self._awaits == _OUTCOME)
         rows = self._rows(waiting)
         self.close(np.arange(len(self._open)))
         if len(waiting):
             state = self._last_state[waiting] if self._last_state.size else np.zeros(0, np.float32)
             self._open_segments(waiting, state)
             self._write(self._columns, self._rows(waiting), map_arrays(lambda column: column[rows], self._columns))
-            self._wants[waiting] = _OUTCOME
+            self._awaits[waiting] = _OUTCOME
 
     def take(self, rows: int) -> Segments:
         """Copy out and free the oldest closed segments, as few of them as hold `rows` steps."""
@@ -139,7 +139,7 @@ class RolloutBuffer:
         segments, self._closed = np.array(self._closed[:count]), self._closed[count:]
         lengths = self._valid_rows[segments]
         time = np.arange(self._steps)[:, None]
-        # Padding repeats a segment's last valid row, so nothing of an earlier owner's ever shows.
+        # Padding repeats a segment's last valid row, so that stale data never shows.
         index = segments * self._steps + np.minimum(time, lengths - 1)
         columns = map_arrays(lambda column: column[index], self._columns)
         columns["info"] = {key: np.zeros(index.shape, np.float32) for key in self._info_keys} | columns["info"]
@@ -179,7 +179,7 @@ class RolloutBuffer:
     def _make_room_for(self, clients: Clients) -> None:
         if (missing := int(clients.max(initial=-1)) + 1 - len(self._open)) > 0:
             self._open = np.append(self._open, np.full(missing, _NONE))
-            self._wants = np.append(self._wants, np.full(missing, _ACTION, np.int8))
+            self._awaits = np.append(self._awaits, np.full(missing, _ACTION, np.int8))
 
 
 def _doubled(array: NDArray[Any]) -> NDArray[Any]:

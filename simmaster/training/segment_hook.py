@@ -1,4 +1,4 @@
-"""Showing a batch's segments to `TrainingMaster._on_segment`, one by one, and keeping its edits."""
+"""Calling `TrainingMaster._on_segment` on each segment of a batch, and keeping its edits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,16 +39,16 @@ def apply_segment_hook(hook: Callable[[Segment], object], segments: Segments, po
     return segments.select(np.array(keep))
 
 
-def _write_back(view: Any, left: Any, name: str) -> None:
-    if left is view:
+def _write_back(view: Any, edited: Any, name: str) -> None:
+    if edited is view:
         return
-    if isinstance(view, dict) and isinstance(left, dict) and left.keys() == view.keys():
+    if isinstance(view, dict) and isinstance(edited, dict) and edited.keys() == view.keys():
         for key in view:
-            _write_back(view[key], left[key], f"{name}[{key!r}]")
-    elif isinstance(view, np.ndarray) and np.shape(left) == view.shape:
-        view[...] = left
+            _write_back(view[key], edited[key], f"{name}[{key!r}]")
+    elif isinstance(view, np.ndarray) and np.shape(edited) == view.shape:
+        view[...] = edited
     else:
-        raise RunError(f"_on_segment may change only values, but {name} was {_form(view)} and is now {_form(left)}.")
+        raise RunError(f"_on_segment may change only values, but {name} was {_form(view)} and is now {_form(edited)}.")
 
 
 def _form(column: Any) -> str:

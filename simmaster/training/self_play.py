@@ -1,14 +1,13 @@
-"""Self-play's opponents: a pool of one policy's past snapshots."""
+"""Self-play: an actor that plays the opponents with a pool of one policy's past snapshots."""
 
 from collections import defaultdict
 
 import numpy as np
-import torch
 
 from simmaster.config.schema import MAX_CLIENTS, SelfPlayConfig
 from simmaster.master.batch import Batch, environments_of
 from simmaster.policy.predictor import Predictor
-from simmaster.policy.tensors import Tensors
+from simmaster.policy.tensors import Tensors, cpu_copy
 from simmaster.training.actor import Actor
 from simmaster.training.rollout_buffer import Clients
 
@@ -17,14 +16,14 @@ _PREFIX = "pool."
 
 
 def pool_in(saved: Tensors) -> Tensors:
-    """The snapshots among one policy's tensors in a checkpoint."""
+    """Return the self-play snapshots among one policy's tensors in a checkpoint."""
     return {name: tensor for name, tensor in saved.items() if name.startswith(_PREFIX)}
 
 
 class SelfPlayActor(Actor):
-    """Each game draws one snapshot, which plays its opponents to the end even if it leaves the pool meanwhile.
+    """Plays past snapshots. Each game draws one, and keeps it to the end even if it leaves the pool meanwhile.
 
-    A snapshot is known by the run's step at which it was taken from `predictor`, the policy's own.
+    A snapshot is known by the run's step at which it was copied from the policy's own `predictor`.
     """
 
     def __init__(self, predictor: Predictor, settings: SelfPlayConfig, pool: Tensors) -> None:
@@ -48,15 +47,14 @@ class SelfPlayActor(Actor):
         self._playing = {step: each for step, each in self._playing.items() if step in self._drawn} | self._pool
 
     def state_dict(self) -> Tensors:
-        """A copy of the pool, as `pool.<step>.<weight>`, in which no two tensors share memory. Any thread may ask."""
+        """Copy the pool, as `pool.<step>.<weight>`, with no two tensors sharing memory. Any thread may call this."""
         return {
-            f"{_PREFIX}{step}.{key}": tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            f"{_PREFIX}{step}.{key}": cpu_copy(tensor)
             for step, snapshot in self._pool.items()
             for key, tensor in snapshot.weights().items()
         }
 
     def observe(self, batch: Batch) -> None:
-        """See `Actor`."""
         assert batch.game is not None
         super().observe(batch)
         environments = environments_of(batch)
@@ -65,7 +63,6 @@ class SelfPlayActor(Actor):
         self._game[environments], self._drawn[environments] = games, np.array(list(self._pool))[games % len(self._pool)]
 
     def forget(self, clients: Clients) -> None:
-        """See `Actor`."""
         super().forget(clients)
         self._game[clients] = self._drawn[clients] = _NOBODY
 

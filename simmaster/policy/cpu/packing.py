@@ -1,4 +1,4 @@
-"""Convolutions for acting on the CPU, whose weights change far less often than they are used.
+"""Faster acting on the CPU, with CNN weights that are packed for oneDNN once after each update.
 
 A plain call has oneDNN rearrange its weights each time, which for a few rows is a fifth of the work. These are the
 operators that torch's compiler emits for frozen weights. Called directly, they need no compiler.
@@ -20,7 +20,7 @@ _OPERATORS, _RELU = torch.ops.mkldnn, ("relu", (), "")
 
 
 class Packed:
-    """`policy` computes as the given one does, with its tensors. Call `refresh` whenever those have changed."""
+    """Holds a `policy` that shares the given one's tensors but packs its CNNs. Call `refresh` when they change."""
 
     def __init__(self, policy: Policy) -> None:
         usable = policy.device.type == "cpu" and hasattr(_OPERATORS, "_convolution_pointwise")
@@ -63,9 +63,8 @@ class _PackedCNN(nn.Module):
             if isinstance(layer, Dense):
                 weight = _OPERATORS._reorder_linear_weight(flatten_channels_last(weight), _USUAL_ROWS)
             else:
-                weight = _OPERATORS._reorder_convolution_weight(
-                    weight, *_geometry(layer), [_USUAL_ROWS, *maps.shape[1:]]
-                )
+                shape = [_USUAL_ROWS, *maps.shape[1:]]
+                weight = _OPERATORS._reorder_convolution_weight(weight, *_geometry(layer), shape)
             self.weights[index] = weight, layer.bias.to(self._dtype)
         return self.weights[index]
 

@@ -1,4 +1,4 @@
-"""Convolutions that work out each distinct window once, on the CPU.
+"""Faster convolutions on the CPU, which compute each distinct window of a batch of images only once.
 
 A game's frames are mostly background, and the same few sprites. So a layer's output is kept as a table of its
 distinct vectors, and maps of their ids. The next layer's windows are windows of ids, which repeat too, if less often.
@@ -23,9 +23,9 @@ _LARGEST_SHARE = 0.5  # Gathering windows for a matrix product costs up to twice
 
 
 def convolve_once(pixels: Tensor, layers: Sequence[nn.Conv2d]) -> tuple[Tensor, int]:
-    """Apply as many of the layers as gain by it, each with a ReLU. Gives float maps, and how many that was.
+    """Apply as many of the layers as gain by it, each with a ReLU. Return float maps, and how many that was.
 
-    They have square kernels and no padding, and the first one's stride divides its kernel.
+    The layers have square kernels and no padding, and the first one's stride divides its kernel.
     """
     if not (_is_plain_data(pixels) and _is_promising(pixels)):
         return as_floats(pixels), 0
@@ -50,7 +50,7 @@ def _look_up(table: Tensor, ids: NDArray[Any]) -> Tensor:
 
 
 def _is_promising(pixels: Tensor) -> bool:
-    """Two photographs have few pixels in common. In bf16, each new number of windows would compile a kernel."""
+    """Guess whether windows repeat enough, as photographs' do not. In bf16 each new count would compile a kernel."""
     if len(pixels) < FEWEST_ROWS or pixels.numel() < _FEWEST_NUMBERS or torch.is_autocast_enabled("cpu"):
         return False
     first, last = pixels[0].numpy(), pixels[-1].numpy()
@@ -58,6 +58,6 @@ def _is_promising(pixels: Tensor) -> bool:
 
 
 def _is_plain_data(pixels: Tensor) -> bool:
-    """Whether NumPy may look at them: nothing is recording or differentiating what becomes of them."""
+    """Return whether NumPy may read the pixels: nothing is tracing or differentiating what becomes of them."""
     is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return pixels.is_cpu and not (is_recorded or pixels.requires_grad or torch._C._are_functorch_transforms_active())

@@ -1,4 +1,4 @@
-"""The distinct windows in a batch of images, found without sorting."""
+"""Finding the distinct convolution windows in a batch of images, by hashing."""
 
 import math
 from functools import cache
@@ -9,21 +9,21 @@ from numpy.typing import NDArray
 
 
 class Windows(NamedTuple):
-    """Equal windows nearly always have one id. Unequal ones never do."""
+    """A batch's distinct windows. Equal windows nearly always share an id, and unequal ones never do."""
 
     contents: NDArray[Any]
-    """By id: a window's numbers, in the order of height, width and channel."""
+    """Each id's window, in the order of height, width and channel."""
     ids: NDArray[np.int32]
-    """[rows, height, width, 1]: which window lies at each place. These are maps, and have windows, in their turn."""
+    """The id at each place, as [rows, height, width, 1]. The next layer takes windows of these."""
 
     @property
     def share(self) -> float:
-        """Of all the windows, those that are distinct."""
+        """The fraction of all the windows that are distinct."""
         return len(self.contents) / self.ids.size
 
 
 def distinct_windows(maps: NDArray[Any], kernel: int, stride: int) -> Windows:
-    """Those that a convolution would see in [rows, height, width, channels]. They are compared bit by bit."""
+    """Find the bitwise distinct windows that a convolution would see in [rows, height, width, channels]."""
     maps = np.ascontiguousarray(maps)
     rows, height, width, channels = maps.shape
     places = rows, (height - kernel) // stride + 1, (width - kernel) // stride + 1
@@ -39,7 +39,7 @@ def distinct_windows(maps: NDArray[Any], kernel: int, stride: int) -> Windows:
 
 
 def _twins(rows: NDArray[Any]) -> NDArray[np.int64]:
-    """For each row, the one that holds its slot in a hash table if the two are equal, and otherwise itself."""
+    """Return for each row the index of the row in its hash slot, if the two are equal, and otherwise its own."""
     words, bits = rows.view(f"u{math.gcd(rows[0].nbytes, 8)}"), len(rows).bit_length()
     slots = (np.einsum("ij,j->i", words, _multipliers(words.shape[1])) >> np.uint64(64 - bits)).view(np.int64)
     table = np.empty(1 << bits, np.int64)

@@ -35,7 +35,7 @@ def alone() -> Iterator[None]:
 
 
 def hold_off() -> None:
-    """Let the captures that are waiting go first, and make later ones wait for this thread's next call or `allow`."""
+    """Let waiting CUDA graph captures go first, and block later ones until this thread's next call or `allow`."""
     with lock:
         allow()
         lock.wait_for(lambda: not _waiting)
@@ -43,7 +43,7 @@ def hold_off() -> None:
 
 
 def allow() -> None:
-    """Stop holding captures off."""
+    """Stop blocking CUDA graph captures for this thread."""
     with lock:
         _learning.discard(threading.current_thread())
         lock.notify_all()

@@ -36,7 +36,7 @@ class _Recording:
 
 
 class Graphs:
-    """Calls `function` on nests of arrays that all have the same number of rows, which must not affect each other.
+    """Replays `function` from CUDA graphs. Its arrays all have the same rows, which must not affect each other.
 
     Each padded size is captured when it first comes. Off a GPU the padding is the same, and a replay is a call.
     """
@@ -47,7 +47,7 @@ class Graphs:
         weakref.finalize(self, _destroy_all, self._recordings).atexit = False
 
     def __call__(self, *arguments: Any) -> Any:
-        """Give the function's results as tensors, which the next call may overwrite."""
+        """Return the function's results as tensors, which the next call may overwrite."""
         arrays = _arrays_in(arguments)
         rows = len(arrays[0])
         if rows > BATCH_SIZES[-1]:
@@ -79,7 +79,7 @@ class Graphs:
 
 
 def _capture(call: Callable[[], Any], recording: _Recording, device: torch.device) -> None:
-    """Give the recording its graph and outputs.
+    """Capture `call` into the recording's graph and outputs.
 
     A failure ends the run, because torch may leave its allocator and random generator in the middle of the capture.
     """
@@ -108,7 +108,7 @@ def _destroy_all(recordings: dict[tuple[int, ...], _Recording]) -> None:
 
 
 def _arrays_in(nest: Any) -> list[Any]:
-    """In an order that does not depend on that of a dict's keys."""
+    """List a nest's arrays, in an order that does not depend on that of a dict's keys."""
     if isinstance(nest, dict):
         nest = tuple(nest[key] for key in sorted(nest))
     if isinstance(nest, tuple):

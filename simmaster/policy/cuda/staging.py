@@ -1,4 +1,4 @@
-"""Sending arrays to a GPU without waiting for it."""
+"""Sending arrays to a GPU through pinned buffers, without waiting for it."""
 
 from collections import deque
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ class _Buffer(NamedTuple):
 
 
 class Staging:
-    """Two pinned buffers: the host fills one while the device reads the other.
+    """Uploads arrays through two pinned buffers: the host fills one while the device reads the other.
 
     Arrays travel in their own dtype, so a frame takes a byte a pixel. One thread uses it, on one stream.
     """
@@ -31,7 +31,7 @@ class Staging:
         self._filled = buffer_bytes
 
     def upload(self, nest: Any) -> Any:
-        """Arrays as tensors on the device. On the CPU they share memory."""
+        """Turn a nest of arrays into tensors on the device. On the CPU they share memory."""
         return map_arrays(as_tensor if self.device.type == "cpu" else self._upload, nest)
 
     def send(self, array: NDArray[Any], target: Tensor) -> None:
@@ -43,14 +43,14 @@ class Staging:
             place.copy_(self._room_for(len(piece)).copy_(piece), non_blocking=True)
 
     def download(self, nest: Any) -> Any:
-        """Tensors as arrays, after one wait for them all. On the CPU they share memory."""
+        """Turn a nest of tensors into arrays, with one wait for them all. On the CPU they share memory."""
         if self.device.type != "cpu":
             nest = map_arrays(lambda tensor: tensor.to("cpu", non_blocking=True), nest)
             self.wait()
         return map_arrays(Tensor.numpy, nest)
 
     def wait(self) -> None:
-        """Until the device has done all that this thread has queued."""
+        """Wait until the device has done all that this thread has queued."""
         self._mark(self._backend.Event()).synchronize()
 
     def _upload(self, array: NDArray[Any]) -> Tensor:

@@ -29,8 +29,8 @@ _EACH_RANKS_OWN = ("run.dir", "run.device", "simulators")
 
 @contextmanager
 def meet(rank: Rank, config: Config, check: Callable[[], None]) -> Iterator["Collectives | None"]:
-    """None for a process alone, which need not import torch yet."""
-    if rank.of == 1:
+    """Join the other ranks, check that their configs agree, and yield the collectives. A lone process gets None."""
+    if rank.of == 1:  # It need not import torch yet.
         yield None
         return
     if config.run.deterministic:
@@ -54,7 +54,7 @@ def meet(rank: Rank, config: Config, check: Callable[[], None]) -> Iterator["Col
 
 
 def check_one_learner(config: Config, mapping: PolicyMapping, rank: Rank) -> None:
-    """One rank's policy could wait for another rank's batch, while that rank's other policy waited for this one's."""
+    """Refuse to train several policies on several ranks: their learners could wait for each other for ever."""
     if rank.of > 1 and len(trained := [name for name in mapping.spaces if entry_for(config, name).train]) > 1:
         raise ConfigError(
             f"several ranks can train only one policy, but this run trains {', '.join(trained)}. "
@@ -63,19 +63,18 @@ def check_one_learner(config: Config, mapping: PolicyMapping, rank: Rank) -> Non
 
 
 def share_starting_point(collectives: "Collectives | None", start: StartingPoint | None) -> StartingPoint:
-    """Rank 0's, on every rank. The others need not see its files."""
+    """Send rank 0's starting point to every rank, since the others may not see its files."""
     if collectives is None:
         assert start is not None
         return start
-    checkpoint = start and start.checkpoint
+    checkpoint = start.checkpoint if start else None
     fields = b""
     if start is not None:
-        saved = checkpoint and [checkpoint.path, checkpoint.facts]
+        saved = [checkpoint.path, checkpoint.facts] if checkpoint else None
         fields = to_json(vars(start) | {"checkpoint": saved, "env_params": params_to_json(start.env_params)})
     first = json.loads(collectives.bytes_from_first(fields))
     data = collectives.bytes_from_first(checkpoint.data if checkpoint else b"")
     if first["checkpoint"]:
         first["checkpoint"] = Checkpoint(Path(first["checkpoint"][0]), first["checkpoint"][1], data)
-    return StartingPoint(
-        **first | {"folder": Path(first["folder"]), "env_params": params_from_json(first["env_params"])}
-    )
+    first |= {"folder": Path(first["folder"]), "env_params": params_from_json(first["env_params"])}
+    return StartingPoint(**first)

@@ -25,7 +25,7 @@ _log = logging.getLogger("simmaster")
 
 
 class RankSync:
-    """The learner's thread calls `tell` and `hear` at each round, and the caller's thread the rest."""
+    """Shares this rank's status with the others. The learner's thread calls `status` and `receive` each round."""
 
     def __init__(
         self,
@@ -38,16 +38,16 @@ class RankSync:
         assert context.collectives is not None
         self.ending: Ending | None = None
         """Why this rank stops. Set it before the master is stopped."""
-        self.everyones: list[dict[str, Any]] = []
-        """The latest news, by rank."""
+        self.statuses: list[dict[str, Any]] = []
+        """The latest status of each rank."""
         self._collectives, self._number, self._restarts = context.collectives, context.rank.number, context.restarts
         self._learners, self._progress, self._master, self._controls = learners, progress, master, controls
-        self._at_start, self._states_told = progress.steps_here(), controls.env_states.copy()
+        self._at_start, self._states_sent = progress.steps_here(), controls.env_states.copy()
         self._idle = Countdown(_IDLE_SECONDS)
         [learner] = progress.learning.values()
         assert isinstance(learner, RankLearnerHandle)
         self._learner = learner
-        learner.carry(self)
+        learner.sync = self
 
     @property
     def is_spent(self) -> bool:
@@ -59,13 +59,13 @@ class RankSync:
         return self._learner.all_spent
 
     def begin(self, reason: str | None) -> str | None:
-        """Rank 0's reason not to start at all, if it has one."""
+        """Wait for all the ranks, and return rank 0's reason not to start, if it has one."""
         first: str | None = self._collectives.gather(reason)[0]
         return first
 
-    def reason_abroad(self) -> str | None:
-        """The stop reason of another rank that has stopped. One's failure or interruption is raised."""
-        endings = [(n, each["ending"]) for n, each in enumerate(self.everyones) if each["ending"] and n != self._number]
+    def other_ranks_reason(self) -> str | None:
+        """Return the stop reason of another rank that has stopped, or raise its failure or interruption."""
+        endings = [(n, each["ending"]) for n, each in enumerate(self.statuses) if each["ending"] and n != self._number]
         for number, ending in endings:
             if "signal" in ending:
                 raise Interrupted(ending["signal"])
@@ -74,20 +74,20 @@ class RankSync:
         return str(endings[0][1]["reason"]) if endings else None
 
     def summary(self) -> list[dict[str, Any]]:
-        """Of each rank. Its digest is there only if all stopped in good order."""
+        """Return each rank's steps, device and weights' digest. There is a digest only after an orderly stop."""
         return [
             {"steps": sum(each["steps"].values()), "device": each["device"], "weights_sha256": each["digest"]}
-            for each in self.everyones
+            for each in self.statuses
         ]
 
     def digest(self) -> str:
-        """Of this rank's weights, between updates."""
+        """Return the SHA-256 of this rank's weights. Call it between updates."""
         states = {name: learner.snapshot_now() for name, learner in self._learners.items()}
         return Snapshot(0, states, {}).weights_sha256(states)
 
-    def tell(self, last: bool) -> dict[str, Any]:
+    def status(self, last: bool) -> dict[str, Any]:
         stats = self._progress.stats
-        news = {
+        status = {
             "steps": {role: steps - self._at_start[role] for role, steps in self._progress.steps_here().items()},
             "clients": self._controls.clients,
             "ending": self._describe_ending(),
@@ -95,23 +95,23 @@ class RankSync:
             "digest": self.digest() if last else None,
         }
         if self._number:
-            states, told = self._controls.env_states.copy(), self._states_told
-            self._states_told = states
-            return news | {
+            states, sent = self._controls.env_states.copy(), self._states_sent
+            self._states_sent = states
+            return status | {
                 "counted": stats.take_counted(),
                 "episodes": stats.take(),
                 "restarts": self._restarts.take(),
-                "states": [[number, state.hex()] for number, state in states.items() if state is not told.get(number)],
+                "states": [[number, state.hex()] for number, state in states.items() if state is not sent.get(number)],
             }
         params = params_to_json(self._controls.env_params)
-        return news | {"params": params, "return_mean": stats.mean(stats.lead)}
+        return status | {"params": params, "return_mean": stats.mean(stats.lead)}
 
-    def hear(self, everyones: list[Any]) -> None:
-        others = [each for number, each in enumerate(everyones) if number != self._number]
+    def receive(self, statuses: list[Any]) -> None:
+        others = [each for number, each in enumerate(statuses) if number != self._number]
         steps = {name: sum(each["steps"][name] for each in others) for name in self._at_start}
         self._progress.other_ranks = OtherRanks(steps, sum(each["clients"] for each in others))
         if self._number == 0:
-            self._mind_idle_ranks([each["clients"] for each in everyones])
+            self._warn_of_idle_ranks([each["clients"] for each in statuses])
             stats = self._progress.stats
             for each in others:
                 self._restarts.note(each["restarts"])
@@ -119,11 +119,11 @@ class RankSync:
                     stats.log(record.get("policy", stats.lead), record | {"steps": self._progress.steps})
                 stats.count([Counted(*fields) for fields in each["counted"]])
                 self._controls.env_states.note({number: bytes.fromhex(state) for number, state in each["states"]})
-        elif (params := params_from_json(everyones[0]["params"])) != self._controls.env_params:
+        elif (params := params_from_json(statuses[0]["params"])) != self._controls.env_params:
             self._controls.set_env_params(params)
-        self.everyones = everyones
+        self.statuses = statuses
 
-    def _mind_idle_ranks(self, clients: list[int]) -> None:
+    def _warn_of_idle_ranks(self, clients: list[int]) -> None:
         if all(clients) or not any(clients):
             self._idle = Countdown(_IDLE_SECONDS)
         elif self._idle.expired():
