@@ -77,7 +77,7 @@ class Collectives:
         return staged.to(tensor.device)
 
     def bytes_from_first(self, data: bytes) -> bytes:
-        """Broadcast rank 0's bytes, of any length, and return them."""
+        """Broadcast rank 0's bytes, of any length."""
         size = int(self.from_first(torch.tensor([len(data)])))
         return self.from_first(_as_tensor(data[:size], size)).numpy().tobytes() if size else b""
 
@@ -120,7 +120,7 @@ def _first_ranks_address() -> tuple[str, int]:
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    """Return the family and the socket address of a host, preferring IPv4."""
+    """Look up a host, preferring IPv4."""
     family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
     return family, address
 
@@ -228,7 +228,7 @@ def _nccl_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
 
 
 def _as_tensor(data: bytes, size: int) -> Tensor:
-    """Pad bytes to `size` with spaces, which JSON ignores, and return them as a tensor."""
+    """Pad the bytes with spaces, which JSON ignores."""
     return torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
 
 
@@ -246,7 +246,6 @@ class RankBatches(NamedTuple):
     collectives: Collectives | None = None
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """Sum a tensor over the ranks. It may be overwritten."""
         return tensor if self.collectives is None else self.collectives.add_up(tensor)
 
     def mean(self, tensor: Tensor) -> Tensor:

@@ -27,7 +27,6 @@ class CoreSharing:
         self._penalty = 0.0
 
     def note(self, threads: int, seconds: float) -> None:
-        """Record how long a gradient step took on that many threads."""
         if threads == 1:
             self._alone = seconds if self._alone is None else 0.8 * self._alone + 0.2 * seconds
             self._shortest_alone = min(self._shortest_alone, seconds)
@@ -36,7 +35,6 @@ class CoreSharing:
             self._penalty += _PENALTY * (seconds - self._alone)
 
     def threads(self, free_cores: int) -> int:
-        """Return the number of threads for the next gradient step."""
         return free_cores if _WORTH_SHARING_SECONDS < self._shortest_alone < float("inf") and not self._penalty else 1
 
 

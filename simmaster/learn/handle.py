@@ -38,10 +38,10 @@ class AnyLearner(Protocol):
         """Copy the weights, in the form that acting needs."""
 
     def state_dict(self) -> Tensors:
-        """Copy all that learning has changed to the CPU."""
+        """Copy all that learning has changed to the CPU: weights, statistics, the optimiser's state and counters."""
 
     def load_state_dict(self, state: Tensors) -> None:
-        """Restore what `state_dict` returned."""
+        """Restore a `state_dict`."""
 
 
 class Published(NamedTuple):

@@ -31,7 +31,7 @@ _OUR_METRICS |= {"learned_steps", "updates"}
 
 
 class _GradientStep(NamedTuple):
-    """A gradient step, describe_method results may still be on their way from a GPU."""
+    """A gradient step, whose results may still be on their way from a GPU."""
 
     loss: Tensor
     terms: Tensors  # The algorithm's metrics.
@@ -120,11 +120,10 @@ class Learner:
         return [tensor.clone() for tensor in self.policy.state_dict().values()]
 
     def match_first_rank(self, collectives: Collectives) -> None:
-        """Take rank 0's weights and buffers. Equal gradients are not enough, as rounding and statistics may differ."""
+        """Take rank 0's weights and buffers: CPUs round differently, and the user's network may keep statistics."""
         copy_from_first(collectives, self._modules)
 
     def state_dict(self) -> Tensors:
-        """Copy all that learning has changed to the CPU: weights, statistics, Adam's moments and counters."""
         state = dict(self._modules.state_dict())
         state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
@@ -132,7 +131,7 @@ class Learner:
         return {name: cpu_copy(value) for name, value in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
-        """Restore what `state_dict` returned. Weights that do not fit raise a `RuntimeError`."""
+        """Restore a `state_dict`. Weights that do not fit raise a `RuntimeError`."""
         self._modules.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
         self._optimizer.load_state_dict({name.removeprefix("optimizer."): value for name, value in state.items()})
         self.updates, self.steps = int(state["updates"]), int(state["steps"])
@@ -145,7 +144,7 @@ class Learner:
 
     @property
     def position(self) -> int:
-        """The step that schedules have reached."""
+        """The step of the run that schedules have reached."""
         return self.steps + self.skipped
 
     def _without_unscaled_values(self, segments: Segments) -> Segments:
@@ -220,7 +219,6 @@ def computable(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _means(taken: list[_GradientStep]) -> dict[str, float]:
-    """Average each metric over the gradient steps that have it."""
     reports = defaultdict(list)
     for step in taken:
         theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in step.terms.items()}

@@ -20,7 +20,7 @@ def describe_method(method: Callable[..., Any]) -> str:
 
 
 def check_loss(result: Any, method: Callable[..., Any]) -> tuple[Tensor, dict[str, Tensor]]:
-    """Check what an algorithm's `loss` returned, and return the scalar loss and its detached scalar metrics."""
+    """Validate what an algorithm's `loss` returned, and detach its metrics."""
 
     def fault(problem: str) -> RunError:
         return RunError(f"{describe_method(method)} {problem}")

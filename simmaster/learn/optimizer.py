@@ -30,7 +30,6 @@ class Adam:
 
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
-        """Return the L2 norm of all the gradients together."""
         return torch.nn.utils.get_total_norm(self._gradients().values(), foreach=True).float()
 
     @torch.no_grad()
@@ -87,7 +86,6 @@ class LearningRate:
         self._schedule, self._kl_target = schedule, kl_target
 
     def at(self, steps: int) -> float:
-        """Return the learning rate at this step of the run."""
         return float(self.factor * value_at(self._schedule, steps))
 
     def adapt(self, kl: float, steps: int) -> None:

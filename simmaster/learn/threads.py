@@ -105,7 +105,7 @@ def _deterministic_kernels() -> Iterator[None]:
 
 
 def _gpu_generators() -> list[torch.Tensor]:
-    """Return the state of each GPU's generator, or none where CUDA cannot start, as in a forked child."""
+    """Return each GPU's generator state. There are none where CUDA cannot start, as after a fork."""
     with suppress(RuntimeError, AssertionError):
         return torch.cuda.get_rng_state_all()
     return []

@@ -34,7 +34,6 @@ class Tower(nn.Module):
             self.features, self.state_size = self.memory.features, self.memory.state_size
 
     def forward(self, inputs: Tensors, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the features and the next recurrent state. `first` is as for `Recurrence.forward`."""
         if self._bf16:
             with torch.autocast(state.device.type, torch.bfloat16, cache_enabled=False):
                 features = self.encoder(inputs).float()

@@ -37,7 +37,6 @@ def is_shipped(settings: PolicyConfig) -> bool:
 
 
 def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Space[Any]:
-    """Return the part of the observation space that the actor sees."""
     if not settings.critic_only:
         return space
     if not isinstance(space, spaces.Dict):
@@ -53,7 +52,7 @@ def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Spac
 
 
 def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Image]:
-    """Return the parts of the space that count as images, by path."""
+    """Return the space's images, by path."""
     return {leaf.path: image for leaf in leaves(space) if (image := image_of(leaf.space, settings))}
 
 

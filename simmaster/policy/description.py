@@ -17,7 +17,7 @@ _MOST_SHOWN = 4
 
 
 def describe_policy(config: Config, space: spaces.Space[Any], device: object) -> str:
-    """Say in a line which network a policy has, on which device, and what it observes, with each image's layout."""
+    """Describe a policy's network, device and observations in one line."""
     images, parts = images_in(space, config.policy), []
     for leaf in leaves(space):
         layout = f" ({images[leaf.path].layout})" if leaf.path in images else ""

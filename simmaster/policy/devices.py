@@ -84,7 +84,7 @@ def uses_bf16(config: Config) -> bool:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Return whether the device has instructions for bfloat16."""
+    """Return whether the device has bfloat16 instructions."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     found = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))

@@ -93,8 +93,7 @@ class CategoricalHead(Head):
     def decode(self, action: Tensor) -> Tensor:
         return action + self.start
 
-    def _log_probs(self, features: Tensor, mask: Tensor | None) -> Tensor:
-        """Return log-probabilities as [rows, choice, value]."""
+    def _log_probs(self, features: Tensor, mask: Tensor | None) -> Tensor:  # [rows, choice, value]
         logits: Tensor = self.logits(features)
         if mask is not None:
             logits = logits.masked_fill(~mask, _ILLEGAL_LOGIT)

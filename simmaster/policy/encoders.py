@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import torch
 from gymnasium import spaces
@@ -23,21 +23,20 @@ from simmaster.policy.tensors import Tensors
 from simmaster.spaces.leaves import leaves, nest
 
 Shapes = Mapping[str, tuple[int, ...]]
-_Settings = TypeVar("_Settings", bound=Section)
 _KEY = "policy.network"
 _TRIAL_ROWS = 5
 _MOST_LAYERS = 256
 
 
 class Encoder(nn.Module):
-    """Maps [rows, ...] by path to [rows, `features`]."""
+    """Turns an observation's prepared [rows, ...] tensors into [rows, `features`]."""
 
     features: int
     stateful_layers: Sequence[nn.Module] = ()
     """The layers that may update their buffers when they are called in training mode."""
 
     def check_learnable(self) -> None:
-        """Refuse a network whose output for an observation would differ between acting and learning."""
+        """Raise as `Policy.check_learnable` does."""
 
 
 def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
@@ -201,7 +200,7 @@ class _UserEncoder(Encoder):
         return output.float() if isinstance(output, Tensor) else output
 
 
-def _validate(section: type[_Settings], kwargs: Kwargs) -> _Settings:
+def _validate(section: type[_MLPKwargs], kwargs: Kwargs) -> _MLPKwargs:
     try:
         return section.model_validate(kwargs)
     except ValidationError as error:

@@ -23,7 +23,7 @@ class Image(NamedTuple):
 
     @property
     def side(self) -> int:
-        """The shorter of its height and width."""
+        """The shorter of height and width."""
         return min(self.height, self.width)
 
 

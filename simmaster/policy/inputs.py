@@ -40,7 +40,6 @@ class Inputs(nn.ModuleList):
         return {path: part(observation[path]) for path, part in self._parts.items() if path in observation}
 
     def observe(self, observation: Tensors, add_up: AddUp) -> None:
-        """Add a batch of observations to the normalisers' statistics."""
         for path, part in self._parts.items():
             part.observe(observation[path], add_up)
 
@@ -53,8 +52,6 @@ class _Input(nn.Module):
 
 
 class _OneHot(_Input):
-    """Encodes each discrete choice as one flag for each of its values, end to end."""
-
     offsets: Tensor
 
     def __init__(self, found: Choices) -> None:

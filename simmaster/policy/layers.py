@@ -13,7 +13,7 @@ _POWER_ITERATIONS = 15  # As many as torch's own parametrization starts with.
 
 
 def has_hooks(layers: Iterable[nn.Module]) -> bool:
-    """Return whether calling any of the layers would run a forward or backward hook, its own or a global one."""
+    """Return whether calling the layers would run a forward or backward hook, even a global one."""
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks

@@ -34,7 +34,6 @@ def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
 
 
 def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
-    """Build an MLP from [rows, inputs] to [rows, the last of `hidden`]."""
     layers: list[nn.Module] = []
     for size in hidden:
         layers += [orthogonal(nn.Linear(inputs, size)), nn.Tanh() if activation == "tanh" else nn.ReLU()]
@@ -82,7 +81,6 @@ class PlainCNN(nn.Sequential):
 
     @property
     def weighted(self) -> list[nn.Conv2d]:
-        """The convolutions and the `Dense`."""
         return [layer for layer in self if isinstance(layer, nn.Conv2d)]
 
     def begin(self, pixels: Tensor) -> tuple[Tensor, int]:

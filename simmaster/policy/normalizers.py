@@ -72,7 +72,7 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.full(shape, scale))
 
     def forward(self, values: Tensor) -> Tensor:
-        """Standardise the values, into a new float32 tensor."""
+        """Standardise into a new float32 tensor."""
         if values.dtype in _FINER_THAN_FLOAT32:  # Centre first, or a large offset would swallow the detail.
             return values.to(torch.float64, copy=True).sub_(self.mean).float().mul_(self.scale)
         return values.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """A `Step` as NumPy arrays, after the actions in the form that the environment takes."""
+    """A `Step` as NumPy arrays, with the actions also in the form that the environment takes."""
 
     env_action: Arrays
     action: Arrays
@@ -45,7 +45,7 @@ class Prediction(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """What the current weights make of stored steps. Each tensor is [time, segment, ...]."""
+    """The current policy's outputs for stored steps. Each tensor is [time, segment, ...]."""
 
     log_prob: Tensor
     entropy: Tensor
@@ -161,7 +161,6 @@ class Policy(nn.Module, ABC):
         return self.decode(step.action), *step
 
     def cast_actions(self, decoded: Arrays) -> Arrays:
-        """Cast decoded actions to the dtypes of the action space."""
         return {path: array.astype(self.action_dtypes[path], copy=False) for path, array in decoded.items()}
 
     def legal(self, observation: Tensors, action_mask: Tensor | None) -> Tensor | None:

@@ -40,7 +40,6 @@ class Predictor:
         return self._policy.predict(observation, state, action_mask, self._rng, self._compute)
 
     def value(self, observation: Arrays, state: Floats) -> Floats:
-        """Estimate the return from each row's observation, without sampling an action."""
         with torch.inference_mode():
             value = self._packed.policy.value(*self._staging.upload((observation, state)))
             return cast(Floats, self._staging.download(value))

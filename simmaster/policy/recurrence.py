@@ -23,7 +23,7 @@ class Recurrence(nn.Module):
         self.cell.bias_hh.data[units : 2 * units] = 1.0
 
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return features and the last state, for one step of [rows, ...], or with `first` for [time × segment, ...]."""
+        """Return features and the last state: of one step, or with `first` of [time × segment, ...]."""
         if first is None:
             # The copy is aligned, as NumPy's arrays may not be, and a product's last bits depend on that.
             hidden, state = self._step(inputs, state.clone())

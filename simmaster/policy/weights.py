@@ -12,7 +12,6 @@ from simmaster.spaces.layout import Arrays, as_numbers
 
 
 def get_weights(policy: Policy) -> Arrays:
-    """Copy each of a policy's weights and statistics, by name."""
     return {name: array.copy() for name, array in to_numpy(dict(policy.state_dict())).items()}
 
 

@@ -27,7 +27,7 @@ class MasterLocation(NamedTuple):
 
     @classmethod
     def of(cls, bound: Address, run: str, key: bytes | None) -> "MasterLocation":
-        """Locate a bound master. On every interface it lists all this machine's addresses, as any may be the one."""
+        """Locate a bound master. If it binds every interface, list them all: any may be the reachable one."""
         hosts = [bound.host]
         if bound.is_everywhere:
             is_up = {name: stats.isup for name, stats in psutil.net_if_stats().items()}

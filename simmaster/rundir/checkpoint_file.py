@@ -96,7 +96,7 @@ class Checkpoint:
         return {name.removeprefix(prefix): tensor for name, tensor in found.items() if name.startswith(prefix)}
 
     def user_states(self) -> dict[str, bytes]:
-        """Return the saved states of the user's own objects, by name."""
+        """Return the saved states of the user's objects."""
         found = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
         return {name.removeprefix(_USER_STATE): bytes(t["data"]) for name, t in found if name.startswith(_USER_STATE)}
 
@@ -130,7 +130,6 @@ def write_checkpoint(path: Path, facts: Mapping[str, Any], tensors: "Tensors", s
 
 
 def _dtype_name(dtype: object) -> str:
-    """Return safetensors' name for a torch dtype, such as F32 for torch.float32."""
     kind, bits = re.findall(r"torch\.([a-z]+)(\w*)", str(dtype))[0]
     return f"{_DTYPE_KINDS[kind]}{bits.upper().removesuffix('FN')}"
 
@@ -209,7 +208,7 @@ def read_checkpoint(run: FilePath, best: bool = False) -> Checkpoint:
 
 
 def newest_provenance(run: Path) -> dict[str, Any]:
-    """Return the `provenance` of a run's newest checkpoint that has one, or else an empty dict."""
+    """Return the `provenance` of a run's newest checkpoint that has one, or else {}."""
     for path in newest_first(run / "checkpoints"):
         with suppress(OSError, Damaged, KeyError), path.open("rb") as file:
             return dict(_migrated(_read_header(path, file), path)["provenance"])

@@ -30,7 +30,7 @@ class Digests(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A run's state between two updates: its learners' by policy, the user's objects' and the other `facts`."""
+    """A run's state between two updates. `states` are the learners', by policy."""
 
     steps: int
     states: Mapping[str, Tensors]
@@ -46,7 +46,6 @@ class Snapshot:
         return sum(int(state["updates"]) for state in self.states.values())
 
     def weights_sha256(self, names: Iterable[str]) -> str:
-        """Hash the weights and statistics of the named policies."""
         digest = hashlib.sha256()
         for name in sorted(names):
             for key, tensor in sorted(self.weights(name).items()):
@@ -71,7 +70,7 @@ class Checkpoints:
         return None if self._latest is None else self._shown(self._latest)
 
     def resume_from(self, resumed: Checkpoint, same_measure: bool) -> None:
-        """Set aside the checkpoints newer than `resumed`, which are damaged. With `same_measure`, keep the best score."""
+        """Set aside the damaged checkpoints newer than `resumed`. With `same_measure`, keep the best score."""
         self._latest, self._rotation = resumed.path.name, list(resumed.facts["rotation"])
         for path in newest_first(self._folder):
             if path.name == self._latest:

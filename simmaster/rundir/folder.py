@@ -56,7 +56,6 @@ class RunFolder:
         return self.locked.path
 
     def write_config(self, text: str) -> None:
-        """Write `config.yaml`, unless it has that text already."""
         if text != self.config_text:
             write_atomically(self._pinned / "config.yaml", text.encode())
             self.config_text = text
@@ -69,19 +68,18 @@ class RunFolder:
             file.flush()
 
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
-        """Append to `metrics.jsonl` and to TensorBoard's events."""
+        """Log to `metrics.jsonl` and TensorBoard."""
         self.log("metrics", [metrics])
         self._events.write(metrics["steps"], metrics)
 
     def log_evaluation(self, record: Mapping[str, Any]) -> None:
-        """Append to `eval.jsonl` and to TensorBoard's events."""
+        """Log to `eval.jsonl` and TensorBoard."""
         self.log("eval", [record])
         numbers = {"return_mean": record["return_mean"], **{f"info/{k}": v for k, v in record["info"].items()}}
         numbers |= {f"policies/{k}/return_mean": v["return_mean"] for k, v in record.get("policies", {}).items()}
         self._events.write(record["steps"], {f"eval/{name}": value for name, value in numbers.items()})
 
     def evaluations(self) -> Iterable[dict[str, Any]]:
-        """Read the lines of `eval.jsonl`."""
         return read_log(self._pinned / "eval.jsonl") if "eval.jsonl" in self._logs else ()
 
     def last_evaluation(self) -> dict[str, Any] | None:

@@ -91,7 +91,6 @@ def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
 
 
 def warn_of_changed_code(was: Mapping[str, str], now: Mapping[str, str]) -> None:
-    """Warn of the files that differ between two results of `code_digests`."""
     if changed := [name for name in now if was.get(name, now[name]) != now[name]]:
         logging.getLogger("simmaster").warning(
             "%s %s changed since this checkpoint was written. The present code is used.",
@@ -150,7 +149,6 @@ def _sources(each: CodeKey) -> Iterator[tuple[Path, Path]]:
 
 
 def _imports(module: ast.Module, package: tuple[str, ...]) -> Iterable[str]:
-    """Yield the module names that a module's import statements may stand for."""
     for node in ast.walk(module):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

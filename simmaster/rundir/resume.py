@@ -132,7 +132,6 @@ def same_measure(config: Config, lead: str, changes: list[Change], checkpoint: C
 
 
 def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
-    """Refuse to resume a run with other policies than its checkpoint has."""
     if set(names) != (saved := checkpoint.facts["spaces"]).keys():
         raise ConfigError(
             f"{checkpoint.path.parents[1]} holds a run with the policies {', '.join(saved)}, so it cannot be resumed "

@@ -62,7 +62,7 @@ def open_config(source: Source, overrides: Mapping[str, Any] | None, trust: bool
 
 
 def is_runs_config(path: Path) -> bool:
-    """Return whether a path is the `config.yaml` that a run has written into its folder."""
+    """Return whether a path is a run folder's own `config.yaml`."""
     has_logs = all(os.path.lexists(path.parent / name) for name in LOGS[:2])
     is_config = path.name == "config.yaml" and path.is_file()
     return is_config and (has_logs or bool(newest_first(path.parent / "checkpoints")))
@@ -89,7 +89,7 @@ def _record_of(tree: dict[str, Any], subject: object) -> Path | None:
     """
     if not (risky := list(_risky_settings(tree))):
         return None
-    inheriting = [("eval", "env", "kwargs")]
+    inheriting: list[Key] = [("eval", "env", "kwargs")]
     inheriting += [("policies", name, "network_kwargs") for name in section_at(tree, ("policies",))]
     arguments = [value_in(tree, key) for key in inheriting]  # These reach code that another section names.
     digest = hashlib.sha256(ascii([subject, risky, arguments]).encode()).hexdigest()

@@ -35,13 +35,12 @@ class BestTracker:
 
     @property
     def wants_candidate(self) -> bool:
-        """Whether a snapshot should be taken now, and proposed."""
         if self._trial is not None or time.monotonic() < self._not_before:
             return False
         return (score := self._stats.lead_score) is not None and self._checkpoints.would_beat(score)
 
     def propose(self, snapshot: Snapshot) -> None:
-        """Write the candidate, and begin its trial."""
+        """Write a snapshot as the candidate, and begin its trial."""
         began, began_computing = time.monotonic(), time.thread_time()
         self._checkpoints.propose(snapshot, score := snapshot.facts["return_mean"])
         deviation = float(np.std(snapshot.facts["returns"]))

@@ -104,7 +104,9 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
         enter(published(context.folder.pinned, locations))
         keeps_scores = checkpoint is not None and same_measure(config, context.mapping.lead, changes, checkpoint)
         recorder = Recorder(context, engine, folder, keeps_scores)
-        checkpointer = Checkpointer(context, engine, folder, recorder.flush, user_states, trained, keeps_scores)
+        checkpointer = Checkpointer(
+            context, engine, folder, recorder.flush, user_states, trained, evaluator, keeps_scores
+        )
         run, listening = config.run, [Address.parse(each.addresses[0]).pair for each in locations]
         resumed = Resumed(checkpoint.facts["steps"], start.seconds, list(map(str, changes))) if checkpoint else None
         description = describe_policies(policies, device)

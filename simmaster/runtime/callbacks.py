@@ -100,7 +100,7 @@ Callback = Callable[[Run, dict[str, Any]], object]
 
 
 class CallbackFailure(RunError):
-    """A callback has raised an exception, which is this one's `__cause__`."""
+    """A callback has raised the exception in `__cause__`."""
 
     def __init__(self, callback: Callback, error: Exception) -> None:
         super().__init__(f"the callback {name_of(callback)} failed:\n{explain(error)}")

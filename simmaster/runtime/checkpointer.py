@@ -14,6 +14,7 @@ from simmaster.config.schema import Config
 from simmaster.config.secrets import as_saved
 from simmaster.config.values import params_to_json
 from simmaster.config.yaml_text import Document, dump
+from simmaster.evaluation.evaluator import Evaluator
 from simmaster.policy.tensors import Tensors
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.rundir.checkpoints import Checkpoints, Digests, Snapshot
@@ -92,6 +93,7 @@ class Checkpointer:
         flush_logs: Callable[[], dict[str, Any]],
         user_states: UserStates,
         trained: TrainedConfig,
+        evaluator: Evaluator | None,
         keeps_scores: bool,
     ) -> None:
         config, progress = context.config, engine.progress
@@ -99,12 +101,12 @@ class Checkpointer:
         self.digests = Digests()
         self._context, self._engine, self._progress, self._folder = context, engine, progress, folder
         self._flush_logs, self._user_states, self._trained = flush_logs, user_states, trained
+        self._evaluator = evaluator
         self._keeping = _Every(config.run.keep_every_steps, progress.steps)
         self._evaluating = _Every(config.eval.every_steps if config.eval else None, progress.steps)
         episodes = min(config.run.return_window, config.env.count) // 4
         self._best = None if config.eval else BestTracker(self.checkpoints, progress.stats, episodes)
         self._pending: _Pending | None = None
-        self._to_evaluate: list[Snapshot] = []
         self._last_save = time.monotonic()
         self._last_evaluated = self._updates_at_resume = self._last_proposed = -1
         if (resumed := context.start.checkpoint) is not None:
@@ -117,7 +119,7 @@ class Checkpointer:
 
     @property
     def worth_saving(self) -> bool:
-        """Whether there has been an update since resuming. Else a failing job would rotate its checkpoints away."""
+        """Whether there is an update since any resume. A failing job must not rotate its checkpoints away."""
         return self._progress.updates > self._updates_at_resume
 
     def tick(self) -> bool:
@@ -147,11 +149,6 @@ class Checkpointer:
         assert path is not None
         return path
 
-    def take_for_evaluation(self) -> list[Snapshot]:
-        """Return the snapshots that have fallen due for evaluation since the last call."""
-        snapshots, self._to_evaluate = self._to_evaluate, []
-        return snapshots
-
     def _request(self, uses: _Uses) -> _Pending:
         user_states, facts = self._user_states.collect(), self._facts()
         states = {name: learner.snapshot() for name, learner in self._engine.learners.items()}
@@ -171,9 +168,9 @@ class Checkpointer:
         if uses.propose and self._best is not None:
             self._last_proposed = snapshot.updates
             self._best.propose(snapshot)
-        if uses.evaluate and self._context.config.eval and snapshot.updates > self._last_evaluated:
+        if uses.evaluate and self._evaluator and snapshot.updates > self._last_evaluated:
             self._last_evaluated = snapshot.updates
-            self._to_evaluate.append(snapshot)
+            self._evaluator.submit(snapshot)
         return self.checkpoints.keep(snapshot) if uses.keep else path
 
     def _await(self, name: str, future: Future[Tensors]) -> Tensors:

@@ -48,7 +48,7 @@ class Engine:
 
     @property
     def has_stepped(self) -> bool:
-        """Whether a step has been taken since the run was last started."""
+        """Whether there has been a step since the run was last started."""
         return self.progress.steps > self._steps_at_start
 
     def rule_met(self) -> str | None:

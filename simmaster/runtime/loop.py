@@ -78,7 +78,7 @@ class RunLoop:
         """Let training go on for a moment, and do whatever has fallen due. Return any reason to stop."""
         stopped = self._engine.watch(TICK_SECONDS)
         self._recorder.log_events()
-        self._evaluate()
+        self._record_evaluation()
         if self._recorder.is_report_due():
             self._report(with_callbacks=True)
         self._context.display.progress(self._engine.progress.steps, self._recorder.seconds)
@@ -86,13 +86,9 @@ class RunLoop:
             self._recorder.refresh_page(self._checkpointer.digests)
         return self._rule_met() or stopped
 
-    def _evaluate(self) -> None:
-        """Pass due snapshots to the evaluator, and record a result. The best one's snapshot is the best checkpoint."""
-        if self._evaluator is None:
-            return
-        for snapshot in self._checkpointer.take_for_evaluation():
-            self._evaluator.submit(snapshot)
-        if (finished := self._evaluator.poll()) is not None:
+    def _record_evaluation(self) -> None:
+        """Record an evaluation, if one has finished. The best one's snapshot becomes the best checkpoint."""
+        if self._evaluator and (finished := self._evaluator.poll()):
             snapshot, scores = finished
             if scores["return_mean"] is not None:
                 self._checkpointer.checkpoints.offer(snapshot, scores["return_mean"])
@@ -127,14 +123,10 @@ class RunLoop:
     def _conclude(self) -> None:
         """Write the last checkpoint, and wait for its evaluation and for any others that are owed."""
         self._checkpointer.save_now(evaluate=True, is_last=True)
-        if self._evaluator is None:
-            return
-        for snapshot in self._checkpointer.take_for_evaluation():
-            self._evaluator.submit(snapshot)
-        if self._evaluator.busy:
+        if self._evaluator and self._evaluator.busy:
             while self._evaluator.busy:
                 self._context.signals.check()
-                self._evaluate()
+                self._record_evaluation()
                 time.sleep(TICK_SECONDS / 5)
             self._checkpointer.save_now()  # This adds the best score, and any restart, from those.
 

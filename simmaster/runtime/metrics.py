@@ -49,7 +49,6 @@ class MetricsMeter:
         return time.monotonic() - self._began
 
     def since_report(self) -> tuple[float, int]:
-        """Return the seconds and the steps since the last report."""
         last = self._history[-1]
         return self.seconds - last["seconds"], self._progress.steps - int(last["steps"])
 
@@ -100,7 +99,7 @@ class MetricsMeter:
         return {"steps": steps, "updates": self._totals[name][0], "episodes": episodes}
 
     def _rates(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Return the counters now, and how much each has lately risen a second."""
+        """Return the counters, and their recent rise per second."""
         now, history = self._counters(), self._history
         # Over a shorter span, throughput would swing with the learner's cycle.
         earliest = now["seconds"] - _RATE_SECONDS

@@ -65,12 +65,12 @@ def device_of(policies: RunPolicies, local_rank: int | None = None) -> torch.dev
 
 
 def describe_policies(policies: RunPolicies, device: torch.device) -> str:
-    """Say in a line for each policy how it learns, which network it has, and what it observes."""
+    """Describe each policy's algorithm, network and observations in a line."""
     lines = []
     for name, spec in policies.specs.items():
         own, entry = spec.config, spec.entry
         text = name_of(own.algorithm.name) if entry.train else "frozen"
-        if entry.train and entry.self_play:
+        if entry.self_play:
             text += " with self-play"
         if own.policy.load is not None:
             text += f", loaded from {Path(own.policy.load).name}"
@@ -84,7 +84,7 @@ def describe_policies(policies: RunPolicies, device: torch.device) -> str:
 def build_learners(
     policies: RunPolicies, device: torch.device, collectives: Collectives | None = None
 ) -> dict[str, LearnerHandle]:
-    """Build each policy with fresh weights, and its learner."""
+    """Build each policy's network and learner."""
     learners = {}
     with _weights_kept_within_ram():
         for name, spec in policies.specs.items():

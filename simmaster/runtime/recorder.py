@@ -65,7 +65,7 @@ class Recorder:
         return (is_late or not self._has_reported) and self._updates > before
 
     def measure(self, last: bool = False) -> dict[str, Any] | None:
-        """Return the next line of `metrics.jsonl`, or None if there is nothing new. See `MetricsMeter.report`."""
+        """Return the next line of `metrics.jsonl`, or None if there is nothing new."""
         if self._meter is None or not (metrics := self._meter.report(last)):
             return None
         self._has_reported = True

@@ -35,7 +35,7 @@ class Watchdog:
         self._watched[thread] = _Watched(name, progress, self._seconds)
 
     def shorten(self, seconds: float) -> None:
-        """Lower the time for which any thread may make no progress to `seconds`."""
+        """Lower every thread's time limit to `seconds`."""
         for thread, watched in list(self._watched.items()):
             if seconds < watched.seconds:
                 self._watched[thread] = _Watched(watched.name, watched.progress, seconds)

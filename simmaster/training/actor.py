@@ -49,7 +49,7 @@ class Actor:
                 yield rows, predictor.predict(rows.observation, self._state[rows.client], rows.action_mask)
 
     def store(self, batch: Batch, prediction: Prediction) -> None:
-        """Note that these actions have been sent, and keep the recurrent states that follow them."""
+        """Record that these actions have been sent, and keep the next recurrent states."""
         self._state[batch.client] = prediction.state
         self.masked |= batch.action_mask is not None
         np.add.at(self._in_flight, environments_of(batch), 1)

@@ -88,7 +88,6 @@ class Collector(Progress):
         return self.withholding.running or self.stats.full or self.stats.reached
 
     def forget(self, clients: Clients) -> None:
-        """Drop clients that have been lost, whatever their roles."""
         for actor in self._actors.values():
             actor.forget(clients)
         self.stats.forget(clients.tolist())

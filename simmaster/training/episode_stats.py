@@ -75,7 +75,7 @@ class StartOrder(Generic[_Result]):
         return released
 
     def _are_stragglers_rare(self) -> bool:
-        """Return whether the queue is long, and next to no game in its older half is still being played."""
+        """Return whether the queue is long, and nearly all of its older half has ended."""
         if len(self._queue) < _ROUNDS_BEFORE_PASSING * len(self._playing):
             return False
         half, stragglers = len(self._queue) // 2, 0
@@ -169,7 +169,6 @@ class EpisodeStats:
         return len(self._unlogged) >= _MOST_UNLOGGED
 
     def begin(self, environments: Iterable[Hashable]) -> None:
-        """Note that these environments have begun an episode."""
         self._order.begin(environments)
 
     def end(self, environment: Hashable, policy: str, record: Record | None) -> None:
@@ -179,7 +178,6 @@ class EpisodeStats:
         self.count(self._order.end(environment, [] if record is None else [Counted.of(policy, record)]))
 
     def forget(self, environments: Iterable[Hashable]) -> None:
-        """Stop waiting for the episodes of environments that have been lost."""
         self.count(self._order.forget(environments))
 
     def log(self, policy: str, record: Record) -> None:
@@ -194,7 +192,7 @@ class EpisodeStats:
                 self.lead_totals = self.lead_totals[0] + 1, self.lead_totals[1] + record["return"]
 
     def count(self, scores: Sequence[Counted]) -> None:
-        """Add episodes to the means."""
+        """Add finished episodes to the mean returns."""
         if self.reached or not scores:
             return
         with self._lock:

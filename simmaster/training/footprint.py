@@ -63,7 +63,7 @@ def gradient_row_bytes(policy: Policy) -> int:
 
 
 def _saved_for_backward(policy: Policy, rows: int) -> int:
-    """Return the bytes that autograd keeps for a batch of `rows`, including the weights."""
+    """Return the bytes that autograd keeps, including the weights."""
     storages: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

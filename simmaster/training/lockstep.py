@@ -33,7 +33,7 @@ class Lockstep:
         return [by_client(join([batch for batch in held if batch.policy == name])) for name in policies]
 
     def forget(self, clients: Clients) -> None:
-        """Drop the lost clients' rows. Their team waits for their replacements."""
+        """Drop lost clients' rows. Their team waits for replacements."""
         for held in self._held:
             remaining = (batch.select(~np.isin(batch.client, clients)) for batch in held)
             held[:] = [batch for batch in remaining if len(batch)]

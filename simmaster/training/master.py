@@ -42,7 +42,7 @@ class ClientLimits(NamedTuple):
 
 
 class MasterSetup(NamedTuple):
-    """What a run's master is constructed with, after its two addresses."""
+    """A run's master's third argument, after its two addresses."""
 
     config: Config
     mapping: PolicyMapping

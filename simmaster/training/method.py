@@ -40,7 +40,7 @@ class PolicySpec:
 
     @property
     def entry(self) -> NamedPolicyConfig:
-        """The policy's entry under `policies:`, which says whether it trains and whether it plays its own past."""
+        """The policy's entry under `policies:`, with its `train` and `self_play`."""
         return entry_for(self.config, self.name)
 
     def acting_rng(self) -> np.random.Generator:
@@ -106,13 +106,12 @@ class Method(ABC):
 
 
 def method_for(config: Config) -> Method:
-    """Return the training method of the config's algorithm."""
     method: Method = load(config.algorithm.method_reference)()
     return method
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
-    """Return the config with every `auto` and default that follows from the spaces decided."""
+    """Decide every `auto` and default in a config that follows from the spaces."""
     policy = resolve_policy(config.policy, spaces.observation)
     algorithm = config.algorithm.with_defaults_for(
         images=sees_images(spaces.observation, policy),

@@ -37,7 +37,6 @@ class Progress(ABC):
 
     @property
     def updates(self) -> int:
-        """The number of updates of all the policies that are learning."""
         return sum(learner.updates for learner in self.learning.values())
 
     def steps_of(self, role: str) -> int:

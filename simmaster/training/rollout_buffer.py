@@ -30,7 +30,6 @@ _SCALAR_BYTES = 32  # A step's reward, values, flags and version.
 
 
 def step_bytes(spaces: Spaces) -> int:
-    """Return the size of one stored step."""
     return sum(Layout(space, "").row_bytes for space in spaces) + MaskLayout(spaces).width + _SCALAR_BYTES
 
 

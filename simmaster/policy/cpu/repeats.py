@@ -50,7 +50,7 @@ def _look_up(table: Tensor, ids: NDArray[Any]) -> Tensor:
 
 
 def _is_promising(pixels: Tensor) -> bool:
-    """Guess whether windows repeat enough, as photographs' do not. In bf16 each new count would compile a kernel."""
+    """Guess whether windows repeat; a photo's do not. In bf16, each new count would compile a kernel."""
     if len(pixels) < FEWEST_ROWS or pixels.numel() < _FEWEST_NUMBERS or torch.is_autocast_enabled("cpu"):
         return False
     first, last = pixels[0].numpy(), pixels[-1].numpy()

@@ -36,7 +36,7 @@ class _Recording:
 
 
 class Graphs:
-    """Replays `function` from CUDA graphs. Its arrays all have the same rows, which must not affect each other.
+    """Replays `function` from CUDA graphs, on arrays with equally many rows, which must not affect each other.
 
     Each padded size is captured when it first comes. Off a GPU the padding is the same, and a replay is a call.
     """
@@ -65,7 +65,6 @@ class Graphs:
         return map_arrays(lambda tensor: tensor[:rows], recording.outputs)
 
     def close(self) -> None:
-        """Destroy the graphs, and free their memory."""
         _destroy_all(self._recordings)
 
     def _record(self, arguments: Any, size: int) -> _Recording:

@@ -55,7 +55,6 @@ class RankSync:
 
     @property
     def all_finished(self) -> bool:
-        """Whether every rank has spent its share of the steps."""
         return self._learner.all_spent
 
     def begin(self, reason: str | None) -> str | None:
