@@ -34,7 +34,6 @@ class Tower(nn.Module):
             self.features, self.state_size = self.memory.features, self.memory.state_size
 
     def forward(self, inputs: Tensors, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the features and the next recurrent state. `first` is as for `Recurrence.forward`."""
         if self._bf16:
             with torch.autocast(state.device.type, torch.bfloat16, cache_enabled=False):
                 features = self.encoder(inputs).float()
@@ -130,13 +129,13 @@ class ActorCritic(Policy):
         inputs = self.inputs(observation)
         if self.critic is None:
             features, state = self.actor(inputs, state, first)
-            judged = features
+            critic_features = features
         else:
             states = state.chunk(2, 1) if self.state_size else (state, state)
-            features, acting = self.actor(inputs, states[0], first)
-            judged, judging = self.critic(inputs, states[1], first)
-            state = torch.cat([acting, judging], 1) if self.state_size else state
-        return features, self.returns.invert(self.value_head(judged).squeeze(1)), state
+            features, actor_state = self.actor(inputs, states[0], first)
+            critic_features, critic_state = self.critic(inputs, states[1], first)
+            state = torch.cat([actor_state, critic_state], 1) if self.state_size else state
+        return features, self.returns.invert(self.value_head(critic_features).squeeze(1)), state
 
 
 def _merge_time(columns: Tensors) -> Tensors:

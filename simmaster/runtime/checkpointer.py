@@ -14,6 +14,7 @@ from simmaster.config.schema import Config
 from simmaster.config.secrets import as_saved
 from simmaster.config.values import params_to_json
 from simmaster.config.yaml_text import Document, dump
+from simmaster.evaluation.evaluator import Evaluator
 from simmaster.policy.tensors import Tensors
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.rundir.checkpoints import Checkpoints, Digests, Snapshot
@@ -46,7 +47,7 @@ class TrainedConfig(NamedTuple):
 
 
 class _Every:
-    """Says yes once for each multiple of `steps` that is passed after `start`, and never if `steps` is None."""
+    """Falls due once for each multiple of `steps` that is passed after `start`, and never if `steps` is None."""
 
     def __init__(self, steps: int | None, start: int) -> None:
         self._steps, self._passed = steps, 0
@@ -92,6 +93,7 @@ class Checkpointer:
         flush_logs: Callable[[], dict[str, Any]],
         user_states: UserStates,
         trained: TrainedConfig,
+        evaluator: Evaluator | None,
         keeps_scores: bool,
     ) -> None:
         config, progress = context.config, engine.progress
@@ -99,16 +101,16 @@ class Checkpointer:
         self.digests = Digests()
         self._context, self._engine, self._progress, self._folder = context, engine, progress, folder
         self._flush_logs, self._user_states, self._trained = flush_logs, user_states, trained
+        self._evaluator = evaluator
         self._keeping = _Every(config.run.keep_every_steps, progress.steps)
         self._evaluating = _Every(config.eval.every_steps if config.eval else None, progress.steps)
         episodes = min(config.run.return_window, config.env.count) // 4
         self._best = None if config.eval else BestTracker(self.checkpoints, progress.stats, episodes)
         self._pending: _Pending | None = None
-        self._to_evaluate: list[Snapshot] = []
         self._last_save = time.monotonic()
         self._last_evaluated = self._updates_at_resume = self._last_proposed = -1
         if (resumed := context.start.checkpoint) is not None:
-            self.checkpoints.carry_on(resumed, keeps_scores)
+            self.checkpoints.resume_from(resumed, keeps_scores)
             self._updates_at_resume = progress.updates
             self._last_save = -math.inf  # This puts a new config on record as soon as it has been used.
             self._note_digests(Snapshot(0, {name: each.snapshot_now() for name, each in engine.learners.items()}, {}))
@@ -117,14 +119,14 @@ class Checkpointer:
 
     @property
     def worth_saving(self) -> bool:
-        """False until a resumed run makes an update, or a job that kept failing would rotate its checkpoints away."""
+        """Whether there is an update since any resume. A failing job must not rotate its checkpoints away."""
         return self._progress.updates > self._updates_at_resume
 
     def tick(self) -> bool:
-        """Ask for a snapshot if one is due, and write one that has come. Returns whether it wrote the latest."""
+        """Ask for a snapshot if one is due, and write one that has come. Return whether that was a save."""
         steps, updates = self._progress.steps, self._progress.updates
         if self._best is not None:
-            self._best.judge(updates)
+            self._best.review(updates)
         if self._pending is None and self.worth_saving:
             save = time.monotonic() - self._last_save >= self._context.config.run.checkpoint_seconds
             propose = self._best is not None and updates > self._last_proposed and self._best.wants_candidate
@@ -147,11 +149,6 @@ class Checkpointer:
         assert path is not None
         return path
 
-    def take_for_evaluation(self) -> list[Snapshot]:
-        """Return the snapshots that have fallen due for evaluation since the last call."""
-        snapshots, self._to_evaluate = self._to_evaluate, []
-        return snapshots
-
     def _request(self, uses: _Uses) -> _Pending:
         user_states, facts = self._user_states.collect(), self._facts()
         states = {name: learner.snapshot() for name, learner in self._engine.learners.items()}
@@ -159,7 +156,7 @@ class Checkpointer:
         return _Pending(self._progress.steps, facts, user_states, states, self._progress.self_play_pools(), uses)
 
     def _complete(self, pending: _Pending) -> Path | None:
-        """Wait for a snapshot and put it to its uses. Returns the checkpoint that will last longest, if any."""
+        """Wait for a snapshot and put it to its uses. Return the checkpoint that will last longest, if any."""
         states = {name: self._await(name, each) | pending.pools.get(name, {}) for name, each in pending.states.items()}
         snapshot, uses, path = Snapshot(pending.steps, states, pending.facts, pending.user_states), pending.uses, None
         self._folder.sync_logs()
@@ -171,9 +168,9 @@ class Checkpointer:
         if uses.propose and self._best is not None:
             self._last_proposed = snapshot.updates
             self._best.propose(snapshot)
-        if uses.evaluate and self._context.config.eval and snapshot.updates > self._last_evaluated:
+        if uses.evaluate and self._evaluator and snapshot.updates > self._last_evaluated:
             self._last_evaluated = snapshot.updates
-            self._to_evaluate.append(snapshot)
+            self._evaluator.submit(snapshot)
         return self.checkpoints.keep(snapshot) if uses.keep else path
 
     def _await(self, name: str, future: Future[Tensors]) -> Tensors:
@@ -189,7 +186,7 @@ class Checkpointer:
         """
         if self._best is None:
             return None
-        self._best.judge(snapshot.updates, is_last_chance=True)
+        self._best.review(snapshot.updates, is_last_chance=True)
         is_full = len(snapshot.facts["returns"]) >= self._context.config.run.return_window
         return float(snapshot.facts["return_mean"]) if is_full else None
 

@@ -11,10 +11,9 @@ from simmaster.training.episode_stats import EpisodeStats
 
 
 class OtherRanks(NamedTuple):
-    """The totals of all the other ranks, as last heard."""
+    """The other ranks' latest totals: their clients, and their steps by role since the run was last started."""
 
     steps: Mapping[str, int]
-    """By role, since the run was last started."""
     clients: int
 
 
@@ -38,7 +37,6 @@ class Progress(ABC):
 
     @property
     def updates(self) -> int:
-        """The number of updates of all the policies that are learning."""
         return sum(learner.updates for learner in self.learning.values())
 
     def steps_of(self, role: str) -> int:
