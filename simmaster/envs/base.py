@@ -1,4 +1,4 @@
-"""What a simulator needs from a group of environments, whatever kind they are."""
+"""The `Environments` interface that every kind of environment is adapted to, and how their errors are reported."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,12 +21,12 @@ Mode = Literal["train", "eval", "probe"]
 
 @dataclass(frozen=True)
 class Context:
-    """What a factory with a parameter named `context` is told. `context["index"]` works too."""
+    """What an environment factory receives if it has a parameter named `context`. `context["index"]` works too."""
 
     index: int
     """Unique among the run's environments that are alive at once."""
     seed: int
-    """What its first reset will get."""
+    """The seed of the environment's first reset."""
     mode: Mode
 
     def __getitem__(self, name: str) -> Any:
@@ -35,9 +35,9 @@ class Context:
 
 @dataclass(slots=True)
 class Outcome:
-    """One step of every environment in a group. One that ended has been reset already, unless it is `resetting`.
+    """The raw results of one step of a group's environments. The next step may reuse its arrays.
 
-    The next step may reuse its arrays.
+    An environment that ended has been reset already, unless it is `resetting`.
     """
 
     observation: Arrays
@@ -47,9 +47,9 @@ class Outcome:
     final_observation: Arrays
     """Meaningful only in the rows that ended. It may be empty if none did."""
     lives: NDArray[np.integer]
-    """In the game that `observation` belongs to; 0 where there is no such thing."""
+    """The lives left in the game that `observation` shows; 0 if it has none."""
     action_mask: NDArray[np.bool_] | None = None
-    """From the infos. None if they hold none."""
+    """The masks from the infos, or None if they hold none."""
     final_info: dict[int, dict[str, float]] = field(default_factory=dict)
     """By row, the numbers in the info of the last step that ended an episode."""
     info: Arrays = field(default_factory=dict)
@@ -61,17 +61,17 @@ class Outcome:
 
 
 class Environments(Protocol):
-    """Environments that step together. They may reuse the arrays that they return."""
+    """Single-agent environments that step together. They may reuse the arrays that they return."""
 
     spaces: Spaces
-    """The first environment's. The others' may have other bounds."""
+    """The first environment's spaces. The others may have other bounds."""
     action_spaces: Sequence[Space[Any]]
-    """Each environment's, or one for all."""
+    """One for each environment, or one for all."""
     saved_states: SavedStates
     observation_clip: float | None
-    """As `hand_normalization_to_policy` gives it."""
+    """The result of `hand_normalization_to_policy`."""
     is_vector: bool
-    """They are stepped and reset by one call, with no pulse in between."""
+    """Whether one call steps or resets them all, with no pulse in between."""
 
     @property
     def fixed_size(self) -> int | None:
@@ -81,20 +81,20 @@ class Environments(Protocol):
         """Start new episodes, from the seeds given at construction."""
 
     def step(self, action: Arrays) -> Outcome:
-        """Take one action in each."""
+        """Take one action in each environment, and reset those that end."""
 
     def set_params(self, params: dict[str, Any]) -> None:
         """Give these options to every reset from now on."""
 
     def close(self) -> None:
-        """Free what the environments hold."""
+        """Close the environments."""
 
 
 class EnvBuilder(Protocol):
-    """How to build environments. It is picklable, and holds none itself."""
+    """Builds environments in any process. It is picklable, and holds no environment itself."""
 
     def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments | list[Any]:
-        """One environment for each context, as a list of `Game`s if they have several agents.
+        """Build one environment for each context, as a list of `Game`s if they have several agents.
 
         `pulse` is to be called after each piece of work that may be slow.
         """
@@ -123,7 +123,7 @@ def write_last(layout: Layout, outcome: Outcome, row: int, observation: object) 
 
 
 def add_mask(masks: MaskLayout, outcome: Outcome, row: int, mask: object) -> None:
-    """Allow one row only the actions that this mask allows too, if there is one."""
+    """Narrow one row's legal actions to those that `mask` allows, unless it is None."""
     if mask is not None:
         if outcome.action_mask is None:
             outcome.action_mask = np.ones((len(outcome.reward), masks.width), bool)
@@ -131,7 +131,7 @@ def add_mask(masks: MaskLayout, outcome: Outcome, row: int, mask: object) -> Non
 
 
 def as_reward(reward: Any) -> float:
-    """From any number, or an array or a tensor of one."""
+    """Convert a number, or an array or tensor of one number, to a float."""
     try:
         return float(reward.item() if hasattr(reward, "item") else reward)
     except (TypeError, ValueError):
@@ -139,7 +139,7 @@ def as_reward(reward: Any) -> float:
 
 
 def supported_spaces(observation: Any, action: Any) -> Spaces:
-    """The two spaces, or a `SpaceError` that says what to do about them."""
+    """Pair the two spaces, or raise a `SpaceError` that says how to make them supported."""
     spaces = Spaces(observation, action)
     spaces.describe()
     return spaces
@@ -147,25 +147,23 @@ def supported_spaces(observation: Any, action: Any) -> Spaces:
 
 @contextmanager
 def naming_faults(numbers: Sequence[int], steps: int) -> Iterator[None]:
-    """Turn a fault in one row of the group with these environments into an error for the user."""
+    """Turn a fault in one row of a group into an error that names the environment's number and its step."""
     try:
         yield
     except EnvironmentFault as fault:
         cause = fault.__cause__ or fault
-        if isinstance(
-            cause, ConfigError | FatalError
-        ):  # It says where the fault lies, which is not in the environment.
+        if isinstance(cause, ConfigError | FatalError):  # Its message already names the cause.
             raise cause from cause.__cause__
-        where = f"{_who(numbers, fault.row)} failed in {fault.doing}{_when(steps)}"
+        where = f"{_name_row(numbers, fault.row)} failed in {fault.doing}{_when(steps)}"
         if isinstance(cause, DependencyNotInstalled):  # Its message has the install command.
             raise SimmasterError(f"{where}: {cause}") from cause
         separator = ": " if isinstance(cause, SimmasterError) else ":\n"
         raise SimmasterError(where + separator + explain(cause)) from cause
     except RowError as error:
-        raise SimmasterError(f"{_who(numbers, error.row)}{_when(steps)}: {error}") from None
+        raise SimmasterError(f"{_name_row(numbers, error.row)}{_when(steps)}: {error}") from None
 
 
-def _who(numbers: Sequence[int], row: int | None) -> str:
+def _name_row(numbers: Sequence[int], row: int | None) -> str:
     if row is None:
         return f"the vector environment that begins with environment {numbers[0]}"
     return f"environment {numbers[row] if row < len(numbers) else numbers[0] + row}"

@@ -1,4 +1,4 @@
-"""Building a group of either kind, and finding out which kind an environment makes."""
+"""Building a single-agent or multi-agent group, and probing an environment for its spaces."""
 
 import logging
 import math
@@ -19,18 +19,18 @@ AnyGroup = Group | GamesGroup
 
 
 class ProbeResult(NamedTuple):
-    """What one environment shows of itself. It is picklable, whatever its spaces' classes were."""
+    """What building one environment showed. It is picklable, whatever its spaces' classes were."""
 
     found: Spaces | list[Agent]
-    """Its spaces, or its agents if it has several."""
+    """The environment's spaces, or its agents if it has several."""
     fixed_size: int | None
-    """Its number of environments, if it is a vector environment whose size cannot be chosen."""
+    """The size of a vector environment whose size cannot be chosen."""
     is_vector: bool
     observation_clip: float | None
-    """If the policy takes over from a `NormalizeObservation`: where its results were clipped, or infinity."""
+    """The result of `hand_normalization_to_policy`."""
 
     def fitted(self, config: Config) -> Config:
-        """The config, with the settings that this environment needs."""
+        """Return the config with the vector size and normalisation that this environment needs."""
         config = fit_vector_size(config, self.fixed_size)
         if self.observation_clip is None:
             return config
@@ -40,23 +40,21 @@ class ProbeResult(NamedTuple):
         return config.model_copy(update={"policy": config.policy.model_copy(update=changes)})
 
     def policy_mapping(self, config: Config) -> PolicyMapping:
-        """The policies that the config gives it."""
+        """Assign the environment's agents to the config's policies."""
         if self.is_vector:
             config.algorithm.check_vector_environment()
-        return (
-            single_agent_mapping(config, self.found)
-            if isinstance(self.found, Spaces)
-            else multi_agent_mapping(config, self.found)
-        )
+        if isinstance(self.found, Spaces):
+            return single_agent_mapping(config, self.found)
+        return multi_agent_mapping(config, self.found)
 
 
 def build_group(
     experiment: Experiment, numbers: Sequence[int], incarnation: int, pulse: Callable[[], None] = lambda: None
 ) -> AnyGroup:
-    """The environments with these numbers. `pulse` is called after each piece of work that may be slow."""
+    """Build a group of the environments with these numbers. It calls `pulse` after each slow piece of work."""
     contexts = [Context(number, experiment.seed_for(number, incarnation), experiment.mode) for number in numbers]
     with naming_faults(numbers, 0):
-        built = experiment.build_envs(contexts, pulse)
+        built = experiment.builder(contexts, pulse)
     if isinstance(built, list):
         group: AnyGroup = GamesGroup(experiment, numbers, built, [context.seed for context in contexts], pulse)
     else:
@@ -75,36 +73,36 @@ def build_group(
 
 
 def take_states(group: AnyGroup, numbers: Sequence[int]) -> dict[int, bytes]:
-    """The states that the group's environments have given since the last call, by their `numbers`."""
+    """Return the `state_dict`s that the group's environments have saved since the last call, by number."""
     return {numbers[place]: state for place, state in group.saved_states.take().items()}
 
 
 def load_states(
     group: AnyGroup, numbers: Sequence[int], states: Mapping[int, bytes], fresh: Container[str] = ()
 ) -> None:
-    """Restore the environments that have one of these states, by number. See `SavedStates.load` for `fresh`."""
+    """Restore the group's environments from these states, by number. See `SavedStates.load` for `fresh`."""
     by_place = {place: states[number] for place, number in enumerate(numbers) if number in states}
     group.saved_states.load(by_place, fresh)
 
 
-def survey(group: AnyGroup) -> ProbeResult:
-    """Look at a group's spaces or agents. One with several agents is reset for that."""
-    found = group.survey() if isinstance(group, GamesGroup) else Spaces.build(group.spaces.describe())
+def probe_group(group: AnyGroup) -> ProbeResult:
+    """Find a group's spaces or agents. A multi-agent group is reset for that."""
+    found = group.known_agents() if isinstance(group, GamesGroup) else Spaces.build(group.spaces.describe())
     return ProbeResult(found, group.fixed_size, group.is_vector, group.observation_clip)
 
 
 def probe(experiment: Experiment) -> ProbeResult:
-    """Build one environment, to look at it."""
+    """Build one environment, find its spaces or agents, and close it."""
     with closing(build_group(replace(experiment, mode="probe"), [0], 0)) as group:
-        return survey(group)
+        return probe_group(group)
 
 
 def fit_vector_size(config: Config, size: int | None) -> Config:
-    """The config, with a group for each vector environment if those have a fixed `size`."""
+    """Return the config with a group for each vector environment, if those have a fixed `size`."""
     if size is None:
         return config
     env, simulators = config.env, config.simulators
-    groups = max(-(-env.count // size), 0 if simulators.processes == "auto" else simulators.processes)
+    groups = max(math.ceil(env.count / size), 0 if simulators.processes == "auto" else simulators.processes)
     if simulators.groups not in ("auto", groups):
         raise ConfigError(
             f"simulators.groups is {simulators.groups}, but each vector environment of {size} is a group, "

@@ -1,4 +1,4 @@
-"""Building the user's environments, in whichever process will step them."""
+"""Building the user's environments and applying their wrappers, in whichever process will step them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -23,24 +23,23 @@ from simmaster.errors import FatalError, SimmasterError, brief, name_of
 from simmaster.spaces.infos import InfoColumns
 
 Maker = tuple[Any, Mapping[str, Any]]
-"""Anything that `look_up` takes, and its arguments. A reference is looked up again where it is needed, which
-is surer than pickling what it names."""
+"""A source that `look_up` takes, and its arguments. Each process looks it up again, which is surer than pickling."""
 
 
 @dataclass(frozen=True)
 class Factory:
-    """The `EnvBuilder` for all but unwrapped Atari games."""
+    """The `EnvBuilder` for every environment but unwrapped Atari games."""
 
     source: Maker
     wrappers: Sequence[Maker] = ()
     info_keys: Sequence[str] = ()
     is_format_1: bool = False
-    """The weights were trained with no `action_masks()`, and with scores that a wrapper may have normalised."""
+    """Whether the weights were trained without `action_masks()`, on scores that a wrapper may have normalised."""
     policy_normalizes: bool = False
     """Whether the policy takes over from any `NormalizeObservation`."""
 
     def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments | list[Game]:
-        """A single environment or a game for each context, or one vector environment for all."""
+        """Build an environment or a game for each context, or one vector environment for all."""
         source, kwargs = look_up(self.source[0], "env.id"), self.source[1]
         if isinstance(self.source[0], Reference):
             self.source[0].enter_its_folder()
@@ -99,7 +98,7 @@ class Factory:
 
 
 def wanted_by(source: Any) -> set[str]:
-    """The arguments that a factory asks for by naming them."""
+    """Return which of `context` and `num_envs` an environment's factory takes."""
     if not isinstance(source, EnvSpec):
         return {name for name in ("context", "num_envs") if names_parameter(source, name)}
     wanted = (wanted_by(creator_of(source)) & {"context"}) - source.kwargs.keys()

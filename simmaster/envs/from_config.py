@@ -1,4 +1,4 @@
-"""From `env:` in a config to a recipe that builds those environments in any process."""
+"""Turning a config's `env:` section into an `EnvBuilder` and an `Experiment`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,7 +27,7 @@ _DETERMINISTIC_VECTORS = 8
 
 @contextmanager
 def open_recipe(env: EnvConfig) -> Iterator[EnvBuilder]:
-    """Look `env.id` and the wrappers up, without building anything. They stay importable until the block ends."""
+    """Look up `env.id` and the wrappers, and yield their builder. They stay importable until exit."""
     with ExitStack() as importable:
         name: Any = env.id
         if isinstance(name, str) and ":" in name:
@@ -54,18 +54,16 @@ def open_recipe(env: EnvConfig) -> Iterator[EnvBuilder]:
 
 @contextmanager
 def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tuple[Config, Experiment]]:
-    """The config with the defaults that its environment implies, and what a simulator needs of it."""
-    with open_recipe(config.env) as build_envs:
-        if isinstance(build_envs, Factory):
+    """Yield the config with the defaults that its environment implies, and the `Experiment` for simulators."""
+    with open_recipe(config.env) as builder:
+        if isinstance(builder, Factory):
             is_format_1 = config.policy.encoding_version == 1
-            build_envs = replace(
-                build_envs, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1
-            )
-        if not isinstance(build_envs, Factory) or isinstance(build_envs.source[0], AtariGames):
+            builder = replace(builder, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1)
+        if not isinstance(builder, Factory) or isinstance(builder.source[0], AtariGames):
             atari = config.env.atari.with_defaults(config.env.atari.env_presets["Atari"])
             config = config.model_copy(update={"env": config.env.model_copy(update={"atari": atari})})
         env, simulators = config.env, config.simulators
-        if config.run.deterministic and simulators.groups == "auto" and _is_sized_by_its_group(build_envs):
+        if config.run.deterministic and simulators.groups == "auto" and _is_sized_by_its_group(builder):
             groups = min(env.count, _DETERMINISTIC_VECTORS)
             if simulators.processes != "auto" and groups < simulators.processes <= env.count:
                 raise ConfigError(
@@ -74,25 +72,25 @@ def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tup
                 )
             fixed = simulators.model_copy(update={"groups": groups})
             config = config.model_copy(update={"simulators": fixed})
-        aids = env.atari.clip_rewards, env.atari.life_loss
-        yield config, Experiment(build_envs, config.run.seed, *aids, env.params, info_keys=env.info_keys)
+        clip, life_loss = env.atari.clip_rewards, env.atari.life_loss
+        yield config, Experiment(builder, config.run.seed, clip, life_loss, env.params, info_keys=env.info_keys)
 
 
-def with_wrapper(build_envs: EnvBuilder, wrapper: Callable[..., Any], kwargs: dict[str, Any]) -> EnvBuilder:
-    """One of `open_recipe`'s, with one more wrapper around all the others."""
-    factory = build_envs if isinstance(build_envs, Factory) else Factory((cast(MethodType, build_envs).__self__, {}))
+def with_wrapper(builder: EnvBuilder, wrapper: Callable[..., Any], kwargs: dict[str, Any]) -> EnvBuilder:
+    """Return a builder that adds one more wrapper around all the others."""
+    factory = builder if isinstance(builder, Factory) else Factory((cast(MethodType, builder).__self__, {}))
     return replace(factory, wrappers=[*factory.wrappers, (wrapper, kwargs)])
 
 
-def _is_sized_by_its_group(build_envs: EnvBuilder) -> bool:
-    """Such a vector environment has one seed for all its rows, so other groups would play other games."""
-    return isinstance(build_envs, Factory) and "num_envs" in (
-        wanted_by(look_up(build_envs.source[0], _KEY)) - build_envs.source[1].keys()
+def _is_sized_by_its_group(builder: EnvBuilder) -> bool:
+    """Whether the factory takes `num_envs`. One seed covers all its rows, so other groups would play other games."""
+    return isinstance(builder, Factory) and "num_envs" in (
+        wanted_by(look_up(builder.source[0], _KEY)) - builder.source[1].keys()
     )
 
 
 def can_take(env: EnvConfig, argument: str) -> bool:
-    """Whether `env.kwargs` may hold that argument."""
-    with open_recipe(env) as build_envs:
-        source = creator_of(look_up(build_envs.source[0], _KEY)) if isinstance(build_envs, Factory) else None
+    """Whether the environment's factory accepts this keyword argument."""
+    with open_recipe(env) as builder:
+        source = creator_of(look_up(builder.source[0], _KEY)) if isinstance(builder, Factory) else None
     return source is None or isinstance(source, AtariGames) or takes(source, argument)

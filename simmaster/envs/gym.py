@@ -1,4 +1,4 @@
-"""Single Gymnasium environments, stepped one after another."""
+"""Ordinary Gymnasium environments, stepped one after another as a group."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -7,14 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from simmaster.envs.base import (
-    EnvironmentFault,
-    Outcome,
-    add_mask,
-    as_reward,
-    supported_spaces,
-    write_last,
-)
+from simmaster.envs.base import EnvironmentFault, Outcome, add_mask, as_reward, supported_spaces, write_last
 from simmaster.envs.normalizing import RawRewards
 from simmaster.envs.old_gym import modern_reset, modern_step, takes
 from simmaster.envs.saved_states import SavedStates
@@ -29,9 +22,9 @@ from simmaster.spaces.masks import MASK_KEY, MaskLayout
 
 
 class GymEnvironments:
-    """A group of environments, each with its own seed. It closes them.
+    """The `Environments` for ordinary Gymnasium environments, each with its own seed.
 
-    If it `looks_inside` them, it applies their `action_masks()` and scores beneath any `NormalizeReward`.
+    With `looks_inside`, it applies their `action_masks()` and takes scores from beneath any `NormalizeReward`.
     """
 
     fixed_size, is_vector = None, False
@@ -45,8 +38,7 @@ class GymEnvironments:
         infos: InfoColumns,
         looks_inside: bool,
     ) -> None:
-        self._envs, self._seeds, self._pulse = list(envs), seeds, pulse
-        self._infos = infos
+        self._envs, self._seeds, self._pulse, self._infos = list(envs), seeds, pulse, infos
         self._params: dict[str, Any] = {}
         self.spaces = supported_spaces(envs[0].observation_space, envs[0].action_space)
         for env in envs:
@@ -72,7 +64,7 @@ class GymEnvironments:
         )
 
     def reset(self) -> Outcome:
-        """Start the first episodes. Environments that draw from a global generator or a space get seeds too."""
+        """Seed and reset each environment. Its spaces and the global generators, which some use, are seeded too."""
         outcome = self._outcome
         outcome.reward[:], outcome.terminated[:], outcome.truncated[:] = 0, False, False
         outcome.action_mask, outcome.info = None, {}
@@ -86,7 +78,6 @@ class GymEnvironments:
         return self._outcome
 
     def step(self, action: Arrays) -> Outcome:
-        """Take one action in each, and reset those that end."""
         outcome, read, write = self._outcome, self._actions.read, self._observations.write
         outcome.action_mask, outcome.info = None, {}
         for row, env in enumerate(self._envs):
@@ -115,19 +106,17 @@ class GymEnvironments:
         return outcome
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """See `Environments`."""
         if not takes(self._envs[0].reset, "options"):
             raise FatalError("to be given params, an environment needs reset(self, *, seed=None, options=None).")
         self._params = params
 
     def close(self) -> None:
-        """Close every environment, even if one raises."""
         envs, self._envs = self._envs, []
         close_all(envs)
 
     def _reset(self, row: int, **arguments: Any) -> None:
         if self._params:
-            arguments["options"] = copy.deepcopy(self._params)  # An environment may take them apart.
+            arguments["options"] = copy.deepcopy(self._params)  # An environment may change them.
         try:
             observation, info = modern_reset(self._envs[row].reset(**arguments))
             self._observations.write(self._outcome.observation, row, observation)

@@ -1,4 +1,4 @@
-"""What an environment's name stands for: a registered spec, or a callable."""
+"""Resolving an environment's id, through Gymnasium's, old Gym's or PettingZoo's registry, to a spec or a callable."""
 
 import dataclasses
 import importlib
@@ -17,7 +17,7 @@ from simmaster.config.signatures import names_parameter
 from simmaster.errors import ConfigError, brief, nearest, require
 
 _PETTINGZOO = {"classic": "pettingzoo", "butterfly": "pettingzoo", "sisl": "pettingzoo", "mpe": "mpe2"}
-"""Namespaces of its ids, and the module that registers each."""
+"""The namespaces of PettingZoo's ids, and the module that registers each."""
 
 gymnasium.register_envs(ale_py)
 gymnasium.register("simmaster/Recall-v0", "simmaster.envs.toys.recall:Recall")
@@ -25,9 +25,9 @@ gymnasium.register("simmaster/Trap-v0", "simmaster.envs.toys.trap:Trap", max_epi
 
 
 def look_up(name: Any, key: str) -> Any:
-    """`name` is an id, an importable `Reference` or the thing itself. `key` is where it was given, for errors."""
+    """Resolve an id or a `Reference` to a spec or callable; return anything else as it is. `key` is for errors."""
     if not isinstance(name, Reference):
-        return _spec(name, key) if isinstance(name, str) else name
+        return _find_registered(name, key) if isinstance(name, str) else name
     module = name.import_module(key)
     if _old_gym_has(name.name) and (name.module.partition(".")[0] == "gym" or name.name not in gymnasium.registry):
         make = sys.modules["gym"].make  # Its checker fails under NumPy 2, and we make the same checks.
@@ -35,12 +35,12 @@ def look_up(name: Any, key: str) -> Any:
         return partial(make, name.name, **unchecked)
     is_name = all(part.isidentifier() for part in name.name.split("."))
     if not is_name or (not hasattr(module, name.name) and name.name in gymnasium.registry):
-        return _spec(name.name, key)
+        return _find_registered(name.name, key)
     return name.find_callable(module, key)
 
 
 def creator_of(source: Any) -> Any:
-    """The callable that a spec names, or None if it cannot be imported, which building it will explain."""
+    """Return the callable that a spec names, or None if it cannot be imported, which building will explain."""
     if not isinstance(source, EnvSpec):
         return source
     try:
@@ -51,7 +51,7 @@ def creator_of(source: Any) -> Any:
 
 
 def portable(found: Any) -> Any:
-    """A child process has another `__main__`, so an entry point that names ours must travel as an object."""
+    """Load a spec's entry point if it is in `__main__`, since a child process has another `__main__`."""
     if isinstance(found, EnvSpec) and isinstance(found.entry_point, str) and found.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(found.entry_point)
         return dataclasses.replace(found, entry_point=creator)
@@ -64,7 +64,7 @@ def _old_gym_has(env_id: str) -> bool:
 
 
 def _in_pettingzoo(env_id: str, key: str) -> dict[str, Callable[..., Any]]:
-    """What PettingZoo's registries build, by id, once it is in use. A game that can be parallel is."""
+    """Return PettingZoo's factories by id, if it is in use. A game's parallel form is preferred."""
     if (family := env_id.partition("/")[0]) in _PETTINGZOO and "/" in env_id:
         require(f"{key}: {env_id}", "multi-agent", {name: name for name in ("pettingzoo", _PETTINGZOO[family])})
         importlib.import_module(_PETTINGZOO[family])
@@ -72,7 +72,7 @@ def _in_pettingzoo(env_id: str, key: str) -> dict[str, Callable[..., Any]]:
     return {name: spec.make for registry in registries for name, spec in registry.items()}
 
 
-def _spec(env_id: str, key: str) -> EnvSpec | Callable[..., Any]:
+def _find_registered(env_id: str, key: str) -> EnvSpec | Callable[..., Any]:
     registry = gymnasium.registry
     if env_id in registry:
         return registry[env_id]

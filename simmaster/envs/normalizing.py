@@ -1,4 +1,4 @@
-"""Gymnasium's wrappers that keep running statistics, which would start afresh in each new copy of an environment.
+"""Handling Gymnasium's normalising wrappers, whose statistics would start afresh in each new environment.
 
 `NormalizeObservation` is switched off, and the policy standardises in its place. The policy's statistics are shared
 by all copies and go wherever its weights go. `NormalizeReward` stays, but scores are taken from beneath it.
@@ -26,7 +26,7 @@ _TRANSFORMS = (wrappers.TransformObservation, wrappers.vector.TransformObservati
 def hand_normalization_to_policy(env: Any, verify: bool) -> float | None:
     """Switch off each `NormalizeObservation` that is still learning, and any clipping of its results.
 
-    Gives that clipping's limit, infinity if there is none, or None if there is no such wrapper. With `verify`, the
+    Return that clipping's limit, infinity if there is none, or None if there is no such wrapper. With `verify`, the
     environment is reset to see that nothing else computes with the standardised numbers.
     """
     if verify and (workers_have(env, "obs_rms") or workers_have(env, "return_rms")):
@@ -49,34 +49,34 @@ def hand_normalization_to_policy(env: Any, verify: bool) -> float | None:
 
 
 class RawRewards:
-    """Adds up the rewards that an environment's `NormalizeReward` is given."""
+    """Sums the raw rewards that go into an environment's `NormalizeReward`."""
 
     def __init__(self, normalizers: Sequence[Any]) -> None:
         self._totals: list[Any] = [0.0] * len(normalizers)
         for index, normalizer in enumerate(normalizers):
-            self._tap(index, normalizer.env)
+            self._record(index, normalizer.env)
 
     @classmethod
     def of(cls, env: Any) -> "RawRewards | None":
-        """None if the environment's rewards are raw as they come."""
+        """Start recording an environment's raw rewards, or return None if nothing normalises them."""
         found = [each for each in reward_normalizers(env) if not reward_normalizers(each.env)]
         return cls(found) if found else None
 
     def take(self) -> NDArray[np.float64]:
-        """The sums since the last call, one for each copy of the environment."""
+        """Return the sums since the last call, one for each copy of the environment."""
         totals, self._totals = self._totals, [0.0] * len(self._totals)
         return np.ravel(totals)
 
-    def _tap(self, index: int, env: Any) -> None:
+    def _record(self, index: int, env: Any) -> None:
         step = env.step
 
-        def tapped(action: Any) -> Any:
+        def recorded(action: Any) -> Any:
             result = step(action)
             reward = np.asarray(result[1], np.float64)
             self._totals[index] = self._totals[index] + (reward if isinstance(env, VectorEnv) else reward.item())
             return result
 
-        env.step = tapped
+        env.step = recorded
 
 
 class RewardStatistics:
@@ -86,21 +86,19 @@ class RewardStatistics:
         self._moments = normalizer.return_rms
 
     def state_dict(self) -> dict[str, Any]:
-        """The mean, variance and count."""
         return dict(vars(self._moments))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The inverse of `state_dict`."""
         vars(self._moments).update(state)
 
 
 def reward_normalizers(env: Any) -> list[Any]:
-    """Each `NormalizeReward` in an environment."""
+    """Find every `NormalizeReward` in an environment."""
     return [layer for layer in layers(env) if isinstance(layer, _REWARD_NORMALIZERS)]
 
 
 def _is_learning(layer: Any) -> bool:
-    """One whose statistics the user has frozen is the same in every copy, and is left alone."""
+    """Whether the layer is a `NormalizeObservation` that the user has not frozen. A frozen one is left alone."""
     return isinstance(layer, _OBSERVATION_NORMALIZERS) and layer.update_running_mean
 
 
@@ -113,7 +111,7 @@ def _transform_with(layer: Any, function: Any) -> None:
 
 
 def _clip_limit(transform: Any) -> float | None:
-    """The c for which a `TransformObservation` clips to ±c, if that is all that it does."""
+    """Return the c for which a `TransformObservation` clips to ±c, or None if it does anything else."""
     if (shape := transform.env.observation_space.shape) is None:
         return None
     trials = [np.full(shape, value, np.float32) for value in (1e30, -1e30, 0.3, -0.7)]
@@ -125,13 +123,13 @@ def _clip_limit(transform: Any) -> float | None:
 
 
 def _verify_only_rearranged(env: Any, normalizers: Sequence[Any]) -> None:
-    """Have the normalisers give two sets of known numbers. All that differs further out must be those very numbers."""
+    """Raise if an outer wrapper computes with the normalisers' output, by feeding it two sets of marker values."""
     outputs, markers = [], np.array([0.375, -4321.5], np.float32)
     for marker in markers:
         for layer in normalizers:
             _transform_with(layer, lambda observation, marker=marker: np.full(np.shape(observation), marker))
         seed_globals(0, 1)
-        outputs.append(_numbers_in(modern_reset(env.reset(seed=0))[0]))
+        outputs.append(_flatten(modern_reset(env.reset(seed=0))[0]))
     differs = outputs[0] != outputs[1]
     if not all((output[differs] == marker).all() for output, marker in zip(outputs, markers, strict=True)):
         raise ConfigError(
@@ -141,8 +139,8 @@ def _verify_only_rearranged(env: Any, normalizers: Sequence[Any]) -> None:
         )
 
 
-def _numbers_in(observation: Any) -> NDArray[np.float64]:
+def _flatten(observation: Any) -> NDArray[np.float64]:
     parts = list(observation.values()) if isinstance(observation, dict) else observation
     if isinstance(parts, list | tuple):
-        return np.concatenate([_numbers_in(part) for part in parts])
+        return np.concatenate([_flatten(part) for part in parts])
     return np.array(observation, np.float64).ravel()

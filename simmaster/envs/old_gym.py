@@ -1,4 +1,4 @@
-"""Old Gym's interface, and objects that merely look like environments, as Gymnasium's."""
+"""Adapting old Gym's environments, and objects that merely look like environments, to Gymnasium's interface."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ Step = tuple[Any, Any, Any, Any, Any]
 
 
 def modernise(env: Any) -> Any:
-    """`env` if it is a Gymnasium environment, single or vector, and otherwise one around it."""
+    """Return a Gymnasium environment as it is, and wrap any other so that it has Gymnasium's interface."""
     if isinstance(env, gymnasium.vector.VectorEnv):
         return env
     for name in ("observation_space", "action_space", "reset", "step"):
@@ -26,20 +26,20 @@ def modernise(env: Any) -> Any:
 
 
 def as_expected_by(wrapper: Any, env: Any) -> Any:
-    """A wrapper class that is not Gymnasium's gets an old environment as it was."""
+    """Return `env` for this wrapper: without our adapter if it is old and the wrapper is not Gymnasium's."""
     is_old = isinstance(wrapper, type) and not issubclass(wrapper, gymnasium.Env)
     return env._env if is_old and isinstance(env, _OldGym) else env
 
 
 def modern_reset(result: Any) -> tuple[Any, Any]:
-    """(observation, info), from that or from the observation alone."""
+    """Return (observation, info) from a reset's result, which may be the observation alone."""
     if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None):
         return result[0], result[1] or {}
     return result, {}
 
 
 def modern_step(result: Any) -> Step:
-    """Five values, from those or from old Gym's four."""
+    """Return Gymnasium's five values from a step's result, which may be old Gym's four."""
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         raise SimmasterError(
             f"it returned {brief(result)}, but Gymnasium's step returns "
@@ -119,7 +119,7 @@ def _innermost(env: Any) -> Any:
 
 
 def _space(old: Any) -> Any:
-    """Gymnasium's twin of one of old Gym's spaces. Anything else is left for the caller to refuse."""
+    """Convert one of old Gym's spaces to Gymnasium's. Anything else is left for the caller to refuse."""
     kinds = [] if isinstance(old, spaces.Space) else [kind.__name__ for kind in type(old).__mro__]
     if "Box" in kinds:
         return spaces.Box(old.low, old.high, dtype=old.dtype)

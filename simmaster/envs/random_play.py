@@ -1,26 +1,24 @@
-"""Random legal actions."""
-
-from collections.abc import Mapping
-from typing import Any
+"""Choosing random legal actions."""
 
 import numpy as np
 
+from simmaster.envs.group import mask_of
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.leaves import choices
 from simmaster.spaces.masks import MaskLayout
+from simmaster.wire.messages import Rows
 
 
 class RandomPlay:
-    """Each legal value of a choice is equally likely, and a Box is sampled as Gymnasium samples it."""
+    """Picks uniformly among a discrete action's legal values, and samples a Box as Gymnasium does."""
 
     def __init__(self, spaces: Spaces, rng: np.random.Generator) -> None:
         own = Spaces.build(spaces.describe())  # Sampling must not move the environment's generators.
         self._layout, self._masks, self._rng = Layout(own.action, "action"), MaskLayout(own), rng
 
-    def act(self, rows: Mapping[str, Any]) -> Arrays:
-        """An action for each of the `Rows` with these fields."""
-        size, mask = len(rows["flags"]), self._masks.combine(rows.get("action_mask"), rows["observation"])
+    def act(self, rows: Rows) -> Arrays:
+        size, mask = len(rows.flags), self._masks.combine(mask_of(rows), rows.observation)
         action, column = self._layout.zeros(size), 0
         for leaf in self._layout.leaves:
             if (found := choices(leaf.space)) is None:
@@ -31,5 +29,6 @@ class RandomPlay:
                 count = int(found.count[at])
                 scores = 1 + self._rng.random((size, count))
                 legal = scores if mask is None else scores * mask[:, column : column + count]
-                action[leaf.path][:, *at], column = found.start[at] + legal.argmax(1), column + count
+                action[leaf.path][:, *at] = found.start[at] + legal.argmax(1)
+                column += count
         return action

@@ -1,4 +1,4 @@
-"""The `state_dict()` of a group's environments and wrappers, on its way to checkpoints and back."""
+"""Saving and restoring the `state_dict()` of a group's environments and wrappers, for checkpoints and restarts."""
 
 import time
 from collections.abc import Container, Mapping, Sequence
@@ -13,9 +13,9 @@ _REFRESH_SECONDS = 1.0
 
 
 class SavedStates:
-    """Notes each environment's state before each reset, and about once a second within a long episode.
+    """Saves each environment's state before each reset, and about once a second within a long episode.
 
-    Environments are known here by their places in `envs`. A vector environment is one.
+    Environments are known by their places in `envs`. A vector environment counts as one.
     """
 
     def __init__(self, envs: Sequence[Any] = ()) -> None:
@@ -26,13 +26,13 @@ class SavedStates:
         self._stale, self._last_refresh = set(self._holders), time.monotonic()
 
     def note(self, place: int) -> None:
-        """Take one environment's state, if it has any."""
+        """Save one environment's state, if it has any."""
         if place in self._holders and self._is_noting:
             self._noted[place] = save_states(self._holders[place])
             self._stale.discard(place)
 
     def take(self) -> dict[int, bytes]:
-        """The states that have been noted since the last call."""
+        """Return the states that have been saved since the last call."""
         if self._holders and time.monotonic() - self._last_refresh > _REFRESH_SECONDS:
             for place in list(self._stale):
                 self.note(place)
@@ -43,14 +43,14 @@ class SavedStates:
     def load(self, states: Mapping[int, bytes], fresh: Container[str] = ()) -> None:
         """Restore these environments, which must be reset next.
 
-        Wrappers of the classes that `fresh` names are left out, and with `UNWRAPPED` the environment itself.
+        `fresh` names the wrapper classes to leave as they are. `UNWRAPPED` in it names the environment itself.
         """
         for place in states.keys() & self._holders.keys():
             holders = [each for each in self._holders[place] if _name_of(each) not in fresh]
             load_states(holders, states[place])
 
     def stop_noting(self) -> None:
-        """Take no more states. Nobody keeps an evaluation's."""
+        """Save no more states, as in an evaluation, whose states nobody keeps."""
         self._is_noting = False
 
 

@@ -1,4 +1,4 @@
-"""The global generators, which many environments draw from."""
+"""Seeding and protecting the global random generators, which many environments draw from."""
 
 import pickle
 import random
@@ -19,13 +19,13 @@ def seed_globals(seed: int, stream: int) -> None:
 
 
 def global_state() -> object:
-    """A value that differs once either generator has been drawn from."""
+    """Return a value that changes whenever `random` or `np.random` is drawn from."""
     return random.getstate(), pickle.dumps(np.random.get_state())  # noqa: NPY002
 
 
 @contextmanager
 def global_generators_kept(*shared: Space[Any]) -> Iterator[None]:
-    """For environments in a process whose generators are not theirs alone. A class's spaces are `shared` too."""
+    """Restore `random`, `np.random` and the generators of the `shared` spaces on exit."""
     spaces = [(part, part._np_random) for space in shared for part in (space, *(leaf.space for leaf in leaves(space)))]
     python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:

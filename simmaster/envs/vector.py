@@ -1,4 +1,4 @@
-"""A Gymnasium vector environment, in any autoreset mode, as one group."""
+"""A Gymnasium vector environment, in any autoreset mode, stepped as a group."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,9 +22,9 @@ from simmaster.spaces.masks import MASK_KEY, Flags, MaskLayout
 
 
 class VectorEnvironments:
-    """`resizable` says that the factory builds any number of environments, not only this one.
+    """The `Environments` for one vector environment.
 
-    `looks_inside` is as for `GymEnvironments`.
+    `resizable` says that its factory builds any number of environments. `looks_inside` is as for `GymEnvironments`.
     """
 
     is_vector = True
@@ -52,19 +52,19 @@ class VectorEnvironments:
         self._mask_method = mask_method(env) if looks_inside and self._masks.width else None
 
     def reset(self) -> Outcome:
-        """Start the first episodes."""
         seed_globals(self._seed, 1)
-        nobody = np.zeros(self._size, bool)
-        outcome = Outcome(self._observations.zeros(self._size), np.zeros(self._size), nobody, nobody, {}, nobody * 0)
+        nobody, lives = np.zeros(self._size, bool), np.zeros(self._size, np.int64)
+        outcome = Outcome(self._observations.zeros(self._size), np.zeros(self._size), nobody, nobody, {}, lives)
         with _doing("reset"):
-            self._show(outcome, ~nobody, *self._env.reset(seed=self._seed, options=copy.deepcopy(self._params) or None))
+            options = copy.deepcopy(self._params) or None
+            self._copy_rows(outcome, ~nobody, *self._env.reset(seed=self._seed, options=options))
         return outcome
 
     def step(self, action: Arrays) -> Outcome:
-        """Take one action in each. In next-step mode, a row that ends is left `resetting` if any other goes on."""
+        """Step every environment. In next-step mode, a row that ends is left `resetting` if any other goes on."""
         with _doing("step"):
             result = self._env.step(self._actions.to_batch(action))
-        with _doing("step"), _contract():
+        with _doing("step"), _fatal_if_malformed():
             if not isinstance(result, tuple | list) or len(result) != 5:
                 raise SimmasterError(f"it returned {brief(result)}, not Gymnasium's five values.")
             observation, reward, terminated, truncated, info = result
@@ -80,11 +80,12 @@ class VectorEnvironments:
                 outcome.raw_reward = self._column(self._raw_rewards.take(), "rewards beneath NormalizeReward")
             ended = outcome.terminated | outcome.truncated
             same_step = self._mode == AutoresetMode.SAME_STEP
-            self._show(outcome, ~ended | same_step, observation, info)
-            for row in range(self._size) if self._infos.keys else ():
-                self._infos.write(outcome.info, row, self._size, _last_info(info, row))
+            self._copy_rows(outcome, ~ended | same_step, observation, info)
+            if self._infos.keys:
+                for row in range(self._size):
+                    self._infos.write(outcome.info, row, self._size, _last_info(info, row))
             if ended.any():
-                self._note_endings(outcome, ended, *((None, info) if same_step else (observation, info)))
+                self._note_endings(outcome, ended, None if same_step else observation, info)
         if ended.any():
             self.saved_states.note(0)
         if ended.any() and not same_step:
@@ -94,30 +95,27 @@ class VectorEnvironments:
         return outcome
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Only possible if the resets are ours to make."""
         if self._mode != AutoresetMode.DISABLED:
             raise FatalError("params cannot reach a vector environment that resets itself. Use AutoresetMode.DISABLED.")
         self._params = params
 
     def close(self) -> None:
-        """Close the vector environment."""
         close_all([self._env])
 
     def _restart(self, outcome: Outcome, ended: Flags, action: Arrays) -> None:
         if self._mode == AutoresetMode.DISABLED:
-            self._show(
-                outcome, ended, *self._env.reset(options={**copy.deepcopy(self._params), "reset_mask": ended.copy()})
-            )
+            options = {**copy.deepcopy(self._params), "reset_mask": ended.copy()}
+            self._copy_rows(outcome, ended, *self._env.reset(options=options))
         elif ended.all():  # Nobody waits for an action, so the step that resets them can be taken now.
             observation, *_, info = self._env.step(self._actions.to_batch(action))
-            self._show(outcome, ended, observation, info)
+            self._copy_rows(outcome, ended, observation, info)
         else:
             outcome.resetting = ended
             for path, blank in self._observations.blanks(1).items():  # Nobody acts on these.
                 outcome.observation[path][ended] = blank
 
-    def _show(self, outcome: Outcome, rows: Flags, observation: Any, info: Any) -> None:
-        """Copy what these rows see now."""
+    def _copy_rows(self, outcome: Outcome, rows: Flags, observation: Any, info: Any) -> None:
+        """Copy these rows' observations, lives and action masks into `outcome`."""
         for path, array in self._observations.from_batch(observation, self._size).items():
             np.copyto(outcome.observation[path], array, where=rows.reshape(-1, *[1] * (array.ndim - 1)))
         if (lives := as_numbers(info.get("lives"))) is not None and lives.shape == rows.shape:
@@ -131,7 +129,7 @@ class VectorEnvironments:
                 add_mask(self._masks, outcome, row, masks[row])
 
     def _note_endings(self, outcome: Outcome, ended: Flags, observation: Any, info: Any) -> None:
-        """`observation` holds the final ones, or is None if `info` does."""
+        """Record the ended rows' last infos and observations. If `observation` is None, `info` holds them."""
         outcome.final_observation = self._observations.zeros(self._size)
         if observation is None:
             observation = info.get("final_obs", info.get("final_observation"))
@@ -150,7 +148,7 @@ class VectorEnvironments:
 
 
 def _last_info(infos: Any, row: int) -> Any:
-    """The info of a row's step. After a same-step reset, the top level is the reset's, but for episode statistics."""
+    """Return the info of a row's step. After a same-step reset, the top level is the reset's, but for "episode"."""
     info = part_for(infos, row)
     if not isinstance(final := info.pop("final_info", None), Mapping):
         return {key: value for key, value in info.items() if key not in ("final_obs", "final_observation")}
@@ -158,13 +156,13 @@ def _last_info(infos: Any, row: int) -> Any:
 
 
 def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
-    """The attribute comes first, since instances may share one `metadata`."""
+    """Return the environment's autoreset mode. Its attribute comes first, since instances may share `metadata`."""
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
 
 def part_for(batch: Any, row: int) -> Any:
-    """One environment's part of a batched observation or info. An info's `_key` says which rows have `key`."""
+    """Return one row of a batched observation or info. An info's `_key` says which rows have `key`."""
     if isinstance(batch, Mapping):
         marks = {f"_{key}" for key in batch}
         present = (key for key in batch if key not in marks and (f"_{key}" not in batch or batch[f"_{key}"][row]))
@@ -184,8 +182,8 @@ def _doing(method: str) -> Iterator[None]:
 
 
 @contextmanager
-def _contract() -> Iterator[None]:
-    """Results of the wrong form would come again after any restart, however many episodes end in between."""
+def _fatal_if_malformed() -> Iterator[None]:
+    """Make an error in the form of a step's results fatal, since it would come again after any restart."""
     try:
         yield
     except SimmasterError as error:

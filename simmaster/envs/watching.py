@@ -1,4 +1,4 @@
-"""Looking over an environment's shoulder, before its results are cast and its episodes restarted."""
+"""Wrappers that show one environment's raw steps to a callback, for videos and for `simmaster check`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,23 +13,23 @@ from simmaster.envs.old_gym import modern_reset, modern_step
 from simmaster.envs.vector import autoreset_mode, part_for
 
 Watcher = Callable[[Any, Callable[[], Any], dict[str, Any], bool], None]
-"""Gets an observation as it was given, a function that renders it, the metadata, and whether the episode has ended."""
+"""Is called with a raw observation, a function that renders it, the metadata, and whether the episode has ended."""
 
 
 def with_watcher(config: Config, watcher: Watcher) -> Config:
-    """The config, with a last wrapper that tells `watcher` of each step of the first environment to be built."""
+    """Return the config with an outermost wrapper that shows `watcher` each step of the first environment built."""
     watched: list[Any] = []
 
     def wrap(env: Any) -> Any:
         watched.append(env)
-        kind = _Vector if isinstance(env, VectorEnv) else _WatchedGame if is_game(env) else _Single
+        kind = _WatchedVector if isinstance(env, VectorEnv) else _WatchedGame if is_game(env) else _WatchedEnv
         return env if len(watched) > 1 else kind(env, watcher)
 
     wrappers = [*config.env.wrappers, CallConfig(id=wrap)]
     return config.model_copy(update={"env": config.env.model_copy(update={"wrappers": wrappers})})
 
 
-class _Single(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _WatchedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Any, watcher: Watcher) -> None:
         super().__init__(env)
         self._watcher = watcher
@@ -46,7 +46,7 @@ class _Single(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _WatchedGame:
-    """It has no one observation to show, and is known to have ended only when it is reset."""
+    """A game has no single observation to show, and is known to have ended only when it is reset."""
 
     def __init__(self, env: Any, watcher: Watcher) -> None:
         self._env, self._watcher, self._began = env, watcher, False
@@ -71,7 +71,7 @@ class _WatchedGame:
         self._watcher(None, getattr(self._env, "render", lambda: None), getattr(self._env, "metadata", {}), False)
 
 
-class _Vector(VectorWrapper):  # With no type arguments, which Gymnasium 1.2's does not take.
+class _WatchedVector(VectorWrapper):  # Gymnasium 1.2's takes no type arguments.
     def __init__(self, env: Any, watcher: Watcher) -> None:
         super().__init__(env)
         self._watcher = watcher
@@ -84,7 +84,7 @@ class _Vector(VectorWrapper):  # With no type arguments, which Gymnasium 1.2's d
     def step(self, actions: Any) -> Any:
         result = self.env.step(actions)
         ended = bool(np.ravel(result[2])[0] or np.ravel(result[3])[0])
-        gone = ended and autoreset_mode(self.env) == AutoresetMode.SAME_STEP  # It shows the next episode already.
+        gone = ended and autoreset_mode(self.env) == AutoresetMode.SAME_STEP  # It would render the next episode.
         self._watcher(part_for(result[0], 0), (lambda: None) if gone else self._render_first, self.metadata, ended)
         return result
 

@@ -1,4 +1,4 @@
-"""Looking inside a built environment: its wrappers, and whatever they wrap."""
+"""Looking through a built environment's wrappers, for its layers and its `action_masks()` method."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ _INNER = ("env", "_env", "aec_env")  # Where wrappers that are not Gymnasium's k
 
 
 def layers(env: Any) -> list[Any]:
-    """An environment and all that it wraps or holds in this process, the outermost first."""
+    """List an environment and all that it wraps or holds in this process, the outermost first."""
     found = {id(env): env}
     for layer in (queue := [env]):
         inner = [each for each in inner_layers(layer) if id(each) not in found]
@@ -23,7 +23,7 @@ def layers(env: Any) -> list[Any]:
 
 
 def inner_layers(layer: Any) -> list[Any]:
-    """The environments that one layer holds itself."""
+    """List the environments that one layer holds directly."""
     if isinstance(layer, SyncVectorEnv):
         return list(layer.envs)
     held = getattr(layer, "__dict__", {}).items()
@@ -39,7 +39,7 @@ def workers_have(env: Any, name: str) -> bool:
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
-    """The environment's `action_masks()`, as sb3-contrib has it, or None. A vector environment's gives many rows."""
+    """Find the environment's sb3-contrib-style `action_masks()`. A vector environment's gives many rows."""
     while not callable(getattr(type(env), "action_masks", None) or getattr(env, "__dict__", {}).get("action_masks")):
         if isinstance(env, SyncVectorEnv):
             methods = [found for each in env.envs if (found := mask_method(each))]

@@ -1,4 +1,4 @@
-"""The environments that a policy is evaluated on: which, how many, and whether it fits them. No torch."""
+"""Choosing an evaluation's environments, and checking that the policies fit them. It needs no torch."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,8 +25,8 @@ from simmaster.spaces.description import Spaces
 _MOST_AT_ONCE = 16
 
 
-def how_many(config: Config, episodes: int) -> int:
-    """The environments to play that many episodes in, in one process."""
+def eval_env_count(config: Config, episodes: int) -> int:
+    """Return how many environments one process should build to play that many episodes."""
     return min(episodes, _MOST_AT_ONCE, most_in_one_process(config))
 
 
@@ -39,7 +39,7 @@ class EvalEnvs(NamedTuple):
 
 @contextmanager
 def open_eval_envs(config: Config, mapping: PolicyMapping, check: Callable[[], None]) -> Iterator[EvalEnvs | None]:
-    """None if the config has no `eval`. One environment is built first, so that a mistake shows before the run."""
+    """Yield the periodic evaluation's environments, or None. One is built first, so that a mistake shows early."""
     if config.eval is None:
         yield None
         return
@@ -47,13 +47,13 @@ def open_eval_envs(config: Config, mapping: PolicyMapping, check: Callable[[], N
         env, mapping = eval_env(config), for_evaluation(mapping, config.eval.random)
         try:
             _, experiment = importable.enter_context(open_experiment(config.model_copy(update={"env": env})))
-            survey = call_in_child(partial(probe, experiment), config.simulators, "it could not be built", check)
-            check_survey(survey, mapping)
+            probed = call_in_child(partial(probe, experiment), config.simulators, "it could not be built", check)
+            check_playable(probed, mapping)
         except SimmasterError as error:
             raise ConfigError(f"eval.env: {error}") from error.__cause__
-        check_random(survey, mapping, mapping.lead, "eval.random")
-        count = survey.fixed_size or (
-            env.count if "count" in config.eval.env else how_many(config, config.eval.episodes)
+        check_random(probed, mapping, mapping.lead, "eval.random")
+        count = probed.fixed_size or (
+            env.count if "count" in config.eval.env else eval_env_count(config, config.eval.episodes)
         )
         experiment = replace(
             experiment, mode="eval", mapping=mapping, reconfigured=reconfigured(env, config_tree(config.env))
@@ -62,9 +62,9 @@ def open_eval_envs(config: Config, mapping: PolicyMapping, check: Callable[[], N
 
 
 def reconfigured(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:
-    """The wrappers, by name, that an evaluation builds otherwise than the `trained` section of the config did.
+    """Name the wrappers that an evaluation builds differently from the `trained` config's `env` section.
 
-    `UNWRAPPED` stands for the environment itself. Code that is only named again, from wherever, is the same.
+    `UNWRAPPED` stands for the environment itself. Code is compared by its name, wherever it is imported from.
     """
 
     def as_built(call: Mapping[str, Any]) -> tuple[str, Any]:
@@ -77,43 +77,43 @@ def reconfigured(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:
 
     ours, before = config_tree(env), [as_built(each) for each in trained["wrappers"]]
     names = {now[0] for now in map(as_built, ours["wrappers"]) if all(differs(was, now) for was in before)}
-    return frozenset(
-        names | {UNWRAPPED} if trained["id"] is None or differs(as_built(trained), as_built(ours)) else names
-    )
+    if trained["id"] is None or differs(as_built(trained), as_built(ours)):
+        names.add(UNWRAPPED)
+    return frozenset(names)
 
 
 def for_evaluation(mapping: PolicyMapping, random: Sequence[str]) -> PolicyMapping:
-    """The cast of an evaluation: no snapshot plays, and the `random` agents play by chance."""
+    """Return the mapping for an evaluation: no snapshot plays, and the `random` agents act at random."""
     return replace(mapping, self_play={}, random=random)
 
 
-def check_survey(survey: ProbeResult, mapping: PolicyMapping) -> None:
+def check_playable(probed: ProbeResult, mapping: PolicyMapping) -> None:
     """Refuse an environment that these policies could not play."""
-    if isinstance(survey.found, Spaces) == mapping.several:
+    if isinstance(probed.found, Spaces) == mapping.several:
         ours, theirs = ("several agents", "one") if mapping.several else ("one agent", "several")
         raise ConfigError(f"the run was made for {ours}, but the environment has {theirs}.")
-    if isinstance(survey.found, Spaces):
-        check_fit(survey.found, mapping.spaces[mapping.lead])
-        return
-    for agent in survey.found:
-        mapping.policy_of(agent.name, agent.spaces)
+    if isinstance(probed.found, Spaces):
+        check_fit(probed.found, mapping.spaces[mapping.lead])
+    else:
+        for agent in probed.found:
+            mapping.policy_of(agent.name, agent.spaces)
 
 
-def check_random(survey: ProbeResult, mapping: PolicyMapping, policy: str, key: str) -> None:
+def check_random(probed: ProbeResult, mapping: PolicyMapping, policy: str, key: str) -> None:
     """Refuse patterns for random agents that match nobody, or that leave `policy` nobody to play."""
     if not mapping.random:
         return
-    if isinstance(survey.found, Spaces):
+    if isinstance(probed.found, Spaces):
         raise ConfigError(f"{key} is for environments with several agents.")
-    check_patterns(mapping.random, survey.found, key)
+    check_patterns(mapping.random, probed.found, key)
     if all(
-        matches(name, mapping.random) or mapping.policy_of(name, spaces) != policy for name, spaces, _ in survey.found
+        matches(name, mapping.random) or mapping.policy_of(name, spaces) != policy for name, spaces, _ in probed.found
     ):
-        hint = " Score another with --policy." * (key == "random" and len(mapping.spaces) > 1)
+        hint = " Score another with --policy." if key == "random" and len(mapping.spaces) > 1 else ""
         raise ConfigError(f"{key} matches every agent of the policy {policy}, so that would have no score.{hint}")
 
 
 def check_fit(found: Spaces, trained: Spaces) -> None:
-    """Another variant of a task may have other bounds on its observations, but nothing else."""
+    """Refuse spaces that differ from the `trained` ones in anything but the observations' bounds."""
     if not found.fit(trained):
         raise ConfigError(f"the environment's spaces are {tuple(found)}, but the policy's are {tuple(trained)}.")

@@ -1,4 +1,4 @@
-"""The arithmetic of an update (Allen, Raisbeck and Lee 2022)."""
+"""The finite-difference gradient estimate, the step along it, and the schedule of ω."""
 
 import statistics
 from collections import deque
@@ -13,16 +13,17 @@ _FALL, _RISE = 1 / 25, 1 / 75
 
 
 def standardize(values: Tensor) -> Tensor:
-    """Z-scores, which are all 0 if the values are equal."""
+    """Return the values' z-scores, which are all 0 if the values are equal."""
     centred = values.double() - values.double().mean()
     return torch.zeros_like(centred) if (values == values[0]).all() else centred / centred.square().mean().sqrt()
 
 
 def estimate_gradient(fitness: Tensor, perturbations: Tensor, drifts: Tensor, noise_std: float) -> Tensor:
-    """Σ F λ / ‖λ‖², where λ = σε + (θ then − θ now). `perturbations` and `drifts` are those terms, [returns, size].
+    """Estimate the gradient as Σ F λ / ‖λ‖², where F is the fitness and λ = σε + (θ then − θ now).
 
-    Unlike the paper, it takes ‖λ‖² at its expectation. The true one is larger where ε follows the drift, which adds a
-    term along the drift that can outweigh the gradient and reverse it when all the returns are equally stale.
+    `perturbations` and `drifts` are λ's two terms, [returns, size]. Unlike the paper, ‖λ‖² is taken at its expectation.
+    The true one is larger where ε follows the drift, which adds a term along the drift that can outweigh the gradient
+    and reverse it when all the returns are equally stale.
     """
     weights = 1 / (noise_std**2 * perturbations.shape[1] + drifts.square().sum(1).double())
     weights /= weights.sum()
@@ -31,7 +32,7 @@ def estimate_gradient(fitness: Tensor, perturbations: Tensor, drifts: Tensor, no
 
 
 def normalized_step(gradient: Tensor, lr: float, omega: float) -> Tensor:
-    """Each parameter moves by about lr × a scale that rises with ω. No gradient is no step."""
+    """Scale the gradient so that each parameter moves by about `lr` times a factor that rises with ω."""
     length = lr * len(gradient) ** 0.5 * (_SMALLEST_STEP + (1 - _SMALLEST_STEP) * omega)
     return gradient * (length / norm) if (norm := float(gradient.norm())) > 0 else gradient
 
@@ -41,17 +42,16 @@ class Omega:
 
     def __init__(self) -> None:
         self.value = 0.0
-        self.reward: float | None = None
-        """A moving average."""
+        self.reward: float | None = None  # A moving average.
         self._window: deque[float] = deque(maxlen=_WINDOW)
 
     def note(self, rewards: Iterable[float]) -> None:
-        """Of unperturbed episodes."""
+        """Add the rewards of unperturbed episodes to the moving average."""
         for reward in rewards:
             self.reward = reward if self.reward is None else _OLD_SHARE * self.reward + (1 - _OLD_SHARE) * reward
 
     def adapt(self) -> None:
-        """Once for each update."""
+        """Lower ω if the reward is rising, and otherwise raise it. Call this once an update."""
         if self.reward is not None:
             self._window.append(self.reward)
             usual = statistics.fmean(self._window)
@@ -59,11 +59,10 @@ class Omega:
             self.value = min(1.0, max(0.0, self.value + change))
 
     def state(self) -> Tensor:
-        """ω, and then the reward and its window if there is one."""
+        """Pack ω, and then any reward and its window, for a checkpoint."""
         rewards = [] if self.reward is None else [self.reward, *self._window]
         return torch.tensor([self.value, *rewards], dtype=torch.float64)
 
     def restore(self, state: Tensor) -> None:
-        """The inverse of `state`."""
         self.value, *rewards = state.tolist()
         self.reward, self._window = rewards[0] if rewards else None, deque(rewards[1:], _WINDOW)

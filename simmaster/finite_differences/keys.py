@@ -1,4 +1,4 @@
-"""The keys of `algorithm:` for finite differences, and what that algorithm needs from the rest of a run."""
+"""The `algorithm:` keys of finite differences, and what it needs from the rest of a run."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -40,13 +40,13 @@ class FiniteDifferencesConfig(AlgorithmConfig):
     noise: Annotated[str, one_of("generator", "table")] = "generator"
     """ε is rebuilt from a generator's seed, or from an offset into a table, which is quicker for a large network."""
     noise_table_size: Annotated[Count, Field(ge=1 << 16, le=1 << 28)] = 1 << 23
-    """The offsets in that table."""
+    """The number of offsets in the noise table."""
     entropy_coef: Coefficient = 0.0
     """The weight of an episode's mean entropy in its fitness."""
     eval_prob: Annotated[Fraction, Field(lt=1)] = 0.05
     """The chance that an episode plays θ itself."""
     deterministic_evals: bool = False
-    """Such an episode takes the likeliest actions."""
+    """Unperturbed episodes take the likeliest actions."""
     episode_timestep_limit: Annotated[Count | None, OR_NULL] = None
     """A training episode that lasts this long is scored as it stands."""
     obs_stats_update_chance: Fraction = 0.01
@@ -58,7 +58,7 @@ class FiniteDifferencesConfig(AlgorithmConfig):
     zeta_size: Count = 200
     """The probe states, ζ, on which policies are compared."""
     collect_zeta: bool = True
-    """Keep renewing them from unperturbed episodes."""
+    """Keep renewing the probe states from unperturbed episodes."""
 
     @model_validator(mode="after")
     def _check_novelty(self) -> "FiniteDifferencesConfig":
@@ -72,7 +72,7 @@ class FiniteDifferencesConfig(AlgorithmConfig):
 
     @classmethod
     def speed_remedies(cls, keys: Mapping[str, Any]) -> dict[str, list[str]]:
-        """The workers do the acting, so the predictor's time is what the master spends on receiving returns."""
+        """Suggest keys for each bottleneck. Workers act by themselves, so "predictor" means receiving returns."""
         learner = {"algorithm.noise: table": keys["noise"] != "table", "a smaller algorithm.zeta_size": keys["novelty"]}
         return {
             "predictor": ["a larger algorithm.batch_size"],

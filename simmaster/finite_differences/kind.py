@@ -1,4 +1,4 @@
-"""How workers differ from ordinary simulators, for the code that places and launches them."""
+"""How finite-difference workers differ from ordinary simulators, for the code that launches them."""
 
 from simmaster.config.schema import Config
 from simmaster.envs.group import Experiment

@@ -1,4 +1,4 @@
-"""The finite-difference learner: returns in, a better θ out. It has no thread, socket or folder."""
+"""The finite-difference learner, which updates θ from batches of returns."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -37,9 +37,9 @@ class ReturnBatch(NamedTuple):
     """The rewards of θ itself since the last update."""
     moments: Mapping[str, Moments]
     probes: Arrays
-    """The latest states for ζ, or none."""
+    """The latest states for ζ. It may be empty."""
     steps: int
-    """The run's, which schedules follow."""
+    """The run's steps so far, which schedules follow."""
 
 
 class Edition(NamedTuple):
@@ -60,50 +60,52 @@ class FiniteDifferenceLearner:
         self.noise = Noise(settings, seed, self.population.size)
         self.updates = self.steps = self.skipped = 0
         self.epoch = 0
-        """The updates that have moved θ. Returns age only by those, or a rare long success could never count."""
+        """Counts the updates that moved θ. Returns age only by those, or a rare long success could never count."""
         self.lineage = secrets.randbits(62)
-        """It tells this run from any other, across resumes."""
+        """Tells this run from any other, across resumes."""
         self._thetas: dict[int, Tensor] = {}  # By epoch.
         self._omega, self._archive = Omega(), Archive(self.population, settings.max_strategy_history_size)
         self._zeta: Tensors = {}
         self._flat = torch.nn.Parameter(self.population.theta())
         self._adam = Adam({"theta": self._flat}, _ADAM_EPSILON)
-        self._try_batching()
+        self._check_vmap()
 
-    def update(self, harvest: ReturnBatch, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """Its returns must be of the last `max_age` epochs, since this learner was built."""
+    def update(self, batch: ReturnBatch, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
+        """Update θ once, and return metrics. The returns must be of this learner's last `max_age` epochs."""
         before_step()
-        settings, returns, device = self.settings, harvest.returns, self.policy.device
+        settings, returns, device = self.settings, batch.returns, self.policy.device
         theta = self._thetas[self.epoch] = self.population.theta()
         self._thetas.pop(self.epoch - settings.max_age - 1, None)
         noise = torch.from_numpy(np.stack([self.noise[each.noise] for each in returns])).to(device)
         perturbations, then = noise.mul_(settings.noise_std), torch.stack([self._thetas[r.epoch] for r in returns])
         reward, entropy = torch.tensor([[r.reward, r.entropy] for r in returns], dtype=torch.float64, device=device).T
 
-        self._omega.note(harvest.unperturbed)
-        novelty = self._judge(then + perturbations, harvest.probes) if settings.novelty else None
+        self._omega.note(batch.unperturbed)
+        novelty = self._novelty(then + perturbations, batch.probes) if settings.novelty else None
         omega = 0.0 if novelty is None else self._omega.value
         fitness = (1 - omega) * standardize(reward) + (0 if novelty is None else omega * standardize(novelty))
-        fitness += value_at(settings.entropy_coef, harvest.steps) * standardize(entropy)
+        fitness += value_at(settings.entropy_coef, batch.steps) * standardize(entropy)
         gradient = estimate_gradient(fitness, perturbations, then.sub_(theta), settings.noise_std)
         if not gradient.isfinite().all():
             raise RunError(f"the gradient in update {self.updates + 1} is not finite. Lower algorithm.lr or noise_std.")
-        moved = self._stepped(theta, gradient, lr := value_at(settings.lr, harvest.steps), omega)
+        moved = self._stepped(theta, gradient, lr := value_at(settings.lr, batch.steps), omega)
         self.population.assign(moved)
         if novelty is not None:
             self._archive.offer(moved)
             self._omega.adapt()
-        for name, moments in harvest.moments.items():
+        for name, moments in batch.moments.items():
             self.population.normalizers()[name].merge(Moments(*(each.to(device) for each in moments)))
-        if harvest.probes and self.policy.has_layer_statistics and settings.zeta_size > 1:
-            self.policy.update_layer_statistics(to_device(harvest.probes, device))
+        if batch.probes and self.policy.has_layer_statistics and settings.zeta_size > 1:
+            self.policy.update_layer_statistics(to_device(batch.probes, device))
 
         lag = self.epoch - sum(each.epoch for each in returns) / len(returns)
         self.updates, self.steps = self.updates + 1, self.steps + sum(each.length for each in returns)
-        self.epoch += not torch.equal(moved, theta)
+        if not torch.equal(moved, theta):
+            self.epoch += 1
         metrics = {"lr": lr, "policy_lag": lag, "learned_steps": self.steps, "entropy": float(entropy.mean())}
         metrics |= {"return_std": float(reward.std(correction=0)), "step_norm": float((moved - theta).norm())}
-        metrics |= {} if self._omega.reward is None else {"unperturbed_return": self._omega.reward}
+        if self._omega.reward is not None:
+            metrics["unperturbed_return"] = self._omega.reward
         return metrics | ({} if novelty is None else {"omega": omega, "novelty": float(novelty.mean())})
 
     def acting_weights(self) -> Edition:
@@ -112,17 +114,18 @@ class FiniteDifferenceLearner:
         return Edition(self.updates, self.epoch, tag_of(theta, self.epoch), to_numpy(theta), to_numpy(shared))
 
     def footprint(self, environments: int, workers: int) -> dict[str, int]:
-        """Bytes by part, with that many environments and workers on this machine."""
+        """Estimate the RAM in bytes, by part, with that many environments and workers on this machine."""
         settings, each = self.settings, self._flat.nbytes
-        table = 4 * settings.noise_table_size * (settings.noise == "table")
+        table = 4 * settings.noise_table_size if settings.noise == "table" else 0
+        archived = settings.max_strategy_history_size if settings.novelty else 0
         return {
             "weights": (WEIGHT_COPIES + settings.max_age) * each,
             "perturbations": (environments + 3 * settings.batch_size) * each + (1 + workers) * table,
-            "archive": 3 * settings.max_strategy_history_size * each * settings.novelty,  # Twice more to be saved.
+            "archive": 3 * archived * each,  # Saving it takes two more copies.
         }
 
     def state_dict(self) -> Tensors:
-        """A copy, on the CPU, of all that learning has changed."""
+        """Copy all that learning has changed to the CPU."""
         state = {f"policy.{name}": tensor for name, tensor in self.policy.state_dict().items()}
         state |= {f"optimizer.{name}": tensor for name, tensor in self._adam.state_dict().items()}
         state |= {f"zeta.{path}": tensor for path, tensor in self._zeta.items()}
@@ -131,7 +134,7 @@ class FiniteDifferenceLearner:
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
-        """The inverse of `state_dict`. Weights that do not fit are a `RuntimeError`."""
+        """Restore a `state_dict`. Weights that do not fit raise `RuntimeError`."""
 
         def under(prefix: str) -> Tensors:
             return {k.removeprefix(prefix): t.to(self.policy.device) for k, t in state.items() if k.startswith(prefix)}
@@ -142,9 +145,9 @@ class FiniteDifferenceLearner:
         self._archive.thetas, self._zeta = state["archive"].to(self.policy.device), under("zeta.")
         self.updates, self.steps, self.epoch, self.lineage = (int(state[name]) for name in _COUNTERS)
 
-    def _judge(self, thetas: Tensor, probes: Arrays) -> Tensor | None:
-        """Their novelty; or None, until there is a ζ."""
-        if self.updates % _EPOCHS_A_ZETA == 0 or not self._archive.is_ready:
+    def _novelty(self, thetas: Tensor, probes: Arrays) -> Tensor | None:
+        """Return each θ's novelty, renewing ζ when that is due; or None until there is a ζ."""
+        if self.updates % _EPOCHS_A_ZETA == 0 or not self._archive.has_probes:
             if probes and (self.settings.collect_zeta or not self._zeta):
                 self._zeta = to_device(probes, self.policy.device)
             if not self._zeta:
@@ -159,7 +162,7 @@ class FiniteDifferenceLearner:
         self._adam.step(lr, theta.new_ones(()), theta.new_zeros((), dtype=torch.bool))
         return self._flat.detach().clone()
 
-    def _try_batching(self) -> None:
+    def _check_vmap(self) -> None:
         population, policy = self.population, self.policy
         observation = Layout(policy.spaces.observation, "observation").blanks(2)
         state, noise = (np.zeros((2, size), np.float32) for size in (population.state_size, policy.noise_size))

@@ -1,4 +1,4 @@
-"""The master of a finite-difference run. It takes returns, and answers each worker with the latest θ."""
+"""The master of a finite-difference run, which takes returns and answers each worker with the latest θ."""
 
 import math
 import zlib
@@ -89,7 +89,7 @@ class FiniteDifferenceMaster(RunMaster):
         super().__init__(pipe_c2s, pipe_s2c, setup)
         assert isinstance(setup.progress, Coordinator)
         self._coordinator = setup.progress
-        self._owed: dict[BatchedConnection, tuple[int, int]] = {}  # Each one's edition, and the update it waits for.
+        self._owed: dict[BatchedConnection, tuple[int, int]] = {}  # (The worker's edition, the update it awaits.)
         self._wire.handle_from_simulators([Returns], self._check_returns)
         self._wire.refuse([messages.States, messages.Games, plain.Request, plain.Feed], _NO_STATES)
 

@@ -1,4 +1,4 @@
-"""What a finite-difference worker and its master say to each other, after the hello of the batched form.
+"""The messages between a finite-difference worker and its master, after the hello of the batched form.
 
     PUSH   ── Returns ────▶ PULL      one is outstanding at most, and the worker plays on meanwhile
     DEALER ◀─ Parameters ── ROUTER
@@ -19,24 +19,24 @@ UNPERTURBED = -1
 
 
 class Return(NamedTuple):
-    """One episode. On the wire it is a list."""
+    """One episode's result. On the wire it is a list."""
 
     environment: int
     epoch: int
     tag: int
-    """Of the θ that was perturbed."""
+    """The `tag_of` the θ that was perturbed."""
     noise: int
     """The key from which ε is rebuilt, or `UNPERTURBED`."""
     reward: float
     entropy: float
-    """The mean over its steps."""
+    """The mean over the episode's steps."""
     length: int
     info: dict[str, float]
 
 
 @dataclass
 class Returns(messages.Pulse):
-    """All that a worker has played since its last. Its first is empty, and only asks for θ."""
+    """All that a worker has played since its last message. Its first is empty, and only asks for θ."""
 
     experiment: int
     """The `Parameters.experiment` that it last got. At first that may be an earlier master's."""
@@ -46,7 +46,7 @@ class Returns(messages.Pulse):
     steps: int
     seconds: float
     masked: bool
-    """Some info has held an action mask."""
+    """Whether any info has held an action mask."""
     moments: dict[str, Any]
     """For each normaliser, the count, mean and variance of a sample of the observations."""
     probes: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Standard normal noise that any machine can rebuild from one number."""
+"""The perturbations ε: standard normal noise that any machine can rebuild from one number."""
 
 import zlib
 
@@ -21,11 +21,11 @@ class Noise:
             self._table = rng.standard_normal(self.keys + size, np.float32)
 
     def checksum(self) -> int:
-        """NumPy's noise may change with its version."""
+        """Return a checksum by which machines compare their noise, since NumPy's may change with its version."""
         return zlib.crc32(self[self.keys - 1].data)
 
     def __getitem__(self, key: int) -> NDArray[np.float32]:
-        """Not to be written to."""
+        """Return the noise vector with this key. It must not be written to."""
         if self._table is not None:
             return self._table[key : key + self._size]
         return np.random.default_rng(key).standard_normal(self._size, np.float32)

@@ -10,14 +10,17 @@ _NUMBERS_AT_ONCE = 1 << 20  # Of the probes, over all the copies in one pass.
 
 
 def distances(these: Strategies, those: Strategies) -> Tensor:
-    """[these, those]: the mean over the probes of Σ|p − q| for choices, plus ‖m₁ − m₂‖² + ‖σ₁ − σ₂‖² for Gaussians."""
+    """Return how far apart two sets of policies behave, as [these, those].
+
+    It is the mean over the probes of Σ|p − q| for choices, plus ‖m₁ − m₂‖² + ‖σ₁ − σ₂‖² for Gaussians.
+    """
     choices = torch.cdist(these.probabilities.flatten(1), those.probabilities.flatten(1), 1)
     gaussians = torch.cdist(these.gaussians.flatten(1), those.gaussians.flatten(1), 2, "donot_use_mm_for_euclid_dist")
     return (choices + gaussians.square()) / these.probabilities.shape[1]
 
 
 class Archive:
-    """At most `capacity` earlier θ, kept as far apart as can be. It judges nothing until it has probe states."""
+    """Holds at most `capacity` earlier θ, as far apart as can be. It needs probe states to measure novelty."""
 
     def __init__(self, population: Population, capacity: int) -> None:
         self.thetas = population.theta().new_zeros(0, population.size)
@@ -25,23 +28,22 @@ class Archive:
         self._probes: Tensors = {}
 
     @property
-    def is_ready(self) -> bool:
-        """Whether it has probe states."""
+    def has_probes(self) -> bool:
         return bool(self._probes)
 
     def probe_with(self, observations: Tensors) -> None:
-        """These are normalised once, as now, so that every strategy is judged on the same inputs."""
+        """Set the probe states. They are normalised once, now, so that every policy is compared on the same inputs."""
         self._probes = self._population.policy.inputs(observations)
         self.thetas = self.thetas[-self._capacity :] if len(self.thetas) else self._population.theta().unsqueeze(0)
         self._strategies = self._strategies_of(self.thetas)
         self._apart = distances(self._strategies, self._strategies).fill_diagonal_(torch.inf)
 
     def novelty(self, thetas: Tensor) -> Tensor:
-        """Of each of [copies, size]."""
+        """Return each θ's distance from the nearest archived one. `thetas` is [copies, size]."""
         return distances(self._strategies_of(thetas), self._strategies).amin(1)
 
     def offer(self, theta: Tensor) -> None:
-        """When it is full, θ enters only if it is more novel than the closest two are apart, and replaces one."""
+        """Archive θ. If the archive is full, θ replaces one of the closest pair, if it is more novel than they are."""
         strategy = self._strategies_of(theta.unsqueeze(0))
         away, place = distances(strategy, self._strategies)[0], len(self.thetas)
         if place < self._capacity:

@@ -1,4 +1,4 @@
-"""What a master and its workers must agree on."""
+"""The settings that a finite-difference worker is started with."""
 
 from dataclasses import dataclass, replace
 
@@ -21,13 +21,13 @@ class WorkerPlan:
 
     @classmethod
     def of(cls, config: Config, experiment: Experiment) -> "WorkerPlan":
-        """It learns from whole games' raw scores, so lives and clipping mean nothing to it."""
+        """Make a run's plan. Workers learn from whole games' raw scores, so lost lives and clipping are turned off."""
         assert isinstance(config.algorithm, FiniteDifferencesConfig)
         assert experiment.mapping is not None
         space = experiment.mapping.spaces[experiment.mapping.lead].observation
         images = sees_images(space, resolve_policy(config.policy, space))
         settings = config.algorithm.with_defaults_for(images=images, continuous=False)
-        build_envs, limit = experiment.build_envs, settings.episode_timestep_limit
-        build_envs = build_envs if limit is None else with_wrapper(build_envs, TimeLimit, {"max_episode_steps": limit})
-        experiment = replace(experiment, build_envs=build_envs, clip_rewards=False, life_loss=False)
+        builder, limit = experiment.builder, settings.episode_timestep_limit
+        builder = builder if limit is None else with_wrapper(builder, TimeLimit, {"max_episode_steps": limit})
+        experiment = replace(experiment, builder=builder, clip_rewards=False, life_loss=False)
         return cls(experiment, config.policy, settings)

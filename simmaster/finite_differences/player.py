@@ -1,27 +1,26 @@
-"""Playing a group of environments, each with a perturbation of its own for the length of an episode."""
+"""Playing a group of environments, each with its own perturbation of θ for the length of an episode."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from simmaster.envs.group import Group
+from simmaster.envs.group import Group, mask_of
 from simmaster.finite_differences.keys import FiniteDifferencesConfig
 from simmaster.finite_differences.messages import UNPERTURBED, Return
 from simmaster.finite_differences.noise import Noise
 from simmaster.finite_differences.population import Population
 from simmaster.policy.tensors import as_tensor, to_device, to_numpy
 from simmaster.spaces.layout import Arrays
-from simmaster.wire.messages import FIRST
+from simmaster.wire.messages import FIRST, Rows
 
 _PROBE_CHANCE = 0.05
 
 
 @dataclass
 class Unsent:
-    """What has been played and not yet sent."""
+    """What a worker has played and not yet sent to its master."""
 
     experiment: int = -1
     returns: list[Return] = field(default_factory=list)
@@ -29,13 +28,13 @@ class Unsent:
     seconds: float = 0.0
     masked: bool = False
     samples: list[Arrays] = field(default_factory=list)
-    """Observations for the statistics."""
+    """Observations for the running statistics."""
     probes: list[Arrays] = field(default_factory=list)
 
 
 @dataclass
 class Centre:
-    """The latest θ. An episode keeps the one that it began with."""
+    """The latest θ, around which perturbations are drawn. An episode keeps the θ that it began with."""
 
     theta: NDArray[np.float32]
     epoch: int
@@ -44,7 +43,7 @@ class Centre:
 
 
 class PerturbedPlayer:
-    """Steps one group, and adds what it plays to the `Unsent`. It knows no socket and no clock."""
+    """Steps one group with perturbed policies, and adds the results to an `Unsent`."""
 
     def __init__(
         self,
@@ -62,16 +61,17 @@ class PerturbedPlayer:
         self._state = torch.zeros(group.size, population.state_size)
         self._origins = [(0, 0, 0)] * group.size  # Each episode's epoch, tag and noise.
         self._unperturbed, self._entropy = np.zeros(group.size, bool), np.zeros(group.size)
-        self._chance_to_sample = settings.obs_stats_update_chance * bool(population.normalizers())
-        self._fields: dict[str, Any] = {}
+        self._chance_to_sample = settings.obs_stats_update_chance if population.normalizers() else 0
+        self._rows: Rows | None = None
 
-    def step(self, centre: Centre, takings: Unsent) -> None:
-        """One step of each environment."""
-        if not self._fields:
-            self._begin(self._group.reset(), centre)
-        observation, mask = self._fields["observation"], self._fields.get("action_mask")
+    def step(self, centre: Centre, unsent: Unsent) -> None:
+        """Step each environment once, and record the returns of the episodes that end."""
+        if self._rows is None:
+            self._rows = self._group.reset().rows
+            self._perturb_new_episodes(self._rows, centre)
+        observation, mask = self._rows.observation, mask_of(self._rows)
         policy = self._population.policy
-        self._collect(observation, centre, takings)
+        self._sample(observation, centre, unsent)
         noise = policy.noise(self._rng, self._group.size)
         if self._settings.deterministic_evals:
             noise[self._unperturbed] = 0
@@ -79,17 +79,16 @@ class PerturbedPlayer:
         action, entropy, self._state = self._population.act(self._weights, seen, self._state, legal, as_tensor(noise))
         self._entropy += entropy.numpy()
 
-        fields = self._group.step(policy.cast_actions(to_numpy(policy.decode(action))))
-        takings.steps, takings.masked = takings.steps + self._group.size, takings.masked or mask is not None
-        for row, reward, length, *info in fields.get("episodes", ()):
-            (epoch, tag, key), mean = self._origins[row], float(self._entropy[row]) / length
-            takings.returns.append(Return(self._numbers[row], epoch, tag, key, reward, mean, length, dict(*info)))
-        self._begin(fields, centre)
+        self._rows, episodes = self._group.step(policy.cast_actions(to_numpy(policy.decode(action))))
+        unsent.steps += self._group.size
+        unsent.masked |= mask is not None
+        for row, reward, length, info, *_ in episodes:
+            mean_entropy = float(self._entropy[row]) / length
+            unsent.returns.append(Return(self._numbers[row], *self._origins[row], reward, mean_entropy, length, info))
+        self._perturb_new_episodes(self._rows, centre)
 
-    def _begin(self, fields: dict[str, Any], centre: Centre) -> None:
-        """Give each episode that begins its weights."""
-        self._fields = fields
-        for row in np.flatnonzero(fields["flags"] & FIRST).tolist():
+    def _perturb_new_episodes(self, rows: Rows, centre: Centre) -> None:
+        for row in np.flatnonzero(rows.flags & FIRST).tolist():
             self._unperturbed[row] = is_unperturbed = self._rng.random() < self._settings.eval_prob
             key = UNPERTURBED if is_unperturbed else int(self._rng.integers(self._noise.keys))
             self._thetas[row] = centre.theta + (0 if is_unperturbed else self._settings.noise_std * self._noise[key])
@@ -97,13 +96,13 @@ class PerturbedPlayer:
             if self._population.state_size:
                 self._state[row] = 0
 
-    def _collect(self, observation: Arrays, centre: Centre, takings: Unsent) -> None:
-        """The first ζ comes from any play, which is all but random at first. Later states come from θ itself."""
+    def _sample(self, observation: Arrays, centre: Centre, unsent: Unsent) -> None:
+        """Sample observations for the statistics and for ζ. Once ζ is full, only unperturbed episodes renew it."""
         draws = self._rng.random(self._group.size)
-        wanted = [(takings.samples, draws < self._chance_to_sample)]
+        wanted = [(unsent.samples, draws < self._chance_to_sample)]
         for_novelty = self._settings.novelty and (self._settings.collect_zeta or not centre.has_probes)
         if for_novelty or self._population.policy.has_layer_statistics:
-            wanted.append((takings.probes, (draws > 1 - _PROBE_CHANCE) & (self._unperturbed | (not centre.has_probes))))
+            wanted.append((unsent.probes, (draws > 1 - _PROBE_CHANCE) & (self._unperturbed | (not centre.has_probes))))
         for kept, rows in wanted:
             if rows.any():
                 kept.append({path: array[rows] for path, array in observation.items()})

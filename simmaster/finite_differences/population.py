@@ -1,4 +1,4 @@
-"""Many copies of a policy's actor, each with its own weights, in one batched forward pass."""
+"""Running many copies of a policy's actor, each with its own weights, in one batched forward pass."""
 
 import zlib
 from typing import Any, NamedTuple
@@ -18,11 +18,11 @@ class Strategies(NamedTuple):
 
     probabilities: Tensor
     gaussians: Tensor
-    """Means and deviations."""
+    """Means and standard deviations."""
 
 
 class _Actor(nn.Module):
-    """All of a policy that θ covers."""
+    """The part of a policy that θ covers."""
 
     def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class _Actor(nn.Module):
 
 
 class Population:
-    """θ is the actor's trainable parameters, end to end. The copies share all else, such as the statistics."""
+    """Copies of a policy that differ in θ, its actor's trainable parameters, and share all else."""
 
     def __init__(self, policy: Policy) -> None:
         assert isinstance(policy, ActorCritic)
@@ -56,27 +56,27 @@ class Population:
 
     @torch.no_grad()
     def theta(self) -> Tensor:
-        """A copy of the policy's own."""
+        """Copy the policy's θ into one vector."""
         return torch.cat([parameter.flatten() for parameter in self._parameters.values()])
 
     @torch.no_grad()
     def assign(self, theta: Tensor) -> None:
-        """Make it the policy's own."""
+        """Set the policy's θ."""
         for name, weights in self.split(theta.unsqueeze(0)).items():
             self._parameters[name].copy_(weights[0])
 
     def shared(self) -> Tensors:
-        """The rest of what the actor needs, by its name in the policy's `state_dict`."""
+        """Return what the actor needs besides θ, such as statistics, by its name in the policy's `state_dict`."""
         in_theta = {name for name, each in self._actor.named_parameters(remove_duplicate=False) if each.requires_grad}
         state = self.policy.state_dict()
         return {k: state[k] for k in state if k.startswith(("inputs.", "actor.", "heads.")) and k not in in_theta}
 
     def normalizers(self) -> dict[str, Normalizer]:
-        """Those of the observations."""
+        """Return the policy's observation normalisers, by name."""
         return {name: each for name, each in self.policy.inputs.named_modules() if isinstance(each, Normalizer)}
 
     def split(self, thetas: Tensor) -> Tensors:
-        """Views of [copies, size], as [copies, *shape] by name."""
+        """View θs of [copies, size] as parameters of [copies, *shape], by name."""
         parts = zip(self._parameters.items(), torch.split(thetas, self._sizes, 1), strict=True)
         return {name: part.view(len(thetas), *parameter.shape) for (name, parameter), part in parts}
 
@@ -84,7 +84,7 @@ class Population:
     def act(
         self, weights: Tensors, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor
     ) -> tuple[Tensors, Tensor, Tensor]:
-        """Each copy acts on its own row. Gives the actions as sampled, their entropies and the next state."""
+        """Let each copy act on its own row. Return the sampled actions, their entropies and the next state."""
         inputs = {path: rows.unsqueeze(1) for path, rows in self.policy.inputs(observation).items()}
         mask = None if (legal := self.policy.legal(observation, action_mask)) is None else legal.unsqueeze(1)
         call = vmap(self._call, (0, 0, 0, None if mask is None else 0, 0))
@@ -93,7 +93,7 @@ class Population:
 
     @torch.no_grad()
     def strategies(self, thetas: Tensor, probes: Tensors, at_once: int) -> Strategies:
-        """Of [copies, size], on inputs that have been normalised. A memory is blank, and every action legal."""
+        """Return each θ's action distributions on normalised probes, with zero recurrent state and no mask."""
         state = thetas.new_zeros(len(next(iter(probes.values()))), self.state_size)
         return Strategies(*vmap(self._call, (0, None, None), chunk_size=at_once)(self.split(thetas), probes, state))
 
@@ -103,5 +103,5 @@ class Population:
 
 
 def tag_of(theta: Tensor, epoch: int) -> int:
-    """It tells one θ from another of the same epoch, as after a resume that went back."""
+    """Return a checksum that tells one θ from another of the same epoch, as after a resume that went back."""
     return zlib.crc32(theta.cpu().numpy().data, epoch & 0xFFFFFFFF)

@@ -1,8 +1,7 @@
-"""Checking what workers send, and holding it until an update takes it. It knows no socket and no clock."""
+"""Checking the returns that workers send, and holding them until an update takes them."""
 
 import logging
 from collections import Counter, deque
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -30,11 +29,11 @@ _LARGEST = 1e30
 class ReturnBuffer:
     """The returns, moments and probe states that wait for an update. One thread uses it."""
 
-    def __init__(self, evolver: FiniteDifferenceLearner, settings: FiniteDifferencesConfig, experiment: int) -> None:
+    def __init__(self, learner: FiniteDifferenceLearner, settings: FiniteDifferencesConfig, experiment: int) -> None:
         self.dropped: Counter[str] = Counter(dict.fromkeys(CAUSES, 0))
-        self._settings, self._experiment, self._noise_keys = settings, experiment, evolver.noise.keys
-        self._shapes = {name: tuple(each.mean.shape) for name, each in evolver.population.normalizers().items()}
-        self._observations = Layout(evolver.policy.spaces.observation, "observation")
+        self._settings, self._experiment, self._noise_keys = settings, experiment, learner.noise.keys
+        self._shapes = {name: tuple(each.mean.shape) for name, each in learner.population.normalizers().items()}
+        self._observations = Layout(learner.policy.spaces.observation, "observation")
         self._epoch, self._tags = 0, dict[int, int]()
         self._returns: list[Return] = []
         self._unperturbed: deque[float] = deque(maxlen=_MOST_BATCHES_HELD * settings.batch_size)
@@ -45,18 +44,18 @@ class ReturnBuffer:
 
     @property
     def has_probes(self) -> bool:
-        """Whether there are enough for ζ."""
+        """Whether there are enough probe states for ζ."""
         return any(len(rows) >= self._settings.zeta_size for rows in self._probes.values())
 
     def begin_epoch(self, epoch: int, tag: int) -> None:
-        """θ has changed, so some of what is held may now be too old."""
+        """Record a new θ, and drop the returns that are now too old."""
         self._epoch, self._tags[epoch] = epoch, tag
         self._tags.pop(epoch - self._settings.max_age - 1, None)
-        self._waste("old", [each for each in self._returns if each.epoch not in self._tags])
+        self._drop("old", [each for each in self._returns if each.epoch not in self._tags])
         self._returns = [each for each in self._returns if each.epoch in self._tags]
 
     def check(self, message: Returns) -> None:
-        """Refuse one that is malformed as a whole. A bad return in a sound message costs only itself."""
+        """Refuse a message that is malformed as a whole. A bad return in a sound message costs only itself."""
         if not 0 <= message.steps < 1 << 40:
             raise WireError(f"the steps are {message.steps}, which is no count")
         if message.experiment != self._experiment:
@@ -71,7 +70,7 @@ class ReturnBuffer:
                 raise WireError(f"the probe states do not fit: {error}") from None
 
     def add(self, message: Returns) -> list[Return]:
-        """Take one that has been checked. Gives its episodes that are this run's, fit to learn from or not."""
+        """Store a checked message. Return its episodes that are this run's, fit to learn from or not."""
         if message.experiment != self._experiment:
             self.dropped["foreign"] += len(message.returns)
             return []
@@ -82,35 +81,35 @@ class ReturnBuffer:
             self._probes[path] = np.concatenate([self._probes.get(path, rows[:0]), rows])[-self._settings.zeta_size :]
         episodes = [each for fields in message.returns if (each := self._admit(fields))]
         if (surplus := len(self._returns) - _MOST_BATCHES_HELD * self._settings.batch_size) > 0:
-            self._waste("surplus", self._returns[:surplus])
+            self._drop("surplus", self._returns[:surplus])
             del self._returns[:surplus]
         return episodes
 
     def take(self, steps: int) -> ReturnBatch | None:
-        """The newest returns, if there are enough for an update."""
+        """Remove and return a batch of the newest returns, or None if there are too few."""
         if len(self._returns) < (size := self._settings.batch_size):
             return None
         self._returns, returns = self._returns[:-size], self._returns[-size:]
         unperturbed = [self._unperturbed.popleft() for _ in range(len(self._unperturbed))]
         names = [name for name, each in self._moments.items() if each.count >= _FEWEST_OBSERVATIONS]
-        moments: Mapping[str, Moments] = {name: self._moments.pop(name) for name in names}
+        moments = {name: self._moments.pop(name) for name in names}
         return ReturnBatch(returns, unperturbed, moments, dict(self._probes) if self.has_probes else {}, steps)
 
     def _admit(self, fields: Any) -> Return | None:
-        found = self._read(fields)
+        found = self._parse(fields)
         if found is None or found.epoch > self._epoch or self._tags.get(found.epoch, found.tag) != found.tag:
             self.dropped["invalid" if found is None else "future" if found.epoch > self._epoch else "foreign"] += 1
             return None
         self._episodes, self._steps = self._episodes + 1, self._steps + found.length
         if found.epoch not in self._tags:
-            self._waste("old", [found])
+            self._drop("old", [found])
         elif found.noise == UNPERTURBED:
             self._unperturbed.append(found.reward)
         else:
             self._returns.append(found)
         return found
 
-    def _waste(self, cause: str, returns: list[Return]) -> None:
+    def _drop(self, cause: str, returns: list[Return]) -> None:
         self.dropped[cause] += len(returns)
         self._wasted_steps += sum(each.length for each in returns)
         is_sure = self._episodes > _MOST_BATCHES_HELD * self._settings.batch_size
@@ -122,7 +121,7 @@ class ReturnBuffer:
                 100 * share,
             )
 
-    def _read(self, fields: Any) -> Return | None:
+    def _parse(self, fields: Any) -> Return | None:
         match fields:
             case [int(), int(), int(), int(noise), float(reward), float(entropy), int(length), info]:
                 is_sound = abs(reward) < _LARGEST and abs(entropy) < _LARGEST and 0 < length < 1 << 40

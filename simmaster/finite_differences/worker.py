@@ -1,4 +1,4 @@
-"""A worker: it holds the policy, plays perturbations of it, and trades their returns for the next θ."""
+"""A finite-difference worker's main loop: play perturbed policies, send their returns, and receive the next θ."""
 
 import copy
 import os
@@ -39,9 +39,9 @@ _CPU = torch.device("cpu")
 
 
 class Worker:
-    """Builds the environments numbered in `groups` and says hello. Call `turn` to keep it going.
+    """Builds the environments numbered in `groups` and greets the master. Call `turn` to keep it going.
 
-    `takings` may hold what it played for an earlier master. This one learns from it if it is of the same run.
+    `unsent` may hold what it played for an earlier master. The new master learns from that if it is of the same run.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Worker:
         plan: WorkerPlan,
         groups: Sequence[list[int]],
         incarnation: int = 0,
-        takings: Unsent | None = None,
+        unsent: Unsent | None = None,
     ) -> None:
         experiment, self._settings = plan.experiment, plan.settings
         self._identity, self._incarnation = name.encode(), incarnation
@@ -67,7 +67,7 @@ class Worker:
                 self._groups.append(group)
             self._population = Population(build_for_loading(spaces := self._groups[0].spaces, plan.policy))
             noise = Noise(plan.settings, experiment.seed, self._population.size)
-            self._checksum, self._edition, self.takings = noise.checksum(), -1, takings or Unsent()
+            self._checksum, self._edition, self.unsent = noise.checksum(), -1, unsent or Unsent()
             rng = np.random.default_rng([experiment.seed, experiment.resumes, groups[0][0], incarnation])
             self._players = [
                 PerturbedPlayer(group, numbers, self._population, noise, plan.settings, rng)
@@ -80,26 +80,25 @@ class Worker:
             self._resources = resources.pop_all()
 
     def turn(self, seconds: float) -> None:
-        """One step of every environment; or if there is nothing to play, a wait of up to `seconds`."""
-        takings, batch_size, since = self.takings, self._settings.batch_size, time.monotonic() - self._submitted
+        """Step every environment once, or wait up to `seconds` if there is nothing to play; then send what is due."""
+        unsent, batch_size, since = self.unsent, self._settings.batch_size, time.monotonic() - self._submitted
         is_ahead = self._is_waiting and (
-            len(takings.returns) >= _MOST_BATCHES_UNSENT * batch_size or since > _LONGEST_UNSENT_SECONDS
+            len(unsent.returns) >= _MOST_BATCHES_UNSENT * batch_size or since > _LONGEST_UNSENT_SECONDS
         )
-        has_work = takings.steps < self._steps_left and not is_ahead
+        has_work = unsent.steps < self._steps_left and not is_ahead
         if has_work and self._centre is not None:
             began = time.monotonic()
             for player in self._players:
-                player.step(self._centre, takings)
-            takings.seconds += time.monotonic() - began
-        is_due = len(takings.returns) >= batch_size or since >= _SUBMIT_SECONDS
-        if not self._is_waiting and (is_due or takings.steps >= self._steps_left > 0):
+                player.step(self._centre, unsent)
+            unsent.seconds += time.monotonic() - began
+        is_due = len(unsent.returns) >= batch_size or since >= _SUBMIT_SECONDS
+        if not self._is_waiting and (is_due or unsent.steps >= self._steps_left > 0):
             self._submit()
         elif self._is_waiting or not has_work:
             self._receive(0 if has_work else min(seconds, messages.PULSE_SECONDS))
         self._pulse()
 
     def close(self) -> None:
-        """Close the sockets and the environments."""
         self._resources.close()
 
     def _receive(self, seconds: float) -> None:
@@ -126,7 +125,7 @@ class Worker:
             self._population.policy.load_state_dict(to_device(parameters.shared, _CPU), strict=False)
             self._centre = Centre(theta, parameters.epoch, tag_of(torch.from_numpy(theta), parameters.epoch))
         assert self._centre is not None
-        self.takings.experiment, self._edition = parameters.experiment, parameters.edition
+        self.unsent.experiment, self._edition = parameters.experiment, parameters.edition
         self._centre.has_probes, self._steps_left = parameters.has_probes, parameters.steps_left
         self._is_waiting = False
         self._set_params(parameters.params)
@@ -141,16 +140,16 @@ class Worker:
         for group, numbers in zip(self._groups, self._numbers, strict=True):
             if saved := take_states(group, numbers):
                 self._sockets.send(messages.encode(messages.Saved(self._identity, self._run, self._incarnation, saved)))
-        sent = self.takings
+        sent = self.unsent
         probes = {path: rows[-self._settings.zeta_size :] for path, rows in _joined(sent.probes).items()}
         fields = sent.returns, sent.steps, sent.seconds, sent.masked, self._moments(_joined(sent.samples)), probes
         message = Returns(self._identity, self._run, self._incarnation, sent.experiment, self._edition, *fields)
         self._sockets.send(messages.encode(message))
-        self._steps_left, self.takings = self._steps_left - sent.steps, Unsent(sent.experiment)
+        self._steps_left, self.unsent = self._steps_left - sent.steps, Unsent(sent.experiment)
         self._is_waiting, self._submitted = True, time.monotonic()
 
     def _moments(self, observations: Arrays) -> dict[str, Any]:
-        """As each of the policy's normalisers would take them."""
+        """Return the observations' count, mean and variance, as each of the policy's normalisers would see them."""
         if not observations:
             return {}
         inputs = copy.deepcopy(self._population.policy.inputs)
@@ -176,19 +175,19 @@ def work(
     groups: Sequence[list[int]],
     endpoint: MasterEndpoint,
     incarnation: int,
-    standby: WarmWorker | None = None,
+    warm: WarmWorker | None = None,
 ) -> None:
-    """A worker process's job. On `standby` it returns when it is called away, and leaves its unsent returns there."""
+    """Run a worker process. In a warm pool it returns when it is called away, and leaves its unsent returns there."""
     os.nice(max(0, NICENESS - os.nice(0)))
     prepare_thread()
-    unsent = standby.kept if standby else None
+    unsent = warm.kept if warm else None
     with freed_memory_kept(), closing(Worker(name, endpoint, plan, groups, incarnation, unsent)) as worker:
         try:
-            while not (standby and standby.is_called()):
+            while not (warm and warm.is_called()):
                 worker.turn(1.0)
                 end_if_asked()
         except Disconnected:
-            if standby is None:
+            if warm is None:
                 raise
-        if standby is not None:
-            standby.kept = replace(worker.takings, samples=[], probes=[])  # The next policy may see other spaces.
+        if warm is not None:
+            warm.kept = replace(worker.unsent, samples=[], probes=[])  # The next policy may see other spaces.

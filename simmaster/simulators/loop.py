@@ -1,4 +1,4 @@
-"""A simulator: groups of environments behind a PUSH and a DEALER.
+"""A simulator process's main loop: receive a group's actions, step the group, and send its states to the master.
 
 It steps whichever group has its actions, so one group's emulation hides another's round trip.
 """
@@ -12,8 +12,8 @@ from typing import Any
 import zmq
 
 from simmaster.envs.building import AnyGroup, build_group, load_states, take_states
-from simmaster.envs.group import Experiment
-from simmaster.envs.multiagent.group import GamesGroup
+from simmaster.envs.group import Experiment, GroupStep
+from simmaster.envs.multiagent.group import GamesGroup, GamesStep
 from simmaster.errors import SimmasterError
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.bootstrap import end_if_asked
@@ -26,7 +26,7 @@ NICENESS = 5
 
 
 class Simulator:
-    """Builds the environments numbered in `groups` and says hello. Call `turn` to keep it going."""
+    """Builds the environments numbered in `groups` and greets the master. Call `turn` to keep it going."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Simulator:
                 for numbers in groups
             ]
             hello = messages.Hello(incarnation, [list(numbers) for numbers in groups], *_describe(self._groups))
-            # After the hello the limit on one reset applies. A vector's first is many.
+            # The time limit on one reset applies after the hello, but a vector environment's reset is many in one.
             early = [group.reset() if group.is_vector else None for group in self._groups]
             context: zmq.Context[Any] = zmq.Context()
             resources.callback(context.destroy)
@@ -54,18 +54,17 @@ class Simulator:
             # The hello goes by the DEALER: once it is answered, the master has a route for its replies.
             self._sockets.greet(messages.encode(hello))
             self._listening = True
-            self._first_states = [fields or group.reset() for fields, group in zip(early, self._groups, strict=True)]
+            self._first_steps = [step or group.reset() for step, group in zip(early, self._groups, strict=True)]
             self._resources = resources.pop_all()
 
     def turn(self, seconds: float) -> None:
         """Wait up to `seconds` for one message from the master, and act on it."""
-        if self._welcome is None or not self._first_states:
+        if self._welcome is None or not self._first_steps:
             self._receive(seconds)
-        if self._welcome is not None and self._first_states:
-            self._begin(self._welcome)
+        if self._welcome is not None and self._first_steps:
+            self._send_first_steps(self._welcome)
 
     def close(self) -> None:
-        """Close the sockets and the environments."""
         self._resources.close()
 
     def _receive(self, seconds: float) -> None:
@@ -77,52 +76,55 @@ class Simulator:
                 group = self._groups[actions.group]
                 if actions.sequence == group.steps:
                     self._last_sent = began = time.monotonic()
-                    fields = group.step(actions.action)
-                    self._send_states(actions.group, {**fields, "seconds": time.monotonic() - began})
+                    step = group.step(actions.action)
+                    self._send_step(actions.group, step, time.monotonic() - began)
             case messages.Welcome(incarnation=self._incarnation) as welcome if self._welcome is None:
                 self._welcome = welcome
             case messages.Refusal(error):
                 raise SimmasterError(f"the master refused it: {error}")
 
-    def _begin(self, welcome: messages.Welcome) -> None:
-        if welcome.params or welcome.saved:  # It joins late, so its first episodes must begin again with them.
+    def _send_first_steps(self, welcome: messages.Welcome) -> None:
+        if welcome.params or welcome.saved:  # A late joiner must start its first episodes again with these.
             self._set_params(welcome.params)
             for group, numbers in zip(self._groups, self._numbers, strict=True):
                 load_states(group, numbers, welcome.saved)
-            self._first_states = [group.reset() for group in self._groups]
-        for index, fields in enumerate(self._first_states):
-            self._send_states(index, fields)
-        self._first_states = []
+            self._first_steps = [group.reset() for group in self._groups]
+        for index, step in enumerate(self._first_steps):
+            self._send_step(index, step, 0.0)
+        self._first_steps = []
 
     def _set_params(self, params: dict[str, Any]) -> None:
         for group in self._groups:
             group.set_params(params)
 
-    def _send_states(self, index: int, fields: dict[str, Any]) -> None:
+    def _send_step(self, index: int, step: GroupStep | GamesStep, seconds: float) -> None:
         assert self._welcome is not None
-        group = self._groups[index]
+        group, sender = self._groups[index], (self._identity, self._welcome.run, self._incarnation)
         if saved := take_states(group, self._numbers[index]):
-            self._sockets.send(
-                messages.encode(messages.Saved(self._identity, self._welcome.run, self._incarnation, saved))
-            )
-        kind = messages.Games if isinstance(group, GamesGroup) else messages.States
-        report = kind(self._identity, self._welcome.run, self._incarnation, index, group.steps, **fields)
+            self._sockets.send(messages.encode(messages.Saved(*sender, saved)))
+        report: messages.Report
+        if isinstance(step, GroupStep):
+            ended = [[e.place, e.score, e.length, e.info] if e.info else list(e[:3]) for e in step.episodes]
+            report = messages.States(*sender, index, group.steps, episodes=ended, seconds=seconds, **vars(step.rows))
+        else:
+            ended = [[e.place, e.role, e.agent, e.score, e.length, e.info] for e in step.episodes]
+            roles = {role: {k: v for k, v in vars(rows).items() if len(v)} for role, rows in step.roles.items()}
+            report = messages.Games(*sender, index, group.steps, roles, episodes=ended, seconds=seconds)
         self._sockets.send(messages.encode(report))
 
     def _pulse(self) -> None:
-        """Sent by the stepping thread, so the time limit holds for each environment and a hung one falls silent."""
+        """Tell the master that a slow step goes on. The stepping thread sends it, so a hung step falls silent."""
         if self._listening and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
             self._last_sent = now
             if self._welcome is None:
                 self._receive(0)
             if self._welcome is not None:
-                self._sockets.send(
-                    messages.encode(messages.Pulse(self._identity, self._welcome.run, self._incarnation))
-                )
+                pulse = messages.Pulse(self._identity, self._welcome.run, self._incarnation)
+                self._sockets.send(messages.encode(pulse))
 
 
 def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A hello's spaces and roles."""
+    """Describe the groups' spaces and roles for the hello."""
     if isinstance(first := groups[0], GamesGroup):
         return {}, {role: spaces.describe() for role, spaces in first.mapping.roles.items()}
     for group in groups:
@@ -135,7 +137,7 @@ def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any
 def simulate(
     name: str, experiment: Experiment, groups: Sequence[Sequence[int]], endpoint: MasterEndpoint, incarnation: int
 ) -> None:
-    """A simulator process's entry point. It serves until the process is ended."""
+    """Run a simulator until its process is ended. This is that process's entry point."""
     os.nice(NICENESS)
     with freed_memory_kept(), closing(Simulator(name, endpoint, experiment, groups, incarnation)) as simulator:
         while True:

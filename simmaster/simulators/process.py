@@ -1,4 +1,4 @@
-"""A process for each environment, with tensorpack's class names."""
+"""`SimulatorProcess`, with tensorpack's API: a process that plays one environment against the master."""
 
 import math
 import sys
@@ -26,7 +26,7 @@ from simmaster.wire.messages import refusal_in
 
 
 class Move(NamedTuple):
-    """What an action led to. If the episode is over, `state` is its last, or None if that is not known."""
+    """The result of one action. If the episode is over, `state` is its last, or None if that is not known."""
 
     state: Any
     reward: float
@@ -36,17 +36,17 @@ class Move(NamedTuple):
 
 
 class Player(Protocol):
-    """One environment."""
+    """The interface to which `adapt` brings every kind of environment."""
 
     def start(self) -> tuple[Any, Mapping[Any, Any]]:
-        """The first state of the next episode, and its info."""
+        """Start the next episode, and return its first state and info."""
 
     def play(self, action: Any) -> Move:
         """Take an action."""
 
 
 def adapt(player: Any) -> Player:
-    """A Gymnasium environment, an old Gym one, or an object with `current_state` and `action`."""
+    """Wrap a Gymnasium or old Gym environment, or an object with `current_state` and `action`, as a `Player`."""
     if hasattr(type(player), "current_state") and hasattr(type(player), "action"):
         return _SelfRestarting(player)
     if hasattr(player, "reset") and hasattr(player, "step"):
@@ -89,7 +89,7 @@ class _SelfRestarting:
 
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
-_running: set[Process] = set()  # A process that nobody held would be reaped.
+_running: set[Process] = set()  # Keeps started processes from being collected, and so reaped.
 
 
 class SimulatorProcessBase(ABC):
@@ -109,49 +109,49 @@ class SimulatorProcessBase(ABC):
         """Build the environment. It is called in the new process."""
 
     def run(self) -> None:
-        """What the process does."""
+        """Do the process's work. It is called in the new process."""
         raise NotImplementedError(f"{type(self).__name__} must override run, or subclass SimulatorProcess")
 
     def start(self) -> None:
         """Start the process."""
         if self.__process is not None:
             raise RuntimeError(f"{self.name} has been started already; make a new one")
-        self.__process = Process(self.name, self._run_aloud)
+        self.__process = Process(self.name, self._run_and_report)
         _running.add(self.__process)
 
     def is_alive(self) -> bool:
-        """Whether it has started and not yet ended."""
+        """Whether the process has started and not yet ended."""
         self.join(0)
         return self.__process in _running
 
     def join(self, timeout: float | None = None) -> None:
-        """Wait for it to end."""
+        """Wait for the process to end."""
         if self.__process in _running and self.__process.wait(math.inf if timeout is None else timeout):
             self.terminate()
 
     def terminate(self) -> None:
-        """End it, and anything that it started. Its player is closed first."""
+        """End the process, and any that it started. Its player is closed first."""
         if self.__process is not None:
             stop_all([self.__process])
             _running.discard(self.__process)
 
     def kill(self) -> None:
-        """End it at once."""
+        """Kill the process at once."""
         if self.__process is not None:
             self.__process.kill()
             _running.discard(self.__process)
 
     @property
     def pid(self) -> int | None:
-        """None until it starts."""
+        """The process's id, or None until it starts."""
         return None if self.__process is None else self.__process.pid
 
     @property
     def exitcode(self) -> int | None:
-        """None until it ends; minus the signal's number if one killed it."""
+        """The exit status: None until the process ends, and -N if signal N killed it."""
         return None if self.__process is None or self.is_alive() else self.__process.exit_code
 
-    def _run_aloud(self) -> None:
+    def _run_and_report(self) -> None:
         try:
             self.run()
         except Exception as error:
@@ -172,7 +172,7 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
         self.__keys = None if keys is None else ClientKeys.read(keys)
 
     def _request_info(self) -> dict[str, Any]:
-        """Numbers to add to the next request's `info`."""
+        """Return numbers to add to the next request's `info`."""
         return {}
 
     def _on_reply(self, reply: Any) -> Any:
@@ -180,11 +180,11 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
         return reply
 
     def _on_step(self, reward: float, is_over: bool, truncated: bool) -> None:
-        """The player has acted, and the master has been told."""
+        """Hook that is called once the player has acted and the master has been told."""
 
     def _feed(self, idx: int, weight: float, value: float, gaelam: float) -> None:
         """Send a sample for the master's `_window_sample`."""
-        self.__line.send(dumps([self.identity, "feed", idx, weight, value, gaelam]))
+        self.__sockets.send(dumps([self.identity, "feed", idx, weight, value, gaelam]))
 
     def run(self) -> None:
         """Send a state, wait for an action, take it, and so on."""
@@ -193,17 +193,18 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
             resources.callback(close_all, [built] if hasattr(built, "close") else [])
             context: zmq.Context[Any] = zmq.Context()
             resources.callback(context.destroy)
-            self.__line = ClientSockets(context, MasterEndpoint(Pipes(self.c2s, self.s2c), self.__keys), self.identity)
+            master = MasterEndpoint(Pipes(self.c2s, self.s2c), self.__keys)
+            self.__sockets = ClientSockets(context, master, self.identity)
             self.__play(adapt(built))
 
     def __play(self, player: Player) -> None:
-        first_reward = None  # Nil tells the master that this client has no past.
+        first_reward = None  # None tells the master that this client is new.
         while True:
             state, info = player.start()
             self.__request(Move(state, 0.0, False, False, info), first_reward)
             first_reward, is_over = 0.0, False
             while not is_over:
-                while (data := self.__line.receive(1)) is None:
+                while (data := self.__sockets.receive(1)) is None:
                     end_if_asked()
                 end_if_asked()
                 reply = loads(data)
@@ -218,14 +219,14 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
         extras = _extras({**(move.info or {}), **self._request_info()})
         if move.truncated:
             extras["truncated"] = True
-        self.__line.send(dumps([*message, extras] if extras else message))
+        self.__sockets.send(dumps([*message, extras] if extras else message))
 
 
 SimulatorProcess = SimulatorProcessStateExchange
 
 
 def _extras(info: Mapping[Any, Any]) -> dict[str, Any]:
-    """The action mask, and the named numbers. An info may hold anything, and the rest stays behind."""
+    """Pick an info's action mask and named numbers for the wire. An info may hold anything."""
     numbers = {key: value for key, value in info.items() if type(key) is str and isinstance(value, _NUMBERS)}
     extras = {"action_mask": info.get(MASK_KEY), "info": numbers or None}
     return {key: value for key, value in extras.items() if value is not None}

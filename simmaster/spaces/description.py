@@ -1,4 +1,4 @@
-"""Gymnasium spaces as plain data, for messages and checkpoints."""
+"""Describing Gymnasium spaces as plain data for messages and checkpoints, and rebuilding them safely."""
 
 import json
 import math
@@ -34,36 +34,36 @@ class SpaceError(SimmasterError, ValueError):
 
 
 class Spaces(NamedTuple):
-    """What one client sees and does."""
+    """One client's observation space and action space."""
 
     observation: spaces.Space[Any]
     action: spaces.Space[Any]
 
     def describe(self) -> dict[str, Any]:
-        """As numbers, text, lists and maps."""
+        """Describe both spaces as numbers, text, lists and maps."""
         return {role: describe_space(space, role) for role, space in self._asdict().items()}
 
     def fit(self, trained: "Spaces") -> bool:
-        """Whether a policy for those can act in these. A variant of a task may have other bounds on what it shows."""
-        return _form(self.observation) == _form(trained.observation) and self.action == trained.action
+        """Whether a policy for the `trained` spaces can act in these. Only the observations' bounds may differ."""
+        return _unbounded(self.observation) == _unbounded(trained.observation) and self.action == trained.action
 
     def is_like(self, other: "Spaces") -> bool:
         """Whether the two differ in nothing but their boxes' bounds, as those of two copies of an environment may."""
-        return self == other or list(map(_form, self)) == list(map(_form, other))
+        return self == other or list(map(_unbounded, self)) == list(map(_unbounded, other))
 
     @classmethod
     def build(cls, description: Mapping[str, Any], most: int = MAX_ELEMENTS) -> "Spaces":
-        """The inverse of `describe`."""
+        """Rebuild the spaces from the result of `describe`."""
         return cls(*(build_space(description.get(role), most) for role in cls._fields))
 
 
 def describe_space(space: object, role: str) -> dict[str, Any]:
-    """`space` as plain data. `role` is "observation" or "action", for the error."""
+    """Describe `space` as plain data, or refuse it. `role` is "observation" or "action", for the error."""
     if unsupported := _unsupported(space, ()):
         keys, part = unsupported[0]
         raise SpaceError(
             f"the space of the {spell(role, keys)} is {brief(part)}, but it must have a fixed size: a Box, Discrete, "
-            f"MultiDiscrete or MultiBinary, or a Dict or Tuple of those. {_way_out(space, role, unsupported)}"
+            f"MultiDiscrete or MultiBinary, or a Dict or Tuple of those. {_advice(space, role, unsupported)}"
         )
     assert isinstance(space, spaces.Space)
     if not 0 < (size := elements(space)) <= MAX_ELEMENTS:
@@ -72,18 +72,18 @@ def describe_space(space: object, role: str) -> dict[str, Any]:
 
 
 def build_space(description: object, most: int = MAX_ELEMENTS) -> spaces.Space[Any]:
-    """The space that `description` stands for, if it has at most `most` elements. It may come from anyone."""
+    """Build a space from an untrusted description. Refuse one with more than `most` elements."""
     if not elements(space := _Builder(most).build(description, 0)):
         raise SpaceError(f"{brief(description)} is not a valid space: it is empty")
     return space
 
 
 def elements(space: spaces.Space[Any]) -> int:
-    """The numbers in one value."""
+    """Count the numbers in one value of the space."""
     return sum(math.prod(leaf.shape) for leaf in leaves(space))
 
 
-def _form(space: spaces.Space[Any]) -> dict[str, Any]:
+def _unbounded(space: spaces.Space[Any]) -> dict[str, Any]:
     return {
         leaf.path: (leaf.shape, leaf.dtype) if isinstance(leaf.space, spaces.Box) else leaf.space
         for leaf in leaves(space)
@@ -98,9 +98,9 @@ def _unsupported(space: object, keys: Keys) -> list[tuple[Keys, object]]:
     return [found for key, part in parts.items() for found in _unsupported(part, (*keys, key))]
 
 
-def _way_out(space: object, role: str, unsupported: list[tuple[Keys, object]]) -> str:
-    spoilt = {keys[0] for keys, _ in unsupported if keys}
-    if role == "observation" and (kept := [key for key in children(space) or () if key not in spoilt]):
+def _advice(space: object, role: str, unsupported: list[tuple[Keys, object]]) -> str:
+    bad = {keys[0] for keys, _ in unsupported if keys}
+    if role == "observation" and (kept := [key for key in children(space) or () if key not in bad]):
         wrappers = f'[{{id: "gymnasium.wrappers:FilterObservation", kwargs: {{filter_keys: {json.dumps(kept)}}}}}]'
         override = shlex.quote(f"env.wrappers={wrappers}")
         return f"To leave that part out, add this to the command, or the same to the config:\n    {override}"
@@ -126,7 +126,7 @@ def _describe(space: spaces.Space[Any]) -> dict[str, Any]:
 
 
 def _describe_bound(bound: NDArray[Any]) -> Any:
-    """One number, or nested lists that broadcast to the space's shape: an image's bounds may differ by channel."""
+    """Shrink a bound to one number, or to nested lists that broadcast: an image's bounds may differ by channel."""
     for axis in range(bound.ndim):
         first = bound.take([0], axis)
         bound = first if (bound == first).all() else bound
@@ -134,7 +134,7 @@ def _describe_bound(bound: NDArray[Any]) -> Any:
 
 
 class _Builder:
-    """Counts elements and parts before it allocates them."""
+    """Builds a space, counting its elements and parts before it allocates them."""
 
     def __init__(self, most: int) -> None:
         self._most, self._elements, self._parts = most, 0, 0
@@ -147,7 +147,8 @@ class _Builder:
             raise SpaceError(f"{brief(description)} is not a space such as {{type: discrete, n: 2}}")
         if kind not in _KEYS:
             raise SpaceError(f"{brief(kind)} is not a type of space. {suggest(kind[:100], _KEYS)}")
-        for key in description.keys() - _KEYS[kind]:
+        if unknown := description.keys() - _KEYS[kind]:
+            key = unknown.pop()
             raise SpaceError(f"a {kind} space has no key {brief(key)}. {suggest(str(key)[:100], _KEYS[kind])}")
         try:
             return self._nested(description, depth + 1) if "spaces" in _KEYS[kind] else self._leaf(description)
@@ -168,20 +169,20 @@ class _Builder:
 
     def _leaf(self, description: Mapping[str, Any]) -> spaces.Space[Any]:
         if description["type"] == "box":
-            return _box(description, self._claim(description["shape"]))
+            return _box(description, self._count(description["shape"]))
         if description["type"] == "multi_binary":
-            self._claim(description["n"])
+            self._count(description["n"])
             return spaces.MultiBinary(description["n"])
         dtype = _dtype(description.get("dtype", "int64"))
         count = np.asarray(description["n" if description["type"] == "discrete" else "nvec"], object)
-        shape = self._claim(count.shape)
+        shape = self._count(count.shape)
         if not all(type(n) is int for n in count.flat) or sum(count.flat) > MAX_ELEMENTS:
             raise ValueError(f"its sizes must be whole numbers, {MAX_ELEMENTS:,} at most in all")
         if description["type"] == "discrete":
             return spaces.Discrete(description["n"], start=description.get("start", 0), dtype=dtype.type)
         return spaces.MultiDiscrete(count.astype(dtype), dtype, start=_fill(description.get("start", 0), shape, dtype))
 
-    def _claim(self, shape: Any) -> tuple[int, ...]:
+    def _count(self, shape: Any) -> tuple[int, ...]:
         sizes = tuple(shape) if isinstance(shape, list | tuple) else (shape,)
         whole = all(type(size) is int and size > 0 for size in sizes)
         self._elements += math.prod(sizes) if whole else 0

@@ -1,4 +1,4 @@
-"""The numbers in an `info`, which may hold anything."""
+"""Extracting numbers from an environment's `info`, which may hold anything."""
 
 import itertools
 import statistics
@@ -19,14 +19,14 @@ _LARGEST = np.float64(1e30)
 
 
 class InfoColumns:
-    """Chosen entries of infos as float32 `Arrays`. Each keeps the shape that it first had, and is 0 where missing."""
+    """Copies chosen info entries into float32 `Arrays`. Each keeps its first shape, and is 0 where missing."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self.keys = list(keys)
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def write(self, columns: Arrays, row: int, rows: int, info: object) -> None:
-        """Copy one info's entries into a row of `columns`, adding any of those that is new."""
+        """Copy one info's entries into a row of `columns`, adding any column that is new."""
         for key in self.keys:
             if isinstance(info, Mapping) and info.get(key) is not None:
                 if (value := as_numbers(info[key])) is None or not (np.abs(value) <= _LARGEST).all():
@@ -39,7 +39,7 @@ class InfoColumns:
                 columns[key][row] = value
 
     def check(self, columns: Arrays, rows: int) -> None:
-        """Refuse columns, from anyone, that `write` could not have made."""
+        """Refuse untrusted columns that `write` could not have made."""
         for key, column in columns.items():
             sound = type(key) is str and type(column) is np.ndarray and column.dtype == np.float32
             if not sound or column.shape[:1] != (rows,) or not np.isfinite(column).all():
@@ -54,12 +54,12 @@ class InfoColumns:
 
 
 def numbers_in(info: object) -> dict[str, float]:
-    """The first few finite numbers and flags under text keys. A nested one is named as in "reward.speed"."""
+    """Return an info's first few finite numbers and flags. A nested one is named as in "reward.speed"."""
     return dict(itertools.islice(_numbers(info, "", 1), MAX_NUMBERS)) if isinstance(info, Mapping) and info else {}
 
 
 def mean_infos(infos: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """The mean of each of the first few names, over the infos that have it."""
+    """Average each of the first few names over the infos that have it."""
     values = defaultdict(list)
     for info in infos:
         for name, value in info.items():

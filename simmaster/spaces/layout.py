@@ -1,4 +1,4 @@
-"""Values of a space as rows of arrays, checked on the way in.
+"""Converting a space's values to and from rows of arrays, and checking them.
 
 Everything between an environment and the network handles observations and actions as `Arrays`:
 a map from path to an array with one row for each client.
@@ -30,7 +30,7 @@ class RowError(SpaceError):
 
 
 def as_numbers(value: object) -> NDArray[Any] | None:
-    """`value` as an array of numbers or booleans, or None if it is not one. It may come from anyone."""
+    """Convert an untrusted value to an array of numbers or booleans, or return None if it is not one."""
     try:
         array = None if _has_text(value) else np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
@@ -39,14 +39,14 @@ def as_numbers(value: object) -> NDArray[Any] | None:
 
 
 def _has_text(value: object) -> bool:
-    """NumPy would pad every element of a list to the length of its longest text."""
+    """Whether there is any text in `value`. NumPy would pad every element to the length of the longest."""
     if not isinstance(value, list | tuple):
         return isinstance(value, str | bytes)
     return not set(map(type, value)) <= {int, float, bool} and any(map(_has_text, value))
 
 
 class Layout:
-    """How the values of one space lie in `Arrays`. `role` is "observation" or "action", for errors.
+    """Converts one space's values to and from `Arrays`. `role` is "observation" or "action", for errors.
 
     A value is cast on its way in, but never reshaped or rounded.
     """
@@ -67,11 +67,11 @@ class Layout:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
 
     def zeros(self, rows: int) -> Arrays:
-        """Room for `rows` values."""
+        """Allocate `rows` values."""
         return {leaf.path: np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves}
 
     def blanks(self, rows: int) -> Arrays:
-        """`rows` values that are safe to compute with."""
+        """Allocate `rows` values that are safe to compute with: zeros, or a discrete leaf's first value."""
         arrays = self.zeros(rows)
         for path, (start, _) in self._ranges.items():
             arrays[path][:] = start
@@ -86,7 +86,7 @@ class Layout:
             arrays[leaf.path][row] = part
 
     def write_rows(self, arrays: Arrays, rows: NDArray[np.int64], values: Arrays) -> None:
-        """The same for several rows at once, given by path."""
+        """Copy several values, given by path, into these rows."""
         for leaf in self.leaves:
             array, shape = values.get(leaf.path), (len(rows), *leaf.shape)
             if array is None or array.dtype != leaf.dtype or array.shape != shape:
@@ -94,23 +94,23 @@ class Layout:
             arrays[leaf.path][rows] = array
 
     def from_batch(self, batch: object, rows: int) -> Arrays:
-        """`rows` values, as a vector environment gives them. They may share its memory."""
+        """Convert a vector environment's batch of `rows` values. The arrays may share its memory."""
         return {
             leaf.path: self._convert(leaf, self.pick(leaf, batch, 0), (rows, *leaf.shape), 0) for leaf in self.leaves
         }
 
     def to_batch(self, arrays: Arrays) -> Any:
-        """Every row, as a vector environment takes them."""
+        """Nest the arrays as a vector environment takes them."""
         return nest(self._space, (arrays[leaf.path] for leaf in self.leaves))
 
     def read(self, arrays: Arrays, row: int) -> Any:
-        """One row, as an environment takes it."""
+        """Return one row as an environment takes it."""
         if not self._nested:
             return _read(self.leaves[0], arrays, row)
         return nest(self._space, (_read(leaf, arrays, row) for leaf in self.leaves))
 
     def pick(self, leaf: Leaf, value: Any, row: int) -> Any:
-        """The part of a nested value that belongs to `leaf`. Keys that the space lacks are ignored."""
+        """Return the part of a nested value that belongs to `leaf`. Keys that the space lacks are ignored."""
         for depth, key in enumerate(leaf.keys):
             try:
                 value = value[key]
@@ -160,13 +160,13 @@ class Layout:
         if given.dtype == leaf.dtype:
             return given.reshape(shape)
         with np.errstate(invalid="ignore", over="ignore"):
-            mapping = given.astype(leaf.dtype)
-        if leaf.dtype.kind != "f" and (lost := mapping != given).any():
+            cast = given.astype(leaf.dtype)
+        if leaf.dtype.kind != "f" and (lost := cast != given).any():
             later = int(np.argwhere(lost.reshape(shape))[0, 0]) if shape != leaf.shape else 0
             raise misfit(f"holds {given[lost][0]}, which its space's {leaf.dtype} cannot", row + later)
-        return mapping.reshape(shape)
+        return cast.reshape(shape)
 
 
 def _read(leaf: Leaf, arrays: Arrays, row: int) -> Any:
-    """A Discrete's value is a scalar; any other is an array, even one with no axes."""
+    """Return one row of a leaf: a scalar for a Discrete, and otherwise an array, even one with no axes."""
     return arrays[leaf.path][row] if isinstance(leaf.space, spaces.Discrete) else arrays[leaf.path][row, ...]

@@ -16,7 +16,7 @@ ROOT = ""
 
 
 def to_path(keys: Iterable[str | int]) -> str:
-    """The path that these keys lead to."""
+    """Join the keys of a nested value into a path."""
     return "".join(
         "/" + (key.replace("~", "~0").replace("/", "~1").replace("#", "~2") if isinstance(key, str) else f"#{key}")
         for key in keys
@@ -24,7 +24,7 @@ def to_path(keys: Iterable[str | int]) -> str:
 
 
 def to_keys(path: str) -> Keys:
-    """The inverse of `to_path`."""
+    """Split a path into its keys."""
     return tuple(
         int(part[1:]) if part[:1] == "#" else part.replace("~2", "#").replace("~1", "/").replace("~0", "~")
         for part in path.split("/")[1:]
@@ -32,12 +32,12 @@ def to_keys(path: str) -> Keys:
 
 
 def spell(role: str, keys: Keys) -> str:
-    """As a user would index it: observation['arm'][0]."""
+    """Write keys as a user would index with them: observation['arm'][0]."""
     return role + "".join(f"[{key!r}]" for key in keys)
 
 
 class Leaf(NamedTuple):
-    """A Box, Discrete, MultiDiscrete or MultiBinary, and where it lies."""
+    """A Box, Discrete, MultiDiscrete or MultiBinary, and its place in a nested space."""
 
     path: str
     keys: Keys
@@ -54,12 +54,12 @@ class Choices(NamedTuple):
 
 
 def leaves(space: spaces.Space[Any]) -> list[Leaf]:
-    """In the space's own order."""
+    """List a space's leaves, in its own order."""
     return [Leaf(to_path(keys), keys, part, part.shape or (), np.dtype(part.dtype)) for keys, part in _walk(space, ())]
 
 
 def choices(space: spaces.Space[Any]) -> Choices | None:
-    """None for a Box."""
+    """Return the values that each number of a discrete leaf may take, or None for a Box."""
     if isinstance(space, spaces.Discrete):
         return Choices(np.array(space.start, np.int64), np.array(space.n, np.int64))
     if isinstance(space, spaces.MultiDiscrete):
@@ -70,7 +70,7 @@ def choices(space: spaces.Space[Any]) -> Choices | None:
 
 
 def nest(space: spaces.Space[Any], parts: Iterator[Any]) -> Any:
-    """The dicts and tuples of `space`, around one of `parts` for each leaf."""
+    """Arrange `parts`, one for each leaf, in the dicts and tuples of `space`."""
     if isinstance(space, spaces.Dict):
         return {key: nest(part, parts) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -79,7 +79,7 @@ def nest(space: spaces.Space[Any], parts: Iterator[Any]) -> Any:
 
 
 def children(space: object) -> Mapping[Any, Any] | None:
-    """A Dict's spaces by key, or a Tuple's by index. None for any other."""
+    """Return a Dict's spaces by key, a Tuple's by index, or None for any other space."""
     if isinstance(space, spaces.Dict):
         return space.spaces
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None

@@ -1,4 +1,4 @@
-"""Action masks, each as one flat row of flags.
+"""Converting action masks to flat rows of flags, and checking them.
 
 A *choice* is one number of a discrete action. A row has a flag for every value of every choice, in the
 space's order: n for a Discrete, the sum of `nvec` for a MultiDiscrete, and two for each bit of a MultiBinary.
@@ -23,7 +23,7 @@ MASK_KEY = "action_mask"
 
 
 class MaskLayout:
-    """How masks lie for one pair of spaces. If a mask comes both ways, an action must be legal in both."""
+    """Flattens the action masks for a pair of spaces. An action must be legal in both the info and the observation."""
 
     def __init__(self, both: Spaces) -> None:
         self._space = both.action
@@ -36,16 +36,16 @@ class MaskLayout:
         """The paths of an observation that are a mask, in the order of the flags."""
 
     def to_row(self, given: object, row: int) -> Flags:
-        """A mask as users give it: flat, or nested as the action is, with None for a part that is all legal."""
+        """Flatten a user's mask, which is flat or nested as the action is, with None for a part that is all legal."""
         if (mask := as_numbers(given)) is None or mask.size != self.width or not self.width:
             try:
-                mask = np.concatenate([[], *_given(self._space, given, ())])
+                mask = np.concatenate([[], *_flatten_mask(self._space, given, ())])
             except SpaceError as error:
                 raise RowError(row, str(error)) from None
         return _as_flags(mask.reshape(1, -1), row)[0]  # type: ignore[no-any-return]
 
     def combine(self, given: Flags | None, observation: Arrays) -> Flags | None:
-        """The rows that apply, from those `given` in infos and those in the observations."""
+        """Intersect the masks `given` in infos with those in the observations. None allows every action."""
         if not self.observed:
             return given
         parts = [observation[path].reshape(len(observation[path]), -1) for path in self.observed]
@@ -72,7 +72,7 @@ def _as_flags(rows: NDArray[Any], first_row: int) -> Flags:
 
 
 def _observed(action: spaces.Space[Any], mask: spaces.Space[Any], keys: Keys) -> Iterator[str]:
-    """Where both spaces are nested, their parts are matched by key, since two Dicts may differ in order."""
+    """Yield the paths of an observation's mask in the action's order. Two Dicts are matched by key, not order."""
     actions, masks = children(action), children(mask)
     if actions is None or masks is None:
         _check_size(sum(math.prod(leaf.shape) for leaf in leaves(mask)), action, spell("observation", keys))
@@ -84,7 +84,7 @@ def _observed(action: spaces.Space[Any], mask: spaces.Space[Any], keys: Keys) ->
         yield from _observed(actions[key], masks[key], (*keys, key))
 
 
-def _given(action: spaces.Space[Any], mask: Any, keys: Keys) -> Iterator[NDArray[Any]]:
+def _flatten_mask(action: spaces.Space[Any], mask: Any, keys: Keys) -> Iterator[NDArray[Any]]:
     name, actions = spell("action mask", keys), children(action)
     is_sequence = isinstance(mask, list | tuple) and as_numbers(mask) is None
     if mask is None:
@@ -94,7 +94,7 @@ def _given(action: spaces.Space[Any], mask: Any, keys: Keys) -> Iterator[NDArray
         if masks.keys() - actions.keys():
             raise SpaceError(f"the {name} is {brief(mask)}, not flags for {brief(action)}")
         for key, part in actions.items():
-            yield from _given(part, masks.get(key), (*keys, key))
+            yield from _flatten_mask(part, masks.get(key), (*keys, key))
     else:
         flags = np.concatenate([[], *_ragged(mask, name)])
         _check_size(len(flags), action, name)

@@ -1,4 +1,4 @@
-"""Arrays inside dicts and tuples, and the same as a flat map from path to array."""
+"""Working with arrays nested in dicts and tuples: mapping, stacking, flattening and unflattening."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def map_arrays(function: Callable[..., Any], nest: Any) -> Any:
 
 
 def stack(rows: Sequence[Any]) -> Any:
-    """Nests of one structure as one nest of arrays, with a row for each."""
+    """Stack nests of one structure into one nest of arrays, with a row for each."""
     if isinstance(rows[0], dict):
         return {key: stack([row[key] for row in rows]) for key in rows[0]}
     if isinstance(rows[0], tuple):
@@ -30,7 +30,7 @@ def stack(rows: Sequence[Any]) -> Any:
 
 
 def flatten(nest: Any, path: str = ROOT) -> Arrays:
-    """Numbers in nested maps and tuples, by path. A tuple of plain numbers is one array."""
+    """Copy the numbers in nested dicts and tuples into arrays by path. A tuple of plain numbers is one array."""
     if isinstance(nest, tuple) and not all(map(np.isscalar, nest)):
         nest = dict(enumerate(nest))
     if isinstance(nest, dict) and nest and all(type(key) in (str, int) for key in nest):
@@ -42,14 +42,14 @@ def flatten(nest: Any, path: str = ROOT) -> Arrays:
 
 
 def row_of(arrays: Arrays, row: int) -> Any:
-    """One row, nested again. It is a copy, so keeping it keeps no other row alive; a scalar is a plain number."""
+    """Copy one row and nest it again, so that keeping it keeps no other row alive. A scalar becomes a number."""
     return unflatten(
         {path: array[row].copy() if array.ndim > 1 else array[row].item() for path, array in arrays.items()}
     )
 
 
 def unflatten(arrays: dict[str, Any]) -> Any:
-    """The inverse of `flatten`."""
+    """Nest arrays by path into dicts and tuples again."""
     if ROOT in arrays:
         return arrays[ROOT]
     nest: dict[Any, Any] = {}

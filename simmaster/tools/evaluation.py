@@ -1,4 +1,4 @@
-"""`evaluate`: a score for a saved policy, and a video of it."""
+"""`simmaster eval`: scoring a saved policy, and recording a video of it."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -10,13 +10,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from simmaster.config.schema import Config
 from simmaster.config.values import Count, Natural
-from simmaster.envs.building import build_group, load_states, survey
+from simmaster.envs.building import build_group, load_states, probe_group
 from simmaster.envs.from_config import can_take, open_experiment
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.envs.watching import with_watcher
 from simmaster.errors import ConfigError, RunError, SimmasterError, brief
-from simmaster.evaluation.environments import check_random, check_survey, for_evaluation, how_many, reconfigured
+from simmaster.evaluation.environments import check_playable, check_random, eval_env_count, for_evaluation, reconfigured
 from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, tally
 from simmaster.files import FilePath, working_folder_kept
 from simmaster.learn.threads import torch_borrowed
@@ -54,7 +54,7 @@ def evaluate(
 
 
 class EvalOptions(NamedTuple):
-    """`evaluate`'s options."""
+    """The keyword arguments of `evaluate`."""
 
     episodes: int
     greedy: bool
@@ -69,15 +69,15 @@ class EvalOptions(NamedTuple):
 def play_saved(
     run_dir: FilePath, overrides: dict[str, Any], request: EvalOptions, on_game: Callable[[Played], None]
 ) -> dict[str, Any]:
-    """`evaluate`, telling of each game as it ends."""
+    """Do the work of `evaluate`, and call `on_game` with each game as it ends."""
     episodes, seed = _episodes_and_seed(request)
     with ExitStack() as resources:
         resources.enter_context(working_folder_kept())
-        film = resources.enter_context(Video(request.video)) if request.video is not None else None
+        video = resources.enter_context(Video(request.video)) if request.video is not None else None
         saved = SavedRun.open(run_dir, request.best, request.trust)
-        config, mapping = _playable(saved, overrides), _mapping(saved, request.random)
+        config, mapping = _eval_config(saved, overrides), _mapping(saved, request.random)
         fresh = reconfigured(config.env, saved.checkpoint.config["env"])
-        config = config if film is None else _filmed(config, film)
+        config = config if video is None else _with_video(config, video)
         chosen = saved.choose(request.policy or mapping.lead, "")
         resources.enter_context(torch_borrowed(seed))
         resources.enter_context(global_generators_kept())
@@ -92,11 +92,11 @@ def play_saved(
             raise ConfigError(f"{error}\nThe run found it there. If it has moved, add env.id=NEW_PLACE.") from None
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
-            numbers = range(first, first + how_many(config, episodes))
+            numbers = range(first, first + eval_env_count(config, episodes))
             experiment = replace(experiment, seed=seed, mode="eval", mapping=mapping)
             group = resources.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
             resources.enter_context(global_generators_kept(*group.shared_spaces))
-            check_survey(found := survey(group), mapping)
+            check_playable(found := probe_group(group), mapping)
             check_random(found, mapping, chosen, "random")
             states = states_for(numbers, env_states_in(saved.checkpoint.user_states()))
             load_states(group, numbers, states, fresh)
@@ -118,7 +118,7 @@ def play_saved(
 
 
 def _episodes_and_seed(request: EvalOptions) -> tuple[int, int]:
-    """As plain integers. Like a config's, they may be given as 1e3 or as NumPy's."""
+    """Validate the episodes and the seed as integers. Like a config's, they may be given as 1e3 or as NumPy's."""
     try:
         return TypeAdapter(tuple[Count, Natural]).validate_python((request.episodes, request.seed))
     except ValidationError:
@@ -131,12 +131,11 @@ def _episodes_and_seed(request: EvalOptions) -> tuple[int, int]:
 def _mapping(saved: SavedRun, random: str | Sequence[str] | None) -> PolicyMapping:
     if random is None:
         random = (saved.checkpoint.config.get("eval") or {}).get("random", ())
-    return for_evaluation(
-        saved.policy_mapping(), [each for each in ([random] if isinstance(random, str) else random) if each]
-    )
+    patterns = [random] if isinstance(random, str) else random
+    return for_evaluation(saved.policy_mapping(), [each for each in patterns if each])
 
 
-def _playable(saved: SavedRun, overrides: dict[str, Any]) -> Config:
+def _eval_config(saved: SavedRun, overrides: dict[str, Any]) -> Config:
     for key in overrides:
         if not key.startswith(("env", "run.device")) and not is_network_key(key):
             hint = "Use --seed." if key == "run.seed" else "Give keys of env, or policy.network or run.device."
@@ -150,8 +149,8 @@ def _playable(saved: SavedRun, overrides: dict[str, Any]) -> Config:
     return config
 
 
-def _filmed(config: Config, film: Video) -> Config:
+def _with_video(config: Config, video: Video) -> Config:
     if can_take(config.env, "render_mode"):
         env = config.env.model_copy(update={"kwargs": {**config.env.kwargs, "render_mode": "rgb_array"}})
         config = config.model_copy(update={"env": env})
-    return with_watcher(config, lambda observation, render, metadata, ended: film.add(render, metadata, ended))
+    return with_watcher(config, lambda observation, render, metadata, ended: video.add(render, metadata, ended))

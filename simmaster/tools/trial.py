@@ -1,4 +1,4 @@
-"""Trying an environment with random actions, to see whether it keeps its word. No torch."""
+"""The trial in `simmaster check`: playing an environment at random to find its faults and speed. It needs no torch."""
 
 import copy
 import hashlib
@@ -7,9 +7,9 @@ import signal
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,11 @@ from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
 from simmaster.config.schema import DEFAULT_POLICY, Config, SimulatorsConfig
-from simmaster.envs.building import AnyGroup, ProbeResult, build_group, survey
+from simmaster.envs.building import AnyGroup, ProbeResult, build_group, probe_group
 from simmaster.envs.factory import Factory
 from simmaster.envs.from_config import open_experiment
-from simmaster.envs.group import Experiment
-from simmaster.envs.multiagent.group import GamesGroup
+from simmaster.envs.group import Experiment, GroupStep, select_rows
+from simmaster.envs.multiagent.group import GamesGroup, GamesStep
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.multiagent.seats import rows_that_ask
 from simmaster.envs.random_play import RandomPlay
@@ -32,59 +32,57 @@ from simmaster.simulators.placement import most_in_one_process
 from simmaster.spaces.layout import Layout, as_numbers
 from simmaster.spaces.leaves import Leaf, spell
 from simmaster.spaces.masks import MaskLayout
-from simmaster.spaces.nests import map_arrays
-from simmaster.wire.messages import asking
+from simmaster.wire.messages import Rows, asking
 
 _STEPS, _SECONDS = 2000, 3.0
 _REPLAYED_STEPS = 200
 _SAMPLES = 16
-_STEPS_TO_JUDGE_REWARDS = 200
+_STEPS_WITHOUT_REWARD = 200
 _SEEDING_ADVICE = "Call super().reset(seed=seed), and draw from self.np_random."
 
 
 @dataclass
 class Trial:
-    """What was found."""
+    """What random play showed of an environment. `returns`, `lengths` and `samples` are by policy."""
 
     survey: ProbeResult
     steps: int = 0
     step_seconds: float = 0.0
-    """The median for one environment, with the checks that a simulator makes."""
+    """The median time of one environment's step, with the checks that a simulator makes."""
     returns: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """By policy, as are the `lengths`."""
     lengths: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     reward_range: tuple[float, float] = (np.inf, -np.inf)
     info_numbers: list[str] = field(default_factory=list)
     masks: str | None = None
-    """Where they come from."""
+    """Where action masks come from: "observation" or "info"."""
     repeatable: bool = True
     seeds_matter: bool = True
     process_bytes: int = 0
     environment_bytes: int = 0
     warnings: dict[str, str] = field(default_factory=dict)
-    """By subject, so that each is given once."""
-    samples: dict[str, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
-    """By policy, a few rows that had to act: their `observation`, any `action_mask`, and `reward` and `info`."""
+    """Keyed by subject, so that each warning is given once."""
+    samples: dict[str, list[Rows]] = field(default_factory=lambda: defaultdict(list))
+    """A few single rows that had to act, on which to rehearse an update."""
 
 
 def try_environment(config: Config) -> Trial:
-    """Play, then replay with the same seed and with another. What would fail a run is raised."""
+    """Play at random, then replay with the same seed and with another. Raise whatever would fail a run."""
     inspector = _Inspector()
     with open_experiment(config) as (_, plain), open_experiment(with_watcher(config, inspector)) as (_, watched):
         # An Atari group's observations are our own work, and a wrapper would slow it.
-        is_ours = not isinstance(plain.build_envs, Factory)
-        return _try(config, replace(plain if is_ours else watched, mode="probe"), inspector)
+        is_ours = not isinstance(plain.builder, Factory)
+        return _run_trial(config, replace(plain if is_ours else watched, mode="probe"), inspector)
 
 
-def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Trial:
+def _run_trial(config: Config, experiment: Experiment, inspector: "_Inspector") -> Trial:
     process, deadline = psutil.Process(), _Deadline(config.simulators)
     with closing(build_group(experiment, [0], 0, deadline.restart)) as group:
         with deadline:
-            trial = Trial(survey(group), warnings=inspector.warnings)
+            trial = Trial(probe_group(group), warnings=inspector.warnings)
             mapping = replace(trial.survey.policy_mapping(config), self_play={})
             experiment = replace(experiment, mapping=mapping)
             if isinstance(group, GamesGroup):
-                group.take_cast(mapping)
+                group.set_mapping(mapping)
             else:
                 inspector.layout = Layout(group.spaces.observation, "observation")
             actions, digests = _play(group, mapping, trial, inspector)
@@ -105,7 +103,7 @@ def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Tri
             f"no episode ended in {trial.steps:,} steps. Until one does there is no return to show, and eval waits. "
             "If none need end, add gymnasium.wrappers:TimeLimit to env.wrappers."
         )
-    if trial.reward_range == (0, 0) and trial.steps >= _STEPS_TO_JUDGE_REWARDS:
+    if trial.reward_range == (0, 0) and trial.steps >= _STEPS_WITHOUT_REWARD:
         trial.warnings["rewards"] = (
             f"every reward was 0 in {trial.steps:,} steps of random play, and nothing is learned until one is not. "
             "Check that step returns it. If it is only rare, reward progress too, or begin with an easier task."
@@ -116,36 +114,34 @@ def _try(config: Config, experiment: Experiment, inspector: "_Inspector") -> Tri
 def _play(
     group: AnyGroup, mapping: PolicyMapping, trial: Trial, inspector: "_Inspector"
 ) -> tuple[list[Any], list[bytes]]:
-    rng, fields = np.random.default_rng(0), group.reset()
+    """Play at random and fill in `trial`. Return the actions, and digests of the first results, for a replay."""
+    rng, step = np.random.default_rng(0), group.reset()
     players = {role: RandomPlay(spaces, rng) for role, spaces in mapping.roles.items()}
     if any(MaskLayout(spaces).observed for spaces in mapping.spaces.values()):
         trial.masks = "observation"
     actions: list[dict[str, Any]] = []
     undrawn = global_state()
-    digests, times, deadline = [_digest(fields)], [], time.monotonic() + _SECONDS
+    digests, times, deadline = [_digest(step)], [], time.monotonic() + _SECONDS
     while len(actions) < _STEPS and time.monotonic() < deadline:
-        if any("action_mask" in rows for rows in _parts(fields).values()):
+        if any(len(rows.action_mask) for rows in _by_role(step).values()):
             trial.masks = "info"
-        actions.append(_random_action(players, fields))
+        actions.append(_random_action(players, step))
         action = copy.deepcopy(actions[-1])  # The environment may change it.
         began = time.perf_counter() - inspector.seconds
-        fields = group.step(action)
+        step = group.step(action)
         times.append(time.perf_counter() - inspector.seconds - began)
-        digests += [_digest(fields)] if len(actions) <= _REPLAYED_STEPS else []
-        for role, rows in _parts(fields).items():
-            asks = np.flatnonzero(asking(rows["flags"]))[:1]
+        if len(actions) <= _REPLAYED_STEPS:
+            digests.append(_digest(step))
+        for role, rows in _by_role(step).items():
+            asks = np.flatnonzero(asking(rows.flags))[:1]
             if len(asks) and len(trial.samples[role]) < _SAMPLES:
-                wanted = {key: rows.get(key) for key in ("observation", "action_mask", "reward", "info")}
-                trial.samples[role].append(map_arrays(itemgetter(asks), wanted))
-        rewards = np.concatenate([rows["reward"] for rows in _parts(fields).values()]).tolist()
+                trial.samples[role].append(select_rows(rows, asks))
+        rewards = np.concatenate([rows.reward for rows in _by_role(step).values()]).tolist()
         trial.reward_range = min(trial.reward_range[0], *rewards), max(trial.reward_range[1], *rewards)
-        for record in fields.get("episodes", ()):
-            policy, (score, length, *info) = (
-                (record[1], record[3:]) if mapping.several else (DEFAULT_POLICY, record[1:])
-            )
-            trial.returns[policy].append(score)
-            trial.lengths[policy].append(length)
-            trial.info_numbers = list(dict.fromkeys([*trial.info_numbers, *(info[0] if info else ())]))[:20]
+        for episode in step.episodes:
+            trial.returns[episode.role].append(episode.score)
+            trial.lengths[episode.role].append(episode.length)
+            trial.info_numbers = list(dict.fromkeys([*trial.info_numbers, *episode.info]))[:20]
     trial.steps, trial.step_seconds = len(actions), statistics.median(times) / group.size
     if global_state() != undrawn:
         trial.warnings["seeding"] = (
@@ -155,29 +151,27 @@ def _play(
     return actions, digests
 
 
-def _parts(fields: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """A report's rows, by role."""
-    return dict(fields.get("roles", {DEFAULT_POLICY: fields}))
+def _by_role(step: GroupStep | GamesStep) -> Mapping[str, Rows]:
+    return {DEFAULT_POLICY: step.rows} if isinstance(step, GroupStep) else step.roles
 
 
-def _random_action(players: dict[str, RandomPlay], fields: dict[str, Any]) -> dict[str, Any]:
-    if "roles" not in fields:
-        return players[DEFAULT_POLICY].act(fields)
-    waiting = {role: rows_that_ask(rows) for role, rows in fields["roles"].items()}
-    return {role: players[role].act(rows) for role, rows in waiting.items() if len(rows["flags"])}
+def _random_action(players: dict[str, RandomPlay], step: GroupStep | GamesStep) -> dict[str, Any]:
+    if isinstance(step, GroupStep):
+        return players[DEFAULT_POLICY].act(step.rows)
+    waiting = {role: rows_that_ask(rows) for role, rows in step.roles.items()}
+    return {role: players[role].act(rows) for role, rows in waiting.items() if len(rows.flags)}
 
 
-def _digest(fields: dict[str, Any]) -> bytes:
+def _digest(step: GroupStep | GamesStep) -> bytes:
     digest = hashlib.sha256()
-    for rows in _parts(fields).values():
-        mask = rows.get("action_mask", np.ones(0))
-        for array in (*rows["observation"].values(), rows["reward"], rows["flags"], mask):
+    for rows in _by_role(step).values():
+        for array in (*rows.observation.values(), rows.reward, rows.flags, rows.action_mask):
             digest.update(array.tobytes())
     return digest.digest()
 
 
 def _replays(experiment: Experiment, actions: list[dict[str, Any]], digests: list[bytes]) -> bool:
-    """Whether the same actions lead to the same results. It stops at the first difference, where masks may differ."""
+    """Whether the same actions give the same results. Stop at the first difference, as later ones may be illegal."""
     with closing(build_group(experiment, [0], 0)) as group:
         return _digest(group.reset()) == digests[0] and all(
             _digest(group.step(copy.deepcopy(action))) == digest
@@ -186,14 +180,14 @@ def _replays(experiment: Experiment, actions: list[dict[str, Any]], digests: lis
 
 
 class _Deadline:
-    """A run's time limit on each step and reset, as an alarm. As in a run, `processes: 0` has none."""
+    """Enforces a run's time limit on each step and reset by SIGALRM. As in a run, `processes: 0` has no limit."""
 
     def __init__(self, settings: SimulatorsConfig) -> None:
         self._seconds = min(settings.timeout_seconds, 1e6) if settings.processes != 0 else 0
 
     def __enter__(self) -> None:
         if self._seconds:
-            signal.signal(signal.SIGALRM, self._ring)
+            signal.signal(signal.SIGALRM, self._time_out)
         self.restart()
 
     def __exit__(self, *exception: object) -> None:
@@ -204,12 +198,12 @@ class _Deadline:
         if self._seconds:
             signal.setitimer(signal.ITIMER_REAL, self._seconds)
 
-    def _ring(self, *_: object) -> None:
+    def _time_out(self, *_: object) -> None:
         raise TimeoutError(f"it was still here after {self._seconds:g} s (simulators.timeout_seconds)")
 
 
 class _Inspector:
-    """Sees raw observations, for what training would put up with but the user may not intend."""
+    """Warns of raw observations that training would accept but that the user may not intend."""
 
     layout: Layout | None = None
     """None if the environment has several agents."""
@@ -224,7 +218,7 @@ class _Inspector:
         began = time.perf_counter()
         for leaf in self.layout.leaves:
             part = self.layout.pick(leaf, observation, 0)
-            if (raw := as_numbers(part)) is not None and raw.size == math.prod(leaf.shape):  # Else the group objects.
+            if (raw := as_numbers(part)) is not None and raw.size == math.prod(leaf.shape):  # Else the group raises.
                 self._inspect(leaf, raw, isinstance(part, np.ndarray))
         self.seconds += time.perf_counter() - began
 

@@ -30,10 +30,10 @@ def test_a_game_shows_what_the_vector_environment_of_ale_py_does(game, size, ski
     settings = {"img_height": size, "img_width": size, "frameskip": skip, "maxpool": skip > 1, "noop_max": 0}
     theirs = AtariVectorEnv(game, 1, **settings, reward_clipping=False)
     theirs.reset(seed=0)
-    for fields, action in zip(ours[1:], np.random.default_rng(0).integers(4, size=(150, 1)), strict=True):
+    for each, action in zip(ours[1:], np.random.default_rng(0).integers(4, size=(150, 1)), strict=True):
         frames, reward, *_ = theirs.step(action)
-        assert fields["reward"] == reward
-        np.testing.assert_allclose(fields["observation"][ROOT].astype(int), np.moveaxis(frames, 1, 3), atol=1)
+        assert each.rows.reward == reward
+        np.testing.assert_allclose(each.rows.observation[ROOT].astype(int), np.moveaxis(frames, 1, 3), atol=1)
 
 
 def test_wrapped_games_are_those_of_a_group_through_lost_lives_and_time_limits():
@@ -41,8 +41,8 @@ def test_wrapped_games_are_those_of_a_group_through_lost_lives_and_time_limits()
         env |= {"kwargs": {"max_num_frames_per_episode": 301}}
         with group_of("ALE/Breakout-v5", (0, 1), env=env, life_loss=True) as group:
             return [
-                [fields["flags"], fields["reward"], fields["observation"], fields.get("final_observation")]
-                for fields in play(group, 170)
+                [each.rows.flags, each.rows.reward, each.rows.observation, each.rows.final_observation]
+                for each in play(group, 170)
             ]
 
     together = played()
@@ -54,9 +54,9 @@ def test_a_cartridge_is_loaded_once_and_its_seed_can_be_played_again(monkeypatch
     loads, load = [], AtariGame.load_game
     monkeypatch.setattr(AtariGame, "load_game", lambda game: loads.append(game) or load(game))
     with group_of("ALE/Pong-v5") as group:
-        first = play(group, 40)
+        first = [vars(each.rows) for each in play(group, 40)]
         assert len(loads) == 1
-        np.testing.assert_equal(play(group, 40), first)
+        np.testing.assert_equal([vars(each.rows) for each in play(group, 40)], first)
 
 
 @pytest.mark.parametrize(("height", "size"), [(210, 84), (250, 42), (214, 7), (210, 1), (210, 240)])
@@ -74,7 +74,7 @@ def test_a_frame_holds_the_means_of_the_screen_whichever_parts_have_changed(heig
 
 def test_atari_takes_a_mode_and_a_difficulty():
     with group_of("ALE/Breakout-v5", env={"kwargs": {"difficulty": 1}}) as hard, group_of("ALE/Breakout-v5") as easy:
-        paddles = [g.reset() and (step(g)["observation"][ROOT][0, 76, 5:-5, -1] > 50).sum() for g in (hard, easy)]
+        paddles = [g.reset() and (step(g).rows.observation[ROOT][0, 76, 5:-5, -1] > 50).sum() for g in (hard, easy)]
     assert 0 < paddles[0] < paddles[1]
 
 

@@ -24,8 +24,8 @@ def write(path, text):
 
 
 def actions(config, overrides=None):
-    with open_recipe(load_config(config, overrides).env) as build_envs:
-        return probe(Experiment(build_envs)).found.action.n
+    with open_recipe(load_config(config, overrides).env) as builder:
+        return probe(Experiment(builder)).found.action.n
 
 
 @pytest.mark.parametrize("reference", ["lab/rig.py:make", "lab.rig:make"])

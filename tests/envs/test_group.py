@@ -6,10 +6,10 @@ from toys import Toy, toy
 
 from simmaster.config.loading import load_config
 from simmaster.envs.atari.environments import atari_games
+from simmaster.envs.group import ScoredEpisode
 from simmaster.envs.lookup import look_up
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
-from simmaster.errors import ConfigError, FatalError, SimmasterError
-from simmaster.simulators.placement import place
+from simmaster.errors import FatalError, SimmasterError
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
 from simmaster.wire.messages import FIRST, TERMINATED, TRUNCATED
@@ -17,28 +17,28 @@ from simmaster.wire.messages import FIRST, TERMINATED, TRUNCATED
 
 def test_an_ending_carries_the_final_observation_and_the_next_first():
     with group_of(toy("Toy")) as group:
-        assert group.reset()["flags"] == FIRST
-        assert [step(group)["flags"][0] for _ in range(2)] == [0, 0]
+        assert group.reset().rows.flags == FIRST
+        assert [step(group).rows.flags[0] for _ in range(2)] == [0, 0]
         last = step(group)
-    assert last["flags"] == FIRST | TERMINATED
-    assert (last["final_observation"][ROOT].item(), last["observation"][ROOT].item()) == (3, 0)
-    assert last["episodes"] == [[0, 3.0, 3]]
+    assert last.rows.flags == FIRST | TERMINATED
+    assert (last.rows.final_observation[ROOT].item(), last.rows.observation[ROOT].item()) == (3, 0)
+    assert last.episodes == [ScoredEpisode(0, 3.0, 3, {})]
 
 
 def test_a_lost_life_ends_learning_but_not_the_game():
     with group_of(toy("Lives"), clip_rewards=True, life_loss=True) as group:
         group.reset()
         steps = [step(group) for _ in range(30)]
-    assert [t for t, fields in enumerate(steps, 1) if fields["flags"][0] & TERMINATED] == [5, 10, 15, 20, 25, 30]
-    assert {fields["reward"][0] for fields in steps} == {1.0}
-    assert [episode for fields in steps for episode in fields.get("episodes", [])] == [[0, 150.0, 15, {"lives": 0}]] * 2
+    assert [t for t, each in enumerate(steps, 1) if each.rows.flags[0] & TERMINATED] == [5, 10, 15, 20, 25, 30]
+    assert {each.rows.reward[0] for each in steps} == {1.0}
+    assert [ended[:4] for each in steps for ended in each.episodes] == [(0, 150.0, 15, {"lives": 0})] * 2
 
 
 @pytest.mark.parametrize("use_global", [False, True])
 def test_seeds_follow_the_environment_and_incarnation_but_not_the_grouping(use_global):
     def firsts(numbers, incarnation=0):
         with group_of(toy("RandomStart"), numbers, incarnation, {"kwargs": {"use_global": use_global}}) as group:
-            return group.reset()["observation"][ROOT].ravel().tolist()
+            return group.reset().rows.observation[ROOT].ravel().tolist()
 
     assert firsts([0, 1, 2]) == firsts([0]) + firsts([1, 2])
     assert len({*firsts([0, 1, 2]), *firsts([0, 1, 2], incarnation=1)}) == 6
@@ -51,7 +51,7 @@ def test_an_info_without_lives_loses_none():
 
     with group_of(Terse, life_loss=True) as group:
         group.reset()
-        assert step(group)["flags"] == 0
+        assert step(group).rows.flags == 0
 
 
 def test_numpy_results_and_any_info_are_taken():
@@ -61,8 +61,8 @@ def test_numpy_results_and_any_info_are_taken():
 
     with group_of(Odd) as group:
         group.reset()
-        fields = step(group)
-    assert (fields["reward"][0], fields["flags"][0], fields["episodes"]) == (0.5, FIRST | TERMINATED, [[0, 0.5, 1]])
+        rows, episodes = step(group)
+    assert (rows.reward[0], rows.flags[0], episodes) == (0.5, FIRST | TERMINATED, [ScoredEpisode(0, 0.5, 1, {})])
 
 
 @pytest.mark.parametrize(
@@ -84,14 +84,14 @@ def test_a_bad_result_names_the_environment_step_and_field(result, message):
 
 def test_breakout_loses_five_lives_in_one_game():
     with group_of("ALE/Breakout-v5", env={"atari": {"size": 42}}, clip_rewards=True, life_loss=True) as group:
-        frames = group.reset()["observation"][ROOT]
+        frames = group.reset().rows.observation[ROOT]
         assert (frames.shape, frames.dtype, frames.flags.c_contiguous) == ((1, 42, 42, 4), np.uint8, True)
         steps = [step(group, action=1)]
-        while not steps[-1].get("episodes"):
+        while not steps[-1].episodes:
             steps.append(step(group, action=1))
-    assert sum(bool(fields["flags"][0] & TERMINATED) for fields in steps) == 5
-    assert steps[-1]["episodes"][0][2] == len(steps)
-    before, after = (fields["observation"][ROOT] for fields in steps[5:7])
+    assert sum(bool(each.rows.flags[0] & TERMINATED) for each in steps) == 5
+    assert steps[-1].episodes[0].length == len(steps)
+    before, after = (each.rows.observation[ROOT] for each in steps[5:7])
     np.testing.assert_array_equal(before[..., 1:], after[..., :-1])
 
 
@@ -100,9 +100,9 @@ def test_atari_scores_are_raw_and_its_time_limit_shows_the_final_frames():
     with group_of("ALE/SpaceInvaders-v5", env=env, clip_rewards=True) as g:
         g.reset()
         *_, before, last = steps = [step(g, action=1) for _ in range(150)]
-    assert last["flags"] == FIRST | TRUNCATED
-    assert last["episodes"][0][1] >= 5 * sum(fields["reward"][0] for fields in steps) > 0
-    np.testing.assert_array_equal(before["observation"][ROOT][..., 1:], last["final_observation"][ROOT][..., :-1])
+    assert last.rows.flags == FIRST | TRUNCATED
+    assert last.episodes[0].score >= 5 * sum(each.rows.reward[0] for each in steps) > 0
+    np.testing.assert_array_equal(before.rows.observation[ROOT][..., 1:], last.rows.final_observation[ROOT][..., :-1])
 
 
 @pytest.mark.parametrize(
@@ -111,25 +111,6 @@ def test_atari_scores_are_raw_and_its_time_limit_shows_the_final_frames():
 def test_sticky_actions_follow_the_id_unless_set(env_id, setting, chance):
     atari = load_config({"env.id": env_id, "env.atari.sticky_actions": setting}).env.atari
     assert atari_games(look_up(env_id, ""), {}, atari).options["repeat_action_probability"] == chance
-
-
-def test_each_simulator_has_two_groups_and_one_core_is_left():
-    assert place(8, "auto", "auto", cores=3) == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
-    assert place(1, "auto", "auto", cores=64) == [[[0]]]
-    assert [len(groups) for groups in place(8, 4, "auto", cores=2)] == [2] * 4
-    assert place(4, 1, "auto", cores=64) == place(4, 0, "auto", cores=64) == [[[0, 1], [2, 3]]]
-
-
-@pytest.mark.parametrize("processes", [0, 1, 2, 3])
-def test_a_set_number_of_groups_does_not_depend_on_the_processes(processes):
-    groups = [group for simulator in place(12, processes, 6, cores=4) for group in simulator]
-    assert sorted(groups) == [[n, n + 1] for n in range(0, 12, 2)]
-
-
-@pytest.mark.parametrize(("processes", "groups"), [(5, "auto"), (2, 1), (1, 5)])
-def test_an_impossible_placement_is_refused(processes, groups):
-    with pytest.raises(ConfigError, match=r"env\.count"):
-        place(4, processes, groups, cores=2)
 
 
 @pytest.mark.parametrize(

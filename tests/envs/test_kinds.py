@@ -39,11 +39,11 @@ class Old:
 def test_an_old_environment_is_seeded_wrapped_and_tells_a_time_limit_from_a_death(action, flag):
     wrappers = [{"id": gymnasium.wrappers.TransformReward, "kwargs": {"func": lambda reward: 5 * reward}}]
     with group_of(Old, [0, 1], env={"wrappers": wrappers}) as group, group_of(Old) as again:
-        first, second = group.reset()["observation"][ROOT].ravel()
-        assert again.reset()["observation"][ROOT].item() == first != second
+        first, second = group.reset().rows.observation[ROOT].ravel()
+        assert again.reset().rows.observation[ROOT].item() == first != second
         step(group)
         last = step(group, action)
-    assert (last["flags"][0], last["episodes"][0][:3]) == (FIRST | flag, [0, 10, 2])
+    assert (last.rows.flags[0], last.episodes[0][:3]) == (FIRST | flag, (0, 10, 2))
 
 
 def test_a_gymnasium_subclass_may_keep_the_old_results():
@@ -75,7 +75,7 @@ def test_an_old_wrapper_gets_the_old_environment_and_attributes_reach_it():
             self.seed, self.step, self.reset = env.seed, env.step, lambda: [env.reset()[0] + 5]
 
     with group_of(Old, env={"wrappers": [OldWrapper]}) as group:
-        assert 5 < group.reset()["observation"][ROOT].item() < 6
+        assert 5 < group.reset().rows.observation[ROOT].item() < 6
     env = gymnasium.Wrapper(modernise(old := Old()))
     env.reset(seed=0)
     env.set_wrapper_attr("t", 7)

@@ -46,7 +46,7 @@ def test_masks_that_are_for_other_actions_are_left_alone():
     narrowed = gymnasium.wrappers.TransformAction(Masked(), lambda action: action, spaces.Discrete(2))
     for env in (narrowed, Toy(planner=Masked(), action_space=Masked.action_space)):
         with group_of(lambda env=env: env) as group:
-            assert "action_mask" not in group.reset()
+            assert not group.reset().rows.action_mask.size
 
 
 @pytest.mark.parametrize("last", [None, np.float32([np.nan])])
@@ -78,7 +78,7 @@ def test_a_folder_named_simulators_is_not_hidden_by_our_package():
 def test_breakout_idles_before_it_fires_and_holds_fire_against_sticky_actions(sticky):
     with group_of("ALE/Breakout-v5", range(12), env={"atari": {"sticky_actions": sticky, "size": 42}}) as group:
         group.reset()
-        frames = np.stack([step(group)["observation"][ROOT][..., -1] for _ in range(6)], 1)
+        frames = np.stack([step(group).rows.observation[ROOT][..., -1] for _ in range(6)], 1)
     balls = frames[:, :, 20:36] > frames[:, :, 20:36].min(1, keepdims=True)  # Between the bricks and the paddle.
     assert balls[:, 1:].any((2, 3)).all()
     columns = balls.any(2).argmax(2)

@@ -146,8 +146,8 @@ def onnx_runner(run_dir):
 @contextmanager
 def group_of(env_id, numbers=(0,), incarnation=0, env=None, **experiment):
     with (
-        open_recipe(load_config({"env": {"id": env_id, **(env or {})}}).env) as build_envs,
-        closing(build_group(Experiment(build_envs, **experiment), numbers, incarnation)) as group,
+        open_recipe(load_config({"env": {"id": env_id, **(env or {})}}).env) as builder,
+        closing(build_group(Experiment(builder, **experiment), numbers, incarnation)) as group,
     ):
         yield group
 

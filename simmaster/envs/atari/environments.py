@@ -1,4 +1,4 @@
-"""Atari games: their settings, and a group of them."""
+"""Building Atari games from their settings, and stepping them as a group."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,18 +34,16 @@ class _Kwargs(Section):
 
 @dataclass(frozen=True)
 class AtariGames:
-    """A game and its preprocessing. Called, it builds a single one; `group` is a `EnvBuilder`, for unwrapped ones."""
+    """One Atari game's settings. Call it to build a single game; `group` is the `EnvBuilder` for unwrapped ones."""
 
     atari: AtariConfig
-    options: Mapping[str, Any]
-    """For the emulator."""
+    options: Mapping[str, Any]  # The emulator's.
 
     def __call__(self) -> AtariGame:
-        """One game, as an ordinary Gymnasium environment."""
         return AtariGame(self.atari, self.options)
 
     def group(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> "AtariEnvironments":
-        """A game for each context."""
+        """Build a game for each context."""
         seeds = [context.seed for context in contexts]
         try:
             games = [AtariGame(self.atari, self.options, seed) for seed in seeds]
@@ -55,29 +53,27 @@ class AtariGames:
 
 
 def is_atari(spec: EnvSpec) -> bool:
-    """Whether the id is one of ale-py's."""
     return spec.entry_point == "ale_py.env:AtariEnv"
 
 
 def atari_games(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) -> AtariGames:
-    """What the config stands for."""
-    for name in kwargs.keys() & _OWN_KEYS:
-        raise ConfigError(f"env.kwargs.{name}: for Atari, set env.atari.{_OWN_KEYS[name]} instead.")
+    """Combine an ale-py spec, `env.kwargs` and `env.atari` into a game's settings."""
+    for name, own_key in _OWN_KEYS.items():
+        if name in kwargs:
+            raise ConfigError(f"env.kwargs.{name}: for Atari, set env.atari.{own_key} instead.")
+    defaults = {key: value for key, value in spec.kwargs.items() if key in _Kwargs.model_fields}
     try:
-        given = _Kwargs.model_validate(
-            {**{k: v for k, v in spec.kwargs.items() if k in _Kwargs.model_fields}, **kwargs}
-        )
+        given = _Kwargs.model_validate({**defaults, **kwargs})
     except ValidationError as error:
         raise ConfigError(describe(error, {}, _Kwargs, ("env", "kwargs"))) from None
-    sticky = (
-        spec.kwargs.get("repeat_action_probability", 0.25) if atari.sticky_actions is None else atari.sticky_actions
-    )
+    if (sticky := atari.sticky_actions) is None:
+        sticky = spec.kwargs.get("repeat_action_probability", 0.25)
     options = {"game": spec.kwargs["game"], "repeat_action_probability": sticky}
     return AtariGames(atari, options | given.model_dump(exclude_none=True))
 
 
 class AtariEnvironments:
-    """A group of games. They show what single ones would, for less, since their frames are made together."""
+    """The `Environments` for Atari games. It is faster than single games, as it makes their frames together."""
 
     fixed_size, is_vector = None, False
     observation_clip: float | None = None
@@ -90,7 +86,6 @@ class AtariEnvironments:
         self._frames = games[0].frames_for(len(games))
 
     def reset(self) -> Outcome:
-        """Start the first games."""
         for game, screen, seed in zip(self._games, self._frames.screens, self._seeds, strict=True):
             game.begin(screen, seed)
             self._pulse()
@@ -99,7 +94,6 @@ class AtariEnvironments:
         return Outcome({ROOT: self._frames.stacks}, np.zeros(len(nobody)), nobody, nobody, {}, self._lives())
 
     def step(self, action: Arrays) -> Outcome:
-        """Play `frame_skip` frames of each game, and start those that end again."""
         frames, final = self._frames, {}
         outcomes = map(AtariGame.play, self._games, action[ROOT].tolist(), frames.screens)
         reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
@@ -114,11 +108,9 @@ class AtariEnvironments:
         return Outcome({ROOT: frames.stacks}, reward, terminated, truncated, final, self._lives())
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Always refused."""
         raise FatalError("an Atari game takes no params. Add a wrapper whose reset reads its options.")
 
     def close(self) -> None:
-        """Free the emulators."""
         self._games = ()
 
     def _lives(self) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""From Atari screens to stacks of small frames, for several games at once."""
+"""Downscaling Atari screens and stacking the frames, for several games at once."""
 
 import math
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 
 class Frames:
-    """Write each game's grey screen into `screens`, and then `push` them or `restart` from them.
+    """Several games' frame stacks. Write each grey screen into `screens`, and then call `push` or `restart`.
 
     A frame's pixel is the mean of the screen's area that it covers. A screen is cut into bands that shrink
     independently, and only those that have changed are worked on.
@@ -29,7 +29,7 @@ class Frames:
         self.stacks[..., -1] = self._shrink()
 
     def restart(self, games: NDArray[np.bool_] | slice = slice(None)) -> None:
-        """Leave these games' stacks with only the frames of their screens."""
+        """Empty these games' stacks, but for the frames of their current screens."""
         self.stacks[games] = 0
         self.stacks[games, ..., -1] = self._shrink()[games]
 
@@ -45,7 +45,7 @@ class Frames:
 
 
 def _overlaps(new: int, old: int) -> NDArray[np.float32]:
-    """[old, new], for the shortest stretch that is a whole number of both sizes of pixel. A column adds up to old."""
+    """Return how much old pixels overlap new ones, as [old, new], over one period. A column adds up to old."""
     new, old = new // math.gcd(new, old), old // math.gcd(new, old)
     fine = np.arange(new * old)
     overlaps = np.zeros((old, new), np.float32)

@@ -1,4 +1,4 @@
-"""One Atari game."""
+"""One Atari game as a Gymnasium environment, with no-op starts, frame skip and frame stacking."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ _CHANCE_OF_NO_FIRE, _MOST_FIRE_FRAMES = 1e-6, 120
 
 
 class AtariGame(AtariEnv):
-    """Observations are uint8 [height, width, stack]. A group calls `begin` and `play`, and makes them all at once.
+    """An Atari game that shows uint8 [height, width, stack]. A group calls `begin` and `play`, and does the stacking.
 
     Each new seed loads the cartridge again, which is slow. Give the first one as `seed` to load it only once.
     """
@@ -34,12 +34,12 @@ class AtariGame(AtariEnv):
         self._fire_frames = next(enough, _MOST_FIRE_FRAMES) if Action.FIRE in self._action_set else 0
 
     def frames_for(self, count: int) -> Frames:
-        """Room for so many games like this one."""
+        """Allocate frame stacks for `count` games like this one."""
         height, width = self.ale.getScreenDims()
         return Frames(count, (height, width), self._atari.size, self._atari.stack)
 
     def seed_game(self, seed: int | None = None) -> tuple[int, int]:
-        """The base class's constructor calls it."""
+        """Seed the emulator. The base class's constructor calls this, and so uses the constructor's `seed`."""
         return super().seed_game(self._unused_seed if seed is None else seed)
 
     def begin(self, screen: NDArray[np.uint8], seed: int | None = None) -> None:
@@ -54,7 +54,7 @@ class AtariGame(AtariEnv):
         self.ale.getScreenGrayscale(screen)
 
     def play(self, action: int, screen: NDArray[np.uint8]) -> tuple[float, bool, bool]:
-        """Repeat the action, and draw the brighter of the last two frames. Gives (reward, terminated, truncated)."""
+        """Repeat the action, draw the maximum of the last two frames, and return (reward, terminated, truncated)."""
         ale, button, reward = self.ale, self._action_set[action], 0.0
         for _ in range(self._atari.frame_skip - 1):  # Once the game is over, these do nothing.
             reward += ale.act(button)
@@ -65,13 +65,11 @@ class AtariGame(AtariEnv):
         return reward, ale.game_over(with_truncation=False), ale.game_truncated()
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
-        """See `begin`."""
         self.begin(self._frames.screens[0], seed)
         self._frames.restart()
         return self._frames.stacks[0].copy(), {"lives": self.ale.lives()}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
-        """See `play`."""
         outcome = self.play(action, self._frames.screens[0])
         self._frames.push()
         return self._frames.stacks[0].copy(), *outcome, {"lives": self.ale.lives()}

@@ -1,4 +1,4 @@
-"""A group of environments with several agents, as the master sees it: each agent in a seat, scored and checked."""
+"""Stepping a group of multi-agent environments: seating each agent, scoring it and checking its results."""
 
 import copy
 import heapq
@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from simmaster.envs.base import EnvironmentFault, as_reward, naming_faults
-from simmaster.envs.group import Experiment
+from simmaster.envs.group import Experiment, ScoredEpisode
 from simmaster.envs.multiagent.pettingzoo import Game, Turn
 from simmaster.envs.multiagent.policy_mapping import Agent, PolicyMapping, SelfPlayDraw
 from simmaster.envs.multiagent.seats import SeatRows
@@ -22,10 +22,17 @@ from simmaster.errors import FatalError, SimmasterError
 from simmaster.launch.bootstrap import close_all
 from simmaster.spaces.infos import InfoColumns, numbers_in
 from simmaster.spaces.layout import Arrays, RowError
-from simmaster.wire.messages import MAX_REWARD, asking
+from simmaster.wire.messages import MAX_REWARD, Seats, asking
 
-_MOST_REMEMBERED = 4096  # Agents' names may never repeat.
+_MOST_REMEMBERED = 4096  # Bounds what is kept by agent, since names may never repeat.
 _MOST_EMPTY_GAMES = 100
+
+
+class GamesStep(NamedTuple):
+    """The rows, by role, of the agents that must act or have ended, and the episodes that just ended."""
+
+    roles: dict[str, Seats]
+    episodes: list[ScoredEpisode]
 
 
 @dataclass(slots=True)
@@ -34,36 +41,32 @@ class _Agent:
 
     role: str
     seat: int | None = None
-    reward: float = 0.0
-    """Since its last action."""
+    reward: float = 0.0  # Summed since the agent's last action.
     score: float = 0.0
     length: int = 0
 
 
 @dataclass
 class _Table:
-    """One environment, and who sits at it."""
+    """One environment, its seats, and the state of its current game."""
 
     game: Game
     seed: int
     rng: np.random.Generator = field(init=False)
-    ticket: int = 0
-    """This game's random number: `Seats.game`."""
+    game_id: int = 0  # Random: see `Seats.game`.
     draw: SelfPlayDraw = field(init=False)
     steps: int = 0
-    """In this game."""
     latecomers: set[tuple[str, str]] = field(default_factory=set)
-    """The self-playing agents that joined it after its start, with their policies."""
+    """The self-playing agents that joined the game after its start, with their policies."""
     players: dict[Any, _Agent] = field(default_factory=dict)
     actions: dict[Any, Any] = field(default_factory=dict)
-    """By each agent that must act, in the environment's order."""
-    seats: list[str] = field(default_factory=list)
-    """Each one's role."""
-    free: dict[str, list[int]] = field(default_factory=dict)
+    """An entry for each agent that must act, in the environment's order."""
+    seat_roles: list[str] = field(default_factory=list)
+    free: dict[str, list[int]] = field(default_factory=dict)  # A heap of each role's free seats.
 
 
 class GamesGroup:
-    """Steps the games with the given `numbers`, and gives the fields of their `Games` messages. It closes them."""
+    """Steps the multi-agent environments with the given `numbers` together, as `Group` does single-agent ones."""
 
     fixed_size, is_vector, observation_clip = None, False, None
 
@@ -82,44 +85,43 @@ class GamesGroup:
         self._tables = [_Table(game, seed) for game, seed in zip(games, seeds, strict=True)]
         self.saved_states = SavedStates([game.env for game in games])
         self._asking: dict[str, list[tuple[int, Any]]] = {}  # By role: a place and an agent for each action.
-        self._episodes: list[list[Any]] = []
+        self._episodes: list[ScoredEpisode] = []
         self._policies: dict[Any, str] = {}
         self._params: dict[str, Any] = {}
-        self.take_cast(experiment.mapping or PolicyMapping({}))
+        self.set_mapping(experiment.mapping or PolicyMapping({}))
 
     @property
     def shared_spaces(self) -> Sequence[Any]:
-        """See `Group`."""
         game = self._tables[0].game
         return [space for agent in game.possible_agents() for space in game.spaces_of(agent)]
 
-    def survey(self) -> list[Agent]:
-        """The agents that the first environment is known to have. It needs no cast."""
+    def known_agents(self) -> list[Agent]:
+        """Reset the first environment and return its known agents. This needs no policy mapping."""
         with naming_faults(self._numbers, self.steps), self._doing(0, "reset"):
             self._seeded_reset(self._tables[0])
-            return self._tables[0].game.survey()
+            return self._tables[0].game.known_agents()
 
-    def take_cast(self, mapping: PolicyMapping) -> None:
-        """Before the first reset, unless the experiment had one."""
+    def set_mapping(self, mapping: PolicyMapping) -> None:
+        """Set the policy mapping. If the experiment had none, call this before the first reset."""
         self.mapping, infos = mapping, InfoColumns(self._experiment.info_keys)
         self._rows = {role: SeatRows(spaces, infos) for role, spaces in mapping.roles.items()}
 
-    def reset(self) -> dict[str, Any]:
-        """The first turns. Any games under way are forgotten."""
+    def reset(self) -> GamesStep:
+        """Start a new game in every environment, and forget those under way."""
         self.steps = 0
         with naming_faults(self._numbers, self.steps):
             self._clear()
             for place, table in enumerate(self._tables):
                 table.players, table.actions, table.free, table.latecomers = {}, {}, defaultdict(list), set()
-                for seat, role in enumerate(table.seats):
+                for seat, role in enumerate(table.seat_roles):
                     table.free[role].append(seat)
                 with self._doing(place, "reset"):
-                    self._begin(place, self._seeded_reset(table))
+                    self._begin_game(place, self._seeded_reset(table))
                 self._play_on(place)
-            return self._report()
+            return self._to_step()
 
-    def step(self, action: Mapping[str, Arrays]) -> dict[str, Any]:
-        """What the actions led to. `action` has, by role, a row for each agent that had to act."""
+    def step(self, action: Mapping[str, Arrays]) -> GamesStep:
+        """Play until somebody must act in each game. `action` has, by role, a row for each agent that had to."""
         self.steps += 1
         for role, waiting in self._asking.items():
             for row, (place, agent) in enumerate(waiting):
@@ -127,9 +129,9 @@ class GamesGroup:
         with naming_faults(self._numbers, self.steps):
             self._clear()
             for place in range(self.size):
-                self._step(place)
+                self._step_game(place)
                 self._play_on(place)
-            return self._report()
+            return self._to_step()
 
     def set_params(self, params: dict[str, Any]) -> None:
         """Give these options, if there are any, to every reset from now on."""
@@ -137,13 +139,12 @@ class GamesGroup:
             raise FatalError("to be given params, an environment needs reset(self, seed=None, options=None).")
         self._params = params or self._params
 
-    def so_far(self, place: int) -> tuple[int, list[list[Any]]]:
-        """The steps in one game, and the episodes under way in it as they stand."""
+    def under_way(self, place: int) -> tuple[int, list[ScoredEpisode]]:
+        """Return the length of one environment's current game, and its agents' episodes as they stand."""
         table = self._tables[place]
-        return table.steps, [_record(place, agent, player, None) for agent, player in table.players.items()]
+        return table.steps, [_episode(place, agent, player, None) for agent, player in table.players.items()]
 
     def close(self) -> None:
-        """Close every environment, even if one raises."""
         tables, self._tables = self._tables, []
         close_all(table.game for table in tables)
 
@@ -153,7 +154,7 @@ class GamesGroup:
             rows.clear()
 
     def _seeded_reset(self, table: _Table) -> Iterator[Turn]:
-        """Environments that draw from a global generator or a space get seeds too."""
+        """Seed the global generators and the spaces, which some environments draw from, and then reset."""
         table.rng = np.random.default_rng([table.seed, 2])
         seed_globals(table.seed, 1)
         for index, agent in enumerate(table.game.possible_agents()):
@@ -164,16 +165,16 @@ class GamesGroup:
     def _options(self) -> dict[str, Any]:
         return {"options": copy.deepcopy(self._params)} if self._params else {}
 
-    def _begin(self, place: int, turns: Iterator[Turn]) -> None:
+    def _begin_game(self, place: int, turns: Iterator[Turn]) -> None:
         table = self._tables[place]
         expected = table.latecomers | {(str(agent), self._policy_of(table, agent)) for agent in table.game.env.agents}
-        table.draw, table.ticket = self.mapping.draw(expected, table.rng), int(table.rng.integers(2**63))
+        table.draw, table.game_id = self.mapping.draw(expected, table.rng), int(table.rng.integers(2**63))
         table.steps, table.latecomers = 0, set()
         for turn in turns:
-            self._take(place, turn)
+            self._take_turn(place, turn)
         self._pulse()
 
-    def _step(self, place: int) -> None:
+    def _step_game(self, place: int) -> None:
         table = self._tables[place]
         actions, table.actions = table.actions, {}
         table.steps += 1
@@ -181,25 +182,26 @@ class GamesGroup:
             table.players[agent].length += 1
         with self._doing(place, "step"):
             for turn in table.game.step(actions):
-                self._take(place, turn)
-        if actions:  # One that goes on for ever with nobody acting must fall silent.
+                self._take_turn(place, turn)
+        if actions:  # An endless game in which nobody acts must run into the time limit.
             self._pulse()
 
     def _play_on(self, place: int) -> None:
-        """Until somebody must act, in this game or in the next."""
+        """Step one environment until somebody must act, starting new games as needed."""
         table, games = self._tables[place], 0
         while not table.actions:
             if not table.game.over:
-                self._step(place)
+                self._step_game(place)
                 continue
             with self._doing(place, "reset"):
                 if (games := games + 1) > _MOST_EMPTY_GAMES:
                     raise SimmasterError(f"{_MOST_EMPTY_GAMES} games in a row ended before any agent had to act.")
-                self.finished += [place] * (games == 1)
+                if games == 1:
+                    self.finished.append(place)
                 self.saved_states.note(place)
-                self._begin(place, table.game.reset(**self._options()))
+                self._begin_game(place, table.game.reset(**self._options()))
 
-    def _take(self, place: int, turn: Turn) -> None:
+    def _take_turn(self, place: int, turn: Turn) -> None:
         table, agent = self._tables[place], turn.agent
         if (player := table.players.get(agent)) is None:
             policy = self._policy_of(table, agent)
@@ -207,32 +209,32 @@ class GamesGroup:
             if table.steps and policy in self.mapping.self_play and len(table.latecomers) < _MOST_REMEMBERED:
                 table.latecomers.add((str(agent), policy))
         try:
-            self._score(player, as_reward(turn.reward))
+            self._add_reward(player, as_reward(turn.reward))
             if turn.terminated or turn.truncated:
-                self._episodes.append(_record(place, agent, table.players.pop(agent), turn.info))
+                self._episodes.append(_episode(place, agent, table.players.pop(agent), turn.info))
                 if player.seat is not None:
-                    self._write(place, player, turn)
+                    self._write_row(place, player, turn)
                     heapq.heappush(table.free[player.role], player.seat)
             elif turn.observation is not None:
                 table.actions[agent] = None
-                self._write(place, player, turn)
+                self._write_row(place, player, turn)
         except SimmasterError as error:
             raise SimmasterError(f"for the agent {agent!r}, {error}") from None
 
-    def _score(self, player: _Agent, reward: float) -> None:
+    def _add_reward(self, player: _Agent, reward: float) -> None:
         player.score += reward
         player.reward += float(np.sign(reward)) if self._experiment.clip_rewards else reward
         if not (abs(reward) <= MAX_REWARD and abs(player.reward) <= MAX_REWARD):
             raise SimmasterError(f"the reward is not finite, or is beyond ±{MAX_REWARD:g}: {reward}")
 
-    def _write(self, place: int, player: _Agent, turn: Turn) -> None:
+    def _write_row(self, place: int, player: _Agent, turn: Turn) -> None:
         table, reward = self._tables[place], None if player.seat is None else player.reward
         if player.seat is None:
             if not (free := table.free[player.role]):
-                free.append(len(table.seats))
-                table.seats.append(player.role)
+                free.append(len(table.seat_roles))
+                table.seat_roles.append(player.role)
             player.seat = heapq.heappop(free)
-        self._rows[player.role].write((place, player.seat), table.ticket, turn, reward)
+        self._rows[player.role].write((place, player.seat), table.game_id, turn, reward)
         player.reward = 0.0
 
     def _policy_of(self, table: _Table, agent: Any) -> str:
@@ -246,18 +248,18 @@ class GamesGroup:
                 raise FatalError(str(error)) from None
         return self._policies[agent]
 
-    def _report(self) -> dict[str, Any]:
+    def _to_step(self) -> GamesStep:
         roles, self._asking = {}, {}
         for role, rows in self._rows.items():
             if not (seated := [(place, agent) for (place, _), agent in zip(rows.seats, rows.agents, strict=True)]):
                 continue
             try:
-                roles[role] = rows.fields()
+                roles[role] = rows.build()
             except RowError as error:
                 place, agent = seated[error.row]
                 raise RowError(place, f"for the agent {agent!r}, {error}") from None
-            self._asking[role] = [seated[row] for row in np.flatnonzero(asking(roles[role]["flags"])).tolist()]
-        return {"roles": roles, "episodes": self._episodes}
+            self._asking[role] = [seated[row] for row in np.flatnonzero(asking(roles[role].flags)).tolist()]
+        return GamesStep(roles, self._episodes)
 
     @contextmanager
     def _doing(self, place: int, method: str) -> Iterator[None]:
@@ -267,5 +269,5 @@ class GamesGroup:
             raise EnvironmentFault(place, method) from error
 
 
-def _record(place: int, agent: Any, player: _Agent, info: object) -> list[Any]:
-    return [place, player.role, str(agent), player.score, player.length, numbers_in(info)]
+def _episode(place: int, agent: Any, player: _Agent, info: object) -> ScoredEpisode:
+    return ScoredEpisode(place, player.score, player.length, numbers_in(info), player.role, str(agent))

@@ -1,4 +1,4 @@
-"""PettingZoo's two interfaces as one: actions in, and out come the turns of agents who must act or have ended.
+"""Adapting PettingZoo's parallel and turn-based APIs to one interface: actions in, agents' turns out.
 
 An environment is known by its methods, so PettingZoo itself is never imported here.
 """
@@ -13,23 +13,22 @@ from simmaster.envs.old_gym import modern_reset
 from simmaster.errors import SimmasterError, brief
 from simmaster.spaces.description import SpaceError, Spaces
 
-_MOST_SURVEYED = 4096  # Any further `possible_agents` are looked at when they appear.
+_MOST_PROBED = 4096  # Any further `possible_agents` are looked at when they appear.
 
 
 class Turn(NamedTuple):
-    """What one agent has come to. It must act, unless it has ended or has no observation."""
+    """One agent's latest observation and reward. It must act, unless it has ended or has no observation."""
 
     agent: Any
     observation: Any
-    reward: Any
-    """Since its last turn."""
+    reward: Any  # Summed since its last turn.
     terminated: bool
     truncated: bool
     info: Any
 
 
 class Game(ABC):
-    """One environment. Each turn must be used before the next is taken, since its arrays may be reused."""
+    """One PettingZoo environment. Use each turn before taking the next, since its arrays may be reused."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -37,7 +36,7 @@ class Game(ABC):
         self._playing: dict[Any, None] = {}
 
     def reset(self, **arguments: Any) -> Iterator[Turn]:
-        """Begin a game at once, and give its first turns."""
+        """Reset the environment at once, and return an iterator over the first turns."""
         result = self.env.reset(**arguments)
         self._playing, self.over = {}, False
         if not getattr(self.env, "agents", None):
@@ -46,18 +45,16 @@ class Game(ABC):
 
     @abstractmethod
     def step(self, actions: dict[Any, Any]) -> Iterator[Turn]:
-        """Take the actions of all who had to act."""
+        """Take the actions of all the agents that had to act, and yield the turns that follow."""
 
     def spaces_of(self, agent: Any) -> Spaces:
-        """As the environment has them."""
         return Spaces(self.env.observation_space(agent), self.env.action_space(agent))
 
     def possible_agents(self) -> list[Any]:
-        """As far as the environment lists them."""
-        return list(getattr(self.env, "possible_agents", None) or ())[:_MOST_SURVEYED]
+        return list(getattr(self.env, "possible_agents", None) or ())[:_MOST_PROBED]
 
-    def survey(self) -> list[Agent]:
-        """The agents that are known just after a reset. Equal spaces are one object."""
+    def known_agents(self) -> list[Agent]:
+        """List the agents that are known just after a reset. Equal spaces are one object."""
         starters, agents = dict.fromkeys(self.env.agents), []
         kinds: dict[str, Spaces] = {}
         for agent in dict.fromkeys(self.possible_agents()) | starters:
@@ -72,21 +69,20 @@ class Game(ABC):
         return agents
 
     def close(self) -> None:
-        """Close the environment."""
         getattr(self.env, "close", lambda: None)()
 
     @abstractmethod
     def _first_turns(self, result: Any) -> Iterator[Turn]:
-        """`result` is the reset's."""
+        """Yield the first turns, given the reset's `result`."""
 
 
 def is_game(env: Any) -> bool:
-    """Whether it has PettingZoo's interface, whose spaces are methods that take an agent."""
+    """Whether `env` has PettingZoo's interface, whose spaces are methods that take an agent."""
     return callable(getattr(env, "observation_space", None))
 
 
 def as_game(env: Any) -> Game:
-    """The adapter that it needs."""
+    """Wrap a PettingZoo environment in the adapter for its API."""
     return _TurnBased(env) if hasattr(env, "last") else _Parallel(env)
 
 
@@ -130,7 +126,7 @@ class _TurnBased(Game):
         return self._turns()
 
     def _turns(self) -> Iterator[Turn]:
-        """An agent that has ended gets one more turn, to learn of its last reward, and must pass."""
+        """Yield turns until an agent must act. One that has ended gets a turn for its last reward, and passes."""
         env, passed, asking = self.env, set(), None
         while asking is None and not self._ended.issuperset(env.agents):
             agent = env.agent_selection

@@ -1,4 +1,4 @@
-"""Which policy plays which agent.
+"""The policy mapping: which policy plays which agent.
 
 A *role* is the way that a seat is played: by a policy, whose name it has, by that policy's past, or at random.
 """
@@ -22,12 +22,11 @@ _MOST_SHOWN = 4
 
 
 class Agent(NamedTuple):
-    """One that an environment is known to have."""
+    """An agent that an environment is known to have. It `starts` if it is there when a game begins."""
 
     name: str
     spaces: Spaces
     starts: bool
-    """It is there when a game begins."""
 
 
 class SelfPlayDraw(NamedTuple):
@@ -36,7 +35,7 @@ class SelfPlayDraw(NamedTuple):
     learner: tuple[str, str] | None
     """The side that is never played by a snapshot."""
     chance: float
-    """From 0 to 1. Below `self_play.latest`, the other sides have the latest weights too."""
+    """A draw from 0 to 1. Below `self_play.latest`, the other sides have the latest weights too."""
 
 
 @dataclass(frozen=True)
@@ -44,17 +43,17 @@ class PolicyMapping:
     """A run's policies, and the rules that give each agent to one. It is picklable."""
 
     spaces: Mapping[str, Spaces]
-    """By policy, those that are trained first."""
+    """Each policy's spaces, with the trained policies first."""
     agents: Mapping[str, Sequence[Agent]] | None = None
-    """By policy, those that were known at the start. None if the environment has one agent."""
+    """Each policy's agents, as known at the start. None for a single-agent environment."""
     patterns: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """By policy. With none, an agent goes to the policy that has its spaces."""
+    """Each policy's patterns of agents' names. With none, an agent goes to the policy that has its spaces."""
     self_play: Mapping[str, SelfPlayConfig] = field(default_factory=dict)
     random: Sequence[str] = ()
 
     @property
     def lead(self) -> str:
-        """The policy whose returns are the run's."""
+        """The name of the leading policy, whose returns are the run's."""
         return next(iter(self.spaces))
 
     @property
@@ -69,16 +68,17 @@ class PolicyMapping:
         return {**self.spaces, **past, **{name + RANDOM: spaces for name, spaces in self.spaces.items() if self.random}}
 
     def seats(self, policy: str) -> int:
-        """How many agents the policy plays in one game, as far as its beginning shows."""
+        """Count the agents that the policy plays at the start of a game, or return 1 if there are none."""
         return max(1, sum(agent.starts for agent in (self.agents or {}).get(policy, ())))
 
     def describe(self, policy: str) -> str:
-        """Its first few agents."""
+        """Name the policy's first few agents, for a message."""
         names = [agent.name for agent in (self.agents or {}).get(policy, ())]
-        return ", ".join(names[:_MOST_SHOWN]) + f" and {len(names) - _MOST_SHOWN:,} more" * (len(names) > _MOST_SHOWN)
+        shown, hidden = ", ".join(names[:_MOST_SHOWN]), len(names) - _MOST_SHOWN
+        return f"{shown} and {hidden:,} more" if hidden > 0 else shown
 
     def policy_of(self, agent: str, spaces: Spaces) -> str:
-        """The agent's policy. It is an error if there is none, or if that could not act in its spaces."""
+        """Return the agent's policy. Raise if it has none, or if that could not act in its spaces."""
         choices = [_matching_policy(agent, self.patterns)] if self.patterns else list(self.spaces)
         equal = (name for name in choices if spaces == self.spaces[name])
         fitting = (name for name in choices if spaces.fit(self.spaces[name]))
@@ -92,12 +92,12 @@ class PolicyMapping:
         )
 
     def draw(self, expected: Iterable[tuple[str, str]], rng: np.random.Generator) -> SelfPlayDraw:
-        """For a game that is likely to have these agents and policies."""
+        """Make self-play's random choices for a game that is expected to have these (agent, policy) pairs."""
         sides = sorted({self.side(agent, policy) for agent, policy in expected if policy in self.self_play})
         return SelfPlayDraw(sides[rng.integers(len(sides))] if sides else None, rng.random())
 
     def role_of(self, agent: str, policy: str, draw: SelfPlayDraw) -> str:
-        """How an agent of this policy is played, in the game that had this draw."""
+        """Return whether the agent is played by its policy, by a past snapshot or at random, as a role's name."""
         if matches(agent, self.random):
             return policy + RANDOM
         settings = self.self_play.get(policy)
@@ -106,22 +106,22 @@ class PolicyMapping:
         return policy + PAST
 
     def side(self, agent: str, policy: str) -> tuple[str, str]:
-        """Whose side a self-playing agent is on: its policy, and its team's pattern or else its own name."""
+        """Return a self-playing agent's side: its policy, and its team's pattern or else its own name."""
         return policy, next((team for team in self.self_play[policy].teams if matches(agent, [team])), agent)
 
 
 def matches(agent: str, patterns: Iterable[str]) -> bool:
-    """A name matches itself too, whatever characters it has."""
+    """Whether the agent's name equals any of the glob patterns, or matches one."""
     return any(agent == pattern or fnmatchcase(agent, pattern) for pattern in patterns)
 
 
 def patterns_in(policies: Mapping[str, NamedPolicyConfig]) -> dict[str, list[str]]:
-    """The `agents` patterns of each policy that has any."""
+    """Return the `agents` patterns of each policy that has any."""
     return {name: entry.agents for name, entry in policies.items() if entry.agents}
 
 
 def check_patterns(patterns: Iterable[str], agents: Sequence[Agent], key: str) -> None:
-    """Refuse one that matches nobody."""
+    """Refuse a pattern that matches none of the agents."""
     names = [agent.name for agent in agents]
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in names):
@@ -129,7 +129,7 @@ def check_patterns(patterns: Iterable[str], agents: Sequence[Agent], key: str) -
 
 
 def single_agent_mapping(config: Config, spaces: Spaces) -> PolicyMapping:
-    """For an environment with one agent."""
+    """Map a single-agent environment to the default policy, and refuse the keys that need several agents."""
     for key, given in (("policies", config.policies), ("eval.random", config.eval and config.eval.random)):
         if given:
             raise ConfigError(f"{key} needs a PettingZoo environment in env.id, but {config.env.name} has one agent.")
@@ -141,7 +141,7 @@ def multi_agent_mapping(config: Config, agents: Sequence[Agent]) -> PolicyMappin
     config.algorithm.check_supports("several agents", f", which {config.env.name} has.")
     patterns = patterns_in(config.policies)
     members = _by_patterns(agents, patterns) if patterns else _by_spaces(agents)
-    for name in config.policies.keys() - members.keys():
+    if (name := next((name for name in config.policies if name not in members), None)) is not None:
         raise ConfigError(
             f"policies.{name} needs `agents`, or else one of the names that the agents' spaces give their policies. "
             + suggest(name, members)
@@ -189,10 +189,10 @@ def _by_patterns(agents: Sequence[Agent], patterns: Mapping[str, Sequence[str]])
 
 
 def _by_spaces(agents: Sequence[Agent]) -> dict[str, list[Agent]]:
-    """Each group is named for its first agent, less any number at its end if that leaves the names distinct."""
+    """Group agents by their spaces. A group takes its first agent's name, less its number if that stays distinct."""
     groups: dict[int, list[Agent]] = {}
     for agent in agents:
-        groups.setdefault(id(agent.spaces), []).append(agent)  # A survey gives equal spaces as one object.
+        groups.setdefault(id(agent.spaces), []).append(agent)  # The probe gives equal spaces as one object.
     whole = [re.sub(r"[^\w-]", "_", group[0].name)[:60] or "_" for group in groups.values()]
     short = [re.sub(r"(?<=[^\d_-])[\d_-]+$", "", name) for name in whole]
     numbered = [f"{name}-{index}" for index, name in enumerate(whole)]

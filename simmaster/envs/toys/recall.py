@@ -1,4 +1,4 @@
-"""`simmaster/Recall-v0`: a task that only a policy with a memory can learn."""
+"""`simmaster/Recall-v0`: a task that only a recurrent policy can learn."""
 
 from typing import Any
 
@@ -22,20 +22,18 @@ class Recall(gymnasium.Env[Any, Any]):
         self.render_mode, self._cues, self._delay = render_mode, cues, delay
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """Show a new cue."""
         super().reset(seed=seed)
         self._cue, self._time = int(self.np_random.integers(self._cues)), 0
         return self._light(self._cue), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Only the answer to the last lamp counts. It lights the lamp that it names."""
+        """Advance one step. Only the answer to the last lamp counts, and it lights the lamp that it names."""
         self._time += 1
         if self._time > self._delay:
             return self._light(action), float(action == self._cue), True, False, {"success": action == self._cue}
         return self._light(self._cues if self._time == self._delay else None), 0.0, False, False, {}
 
     def render(self) -> Any:
-        """The lamps in a row."""
         colours = np.where(self._lamps[None, :, None] > 0, (255, 200, 40), (50, 55, 65))
         cell = np.pad(np.ones((_CELL_PIXELS - 8, _CELL_PIXELS - 8)), 4)[..., None]
         return np.kron(colours, cell).astype(np.uint8)

@@ -23,7 +23,7 @@ def _walls() -> frozenset[tuple[int, int]]:
 class Trap(gymnasium.Env[Any, Any]):
     """Each column gained to the right pays 7. Walking right meets a wall, at 203; the way round it earns 497.
 
-    Action a moves by a // 3 − 1 columns and a % 3 − 1 rows, unless that is blocked. It sees its place, from 0 to 1.
+    Action a moves by a // 3 − 1 columns and a % 3 − 1 rows, unless that is blocked. It observes its place, from 0 to 1.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
@@ -34,20 +34,18 @@ class Trap(gymnasium.Env[Any, Any]):
         self.render_mode = render_mode
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """Back to the middle."""
         super().reset(seed=seed)
         self._trail = [_START]
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """It never ends by itself: the id has a limit of 200 steps."""
+        """Move the walker. An episode ends only by the id's limit of 200 steps."""
         (column, row), (right, down) = self._trail[-1], divmod(int(action), 3)
         if (place := (column + right - 1, row + down - 1)) not in self._blocked:
             self._trail.append(place)
         return self._observe(), _REWARD_A_COLUMN * (self._trail[-1][0] - column), False, False, {}
 
     def render(self) -> Any:
-        """The walls, and the way that it has come."""
         picture = np.full((_ROWS + 2, _COLUMNS + 2, 3), _FLOOR, np.uint8)
         for places, colour in ((self._blocked, _WALL), (self._trail, _TRAIL), (self._trail[-1:], _WALKER)):
             columns, rows = np.array(list(places)).T + 1
