@@ -1,4 +1,4 @@
-"""The `Environments` interface that every kind of environment is adapted to, and how their errors are reported."""
+"""The `Environments` interface to every kind of environment, and the reporting of their errors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -63,19 +63,14 @@ class Outcome:
 class Environments(Protocol):
     """Single-agent environments that step together. They may reuse the arrays that they return."""
 
-    spaces: Spaces
-    """The first environment's spaces. The others may have other bounds."""
-    action_spaces: Sequence[Space[Any]]
-    """One for each environment, or one for all."""
+    spaces: Spaces  # The first environment's. The others may have other bounds.
+    action_spaces: Sequence[Space[Any]]  # One for each environment, or one for all.
     saved_states: SavedStates
-    observation_clip: float | None
-    """The result of `hand_normalization_to_policy`."""
-    is_vector: bool
+    observation_clip: float | None = None  # See `hand_normalization_to_policy`.
+    is_vector: bool = False
     """Whether one call steps or resets them all, with no pulse in between."""
-
-    @property
-    def fixed_size(self) -> int | None:
-        """How many environments there are, if that does not follow the number of contexts."""
+    fixed_size: int | None = None
+    """How many environments there are, if that does not follow the number of contexts."""
 
     def reset(self) -> Outcome:
         """Start new episodes, from the seeds given at construction."""
@@ -86,8 +81,7 @@ class Environments(Protocol):
     def set_params(self, params: dict[str, Any]) -> None:
         """Give these options to every reset from now on."""
 
-    def close(self) -> None:
-        """Close the environments."""
+    def close(self) -> None: ...
 
 
 class EnvBuilder(Protocol):
@@ -118,8 +112,7 @@ def write_last(layout: Layout, outcome: Outcome, row: int, observation: object) 
     except SpaceError:
         if not outcome.terminated[row]:
             raise
-        for path, blank in layout.blanks(1).items():
-            outcome.final_observation[path][row] = blank[0]
+        layout.clear(outcome.final_observation, row)
 
 
 def add_mask(masks: MaskLayout, outcome: Outcome, row: int, mask: object) -> None:
@@ -143,6 +136,15 @@ def supported_spaces(observation: Any, action: Any) -> Spaces:
     spaces = Spaces(observation, action)
     spaces.describe()
     return spaces
+
+
+@contextmanager
+def as_fault(doing: str, row: int | None = None) -> Iterator[None]:
+    """Raise any exception as an `EnvironmentFault` of this row, or else of the row that it names."""
+    try:
+        yield
+    except Exception as error:
+        raise EnvironmentFault(error.row if row is None and isinstance(error, RowError) else row, doing) from error
 
 
 @contextmanager

@@ -21,13 +21,10 @@ AnyGroup = Group | GamesGroup
 class ProbeResult(NamedTuple):
     """What building one environment showed. It is picklable, whatever its spaces' classes were."""
 
-    found: Spaces | list[Agent]
-    """The environment's spaces, or its agents if it has several."""
-    fixed_size: int | None
-    """The size of a vector environment whose size cannot be chosen."""
+    found: Spaces | list[Agent]  # Its spaces, or its agents if it has several.
+    fixed_size: int | None  # This and the next two are as in `Environments`.
     is_vector: bool
     observation_clip: float | None
-    """The result of `hand_normalization_to_policy`."""
 
     def fitted(self, config: Config) -> Config:
         """Return the config with the vector size and normalisation that this environment needs."""
@@ -51,7 +48,7 @@ class ProbeResult(NamedTuple):
 def build_group(
     experiment: Experiment, numbers: Sequence[int], incarnation: int, pulse: Callable[[], None] = lambda: None
 ) -> AnyGroup:
-    """Build a group of the environments with these numbers. It calls `pulse` after each slow piece of work."""
+    """Build the environments with these numbers. They call `pulse` after each slow piece of work."""
     contexts = [Context(number, experiment.seed_for(number, incarnation), experiment.mode) for number in numbers]
     with naming_faults(numbers, 0):
         built = experiment.builder(contexts, pulse)
@@ -70,11 +67,6 @@ def build_group(
             group.saved_states.stop_noting()
         on_failure.pop_all()
     return group
-
-
-def take_states(group: AnyGroup, numbers: Sequence[int]) -> dict[int, bytes]:
-    """Return the `state_dict`s that the group's environments have saved since the last call, by number."""
-    return {numbers[place]: state for place, state in group.saved_states.take().items()}
 
 
 def load_states(

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from simmaster.config.references import Reference, open_callable
 from simmaster.config.schema import AtariConfig, Config, EnvConfig
 from simmaster.config.signatures import check_call, check_keywords
-from simmaster.envs.atari.environments import AtariGames, atari_games, is_atari
+from simmaster.envs.atari.environments import AtariGames, atari_games
 from simmaster.envs.base import EnvBuilder
 from simmaster.envs.factory import Factory, Maker, wanted_by
 from simmaster.envs.group import Experiment
@@ -40,7 +40,7 @@ def open_recipe(env: EnvConfig) -> Iterator[EnvBuilder]:
             wrappers.append(
                 (Reference.parse(wrapper.id, key) if isinstance(wrapper.id, str) else wrapper.id, wrapper.kwargs)
             )
-        if isinstance(found, EnvSpec) and is_atari(found):
+        if isinstance(found, EnvSpec) and found.entry_point == "ale_py.env:AtariEnv":
             games = atari_games(found, env.kwargs, env.atari)
             yield Factory((games, {}), wrappers, env.info_keys) if wrappers or env.info_keys else games.group
             return
@@ -77,7 +77,7 @@ def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tup
 
 
 def with_wrapper(builder: EnvBuilder, wrapper: Callable[..., Any], kwargs: dict[str, Any]) -> EnvBuilder:
-    """Return a builder that adds one more wrapper around all the others."""
+    """Return the builder with one more, outermost wrapper."""
     factory = builder if isinstance(builder, Factory) else Factory((cast(MethodType, builder).__self__, {}))
     return replace(factory, wrappers=[*factory.wrappers, (wrapper, kwargs)])
 

@@ -1,6 +1,6 @@
-"""Stepping a group of single-agent environments: the first stop on the path from `env.step` to a gradient.
+"""Stepping a group of single-agent environments.
 
-`Group.step` checks what the environments return, keeps their raw scores, and makes the `Rows` that the master gets.
+`Group.step` checks what they return, keeps their raw scores, and makes the `Rows` that go to the master's collector.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from simmaster.spaces.nests import map_arrays
 from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, TERMINATED, TRUNCATED, Rows
 
 _Rows = TypeVar("_Rows", bound=Rows)
-_NO_MASK = np.ones(0, bool)
+NO_MASK = np.ones(0, bool)
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class Group:
             flags[restarted] = FIRST
         if self._resetting is not None:  # These rows' next episodes begin a step later.
             flags[self._resetting] &= ENDED
-        mask = _NO_MASK if outcome.action_mask is None else outcome.action_mask
+        mask = NO_MASK if outcome.action_mask is None else outcome.action_mask
         return GroupStep(
             Rows(outcome.observation, reward.astype(np.float32), flags, final, mask, outcome.info), episodes
         )
@@ -181,8 +181,7 @@ class Group:
             except RowError as error:
                 if not outcome.terminated[ended[error.row]]:
                     raise RowError(ended[error.row], str(error)) from None
-                for path, blank in self._layout.blanks(1).items():  # Nothing is computed from a terminal observation.
-                    rows[path][error.row] = blank[0]
+                self._layout.clear(rows, error.row)  # Nothing is computed from a terminal observation.
 
     def _finish_episode(self, row: int, outcome: Outcome) -> ScoredEpisode:
         length = self.steps - int(self._began[row])
@@ -198,7 +197,7 @@ def mask_of(rows: Rows) -> Flags | None:
 
 def select_rows(rows: _Rows, index: NDArray[Any]) -> _Rows:
     """Copy the rows that `index` picks, without their final observations."""
-    columns = vars(rows) | {"final_observation": {}}
+    columns = {**vars(rows), "final_observation": {}}
     return type(rows)(**map_arrays(lambda column: column[index] if len(column) else column, columns))
 
 

@@ -7,7 +7,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from simmaster.envs.base import EnvironmentFault, Outcome, add_mask, as_reward, supported_spaces, write_last
+from simmaster.envs.base import (
+    EnvironmentFault,
+    Environments,
+    Outcome,
+    add_mask,
+    as_reward,
+    supported_spaces,
+    write_last,
+)
 from simmaster.envs.normalizing import RawRewards
 from simmaster.envs.old_gym import modern_reset, modern_step, takes
 from simmaster.envs.saved_states import SavedStates
@@ -21,14 +29,11 @@ from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.masks import MASK_KEY, MaskLayout
 
 
-class GymEnvironments:
-    """The `Environments` for ordinary Gymnasium environments, each with its own seed.
+class GymEnvironments(Environments):
+    """Steps ordinary Gymnasium environments, each with its own seed.
 
     With `looks_inside`, it applies their `action_masks()` and takes scores from beneath any `NormalizeReward`.
     """
-
-    fixed_size, is_vector = None, False
-    observation_clip: float | None = None
 
     def __init__(
         self,
@@ -48,7 +53,7 @@ class GymEnvironments:
                 )
         self._observations = Layout(self.spaces.observation, "observation")
         self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
-        self.action_spaces: Sequence[Any] = [env.action_space for env in envs]
+        self.action_spaces = [env.action_space for env in envs]
         self.saved_states = SavedStates(envs)
         self._mask_methods = [mask_method(env) if looks_inside and self._masks.width else None for env in envs]
         self._raw_rewards = [RawRewards.of(env) if looks_inside else None for env in envs]
@@ -64,7 +69,7 @@ class GymEnvironments:
         )
 
     def reset(self) -> Outcome:
-        """Seed and reset each environment. Its spaces and the global generators, which some use, are seeded too."""
+        """Seed and reset each environment. Some draw from their spaces or the global generators."""
         outcome = self._outcome
         outcome.reward[:], outcome.terminated[:], outcome.truncated[:] = 0, False, False
         outcome.action_mask, outcome.info = None, {}

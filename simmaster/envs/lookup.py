@@ -1,4 +1,4 @@
-"""Resolving an environment's id, through Gymnasium's, old Gym's or PettingZoo's registry, to a spec or a callable."""
+"""Resolving an environment's id to a spec or a callable, through Gymnasium, old Gym or PettingZoo."""
 
 import dataclasses
 import importlib

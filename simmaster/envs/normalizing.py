@@ -93,7 +93,6 @@ class RewardStatistics:
 
 
 def reward_normalizers(env: Any) -> list[Any]:
-    """Find every `NormalizeReward` in an environment."""
     return [layer for layer in layers(env) if isinstance(layer, _REWARD_NORMALIZERS)]
 
 

@@ -1,4 +1,4 @@
-"""Adapting old Gym's environments, and objects that merely look like environments, to Gymnasium's interface."""
+"""Adapting old Gym's environments, and their look-alikes, to Gymnasium's interface."""
 
 import inspect
 from collections.abc import Callable, Mapping

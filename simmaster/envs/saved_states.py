@@ -1,4 +1,4 @@
-"""Saving and restoring the `state_dict()` of a group's environments and wrappers, for checkpoints and restarts."""
+"""Saving and restoring the `state_dict()` of a group's environments and wrappers."""
 
 import time
 from collections.abc import Container, Mapping, Sequence
@@ -50,7 +50,7 @@ class SavedStates:
             load_states(holders, states[place])
 
     def stop_noting(self) -> None:
-        """Save no more states, as in an evaluation, whose states nobody keeps."""
+        """Save no more states, since nobody keeps an evaluation's."""
         self._is_noting = False
 
 

@@ -1,4 +1,4 @@
-"""Seeding and protecting the global random generators, which many environments draw from."""
+"""Seeding and restoring the global random generators."""
 
 import pickle
 import random

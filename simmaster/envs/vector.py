@@ -1,7 +1,7 @@
 """A Gymnasium vector environment, in any autoreset mode, stepped as a group."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
-from simmaster.envs.base import EnvironmentFault, Outcome, add_mask, supported_spaces, write_last
+from simmaster.envs.base import Environments, Outcome, add_mask, as_fault, supported_spaces, write_last
 from simmaster.envs.normalizing import RawRewards
 from simmaster.envs.saved_states import SavedStates
 from simmaster.envs.seeding import seed_globals
@@ -17,18 +17,17 @@ from simmaster.envs.wrappers import mask_method
 from simmaster.errors import FatalError, SimmasterError, brief
 from simmaster.launch.bootstrap import close_all
 from simmaster.spaces.infos import InfoColumns, numbers_in
-from simmaster.spaces.layout import Arrays, Layout, RowError, as_numbers
+from simmaster.spaces.layout import Arrays, Layout, as_numbers
 from simmaster.spaces.masks import MASK_KEY, Flags, MaskLayout
 
 
-class VectorEnvironments:
-    """The `Environments` for one vector environment.
+class VectorEnvironments(Environments):
+    """Steps one vector environment.
 
     `resizable` says that its factory builds any number of environments. `looks_inside` is as for `GymEnvironments`.
     """
 
     is_vector = True
-    observation_clip: float | None = None
 
     def __init__(
         self,
@@ -39,15 +38,15 @@ class VectorEnvironments:
         resizable: bool,
         looks_inside: bool,
     ) -> None:
-        self._env, self._seed, self._pulse, self._size = env, seed, pulse, int(env.num_envs)
-        self._infos = infos
+        self._env, self._seed, self._pulse, self._infos = env, seed, pulse, infos
+        self._size = int(env.num_envs)
         self._params: dict[str, Any] = {}
         self.fixed_size = None if resizable else self._size
         self.spaces = supported_spaces(env.single_observation_space, env.single_action_space)
         self._observations = Layout(self.spaces.observation, "observation")
         self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
         self._mode = autoreset_mode(env)
-        self.action_spaces: Sequence[Any] = [self.spaces.action]
+        self.action_spaces = [self.spaces.action]
         self.saved_states, self._raw_rewards = SavedStates([env]), RawRewards.of(env) if looks_inside else None
         self._mask_method = mask_method(env) if looks_inside and self._masks.width else None
 
@@ -55,16 +54,16 @@ class VectorEnvironments:
         seed_globals(self._seed, 1)
         nobody, lives = np.zeros(self._size, bool), np.zeros(self._size, np.int64)
         outcome = Outcome(self._observations.zeros(self._size), np.zeros(self._size), nobody, nobody, {}, lives)
-        with _doing("reset"):
+        with as_fault("reset"):
             options = copy.deepcopy(self._params) or None
             self._copy_rows(outcome, ~nobody, *self._env.reset(seed=self._seed, options=options))
         return outcome
 
     def step(self, action: Arrays) -> Outcome:
         """Step every environment. In next-step mode, a row that ends is left `resetting` if any other goes on."""
-        with _doing("step"):
+        with as_fault("step"):
             result = self._env.step(self._actions.to_batch(action))
-        with _doing("step"), _fatal_if_malformed():
+        with as_fault("step"), _fatal_if_malformed():
             if not isinstance(result, tuple | list) or len(result) != 5:
                 raise SimmasterError(f"it returned {brief(result)}, not Gymnasium's five values.")
             observation, reward, terminated, truncated, info = result
@@ -89,7 +88,7 @@ class VectorEnvironments:
         if ended.any():
             self.saved_states.note(0)
         if ended.any() and not same_step:
-            with _doing("reset"):
+            with as_fault("reset"):
                 self._restart(outcome, ended, action)
         self._pulse()
         return outcome
@@ -111,8 +110,7 @@ class VectorEnvironments:
             self._copy_rows(outcome, ended, observation, info)
         else:
             outcome.resetting = ended
-            for path, blank in self._observations.blanks(1).items():  # Nobody acts on these.
-                outcome.observation[path][ended] = blank
+            self._observations.clear(outcome.observation, ended)  # Nobody acts on these.
 
     def _copy_rows(self, outcome: Outcome, rows: Flags, observation: Any, info: Any) -> None:
         """Copy these rows' observations, lives and action masks into `outcome`."""
@@ -171,14 +169,6 @@ def part_for(batch: Any, row: int) -> Any:
         return tuple(part_for(part, row) for part in batch)
     has_rows = isinstance(batch, list) or getattr(batch, "ndim", 0) > 0
     return batch[row] if has_rows and row < len(batch) else None
-
-
-@contextmanager
-def _doing(method: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise EnvironmentFault(error.row if isinstance(error, RowError) else None, method) from error
 
 
 @contextmanager

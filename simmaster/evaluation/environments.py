@@ -26,7 +26,7 @@ _MOST_AT_ONCE = 16
 
 
 def eval_env_count(config: Config, episodes: int) -> int:
-    """Return how many environments one process should build to play that many episodes."""
+    """Return how many environments to play that many episodes in, in one process."""
     return min(episodes, _MOST_AT_ONCE, most_in_one_process(config))
 
 

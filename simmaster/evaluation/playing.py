@@ -10,9 +10,8 @@ import numpy as np
 
 from simmaster.envs.building import AnyGroup
 from simmaster.envs.group import Group, ScoredEpisode, mask_of
-from simmaster.envs.multiagent.group import GamesGroup, GamesStep
+from simmaster.envs.multiagent.group import GamesGroup, GamesStep, rows_that_ask
 from simmaster.envs.multiagent.policy_mapping import RANDOM, PolicyMapping
-from simmaster.envs.multiagent.seats import rows_that_ask
 from simmaster.envs.random_play import RandomPlay
 from simmaster.policy.policy import Policy
 from simmaster.spaces.infos import mean_infos
@@ -26,7 +25,7 @@ _log = logging.getLogger("simmaster")
 
 
 class Score(NamedTuple):
-    """One policy's result in one game."""
+    """A policy's result in one game."""
 
     score: float
     length: int
@@ -45,14 +44,14 @@ def tally(played: Iterable[Played], mapping: PolicyMapping, policy: str) -> dict
     """Summarise `policy`'s scores, in the order of the games. With several agents, add every policy's and agent's."""
     games = sorted(played, key=lambda game: game.number)
     names = sorted(mapping.spaces, key=lambda name: name != policy)
-    each = {name: _tally([game.policies[name] for game in games if name in game.policies]) for name in names}
+    each = {name: _summarise([game.policies[name] for game in games if name in game.policies]) for name in names}
     if not mapping.several:
         return each[policy]
     agents = dict(sorted(mean_infos(game.agents for game in games).items()))
     return {**each[policy], "policy": policy, "policies": each, "agents": agents}
 
 
-def _tally(scores: Sequence[Score]) -> dict[str, Any]:
+def _summarise(scores: Sequence[Score]) -> dict[str, Any]:
     returns = [each.score for each in scores]
     return {
         "return_mean": statistics.fmean(returns) if returns else None,

@@ -59,7 +59,7 @@ class Omega:
             self.value = min(1.0, max(0.0, self.value + change))
 
     def state(self) -> Tensor:
-        """Pack ω, and then any reward and its window, for a checkpoint."""
+        """Pack ω, then any reward and its window."""
         rewards = [] if self.reward is None else [self.reward, *self._window]
         return torch.tensor([self.value, *rewards], dtype=torch.float64)
 

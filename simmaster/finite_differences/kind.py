@@ -1,4 +1,4 @@
-"""How finite-difference workers differ from ordinary simulators, for the code that launches them."""
+"""How finite-difference workers differ from ordinary simulators."""
 
 from simmaster.config.schema import Config
 from simmaster.envs.group import Experiment
@@ -16,8 +16,7 @@ class WorkerKind(SimulatorKind):
     stays_warm = True
 
     def program(self, config: Config, experiment: Experiment) -> Program:
-        from simmaster.finite_differences.plan import WorkerPlan  # These import torch, which placing does not need.
-        from simmaster.finite_differences.worker import Worker, work
+        from simmaster.finite_differences.worker import Worker, WorkerPlan, work  # Placement must not import torch.
 
         return Program(Worker, work, WorkerPlan.of(config, experiment))
 

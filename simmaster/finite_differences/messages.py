@@ -28,8 +28,7 @@ class Return(NamedTuple):
     noise: int
     """The key from which ε is rebuilt, or `UNPERTURBED`."""
     reward: float
-    entropy: float
-    """The mean over the episode's steps."""
+    entropy: float  # The mean over its steps.
     length: int
     info: dict[str, float]
 
@@ -61,7 +60,7 @@ class Parameters:
     experiment: int
     noise_checksum: int
     edition: int
-    """The number of updates. One that takes no step changes only the statistics, and not the epoch."""
+    """The number of updates. An update that takes no step changes the statistics, but not the epoch."""
     epoch: int
     theta: NDArray[np.float32]
     """Empty if the worker has it already, and then so is `shared`."""

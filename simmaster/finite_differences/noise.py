@@ -21,7 +21,7 @@ class Noise:
             self._table = rng.standard_normal(self.keys + size, np.float32)
 
     def checksum(self) -> int:
-        """Return a checksum by which machines compare their noise, since NumPy's may change with its version."""
+        """Return a checksum to compare between machines, since NumPy's noise may change with its version."""
         return zlib.crc32(self[self.keys - 1].data)
 
     def __getitem__(self, key: int) -> NDArray[np.float32]:

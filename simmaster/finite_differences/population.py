@@ -72,7 +72,6 @@ class Population:
         return {k: state[k] for k in state if k.startswith(("inputs.", "actor.", "heads.")) and k not in in_theta}
 
     def normalizers(self) -> dict[str, Normalizer]:
-        """Return the policy's observation normalisers, by name."""
         return {name: each for name, each in self.policy.inputs.named_modules() if isinstance(each, Normalizer)}
 
     def split(self, thetas: Tensor) -> Tensors:

@@ -1,45 +1,161 @@
-"""A finite-difference worker's main loop: play perturbed policies, send their returns, and receive the next θ."""
+"""A finite-difference worker, which plays perturbed policies, sends their returns and receives the next θ."""
 
 import copy
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from typing import Any
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 import torch
-import zmq
+from gymnasium.wrappers import TimeLimit
+from numpy.typing import NDArray
 
-from simmaster.envs.building import build_group, load_states, take_states
-from simmaster.envs.group import Group
+from simmaster.config.schema import Config, PolicyConfig
+from simmaster.envs.from_config import with_wrapper
+from simmaster.envs.group import Experiment, Group, mask_of
 from simmaster.errors import SimmasterError
-from simmaster.finite_differences.messages import REPLIES, Parameters, Returns
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
+from simmaster.finite_differences.messages import REPLIES, UNPERTURBED, Parameters, Return, Returns
 from simmaster.finite_differences.noise import Noise
-from simmaster.finite_differences.plan import WorkerPlan
-from simmaster.finite_differences.player import Centre, PerturbedPlayer, Unsent
 from simmaster.finite_differences.population import Population, tag_of
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.bootstrap import end_if_asked
 from simmaster.launch.warm_pool import WarmWorker
 from simmaster.learn.threads import prepare_thread
+from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.factory import build_for_loading
 from simmaster.policy.normalizers import Normalizer
-from simmaster.policy.tensors import to_device
-from simmaster.simulators.loop import NICENESS
+from simmaster.policy.tensors import as_tensor, to_device, to_numpy
+from simmaster.simulators.loop import NICENESS, BaseSimulator
 from simmaster.spaces.layout import Arrays
 from simmaster.wire import messages
-from simmaster.wire.client import ClientSockets, Disconnected, MasterEndpoint
+from simmaster.wire.client import Disconnected, MasterEndpoint
 from simmaster.wire.codec import loads
+from simmaster.wire.messages import FIRST, Rows
 
+_PROBE_CHANCE = 0.05
 _SUBMIT_SECONDS = 1.0
 _MOST_BATCHES_UNSENT, _LONGEST_UNSENT_SECONDS = 10, 60.0
 _CPU = torch.device("cpu")
 
 
-class Worker:
-    """Builds the environments numbered in `groups` and greets the master. Call `turn` to keep it going.
+@dataclass(frozen=True)
+class WorkerPlan:
+    """All that a worker needs, but θ. It is picklable."""
+
+    experiment: Experiment
+    policy: PolicyConfig
+    settings: FiniteDifferencesConfig
+
+    @classmethod
+    def of(cls, config: Config, experiment: Experiment) -> "WorkerPlan":
+        """Make a run's plan. Workers learn from whole games' raw scores, so lost lives and clipping are turned off."""
+        assert isinstance(config.algorithm, FiniteDifferencesConfig)
+        assert experiment.mapping is not None
+        space = experiment.mapping.spaces[experiment.mapping.lead].observation
+        images = sees_images(space, resolve_policy(config.policy, space))
+        settings = config.algorithm.with_defaults_for(images=images, continuous=False)
+        builder, limit = experiment.builder, settings.episode_timestep_limit
+        builder = builder if limit is None else with_wrapper(builder, TimeLimit, {"max_episode_steps": limit})
+        experiment = replace(experiment, builder=builder, clip_rewards=False, life_loss=False)
+        return cls(experiment, config.policy, settings)
+
+
+@dataclass
+class Unsent:
+    """What a worker has played and not yet sent to its master."""
+
+    experiment: int = -1
+    returns: list[Return] = field(default_factory=list)
+    steps: int = 0
+    seconds: float = 0.0
+    masked: bool = False
+    samples: list[Arrays] = field(default_factory=list)
+    """Observations for the running statistics."""
+    probes: list[Arrays] = field(default_factory=list)
+
+
+@dataclass
+class Centre:
+    """The latest θ, around which perturbations are drawn. An episode keeps the θ that it began with."""
+
+    theta: NDArray[np.float32]
+    epoch: int
+    tag: int
+    has_probes: bool = False
+
+
+class PerturbedPlayer:
+    """Steps one group with perturbed policies, and adds the results to an `Unsent`."""
+
+    def __init__(
+        self,
+        group: Group,
+        numbers: list[int],
+        population: Population,
+        noise: Noise,
+        settings: FiniteDifferencesConfig,
+        rng: np.random.Generator,
+    ) -> None:
+        self._group, self._numbers, self._population = group, numbers, population
+        self._noise, self._settings, self._rng = noise, settings, rng
+        self._thetas = np.zeros((group.size, population.size), np.float32)
+        self._weights = population.split(torch.from_numpy(self._thetas))
+        self._state = torch.zeros(group.size, population.state_size)
+        self._origins = [(0, 0, 0)] * group.size  # Each episode's epoch, tag and noise.
+        self._unperturbed, self._entropy = np.zeros(group.size, bool), np.zeros(group.size)
+        self._chance_to_sample = settings.obs_stats_update_chance if population.normalizers() else 0
+        self._rows: Rows | None = None
+
+    def step(self, centre: Centre, unsent: Unsent) -> None:
+        """Step each environment once, and record the returns of the episodes that end."""
+        if self._rows is None:
+            self._rows = self._group.reset().rows
+            self._perturb_new_episodes(self._rows, centre)
+        observation, mask = self._rows.observation, mask_of(self._rows)
+        policy = self._population.policy
+        self._sample(observation, centre, unsent)
+        noise = policy.noise(self._rng, self._group.size)
+        if self._settings.deterministic_evals:
+            noise[self._unperturbed] = 0
+        seen, legal = to_device((observation, mask), _CPU)
+        action, entropy, self._state = self._population.act(self._weights, seen, self._state, legal, as_tensor(noise))
+        self._entropy += entropy.numpy()
+
+        self._rows, episodes = self._group.step(policy.cast_actions(to_numpy(policy.decode(action))))
+        unsent.steps += self._group.size
+        unsent.masked |= mask is not None
+        for row, reward, length, info, *_ in episodes:
+            mean_entropy = float(self._entropy[row]) / length
+            unsent.returns.append(Return(self._numbers[row], *self._origins[row], reward, mean_entropy, length, info))
+        self._perturb_new_episodes(self._rows, centre)
+
+    def _perturb_new_episodes(self, rows: Rows, centre: Centre) -> None:
+        for row in np.flatnonzero(rows.flags & FIRST).tolist():
+            self._unperturbed[row] = is_unperturbed = self._rng.random() < self._settings.eval_prob
+            key = UNPERTURBED if is_unperturbed else int(self._rng.integers(self._noise.keys))
+            self._thetas[row] = centre.theta + (0 if is_unperturbed else self._settings.noise_std * self._noise[key])
+            self._origins[row], self._entropy[row] = (centre.epoch, centre.tag, key), 0
+            if self._population.state_size:
+                self._state[row] = 0
+
+    def _sample(self, observation: Arrays, centre: Centre, unsent: Unsent) -> None:
+        """Sample observations for the statistics and for ζ. Once ζ is full, only unperturbed episodes renew it."""
+        draws = self._rng.random(self._group.size)
+        wanted = [(unsent.samples, draws < self._chance_to_sample)]
+        for_novelty = self._settings.novelty and (self._settings.collect_zeta or not centre.has_probes)
+        if for_novelty or self._population.policy.has_layer_statistics:
+            wanted.append((unsent.probes, (draws > 1 - _PROBE_CHANCE) & (self._unperturbed | (not centre.has_probes))))
+        for kept, rows in wanted:
+            if rows.any():
+                kept.append({path: array[rows] for path, array in observation.items()})
+
+
+class Worker(BaseSimulator):
+    """Plays the environments numbered in `groups` with its own copies of the policy.
 
     `unsent` may hold what it played for an earlier master. The new master learns from that if it is of the same run.
     """
@@ -53,31 +169,23 @@ class Worker:
         incarnation: int = 0,
         unsent: Unsent | None = None,
     ) -> None:
+        super().__init__(name, groups, incarnation)
         experiment, self._settings = plan.experiment, plan.settings
-        self._identity, self._incarnation = name.encode(), incarnation
-        self._numbers = groups
-        self._run: str | None = None
         self._centre: Centre | None = None
-        self._is_waiting, self._steps_left, self._submitted, self._last_sent = True, 0, 0.0, 0.0
-        with ExitStack() as resources:
-            self._groups: list[Group] = []
-            for numbers in groups:
-                group = resources.enter_context(closing(build_group(experiment, numbers, incarnation, self._pulse)))
-                assert isinstance(group, Group)
-                self._groups.append(group)
-            self._population = Population(build_for_loading(spaces := self._groups[0].spaces, plan.policy))
+        self._is_waiting, self._steps_left, self._submitted = True, 0, 0.0
+        with self._resources as on_failure:
+            self._build_groups(experiment, self._pulse)
+            built = cast(list[Group], self._groups)  # The config refuses several agents.
+            self._population = Population(build_for_loading(built[0].spaces, plan.policy))
             noise = Noise(plan.settings, experiment.seed, self._population.size)
             self._checksum, self._edition, self.unsent = noise.checksum(), -1, unsent or Unsent()
             rng = np.random.default_rng([experiment.seed, experiment.resumes, groups[0][0], incarnation])
             self._players = [
                 PerturbedPlayer(group, numbers, self._population, noise, plan.settings, rng)
-                for group, numbers in zip(self._groups, groups, strict=True)
+                for group, numbers in zip(built, groups, strict=True)
             ]
-            context: zmq.Context[Any] = zmq.Context()
-            resources.callback(context.destroy)
-            self._sockets = ClientSockets(context, endpoint, self._identity)
-            self._sockets.greet(messages.encode(messages.Hello(incarnation, list(groups), spaces.describe())))
-            self._resources = resources.pop_all()
+            self._connect(endpoint, built[0].spaces.describe())
+            self._resources = on_failure.pop_all()
 
     def turn(self, seconds: float) -> None:
         """Step every environment once, or wait up to `seconds` if there is nothing to play; then send what is due."""
@@ -98,17 +206,13 @@ class Worker:
             self._receive(0 if has_work else min(seconds, messages.PULSE_SECONDS))
         self._pulse()
 
-    def close(self) -> None:
-        self._resources.close()
-
     def _receive(self, seconds: float) -> None:
         if (data := self._sockets.receive(seconds)) is None:
             return
         match messages.parse_as(REPLIES, loads(data)):
             case messages.Welcome(run, self._incarnation, params, saved) if self._run is None:
                 self._run = run
-                for group, numbers in zip(self._groups, self._numbers, strict=True):
-                    load_states(group, numbers, saved)
+                self._load_states(saved)
                 self._set_params(params)
                 self._submit()
             case Parameters(incarnation=self._incarnation) as parameters:
@@ -130,21 +234,14 @@ class Worker:
         self._is_waiting = False
         self._set_params(parameters.params)
 
-    def _set_params(self, params: dict[str, Any]) -> None:
-        for group in self._groups:
-            group.set_params(params)
-
     def _submit(self) -> None:
-        assert self._run is not None
         self._receive(0)  # If the master has gone, this raises, and the returns are kept.
-        for group, numbers in zip(self._groups, self._numbers, strict=True):
-            if saved := take_states(group, numbers):
-                self._sockets.send(messages.encode(messages.Saved(self._identity, self._run, self._incarnation, saved)))
+        for index in range(len(self._groups)):
+            self._send_saved_states(index)
         sent = self.unsent
         probes = {path: rows[-self._settings.zeta_size :] for path, rows in _joined(sent.probes).items()}
         fields = sent.returns, sent.steps, sent.seconds, sent.masked, self._moments(_joined(sent.samples)), probes
-        message = Returns(self._identity, self._run, self._incarnation, sent.experiment, self._edition, *fields)
-        self._sockets.send(messages.encode(message))
+        self._send(Returns, sent.experiment, self._edition, *fields)
         self._steps_left, self.unsent = self._steps_left - sent.steps, Unsent(sent.experiment)
         self._is_waiting, self._submitted = True, time.monotonic()
 
@@ -162,7 +259,7 @@ class Worker:
     def _pulse(self) -> None:
         if self._run is not None and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
             self._last_sent = now
-            self._sockets.send(messages.encode(messages.Pulse(self._identity, self._run, self._incarnation)))
+            self._send(messages.Pulse)
 
 
 def _joined(parts: list[Arrays]) -> Arrays:

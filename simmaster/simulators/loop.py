@@ -1,17 +1,17 @@
-"""A simulator process's main loop: receive a group's actions, step the group, and send its states to the master.
+"""A simulator's main loop: receive a group's actions, step it, and send its states to the master.
 
 It steps whichever group has its actions, so one group's emulation hides another's round trip.
 """
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
 import zmq
 
-from simmaster.envs.building import AnyGroup, build_group, load_states, take_states
+from simmaster.envs.building import AnyGroup, build_group, load_states
 from simmaster.envs.group import Experiment, GroupStep
 from simmaster.envs.multiagent.group import GamesGroup, GamesStep
 from simmaster.errors import SimmasterError
@@ -25,8 +25,49 @@ from simmaster.wire.codec import loads
 NICENESS = 5
 
 
-class Simulator:
-    """Builds the environments numbered in `groups` and greets the master. Call `turn` to keep it going."""
+class BaseSimulator:
+    """The groups and sockets of a process that plays for a master. Call a subclass's `turn` to keep it going."""
+
+    def __init__(self, name: str, groups: Sequence[Sequence[int]], incarnation: int) -> None:
+        self._identity, self._numbers, self._incarnation = name.encode(), groups, incarnation
+        self._run: str | None = None  # From the master's welcome.
+        self._last_sent = 0.0
+        self._resources = ExitStack()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _build_groups(self, experiment: Experiment, pulse: Callable[[], None]) -> None:
+        built = (build_group(experiment, numbers, self._incarnation, pulse) for numbers in self._numbers)
+        self._groups = [self._resources.enter_context(closing(group)) for group in built]
+
+    def _connect(self, endpoint: MasterEndpoint, *described: dict[str, Any]) -> None:
+        """Open the sockets and send the hello, with the `described` spaces and roles."""
+        context: zmq.Context[Any] = zmq.Context()
+        self._resources.callback(context.destroy)
+        self._sockets = ClientSockets(context, endpoint, self._identity)
+        hello = messages.Hello(self._incarnation, list(map(list, self._numbers)), *described)
+        self._sockets.greet(messages.encode(hello))
+
+    def _send(self, kind: type[messages.Pulse], *fields: Any, **named: Any) -> None:
+        assert self._run is not None
+        self._sockets.send(messages.encode(kind(self._identity, self._run, self._incarnation, *fields, **named)))
+
+    def _send_saved_states(self, index: int) -> None:
+        if saved := self._groups[index].saved_states.take():
+            self._send(messages.Saved, {self._numbers[index][place]: state for place, state in saved.items()})
+
+    def _load_states(self, saved: dict[int, bytes]) -> None:
+        for group, numbers in zip(self._groups, self._numbers, strict=True):
+            load_states(group, numbers, saved)
+
+    def _set_params(self, params: dict[str, Any]) -> None:
+        for group in self._groups:
+            group.set_params(params)
+
+
+class Simulator(BaseSimulator):
+    """Steps the environments numbered in `groups` with the master's actions."""
 
     def __init__(
         self,
@@ -36,26 +77,18 @@ class Simulator:
         groups: Sequence[Sequence[int]],
         incarnation: int = 0,
     ) -> None:
-        self._identity, self._incarnation = name.encode(), incarnation
-        self._numbers = groups
+        super().__init__(name, groups, incarnation)
         self._welcome: messages.Welcome | None = None
-        self._listening, self._last_sent = False, 0.0
-        with ExitStack() as resources:
-            self._groups = [
-                resources.enter_context(closing(build_group(experiment, numbers, incarnation, self._pulse)))
-                for numbers in groups
-            ]
-            hello = messages.Hello(incarnation, [list(numbers) for numbers in groups], *_describe(self._groups))
+        self._listening = False
+        with self._resources as on_failure:
+            self._build_groups(experiment, self._pulse)
+            described = _describe(self._groups)
             # The time limit on one reset applies after the hello, but a vector environment's reset is many in one.
             early = [group.reset() if group.is_vector else None for group in self._groups]
-            context: zmq.Context[Any] = zmq.Context()
-            resources.callback(context.destroy)
-            self._sockets = ClientSockets(context, endpoint, self._identity)
-            # The hello goes by the DEALER: once it is answered, the master has a route for its replies.
-            self._sockets.greet(messages.encode(hello))
+            self._connect(endpoint, *described)
             self._listening = True
             self._first_steps = [step or group.reset() for step, group in zip(early, self._groups, strict=True)]
-            self._resources = resources.pop_all()
+            self._resources = on_failure.pop_all()
 
     def turn(self, seconds: float) -> None:
         """Wait up to `seconds` for one message from the master, and act on it."""
@@ -63,9 +96,6 @@ class Simulator:
             self._receive(seconds)
         if self._welcome is not None and self._first_steps:
             self._send_first_steps(self._welcome)
-
-    def close(self) -> None:
-        self._resources.close()
 
     def _receive(self, seconds: float) -> None:
         if (data := self._sockets.receive(seconds)) is None:
@@ -79,38 +109,29 @@ class Simulator:
                     step = group.step(actions.action)
                     self._send_step(actions.group, step, time.monotonic() - began)
             case messages.Welcome(incarnation=self._incarnation) as welcome if self._welcome is None:
-                self._welcome = welcome
+                self._welcome, self._run = welcome, welcome.run
             case messages.Refusal(error):
                 raise SimmasterError(f"the master refused it: {error}")
 
     def _send_first_steps(self, welcome: messages.Welcome) -> None:
         if welcome.params or welcome.saved:  # A late joiner must start its first episodes again with these.
             self._set_params(welcome.params)
-            for group, numbers in zip(self._groups, self._numbers, strict=True):
-                load_states(group, numbers, welcome.saved)
+            self._load_states(welcome.saved)
             self._first_steps = [group.reset() for group in self._groups]
         for index, step in enumerate(self._first_steps):
             self._send_step(index, step, 0.0)
         self._first_steps = []
 
-    def _set_params(self, params: dict[str, Any]) -> None:
-        for group in self._groups:
-            group.set_params(params)
-
     def _send_step(self, index: int, step: GroupStep | GamesStep, seconds: float) -> None:
-        assert self._welcome is not None
-        group, sender = self._groups[index], (self._identity, self._welcome.run, self._incarnation)
-        if saved := take_states(group, self._numbers[index]):
-            self._sockets.send(messages.encode(messages.Saved(*sender, saved)))
-        report: messages.Report
+        self._send_saved_states(index)
+        sequence = self._groups[index].steps
         if isinstance(step, GroupStep):
-            ended = [[e.place, e.score, e.length, e.info] if e.info else list(e[:3]) for e in step.episodes]
-            report = messages.States(*sender, index, group.steps, episodes=ended, seconds=seconds, **vars(step.rows))
+            ended: list[Any] = [episode[:4] if episode.info else episode[:3] for episode in step.episodes]
+            self._send(messages.States, index, sequence, episodes=ended, seconds=seconds, **vars(step.rows))
         else:
-            ended = [[e.place, e.role, e.agent, e.score, e.length, e.info] for e in step.episodes]
+            ended = [(e.place, e.role, e.agent, e.score, e.length, e.info) for e in step.episodes]
             roles = {role: {k: v for k, v in vars(rows).items() if len(v)} for role, rows in step.roles.items()}
-            report = messages.Games(*sender, index, group.steps, roles, episodes=ended, seconds=seconds)
-        self._sockets.send(messages.encode(report))
+            self._send(messages.Games, index, sequence, roles, episodes=ended, seconds=seconds)
 
     def _pulse(self) -> None:
         """Tell the master that a slow step goes on. The stepping thread sends it, so a hung step falls silent."""
@@ -119,8 +140,7 @@ class Simulator:
             if self._welcome is None:
                 self._receive(0)
             if self._welcome is not None:
-                pulse = messages.Pulse(self._identity, self._welcome.run, self._incarnation)
-                self._sockets.send(messages.encode(pulse))
+                self._send(messages.Pulse)
 
 
 def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -137,7 +157,7 @@ def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any
 def simulate(
     name: str, experiment: Experiment, groups: Sequence[Sequence[int]], endpoint: MasterEndpoint, incarnation: int
 ) -> None:
-    """Run a simulator until its process is ended. This is that process's entry point."""
+    """Run a simulator process until it is ended."""
     os.nice(NICENESS)
     with freed_memory_kept(), closing(Simulator(name, endpoint, experiment, groups, incarnation)) as simulator:
         while True:

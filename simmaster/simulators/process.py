@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import zmq
@@ -35,18 +35,8 @@ class Move(NamedTuple):
     info: Mapping[Any, Any]
 
 
-class Player(Protocol):
-    """The interface to which `adapt` brings every kind of environment."""
-
-    def start(self) -> tuple[Any, Mapping[Any, Any]]:
-        """Start the next episode, and return its first state and info."""
-
-    def play(self, action: Any) -> Move:
-        """Take an action."""
-
-
-def adapt(player: Any) -> Player:
-    """Wrap a Gymnasium or old Gym environment, or an object with `current_state` and `action`, as a `Player`."""
+def adapt(player: Any) -> "_Gym | _SelfRestarting":
+    """Give `start` and `play` to a Gymnasium or old Gym environment, or to an object with `current_state`."""
     if hasattr(type(player), "current_state") and hasattr(type(player), "action"):
         return _SelfRestarting(player)
     if hasattr(player, "reset") and hasattr(player, "step"):
@@ -109,23 +99,20 @@ class SimulatorProcessBase(ABC):
         """Build the environment. It is called in the new process."""
 
     def run(self) -> None:
-        """Do the process's work. It is called in the new process."""
+        """Do the work, in the new process."""
         raise NotImplementedError(f"{type(self).__name__} must override run, or subclass SimulatorProcess")
 
     def start(self) -> None:
-        """Start the process."""
         if self.__process is not None:
             raise RuntimeError(f"{self.name} has been started already; make a new one")
         self.__process = Process(self.name, self._run_and_report)
         _running.add(self.__process)
 
     def is_alive(self) -> bool:
-        """Whether the process has started and not yet ended."""
         self.join(0)
         return self.__process in _running
 
     def join(self, timeout: float | None = None) -> None:
-        """Wait for the process to end."""
         if self.__process in _running and self.__process.wait(math.inf if timeout is None else timeout):
             self.terminate()
 
@@ -136,7 +123,6 @@ class SimulatorProcessBase(ABC):
             _running.discard(self.__process)
 
     def kill(self) -> None:
-        """Kill the process at once."""
         if self.__process is not None:
             self.__process.kill()
             _running.discard(self.__process)
@@ -180,7 +166,7 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
         return reply
 
     def _on_step(self, reward: float, is_over: bool, truncated: bool) -> None:
-        """Hook that is called once the player has acted and the master has been told."""
+        """Hook called once the player has acted and the master has been told."""
 
     def _feed(self, idx: int, weight: float, value: float, gaelam: float) -> None:
         """Send a sample for the master's `_window_sample`."""
@@ -197,7 +183,7 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
             self.__sockets = ClientSockets(context, master, self.identity)
             self.__play(adapt(built))
 
-    def __play(self, player: Player) -> None:
+    def __play(self, player: _Gym | _SelfRestarting) -> None:
         first_reward = None  # None tells the master that this client is new.
         while True:
             state, info = player.start()

@@ -40,7 +40,7 @@ class Spaces(NamedTuple):
     action: spaces.Space[Any]
 
     def describe(self) -> dict[str, Any]:
-        """Describe both spaces as numbers, text, lists and maps."""
+        """Describe both spaces as plain data."""
         return {role: describe_space(space, role) for role, space in self._asdict().items()}
 
     def fit(self, trained: "Spaces") -> bool:
@@ -53,7 +53,6 @@ class Spaces(NamedTuple):
 
     @classmethod
     def build(cls, description: Mapping[str, Any], most: int = MAX_ELEMENTS) -> "Spaces":
-        """Rebuild the spaces from the result of `describe`."""
         return cls(*(build_space(description.get(role), most) for role in cls._fields))
 
 

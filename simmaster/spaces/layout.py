@@ -63,19 +63,22 @@ class Layout:
 
     @property
     def row_bytes(self) -> int:
-        """The size of one value."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self.leaves)
 
     def zeros(self, rows: int) -> Arrays:
-        """Allocate `rows` values."""
         return {leaf.path: np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves}
 
     def blanks(self, rows: int) -> Arrays:
-        """Allocate `rows` values that are safe to compute with: zeros, or a discrete leaf's first value."""
+        """Allocate `rows` values that are safe to compute with."""
         arrays = self.zeros(rows)
         for path, (start, _) in self._ranges.items():
             arrays[path][:] = start
         return arrays
+
+    def clear(self, arrays: Arrays, rows: Any) -> None:
+        """Overwrite these rows with blanks."""
+        for path, array in arrays.items():
+            array[rows] = self._ranges[path][0] if path in self._ranges else 0
 
     def write(self, arrays: Arrays, row: int, value: object) -> None:
         """Copy one value, as an environment gives it, into a row."""

@@ -23,7 +23,7 @@ MASK_KEY = "action_mask"
 
 
 class MaskLayout:
-    """Flattens the action masks for a pair of spaces. An action must be legal in both the info and the observation."""
+    """Flattens action masks. An action must be legal in both the info's mask and the observation's."""
 
     def __init__(self, both: Spaces) -> None:
         self._space = both.action

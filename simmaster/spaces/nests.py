@@ -1,4 +1,4 @@
-"""Working with arrays nested in dicts and tuples: mapping, stacking, flattening and unflattening."""
+"""Mapping, stacking and flattening arrays that are nested in dicts and tuples."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

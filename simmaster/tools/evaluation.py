@@ -54,7 +54,7 @@ def evaluate(
 
 
 class EvalOptions(NamedTuple):
-    """The keyword arguments of `evaluate`."""
+    """The options of `evaluate`."""
 
     episodes: int
     greedy: bool

@@ -1,4 +1,4 @@
-"""The trial in `simmaster check`: playing an environment at random to find its faults and speed. It needs no torch."""
+"""Playing an environment at random for `simmaster check`, to find its faults and speed. It needs no torch."""
 
 import copy
 import hashlib
@@ -22,9 +22,8 @@ from simmaster.envs.building import AnyGroup, ProbeResult, build_group, probe_gr
 from simmaster.envs.factory import Factory
 from simmaster.envs.from_config import open_experiment
 from simmaster.envs.group import Experiment, GroupStep, select_rows
-from simmaster.envs.multiagent.group import GamesGroup, GamesStep
+from simmaster.envs.multiagent.group import GamesGroup, GamesStep, rows_that_ask
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
-from simmaster.envs.multiagent.seats import rows_that_ask
 from simmaster.envs.random_play import RandomPlay
 from simmaster.envs.seeding import global_state
 from simmaster.envs.watching import with_watcher

@@ -9,8 +9,8 @@ from ale_py.vector_env import AtariVectorEnv
 from support import group_of, step
 
 from simmaster import ConfigError, train
+from simmaster.envs.atari.environments import AtariGame
 from simmaster.envs.atari.frames import Frames
-from simmaster.envs.atari.game import AtariGame
 from simmaster.spaces.leaves import ROOT
 from simmaster.wire.messages import TERMINATED, TRUNCATED
 

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -16,29 +17,47 @@ from simmaster import RunError, SimulatorMaster, TrainingMaster, launch_simulato
 EACH = {"policies.a.agents": "A", "policies.b.agents": "B"}
 
 
+@pytest.fixture
+def learned_by(monkeypatch):
+    """The batches that reach each policy's learner, by the policy's name."""
+    from simmaster.training.on_policy import OnPolicy
+
+    batches, build = defaultdict(list), OnPolicy.build_learner
+
+    def recording(method, spec, *rest):
+        handle = build(method, spec, *rest)
+        update = handle.learner.update
+        handle.learner.update = lambda batch, *others: batches[spec.name].append(batch) or update(batch, *others)
+        return handle
+
+    monkeypatch.setattr(OnPolicy, "build_learner", recording)
+    return batches
+
+
 def rows_of(batches, policy):
     """(time, reward, first, terminated, truncated) for each row."""
     rows = []
-    for batch in (batch for batch in batches if batch.policy == policy):
+    for batch in batches[policy]:
         columns = batch.observation[""][..., 0], batch.reward, batch.first, batch.terminated, batch.truncated
         rows += zip(*(column.T[batch.valid.T].tolist() for column in columns), strict=True)
     return rows
 
 
 @pytest.mark.parametrize("processes", [0, 1])
-def test_agents_that_join_and_leave_have_returns_and_segments_of_their_own(learned, processes):
+def test_agents_that_join_and_leave_have_returns_and_segments_of_their_own(learned_by, processes):
     keys = {**EACH, "algorithm.segment_steps": 4, "env.count": 1, "simulators.processes": processes}
     episodes = lines(run_toy(game("Shifts"), 100, keys)["run_dir"], "episodes")
     found = [(line["agent"], line["policy"], line["return"], line["length"]) for line in episodes]
     assert found == [("A", "a", 4, 4), ("B", "b", 6, 6)] * 10
-    assert rows_of(learned, "a") == [(t, 1, t == 0, t == 3, False) for t in range(4)] * 10
-    assert rows_of(learned, "b") == [(t, 1, t == 2, t == 7, False) for t in range(2, 8)] * 10
+    assert rows_of(learned_by, "a") == [(t, 1, t == 0, t == 3, False) for t in range(4)] * 10
+    assert rows_of(learned_by, "b") == [(t, 1, t == 2, t == 7, False) for t in range(2, 8)] * 10
 
 
-def test_agents_with_equal_spaces_share_a_policy_and_never_a_trajectory(learned):
+def test_agents_with_equal_spaces_share_a_policy_and_never_a_trajectory(learned_by):
     result = run_toy(Shifts, 800, {"algorithm.segment_steps": 4}, time_limit=True)
     assert {(line["agent"], line["return"]) for line in lines(result["run_dir"], "episodes")} == {("A", 4), ("B", 6)}
-    assert {batch.policy for batch in learned} == {"default"}
+    [(policy, learned)] = learned_by.items()
+    assert policy == "default"
     for batch in learned:
         time, follows = batch.observation[""][..., 0], batch.valid[1:] & ~batch.truncated[:-1]
         assert (np.diff(time, axis=0)[follows] == 1).all()
@@ -47,22 +66,22 @@ def test_agents_with_equal_spaces_share_a_policy_and_never_a_trajectory(learned)
 
 
 @pytest.mark.parametrize("max_lag", [0, 1])
-def test_the_losers_last_move_gets_its_reward_once(learned, max_lag):
+def test_the_losers_last_move_gets_its_reward_once(learned_by, max_lag):
     result = run_toy(Duel, 400, {**EACH, "algorithm.max_lag": max_lag, "env.count": 3, "algorithm.segment_steps": 5})
-    assert set(rows_of(learned, "a")) == {(0, -1, True, True, False)}
-    assert set(rows_of(learned, "b")) == {(1, 1, True, True, False)}
+    assert set(rows_of(learned_by, "a")) == {(0, -1, True, True, False)}
+    assert set(rows_of(learned_by, "b")) == {(1, 1, True, True, False)}
     games = sum(line["agent"] == "A" for line in lines(result["run_dir"], "episodes"))
-    assert len(rows_of(learned, "a")) == len(rows_of(learned, "b")) == games >= 200
+    assert len(rows_of(learned_by, "a")) == len(rows_of(learned_by, "b")) == games >= 200
 
 
 @pytest.mark.parametrize("recurrent", ["none", "gru"])
-def test_rewards_in_others_turns_go_to_the_last_move_even_across_a_barrier(learned, recurrent):
+def test_rewards_in_others_turns_go_to_the_last_move_even_across_a_barrier(learned_by, recurrent):
     keys = {**EACH, "algorithm.max_lag": 0, "env.count": 1, "algorithm.segment_steps": 4}
     keys |= {"policy.recurrent": recurrent, "policies.b.algorithm.batch_size": 5}
     run_toy(Duel, 120, keys, rounds=3, toll=0.25)
     one_game = [(0, -0.5, True, False, False), (2, -0.5, False, False, False), (4, -1.25, False, True, False)]
-    assert rows_of(learned, "a") == one_game * 20
-    assert [reward for _, reward, *_ in rows_of(learned, "b")] == [0, 0, 1] * 20
+    assert rows_of(learned_by, "a") == one_game * 20
+    assert [reward for _, reward, *_ in rows_of(learned_by, "b")] == [0, 0, 1] * 20
 
 
 @pytest.mark.slow

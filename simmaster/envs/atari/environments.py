@@ -1,10 +1,13 @@
-"""Building Atari games from their settings, and stepping them as a group."""
+"""Atari games as Gymnasium environments with the standard preprocessing, singly or stepped as a group."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
+from ale_py import Action, ALEInterface, LoggerMode
+from ale_py.env import AtariEnv
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 from pydantic import Field, ValidationError
@@ -13,15 +16,76 @@ from simmaster.config.problems import describe
 from simmaster.config.schema import AtariConfig
 from simmaster.config.section import Section
 from simmaster.config.values import OR_NULL, Count, Natural, one_of
-from simmaster.envs.atari.game import AtariGame
-from simmaster.envs.base import Context, EnvironmentFault, Outcome
+from simmaster.envs.atari.frames import Frames
+from simmaster.envs.base import Context, EnvironmentFault, Environments, Outcome
 from simmaster.envs.saved_states import SavedStates
 from simmaster.errors import ConfigError, FatalError
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays
 from simmaster.spaces.leaves import ROOT
 
+_FRAMES_A_SECOND = 60
+_CHANCE_OF_NO_FIRE, _MOST_FIRE_FRAMES = 1e-6, 120
 _OWN_KEYS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_actions"}
+
+
+class AtariGame(AtariEnv):
+    """An Atari game that shows uint8 [height, width, stack]. A group calls `begin` and `play`, and does the stacking.
+
+    Each new seed loads the cartridge again, which is slow. Give the first one as `seed` to load it only once.
+    """
+
+    def __init__(self, atari: AtariConfig, options: Mapping[str, Any], seed: int | None = None) -> None:
+        self._atari, self._unused_seed = atari, seed
+        ALEInterface.setLoggerMode(LoggerMode.Error)  # The base class is too late to stop the banner.
+        super().__init__(obs_type="grayscale", frameskip=1, **options)
+        self.observation_space = spaces.Box(0, 255, (atari.size, atari.size, atari.stack), np.uint8)
+        self.metadata = {**self.metadata, "render_fps": _FRAMES_A_SECOND / atari.frame_skip}
+        self._frames = self.frames_for(1)
+        sticky = options["repeat_action_probability"]  # The chance that a frame ignores its button.
+        enough = (n for n in range(1, _MOST_FIRE_FRAMES) if sticky**n < _CHANCE_OF_NO_FIRE)
+        self._fire_frames = next(enough, _MOST_FIRE_FRAMES) if Action.FIRE in self._action_set else 0
+
+    def frames_for(self, count: int) -> Frames:
+        """Allocate frame stacks for `count` games like this one."""
+        height, width = self.ale.getScreenDims()
+        return Frames(count, (height, width), self._atari.size, self._atari.stack)
+
+    def seed_game(self, seed: int | None = None) -> tuple[int, int]:
+        """Seed the emulator. The base class's constructor calls this with no seed."""
+        return super().seed_game(self._unused_seed if seed is None else seed)
+
+    def begin(self, screen: NDArray[np.uint8], seed: int | None = None) -> None:
+        """Start a game, idle for a random while, press FIRE, which some games wait for, and draw on `screen`."""
+        super().reset(seed=None if seed == self._unused_seed else seed)
+        self._unused_seed = None
+        idle = int(self.np_random.integers(max(1, self._atari.noop_max)))
+        for button in [Action.NOOP] * idle + [Action.FIRE] * self._fire_frames:
+            self.ale.act(button)
+            if self.ale.game_over():
+                self.ale.reset_game()
+        self.ale.getScreenGrayscale(screen)
+
+    def play(self, action: int, screen: NDArray[np.uint8]) -> tuple[float, bool, bool]:
+        """Repeat the action, draw the maximum of the last two frames, and return (reward, terminated, truncated)."""
+        ale, button, reward = self.ale, self._action_set[action], 0.0
+        for _ in range(self._atari.frame_skip - 1):  # Once the game is over, these do nothing.
+            reward += ale.act(button)
+        before = ale.getScreenGrayscale() if self._atari.frame_skip > 1 else 0
+        reward += ale.act(button)
+        ale.getScreenGrayscale(screen)
+        np.maximum(screen, before, out=screen)
+        return reward, ale.game_over(with_truncation=False), ale.game_truncated()
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        self.begin(self._frames.screens[0], seed)
+        self._frames.restart()
+        return self._frames.stacks[0].copy(), {"lives": self.ale.lives()}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Any]:
+        outcome = self.play(action, self._frames.screens[0])
+        self._frames.push()
+        return self._frames.stacks[0].copy(), *outcome, {"lives": self.ale.lives()}
 
 
 class _Kwargs(Section):
@@ -34,7 +98,7 @@ class _Kwargs(Section):
 
 @dataclass(frozen=True)
 class AtariGames:
-    """One Atari game's settings. Call it to build a single game; `group` is the `EnvBuilder` for unwrapped ones."""
+    """One game's settings. Call it to build a single game; `group` is the `EnvBuilder` for unwrapped ones."""
 
     atari: AtariConfig
     options: Mapping[str, Any]  # The emulator's.
@@ -43,17 +107,12 @@ class AtariGames:
         return AtariGame(self.atari, self.options)
 
     def group(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> "AtariEnvironments":
-        """Build a game for each context."""
         seeds = [context.seed for context in contexts]
         try:
             games = [AtariGame(self.atari, self.options, seed) for seed in seeds]
         except RuntimeError as error:  # Such as for a mode that the game lacks.
             raise EnvironmentFault(0, "its constructor") from error
         return AtariEnvironments(games, seeds, pulse)
-
-
-def is_atari(spec: EnvSpec) -> bool:
-    return spec.entry_point == "ale_py.env:AtariEnv"
 
 
 def atari_games(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) -> AtariGames:
@@ -72,16 +131,13 @@ def atari_games(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) ->
     return AtariGames(atari, options | given.model_dump(exclude_none=True))
 
 
-class AtariEnvironments:
-    """The `Environments` for Atari games. It is faster than single games, as it makes their frames together."""
-
-    fixed_size, is_vector = None, False
-    observation_clip: float | None = None
+class AtariEnvironments(Environments):
+    """Steps Atari games faster than single ones would, by making their frames together."""
 
     def __init__(self, games: Sequence[AtariGame], seeds: Sequence[int], pulse: Callable[[], None]) -> None:
         self._games, self._seeds, self._pulse = games, seeds, pulse
         self.spaces = Spaces(games[0].observation_space, games[0].action_space)
-        self.action_spaces: Sequence[Any] = [self.spaces.action]
+        self.action_spaces = [self.spaces.action]
         self.saved_states = SavedStates()
         self._frames = games[0].frames_for(len(games))
 

@@ -4,25 +4,25 @@ import copy
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from simmaster.envs.base import EnvironmentFault, as_reward, naming_faults
-from simmaster.envs.group import Experiment, ScoredEpisode
+from simmaster.envs.base import as_fault, as_reward, naming_faults
+from simmaster.envs.group import NO_MASK, Experiment, ScoredEpisode, mask_of, select_rows
 from simmaster.envs.multiagent.pettingzoo import Game, Turn
 from simmaster.envs.multiagent.policy_mapping import Agent, PolicyMapping, SelfPlayDraw
-from simmaster.envs.multiagent.seats import SeatRows
 from simmaster.envs.old_gym import takes
 from simmaster.envs.saved_states import SavedStates
 from simmaster.envs.seeding import seed_globals
 from simmaster.errors import FatalError, SimmasterError
 from simmaster.launch.bootstrap import close_all
+from simmaster.spaces.description import Spaces
 from simmaster.spaces.infos import InfoColumns, numbers_in
-from simmaster.spaces.layout import Arrays, RowError
-from simmaster.wire.messages import MAX_REWARD, Seats, asking
+from simmaster.spaces.layout import Arrays, Layout, RowError
+from simmaster.spaces.masks import MASK_KEY, MaskLayout
+from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, TERMINATED, TRUNCATED, Seats, asking
 
 _MOST_REMEMBERED = 4096  # Bounds what is kept by agent, since names may never repeat.
 _MOST_EMPTY_GAMES = 100
@@ -48,7 +48,7 @@ class _Agent:
 
 @dataclass
 class _Table:
-    """One environment, its seats, and the state of its current game."""
+    """One environment, its seats and its current game."""
 
     game: Game
     seed: int
@@ -66,7 +66,7 @@ class _Table:
 
 
 class GamesGroup:
-    """Steps the multi-agent environments with the given `numbers` together, as `Group` does single-agent ones."""
+    """Steps the multi-agent environments with the given `numbers` together."""
 
     fixed_size, is_vector, observation_clip = None, False, None
 
@@ -96,8 +96,8 @@ class GamesGroup:
         return [space for agent in game.possible_agents() for space in game.spaces_of(agent)]
 
     def known_agents(self) -> list[Agent]:
-        """Reset the first environment and return its known agents. This needs no policy mapping."""
-        with naming_faults(self._numbers, self.steps), self._doing(0, "reset"):
+        """Reset the first environment and list its agents. This needs no policy mapping."""
+        with naming_faults(self._numbers, self.steps), as_fault("reset", 0):
             self._seeded_reset(self._tables[0])
             return self._tables[0].game.known_agents()
 
@@ -115,7 +115,7 @@ class GamesGroup:
                 table.players, table.actions, table.free, table.latecomers = {}, {}, defaultdict(list), set()
                 for seat, role in enumerate(table.seat_roles):
                     table.free[role].append(seat)
-                with self._doing(place, "reset"):
+                with as_fault("reset", place):
                     self._begin_game(place, self._seeded_reset(table))
                 self._play_on(place)
             return self._to_step()
@@ -134,7 +134,6 @@ class GamesGroup:
             return self._to_step()
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Give these options, if there are any, to every reset from now on."""
         if params and not takes(self._tables[0].game.env.reset, "options"):
             raise FatalError("to be given params, an environment needs reset(self, seed=None, options=None).")
         self._params = params or self._params
@@ -154,7 +153,7 @@ class GamesGroup:
             rows.clear()
 
     def _seeded_reset(self, table: _Table) -> Iterator[Turn]:
-        """Seed the global generators and the spaces, which some environments draw from, and then reset."""
+        """Seed and reset a game. Some draw from their spaces or the global generators."""
         table.rng = np.random.default_rng([table.seed, 2])
         seed_globals(table.seed, 1)
         for index, agent in enumerate(table.game.possible_agents()):
@@ -180,7 +179,7 @@ class GamesGroup:
         table.steps += 1
         for agent in actions:
             table.players[agent].length += 1
-        with self._doing(place, "step"):
+        with as_fault("step", place):
             for turn in table.game.step(actions):
                 self._take_turn(place, turn)
         if actions:  # An endless game in which nobody acts must run into the time limit.
@@ -193,7 +192,7 @@ class GamesGroup:
             if not table.game.over:
                 self._step_game(place)
                 continue
-            with self._doing(place, "reset"):
+            with as_fault("reset", place):
                 if (games := games + 1) > _MOST_EMPTY_GAMES:
                     raise SimmasterError(f"{_MOST_EMPTY_GAMES} games in a row ended before any agent had to act.")
                 if games == 1:
@@ -258,16 +257,93 @@ class GamesGroup:
             except RowError as error:
                 place, agent = seated[error.row]
                 raise RowError(place, f"for the agent {agent!r}, {error}") from None
-            self._asking[role] = [seated[row] for row in np.flatnonzero(asking(roles[role].flags)).tolist()]
+            self._asking[role] = [seated[row] for row in asking(roles[role].flags).nonzero()[0].tolist()]
         return GamesStep(roles, self._episodes)
-
-    @contextmanager
-    def _doing(self, place: int, method: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise EnvironmentFault(place, method) from error
 
 
 def _episode(place: int, agent: Any, player: _Agent, info: object) -> ScoredEpisode:
     return ScoredEpisode(place, player.score, player.length, numbers_in(info), player.role, str(agent))
+
+
+class SeatRows:
+    """Collects one role's rows. A seat has one row at most, even if its agent is replaced within the step."""
+
+    def __init__(self, spaces: Spaces, infos: InfoColumns) -> None:
+        self.actions = Layout(spaces.action, "action")
+        self._layout, self._masks, self._infos = Layout(spaces.observation, "observation"), MaskLayout(spaces), infos
+        self._observation, self._final = self._layout.blanks(1), self._layout.blanks(1)
+        self.clear()
+
+    def clear(self) -> None:
+        self.agents: list[Any] = []  # The latest in each row.
+        self.seats: dict[tuple[int, int], int] = {}  # The row of each (environment's place, seat).
+        self._games: list[int] = []
+        self._rewards: list[float] = []
+        self._flags: list[int] = []
+        self._given_masks: dict[int, Any] = {}
+        self._info: dict[int, Arrays] = {}
+
+    def write(self, seat: tuple[int, int], game: int, turn: Turn, reward: float | None) -> None:
+        """Write an agent's turn into its seat's row. `reward` is None before its first action."""
+        row = self._row_for(seat)
+        self.agents[row], self._games[row] = turn.agent, game
+        if reward is not None:
+            self._rewards[row] = reward
+            if self._infos.keys:
+                self._infos.write(self._info.setdefault(row, {}), 0, 1, turn.info)
+        if turn.terminated or turn.truncated:
+            self._write_ending(row, turn)
+            return
+        if reward is None:
+            self._flags[row] |= FIRST
+        self._layout.write(self._observation, row, turn.observation)
+        if isinstance(turn.info, Mapping) and (mask := turn.info.get(MASK_KEY)) is not None:
+            self._given_masks[row] = self._masks.to_row(mask, row)
+
+    def build(self) -> Seats:
+        """Check and return the rows. The next step reuses their arrays."""
+        size, flags = len(self.agents), np.array(self._flags, np.uint8)
+        environment, seat = np.array(list(self.seats), np.int64).T
+        observation = {path: array[:size] for path, array in self._observation.items()}
+        reward, game = np.array(self._rewards, np.float32), np.array(self._games, np.int64)
+        rows = Seats(observation, reward, flags, {}, NO_MASK, environment=environment, seat=seat, game=game)
+        self._layout.check(observation, size)
+        if self._given_masks:
+            rows.action_mask = np.ones((size, self._masks.width), bool)
+            rows.action_mask[list(self._given_masks)] = list(self._given_masks.values())
+        self._masks.check(mask_of(rows), observation, asking(flags))
+        if (ended := (flags & ENDED).nonzero()[0]).size:
+            rows.final_observation = {path: array[ended] for path, array in self._final.items()}
+            try:
+                self._layout.check(rows.final_observation, ended.size)
+            except RowError as error:
+                raise RowError(int(ended[error.row]), str(error)) from None
+        for row, entries in self._info.items():
+            for key, value in entries.items():
+                if key not in rows.info:
+                    rows.info[key] = np.zeros((size, *value.shape[1:]), np.float32)
+                rows.info[key][row] = value[0]
+        return rows
+
+    def _write_ending(self, row: int, turn: Turn) -> None:
+        self._flags[row] = TERMINATED * turn.terminated | TRUNCATED * turn.truncated
+        if turn.observation is not None:
+            self._layout.write(self._final, row, turn.observation)
+        elif turn.terminated:  # Nothing is computed from a terminal observation.
+            self._layout.clear(self._final, row)
+        else:
+            raise SimmasterError("it was truncated, so its return needs its last observation, but it has none.")
+        self._layout.clear(self._observation, row)
+
+    def _row_for(self, seat: tuple[int, int]) -> int:
+        if (row := self.seats.setdefault(seat, len(self.seats))) == len(self.agents):
+            for column in (self.agents, self._games, self._rewards, self._flags):
+                column.append(0)
+            for arrays in (self._observation, self._final):
+                if row == len(next(iter(arrays.values()))):
+                    arrays.update({path: np.concatenate([array, array]) for path, array in arrays.items()})
+        return row
+
+
+def rows_that_ask(rows: Seats) -> Seats:
+    return select_rows(rows, asking(rows.flags))

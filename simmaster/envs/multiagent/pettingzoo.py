@@ -45,7 +45,7 @@ class Game(ABC):
 
     @abstractmethod
     def step(self, actions: dict[Any, Any]) -> Iterator[Turn]:
-        """Take the actions of all the agents that had to act, and yield the turns that follow."""
+        """Take the actions of the agents that had to act, and yield the next turns."""
 
     def spaces_of(self, agent: Any) -> Spaces:
         return Spaces(self.env.observation_space(agent), self.env.action_space(agent))
@@ -73,7 +73,7 @@ class Game(ABC):
 
     @abstractmethod
     def _first_turns(self, result: Any) -> Iterator[Turn]:
-        """Yield the first turns, given the reset's `result`."""
+        """Yield the turns after a reset."""
 
 
 def is_game(env: Any) -> bool:

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from simmaster.config.policies import entry_for
-from simmaster.config.schema import DEFAULT_POLICY, MAX_CLIENTS, Config, NamedPolicyConfig, SelfPlayConfig
+from simmaster.config.schema import DEFAULT_POLICY, MAX_CLIENTS, Config, SelfPlayConfig
 from simmaster.errors import ConfigError, SimmasterError, brief, suggest
 from simmaster.spaces.description import Spaces
 
 PAST, RANDOM = ":past", ":random"
-"""What follows a policy's name in its other roles."""
+"""The suffixes of a policy's name in its other roles."""
 _MOST_SHOWN = 4
 
 
@@ -68,7 +68,7 @@ class PolicyMapping:
         return {**self.spaces, **past, **{name + RANDOM: spaces for name, spaces in self.spaces.items() if self.random}}
 
     def seats(self, policy: str) -> int:
-        """Count the agents that the policy plays at the start of a game, or return 1 if there are none."""
+        """Count the agents that the policy plays at the start of a game, as at least 1."""
         return max(1, sum(agent.starts for agent in (self.agents or {}).get(policy, ())))
 
     def describe(self, policy: str) -> str:
@@ -97,7 +97,7 @@ class PolicyMapping:
         return SelfPlayDraw(sides[rng.integers(len(sides))] if sides else None, rng.random())
 
     def role_of(self, agent: str, policy: str, draw: SelfPlayDraw) -> str:
-        """Return whether the agent is played by its policy, by a past snapshot or at random, as a role's name."""
+        """Return the agent's role in the game with this draw: its policy, a past snapshot, or random play."""
         if matches(agent, self.random):
             return policy + RANDOM
         settings = self.self_play.get(policy)
@@ -115,11 +115,6 @@ def matches(agent: str, patterns: Iterable[str]) -> bool:
     return any(agent == pattern or fnmatchcase(agent, pattern) for pattern in patterns)
 
 
-def patterns_in(policies: Mapping[str, NamedPolicyConfig]) -> dict[str, list[str]]:
-    """Return the `agents` patterns of each policy that has any."""
-    return {name: entry.agents for name, entry in policies.items() if entry.agents}
-
-
 def check_patterns(patterns: Iterable[str], agents: Sequence[Agent], key: str) -> None:
     """Refuse a pattern that matches none of the agents."""
     names = [agent.name for agent in agents]
@@ -129,7 +124,7 @@ def check_patterns(patterns: Iterable[str], agents: Sequence[Agent], key: str) -
 
 
 def single_agent_mapping(config: Config, spaces: Spaces) -> PolicyMapping:
-    """Map a single-agent environment to the default policy, and refuse the keys that need several agents."""
+    """Map a single agent to the default policy, and refuse the keys that need several agents."""
     for key, given in (("policies", config.policies), ("eval.random", config.eval and config.eval.random)):
         if given:
             raise ConfigError(f"{key} needs a PettingZoo environment in env.id, but {config.env.name} has one agent.")
@@ -139,7 +134,7 @@ def single_agent_mapping(config: Config, spaces: Spaces) -> PolicyMapping:
 def multi_agent_mapping(config: Config, agents: Sequence[Agent]) -> PolicyMapping:
     """Give each known agent its policy, and refuse by name whatever could not work."""
     config.algorithm.check_supports("several agents", f", which {config.env.name} has.")
-    patterns = patterns_in(config.policies)
+    patterns = {name: entry.agents for name, entry in config.policies.items() if entry.agents}
     members = _by_patterns(agents, patterns) if patterns else _by_spaces(agents)
     if (name := next((name for name in config.policies if name not in members), None)) is not None:
         raise ConfigError(

@@ -21,7 +21,7 @@ def _walls() -> frozenset[tuple[int, int]]:
 
 
 class Trap(gymnasium.Env[Any, Any]):
-    """Each column gained to the right pays 7. Walking right meets a wall, at 203; the way round it earns 497.
+    """Each column gained to the right pays 7. In the id's 200 steps, a wall stops that at 203; going round earns 497.
 
     Action a moves by a // 3 − 1 columns and a % 3 − 1 rows, unless that is blocked. It observes its place, from 0 to 1.
     """
@@ -39,7 +39,6 @@ class Trap(gymnasium.Env[Any, Any]):
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Move the walker. An episode ends only by the id's limit of 200 steps."""
         (column, row), (right, down) = self._trail[-1], divmod(int(action), 3)
         if (place := (column + right - 1, row + down - 1)) not in self._blocked:
             self._trail.append(place)
