@@ -1,4 +1,4 @@
-"""Single Gymnasium environments, stepped one after another."""
+"""Ordinary Gymnasium environments, stepped one after another as a group."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +9,7 @@ import numpy as np
 
 from simmaster.envs.base import (
     EnvironmentFault,
+    Environments,
     Outcome,
     add_mask,
     as_reward,
@@ -28,14 +29,11 @@ from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.masks import MASK_KEY, MaskLayout
 
 
-class GymEnvironments:
-    """A group of environments, each with its own seed. It closes them.
+class GymEnvironments(Environments):
+    """Steps ordinary Gymnasium environments, each with its own seed.
 
-    If it `looks_inside` them, it applies their `action_masks()` and scores beneath any `NormalizeReward`.
+    With `looks_inside`, it applies their `action_masks()` and takes scores from beneath any `NormalizeReward`.
     """
-
-    fixed_size, is_vector = None, False
-    observation_clip: float | None = None
 
     def __init__(
         self,
@@ -45,8 +43,7 @@ class GymEnvironments:
         infos: InfoColumns,
         looks_inside: bool,
     ) -> None:
-        self._envs, self._seeds, self._pulse = list(envs), seeds, pulse
-        self._infos = infos
+        self._envs, self._seeds, self._pulse, self._infos = list(envs), seeds, pulse, infos
         self._params: dict[str, Any] = {}
         self.spaces = supported_spaces(envs[0].observation_space, envs[0].action_space)
         for env in envs:
@@ -56,7 +53,7 @@ class GymEnvironments:
                 )
         self._observations = Layout(self.spaces.observation, "observation")
         self._actions, self._masks = Layout(self.spaces.action, "action"), MaskLayout(self.spaces)
-        self.action_spaces: Sequence[Any] = [env.action_space for env in envs]
+        self.action_spaces = [env.action_space for env in envs]
         self.saved_states = SavedStates(envs)
         self._mask_methods = [mask_method(env) if looks_inside and self._masks.width else None for env in envs]
         self._raw_rewards = [RawRewards.of(env) if looks_inside else None for env in envs]
@@ -72,7 +69,7 @@ class GymEnvironments:
         )
 
     def reset(self) -> Outcome:
-        """Start the first episodes. Environments that draw from a global generator or a space get seeds too."""
+        """Seed and reset each environment. Some draw from their spaces or the global generators."""
         outcome = self._outcome
         outcome.reward[:], outcome.terminated[:], outcome.truncated[:] = 0, False, False
         outcome.action_mask, outcome.info = None, {}
@@ -86,7 +83,6 @@ class GymEnvironments:
         return self._outcome
 
     def step(self, action: Arrays) -> Outcome:
-        """Take one action in each, and reset those that end."""
         outcome, read, write = self._outcome, self._actions.read, self._observations.write
         outcome.action_mask, outcome.info = None, {}
         for row, env in enumerate(self._envs):
@@ -115,19 +111,17 @@ class GymEnvironments:
         return outcome
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """See `Environments`."""
         if not takes(self._envs[0].reset, "options"):
             raise FatalError("to be given params, an environment needs reset(self, *, seed=None, options=None).")
         self._params = params
 
     def close(self) -> None:
-        """Close every environment, even if one raises."""
         envs, self._envs = self._envs, []
         close_all(envs)
 
     def _reset(self, row: int, **arguments: Any) -> None:
         if self._params:
-            arguments["options"] = copy.deepcopy(self._params)  # An environment may take them apart.
+            arguments["options"] = copy.deepcopy(self._params)  # An environment may change them.
         try:
             observation, info = modern_reset(self._envs[row].reset(**arguments))
             self._observations.write(self._outcome.observation, row, observation)

@@ -1,47 +1,163 @@
-"""A worker: it holds the policy, plays perturbations of it, and trades their returns for the next θ."""
+"""A finite-difference worker, which plays perturbed policies, sends their returns and receives the next θ."""
 
 import copy
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from typing import Any
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 import torch
-import zmq
+from gymnasium.wrappers import TimeLimit
+from numpy.typing import NDArray
 
-from simmaster.envs.building import build_group, load_states, take_states
-from simmaster.envs.group import Group
+from simmaster.config.schema import Config, PolicyConfig
+from simmaster.envs.from_config import with_wrapper
+from simmaster.envs.group import Experiment, Group, mask_of
 from simmaster.errors import SimmasterError
-from simmaster.finite_differences.messages import REPLIES, Parameters, Returns
+from simmaster.finite_differences.keys import FiniteDifferencesConfig
+from simmaster.finite_differences.messages import REPLIES, UNPERTURBED, Parameters, Return, Returns
 from simmaster.finite_differences.noise import Noise
-from simmaster.finite_differences.plan import WorkerPlan
-from simmaster.finite_differences.player import Centre, PerturbedPlayer, Unsent
 from simmaster.finite_differences.population import Population, tag_of
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.bootstrap import end_if_asked
 from simmaster.launch.warm_pool import WarmWorker
 from simmaster.learn.threads import prepare_thread
+from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.factory import build_for_loading
 from simmaster.policy.normalizers import Normalizer
-from simmaster.policy.tensors import to_device
-from simmaster.simulators.loop import NICENESS
+from simmaster.policy.tensors import as_tensor, to_device, to_numpy
+from simmaster.simulators.loop import NICENESS, BaseSimulator
 from simmaster.spaces.layout import Arrays
 from simmaster.wire import messages
-from simmaster.wire.client import ClientSockets, Disconnected, MasterEndpoint
+from simmaster.wire.client import Disconnected, MasterEndpoint
 from simmaster.wire.codec import loads
+from simmaster.wire.messages import FIRST, Rows
 
+_PROBE_CHANCE = 0.05
 _SUBMIT_SECONDS = 1.0
 _MOST_BATCHES_UNSENT, _LONGEST_UNSENT_SECONDS = 10, 60.0
 _CPU = torch.device("cpu")
 
 
-class Worker:
-    """Builds the environments numbered in `groups` and says hello. Call `turn` to keep it going.
+@dataclass(frozen=True)
+class WorkerPlan:
+    """All that a worker needs, but θ. It is picklable."""
 
-    `takings` may hold what it played for an earlier master. This one learns from it if it is of the same run.
+    experiment: Experiment
+    policy: PolicyConfig
+    settings: FiniteDifferencesConfig
+
+    @classmethod
+    def of(cls, config: Config, experiment: Experiment) -> "WorkerPlan":
+        """Make a run's plan. Workers learn from whole games' raw scores, so lost lives and clipping are turned off."""
+        assert isinstance(config.algorithm, FiniteDifferencesConfig)
+        assert experiment.mapping is not None
+        space = experiment.mapping.spaces[experiment.mapping.lead].observation
+        images = sees_images(space, resolve_policy(config.policy, space))
+        settings = config.algorithm.with_defaults_for(images=images, continuous=False)
+        builder, limit = experiment.builder, settings.episode_timestep_limit
+        builder = builder if limit is None else with_wrapper(builder, TimeLimit, {"max_episode_steps": limit})
+        experiment = replace(experiment, builder=builder, clip_rewards=False, life_loss=False)
+        return cls(experiment, config.policy, settings)
+
+
+@dataclass
+class Unsent:
+    """What a worker has played and not yet sent to its master."""
+
+    experiment: int = -1
+    returns: list[Return] = field(default_factory=list)
+    steps: int = 0
+    seconds: float = 0.0
+    masked: bool = False
+    samples: list[Arrays] = field(default_factory=list)
+    """Observations for the running statistics."""
+    probes: list[Arrays] = field(default_factory=list)
+
+
+@dataclass
+class Centre:
+    """The latest θ, around which perturbations are drawn. An episode keeps the θ that it began with."""
+
+    theta: NDArray[np.float32]
+    epoch: int
+    tag: int
+    has_probes: bool = False
+
+
+class PerturbedPlayer:
+    """Steps one group with perturbed policies, and adds the results to an `Unsent`."""
+
+    def __init__(
+        self,
+        group: Group,
+        numbers: list[int],
+        population: Population,
+        noise: Noise,
+        settings: FiniteDifferencesConfig,
+        rng: np.random.Generator,
+    ) -> None:
+        self._group, self._numbers, self._population = group, numbers, population
+        self._noise, self._settings, self._rng = noise, settings, rng
+        self._thetas = np.zeros((group.size, population.size), np.float32)
+        self._weights = population.split(torch.from_numpy(self._thetas))
+        self._state = torch.zeros(group.size, population.state_size)
+        self._origins = [(0, 0, 0)] * group.size  # Each episode's epoch, tag and noise.
+        self._unperturbed, self._entropy = np.zeros(group.size, bool), np.zeros(group.size)
+        self._chance_to_sample = settings.obs_stats_update_chance if population.normalizers() else 0
+        self._rows: Rows | None = None
+
+    def step(self, centre: Centre, unsent: Unsent) -> None:
+        """Step each environment once, and record the returns of the episodes that end."""
+        if self._rows is None:
+            self._rows = self._group.reset().rows
+            self._perturb_new_episodes(self._rows, centre)
+        observation, mask = self._rows.observation, mask_of(self._rows)
+        policy = self._population.policy
+        self._sample(observation, centre, unsent)
+        noise = policy.noise(self._rng, self._group.size)
+        if self._settings.deterministic_evals:
+            noise[self._unperturbed] = 0
+        seen, legal = to_device((observation, mask), _CPU)
+        action, entropy, self._state = self._population.act(self._weights, seen, self._state, legal, as_tensor(noise))
+        self._entropy += entropy.numpy()
+
+        self._rows, episodes = self._group.step(policy.cast_actions(to_numpy(policy.decode(action))))
+        unsent.steps += self._group.size
+        unsent.masked |= mask is not None
+        for row, reward, length, info, *_ in episodes:
+            mean_entropy = float(self._entropy[row]) / length
+            unsent.returns.append(Return(self._numbers[row], *self._origins[row], reward, mean_entropy, length, info))
+        self._perturb_new_episodes(self._rows, centre)
+
+    def _perturb_new_episodes(self, rows: Rows, centre: Centre) -> None:
+        for row in np.flatnonzero(rows.flags & FIRST).tolist():
+            self._unperturbed[row] = is_unperturbed = self._rng.random() < self._settings.eval_prob
+            key = UNPERTURBED if is_unperturbed else int(self._rng.integers(self._noise.keys))
+            self._thetas[row] = centre.theta + (0 if is_unperturbed else self._settings.noise_std * self._noise[key])
+            self._origins[row], self._entropy[row] = (centre.epoch, centre.tag, key), 0
+            if self._population.state_size:
+                self._state[row] = 0
+
+    def _sample(self, observation: Arrays, centre: Centre, unsent: Unsent) -> None:
+        """Sample observations for the statistics and for ζ. Once ζ is full, only unperturbed episodes renew it."""
+        draws = self._rng.random(self._group.size)
+        wanted = [(unsent.samples, draws < self._chance_to_sample)]
+        for_novelty = self._settings.novelty and (self._settings.collect_zeta or not centre.has_probes)
+        if for_novelty or self._population.policy.has_layer_statistics:
+            wanted.append((unsent.probes, (draws > 1 - _PROBE_CHANCE) & (self._unperturbed | (not centre.has_probes))))
+        for kept, rows in wanted:
+            if rows.any():
+                kept.append({path: array[rows] for path, array in observation.items()})
+
+
+class Worker(BaseSimulator):
+    """Plays the environments numbered in `groups` with its own copies of the policy.
+
+    `unsent` may hold what it played for an earlier master. The new master learns from that if it is of the same run.
     """
 
     def __init__(
@@ -51,56 +167,44 @@ class Worker:
         plan: WorkerPlan,
         groups: Sequence[list[int]],
         incarnation: int = 0,
-        takings: Unsent | None = None,
+        unsent: Unsent | None = None,
     ) -> None:
+        super().__init__(name, groups, incarnation)
         experiment, self._settings = plan.experiment, plan.settings
-        self._identity, self._incarnation = name.encode(), incarnation
-        self._numbers = groups
-        self._run: str | None = None
         self._centre: Centre | None = None
-        self._is_waiting, self._steps_left, self._submitted, self._last_sent = True, 0, 0.0, 0.0
-        with ExitStack() as resources:
-            self._groups: list[Group] = []
-            for numbers in groups:
-                group = resources.enter_context(closing(build_group(experiment, numbers, incarnation, self._pulse)))
-                assert isinstance(group, Group)
-                self._groups.append(group)
-            self._population = Population(build_for_loading(spaces := self._groups[0].spaces, plan.policy))
+        self._is_waiting, self._steps_left, self._submitted = True, 0, 0.0
+        with self._resources as on_failure:
+            self._build_groups(experiment, self._pulse)
+            built = cast(list[Group], self._groups)  # The config refuses several agents.
+            self._population = Population(build_for_loading(built[0].spaces, plan.policy))
             noise = Noise(plan.settings, experiment.seed, self._population.size)
-            self._checksum, self._edition, self.takings = noise.checksum(), -1, takings or Unsent()
+            self._checksum, self._edition, self.unsent = noise.checksum(), -1, unsent or Unsent()
             rng = np.random.default_rng([experiment.seed, experiment.resumes, groups[0][0], incarnation])
             self._players = [
                 PerturbedPlayer(group, numbers, self._population, noise, plan.settings, rng)
-                for group, numbers in zip(self._groups, groups, strict=True)
+                for group, numbers in zip(built, groups, strict=True)
             ]
-            context: zmq.Context[Any] = zmq.Context()
-            resources.callback(context.destroy)
-            self._sockets = ClientSockets(context, endpoint, self._identity)
-            self._sockets.greet(messages.encode(messages.Hello(incarnation, list(groups), spaces.describe())))
-            self._resources = resources.pop_all()
+            self._connect(endpoint, built[0].spaces.describe())
+            self._resources = on_failure.pop_all()
 
     def turn(self, seconds: float) -> None:
-        """One step of every environment; or if there is nothing to play, a wait of up to `seconds`."""
-        takings, batch_size, since = self.takings, self._settings.batch_size, time.monotonic() - self._submitted
+        """Step every environment once, or wait up to `seconds` if there is nothing to play; then send what is due."""
+        unsent, batch_size, since = self.unsent, self._settings.batch_size, time.monotonic() - self._submitted
         is_ahead = self._is_waiting and (
-            len(takings.returns) >= _MOST_BATCHES_UNSENT * batch_size or since > _LONGEST_UNSENT_SECONDS
+            len(unsent.returns) >= _MOST_BATCHES_UNSENT * batch_size or since > _LONGEST_UNSENT_SECONDS
         )
-        has_work = takings.steps < self._steps_left and not is_ahead
+        has_work = unsent.steps < self._steps_left and not is_ahead
         if has_work and self._centre is not None:
             began = time.monotonic()
             for player in self._players:
-                player.step(self._centre, takings)
-            takings.seconds += time.monotonic() - began
-        is_due = len(takings.returns) >= batch_size or since >= _SUBMIT_SECONDS
-        if not self._is_waiting and (is_due or takings.steps >= self._steps_left > 0):
+                player.step(self._centre, unsent)
+            unsent.seconds += time.monotonic() - began
+        is_due = len(unsent.returns) >= batch_size or since >= _SUBMIT_SECONDS
+        if not self._is_waiting and (is_due or unsent.steps >= self._steps_left > 0):
             self._submit()
         elif self._is_waiting or not has_work:
             self._receive(0 if has_work else min(seconds, messages.PULSE_SECONDS))
         self._pulse()
-
-    def close(self) -> None:
-        """Close the sockets and the environments."""
-        self._resources.close()
 
     def _receive(self, seconds: float) -> None:
         if (data := self._sockets.receive(seconds)) is None:
@@ -108,8 +212,7 @@ class Worker:
         match messages.parse_as(REPLIES, loads(data)):
             case messages.Welcome(run, self._incarnation, params, saved) if self._run is None:
                 self._run = run
-                for group, numbers in zip(self._groups, self._numbers, strict=True):
-                    load_states(group, numbers, saved)
+                self._load_states(saved)
                 self._set_params(params)
                 self._submit()
             case Parameters(incarnation=self._incarnation) as parameters:
@@ -126,31 +229,24 @@ class Worker:
             self._population.policy.load_state_dict(to_device(parameters.shared, _CPU), strict=False)
             self._centre = Centre(theta, parameters.epoch, tag_of(torch.from_numpy(theta), parameters.epoch))
         assert self._centre is not None
-        self.takings.experiment, self._edition = parameters.experiment, parameters.edition
+        self.unsent.experiment, self._edition = parameters.experiment, parameters.edition
         self._centre.has_probes, self._steps_left = parameters.has_probes, parameters.steps_left
         self._is_waiting = False
         self._set_params(parameters.params)
 
-    def _set_params(self, params: dict[str, Any]) -> None:
-        for group in self._groups:
-            group.set_params(params)
-
     def _submit(self) -> None:
-        assert self._run is not None
         self._receive(0)  # If the master has gone, this raises, and the returns are kept.
-        for group, numbers in zip(self._groups, self._numbers, strict=True):
-            if saved := take_states(group, numbers):
-                self._sockets.send(messages.encode(messages.Saved(self._identity, self._run, self._incarnation, saved)))
-        sent = self.takings
+        for index in range(len(self._groups)):
+            self._send_saved_states(index)
+        sent = self.unsent
         probes = {path: rows[-self._settings.zeta_size :] for path, rows in _joined(sent.probes).items()}
         fields = sent.returns, sent.steps, sent.seconds, sent.masked, self._moments(_joined(sent.samples)), probes
-        message = Returns(self._identity, self._run, self._incarnation, sent.experiment, self._edition, *fields)
-        self._sockets.send(messages.encode(message))
-        self._steps_left, self.takings = self._steps_left - sent.steps, Unsent(sent.experiment)
+        self._send(Returns, sent.experiment, self._edition, *fields)
+        self._steps_left, self.unsent = self._steps_left - sent.steps, Unsent(sent.experiment)
         self._is_waiting, self._submitted = True, time.monotonic()
 
     def _moments(self, observations: Arrays) -> dict[str, Any]:
-        """As each of the policy's normalisers would take them."""
+        """Return the observations' count, mean and variance, as each of the policy's normalisers would see them."""
         if not observations:
             return {}
         inputs = copy.deepcopy(self._population.policy.inputs)
@@ -163,7 +259,7 @@ class Worker:
     def _pulse(self) -> None:
         if self._run is not None and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
             self._last_sent = now
-            self._sockets.send(messages.encode(messages.Pulse(self._identity, self._run, self._incarnation)))
+            self._send(messages.Pulse)
 
 
 def _joined(parts: list[Arrays]) -> Arrays:
@@ -176,19 +272,19 @@ def work(
     groups: Sequence[list[int]],
     endpoint: MasterEndpoint,
     incarnation: int,
-    standby: WarmWorker | None = None,
+    warm: WarmWorker | None = None,
 ) -> None:
-    """A worker process's job. On `standby` it returns when it is called away, and leaves its unsent returns there."""
+    """Run a worker process. In a warm pool it returns when it is called away, and leaves its unsent returns there."""
     os.nice(max(0, NICENESS - os.nice(0)))
     prepare_thread()
-    unsent = standby.kept if standby else None
+    unsent = warm.kept if warm else None
     with freed_memory_kept(), closing(Worker(name, endpoint, plan, groups, incarnation, unsent)) as worker:
         try:
-            while not (standby and standby.is_called()):
+            while not (warm and warm.is_called()):
                 worker.turn(1.0)
                 end_if_asked()
         except Disconnected:
-            if standby is None:
+            if warm is None:
                 raise
-        if standby is not None:
-            standby.kept = replace(worker.takings, samples=[], probes=[])  # The next policy may see other spaces.
+        if warm is not None:
+            warm.kept = replace(worker.unsent, samples=[], probes=[])  # The next policy may see other spaces.
