@@ -44,7 +44,8 @@ def _states(work: Work) -> dict:
         closing(build_group(experiment, range(_GROUP), 0)) as group,
     ):
         group.reset()
-        return [group.step({ROOT: rng.integers(group.spaces.action.n, size=_GROUP)}) for _ in range(40)][-1]
+        steps = [group.step({ROOT: rng.integers(group.spaces.action.n, size=_GROUP)}) for _ in range(40)]
+        return {name: column for name, column in vars(steps[-1].rows).items() if len(column)}
 
 
 def _round_trips(states: dict, seconds: float, encode: Callable, decode: Callable) -> Sample:

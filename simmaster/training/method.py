@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from simmaster.spaces.description import Spaces
 from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.master import ClientLimits, MasterFactory
 from simmaster.training.progress import Progress
+from simmaster.wire.messages import Rows
 
 _OUR_STREAM = 1 << 32  # No environment has this number, so no environment shares these seeds.
 
@@ -101,7 +102,7 @@ class Method(ABC):
         """Say how many clients the master can serve, given the RAM that is left over."""
         return ClientLimits()
 
-    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Mapping[str, Any]]) -> None:  # noqa: B027
+    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:  # noqa: B027
         """Make one update from a few of the environment's steps, so that `simmaster check` finds a broken loss."""
 
 

@@ -4,7 +4,6 @@ import inspect
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -36,6 +35,7 @@ from simmaster.training.pacing import Pacing
 from simmaster.training.rehearsal import rehearsal_batch
 from simmaster.training.rollout_buffer import RolloutBuffer, step_bytes
 from simmaster.training.self_play import SelfPlayActor, pool_in
+from simmaster.wire.messages import Rows
 
 _GROWTH = 6  # A client's segment in a buffer that has doubled, in the one that it replaces, and in the batches.
 
@@ -100,7 +100,7 @@ class OnPolicy(Method):
             return ClientLimits(most, within_lag * agents / mapping.seats(mapping.lead))
         return ClientLimits(most)
 
-    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Mapping[str, Any]]) -> None:
+    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:
         learner.learner.update(rehearsal_batch(spec.config.env, _keys(spec.config), learner.policy, samples))
 
 
