@@ -1,26 +1,21 @@
-"""Periodic evaluation as the run sees it: weights go in, and some time later their scores come out."""
+"""Periodic evaluation during training: snapshots of the weights are queued, and scored in a child process."""
 
 import logging
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any
 
 from simmaster.config.schema import EvalConfig, PolicyConfig, SimulatorsConfig
 from simmaster.envs.building import build_group, load_states
 from simmaster.envs.group import Experiment
 from simmaster.envs.seeding import global_generators_kept
-from simmaster.errors import ConfigError, FatalError, SimmasterError
+from simmaster.errors import ConfigError, SimmasterError
 from simmaster.evaluation.playing import EVAL_INCARNATION, play, tally
-from simmaster.launch.bootstrap import end_if_asked
-from simmaster.launch.countdown import Countdown
-from simmaster.launch.process import start_with_pipe, stop_all
+from simmaster.launch.child import CallPipe, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.threads import prepare_thread
 from simmaster.policy.factory import build_for_loading
@@ -30,14 +25,14 @@ from simmaster.rundir.checkpoints import Snapshot
 from simmaster.simulators.loop import NICENESS
 from simmaster.spaces.layout import Arrays
 from simmaster.user_state import states_for
-from simmaster.wire.messages import PULSE_SECONDS
 
-READY, PULSE = "ready", "pulse"
+Scores = dict[str, Any]
+_MOST_WAITING = 8
 
 
 @dataclass(frozen=True)
 class Brief:
-    """All that a judge needs. It is picklable."""
+    """What to evaluate, and on which environments. It is pickled for the evaluation's process."""
 
     experiment: Experiment
     numbers: range
@@ -45,79 +40,70 @@ class Brief:
     settings: EvalConfig
 
 
-class Judge:
-    """Every evaluation starts from the same seeds, so that two scores differ only by their weights."""
+class _Scorer:
+    """Plays the evaluation episodes, always from the same seeds, so that two scores differ only by their weights."""
 
-    def __init__(self, brief: Brief, pulse: Callable[[], None]) -> None:
-        assert brief.experiment.mapping is not None
-        self._brief, self._mapping = brief, brief.experiment.mapping
+    def __init__(self, plan: Brief, pulse: Callable[[], None]) -> None:
+        assert plan.experiment.mapping is not None
+        self._plan, self._mapping = plan, plan.experiment.mapping
         self._policies = {
             name: build_for_loading(self._mapping.spaces[name], settings).requires_grad_(False).eval()
-            for name, settings in brief.policies.items()
+            for name, settings in plan.policies.items()
         }
-        self._group = build_group(brief.experiment, brief.numbers, EVAL_INCARNATION, pulse)
-        self.shared_spaces = self._group.shared_spaces
+        self._group = build_group(plan.experiment, plan.numbers, EVAL_INCARNATION, pulse)
 
-    def judge(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> dict[str, Any]:
-        """Play the episodes with these weights, by policy, and the training environments' states. Gives the scores."""
-        settings, seed = self._brief.settings, self._brief.experiment.seed
+    def ready(self) -> None:
+        """Do nothing: the answer to this call tells the parent that the environments have been built."""
+
+    def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
+        """Load each policy's weights and the training environments' states, play the episodes and return the scores."""
+        settings, experiment, numbers = self._plan.settings, self._plan.experiment, self._plan.numbers
         for name, policy in self._policies.items():
             policy.load_state_dict(to_device(weights[name], policy.device))
-        numbers = self._brief.numbers
-        load_states(self._group, numbers, states_for(numbers, env_states), self._brief.experiment.reconfigured)
-        played = play(self._policies, self._group, settings.episodes, seed, settings.greedy, settings.max_steps)
+        load_states(self._group, numbers, states_for(numbers, env_states), experiment.reconfigured)
+        episodes, seed = settings.episodes, experiment.seed
+        played = play(self._policies, self._group, episodes, seed, settings.greedy, settings.max_steps)
         return tally(played, self._mapping, self._mapping.lead)
 
     def close(self) -> None:
-        """Close the environments."""
         self._group.close()
 
 
-def serve(brief: Brief, parent: Connection) -> None:
-    """A judge's process. It says `READY`, answers weights with scores, and sends `PULSE` while it makes progress."""
+class _InlineScorer(_Scorer):
+    """A scorer that shares the training environments' process, and so must leave their generators as they were."""
+
+    def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
+        with global_generators_kept(*self._group.shared_spaces):
+            return super().score(weights, env_states)
+
+
+def _build_in_child(plan: Brief, parent: CallPipe) -> _Scorer:
     os.nice(NICENESS)
     prepare_thread()
-    last_pulse = time.monotonic()
-
-    def pulse() -> None:
-        nonlocal last_pulse
-        end_if_asked()
-        if time.monotonic() - last_pulse > PULSE_SECONDS:
-            last_pulse = time.monotonic()
-            parent.send(PULSE)
-
-    with closing(Judge(brief, pulse)) as judge, suppress(EOFError):
-        parent.send(READY)
-        while True:
-            end_if_asked()
-            if parent.poll(1.0):
-                parent.send(judge.judge(*parent.recv()))
-
-
-Scores = dict[str, Any]
-_MOST_WAITING = 8
+    return _Scorer(plan, parent.heartbeat)
 
 
 class Evaluator:
-    """Training never waits for it. If too many snapshots do, the oldest is skipped."""
+    """Scores snapshots in a child process, which has a simulator's time limits and restarts.
 
-    def __init__(self, brief: Brief, settings: SimulatorsConfig, restarts: Restarts, check: Callable[[], None]) -> None:
-        self.numbers = brief.numbers
-        self._brief, self._settings, self._restarts, self._check = brief, settings, restarts, check
-        self._has_scored = self._has_ever_scored = False
+    Training waits for it only with `processes: 0`. If too many snapshots are queued, the oldest is skipped.
+    """
+
+    def __init__(self, plan: Brief, settings: SimulatorsConfig, restarts: Restarts, check: Callable[[], None]) -> None:
+        self._plan, self._settings, self._restarts, self._check = plan, settings, restarts, check
+        self._has_scored = self._has_ever_scored = self._warned = False
         self._restart_at: float | None = None
-        self._judge: _Channel = _Here(brief, check) if settings.processes == 0 else _Apart(brief, settings)
         self._waiting: deque[Snapshot] = deque(maxlen=_MOST_WAITING)
         self._playing: Snapshot | None = None
-        self._warned = False
+        self._start()
 
     @property
     def busy(self) -> bool:
-        """Whether any scores are still owed."""
+        """Whether any snapshot has yet to be scored."""
         return bool(self._waiting or self._playing)
 
     def submit(self, snapshot: Snapshot) -> None:
-        """Queue a snapshot."""
+        """Queue a snapshot for evaluation."""
         if len(self._waiting) == _MOST_WAITING and not self._warned:
             self._warned = True
             logging.getLogger("simmaster").warning(
@@ -126,113 +112,54 @@ class Evaluator:
         self._waiting.append(snapshot)
 
     def poll(self) -> tuple[Snapshot, Scores] | None:
-        """Scores, if any have come; or else start on the next snapshot. Its process is restarted as a simulator is."""
+        """Return a snapshot and its scores if they have come. Otherwise start on the next, or restart the child."""
         if self._restart_at is not None and time.monotonic() < self._restart_at:
             return None
         try:
             if self._restart_at is not None:
-                self._judge, self._restart_at = _Apart(self._brief, self._settings), None
-            if (scores := self._judge.receive()) is not None:
+                self._start()
+            if (scores := self._child.poll()) is not None:
                 assert self._playing is not None
-                played, self._playing, self._has_scored = self._playing, None, True
-                self._has_ever_scored = True
+                played, self._playing = self._playing, None
+                self._has_scored = self._has_ever_scored = True
                 return played, scores
-            if self.busy and self._judge.idle:
+            if self.busy and not self._child.is_busy:
                 self._playing = self._playing or self._waiting.popleft()
                 weights = {name: to_numpy(self._playing.weights(name)) for name in self._playing.states}
-                self._judge.send(weights, env_states_in(self._playing.user_states))
+                self._call("timeout_seconds", "score", weights, env_states_in(self._playing.user_states))
         except SimmasterError as error:
-            if self._settings.processes == 0 or isinstance(error, FatalError):
-                raise SimmasterError(f"the evaluation failed: {error}") from error.__cause__
-            self._check()
-            pause = self._restarts.allow("the evaluation", str(error), self._has_scored, self._has_ever_scored)
-            self._judge.close()
-            self._restart_at, self._has_scored = time.monotonic() + pause, False
+            self._plan_restart(error)
         return None
 
     def close(self) -> None:
-        """Close its environments."""
-        self._judge.close()
+        self._child.close()
 
+    def _start(self) -> None:
+        if self._settings.processes == 0:
+            with global_generators_kept():
+                self._child: SupervisedChild | InlineChild = InlineChild(_InlineScorer(self._plan, self._check))
+        else:
+            try:
+                self._child = SupervisedChild("the evaluation", partial(_build_in_child, self._plan))
+            except OSError as error:
+                raise ConfigError(f"the evaluation's process could not be started: {error.strerror}.") from None
+        self._restart_at = None
+        self._call("startup_seconds", "ready")
 
-class _Channel(Protocol):
-    idle: bool
+    def _call(self, limit: str, method: str, *arguments: object) -> None:
+        """Submit a call to the scorer, under the time limit that the key `limit` of `simulators:` sets."""
+        self._limit = limit
+        self._child.submit(method, *arguments, timeout=getattr(self._settings, limit))
 
-    def send(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> None: ...
-    def receive(self) -> Scores | None: ...
-    def close(self) -> None: ...
-
-
-class _Apart:
-    """A judge in a process of its own, under a simulator's time limits."""
-
-    def __init__(self, brief: Brief, settings: SimulatorsConfig) -> None:
-        self.idle, self._started, self._settings = False, False, settings
-        try:
-            self._process, self._pipe = start_with_pipe("the evaluation", partial(serve, brief))
-        except OSError as error:
-            raise ConfigError(f"the evaluation's process could not be started: {error.strerror}.") from None
-        self._silence = Countdown(settings.startup_seconds)
-        self._sender: threading.Thread | None = None
-
-    def send(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> None:
-        self.idle, self._silence = False, Countdown(self._settings.timeout_seconds)
-        # Weights may not fit in the pipe, and a process that has been stopped would never read them.
-        self._sender = threading.Thread(
-            target=self._send, args=(weights, env_states), name="simmaster-sender", daemon=True
-        )
-        self._sender.start()
-
-    def receive(self) -> Scores | None:
-        with suppress(EOFError, ConnectionError):
-            while self._pipe.poll():
-                message = self._pipe.recv()
-                self._silence = Countdown(self._limit[1])
-                if message != PULSE:
-                    self.idle = self._started = True
-                    return None if message == READY else dict(message)
-        if self._process.wait():
-            raise (FatalError if self._process.is_fatal else SimmasterError)(self._process.failure)
-        if not self.idle and self._silence.expired():
-            key, seconds = self._limit
-            raise SimmasterError(
-                f"it was silent for {seconds:g} s (simulators.{key}). It is here:\n{self._process.stack()}"
-            )
-        return None
-
-    def close(self) -> None:
-        stop_all([self._process])
-        if self._sender is not None:
-            self._sender.join(1)
-        self._pipe.close()
-
-    @property
-    def _limit(self) -> tuple[str, float]:
-        key = "timeout_seconds" if self._started else "startup_seconds"
-        return key, getattr(self._settings, key)
-
-    def _send(self, *request: object) -> None:
-        with suppress(OSError):  # `receive` says why.
-            self._pipe.send(request)
-
-
-class _Here:
-    """A judge on the caller's thread, for a debugger. The training environments wait for it, and it calls `check`."""
-
-    idle = True
-
-    def __init__(self, brief: Brief, check: Callable[[], None]) -> None:
-        with global_generators_kept():
-            self._judge = Judge(brief, check)
-        self._scores: Scores | None = None
-
-    def send(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> None:
-        with global_generators_kept(*self._judge.shared_spaces):
-            self._scores = self._judge.judge(weights, env_states)
-
-    def receive(self) -> Scores | None:
-        scores, self._scores = self._scores, None
-        return scores
-
-    def close(self) -> None:
-        self._judge.close()
+    def _plan_restart(self, error: SimmasterError) -> None:
+        """Stop a failed child and set the time of its restart, or raise if it may have none."""
+        cause = str(error)
+        if self._settings.processes == 0 or self._child.is_fatal:
+            raise SimmasterError(f"the evaluation failed: {cause}") from error.__cause__
+        if isinstance(error, ChildTimeout):
+            seconds = getattr(self._settings, self._limit)
+            cause = f"it was silent for {seconds:g} s (simulators.{self._limit}). It is here:\n{cause}"
+        self._check()
+        pause = self._restarts.allow("the evaluation", cause, self._has_scored, self._has_ever_scored)
+        self._child.close()
+        self._restart_at, self._has_scored = time.monotonic() + pause, False

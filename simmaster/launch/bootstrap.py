@@ -19,19 +19,20 @@ _WAKE_SIGNAL = signal.SIGURG  # It is harmless whatever a library does with sign
 
 
 class Ending(NamedTuple):
-    """What a child tells its parent at last. See the attributes of `Process`."""
+    """A child's last message to its parent. The fields become the attributes of `Process`."""
 
     result: Any = None
     failure: str | None = None
     is_fatal: bool = False
+    was_killed: bool = False
 
 
 class _Stop(BaseException):
     """The parent asked this process to end. Raised so that `finally` blocks run."""
 
 
-class _Link:
-    """This process's pipe to its parent, if it has one, and what has come of the parent's request to end.
+class _State:
+    """This process's pipe to its parent, if it has one, and whether the parent has asked it to end.
 
     The request comes by the pipe and not as SIGTERM, which libraries such as SDL take over or ignore.
     """
@@ -43,7 +44,7 @@ class _Link:
 
 def main(descriptor: int, stack_descriptor: int) -> None:
     """Run the parent's entry point, and send back an `Ending`."""
-    _Link.parent = parent = Connection(descriptor)
+    _State.parent = parent = Connection(descriptor)
     faulthandler.enable(stack_descriptor)
     faulthandler.register(STACK_SIGNAL, stack_descriptor)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # A background process group may still print.
@@ -51,7 +52,7 @@ def main(descriptor: int, stack_descriptor: int) -> None:
     signal.signal(_WAKE_SIGNAL, _on_signal)
     try:
         _call(parent)
-        _Link.is_ending = True
+        _State.is_ending = True
     except _Stop:
         sys.exit(128 + signal.SIGTERM)
     finally:
@@ -61,13 +62,13 @@ def main(descriptor: int, stack_descriptor: int) -> None:
 
 def end_if_asked() -> None:
     """End this process in good order if it has been asked to. A loop calls it, in case a library caught the signal."""
-    if _Link.is_asked_to_end:
-        _Link.is_ending = True
+    if _State.is_asked_to_end:
+        _State.is_ending = True
         raise _Stop
 
 
 def close_all(environments: Iterable[Any]) -> None:
-    """Close each, even if one raises. A parent that waits for this process to end gives each of them time."""
+    """Close every environment, even if one raises. A parent that waits for this process gives each of them time."""
     with ExitStack() as closing:
         for env in environments:
             closing.callback(_close, env)
@@ -82,9 +83,9 @@ def _close(env: Any) -> None:
 
 
 def _tell_parent(closing: int) -> None:
-    if _Link.parent is not None and _Link.is_ending:
+    if _State.parent is not None and _State.is_ending:
         with suppress(OSError):
-            _Link.parent.send(closing)
+            _State.parent.send(closing)
 
 
 def _call(parent: Connection) -> None:
@@ -95,18 +96,24 @@ def _call(parent: Connection) -> None:
         parent.send(Ending(pickle.loads(job)()))
     except (Exception, SystemExit) as error:
         with suppress(OSError):
-            parent.send(Ending(None, explain(error) or repr(error), isinstance(error, FatalError)))
+            cause = explain(error) or repr(error)
+            parent.send(Ending(None, cause, isinstance(error, FatalError), _follows_a_kill(error)))
         sys.exit(error.code if isinstance(error, SystemExit) and not isinstance(error.code, str) else 1)
+
+
+def _follows_a_kill(error: BaseException | None) -> bool:
+    """Return whether an error stems from the `ChildError` of one of this process's children that SIGKILL ended."""
+    return error is not None and (getattr(error, "was_killed", None) is True or _follows_a_kill(error.__context__))
 
 
 def _await_request(descriptor: int) -> None:
     with suppress(OSError):
         if os.read(descriptor, 64):
-            _Link.is_asked_to_end = True
+            _State.is_asked_to_end = True
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_SIGNAL)  # It ends any call that waits.
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    _Link.is_asked_to_end |= number == signal.SIGTERM
-    if not _Link.is_ending:
+    _State.is_asked_to_end |= number == signal.SIGTERM
+    if not _State.is_ending:
         end_if_asked()

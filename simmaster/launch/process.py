@@ -1,4 +1,4 @@
-"""A child process that starts fresh, and takes its own children with it when it or its parent goes."""
+"""`Process`: a child in a fresh interpreter, which takes its own children with it when it or its parent ends."""
 
 import multiprocessing
 import os
@@ -10,8 +10,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +51,17 @@ class Process:
                 f"{name} runs in a process of its own, and what it needs cannot be sent there: {error}. "
                 "Create that object inside the environment's factory."
             ) from error
-        self.name = name
+        self.name, self.start_time = name, time.time()
         self.result: Any = None
         """What `entry` returned."""
         self.failure: str | None = None
         """What ended the process, unless `entry` returned."""
         self.is_fatal = False
-        """The failure was a `FatalError`."""
+        """Whether the failure was a `FatalError`."""
+        self.was_killed = False
+        """Whether the failure came from SIGKILL, such as the kernel sends when RAM runs out."""
         self._ended, self._lock = False, threading.Lock()
-        self._closing, self._last_word = 0, 0.0  # How many environments the child is closing, and when it said so.
+        self._closing, self._last_report = 0, 0.0  # How many environments the child is closing, and when it said so.
         with ExitStack() as undo:
             self._stacks = undo.enter_context(tempfile.TemporaryFile())
             self._pipe, theirs = map(undo.enter_context, multiprocessing.Pipe())
@@ -81,7 +81,7 @@ class Process:
             self._pipe.send_bytes(job)
 
     def wait(self, seconds: float = 0.0) -> bool:
-        """Whether the entry point has ended, within `seconds`. Then `result` or `failure` says how."""
+        """Wait up to `seconds` for the entry point to end, and return whether it has. `result` or `failure` says how."""
         deadline = time.monotonic() + seconds
         while True:
             with self._lock:
@@ -94,16 +94,15 @@ class Process:
 
     @property
     def pid(self) -> int:
-        """The child's process id."""
         return self._child.pid
 
     @property
     def exit_code(self) -> int | None:
-        """As `subprocess` gives it, once the child has been killed or waited for."""
+        """The exit code as `subprocess` gives it, once the child has been killed or waited for."""
         return self._child.returncode
 
     def stack(self) -> str:
-        """Where each of the child's threads is now. It works even while native code holds the interpreter lock."""
+        """Return the stack of each of the child's threads. It works even while native code holds the GIL."""
         self._child.send_signal(STACK_SIGNAL)
         deadline, previous = time.monotonic() + 1, ""
         while time.monotonic() < deadline:
@@ -120,12 +119,12 @@ class Process:
                 self._pipe.send(None)
 
     def is_ending(self, asked: float, patient: bool) -> bool:
-        """Whether a child that was asked to end at that time has yet to, and should be given longer."""
+        """Return whether a child that was asked to end at the time `asked` still runs, and should be given longer."""
         self.wait()
         deadline = asked + _GRACE_SECONDS
         if patient:
             deadline = max(
-                deadline, self._last_word + (_CLOSE_SECONDS + self._closing if self._closing else _GRACE_SECONDS)
+                deadline, self._last_report + (_CLOSE_SECONDS + self._closing if self._closing else _GRACE_SECONDS)
             )
         return self._child.poll() is None and time.monotonic() < deadline
 
@@ -152,9 +151,11 @@ class Process:
         except (EOFError, OSError):
             ending = None
         if isinstance(ending, int):  # It has not ended yet.
-            self._closing, self._last_word = ending, time.monotonic()
+            self._closing, self._last_report = ending, time.monotonic()
             return
-        self.result, self.failure, self.is_fatal = ending or Ending(failure=self._describe_exit())
+        if ending is None:
+            ending = Ending(failure=self._describe_exit(), was_killed=self.exit_code == -signal.SIGKILL)
+        self.result, self.failure, self.is_fatal, self.was_killed = ending
         self._ended = True
 
     def _read_stacks(self) -> str:
@@ -171,18 +172,6 @@ class Process:
         if -code == signal.SIGKILL:
             cause += ", perhaps for lack of memory"
         return f"{cause}\n{self._read_stacks()}".strip()
-
-
-def start_with_pipe(name: str, serve: Callable[[Connection], object]) -> tuple[Process, Connection]:
-    """A process that calls `serve` with one end of a pipe, and the other end."""
-    ours, theirs = multiprocessing.Pipe()
-    with theirs:
-        return Process(name, partial(_with_pipe, serve, theirs.fileno()), [theirs.fileno()]), ours
-
-
-def _with_pipe(serve: Callable[[Connection], object], descriptor: int) -> None:
-    with Connection(descriptor) as pipe:
-        serve(pipe)
 
 
 def stop_all(processes: Iterable[Process], patient: bool = True) -> None:

@@ -17,7 +17,9 @@ from typing import NamedTuple, NoReturn
 import simmaster
 from simmaster.config.references import Reference, anchor
 from simmaster.errors import ConfigError, SimmasterError
+from simmaster.launch.child import SupervisedChild
 from simmaster.launch.limits import usable_cores
+from simmaster.launch.process import stop_all
 from simmaster.launch.restarts import Restarts
 from simmaster.launch.warm_pool import WarmPool
 from simmaster.remote.experiment import RemoteExperiment, RemoteJob, examine, run_remote_job
@@ -219,19 +221,18 @@ def share_out(processes: int, ranks: Sequence[remote_messages.Terms]) -> Counter
 class WarmLauncher(ProcessLauncher):
     """Takes its processes from a warm pool, and returns them on closing. A job's last argument is its `WarmWorker`."""
 
-    def __init__(self, jobs: Mapping[str, Job], bench: WarmPool) -> None:
+    _processes: dict[str, SupervisedChild]  # type: ignore[assignment]
+
+    def __init__(self, jobs: Mapping[str, Job], pool: WarmPool) -> None:
         super().__init__(jobs)
-        self._warm_pool = bench
+        self._pool = pool
 
     def start(self, name: str, incarnation: int) -> None:
-        """See `RestartingLauncher`."""
-        self._processes[name] = self._warm_pool.start(name, partial(self._jobs[name], self._endpoint, incarnation))
+        self._processes[name] = self._pool.start(name, partial(self._jobs[name], self._endpoint, incarnation))
 
     def stop(self, names: Iterable[str]) -> None:
-        """See `RestartingLauncher`."""
-        self._warm_pool.stop([self._processes.pop(name) for name in names])
+        stop_all([self._processes.pop(name) for name in names])
 
     def close(self) -> None:
-        """See `Launcher`."""
         while self._processes:
-            self._warm_pool.rest(self._processes.popitem()[1])
+            self._pool.release(self._processes.popitem()[1])

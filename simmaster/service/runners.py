@@ -1,19 +1,17 @@
-"""Where a worker's jobs are done: in a process of its own, or in the server's."""
+"""Running a service worker's jobs: in a child process, or with `--serial` in the server's own."""
 
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from simmaster.errors import SimmasterError, explain
-from simmaster.launch.process import Process, start_with_pipe
+from simmaster.launch.child import ChildError, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.service import protocol
 from simmaster.service.protocol import BadJob, Overdue, ServiceError
 from simmaster.service.shelf import Shelf
-from simmaster.wire.codec import WireError, dumps, loads
+from simmaster.wire.codec import WireError, loads
 
 _GRACE_SECONDS = 5.0
 
@@ -25,30 +23,20 @@ class Job(NamedTuple):
     id: int
     worker_id: str
     deadline: float
-    """By `time.monotonic`, which all processes of a machine share."""
+    """The time is that of `time.monotonic`, which all processes of a machine share."""
     body: bytes
 
 
-class Runner(Protocol):
-    """One thread runs jobs, and another may close it."""
+class _JobHandler:
+    """Decodes and does jobs. A job that is overdue is abandoned between two gradient steps."""
 
-    def run(self, job: Job) -> bytes:
-        """The answer, or the failure."""
-
-    def close(self) -> None:
-        """Abandon the job under way, and refuse any more."""
-
-
-class Here:
-    """Runs jobs on the caller's thread. One that is overdue is abandoned between two gradient steps."""
-
-    def __init__(self, shelf: Shelf, is_allowed: Callable[[str], bool] = lambda worker_id: True) -> None:
+    def __init__(self, store: Shelf, is_allowed: Callable[[str], bool] = lambda worker_id: True) -> None:
         from simmaster.service.trainers import Trainers  # Unless it is serial, the server needs no torch.
 
-        self._trainers, self._is_allowed, self._closed = Trainers(shelf), is_allowed, False
+        self._trainers, self._is_allowed, self._closed = Trainers(store), is_allowed, False
 
     def run(self, job: Job) -> bytes:
-        """See `Runner`."""
+        """Do a job, and return the encoded answer or failure."""
         from simmaster.learn.threads import prepare_thread
 
         try:
@@ -61,7 +49,6 @@ class Here:
             return protocol.failure(job.id, error if isinstance(error, ServiceError) else explain(error))
 
     def close(self) -> None:
-        """See `Runner`."""
         self._closed = True
 
     def _check(self, job: Job) -> None:
@@ -73,58 +60,47 @@ class Here:
             raise Overdue("its time ran out, so it was abandoned.")
 
 
-class Apart:
-    """Runs jobs in a process that starts with the first, and is replaced if it has ended."""
+class JobRunner:
+    """Runs one worker's jobs in a child process, which starts with the first job and is replaced if it has ended.
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf, self._lock, self._closed = shelf, threading.Lock(), False
-        self._child: tuple[Process, Connection] | None = None
+    If it is `serial`, it runs them on the caller's thread. One thread calls `run`, and another may call `close`.
+    """
+
+    def __init__(self, store: Shelf, serial: bool, is_allowed: Callable[[str], bool]) -> None:
+        self._store, self._lock, self._closed = store, threading.Lock(), False
+        self._inline = InlineChild(_JobHandler(store, is_allowed)) if serial else None
+        self._child: SupervisedChild | None = None
 
     def run(self, job: Job) -> bytes:
-        """See `Runner`. If the process cannot even abandon an overdue job, it is killed."""
-        process, pipe = self._living(job.worker_id)
-        limit = job.deadline + _GRACE_SECONDS
-        executioner = threading.Timer(limit - time.monotonic(), process.kill)
-        executioner.start()
+        """Return a job's encoded answer or failure. A process that cannot even abandon an overdue job is killed."""
+        name = f"the worker {job.worker_id!r}"
+        child = self._running_child(name, self._store)
         try:
-            pipe.send_bytes(dumps(job._replace(body=b"")))
-            pipe.send_bytes(job.body)
-            return pipe.recv_bytes()
-        except (EOFError, OSError):
-            process.wait(_GRACE_SECONDS)
-            process.kill()
-            pipe.close()
-            cause = "it was stuck past the job's deadline" if time.monotonic() > limit else process.failure
-            raise ServiceError(
-                f"{process.name} has ended, so this job's trainer will start anew: {cause or 'it was stopped'}"
-            ) from None
-        finally:
-            executioner.cancel()
+            reply: bytes = child.call("run", job, timeout=job.deadline + _GRACE_SECONDS - time.monotonic())
+        except ChildError as error:
+            child.kill()
+            cause = "it was stuck past the job's deadline" if isinstance(error, ChildTimeout) else error
+            raise ServiceError(f"{name} has ended, so this job's trainer will start anew: {cause}") from None
+        return reply
 
     def close(self) -> None:
-        """See `Runner`."""
+        """Abandon the job under way, and refuse any more."""
         with self._lock:
             self._closed = True
-            if self._child is not None:
-                self._child[0].kill()
+            if child := self._inline or self._child:
+                child.kill()
 
-    def _living(self, worker_id: str) -> tuple[Process, Connection]:
+    def _running_child(self, name: str, store: Shelf) -> SupervisedChild | InlineChild:
         with self._lock:
             if self._closed:
                 raise ServiceError("the service is stopping.")
-            if self._child is not None and self._child[0].wait():
-                self._child[0].kill()
-                self._child[1].close()
+            if self._inline is not None:
+                return self._inline
+            if self._child is not None and self._child.wait():
+                self._child.kill()
                 self._child = None
             try:
-                self._child = self._child or start_with_pipe(f"the worker {worker_id!r}", partial(_serve, self._shelf))
+                self._child = self._child or SupervisedChild(name, lambda parent: _JobHandler(store))
             except (OSError, SimmasterError) as error:
-                raise ServiceError(f"the worker {worker_id!r} could not be started: {error}") from None
+                raise ServiceError(f"{name} could not be started: {error}") from None
             return self._child
-
-
-def _serve(shelf: Shelf, pipe: Connection) -> None:
-    here = Here(shelf)
-    with suppress(EOFError):
-        while True:
-            pipe.send_bytes(here.run(Job(*loads(pipe.recv_bytes()))._replace(body=pipe.recv_bytes())))

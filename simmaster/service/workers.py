@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from simmaster.service import protocol
 from simmaster.service.protocol import Overdue, ServiceError
-from simmaster.service.runners import Apart, Here, Job, Runner
+from simmaster.service.runners import Job, JobRunner
 from simmaster.service.shelf import Shelf
 
 _MOST_QUEUED = 64
@@ -72,14 +72,14 @@ class Workers:
                 raise ServiceError(f"all {len(self._workers)} workers are busy. Raise the service's --workers.")
             self._workers.pop(oldest := min(idle, key=idle.__getitem__)).close()
             _log.warning("the worker %r was ended to make room, so its next job will be slow. Raise --workers.", oldest)
-        runner = Here(self._shelf, self._is_allowed) if self._limits.serial else Apart(self._shelf)
+        runner = JobRunner(self._shelf, self._limits.serial, self._is_allowed)
         worker = self._workers[name] = _Worker(runner, self._deliver)
         worker.start()
         return worker
 
 
 class _Worker(threading.Thread):
-    def __init__(self, runner: Runner, deliver: Deliver) -> None:
+    def __init__(self, runner: JobRunner, deliver: Deliver) -> None:
         super().__init__(name="simmaster-worker", daemon=True)
         self.jobs: list[int] = []
         """The size of each that waits or is under way."""

@@ -26,6 +26,9 @@ class Failure(NamedTuple):
 
     cause: str
     is_fatal: bool = False
+    """Whether a restart would only meet the failure again."""
+    was_killed: bool = False
+    """Whether the failure came from SIGKILL, and so is not the environment's own fault."""
 
 
 class Launcher(Protocol):
@@ -79,7 +82,6 @@ class ProcessLauncher:
         self._jobs, self._processes = jobs, dict[str, Process]()
 
     def launch(self, endpoint: MasterEndpoint) -> None:
-        """See `Launcher`."""
         self._endpoint = endpoint
         for name in self.names:
             try:
@@ -88,32 +90,25 @@ class ProcessLauncher:
                 raise SimulatorFailure(f"simulator {name} could not be started: {error.strerror}.") from None
 
     def start(self, name: str, incarnation: int) -> None:
-        """See `RestartingLauncher`."""
         self._processes[name] = Process(name, partial(self._jobs[name], self._endpoint, incarnation))
 
     def is_queued(self, name: str) -> bool:
-        """See `RestartingLauncher`."""
         return False
 
     def work(self, seconds: float) -> None:
-        """See `Launcher`."""
         time.sleep(seconds)
 
     def failures(self) -> dict[str, Failure]:
-        """See `RestartingLauncher`."""
         ended = {name: process for name, process in self._processes.items() if process.wait()}
-        return {name: Failure(str(process.failure), process.is_fatal) for name, process in ended.items()}
+        return {name: Failure(str(each.failure), each.is_fatal, each.was_killed) for name, each in ended.items()}
 
     def stack(self, name: str) -> str:
-        """See `RestartingLauncher`."""
         return self._processes[name].stack()
 
     def stop(self, names: Iterable[str]) -> None:
-        """See `RestartingLauncher`."""
         stop_all([self._processes.pop(name) for name in names], patient=False)  # The run goes on meanwhile.
 
     def close(self) -> None:
-        """See `Launcher`."""
         stop_all(self._processes.values())
 
 
@@ -138,20 +133,17 @@ class InlineLauncher:
         self._resources.enter_context(global_generators_kept())
 
     def launch(self, endpoint: MasterEndpoint) -> None:
-        """See `Launcher`."""
         with self._naming_failures():
             simulator = self._kind(self.names[0], endpoint, self._work, self._groups)
         self._simulator = self._resources.enter_context(closing(simulator))
 
     def work(self, seconds: float) -> None:
-        """See `Launcher`."""
         deadline = time.monotonic() + seconds
         with self._naming_failures():
             while (left := deadline - time.monotonic()) > 0:
                 self._simulator.turn(left)
 
     def close(self) -> None:
-        """See `Launcher`."""
         self._resources.close()
 
     @contextmanager

@@ -141,8 +141,8 @@ def _watch(
     launcher: ProcessLauncher, leaving: threading.Event, failures: list[str], on_failure: Callable[[], object] | None
 ) -> None:
     while not leaving.wait(0.05):
-        for name, (cause, _) in launcher.failures().items():
-            failures.append(f"simulator {name} failed: {cause}")
+        for name, failure in launcher.failures().items():
+            failures.append(f"simulator {name} failed: {failure.cause}")
             logging.getLogger("simmaster").error("%s", failures[0])
             if on_failure is not None:
                 on_failure()

@@ -25,14 +25,14 @@ class Host:
 
     def run(
         self, name: str, job: bytes, path: Sequence[str], endpoint: MasterEndpoint, master: bytes, incarnation: int
-    ) -> tuple[str, bool]:
+    ) -> tuple[str, bool, bool]:
         """What ended the job, and whether that was fatal. It imports from this node's folders, and then `path`."""
         sys.path += [folder for folder in path if folder not in sys.path]
         endpoint = endpoint._replace(keys=ClientKeys(self._pair, master))
-        self._process = Process(name, partial(_call, job, endpoint, incarnation))
-        while not self._process.wait():
+        self._process = process = Process(name, partial(_call, job, endpoint, incarnation))
+        while not process.wait():
             time.sleep(0.1)
-        return f"on {socket.gethostname()}, {self._process.failure}", self._process.is_fatal
+        return f"on {socket.gethostname()}, {process.failure}", process.is_fatal, process.was_killed
 
     def stack(self) -> str:
         """Where the job is now."""

@@ -1,7 +1,6 @@
 """Keeping simulators going: noticing each failure, and replacing the process."""
 
 import re
-import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
@@ -39,6 +38,7 @@ class _Death(NamedTuple):
     cause: str
     steps: int
     episodes: int
+    was_killed: bool = False
 
     @property
     def is_premature(self) -> bool:
@@ -73,7 +73,7 @@ class Supervisor:
     def unsolved_failure(self) -> str | None:
         """A premature failure of the environment's own making that no restart has got past, if there is one."""
         for name, death in self._deaths.items():
-            if death.is_premature and f"signal {signal.SIGKILL:d} " not in death.cause:
+            if death.is_premature and not death.was_killed:
                 return f"simulator {name} failed: {death.cause}"
         return None
 
@@ -91,12 +91,12 @@ class Supervisor:
             if name in self._deaths and status.steps > 1.1 * self._deaths[name].steps + 2:
                 del self._deaths[name]
         check()
-        for name, (cause, is_fatal) in failures.items():
+        for name, (cause, is_fatal, was_killed) in failures.items():
             if is_fatal:
                 raise FatalError(f"simulator {name} failed: {cause}")
             self._master.dismiss(name, incarnation := self._lives.pop(name).incarnation)
             last = heard.get(name, SimulatorStatus(incarnation, 0))
-            self._plan_restart(name, incarnation, _Death(cause, last.steps, last.episodes))
+            self._plan_restart(name, incarnation, _Death(cause, last.steps, last.episodes, was_killed))
         self._launcher.stop(failures)
         for name, (when, incarnation) in list(self._due.items()):
             if when <= time.monotonic():

@@ -1,49 +1,39 @@
-"""The workers of a `MultiprocessingEnv`, as its own process sees them."""
+"""The pool of worker processes behind a `MultiprocessingEnv`: sending them calls and gathering the results."""
 
 import pickle
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from simmaster.envs.multiprocessing.worker import Fault, Table, serve
+from simmaster.envs.multiprocessing.worker import EnvWorker, Fault, Table
+from simmaster.launch.child import ChildError, SupervisedChild
 from simmaster.launch.pickling import pickle_for_child
-from simmaster.launch.process import Process, start_with_pipe, stop_all
-
-_WATCH_SECONDS = 0.2
-
-
-class _PoolWorker(NamedTuple):
-    indices: list[int]
-    process: Process
-    pipe: Connection
+from simmaster.launch.process import stop_all
 
 
 class Pool:
-    """Calls a method of `share._Share` for many environments at once."""
+    """Calls a method of `EnvWorker` for many environments at once."""
 
     def __init__(self, environments: int, size: int) -> None:
-        self._workers: list[_PoolWorker] = []
-        self.close = weakref.finalize(self, _stop, self._workers)
+        self._workers: dict[SupervisedChild, list[int]] = {}  # The indices of each worker's environments.
+        self.close = weakref.finalize(self, stop_all, self._workers)
         """End every worker. It is also called when the pool is collected, and at exit."""
         for number, indices in enumerate(np.array_split(np.arange(environments), size)):
-            self._workers.append(_PoolWorker(indices.tolist(), *start_with_pipe(f"worker {number}", serve)))
+            self._workers[SupervisedChild(f"worker {number}", EnvWorker)] = indices.tolist()
 
     def ask(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Each environment's result, by index. An environment's exception is raised once every worker has answered."""
+        """Call a method with each index's arguments, and return the results by index. Errors wait for all workers."""
         if not self.close.alive:
             raise RuntimeError("the workers have ended, after a close, a crash or an interrupt; make a new environment")
         dumps = pickle.dumps if method == "step" else pickle_for_child  # Only actions are sure to hold no code.
-        shares = [(worker, {i: calls[i] for i in worker.indices if i in calls}) for worker in self._workers]
-        requests = [(worker, dumps((method, Table.of(share)))) for worker, share in shares if share]
+        shares = [(worker, {i: calls[i] for i in indices if i in calls}) for worker, indices in self._workers.items()]
+        requests = [(worker, dumps(("answer", method, Table.of(share)))) for worker, share in shares if share]
         try:
             for worker, request in requests:
-                with suppress(ConnectionError):  # A worker that has died is reported below.
-                    worker.pipe.send_bytes(request)
-            answers = [_receive(worker) for worker, _ in requests]
+                worker.send(request)
+            answers = [self._receive(worker) for worker, _ in requests]
         except BaseException:  # An answer may be half read, so no later one could be trusted.
             self.close()
             raise
@@ -54,21 +44,17 @@ class Pool:
             results |= answer.rows()
         return results
 
-
-def _receive(worker: _PoolWorker) -> bytes:
-    with suppress(EOFError, ConnectionError):
-        while not worker.pipe.poll(_WATCH_SECONDS):
-            if worker.process.wait():  # Its own children may hold the pipe open.
-                raise EOFError
-        return worker.pipe.recv_bytes()
-    worker.process.wait(5)
-    first, last = worker.indices[0], worker.indices[-1]
-    whose = f"environment {first}" if first == last else f"environments {first} to {last}"
-    raise RuntimeError(f"the worker of {whose} has ended: {worker.process.failure}")
+    def _receive(self, worker: SupervisedChild) -> bytes:
+        try:
+            return worker.receive()
+        except ChildError as error:
+            first, last = self._workers[worker][0], self._workers[worker][-1]
+            which = f"environment {first}" if first == last else f"environments {first} to {last}"
+            raise RuntimeError(f"the worker of {which} has ended: {error}") from None
 
 
 def _rebuild(fault: Fault, method: str) -> Exception:
-    """The worker's exception if it can be rebuilt here, saying where it came from."""
+    """Rebuild a worker's exception with a note of where it came from, or else return a `RuntimeError`."""
     origin = f"environment {fault.environment} raised this in its worker, during {method}:\n{fault.traceback}"
     try:
         error: Exception = pickle.loads(fault.pickled or b"")
@@ -79,9 +65,3 @@ def _rebuild(fault: Fault, method: str) -> Exception:
     else:
         error.add_note(origin)
     return error
-
-
-def _stop(workers: list[_PoolWorker]) -> None:
-    stop_all(worker.process for worker in workers)
-    for worker in workers:
-        worker.pipe.close()

@@ -2,9 +2,8 @@
 
 import copy
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
-from multiprocessing.connection import Connection
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -16,35 +15,36 @@ from simmaster.config.references import Reference
 from simmaster.envs.lookup import look_up
 from simmaster.envs.old_gym import modernise
 from simmaster.errors import explain
+from simmaster.launch.child import CallPipe
 
 
 class Fault(NamedTuple):
-    """An environment raised."""
+    """An exception that an environment raised in its worker."""
 
     environment: int
     traceback: str
     pickled: bytes | None
-    """The exception, if it can travel."""
+    """The exception itself, if it can be pickled."""
 
 
 class Table(NamedTuple):
-    """Tuples by index, turned into columns: one array pickles many times faster than its rows do."""
+    """Rows of values by environment, stored as columns: one array pickles many times faster than its rows do."""
 
     indices: list[int]
     columns: list[Any]
 
     @classmethod
     def of(cls, rows: Mapping[int, Sequence[Any]]) -> "Table":
-        """`rows` are equally long."""
+        """Make a table from rows of equal length, keyed by the environment's index."""
         return cls(list(rows), [_packed(column) for column in zip(*rows.values(), strict=True)])
 
     def rows(self) -> dict[int, tuple[Any, ...]]:
-        """The inverse of `of`."""
+        """Return the table's rows, keyed by the environment's index."""
         return {row[0]: row[1:] for row in zip(self.indices, *self.columns, strict=True)}
 
 
 def _packed(column: Sequence[Any]) -> Any:
-    """An array, if iterating over one would give the same values back."""
+    """Stack a column into an array if iterating over that gives the same values back, or else leave it as it is."""
     first = column[0]
     numeric = isinstance(first, np.number) or (type(first) is np.ndarray and first.ndim and first.dtype.kind in "biuf")
     alike = numeric and all(
@@ -53,39 +53,32 @@ def _packed(column: Sequence[Any]) -> Any:
     return np.array(column) if alike else column
 
 
-def serve(parent: Connection) -> None:
-    """A worker's entry point. It answers (method, a table of arguments) with a table of results, or a `Fault`."""
-    with closing(_Share()) as share, suppress(EOFError, ConnectionError):
-        while True:
-            method, calls = pickle.loads(parent.recv_bytes())
-            parent.send_bytes(_answer(getattr(share, method), calls.rows()))
+class EnvWorker:
+    """Holds a worker's environments. Each method that `answer` calls takes an index first, and returns a tuple."""
 
-
-def _answer(method: Any, calls: Mapping[int, Iterable[Any]]) -> bytes:
-    results = {}
-    try:
-        for index, arguments in calls.items():
-            results[index] = method(index, *arguments)
-        try:
-            return pickle.dumps(Table.of(results))
-        except Exception:
-            for index in results:  # One by one first, to know whose result it is if one cannot travel.
-                cloudpickle.dumps(results[index])
-            return bytes(cloudpickle.dumps(Table.of(results)))
-    except Exception as error:
-        pickled = None
-        with suppress(Exception):
-            pickled = cloudpickle.dumps(error)
-        return pickle.dumps(Fault(index, explain(error), pickled))
-
-
-class _Share:
-    """Each method takes an environment's index, and returns a tuple."""
-
-    def __init__(self) -> None:
+    def __init__(self, parent: CallPipe) -> None:
         self._envs: dict[int, gymnasium.Env[Any, Any]] = {}
 
+    def answer(self, method: str, calls: Table) -> memoryview | Fault:
+        """Call a method with each row of arguments, and return the pickled table of results, or the first exception."""
+        results, function = {}, getattr(self, method)
+        try:
+            for index, arguments in calls.rows().items():
+                results[index] = function(index, *arguments)
+            try:
+                return memoryview(pickle.dumps(Table.of(results)))
+            except Exception:
+                for index in results:  # One by one first, so that `index` names a result that cannot be pickled.
+                    cloudpickle.dumps(results[index])
+                return memoryview(cloudpickle.dumps(Table.of(results)))
+        except Exception as error:
+            pickled = None
+            with suppress(Exception):
+                pickled = cloudpickle.dumps(error)
+            return Fault(index, explain(error), pickled)
+
     def build(self, index: int, name: Any) -> tuple[Any, ...]:
+        """Build one environment, and return its spaces, metadata and render mode."""
         source = look_up(name, "env")
         if isinstance(name, Reference):
             name.enter_its_folder()
@@ -101,7 +94,7 @@ class _Share:
         return self._envs[index].reset(seed=seed, options=options)
 
     def step(self, index: int, action: Any, restarts: bool, reset_if_over: bool) -> tuple[Any, ...]:
-        """A step's five values, and the last observation and info if a reset has replaced them."""
+        """Step or restart one environment. Return the five values, and any observation and info lost to a reset."""
         env = self._envs[index]
         if restarts:
             observation, info = env.reset()
