@@ -1,1 +1,1 @@
-"""Child processes that never outlive their parent. Nothing here knows what they do."""
+"""Starting, calling and restarting child processes, and this process's share of the machine."""

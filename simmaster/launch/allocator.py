@@ -1,4 +1,4 @@
-"""Keeping freed memory for the next step, instead of handing it back to the kernel.
+"""Tuning glibc's malloc to keep freed RAM for the next step, instead of returning it to the kernel.
 
 Each step allocates and frees the same few large buffers. By default glibc unmaps them, and faulting
 them in again takes a tenth of an Atari run's time, or far more in some virtual machines.
@@ -19,7 +19,7 @@ _keeping: list[ctypes.CDLL] = []
 
 @contextmanager
 def freed_memory_kept() -> Iterator[None]:
-    """For the whole process, until the block ends. It does nothing without glibc, or if the user has tuned it."""
+    """Make the process keep freed RAM until the block ends, unless it has no glibc or the user has tuned that."""
     tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         f"MALLOC_{name}_" in os.environ for name in ("TRIM_THRESHOLD", "TOP_PAD", "MMAP_THRESHOLD")
     )

@@ -2,17 +2,16 @@
 
 import time
 
-_MOST_SECONDS_A_LOOK = 1.0
+_LONGEST_GAP_SECONDS = 1.0
 
 
 class Countdown:
-    """Look at it often: the time between two looks, as under Ctrl-Z or a slow callback, counts for 1 s at most."""
+    """A time limit to poll often. A gap between two polls, as under Ctrl-Z, counts for 1 s at most."""
 
     def __init__(self, seconds: float) -> None:
-        self._left, self._last_look = seconds, time.monotonic()
+        self._left, self._last_poll = seconds, time.monotonic()
 
     def expired(self) -> bool:
-        """Whether the time is up."""
         now = time.monotonic()
-        self._left, self._last_look = self._left - min(now - self._last_look, _MOST_SECONDS_A_LOOK), now
+        self._left, self._last_poll = self._left - min(now - self._last_poll, _LONGEST_GAP_SECONDS), now
         return self._left <= 0

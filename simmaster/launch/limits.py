@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may really use."""
+"""The cores and the RAM that this process may use, under a container's or a job's limits."""
 
 import math
 import os
@@ -16,13 +16,13 @@ _MEMORY_FILES = {
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores in our affinity mask, or fewer under a container's CPU quota."""
+    """Count the cores in this process's affinity mask, or fewer under a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
 
 
 def free_ram(root: Path = Path("/")) -> int:
-    """The bytes that could still be taken without swapping, or fewer under a container's or a job's limit."""
+    """Return the bytes of RAM available without swapping, within any container's or job's limit."""
     free = [psutil.virtual_memory().available]
     for controller, (limit, used, cached) in _MEMORY_FILES.items():
         for folder in _control_groups(root, controller):
@@ -46,7 +46,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 def _control_groups(root: Path, controller: str) -> list[Path]:
-    """Ours and each one above it, under a controller of cgroup v1, or with none under v2."""
+    """Return the folders of this process's cgroup and its ancestors, for a v1 `controller`, or "" for v2."""
     group = Path()
     with suppress(OSError, ValueError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():

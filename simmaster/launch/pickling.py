@@ -11,7 +11,7 @@ import cloudpickle
 
 
 def pickle_for_child(value: object) -> bytes:
-    """As cloudpickle does; but code from a module that was loaded by its path goes whole, as `__main__`'s does."""
+    """Pickle as cloudpickle does, but by value for code from a module that was loaded by its path."""
     with ExitStack() as undo:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

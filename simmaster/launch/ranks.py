@@ -1,5 +1,6 @@
 """This process's place among those that `torchrun` has started, and its share of a run."""
 
+import math
 import os
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ class Rank(NamedTuple):
 
     @classmethod
     def from_environment(cls) -> "Rank":
-        """As `torchrun` sets it."""
+        """Read the rank from the variables that `torchrun` sets."""
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
             return cls()
         given = [os.environ.get(name, str(default)) for name, default in zip(_VARIABLES, cls(), strict=True)]
@@ -37,7 +38,7 @@ class Rank(NamedTuple):
         return max(1, usable_cores() // self.local_of)
 
     def share(self, config: Config) -> Config:
-        """The config with this rank's part of each count that is for the whole run."""
+        """Return the config with this rank's part of each count that is for the whole run."""
         if self.of == 1:
             return config
         for key, count in (("env.count", config.env.count), ("simulators.groups", config.simulators.groups)):
@@ -46,6 +47,6 @@ class Rank(NamedTuple):
         update = {}
         for name, keys in (("env", ["count"]), ("simulators", ["processes", "groups"]), ("algorithm", ["batch_size"])):
             section = getattr(config, name)
-            parts = {key: -(-count // self.of) for key in keys if (count := getattr(section, key)) != "auto"}
+            parts = {key: math.ceil(n / self.of) for key in keys if (n := getattr(section, key)) != "auto"}
             update[name] = section.model_copy(update=parts)
         return config.model_copy(update=update)

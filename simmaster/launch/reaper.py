@@ -1,4 +1,4 @@
-"""Shells that clean up after this process, however it ends."""
+"""Reapers: shells that kill children or remove files after this process ends, even by SIGKILL."""
 
 import os
 import subprocess
@@ -12,7 +12,7 @@ _reapers: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
 def start_reaper(command: str, *arguments: str) -> subprocess.Popen[bytes]:
-    """It leads a new process group, and runs `command` once its input closes, as it does when this process dies."""
+    """Start a shell in a new process group, which runs `command` once its input closes or this process dies."""
     script = f"trap '' HUP INT TERM USR1 USR2 XCPU; read -r line; {command}"
     reaper = subprocess.Popen(["/bin/sh", "-c", script, "sh", *arguments], stdin=subprocess.PIPE, process_group=0)
     _reapers.add(reaper)
@@ -21,7 +21,7 @@ def start_reaper(command: str, *arguments: str) -> subprocess.Popen[bytes]:
 
 @contextmanager
 def reaped_pipes() -> Iterator[Pipes]:
-    """`private_pipes` whose folder goes even if this process is killed."""
+    """Open `private_pipes` whose folder is removed even if this process is killed."""
     with private_pipes() as pipes:
         files = [address.removeprefix("ipc://") for address in pipes]
         with start_reaper('rm -f -- "$@"; rmdir -- "${1%/*}" 2>/dev/null', *files):
@@ -29,7 +29,7 @@ def reaped_pipes() -> Iterator[Pipes]:
 
 
 def _release_reapers() -> None:
-    """A fork of this process, such as a worker of the user's pool, must not keep their input open."""
+    """Close the reapers' input in a fork, such as a worker of the user's pool, which would keep it open."""
     for reaper in _reapers:
         if reaper.stdin is not None:
             reaper.stdin.close()

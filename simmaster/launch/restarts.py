@@ -1,4 +1,4 @@
-"""Whether a process that has failed gets another try, and how soon."""
+"""The restart policy: whether a failed process is restarted, and after what pause."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ _OUTAGE_SECONDS = 600.0
 
 
 class Restarts:
-    """Allows each process `most` in a row. If it `is_logged`, it keeps a record of each until that is taken.
+    """Allows each process `most` restarts in a row. If `is_logged`, it keeps a record of each for `take`.
 
     `auto` allows three, but waits out what may be an outage, such as a licence server's, for ten minutes.
     """
@@ -30,22 +30,23 @@ class Restarts:
 
     @property
     def total(self) -> int:
-        """Other ranks' included."""
+        """The number of restarts, including other ranks'."""
         return self._own + self._others
 
     def allow(self, who: str, cause: str, made_progress: bool, may_be_outage: bool = False) -> float:
-        """Name the failure, and give the seconds to wait before the restart; or raise it, if it is one too many.
+        """Log a failure and return the seconds to wait before the restart, or raise if it is one too many.
 
-        It `may_be_outage` if the process has worked earlier in the run, and now cannot get going.
+        Set `may_be_outage` if the process has worked earlier in the run, and now cannot get going.
         """
-        before, cause = 0 if made_progress else self._in_a_row[who], redacted(cause)
+        cause = redacted(cause)
+        before = 0 if made_progress else self._in_a_row[who]
         if not before:
             self._failing_since[who] = time.monotonic()
         is_patient = may_be_outage and self._waits_out_outages
         left = self._failing_since[who] + _OUTAGE_SECONDS - time.monotonic()
         if before >= self._most and not (is_patient and left > 0):
-            tries = f" again, after {before} restart{'s' * (before > 1)} in a row (simulators.max_restarts)"
-            raise SimmasterError(f"{who} failed{tries * bool(before)}: {cause}")
+            tries = f" again, after {before} restart{'s' if before > 1 else ''} in a row (simulators.max_restarts)"
+            raise SimmasterError(f"{who} failed{tries if before else ''}: {cause}")
         self._in_a_row[who], self._own = before + 1, self._own + 1
         self._unlogged.append({"process": who, "cause": cause})
         detail = ", in the same way as last time." if cause == self._last_cause.get(who) else f": {cause}"
@@ -58,10 +59,10 @@ class Restarts:
         return min(_FIRST_PAUSE_SECONDS * 2.0 ** min(before - 1, 32), _LONGEST_PAUSE_SECONDS) if before else 0.0
 
     def note(self, records: Sequence[dict[str, Any]]) -> None:
-        """Count another rank's, from any one thread."""
+        """Add another rank's restarts. Any one thread may call it."""
         self._unlogged += records
         self._others += len(records)
 
     def take(self) -> list[dict[str, Any]]:
-        """The lines for `restarts.jsonl` since the last call."""
+        """Remove and return the new lines for `restarts.jsonl`."""
         return [self._unlogged.popleft() for _ in range(len(self._unlogged))]

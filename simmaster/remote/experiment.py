@@ -1,4 +1,4 @@
-"""The experiment as a master sends it to another machine: plain data, which names code but holds none."""
+"""The experiment as a master sends it to a remote host, and the host's checks. It names code but holds none."""
 
 import hashlib
 import json
@@ -34,19 +34,19 @@ from simmaster.spaces.description import SpaceError, Spaces
 from simmaster.wire.codec import dumps
 
 
-class _Policy(BaseModel):
+class _SentPolicy(BaseModel):
     agents: list[str]
     train: bool
     self_play: SelfPlayConfig | None
 
 
-class _Limits(BaseModel):
+class _SentLimits(BaseModel):
     timeout_seconds: Positive
     startup_seconds: Positive
     max_restarts: Natural | Auto
 
 
-class _Workers(BaseModel):
+class _SentWorkers(BaseModel):
     policy: PolicyConfig
     algorithm: dict[str, Any]
 
@@ -59,25 +59,24 @@ class _Workers(BaseModel):
 
 
 class RemoteExperiment(BaseModel):
-    """Only these are read, so a master can name no code but in `env.id`, `env.wrappers` and a worker's network."""
+    """All that a host reads from a master, which can name code only in `env.id`, `env.wrappers` and a network."""
 
     env: EnvConfig
-    policies: dict[str, _Policy]
-    simulators: _Limits
+    policies: dict[str, _SentPolicy]
+    simulators: _SentLimits
     seed: Natural
     resumes: Natural
     segment_steps: Count
     encoding_version: Count
     roles: dict[str, dict[str, Any]]
-    """Their spaces."""
+    """The spaces of each role."""
     origins: Annotated[dict[str, str], Field(max_length=1024)]
-    """See `origins`."""
-    workers: _Workers | None = None
-    """Only for simulators that hold the policy themselves."""
+    workers: _SentWorkers | None = None
+    """It is sent only to simulators that hold the policy themselves."""
 
     @classmethod
     def read(cls, experiment: Mapping[str, Any]) -> "RemoteExperiment":
-        """Check what a master has sent, which may be anything."""
+        """Validate what a master has sent, which may be anything."""
         try:
             return cls.model_validate(experiment)
         except ValidationError as error:
@@ -86,8 +85,8 @@ class RemoteExperiment(BaseModel):
             raise ConfigError(f"the master's experiment is not valid, at {key}: {problem['msg']}.") from None
 
     def config(self, allowed: Sequence[str]) -> Config:
-        """With this machine's own reference in place of each of the master's. Any that is not `allowed` is refused."""
-        ours = {_placeless(text): anchor(text, Path.cwd()) for text in allowed}
+        """Build the config with this host's own references in place of the master's. Refuse any not `allowed`."""
+        ours = {_without_folder(text): anchor(text, Path.cwd()) for text in allowed}
         if len(set(ours.values())) < len({anchor(text, Path.cwd()) for text in allowed}):
             raise ConfigError("two of the references that are allowed differ only in their folders. Rename one file.")
         named = [str(self.env.id), *(str(wrapper.id) for wrapper in self.env.wrappers)]
@@ -98,14 +97,13 @@ class RemoteExperiment(BaseModel):
             flags = " ".join(f"--allow {shlex.quote(text[:200])}" for text in missing)
             raise ConfigError(
                 "the experiment needs code other than a registered environment. "
-                f"Copy it to the lending machine, and there add {flags}, with the path to any file that is elsewhere."
+                f"Copy it to the remote host, and there add {flags}, with the path to any file that is elsewhere."
             )
         wrappers = [wrapper.model_copy(update={"id": ours[str(wrapper.id)]}) for wrapper in self.env.wrappers]
         env = self.env.model_copy(update={"id": ours.get(named[0], named[0]), "wrappers": wrappers})
         register_secrets(config_tree(env))
-        rest = self.model_dump(include={"policies", "simulators"}) | {
-            "policy": {"encoding_version": self.encoding_version}
-        }
+        rest = self.model_dump(include={"policies", "simulators"})
+        rest["policy"] = {"encoding_version": self.encoding_version}
         if self.workers is not None:
             network = ours.get(str(network), network)
             rest["policy"] = self.workers.policy.model_copy(update={"network": network, "load": None})
@@ -116,30 +114,30 @@ class RemoteExperiment(BaseModel):
             raise ConfigError(f"the master's experiment is not valid: {error.errors()[0]['msg']}.") from None
 
     def check_origins(self, config: Config) -> None:
-        """Refuse code that is not the master's."""
+        """Refuse to go on if this host's copy of the code differs from the master's."""
         ours = origins(config)
         for name in ours | self.origins:
             if (here := ours.get(name, "none")) != (there := self.origins.get(name, "none")):
                 raise ConfigError(
-                    f"{name[:200]} is {here} on the lending machine, but {there[:500]} on the master's. "
+                    f"{name[:200]} is {here} on the remote host, but {there[:500]} on the master's. "
                     "Give both the same copy."
                 )
 
     def check_spaces(self, mapping: PolicyMapping) -> None:
-        """Refuse an environment that is built otherwise here, for whatever reason."""
+        """Refuse to go on if the environment has other spaces here than on the master."""
         try:
             theirs = {role: Spaces.build(description) for role, description in self.roles.items()}
         except SpaceError as error:
             raise ConfigError(f"the master's spaces are not valid: {error}") from None
         if mapping.roles != theirs:
             here, there = ({role: tuple(spaces) for role, spaces in each.items()} for each in (mapping.roles, theirs))
-            raise ConfigError(f"the spaces are {here} on the lending machine, but {there} on the master's.")
+            raise ConfigError(f"the spaces are {here} on the remote host, but {there} on the master's.")
 
 
 def experiment_for_remote_hosts(
     config: Config, mapping: PolicyMapping, resumes: int, params: dict[str, Any]
 ) -> dict[str, Any] | str:
-    """The fields of `RemoteExperiment`, or why this run has none."""
+    """Return the fields of a `RemoteExperiment` for this run, or a text that says why it cannot be sent."""
     if config.env.id is None:
         return "this run has no env.id to send: its simulators are programs of the user's"
     env = config_tree(config.env) | {"params": params}
@@ -149,13 +147,11 @@ def experiment_for_remote_hosts(
     for entry, key in [*names, (policy, "network")] if needs_policy else names:
         if not isinstance(entry[key], str):
             return f"{name_of(entry[key])} was given to the master as a Python object. Name it, as in file.py:name"
-        entry[key] = _placeless(entry[key])
-    terms = {
+        entry[key] = _without_folder(entry[key])
+    sent = {
         "env": env,
-        "policies": {
-            name: each.model_dump(include=set(_Policy.model_fields)) for name, each in config.policies.items()
-        },
-        "simulators": config.simulators.model_dump(include=set(_Limits.model_fields)),
+        "policies": {name: p.model_dump(include=set(_SentPolicy.model_fields)) for name, p in config.policies.items()},
+        "simulators": config.simulators.model_dump(include=set(_SentLimits.model_fields)),
         "seed": config.run.seed,
         "resumes": resumes,
         "segment_steps": config.algorithm.steps_for_progress,
@@ -164,26 +160,26 @@ def experiment_for_remote_hosts(
         "origins": origins(config),
     }
     if needs_policy:
-        terms["workers"] = {"policy": policy, "algorithm": config_tree(config.algorithm)}
+        sent["workers"] = {"policy": policy, "algorithm": config_tree(config.algorithm)}
     if changed := _changed_by_the_wire(env):
         return f"env has a {changed} among its arguments, which would arrive as another type. Give plain data and lists"
-    if register_secrets(terms) and config.simulators.keys is None and not is_private(config.simulators.listen or ""):
+    if register_secrets(sent) and config.simulators.keys is None and not is_private(config.simulators.listen or ""):
         return "env has a secret, which is sent to other machines only with simulators.keys"
     try:
-        dumps(terms)
+        dumps(sent)
     except (TypeError, OverflowError, ValueError) as error:
         return f"the experiment holds more than plain data: {error}"
-    return terms
+    return sent
 
 
 def origins(config: Config) -> dict[str, str]:
-    """What tells two machines' environments apart: a registration, and the version or the digest of each code."""
+    """Fingerprint the code that a config names, to compare two machines: registrations, and versions or digests."""
     found, env = {}, config.env
-    network = (
-        [config.policy.network] if simulator_kind(config).needs_policy and is_reference(config.policy.network) else []
-    )
-    for text in map(str, (env.id, *(wrapper.id for wrapper in env.wrappers), *network)):
-        name, label = Reference.parse(text, "env") if ":" in text else text, _placeless(text)
+    named = [env.id, *(wrapper.id for wrapper in env.wrappers)]
+    if simulator_kind(config).needs_policy and is_reference(config.policy.network):
+        named.append(config.policy.network)
+    for text in map(str, named):
+        name, label = Reference.parse(text, "env") if ":" in text else text, _without_folder(text)
         source = look_up(name, "env")
         if isinstance(source, EnvSpec):
             entry = source.entry_point or source.vector_entry_point
@@ -208,30 +204,28 @@ def _version_of(module: str) -> str:
 
 
 def _changed_by_the_wire(value: object) -> str | None:
-    """The type of some part of a value that msgpack would send as another, such as a tuple."""
-    if isinstance(value, tuple | np.generic | Enum) or (
-        isinstance(value, dict | list) and type(value) not in (dict, list)
-    ):
+    """Name the type of any part of a value that msgpack would send as another, such as a tuple."""
+    if isinstance(value, tuple | np.generic | Enum | dict | list) and type(value) not in (dict, list):
         return type(value).__name__
     items = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
     return next(filter(None, map(_changed_by_the_wire, items)), None)
 
 
-def _placeless(text: str) -> str:
-    """An id as it is, or a reference without its folder."""
+def _without_folder(text: str) -> str:
+    """Strip the folder from a reference, and leave an environment's id as it is."""
     location, colon, name = text.rpartition(":")
     return f"{Path(location).name}:{name}" if colon else text
 
 
-def examine(terms: RemoteExperiment, config: Config) -> ProbeResult:
-    """Refuse code that is not the master's, and otherwise build one environment to look at."""
+def examine(sent: RemoteExperiment, config: Config) -> ProbeResult:
+    """Check that this host's code is the master's, and then probe one environment."""
     with open_experiment(config) as (_, experiment), policies_importable(config):
-        terms.check_origins(config)
+        sent.check_origins(config)
         return probe(experiment)
 
 
 class RemoteJob(NamedTuple):
-    """An experiment that has been examined, and that names this machine's own code."""
+    """An experiment that has been examined, and that names this host's own code."""
 
     config: Config
     resumes: int
@@ -239,7 +233,7 @@ class RemoteJob(NamedTuple):
 
 
 def run_remote_job(name: str, job: RemoteJob, groups: Groups, *arguments: object) -> None:
-    """The entry point of a remote host's process. It looks the code up afresh, since the host outlives edits to it."""
+    """Run one of a remote host's simulators. It looks the code up afresh, since the host outlives edits to it."""
     with open_experiment(job.config) as (_, experiment), policies_importable(job.config):
         experiment = replace(experiment, resumes=job.resumes, mapping=job.mapping)
         _, entry, work = simulator_kind(job.config).program(job.config, experiment)

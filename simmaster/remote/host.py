@@ -1,7 +1,8 @@
-"""`simmaster simulate`: lending this machine to a master, and to each master that takes its place."""
+"""The remote host: it finds a master, runs and supervises simulators for it, and then waits for the next."""
 
 import itertools
 import logging
+import math
 import re
 import secrets
 import socket
@@ -18,21 +19,22 @@ import simmaster
 from simmaster.config.references import Reference, anchor
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.child import SupervisedChild
-from simmaster.launch.limits import usable_cores
+from simmaster.launch.limits import free_ram, usable_cores
 from simmaster.launch.process import stop_all
 from simmaster.launch.restarts import Restarts
 from simmaster.launch.warm_pool import WarmPool
 from simmaster.remote.experiment import RemoteExperiment, RemoteJob, examine, run_remote_job
 from simmaster.remote.link import LinkBroken, MasterLink, Target
+from simmaster.report import text
 from simmaster.rundir.address_file import MasterLocation
 from simmaster.simulators.kind import simulator_kind
-from simmaster.simulators.launcher import Job, ProcessLauncher, jobs_for
-from simmaster.simulators.placement import check_room_for_processes
+from simmaster.simulators.launcher import Groups, Job, ProcessLauncher, jobs_for
+from simmaster.simulators.placement import PROCESS_BYTES
 from simmaster.simulators.probing import call_in_child
 from simmaster.simulators.supervisor import Supervisor
-from simmaster.wire import remote_messages
 from simmaster.wire.handshakes import Rejected, mechanism_at
 from simmaster.wire.keys import ClientKeys
+from simmaster.wire.remote_messages import Lease, Leave, Lend, Offer, Terms
 
 _log = logging.getLogger("simmaster")
 _OFFER_SECONDS = 3.0
@@ -41,38 +43,38 @@ _CALL_SECONDS = 0.5
 
 
 class HostOptions(NamedTuple):
-    """What the operator lends, and allows."""
+    """The options of `simmaster simulate`: how much to run, and which code a master may name."""
 
     processes: int | None
     groups: int
-    """In each process."""
+    """The groups in each process."""
     group_size: int | None
     allow: Sequence[str]
 
 
-class _Found(NamedTuple):
+class _Reached(NamedTuple):
     link: MasterLink
-    terms: remote_messages.Terms
+    terms: Terms
 
 
 @dataclass
 class RemoteHost:
-    """`target` is an address or a run folder. `check` is called often, and ends the lending by raising."""
+    """Runs simulators for the masters at `target`, an address or a run folder, until `check` raises."""
 
     target: str
     keys: ClientKeys | None
-    offer: HostOptions
+    options: HostOptions
     check: Callable[[], None]
 
     def __post_init__(self) -> None:
         self._target = Target(self.target)
-        for text in self.offer.allow:
-            Reference.parse(anchor(text, Path.cwd()), "--allow")
+        for allowed in self.options.allow:
+            Reference.parse(anchor(allowed, Path.cwd()), "--allow")
         self._warm_pool, self._half_open = WarmPool(), set[str]()
-        self._simulators: list[str] = []  # The latest. If a link breaks, the master has yet to hear that they ended.
+        self._simulators: list[str] = []  # Kept after a link breaks, to tell the master that they have ended.
 
     def serve(self) -> NoReturn:
-        """A broken link ends the simulators, and new ones start when a master answers. Workers wait for it."""
+        """Serve one master after another. A broken link ends the simulators, but warm workers stay alive."""
         with closing(self._warm_pool):
             while True:
                 self._serve_one()
@@ -82,11 +84,11 @@ class RemoteHost:
             host = re.sub(r"[^\w-]", "-", socket.gethostname().partition(".")[0], flags=re.ASCII)[:40]
             name = f"{host}-{secrets.token_hex(3)}"
             try:
-                self._lend(name, self._await_masters(name, resources))
+                self._simulate(name, self._await_masters(name, resources))
             except LinkBroken as cause:
                 _log.warning("the master has gone: %s.", cause)
 
-    def _await_masters(self, name: str, resources: ExitStack) -> list[_Found]:
+    def _await_masters(self, name: str, resources: ExitStack) -> list[_Reached]:
         """Wait until all of a run's masters answer. It has one for each rank."""
         is_first_try = True
         while True:
@@ -98,9 +100,9 @@ class RemoteHost:
             if is_first_try:
                 _log.info("waiting for a master at %s.", self._target.describe())
             is_first_try = False
-            self._rest()
+            self._pause()
 
-    def _reach(self, master: MasterLocation, name: str, links: ExitStack) -> _Found | None:
+    def _reach(self, master: MasterLocation, name: str, links: ExitStack) -> _Reached | None:
         """Try each of a master's addresses, and keep the link that works in `links`.
 
         A refusal is raised only if none works: seen from here, one of them may be another machine's.
@@ -110,20 +112,18 @@ class RemoteHost:
             with ExitStack() as attempt:
                 link = attempt.enter_context(closing(MasterLink(address, self.keys, name, _OFFER_SECONDS, self.check)))
                 try:
-                    terms = link.ask(
-                        remote_messages.Offer(simmaster.__version__, self._processes), remote_messages.Terms
-                    )
+                    terms = link.ask(Offer(simmaster.__version__, self._processes), Terms)
                 except LinkBroken:
                     continue
                 except ConfigError as error:
-                    is_a_stranger = type(error) is Rejected and master.run is not None and master.key == expected
-                    refusal = refusal or (None if is_a_stranger else error)  # One may have taken a dead master's port.
+                    is_other_run = type(error) is Rejected and master.run is not None and master.key == expected
+                    refusal = refusal or (None if is_other_run else error)  # It may have a dead master's port.
                     continue
                 if master.run not in (None, terms.run):
                     continue
                 if mechanism_at(address):
                     links.push(attempt.pop_all())
-                    return _Found(link, terms)
+                    return _Reached(link, terms)
                 if address not in self._half_open:
                     self._half_open.add(address)
                     _log.warning(
@@ -133,87 +133,87 @@ class RemoteHost:
             raise refusal
         return None
 
-    def _lend(self, name: str, masters: list[_Found]) -> None:
-        """Run simulators for these masters until a link breaks or the lending ends.
+    def _simulate(self, name: str, masters: list[_Reached]) -> None:
+        """Run simulators for these masters until a link breaks or `check` raises.
 
         The masters are told only once the simulators have ended, so that none speaks after it has been dismissed.
         """
         links, cause = [master.link for master in masters], ""
         for link in links:
-            link.tell(remote_messages.Leave(self._simulators, ""))
+            link.tell(Leave(self._simulators, ""))
         self._simulators = []
         try:
             with ExitStack() as resources:
                 supervisors = self._launch(name, masters, resources)
                 while True:
-                    self._rest()
+                    self._pause()
                     for supervisor in supervisors:
                         supervisor.tick(self.check)
         except LinkBroken:
             raise
         except BaseException as error:
-            cause = str(error) * isinstance(error, SimmasterError)
+            cause = str(error) if isinstance(error, SimmasterError) else ""
             self._warm_pool.close()
             raise
         finally:
             for link in links:
-                link.tell(remote_messages.Leave(self._simulators, cause))
+                link.tell(Leave(self._simulators, cause))
 
-    def _launch(self, name: str, masters: list[_Found], resources: ExitStack) -> list[Supervisor]:
-        """A fleet for each master that gets any processes."""
-        loan, size, is_size_fixed = self._examine(terms := RemoteExperiment.read(masters[0].terms.experiment))
-        settings, supervisors, where = loan.config.simulators, [], []
-        kind = simulator_kind(loan.config)
+    def _launch(self, name: str, masters: list[_Reached], resources: ExitStack) -> list[Supervisor]:
+        """Launch each master's share of the processes, and return their supervisors."""
+        job, size, is_size_fixed = self._examine(sent := RemoteExperiment.read(masters[0].terms.experiment))
+        settings, supervisors, where = job.config.simulators, [], []
+        kind = simulator_kind(job.config)
         for rank, processes in share_out(self._processes, [master.terms for master in masters]).items():
             (link := masters[rank].link).patience = min(_SILENT_SECONDS, settings.timeout_seconds)
-            prefix = name + f"-{rank}" * (len(masters) > 1)
+            prefix = f"{name}-{rank}" if len(masters) > 1 else name
             placement = self._lease(link, processes, size)
-            jobs = jobs_for(
-                run_remote_job, loan, placement if is_size_fixed else list(map(kind.regroup, placement)), prefix
-            )
+            if not is_size_fixed:
+                placement = list(map(kind.regroup, placement))
+            jobs = jobs_for(run_remote_job, job, placement, prefix)
             launcher = WarmLauncher(jobs, self._warm_pool) if kind.stays_warm else ProcessLauncher(jobs)
             self._simulators += launcher.names
             resources.enter_context(closing(launcher)).launch(link.endpoint)
             restarts = Restarts(settings.max_restarts, is_logged=False)
-            supervisors.append(Supervisor(launcher, link, settings, terms.segment_steps, restarts))
+            supervisors.append(Supervisor(launcher, link, settings, sent.segment_steps, restarts))
             where.append(link.address)
-        what = f"{self._processes * self.offer.groups * size:,} × {loan.config.env.name}"
-        _log.info(
-            "lending %s in %d process%s to %s.", what, self._processes, "es" * (self._processes > 1), ", ".join(where)
-        )
+        what = f"{self._processes * self.options.groups * size:,} × {job.config.env.name}"
+        noun = "processes" if self._processes > 1 else "process"
+        _log.info("simulating %s in %d %s, connected to %s.", what, self._processes, noun, ", ".join(where))
         return supervisors
 
     @property
     def _processes(self) -> int:
-        return self.offer.processes or usable_cores()
+        return self.options.processes or usable_cores()
 
-    def _examine(self, terms: RemoteExperiment) -> tuple[RemoteJob, int, bool]:
-        """The experiment with this machine's code, a group's size, and whether that is fixed."""
-        check_room_for_processes(self._processes)
-        config = terms.config(self.offer.allow)
-        survey = call_in_child(
-            partial(examine, terms, config), config.simulators, "cannot lend to this run", self.check
-        )
-        terms.check_spaces(mapping := survey.policy_mapping(config))
-        if survey.fixed_size and self.offer.group_size not in (None, survey.fixed_size):
-            raise ConfigError(f"each vector environment of {survey.fixed_size} is a group. Leave --group-size out.")
-        size = survey.fixed_size or self.offer.group_size or -(-config.env.count // (2 * self._processes))
-        return RemoteJob(config, terms.resumes, mapping), size, bool(survey.fixed_size)
+    def _examine(self, sent: RemoteExperiment) -> tuple[RemoteJob, int, bool]:
+        """Check the experiment. Return it with this host's code, a group's size, and whether that is fixed."""
+        if (needed := self._processes * PROCESS_BYTES) > (free := free_ram()):
+            amounts = f"at least {text.size(needed)}, but {text.size(free)} is available"
+            raise ConfigError(f"{self._processes:,} processes need {amounts}.")
+        config = sent.config(self.options.allow)
+        trial = partial(examine, sent, config)
+        probed = call_in_child(trial, config.simulators, "cannot simulate for this run", self.check)
+        sent.check_spaces(mapping := probed.policy_mapping(config))
+        if probed.fixed_size and self.options.group_size not in (None, probed.fixed_size):
+            raise ConfigError(f"each vector environment of {probed.fixed_size} is a group. Leave --group-size out.")
+        size = probed.fixed_size or self.options.group_size or math.ceil(config.env.count / (2 * self._processes))
+        return RemoteJob(config, sent.resumes, mapping), size, bool(probed.fixed_size)
 
-    def _lease(self, link: MasterLink, processes: int, size: int) -> list[list[list[int]]]:
-        """The numbers of the environments in each group of each process."""
-        lease = link.ask(remote_messages.Lend(processes * self.offer.groups * size), remote_messages.Lease)
+    def _lease(self, link: MasterLink, processes: int, size: int) -> list[Groups]:
+        """Ask the master for environment numbers, and return them by process and group."""
+        lease = link.ask(Lend(processes * self.options.groups * size), Lease)
         numbers = itertools.count(lease.first, lease.stride)
-        return [[list(itertools.islice(numbers, size)) for _ in range(self.offer.groups)] for _ in range(processes)]
+        return [[list(itertools.islice(numbers, size)) for _ in range(self.options.groups)] for _ in range(processes)]
 
-    def _rest(self) -> None:
+    def _pause(self) -> None:
         for _ in range(10):
             self.check()
             time.sleep(_CALL_SECONDS / 10)
 
 
-def share_out(processes: int, ranks: Sequence[remote_messages.Terms]) -> Counter[int]:
-    """How many processes each rank gets. Any that are left over go to those with the fewest clients."""
+def share_out(processes: int, ranks: Sequence[Terms]) -> Counter[int]:
+    """Divide a host's processes among the ranks. Any left over go to those with the fewest clients."""
     order = sorted(range(len(ranks)), key=lambda rank: (ranks[rank].clients, (rank - ranks[0].turn) % len(ranks)))
     return Counter(itertools.islice(itertools.cycle(order), processes))
 

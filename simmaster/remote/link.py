@@ -1,4 +1,4 @@
-"""A lender's connection to one master."""
+"""A remote host's connection to one master, and the `--connect` target that locates masters."""
 
 import re
 import socket
@@ -14,17 +14,17 @@ from simmaster.errors import ConfigError, brief
 from simmaster.launch.countdown import Countdown
 from simmaster.rundir import address_file
 from simmaster.rundir.address_file import MasterLocation
-from simmaster.wire import messages, remote_messages
+from simmaster.wire import messages
 from simmaster.wire.client import MasterEndpoint, open_dealer
 from simmaster.wire.codec import WireError, loads
 from simmaster.wire.endpoints import Pipes, Socket, connect
 from simmaster.wire.handshakes import Monitor
 from simmaster.wire.keys import ClientKeys
-from simmaster.wire.remote_messages import SimulatorStatus
+from simmaster.wire.remote_messages import REPLIES, Answer, Call, Offer, Reply, Request, SimulatorStatus, Terms
 
 _Reply = TypeVar("_Reply")
-_LOOK_MILLISECONDS = 100
-_PARTING_MILLISECONDS = 500
+_POLL_MILLISECONDS = 100
+_LINGER_MILLISECONDS = 500
 
 
 class LinkBroken(Exception):
@@ -32,9 +32,9 @@ class LinkBroken(Exception):
 
 
 class MasterLink:
-    """It lasts for one unbroken connection, so all its replies are from the same master.
+    """One unbroken connection to a master, so that all its replies are from the same one.
 
-    `check` is called while it waits, and may raise. It is also the `SupervisedMaster` of the lender's simulators.
+    `check` is called while it waits, and may raise. It is also the `SupervisedMaster` of the host's simulators.
     """
 
     def __init__(
@@ -52,42 +52,38 @@ class MasterLink:
             self.close()
             raise ConfigError(f"cannot connect to {address}: {zmq.strerror(error.errno or 0)}.") from None
 
-    def ask(self, request: remote_messages.Request, kind: type[_Reply]) -> _Reply:
-        """The reply to a request. Raises `LinkBroken`, or a `ConfigError` if the master refuses."""
+    def ask(self, request: Request, kind: type[_Reply]) -> _Reply:
+        """Send a request and return its reply. Raise `LinkBroken`, or a `ConfigError` if the master refuses."""
         self.tell(request)
         reply = self._receive()
-        while isinstance(reply, remote_messages.Terms) and not isinstance(
-            request, remote_messages.Offer
-        ):  # For an earlier link's offer.
+        while isinstance(reply, Terms) and not isinstance(request, Offer):  # It answers an earlier link's offer.
             reply = self._receive()
         if isinstance(reply, kind):
             return reply
         cause = reply.error[:1000] if isinstance(reply, messages.Refusal) else f"it sent {brief(reply)}"
         raise ConfigError(f"the master at {self.address} refused this machine: {cause}.")
 
-    def tell(self, request: remote_messages.Request) -> None:
+    def tell(self, request: Request) -> None:
         """Send a request that has no reply. If it cannot go, it is dropped."""
         with suppress(zmq.Again):
             self._dealer.send(messages.encode(request), zmq.DONTWAIT)
 
     def statuses(self, names: Iterable[str]) -> Mapping[str, SimulatorStatus]:
-        """See `SupervisedMaster`."""
         ended, self._ended = self._ended, {}
-        answer = self.ask(remote_messages.Call(list(names), ended), remote_messages.Answer)
+        answer = self.ask(Call(list(names), ended), Answer)
         return {name: _status(fields) for name, fields in answer.simulators.items()}
 
     def dismiss(self, name: str, incarnation: int) -> None:
-        """See `SupervisedMaster`."""
         self._ended[name] = incarnation
 
     def close(self) -> None:
         """Close the socket, after a moment for a last message to leave."""
-        self._context.destroy(linger=_PARTING_MILLISECONDS)
+        self._context.destroy(linger=_LINGER_MILLISECONDS)
 
-    def _receive(self) -> remote_messages.Reply:
+    def _receive(self) -> Reply:
         countdown = Countdown(self.patience)
         while True:
-            is_answered = self._dealer.poll(_LOOK_MILLISECONDS)
+            is_answered = self._dealer.poll(_POLL_MILLISECONDS)
             if self._monitor.read():
                 raise LinkBroken("the connection was closed")
             if is_answered:
@@ -96,7 +92,7 @@ class MasterLink:
             if countdown.expired():
                 raise LinkBroken(f"it has been silent for {self.patience:g} s")
         try:
-            return messages.parse_as(remote_messages.REPLIES, loads(self._dealer.recv()))
+            return messages.parse_as(REPLIES, loads(self._dealer.recv()))
         except WireError as error:
             raise ConfigError(f"the master at {self.address} cannot be understood: {error}.") from None
 
@@ -109,7 +105,7 @@ def _status(fields: object) -> SimulatorStatus:
 
 
 class Target:
-    """An address or a run folder. Text that could be neither is refused."""
+    """The address or the run folder that `--connect` gives. Any other text is refused."""
 
     def __init__(self, text: str) -> None:
         path = Path(text).expanduser()
@@ -125,13 +121,13 @@ class Target:
             raise refusal
 
     def masters(self) -> list[MasterLocation]:
-        """Where to look for the run's masters now."""
+        """Return where the run's masters may be now."""
         return [MasterLocation([self._address.pair[0]])] if self._address else address_file.read_masters(self._folder)
 
     def describe(self) -> str:
-        """The text as given, with any sign that it is mistyped. The master may also just not have started."""
+        """Return the target as given, with any sign that it is mistyped. The master may just not have started."""
         if self._address is None:
-            return self._text + ", which does not exist yet" * (not self._folder.exists())
+            return self._text if self._folder.exists() else f"{self._text}, which does not exist yet"
         try:
             socket.getaddrinfo(self._address.host.strip("[]"), None)
         except (OSError, UnicodeError):

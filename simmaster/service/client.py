@@ -1,4 +1,4 @@
-"""`TrainerClient`: jobs in, futures out."""
+"""`TrainerClient`, which sends jobs to the trainer service and returns futures."""
 
 import threading
 import time
@@ -48,7 +48,7 @@ class TrainerClient:
         weights: Mapping[str, Any],
         config: Mapping[str, Any],
     ) -> Future[Answer]:
-        """One PPO update of `weights`. The future gives `{"info": ..., "weights": ...}`, or raises a `ServiceError`.
+        """Request a PPO update of `weights`. The future gives `{"info": ..., "weights": ...}` or a `ServiceError`.
 
         A worker does its jobs in order, and keeps Adam's state for each `uid`. `config` has `observation_space`,
         `action_space` and any of PPO's keys. All three are copied before this returns.
@@ -78,13 +78,14 @@ class TrainerClient:
 
 
 def _encode(uid: object, rollouts: object, weights: object, config: Any) -> bytes:
-    """The server checks all this again. Here it makes plain data of whatever the caller has."""
+    """Check a job and encode it as plain data. The server checks it all again."""
     settings, spaces = read_settings(config)
     if not isinstance(weights, Mapping):
         raise BadJob(f"the weights are {brief(weights)}, not a dict of arrays.")
     arrays = {str(name): as_numbers(weight) for name, weight in weights.items()}
-    for name in (name for name in weights if arrays[str(name)] is None):
-        raise BadJob(f"the weight {brief(name)} is {brief(weights[name])}, not a NumPy array or numbers.")
+    for name in weights:
+        if arrays[str(name)] is None:
+            raise BadJob(f"the weight {brief(name)} is {brief(weights[name])}, not a NumPy array or numbers.")
     plain = {key: value for key, value in settings if key in settings.model_fields_set}
     plain |= dict(zip(SPACE_KEYS, spaces.describe().values(), strict=True))
     plain["policy"] = settings.policy.model_dump(exclude_unset=True)

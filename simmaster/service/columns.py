@@ -1,4 +1,4 @@
-"""Checking a job's rollouts: columns under RLlib's names, with a row for each step. They may come from anyone."""
+"""Checking a job's untrusted rollouts, which are columns under RLlib's names with a row for each step."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,16 +18,17 @@ from simmaster.wire.codec import MAX_MESSAGE_BYTES
 from simmaster.wire.messages import MAX_REWARD
 
 Columns = dict[str, Any]
-"""Arrays by name; but those of `obs`, `new_obs` and `actions` are `Arrays`. Endings are never `dones`."""
+"""An array by name, or `Arrays` for `obs`, `new_obs` and `actions`. `dones` has become the two endings."""
 
 _NUMBERS = ("rewards", "action_logp", "vf_preds")
 _ENDINGS = ("terminateds", "truncateds")
+_ALTERNATIVES = {"dones": " (or 'terminateds' and 'truncateds')"} | dict.fromkeys(_ENDINGS, " (or 'dones')")
 _OPTIONAL = ("new_obs", "eps_id", MASK_KEY)
 _ROUNDING = 1e-3
 
 
 def read_columns(rollouts: Any, both: Spaces) -> Columns:
-    """Refuse by name whatever could not be learned from. Columns that have other names are ignored."""
+    """Check rollouts and return them as arrays, or raise a `BadJob` that names the column. Others are ignored."""
     columns: Columns = {}
     for name in _names_in(rollouts):
         with _naming(name):
@@ -41,9 +42,9 @@ def read_columns(rollouts: Any, both: Spaces) -> Columns:
     if "dones" in columns:
         dones = columns.pop("dones")
         columns |= {"terminateds": dones, "truncateds": np.zeros_like(dones)}
-    if all(choices(leaf.space) is not None for leaf in leaves(both.action)):
-        for row in np.flatnonzero(columns["action_logp"] > _ROUNDING)[:1].tolist():
-            raise BadJob(f"row {row} of the column 'action_logp' is above 0. Give the logarithm of the probability.")
+    is_discrete = all(choices(leaf.space) is not None for leaf in leaves(both.action))
+    if is_discrete and (bad := np.flatnonzero(columns["action_logp"] > _ROUNDING)).size:
+        raise BadJob(f"row {bad[0]} of the column 'action_logp' is above 0. Give the logarithm of the probability.")
     with _naming("obs"):
         mask = MaskLayout(both).combine(columns.get(MASK_KEY), columns["obs"])
     if mask is not None:
@@ -53,7 +54,7 @@ def read_columns(rollouts: Any, both: Spaces) -> Columns:
 
 
 def for_wire(columns: Columns, both: Spaces) -> dict[str, Any]:
-    """Rollouts that `read_columns` makes the same of. A Tuple's parts go by index, since a list means rows."""
+    """Turn checked columns back into rollouts to send. A Tuple's parts go by index, since a list means rows."""
     wire = dict(columns)
     for name in columns.keys() & {"obs", "new_obs", "actions"}:
         space = both.action if name == "actions" else both.observation
@@ -62,7 +63,7 @@ def for_wire(columns: Columns, both: Spaces) -> dict[str, Any]:
 
 
 def is_empty(rollouts: object) -> bool:
-    """Whether they hold no step."""
+    """Return whether rollouts hold no step."""
     if not isinstance(rollouts, Mapping):
         return rollouts is None
     return all(column is None or _length(column) == 0 for column in rollouts.values())
@@ -76,10 +77,9 @@ def _names_in(rollouts: object) -> list[str]:
     endings = _ENDINGS if all(pair) or (any(pair) and "dones" not in present) else ("dones",)
     for name in (needed := ["obs", "actions", *_NUMBERS, *endings]):
         if name not in present:
-            others = " (or 'terminateds' and 'truncateds')" * (name == "dones") + " (or 'dones')" * (name in _ENDINGS)
             spare = [str(each) for each in present if each not in (*needed, *_OPTIONAL)]
             hint = f" Is it {brief(match)}?" if (match := nearest(name, spare)) else ""
-            raise BadJob(f"the rollouts lack the column {name!r}{others}.{hint}")
+            raise BadJob(f"the rollouts lack the column {name!r}{_ALTERNATIVES.get(name, '')}.{hint}")
     return needed + [name for name in _OPTIONAL if name in present]
 
 
@@ -104,15 +104,15 @@ def _read(name: str, column: Any, both: Spaces) -> Any:
                 raise RowError(row, f"{brief(value)} is not one plain number")
         raise SpaceError("the rows differ in shape")
     array = array.reshape(rows)
-    sound = np.abs(array.astype(float)) <= MAX_REWARD if name in _NUMBERS else (array == 0) | (array == 1)
-    for row in np.flatnonzero(~sound)[:1].tolist():
+    valid = np.abs(array.astype(float)) <= MAX_REWARD if name in _NUMBERS else (array == 0) | (array == 1)
+    if bad := np.flatnonzero(~valid).tolist():
         wanted = f"a finite number within ±{MAX_REWARD:g}" if name in _NUMBERS else "true or false"
-        raise RowError(row, f"{array[row]} is not {wanted}")
+        raise RowError(bad[0], f"{array[bad[0]]} is not {wanted}")
     return array.astype(np.float32 if name in _NUMBERS else bool)
 
 
 def _by_path(column: Any, space: spaces.Space[Any], role: str) -> Arrays:
-    """From a value for each row, or from a column for each part of the space."""
+    """Read a column into an array for each leaf of a space, whether it is given by row or by part."""
     layout = Layout(space, role)
     is_batched_tuple = isinstance(column, tuple) and all(isinstance(part, np.ndarray) for part in column)
     if isinstance(column, Mapping) or (isinstance(space, spaces.Tuple) and is_batched_tuple):
@@ -130,14 +130,14 @@ def _by_path(column: Any, space: spaces.Space[Any], role: str) -> Arrays:
 
 
 def _as_batch(column: Any, leaf: Leaf) -> NDArray[Any]:
-    """A single number may come with or without an axis of its own."""
+    """Return a leaf's column as an array. A single number may come with or without an axis of its own."""
     array = np.asarray(column)
     is_single = array.size == len(array) and np.prod(leaf.shape) == 1
     return array.reshape(len(array), *leaf.shape) if is_single else array
 
 
 def _unclipped(space: spaces.Space[Any]) -> spaces.Space[Any]:
-    """The space of an action's samples, where a Box holds any float32 numbers."""
+    """Return an action space whose Boxes are unbounded, as its samples are before clipping."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _unclipped(part)) for key, part in space.spaces.items()])
     if isinstance(space, spaces.Tuple):
@@ -146,7 +146,7 @@ def _unclipped(space: spaces.Space[Any]) -> spaces.Space[Any]:
 
 
 def _episode_numbers(ids: Any) -> NDArray[np.int64]:
-    """A number for each row, which changes just where the id does."""
+    """Number the rows' episodes, so that the number changes just where the id does."""
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     for row, each in enumerate(ids):
         if not isinstance(each, str | bytes | int | float | np.number) or each != each:
@@ -160,8 +160,8 @@ def _check_legal(actions: Arrays, space: spaces.Space[Any], mask: NDArray[np.boo
         if (found := choices(leaf.space)) is not None:
             counts = found.count.ravel()
             flags = (actions[leaf.path] - found.start).reshape(len(mask), -1) + first + counts.cumsum() - counts
-            for row in np.flatnonzero(~np.take_along_axis(mask, flags.astype(np.int64), 1).all(1))[:1].tolist():
-                raise RowError(row, f"{actions[leaf.path][row]} is an action that its {MASK_KEY} forbids")
+            if bad := np.flatnonzero(~np.take_along_axis(mask, flags.astype(np.int64), 1).all(1)).tolist():
+                raise RowError(bad[0], f"{actions[leaf.path][bad[0]]} is an action that its {MASK_KEY} forbids")
             first += int(counts.sum())
 
 

@@ -1,4 +1,4 @@
-"""`train_external`: one update of several policies, for all of them or for none."""
+"""`train_external`: one update of several policies by the trainer service, for all of them or for none."""
 
 from collections.abc import Mapping
 from concurrent.futures import FIRST_EXCEPTION, wait
@@ -54,15 +54,15 @@ def _trainable(policies: Mapping[Any, Any], batches: object, listed: Any) -> dic
     if not isinstance(batches, Mapping) or ("obs" in batches and "obs" not in policies):
         raise ConfigError("samples must be a dict from each policy's name to its rollouts.")
     names = list(batches) if listed is None else [listed] if isinstance(listed, str) else list(listed)
-    for name in (name for name in names if name not in policies):
-        key, hint = "samples" if listed is None else "policies_to_train", suggest(str(name), map(str, policies))
-        raise ConfigError(f"{key} names {brief(name)}, which is not among the policies. {hint}")
+    if unknown := [name for name in names if name not in policies]:
+        key, hint = "samples" if listed is None else "policies_to_train", suggest(str(unknown[0]), map(str, policies))
+        raise ConfigError(f"{key} names {brief(unknown[0])}, which is not among the policies. {hint}")
     return {name: batches[name] for name in names if not is_empty(batches.get(name))}
 
 
 def _job_config(policy: Any, name: object, shared: dict[str, Any]) -> dict[str, Any]:
-    for needed in (needed for needed in (*SPACE_KEYS, "set_weights") if not hasattr(policy, needed)):
-        raise ConfigError(f"the policy {brief(name)} has no {needed}.")
+    if missing := [key for key in (*SPACE_KEYS, "set_weights") if not hasattr(policy, key)]:
+        raise ConfigError(f"the policy {brief(name)} has no {missing[0]}.")
     network = {"policy": policy.policy_keys} if hasattr(policy, "policy_keys") else {}
     for key, value in shared["policy"].items() if network and isinstance(shared.get("policy"), Mapping) else ():
         if value not in (own := network["policy"].get(key), "auto"):

@@ -1,4 +1,4 @@
-"""A client's connection, which lasts while it has jobs unanswered."""
+"""A `TrainerClient`'s connection to the service: a thread that lasts while any job is unanswered."""
 
 import itertools
 import secrets
@@ -31,7 +31,7 @@ class PendingJob(NamedTuple):
 
     future: Future[Answer]
     label: str
-    """It begins each of the job's errors."""
+    """The prefix of the job's error messages."""
     worker_id: str
     body: bytes
     seconds: float
@@ -39,7 +39,7 @@ class PendingJob(NamedTuple):
 
 
 class Link(threading.Thread):
-    """It never reconnects: a job that was sent to one server must not be done by its successor."""
+    """Sends jobs and resolves their futures. It never reconnects, so that no job is done by two servers."""
 
     def __init__(self, address: str, keys: ClientKeys | None, first: PendingJob) -> None:
         super().__init__(name="simmaster-trainer-client", daemon=True)
@@ -52,7 +52,7 @@ class Link(threading.Thread):
         self.start()
 
     def add(self, request: PendingJob) -> bool:
-        """False if the link has ended."""
+        """Queue a job, or return False if the link has ended."""
         with self._lock:
             if len(self._pending) >= protocol.MOST_UNANSWERED:
                 raise ServiceError(f"the client's queue is full: it holds {protocol.MOST_UNANSWERED} jobs at most.")
@@ -68,12 +68,12 @@ class Link(threading.Thread):
             self.join()
 
     def run(self) -> None:
-        """Whatever happens, every future gets a result or an error."""
+        """Serve the connection. Whatever happens, every future gets a result or an error."""
         context: zmq.Context[Socket] = zmq.Context()
         try:
             # An identity that could be guessed could be taken, and the answers with it, once this link has gone.
             dealer = open_socket(context, zmq.DEALER, sndhwm=0, identity=secrets.token_hex().encode(), **self._options)
-            self._wire(dealer, Monitor(dealer, f"the trainer service at {self._address}"))
+            self._serve(dealer, Monitor(dealer, f"the trainer service at {self._address}"))
         except Rejected as error:
             self._fail_all(Unreachable(str(error)))
         except ServiceError as error:
@@ -87,9 +87,9 @@ class Link(threading.Thread):
             context.destroy()
             self._unsent.close()
 
-    def _wire(self, dealer: Socket, monitor: Monitor) -> None:
+    def _serve(self, dealer: Socket, monitor: Monitor) -> None:
         connect(dealer, self._address)
-        with suppress(zmq.Again):  # It has been turned away already.
+        with suppress(zmq.Again):  # The server has refused the connection already.
             dealer.send(protocol.encode("hello"), zmq.DONTWAIT)
         poller, greeting, held = zmq.Poller(), Countdown(_GREETING_SECONDS), list[int | None]()
         for source in (dealer, monitor.events, self._unsent.fileno()):

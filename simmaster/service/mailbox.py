@@ -1,4 +1,4 @@
-"""Passing things to a thread that waits on sockets."""
+"""A queue that a thread can poll together with its sockets."""
 
 import socket
 from collections import deque
@@ -9,31 +9,28 @@ _Item = TypeVar("_Item")
 
 
 class Mailbox(Generic[_Item]):
-    """Any thread may `put`. The owner polls `fileno`, and then takes."""
+    """Any thread may `put`, without blocking. The owner polls `fileno` until it is readable, and then takes."""
 
     def __init__(self) -> None:
         self._items: deque[_Item] = deque()
-        self._bell, self._button = socket.socketpair()
-        self._bell.setblocking(False)
-        self._button.setblocking(False)
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
 
     def fileno(self) -> int:
-        """It is readable once something has been put."""
-        return self._bell.fileno()
+        return self._reader.fileno()
 
     def put(self, item: _Item) -> None:
-        """It never blocks."""
         self._items.append(item)
-        with suppress(OSError):  # It is ringing already, or closed.
-            self._button.send(b"!")
+        with suppress(OSError):  # The socket is readable already, or closed.
+            self._writer.send(b"!")
 
     def take(self) -> list[_Item]:
-        """All that waits, in order."""
+        """Remove and return all the items, in order."""
         with suppress(BlockingIOError):
-            self._bell.recv(4096)
+            self._reader.recv(4096)
         return [self._items.popleft() for _ in range(len(self._items))]
 
     def close(self) -> None:
-        """Free its descriptors."""
-        self._bell.close()
-        self._button.close()
+        self._reader.close()
+        self._writer.close()

@@ -1,4 +1,4 @@
-"""What a client and the trainer service say to each other, between a DEALER and a ROUTER.
+"""The trainer service's messages and errors, between a client's DEALER and the server's ROUTER.
 
     client ── hello ─────────────▶ service
     client ◀─ welcome ──────────── service
@@ -16,7 +16,7 @@ from simmaster.wire.codec import WireError, dumps, loads
 
 VERSION = 1
 MOST_UNANSWERED = 256
-"""Jobs from one client. The service has room to hold that many answers for it."""
+"""The limit on one client's unanswered jobs. The service has room for that many answers."""
 LONGEST_SECONDS = 1e6
 _LONGEST_NAME = 200
 
@@ -41,12 +41,11 @@ _CAUSES: dict[str, type[ServiceError]] = {"job": BadJob, "time": Overdue}
 
 
 def encode(kind: str, **fields: Any) -> bytes:
-    """The bytes to send."""
     return dumps({"kind": kind, "service": VERSION, **fields})
 
 
 def decode(data: bytes) -> dict[str, Any]:
-    """A message's fields. It may come from anyone."""
+    """Return the fields of an untrusted message, once its version has been checked."""
     if type(message := loads(data)) is not dict or type(version := message.get("service")) is not int:
         raise WireError(f"the message is {brief(message)}, which is not of the trainer service's protocol")
     if version != VERSION:
@@ -55,18 +54,18 @@ def decode(data: bytes) -> dict[str, Any]:
 
 
 def failure(job: int | None, error: Exception | str) -> bytes:
-    """The message that makes a client raise this error."""
+    """Encode the message that makes a client raise this error."""
     cause = next((name for name, kind in _CAUSES.items() if isinstance(error, kind)), "service")
     return encode("failure", id=job, cause=cause, error=str(error))
 
 
 def error_in(message: dict[str, Any], prefix: str) -> ServiceError:
-    """The inverse of `failure`."""
+    """Return the error that a `failure` message stands for."""
     return _CAUSES.get(str(message.get("cause")), ServiceError)(f"{prefix}{message.get('error')}")
 
 
 def as_name(value: object, key: str) -> str:
-    """A `worker_id` or a `uid` as text. The number 1 and the text "1" are the same name."""
+    """Return a `worker_id` or a `uid` as text. The number 1 and the text "1" are the same name."""
     if not isinstance(value, str | Integral):
         raise BadJob(f"the {key} is {brief(value)}, not text or a whole number.")
     if len(name := str(value)) > _LONGEST_NAME:

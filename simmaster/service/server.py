@@ -1,4 +1,4 @@
-"""The service's socket."""
+"""The trainer service's server: it takes jobs from its socket, and sends back its workers' answers."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from simmaster.service import protocol
 from simmaster.service.mailbox import Mailbox
 from simmaster.service.protocol import BadJob, ServiceError
 from simmaster.service.runners import Job
-from simmaster.service.shelf import temporary_shelf
+from simmaster.service.shelf import temporary_store
 from simmaster.service.workers import Limits, Workers
 from simmaster.wire.auth import KeyAuthenticator
 from simmaster.wire.codec import WireError
@@ -27,7 +27,7 @@ _LONGEST_HEADER = 4096
 
 
 class TrainerServer:
-    """Binds when constructed. Port 0 is any free one. It decodes no job's body, so it is always quick to answer."""
+    """The service's socket, bound on construction (port 0 is any). It decodes no job's body, so it answers quickly."""
 
     def __init__(self, host: str, port: int, keys: MasterKeys | None, insecure: bool, limits: Limits) -> None:
         address = f"tcp://{bracketed(host)}:{port}"
@@ -51,13 +51,13 @@ class TrainerServer:
         self._storage = ExitStack()
         self._workers = Workers(
             limits,
-            self._storage.enter_context(temporary_shelf()),
+            self._storage.enter_context(temporary_store()),
             deliver=lambda job, reply: self._replies.put((job.client, reply)),
             is_allowed=self._auth.admits if self._auth else lambda worker_id: True,
         )
 
     def serve(self, check: Callable[[], None]) -> None:
-        """Until `check`, which is called several times a second, raises."""
+        """Serve clients until `check`, which is called several times a second, raises."""
         poller = zmq.Poller()
         for source in (self._router, self._replies.fileno()):
             poller.register(source, zmq.POLLIN)
@@ -74,14 +74,14 @@ class TrainerServer:
             self._workers.drop_revoked()
 
     def close(self) -> None:
-        """Clients learn of it first, so that none waits for the workers to end."""
+        """Close the socket first, so that no client waits while the workers end."""
         self._sockets.close()
         self._workers.close()
         self._replies.close()
         self._storage.close()
 
     def _take(self, client: bytes, owner: bytes, frames: list[bytes]) -> bytes | None:
-        """The reply, if it is due at once."""
+        """Handle a client's message, and return the reply if one is due at once."""
         number: Any = None
         try:
             if len(frames[0]) > _LONGEST_HEADER:

@@ -1,4 +1,4 @@
-"""A job's `config`. It may come from anyone, so it can name no code and no file."""
+"""The `config` of a trainer service's job. It is untrusted, so it can name no code and no file."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -29,27 +29,27 @@ class JobConfig(PPOConfig):
     name: Annotated[str, one_of("ppo")] = "ppo"
     observation_space: Any
     action_space: Any
-    """Each is a Gymnasium space, or its description."""
+    """Each space is a Gymnasium space, or its description."""
     policy: Annotated[PolicyConfig, BeforeValidator(_shipped)] = PolicyConfig()
     """The network that the weights are for."""
     seed: Natural = 0
-    """For the order of a new trainer's minibatches."""
+    """The seed for the order of a new trainer's minibatches."""
     device: Device = "auto"
-    """The service's, as `run.device` names it."""
+    """The service's device, as `run.device` names it."""
     threads: Annotated[Count, Field(le=256)] = 1
     """The cores that a gradient step uses. The last bits of the weights depend on it."""
 
 
 def read_settings(config: object) -> tuple[JobConfig, Spaces]:
-    """Refuse by name whatever a trainer could not follow."""
+    """Validate a job's config, and return it with its spaces, or raise a `BadJob` that names the key."""
     if not isinstance(config, Mapping):
         raise BadJob(f"the config is {brief(config)}, not a dict.")
     try:
         settings = JobConfig.model_validate(dict(config))
     except ValidationError as error:
         raise BadJob(describe(error, {}, JobConfig, ("config",))) from None
-    for key in settings.model_fields_set.intersection(_FOR_RUNS):
-        raise BadJob(f"config.{key} has no meaning here: each job is one batch. Remove it.")
+    if unusable := settings.model_fields_set.intersection(_FOR_RUNS):
+        raise BadJob(f"config.{unusable.pop()} has no meaning here: each job is one batch. Remove it.")
     if settings.policy.load or settings.policy.load_name:
         raise BadJob("config.policy cannot `load`: the weights come with the job.")
     if settings.policy.recurrent != "none":

@@ -1,4 +1,4 @@
-"""Where trainers wait between jobs: in files, so that they outlast their worker's process and take no memory."""
+"""Storing trainers' states in files between jobs, so that they outlast their worker's process and take no RAM."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from simmaster.service.protocol import ServiceError
 
 _MOST_BYTES = 8 << 30
-# It waits in the background, so that a server's only child processes are its workers.
+# The shell waits in the background, so that a server's only child processes are its workers.
 _REMOVE_WHEN_INPUT_ENDS = """exec 3<&0; (trap '' HUP INT TERM; read -r line <&3; rm -rf -- "$1") >/dev/null 2>&1 &"""
 _ANEW = "The next job for this uid begins a new trainer."
 
@@ -26,7 +26,7 @@ class Shelf:
         self._folder = folder
 
     def take(self, name: str) -> bytes | None:
-        """Remove a trainer and give its bytes, or None if there has been none. A dropped one is a `ServiceError`."""
+        """Remove and return a trainer's bytes, or None for a new one. Raise a `ServiceError` if it was dropped."""
         try:
             data = (file := self._file(name)).read_bytes()
         except FileNotFoundError:
@@ -66,8 +66,8 @@ class Shelf:
 
 
 @contextmanager
-def temporary_shelf() -> Iterator[Shelf]:
-    """A shelf in a private folder, which is removed even if this process is killed."""
+def temporary_store() -> Iterator[Shelf]:
+    """Open a store in a private folder, which is removed even if this process is killed."""
     with tempfile.TemporaryDirectory(prefix="simmaster-trainers-", ignore_cleanup_errors=True) as folder:
         command = ["/bin/sh", "-c", _REMOVE_WHEN_INPUT_ENDS, "sh", folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as shell:

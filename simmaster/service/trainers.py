@@ -1,4 +1,4 @@
-"""Doing jobs: one update each, by the learner that a run uses."""
+"""Doing the trainer service's jobs: one PPO update each, by the learner that a run uses."""
 
 import hashlib
 import json
@@ -39,13 +39,13 @@ _FACTS = "facts"
 
 
 class _Trainer(NamedTuple):
-    """All that outlives a job."""
+    """The state that one uid keeps between its jobs."""
 
     network: str
-    """The spaces and the policy's settings. Adam's moments mean nothing to another network."""
+    """A digest of the spaces and the policy's settings. Adam's moments mean nothing to another network."""
     rng: np.random.Generator
     state: Tensors
-    """Its learner's, or nothing before its first job."""
+    """The learner's state, which is empty before the first job."""
 
     def to_bytes(self) -> bytes:
         facts = json.dumps([self.network, self.rng.bit_generator.state]).encode()
@@ -59,18 +59,20 @@ class _Trainer(NamedTuple):
 
 
 class Trainers:
-    """A trainer for each worker and uid, which waits on the shelf between its jobs, however long that is."""
+    """Does jobs with a trainer for each worker and uid, which is stored between its jobs, however long that is."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, store: Shelf) -> None:
+        self._store = store
         self._policies: dict[str, Policy] = {}  # By network, to save building one for each job. The latest is last.
 
     def run(self, worker_id: str, job: object, before_step: Callable[[], None] = lambda: None) -> dict[str, Any]:
-        """The answer to a job's body. `before_step` may raise, to abandon it. A job that fails changes no trainer."""
+        """Do a job and return its losses and weights. `before_step` may raise. A job that fails changes no trainer."""
         if not isinstance(job, Mapping):
             raise BadJob(f"the job is {brief(job)}, not a map.")
-        name, (settings, spaces) = repr((worker_id, as_name(job.get("uid"), "uid"))), read_settings(job.get("config"))
-        columns, saved = read_columns(job.get("rollouts"), spaces), self._shelf.take(name)
+        name = repr((worker_id, as_name(job.get("uid"), "uid")))
+        settings, spaces = read_settings(job.get("config"))
+        columns = read_columns(job.get("rollouts"), spaces)
+        saved = self._store.take(name)
         try:
             network, policy = self._policy_for(settings, spaces, job.get("weights"))
             trainer = _Trainer.from_bytes(saved) if saved else None
@@ -87,22 +89,22 @@ class Trainers:
             raise BadJob(str(error)) from None
         finally:
             if saved:
-                self._shelf.put(name, saved)
+                self._store.put(name, saved)
         return {"info": {name: metrics[name] for name in _INFO}, "weights": weights}
 
     def _policy_for(self, settings: JobConfig, spaces: Spaces, weights: object) -> tuple[str, Policy]:
-        """The name of the job's network, and a policy of that kind whose weights are to be replaced."""
+        """Return a digest of the job's network, and a policy of that kind whose weights are to be replaced."""
         resolved = resolve_policy(settings.policy, spaces.observation)
         network = hashlib.sha256(dumps([spaces.describe(), resolved.model_dump_json()])).hexdigest()
         if (policy := self._policies.pop(network, None)) is None:
-            _fitted(weights, build_shapes_only(spaces, resolved))  # First, since a job may name a network of any size.
+            _checked_weights(weights, build_shapes_only(spaces, resolved))  # First, since the network may be huge.
             policy = build_policy(spaces, resolved)
         self._policies = dict([*self._policies.items(), (network, policy)][-_MOST_POLICIES:])
         return network, policy
 
 
 def _device(settings: JobConfig, policy: Policy) -> torch.device:
-    """The device that the job names. `auto` chooses as it does for a run, so a small MLP stays on the CPU."""
+    """Return the device that the job names. `auto` chooses as for a run, so a small MLP stays on the CPU."""
     if settings.device == "auto":
         return device_for("auto", [(policy.settings, policy.spaces)])
     return choose_device(settings.device, "config.device")
@@ -121,7 +123,7 @@ def _repeatably(device: torch.device, settings: JobConfig) -> Iterator[None]:
 
 
 def _as_segments(columns: Columns, policy: Policy) -> Segments:
-    """One long segment. Wherever its steps stop following each other, the episode counts as truncated."""
+    """Turn a job's columns into one long segment. Where its steps are not consecutive, an episode is truncated."""
     value, terminated, cut = columns["vf_preds"], columns["terminateds"], columns["truncateds"].copy()
     cut[-1] = True
     if "eps_id" in columns:
@@ -153,17 +155,17 @@ def _as_segments(columns: Columns, policy: Policy) -> Segments:
 
 
 def _learner(trainer: _Trainer, policy: Policy, settings: JobConfig, weights: object) -> Learner:
-    """A learner with the job's settings and weights, and the trainer's state and generator."""
+    """Build a learner with the job's settings and weights, and the trainer's state and generator."""
     images, continuous = sees_images(policy.spaces.observation, policy.settings), is_continuous(policy.spaces.action)
     algorithm = PPO(settings.with_defaults_for(images=images, continuous=continuous))
     learner = Learner(policy, algorithm, trainer.rng)
     if trainer.state:
         learner.load_state_dict(trainer.state)
-    policy.load_state_dict(_fitted(weights, policy))
+    policy.load_state_dict(_checked_weights(weights, policy))
     return learner
 
 
-def _fitted(weights: object, policy: Policy) -> Tensors:
+def _checked_weights(weights: object, policy: Policy) -> Tensors:
     try:
         return check_weights(policy, weights)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The service's workers, each with a first-in-first-out queue. They know no socket."""
+"""The trainer service's workers, each a thread with a first-in-first-out queue of jobs."""
 
 import logging
 import queue
@@ -28,21 +28,21 @@ class Limits(NamedTuple):
 
 
 class Workers:
-    """One thread calls every method. Each job's answer or failure goes to `deliver`, on its worker's thread.
+    """Starts, feeds and ends the workers, from one thread. A job's reply goes to `deliver`, on its worker's thread.
 
     `is_allowed` says whether the client behind a `worker_id` may still have work done.
     """
 
-    def __init__(self, limits: Limits, shelf: Shelf, deliver: Deliver, is_allowed: Callable[[str], bool]) -> None:
-        self._limits, self._shelf, self._deliver, self._is_allowed = limits, shelf, deliver, is_allowed
-        self._workers: dict[str, _Worker] = {}
+    def __init__(self, limits: Limits, store: Shelf, deliver: Deliver, is_allowed: Callable[[str], bool]) -> None:
+        self._limits, self._store, self._deliver, self._is_allowed = limits, store, deliver, is_allowed
+        self._workers: dict[str, _JobThread] = {}
         if limits.serial:  # Importing torch takes seconds, which no client should have to wait for a welcome.
             self._start("")
 
     def submit(self, job: Job) -> None:
         """Queue a job, or raise a `ServiceError` if there is no room."""
         name = "" if self._limits.serial else job.worker_id
-        if sum(worker.size for worker in self._workers.values()) + len(job.body) > _MOST_QUEUED_BYTES:
+        if sum(sum(worker.jobs) for worker in self._workers.values()) + len(job.body) > _MOST_QUEUED_BYTES:
             raise ServiceError(f"the queues are full: they hold {_MOST_QUEUED_BYTES >> 20:,} MiB of jobs at most.")
         worker = self._workers.get(name) or self._start(name)
         if len(worker.jobs) >= _MOST_QUEUED:
@@ -50,14 +50,14 @@ class Workers:
         worker.submit(job)
 
     def free_idle(self) -> None:
-        """End those that have had no job for long enough."""
+        """End the workers that have had no job for `idle_seconds`."""
         since = time.monotonic() - self._limits.idle_seconds
         for name in [name for name, worker in self._workers.items() if not worker.jobs and worker.used < since]:
             self._workers.pop(name).close()
 
     def drop_revoked(self) -> None:
         """Abandon the jobs of clients that are no longer allowed."""
-        if not self._limits.serial:  # A serial worker is everyone's, and looks before each gradient step.
+        if not self._limits.serial:  # A serial worker is everyone's, and checks before each gradient step.
             for name in [name for name in self._workers if not self._is_allowed(name)]:
                 self._workers.pop(name).close()
 
@@ -66,30 +66,26 @@ class Workers:
         while self._workers:
             self._workers.popitem()[1].close()
 
-    def _start(self, name: str) -> "_Worker":
+    def _start(self, name: str) -> "_JobThread":
         if len(self._workers) >= self._limits.workers:
             if not (idle := {other: worker.used for other, worker in self._workers.items() if not worker.jobs}):
                 raise ServiceError(f"all {len(self._workers)} workers are busy. Raise the service's --workers.")
             self._workers.pop(oldest := min(idle, key=idle.__getitem__)).close()
             _log.warning("the worker %r was ended to make room, so its next job will be slow. Raise --workers.", oldest)
-        runner = JobRunner(self._shelf, self._limits.serial, self._is_allowed)
-        worker = self._workers[name] = _Worker(runner, self._deliver)
+        runner = JobRunner(self._store, self._limits.serial, self._is_allowed)
+        worker = self._workers[name] = _JobThread(runner, self._deliver)
         worker.start()
         return worker
 
 
-class _Worker(threading.Thread):
+class _JobThread(threading.Thread):
     def __init__(self, runner: JobRunner, deliver: Deliver) -> None:
         super().__init__(name="simmaster-worker", daemon=True)
         self.jobs: list[int] = []
-        """The size of each that waits or is under way."""
+        """The size of each job that waits or is under way."""
         self.used = time.monotonic()
         self._runner, self._deliver = runner, deliver
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-
-    @property
-    def size(self) -> int:
-        return sum(self.jobs)
 
     def submit(self, job: Job) -> None:
         self.jobs.append(len(job.body))

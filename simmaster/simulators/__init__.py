@@ -1,1 +1,1 @@
-"""The simulator's side: environments, stepped in groups, behind two sockets."""
+"""Simulator processes: their loop, and launching and supervising them."""

@@ -1,4 +1,4 @@
-"""A run's own simulators, in processes or on the caller's thread."""
+"""Launchers, which start and stop a run's simulators: in local processes, or on the caller's thread."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from simmaster.wire.client import MasterEndpoint
 Groups = list[list[int]]
 """The numbers of the environments in each of one simulator's groups."""
 Job = Callable[[MasterEndpoint, int], object]
-"""What one of a fleet's processes does, given the way to its master and its incarnation."""
+"""What a launched process runs, given its master's endpoint and its incarnation."""
 
 
 class SimulatorFailure(SimmasterError):
@@ -22,7 +22,7 @@ class SimulatorFailure(SimmasterError):
 
 
 class Failure(NamedTuple):
-    """What ended a simulator. One that `is_fatal` would only be met again after a restart."""
+    """What ended a simulator."""
 
     cause: str
     is_fatal: bool = False
@@ -32,49 +32,46 @@ class Failure(NamedTuple):
 
 
 class Launcher(Protocol):
-    """Simulators that start and end with a run."""
+    """Starts and stops a run's simulators."""
 
     names: list[str]
     host: str | None
     """This machine's address as the simulators reach it, if they may be on other machines."""
 
-    def launch(self, endpoint: MasterEndpoint) -> None:
-        """Start the simulators."""
+    def launch(self, endpoint: MasterEndpoint) -> None: ...
 
     def work(self, seconds: float) -> None:
-        """Let them work for a moment."""
+        """Let the simulators work for `seconds`."""
 
-    def close(self) -> None:
-        """End them all."""
+    def close(self) -> None: ...
 
 
 @runtime_checkable
 class RestartingLauncher(Launcher, Protocol):
-    """One whose simulators can be replaced."""
+    """A launcher whose simulators can be restarted one by one."""
 
-    def start(self, name: str, incarnation: int) -> None:
-        """Start one that is not running."""
+    def start(self, name: str, incarnation: int) -> None: ...
 
     def is_queued(self, name: str) -> bool:
-        """Whether it still waits for a place to run."""
+        """Return whether a simulator still waits for a place to run."""
 
     def failures(self) -> dict[str, Failure]:
-        """What ended each one that has ended, until it is stopped."""
+        """Return the failure of each simulator that has ended and has not been stopped since."""
 
     def stack(self, name: str) -> str:
-        """Where in its code a silent one is."""
+        """Return a simulator's current stack."""
 
     def stop(self, names: Iterable[str]) -> None:
-        """End these, and all that they started."""
+        """End these simulators, and their children."""
 
 
 def jobs_for(entry: Callable[..., object], work: object, placement: list[Groups], prefix: str) -> dict[str, Job]:
-    """By name. Each calls `entry` with its name, the `work` and its groups, and then a job's own arguments."""
+    """Name a job for each simulator. It calls `entry(name, work, groups, endpoint, incarnation)`."""
     return {(name := f"{prefix}-{n}"): partial(entry, name, work, groups) for n, groups in enumerate(placement)}
 
 
 class ProcessLauncher:
-    """A process on this machine for each job."""
+    """Runs each job in a process on this machine."""
 
     def __init__(self, jobs: Mapping[str, Job]) -> None:
         self.names = list(jobs)
@@ -113,28 +110,27 @@ class ProcessLauncher:
 
 
 class Stepper(Protocol):
-    """A simulator or a worker."""
+    """A simulator or a worker that runs a moment at a time."""
 
     def turn(self, seconds: float) -> None:
-        """Work, or wait up to that long."""
+        """Work, or wait up to `seconds` for work."""
 
-    def close(self) -> None:
-        """Close the sockets and the environments."""
+    def close(self) -> None: ...
 
 
 class InlineLauncher:
-    """One simulator on the caller's thread, where a debugger works. It has no time limits, and is never restarted."""
+    """Runs one simulator on the caller's thread, for a debugger, with no time limits or restarts."""
 
-    def __init__(self, kind: Callable[..., Stepper], work: object, groups: Groups, prefix: str) -> None:
+    def __init__(self, build: Callable[..., Stepper], work: object, groups: Groups, prefix: str) -> None:
         self.names = [f"{prefix}-0"]
         self.host: str | None = None
-        self._kind, self._work, self._groups = kind, work, groups
+        self._build, self._work, self._groups = build, work, groups
         self._resources = ExitStack()
         self._resources.enter_context(global_generators_kept())
 
     def launch(self, endpoint: MasterEndpoint) -> None:
         with self._naming_failures():
-            simulator = self._kind(self.names[0], endpoint, self._work, self._groups)
+            simulator = self._build(self.names[0], endpoint, self._work, self._groups)
         self._simulator = self._resources.enter_context(closing(simulator))
 
     def work(self, seconds: float) -> None:

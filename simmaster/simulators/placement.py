@@ -1,5 +1,6 @@
 """Which environments go in which group, and which groups in which process."""
 
+import math
 from typing import Literal
 
 import numpy as np
@@ -7,8 +8,6 @@ import numpy as np
 from simmaster.config.schema import Config
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError
-from simmaster.launch.limits import free_ram
-from simmaster.report.text import size
 from simmaster.simulators.kind import simulator_kind
 from simmaster.simulators.launcher import Groups
 from simmaster.spaces.layout import Layout
@@ -19,7 +18,7 @@ PROCESS_BYTES = 40 << 20
 
 
 def placement_for(config: Config, cores: int) -> list[Groups]:
-    """The groups of each simulator that the config launches."""
+    """Return the groups of each simulator that the config launches."""
     settings = config.simulators
     if settings.launcher == "none":
         return []
@@ -50,20 +49,20 @@ def place(count: int, processes: int | Literal["auto"], groups: int | Literal["a
 
 
 def teams(count: int, groups: int | Literal["auto"]) -> list[range]:
-    """The environments in two halves, each of whole groups, that do not depend on the processes or the cores."""
+    """Split the environments into two halves of whole groups, whatever the processes and the cores."""
     [members] = place(count, 0, groups, 1)
     middle = members[(len(members) - 1) // 2][-1] + 1
     return [team for team in (range(middle), range(middle, count)) if team]
 
 
 def most_in_one_process(config: Config) -> int:
-    """How many environments are known to be able to share a process: one that is given its own may need it."""
+    """Return how many environments are known to be able to share a process. Some need one of their own."""
     processes = config.simulators.processes
     return max(1, config.env.count // (1 if processes == "auto" else processes or 1))
 
 
 def fit_message_size(config: Config, mapping: PolicyMapping, cores: int) -> Config:
-    """The config, with enough groups that each one's step fits in a message; or a refusal, if that cannot be."""
+    """Return the config with enough groups that each one's step fits in a message, or raise a `ConfigError`."""
     try:
         loads(dumps([spaces.describe() for spaces in mapping.roles.values()], compress=False))
     except WireError:
@@ -84,11 +83,5 @@ def fit_message_size(config: Config, mapping: PolicyMapping, cores: int) -> Conf
             f"send more in one step than a message's {MAX_MESSAGE_BYTES >> 20} MiB. At most {most:,} fit in a group. "
             "Raise simulators.groups, or make the observations or a vector environment smaller."
         )
-    simulators = config.simulators.model_copy(update={"groups": max(len(groups), -(-config.env.count // most))})
-    return config.model_copy(update={"simulators": simulators})
-
-
-def check_room_for_processes(processes: int) -> None:
-    """On a machine that has no master."""
-    if (needed := processes * PROCESS_BYTES) > (free := free_ram()):
-        raise ConfigError(f"{processes:,} processes need at least {size(needed)}, but {size(free)} is available.")
+    enough = max(len(groups), math.ceil(config.env.count / most))
+    return config.model_copy(update={"simulators": config.simulators.model_copy(update={"groups": enough})})

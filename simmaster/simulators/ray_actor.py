@@ -1,4 +1,4 @@
-"""What runs on a Ray node: an actor that holds one `Process`."""
+"""The Ray actor that runs one simulator's `Process` on a node."""
 
 import pickle
 import socket
@@ -12,21 +12,20 @@ from simmaster.wire.client import MasterEndpoint
 from simmaster.wire.keys import ClientKeys, KeyPair
 
 
-class Host:
-    """Its job is in a process of its own, as anywhere else, so a crash has its cause and a hang its stack."""
+class SimulatorActor:
+    """Runs its job in a child process, as anywhere else, so that a crash has its cause and a hang its stack."""
 
     def __init__(self) -> None:
-        self._pair = KeyPair.new()  # Here, since Ray does not encrypt what it carries.
+        self._pair = KeyPair.new()  # Made on the node, since Ray does not encrypt what it carries.
         self._process: Process | None = None
 
     def public_key(self) -> bytes:
-        """For the master to allow."""
         return self._pair.public
 
     def run(
         self, name: str, job: bytes, path: Sequence[str], endpoint: MasterEndpoint, master: bytes, incarnation: int
     ) -> tuple[str, bool, bool]:
-        """What ended the job, and whether that was fatal. It imports from this node's folders, and then `path`."""
+        """Run a job, and return the fields of its `Failure`. It imports from this node's folders, and then `path`."""
         sys.path += [folder for folder in path if folder not in sys.path]
         endpoint = endpoint._replace(keys=ClientKeys(self._pair, master))
         self._process = process = Process(name, partial(_call, job, endpoint, incarnation))
@@ -35,14 +34,12 @@ class Host:
         return f"on {socket.gethostname()}, {process.failure}", process.is_fatal, process.was_killed
 
     def stack(self) -> str:
-        """Where the job is now."""
         return self._process.stack() if self._process else "(it has not been started)"
 
     def stop(self) -> None:
-        """End the job in good order."""
         stop_all([self._process] if self._process else [])
 
 
 def _call(job: bytes, *arguments: object) -> object:
-    """Only this process imports the user's code."""
+    """Unpickle and call a job, so that only the child process imports the user's code."""
     return pickle.loads(job)(*arguments)

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from simmaster.config.addresses import bracketed
 from simmaster.config.schema import SimulatorsConfig
@@ -18,25 +18,19 @@ from simmaster.wire.endpoints import host_and_port
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # On Linux too. Ray reads it when it is imported.
-_KNOCK_SECONDS = 10.0
-
-
-class Cluster(NamedTuple):
-    """As one rank sees it."""
-
-    host: str
-    """This machine, as the nodes reach it."""
-    processes: int
-    """What `simulators.processes: auto` means there."""
+_CONNECT_SECONDS = 10.0
 
 
 @contextmanager
-def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[Cluster]:
-    """One that the caller has joined already is used, and left running. `settings` are this rank's share."""
+def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[tuple[str, int]]:
+    """Join or start a Ray cluster. Yield this machine's address as the nodes reach it, and this rank's CPUs there.
+
+    A cluster that the caller has joined already is used, and left running. `settings` are this rank's share.
+    """
     require("simulators.launcher: ray", "ray", {"ray": "ray"})
     address = settings.ray_address
     is_private = address in (None, "local") and not ("ray" in sys.modules and sys.modules["ray"].is_initialized())
-    with ExitStack() as resources, _by_default(_QUIET | (_LOOPBACK_ONLY if is_private else {})):
+    with ExitStack() as resources, _default_environ(_QUIET | (_LOOPBACK_ONLY if is_private else {})):
         import ray
 
         if is_private:
@@ -44,16 +38,16 @@ def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[Cluster]:
             options = {"num_cpus": cpus, "include_dashboard": False, "object_store_memory": 80 << 20}
             _join(resources, "local", _node_ip_address="127.0.0.1", **options)
         elif not ray.is_initialized():
-            _knock(str(address))
+            _check_address(str(address))
             _join(resources, str(address))
         elif address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
             raise ConfigError(f"simulators.ray_address is {address}, but this process has joined the Ray at {joined}.")
         cpus = int(ray.cluster_resources().get("CPU", 0)) // (1 if is_private else rank.of)
-        yield Cluster(bracketed(ray.util.get_node_ip_address()), max(1, cpus))  # type: ignore[no-untyped-call]
+        yield bracketed(ray.util.get_node_ip_address()), max(1, cpus)  # type: ignore[no-untyped-call]
 
 
 @contextmanager
-def _by_default(variables: dict[str, str]) -> Iterator[None]:
+def _default_environ(variables: dict[str, str]) -> Iterator[None]:
     added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:
@@ -63,8 +57,8 @@ def _by_default(variables: dict[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _knock(address: str) -> None:
-    """Ray would try for many minutes."""
+def _check_address(address: str) -> None:
+    """Refuse an address where no Ray answers, which Ray itself would try for many minutes."""
     if address.startswith("ray://"):
         raise ConfigError(
             "simulators.ray_address is one for Ray Client, but the nodes must be able to reach the master. "
@@ -72,7 +66,7 @@ def _knock(address: str) -> None:
         )
     if address != "auto":
         try:
-            socket.create_connection(host_and_port(address), _KNOCK_SECONDS).close()
+            socket.create_connection(host_and_port(address), _CONNECT_SECONDS).close()
         except (OSError, ValueError, OverflowError) as error:
             cause = f" ({error.strerror or error})" if isinstance(error, OSError) else ""
             raise ConfigError(

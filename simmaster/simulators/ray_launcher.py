@@ -1,4 +1,4 @@
-"""A run's own simulators, as Ray actors. Ray only places them: their states go over our wire."""
+"""The launcher that runs simulators as Ray actors. Ray only places them: their states go over our sockets."""
 
 import logging
 import sys
@@ -16,7 +16,7 @@ from simmaster.errors import ConfigError
 from simmaster.launch.countdown import Countdown
 from simmaster.launch.pickling import pickle_for_child
 from simmaster.simulators.launcher import Failure, Job, SimulatorFailure
-from simmaster.simulators.ray_actor import Host
+from simmaster.simulators.ray_actor import SimulatorActor
 from simmaster.wire.client import MasterEndpoint
 from simmaster.wire.keys import MasterKeys
 
@@ -30,13 +30,13 @@ class _RayActor:
     handle: Any
     incarnation: int
     awaited: Any
-    """Its public key, and after that the end of its job."""
+    """The pending call: for the actor's public key, and after that for its job."""
     key: bytes | None = None
     failure: Failure | None = None
 
 
 class RayLauncher:
-    """Each takes one of the cluster's CPUs, and waits if none is free. All may wait only for `patience` seconds.
+    """Runs each simulator on one of a cluster's CPUs, once one is free. All may wait for `patience` seconds at most.
 
     Ray is not asked to restart them: that would not make a new incarnation, nor be counted.
     """
@@ -51,43 +51,37 @@ class RayLauncher:
         self._keys, self._patience, self._actors = keys, patience, dict[str, _RayActor]()
         self._all_waiting, self._some_waiting = Countdown(patience), Countdown(_WARNING_SECONDS)
         self._has_warned = False
-        self._kind = ray.remote(Host).options(num_cpus=1, max_concurrency=3, scheduling_strategy="SPREAD")
+        self._kind = ray.remote(SimulatorActor).options(num_cpus=1, max_concurrency=3, scheduling_strategy="SPREAD")
 
     def launch(self, endpoint: MasterEndpoint) -> None:
-        """See `Launcher`."""
         self._endpoint = MasterEndpoint(endpoint.pipes, is_remote=True)
         for name in self.names:
             self.start(name, 0)
 
     def start(self, name: str, incarnation: int) -> None:
-        """See `RestartingLauncher`."""
         handle: Any = self._kind.remote()
         self._actors[name] = _RayActor(handle, incarnation, handle.public_key.remote())
 
     def work(self, seconds: float) -> None:
-        """See `Launcher`."""
         time.sleep(seconds)
         names = {actor.awaited: name for name, actor in self._actors.items() if actor.failure is None}
         for ready in ray.wait(list(names), num_returns=len(names), timeout=0)[0] if names else ():
             self._advance(names[ready], self._actors[names[ready]])
-        self._mind_the_queue()
+        self._check_queue()
 
     def is_queued(self, name: str) -> bool:
-        """See `RestartingLauncher`."""
         return self._actors[name].key is None
 
     def failures(self) -> dict[str, Failure]:
-        """See `RestartingLauncher`."""
         return {name: actor.failure for name, actor in self._actors.items() if actor.failure is not None}
 
     def stack(self, name: str) -> str:
-        """See `RestartingLauncher`."""
         with suppress(RayError):
             return str(ray.get(self._actors[name].handle.stack.remote(), timeout=_ANSWER_SECONDS))
         return "(its node does not answer)"
 
     def stop(self, names: Iterable[str], seconds: float = _ANSWER_SECONDS) -> None:
-        """See `RestartingLauncher`. They get that many `seconds` to close their environments."""
+        """End these simulators, which get `seconds` to close their environments."""
         actors = [self._actors.pop(name) for name in list(names)]
         if stopping := [actor.handle.stop.remote() for actor in actors if actor.key and actor.failure is None]:
             ray.wait(stopping, num_returns=len(stopping), timeout=seconds)
@@ -96,11 +90,11 @@ class RayLauncher:
             ray.kill(actor.handle)
 
     def close(self) -> None:
-        """See `Launcher`."""
         with suppress(RayError):  # The whole cluster may have gone.
             self.stop(self._actors, _CLOSING_SECONDS)
 
     def _advance(self, name: str, actor: _RayActor) -> None:
+        """Take an actor's answer: allow its key and start its job, or record its failure."""
         try:
             answer = ray.get(actor.awaited)
         except RayError as error:
@@ -114,7 +108,7 @@ class RayLauncher:
         arguments = name, self._jobs[name], path, self._endpoint, self._keys.pair.public, actor.incarnation
         actor.awaited = actor.handle.run.remote(*arguments)
 
-    def _mind_the_queue(self) -> None:
+    def _check_queue(self) -> None:
         queued = sum(map(self.is_queued, self._actors))
         if queued < len(self.names):
             self._all_waiting = Countdown(self._patience)

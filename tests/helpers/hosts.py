@@ -20,7 +20,7 @@ RANK_ENV = os.environ | {
 
 @contextmanager
 def started(*arguments, host=None, module="simmaster", **options):
-    """Its `said()` is all that it has printed."""
+    """Run a command in the background until the block ends. The process's `said()` is all that it has printed."""
     log = Path(f"{secrets.token_hex(4)}.log").absolute()
     line = [*(["ip", "netns", "exec", host] if host else []), sys.executable, "-m", module, *map(str, arguments)]
     with log.open("w") as file, psutil.Popen(line, stdout=file, stderr=file, **options) as process:
@@ -37,7 +37,7 @@ def started(*arguments, host=None, module="simmaster", **options):
 
 @contextmanager
 def two_ranks(module, *arguments):
-    """With no launcher to end the one that is left."""
+    """Start two ranks without `torchrun`, which would end one when the other fails."""
     env = RANK_ENV | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ExitStack() as ranks:
         yield [ranks.enter_context(started(*arguments, module=module, env=env | {"RANK": rank})) for rank in "01"]
@@ -54,7 +54,7 @@ def ip(words):
 
 @contextmanager
 def namespaces(count):
-    """Each further one has a cable of its own to the first: number n is 10.77.n.2, and sees it as 10.77.n.1."""
+    """Make network namespaces, each linked to the first: number n is 10.77.n.2, and sees the first as 10.77.n.1."""
     names = [f"simmaster-{secrets.token_hex(3)}" for _ in range(count)]
     with ExitStack() as undo:
         for number, name in enumerate(names):

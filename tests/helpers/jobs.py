@@ -18,7 +18,7 @@ def policy_for(env, **keys):
 
 
 def sample(env, policy, steps, seed=0):
-    """Rollouts as lists, and the returns of the episodes that ended."""
+    """Play `steps` steps, and return the rollouts as lists and the finished episodes' returns."""
     columns, returns, score, (observation, info) = defaultdict(list), [], 0, env.reset(seed=seed)
     for _ in range(steps):
         action, step = policy.sample(observation, info.get("action_mask"))
@@ -47,7 +47,7 @@ def make_job(env="CartPole-v1", steps=64, **settings):
 
 
 def changed(job, part, **entries):
-    """An entry that is `...` is removed."""
+    """Return a job with these entries in one of its parts. An entry that is `...` is removed."""
     return {**job, part: {key: value for key, value in (job[part] | entries).items() if value is not ...}}
 
 

@@ -26,25 +26,25 @@ LISTENING = {"simulators.launcher": "none", "simulators.listen": "tcp://127.0.0.
 QUICK = LISTENING | {"algorithm.epochs": 1, "env.count": 2}
 
 
-def lender(target, *flags, **options):
+def remote_host(target, *flags, **options):
     return started("simulate", "--connect", target, "--processes", 1, *flags, **options)
 
 
-def lenders_heard():
-    """The name of each lender's session, in the order of their first episodes."""
+def hosts_heard():
+    """The name of each host's session, in the order of their first episodes."""
     return list(dict.fromkeys(line["client"].rpartition("-")[0] for line in lines("out", "episodes")))
 
 
-def test_lenders_start_first_follow_a_restarted_master_and_leave_with_no_seed_used_twice(caplog):
+def test_hosts_start_first_follow_a_restarted_master_and_leave_with_no_seed_used_twice(caplog):
     keygen("keys")
     settings, flags = QUICK | {"simulators.keys": "keys"}, ["--keys", "keys", "--allow", toy("RandomStart")]
-    with lender("out", *flags) as first, lender("out", *flags) as second:
+    with remote_host("out", *flags) as first, remote_host("out", *flags) as second:
         says(first, "waiting for a master")
-        run_toy("RandomStart", 1e9, settings, until(lambda: len(lenders_heard()) == 2))
+        run_toy("RandomStart", 1e9, settings, until(lambda: len(hosts_heard()) == 2))
         assert not Path("out/address.json").exists()
 
         def one_leaves(run, metrics):
-            if len(lenders_heard()) == 4 and first.poll() is None:
+            if len(hosts_heard()) == 4 and first.poll() is None:
                 first.terminate()
                 assert first.wait(20) == 143
             elif first.poll() is not None and metrics["clients"] == 2:
@@ -64,7 +64,7 @@ def test_lenders_start_first_follow_a_restarted_master_and_leave_with_no_seed_us
 
 
 @pytest.mark.slow
-def test_a_lender_takes_up_another_experiment_and_minds_its_own_simulators(caplog):
+def test_a_host_takes_up_another_experiment_and_minds_its_own_simulators(caplog):
     address = f"tcp://127.0.0.1:{free_port()}"
     settings = {"simulators.listen": address, "simulators.timeout_seconds": 2, "simulators.max_restarts": 1}
     settings |= {"env.count": 2, "algorithm.segment_steps": 4, "algorithm.epochs": 1}
@@ -74,7 +74,7 @@ def test_a_lender_takes_up_another_experiment_and_minds_its_own_simulators(caplo
         "def make(): return gymnasium.wrappers.TransformReward(gymnasium.make('CartPole-v1'), check)\n"
         "def check(reward): return 1 / ('ELSEWHERE' not in os.environ)\n"
     )
-    with lender(address, *flags, env=os.environ | {"ELSEWHERE": ""}) as process:
+    with remote_host(address, *flags, env=os.environ | {"ELSEWHERE": ""}) as process:
         run_toy(game("Duel"), 200, QUICK | settings)
         assert {line["agent"] for line in lines("out", "episodes")} == {"A", "B"}
         assert caplog.text.count("Raise algorithm.batch_size") == 1
@@ -91,7 +91,7 @@ def test_a_lender_takes_up_another_experiment_and_minds_its_own_simulators(caplo
 @pytest.mark.parametrize(
     ("release", "flags", "cause"),
     [
-        ("0.0.1", [], f"the master has simmaster '0.0.1', but the lending machine has '{simmaster.__version__}'"),
+        ("0.0.1", [], f"the master has simmaster '0.0.1', but the remote host has '{simmaster.__version__}'"),
         (simmaster.__version__, [], "add --allow toys.py:Toy"),
         (simmaster.__version__, ["--allow", "toys.py:Toy"], "the code of toys.py:Toy is a file whose SHA-256"),
     ],
@@ -99,7 +99,7 @@ def test_a_lender_takes_up_another_experiment_and_minds_its_own_simulators(caplo
 def test_a_mismatch_is_named_on_both_sides_and_the_run_goes_on(monkeypatch, caplog, release, flags, cause):
     monkeypatch.setattr(simmaster, "__version__", release)
     Path("toys.py").write_text("def Toy(): pass")
-    with lender("out", *flags) as process:
+    with remote_host("out", *flags) as process:
         settings = QUICK | {"simulators.launcher": "local"}
         assert run_toy("Toy", 1e9, settings, until(lambda: cause in caplog.text))["status"] == "finished"
         assert process.wait(20) == 2
@@ -107,7 +107,7 @@ def test_a_mismatch_is_named_on_both_sides_and_the_run_goes_on(monkeypatch, capl
         assert "Traceback" not in process.said()
 
 
-def test_processes_go_to_the_emptiest_ranks_and_lenders_that_come_at_once_take_turns():
+def test_processes_go_to_the_emptiest_ranks_and_hosts_that_come_at_once_take_turns():
     def ranks(turn, *clients):
         return [remote_messages.Terms("", {}, count, turn) for count in clients]
 
@@ -166,9 +166,9 @@ def test_across_namespaces_a_run_goes_on_as_hosts_join_lose_their_link_and_leave
     config = [f"env.id={env}", "env.count=8", "algorithm.epochs=1", "run.dir=out", "run.steps=1e9"]
     config += ["simulators={launcher: none, listen: 'tcp://*:5555', keys: keys, timeout_seconds: 3}"]
     with namespaces(3) as (home, one, other), ExitStack() as processes:
-        first = processes.enter_context(lender("tcp://10.77.1.1:5555", "--keys", "keys/clients/a", host=one))
+        first = processes.enter_context(remote_host("tcp://10.77.1.1:5555", "--keys", "keys/clients/a", host=one))
         master = processes.enter_context(started("train", *config, host=home))
-        processes.enter_context(lender("out", "--keys", "keys/clients/b", "--group-size", 2, host=other))
+        processes.enter_context(remote_host("out", "--keys", "keys/clients/b", "--group-size", 2, host=other))
         goes_on_with(8 + 4)
         ip(f"-n {home} link set cable1 down")
         goes_on_with(4)

@@ -34,12 +34,12 @@ def keeping_torchs_settings():
         yield
 
 
-def new_shelf():
+def new_store():
     return Shelf(Path(tempfile.mkdtemp(dir=".")))
 
 
 def new_trainers():
-    return Trainers(new_shelf())
+    return Trainers(new_store())
 
 
 def run(job, trainers=None, worker="w"):
@@ -65,9 +65,9 @@ def test_adams_state_outlives_a_job_but_the_weights_are_the_jobs():
 
 
 def test_a_trainer_goes_on_in_another_process_with_its_moments_order_and_schedule():
-    job, staying, shelf = changed(JOB, "config", lr=[[0, 1e-2], [200, 1e-4]]), new_trainers(), new_shelf()
+    job, staying, store = changed(JOB, "config", lr=[[0, 1e-2], [200, 1e-4]]), new_trainers(), new_store()
     for _ in range(3):
-        assert same(run(job, Trainers(shelf))["weights"], run(job, staying)["weights"])
+        assert same(run(job, Trainers(store))["weights"], run(job, staying)["weights"])
 
 
 def test_another_network_gets_a_new_trainer():

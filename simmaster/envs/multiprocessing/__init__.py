@@ -1,1 +1,1 @@
-"""`MultiprocessingEnv`: a Gymnasium vector environment whose copies run in worker processes."""
+"""A Gymnasium vector environment whose copies run in worker processes."""

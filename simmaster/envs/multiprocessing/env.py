@@ -1,4 +1,4 @@
-"""Many environments in a few processes, after the class of this name in OpenAI's Universe."""
+"""`MultiprocessingEnv`: many environments in a few processes, after the class of this name in OpenAI's Universe."""
 
 import copy
 import operator
@@ -21,7 +21,7 @@ from simmaster.spaces.masks import Flags
 
 
 class _FromWorkers:
-    """An attribute that only a built environment can give. Starting sets it on the instance, which hides this."""
+    """An attribute that starts the workers when it is read. They set it on the instance, which hides this."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -89,7 +89,7 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
 
     @property
     def masked(self) -> Flags:
-        """The slots that are frozen."""
+        """Which slots are frozen."""
         return np.array(self._masked)
 
     def mask(self, i: int) -> None:
@@ -127,7 +127,7 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         live = np.flatnonzero(~self._masked).tolist()
         if not self._observations:
             raise ResetNeeded("call reset before step")
-        if self.autoreset_mode == AutoresetMode.DISABLED and (over := np.flatnonzero(self._over > self._masked)).size:
+        if self.autoreset_mode == AutoresetMode.DISABLED and (over := np.flatnonzero(self._over & ~self._masked)).size:
             raise ResetNeeded(f"environment {over[0]} has ended. Reset it first, with options={{'reset_mask': ...}}")
         same_step = self.autoreset_mode == AutoresetMode.SAME_STEP
         restarts, goes_on = (self._over & (not same_step)).tolist(), ((self._episodes_left > 1) & same_step).tolist()
@@ -148,16 +148,16 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         return self._batched_observations(), rewards, terminated, truncated, infos
 
     def render(self) -> tuple[Any, ...]:
-        """Each environment's frame. In `human` mode only the first is shown."""
+        """Return each environment's frame. In `human` mode only the first is shown."""
         return self.call("render")
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each environment's result of that method, or its attribute of that name."""
+        """Call a method of each environment, or read an attribute, and return the results."""
         results = self._started().ask("call", dict.fromkeys(range(self.num_envs), (name, args, kwargs)))
         return tuple(result for (result,) in results.values())
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """Each environment's attribute of that name. As in Gymnasium's, one that is callable is called."""
+        """Return an attribute of each environment. As in Gymnasium, a callable one is called."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
@@ -197,14 +197,14 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
             with self._source.importable() if isinstance(self._source, Reference) else nullcontext():
                 pool = Pool(self.num_envs, min(self.num_envs, self.pool_size or usable_cores()))
             try:
-                self._adopt(pool.ask("build", dict.fromkeys(range(self.num_envs), (self._source,))))
+                self._set_spaces(pool.ask("build", dict.fromkeys(range(self.num_envs), (self._source,))))
             except BaseException:
                 pool.close()
                 raise
             self._pool = pool
         return self._pool
 
-    def _adopt(self, built: dict[int, Any]) -> None:
+    def _set_spaces(self, built: dict[int, Any]) -> None:
         observations, actions, metadata, render_mode = built[0]
         for index, theirs in built.items():
             if theirs[:2] != (observations, actions):
