@@ -1,4 +1,4 @@
-"""Periodic evaluation during training: snapshots of the weights are queued, and scored in a child process."""
+"""Periodic evaluation during training: queued snapshots are scored in a child process."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ _MOST_WAITING = 8
 
 @dataclass(frozen=True)
 class Brief:
-    """What to evaluate, and on which environments. It is pickled for the evaluation's process."""
+    """What to evaluate, and on which environments. It is picklable."""
 
     experiment: Experiment
     numbers: range
@@ -53,10 +53,10 @@ class _Scorer:
         self._group = build_group(plan.experiment, plan.numbers, EVAL_INCARNATION, pulse)
 
     def ready(self) -> None:
-        """Do nothing: the answer to this call tells the parent that the environments have been built."""
+        """Do nothing. The answer shows that the environments have been built."""
 
     def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
-        """Load each policy's weights and the training environments' states, play the episodes and return the scores."""
+        """Play the episodes with these weights, by policy, and the training environments' states."""
         settings, experiment, numbers = self._plan.settings, self._plan.experiment, self._plan.numbers
         for name, policy in self._policies.items():
             policy.load_state_dict(to_device(weights[name], policy.device))
@@ -70,7 +70,7 @@ class _Scorer:
 
 
 class _InlineScorer(_Scorer):
-    """A scorer that shares the training environments' process, and so must leave their generators as they were."""
+    """A scorer that leaves the generators of training environments in its process as they were."""
 
     def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
         with global_generators_kept(*self._group.shared_spaces):
@@ -103,7 +103,6 @@ class Evaluator:
         return bool(self._waiting or self._playing)
 
     def submit(self, snapshot: Snapshot) -> None:
-        """Queue a snapshot for evaluation."""
         if len(self._waiting) == _MOST_WAITING and not self._warned:
             self._warned = True
             logging.getLogger("simmaster").warning(
@@ -147,7 +146,7 @@ class Evaluator:
         self._call("startup_seconds", "ready")
 
     def _call(self, limit: str, method: str, *arguments: object) -> None:
-        """Submit a call to the scorer, under the time limit that the key `limit` of `simulators:` sets."""
+        """Submit a call to the scorer, under the time limit of the key `simulators.<limit>`."""
         self._limit = limit
         self._child.submit(method, *arguments, timeout=getattr(self._settings, limit))
 

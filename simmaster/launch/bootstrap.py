@@ -102,7 +102,7 @@ def _call(parent: Connection) -> None:
 
 
 def _follows_a_kill(error: BaseException | None) -> bool:
-    """Return whether an error stems from the `ChildError` of one of this process's children that SIGKILL ended."""
+    """Return whether an error stems from SIGKILL ending one of this process's own children."""
     return error is not None and (getattr(error, "was_killed", None) is True or _follows_a_kill(error.__context__))
 
 

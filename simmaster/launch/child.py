@@ -45,7 +45,7 @@ class CallPipe:
         return bool(self._poller.poll(1000 * seconds))
 
     def heartbeat(self) -> None:
-        """Tell the parent that the child makes progress, or end the child if asked to. It is cheap to call often."""
+        """Tell the parent that the child makes progress, or end the child if asked to."""
         end_if_asked()
         if (now := time.monotonic()) - self._last_heartbeat > PULSE_SECONDS:
             self._last_heartbeat = now
@@ -93,7 +93,7 @@ class SupervisedChild(Process):
 
     @property
     def is_busy(self) -> bool:
-        """Whether a submitted call is under way, as far as `poll` has seen."""
+        """Whether a submitted call is under way."""
         return self._submitted is not None
 
     def submit(self, method: str, *arguments: object, timeout: float = math.inf) -> None:
@@ -146,7 +146,7 @@ class SupervisedChild(Process):
 
 
 def _serve(build: Callable[[CallPipe], object], descriptor: int, patience: float) -> None:
-    """Build the child's object, and answer the parent's calls until the child is stopped."""
+    """Build the child's object, and answer the parent's calls until stopped."""
     with Connection(descriptor) as connection:
         target = build(parent := CallPipe(connection))
         try:
@@ -184,5 +184,5 @@ class InlineChild:
         result, self._result = self._result, None
         return result
 
-    def call(self, method: str, *arguments: object, **limits: object) -> Any:
+    def call(self, method: str, *arguments: object, timeout: float = math.inf) -> Any:
         return getattr(self._target, method)(*arguments)

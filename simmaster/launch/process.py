@@ -1,4 +1,4 @@
-"""`Process`: a child in a fresh interpreter, which takes its own children with it when it or its parent ends."""
+"""`Process`: a child in a fresh interpreter, whose descendants end when it or its parent does."""
 
 import multiprocessing
 import os
@@ -81,7 +81,7 @@ class Process:
             self._pipe.send_bytes(job)
 
     def wait(self, seconds: float = 0.0) -> bool:
-        """Wait up to `seconds` for the entry point to end, and return whether it has. `result` or `failure` says how."""
+        """Wait up to `seconds` for the entry point to end, and return whether it has. See `result` and `failure`."""
         deadline = time.monotonic() + seconds
         while True:
             with self._lock:
@@ -98,7 +98,7 @@ class Process:
 
     @property
     def exit_code(self) -> int | None:
-        """The exit code as `subprocess` gives it, once the child has been killed or waited for."""
+        """The exit code, once the child has been killed or waited for."""
         return self._child.returncode
 
     def stack(self) -> str:

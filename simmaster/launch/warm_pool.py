@@ -16,7 +16,7 @@ _RETURN_SECONDS = 2.0
 
 
 class WarmWorker:
-    """Runs jobs in a process of the warm pool. Each job gets this object as its argument."""
+    """Runs jobs in a process of the warm pool, and is each job's argument."""
 
     def __init__(self, parent: CallPipe) -> None:
         self.kept: Any = None
@@ -24,7 +24,7 @@ class WarmWorker:
         self._parent = parent
 
     def is_called(self) -> bool:
-        """Return whether the parent wants the job to return. It is cheap to ask often."""
+        """Return whether the parent wants the job to return."""
         return self._parent.has_message()
 
     def run(self, job: Callable[["WarmWorker"], object]) -> None:
@@ -36,7 +36,7 @@ class WarmWorker:
 
 
 class WarmPool:
-    """Gives jobs to idle worker processes, and starts a new process only if none can be reused."""
+    """Gives jobs to idle worker processes, or to new ones if none can be reused."""
 
     def __init__(self) -> None:
         self._idle: list[SupervisedChild] = []

@@ -114,7 +114,7 @@ class RemoteExperiment(BaseModel):
             raise ConfigError(f"the master's experiment is not valid: {error.errors()[0]['msg']}.") from None
 
     def check_origins(self, config: Config) -> None:
-        """Refuse to go on if this host's copy of the code differs from the master's."""
+        """Refuse code whose copy here differs from the master's."""
         ours = origins(config)
         for name in ours | self.origins:
             if (here := ours.get(name, "none")) != (there := self.origins.get(name, "none")):
@@ -124,7 +124,7 @@ class RemoteExperiment(BaseModel):
                 )
 
     def check_spaces(self, mapping: PolicyMapping) -> None:
-        """Refuse to go on if the environment has other spaces here than on the master."""
+        """Refuse an environment whose spaces here differ from the master's."""
         try:
             theirs = {role: Spaces.build(description) for role, description in self.roles.items()}
         except SpaceError as error:
@@ -173,7 +173,7 @@ def experiment_for_remote_hosts(
 
 
 def origins(config: Config) -> dict[str, str]:
-    """Fingerprint the code that a config names, to compare two machines: registrations, and versions or digests."""
+    """Fingerprint the code that a config names, by registration and by version or digest."""
     found, env = {}, config.env
     named = [env.id, *(wrapper.id for wrapper in env.wrappers)]
     if simulator_kind(config).needs_policy and is_reference(config.policy.network):
@@ -212,7 +212,6 @@ def _changed_by_the_wire(value: object) -> str | None:
 
 
 def _without_folder(text: str) -> str:
-    """Strip the folder from a reference, and leave an environment's id as it is."""
     location, colon, name = text.rpartition(":")
     return f"{Path(location).name}:{name}" if colon else text
 

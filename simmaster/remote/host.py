@@ -43,7 +43,7 @@ _CALL_SECONDS = 0.5
 
 
 class HostOptions(NamedTuple):
-    """The options of `simmaster simulate`: how much to run, and which code a master may name."""
+    """The options of `simmaster simulate`."""
 
     processes: int | None
     groups: int
@@ -68,6 +68,7 @@ class RemoteHost:
 
     def __post_init__(self) -> None:
         self._target = Target(self.target)
+        self._processes = self.options.processes or usable_cores()
         for allowed in self.options.allow:
             Reference.parse(anchor(allowed, Path.cwd()), "--allow")
         self._warm_pool, self._half_open = WarmPool(), set[str]()
@@ -181,10 +182,6 @@ class RemoteHost:
         noun = "processes" if self._processes > 1 else "process"
         _log.info("simulating %s in %d %s, connected to %s.", what, self._processes, noun, ", ".join(where))
         return supervisors
-
-    @property
-    def _processes(self) -> int:
-        return self.options.processes or usable_cores()
 
     def _examine(self, sent: RemoteExperiment) -> tuple[RemoteJob, int, bool]:
         """Check the experiment. Return it with this host's code, a group's size, and whether that is fixed."""

@@ -63,7 +63,6 @@ def for_wire(columns: Columns, both: Spaces) -> dict[str, Any]:
 
 
 def is_empty(rollouts: object) -> bool:
-    """Return whether rollouts hold no step."""
     if not isinstance(rollouts, Mapping):
         return rollouts is None
     return all(column is None or _length(column) == 0 for column in rollouts.values())
@@ -137,7 +136,7 @@ def _as_batch(column: Any, leaf: Leaf) -> NDArray[Any]:
 
 
 def _unclipped(space: spaces.Space[Any]) -> spaces.Space[Any]:
-    """Return an action space whose Boxes are unbounded, as its samples are before clipping."""
+    """Return an action space with unbounded Boxes, to hold samples before clipping."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(key, _unclipped(part)) for key, part in space.spaces.items()])
     if isinstance(space, spaces.Tuple):

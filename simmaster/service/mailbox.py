@@ -26,7 +26,6 @@ class Mailbox(Generic[_Item]):
             self._writer.send(b"!")
 
     def take(self) -> list[_Item]:
-        """Remove and return all the items, in order."""
         with suppress(BlockingIOError):
             self._reader.recv(4096)
         return [self._items.popleft() for _ in range(len(self._items))]

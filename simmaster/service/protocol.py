@@ -45,7 +45,7 @@ def encode(kind: str, **fields: Any) -> bytes:
 
 
 def decode(data: bytes) -> dict[str, Any]:
-    """Return the fields of an untrusted message, once its version has been checked."""
+    """Check the version of an untrusted message, and return its fields."""
     if type(message := loads(data)) is not dict or type(version := message.get("service")) is not int:
         raise WireError(f"the message is {brief(message)}, which is not of the trainer service's protocol")
     if version != VERSION:

@@ -1,4 +1,4 @@
-"""The trainer service's server: it takes jobs from its socket, and sends back its workers' answers."""
+"""The trainer service's server: it receives jobs, and sends back its workers' answers."""
 
 import time
 from collections.abc import Callable
@@ -12,9 +12,8 @@ from simmaster.errors import ConfigError, brief
 from simmaster.service import protocol
 from simmaster.service.mailbox import Mailbox
 from simmaster.service.protocol import BadJob, ServiceError
-from simmaster.service.runners import Job
 from simmaster.service.shelf import temporary_store
-from simmaster.service.workers import Limits, Workers
+from simmaster.service.workers import Job, Limits, Workers
 from simmaster.wire.auth import KeyAuthenticator
 from simmaster.wire.codec import WireError
 from simmaster.wire.connection_limit import ConnectionLimiter

@@ -1,4 +1,4 @@
-"""Storing trainers' states in files between jobs, so that they outlast their worker's process and take no RAM."""
+"""Trainers' states, kept in files between jobs so that they outlast their worker and take no RAM."""
 
 import hashlib
 import os
@@ -38,7 +38,6 @@ class Shelf:
         return data
 
     def put(self, name: str, data: bytes) -> None:
-        """Keep a trainer until its next job."""
         file = self._file(name)
         try:
             file.write_bytes(data)

@@ -59,7 +59,7 @@ class _Trainer(NamedTuple):
 
 
 class Trainers:
-    """Does jobs with a trainer for each worker and uid, which is stored between its jobs, however long that is."""
+    """Does jobs with a trainer for each worker and uid, which is stored between its jobs."""
 
     def __init__(self, store: Shelf) -> None:
         self._store = store

@@ -1,20 +1,35 @@
-"""The trainer service's workers, each a thread with a first-in-first-out queue of jobs."""
+"""The trainer service's workers: each has a queue of jobs, and a process unless it is serial."""
 
 import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+from simmaster.errors import SimmasterError, explain
+from simmaster.launch.child import ChildError, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.service import protocol
-from simmaster.service.protocol import Overdue, ServiceError
-from simmaster.service.runners import Job, JobRunner
+from simmaster.service.protocol import BadJob, Overdue, ServiceError
 from simmaster.service.shelf import Shelf
+from simmaster.wire.codec import WireError, loads
 
 _MOST_QUEUED = 64
 _MOST_QUEUED_BYTES = 1 << 30
 _log = logging.getLogger("simmaster")
+
+_GRACE_SECONDS = 5.0
+
+
+class Job(NamedTuple):
+    client: bytes
+    id: int
+    worker_id: str
+    deadline: float
+    """A time of `time.monotonic`, which all processes of a machine share."""
+    body: bytes
+
 
 Deliver = Callable[[Job, bytes], None]
 
@@ -72,19 +87,23 @@ class Workers:
                 raise ServiceError(f"all {len(self._workers)} workers are busy. Raise the service's --workers.")
             self._workers.pop(oldest := min(idle, key=idle.__getitem__)).close()
             _log.warning("the worker %r was ended to make room, so its next job will be slow. Raise --workers.", oldest)
-        runner = JobRunner(self._store, self._limits.serial, self._is_allowed)
-        worker = self._workers[name] = _JobThread(runner, self._deliver)
+        worker = self._workers[name] = _JobThread(self._store, self._limits.serial, self._deliver, self._is_allowed)
         worker.start()
         return worker
 
 
 class _JobThread(threading.Thread):
-    def __init__(self, runner: JobRunner, deliver: Deliver) -> None:
+    """One worker. Its child process starts with its first job, and is replaced if it has ended."""
+
+    def __init__(self, store: Shelf, serial: bool, deliver: Deliver, is_allowed: Callable[[str], bool]) -> None:
         super().__init__(name="simmaster-worker", daemon=True)
         self.jobs: list[int] = []
         """The size of each job that waits or is under way."""
         self.used = time.monotonic()
-        self._runner, self._deliver = runner, deliver
+        self._store, self._deliver, self._lock, self._closed = store, deliver, threading.Lock(), False
+        self._child: SupervisedChild | InlineChild | None = None
+        if serial:
+            self._child = InlineChild(_JobHandler(store, is_allowed))
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
 
     def submit(self, job: Job) -> None:
@@ -92,7 +111,11 @@ class _JobThread(threading.Thread):
         self._queue.put(job)
 
     def close(self) -> None:
-        self._runner.close()
+        """Abandon the job under way, and fail those that wait."""
+        with self._lock:
+            self._closed = True
+            if self._child is not None:
+                self._child.kill()
         self._queue.put(None)
         self.join()
 
@@ -106,7 +129,7 @@ class _JobThread(threading.Thread):
         try:
             if time.monotonic() > job.deadline:
                 raise Overdue("its time ran out while it waited.")
-            reply = self._runner.run(job)
+            reply = self._run_job(job)
         except ServiceError as error:
             reply = protocol.failure(job.id, error)
         except Exception as error:  # Out of threads or files, say. The jobs behind it must still be answered.
@@ -115,3 +138,55 @@ class _JobThread(threading.Thread):
         self.jobs.pop(0)
         self._deliver(job, reply)
         return True
+
+    def _run_job(self, job: Job) -> bytes:
+        """Return a job's encoded reply. A process that cannot even abandon an overdue job is killed."""
+        name, store = f"the worker {job.worker_id!r}", self._store
+        with self._lock:
+            if self._closed:
+                raise ServiceError("the service is stopping.")
+            if isinstance(self._child, SupervisedChild) and self._child.wait():
+                self._child.kill()
+                self._child = None
+            try:
+                self._child = child = self._child or SupervisedChild(name, lambda parent: _JobHandler(store))
+            except (OSError, SimmasterError) as error:
+                raise ServiceError(f"{name} could not be started: {error}") from None
+        try:
+            return bytes(child.call("run", job, timeout=job.deadline + _GRACE_SECONDS - time.monotonic()))
+        except ChildError as error:
+            child.kill()
+            cause = "it was stuck past the job's deadline" if isinstance(error, ChildTimeout) else error
+            raise ServiceError(f"{name} has ended, so this job's trainer will start anew: {cause}") from None
+
+
+class _JobHandler:
+    """Does jobs, and encodes their replies. An overdue job is abandoned between two gradient steps."""
+
+    def __init__(self, store: Shelf, is_allowed: Callable[[str], bool] = lambda worker_id: True) -> None:
+        from simmaster.service.trainers import Trainers  # Unless it is serial, the server needs no torch.
+
+        self._trainers, self._is_allowed, self._closed = Trainers(store), is_allowed, False
+
+    def run(self, job: Job) -> bytes:
+        from simmaster.learn.threads import prepare_thread
+
+        try:
+            prepare_thread()
+            answer = self._trainers.run(job.worker_id, loads(job.body), partial(self._check, job))
+            return protocol.encode("answer", id=job.id, **answer)
+        except WireError as error:
+            return protocol.failure(job.id, BadJob(f"{error}."))
+        except Exception as error:
+            return protocol.failure(job.id, error if isinstance(error, ServiceError) else explain(error))
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _check(self, job: Job) -> None:
+        if self._closed:
+            raise ServiceError("the service is stopping.")
+        if not self._is_allowed(job.worker_id):
+            raise ServiceError("its client's key is no longer allowed.")
+        if time.monotonic() > job.deadline:
+            raise Overdue("its time ran out, so it was abandoned.")

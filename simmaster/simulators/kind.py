@@ -40,6 +40,5 @@ class SimulatorKind:
 
 
 def simulator_kind(config: Config) -> SimulatorKind:
-    """Return the kind of simulator that the config's algorithm asks for."""
     kind: SimulatorKind = load(config.algorithm.simulator_reference)()
     return kind

@@ -1,4 +1,4 @@
-"""Launchers, which start and stop a run's simulators: in local processes, or on the caller's thread."""
+"""Launchers, which start and stop simulators: in local processes, or on the caller's thread."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,7 +28,7 @@ class Failure(NamedTuple):
     is_fatal: bool = False
     """Whether a restart would only meet the failure again."""
     was_killed: bool = False
-    """Whether the failure came from SIGKILL, and so is not the environment's own fault."""
+    """Whether it came from SIGKILL, and so is not the environment's fault."""
 
 
 class Launcher(Protocol):
@@ -41,7 +41,7 @@ class Launcher(Protocol):
     def launch(self, endpoint: MasterEndpoint) -> None: ...
 
     def work(self, seconds: float) -> None:
-        """Let the simulators work for `seconds`."""
+        """Let the simulators work for a moment."""
 
     def close(self) -> None: ...
 
@@ -58,8 +58,7 @@ class RestartingLauncher(Launcher, Protocol):
     def failures(self) -> dict[str, Failure]:
         """Return the failure of each simulator that has ended and has not been stopped since."""
 
-    def stack(self, name: str) -> str:
-        """Return a simulator's current stack."""
+    def stack(self, name: str) -> str: ...
 
     def stop(self, names: Iterable[str]) -> None:
         """End these simulators, and their children."""

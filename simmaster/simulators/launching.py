@@ -53,7 +53,7 @@ def open_launcher(
             from simmaster.simulators.ray_launcher import RayLauncher
 
             assert keys is not None
-            # The master is not on Ray, so it takes none of those CPUs.
+            # The master takes none of Ray's CPUs.
             jobs = jobs_for(entry, work, _placement(share, cpus + kind.master_cores, rank), prefix)
             launcher: Launcher = RayLauncher(jobs, keys, host, settings.startup_seconds)
         elif settings.processes == 0:
@@ -86,7 +86,7 @@ def describe_simulators(config: Config, rank: Rank) -> str:
 
 
 def _placement(share: Config, cores: int, rank: Rank) -> list[Groups]:
-    """Return each of a rank's simulators' groups, numbered so that no two ranks share an environment's number."""
+    """Return a rank's simulators' groups. No two ranks' environments have the same number."""
     first = rank.number * share.env.count
     return [[[first + number for number in group] for group in groups] for groups in placement_for(share, cores)]
 
@@ -141,7 +141,6 @@ def launch_simulators(
 def _watch(
     launcher: ProcessLauncher, leaving: threading.Event, failures: list[str], on_failure: Callable[[], object] | None
 ) -> None:
-    """Log and record the first simulator to fail, and call `on_failure`."""
     while not leaving.wait(0.05):
         for name, failure in launcher.failures().items():
             failures.append(f"simulator {name} failed: {failure.cause}")

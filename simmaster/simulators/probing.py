@@ -58,7 +58,6 @@ def call_in_child(
 
 
 def _declared_spaces(env: EnvConfig) -> Spaces:
-    """Build the spaces that the config declares for a run that has no environment of its own."""
     built = []
     try:
         for key in ("observation_space", "action_space"):

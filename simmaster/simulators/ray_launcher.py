@@ -1,4 +1,4 @@
-"""The launcher that runs simulators as Ray actors. Ray only places them: their states go over our sockets."""
+"""Running simulators as Ray actors. Ray only places them: their states go over our sockets."""
 
 import logging
 import sys

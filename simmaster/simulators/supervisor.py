@@ -76,12 +76,12 @@ class Supervisor:
         return None
 
     def tick(self, check: Callable[[], None]) -> None:
-        """Find failed simulators and restart those that are due. `check` may raise first, as on a whole job's signal."""
+        """Find failed simulators, and restart those that are due. `check` comes first: a whole job may be ending."""
         failures = self._launcher.failures()  # First: if the master has gone, these are not the simulators' fault.
         answers = self._master.statuses(self._alive)
         heard = {n: s for n, s in answers.items() if n in self._alive and s.incarnation == self._alive[n].incarnation}
         for name in [name for name in self._alive if name not in failures]:
-            if silence := self._silence(name, heard.get(name)):
+            if silence := self._why_silent(name, heard.get(name)):
                 failures[name] = Failure(f"{silence}. It is here:\n{self._launcher.stack(name)}")
         for name, status in heard.items():
             if status.steps >= self._segment_steps:
@@ -100,8 +100,7 @@ class Supervisor:
             if when <= time.monotonic():
                 self._restart(name, incarnation)
 
-    def _silence(self, name: str, heard: SimulatorStatus | None) -> str | None:
-        """Say why a simulator counts as silent, or return None."""
+    def _why_silent(self, name: str, heard: SimulatorStatus | None) -> str | None:
         if heard is not None:
             return f"{heard.lost} (simulators.timeout_seconds)" if heard.lost else None
         if not self._launcher.is_queued(name) and self._alive[name].startup.expired():

@@ -17,7 +17,8 @@ from support import alive, command, free_port, wait_for
 
 from simmaster import ConfigError, SimulatorMaster, dumps, loads
 from simmaster.learn.threads import torch_borrowed
-from simmaster.service import ServiceError, TrainerClient, link, train_external
+from simmaster.service import ServiceError, TrainerClient, train_external
+from simmaster.service import client as client_module
 from simmaster.service.shelf import Shelf
 from simmaster.service.trainers import Trainers
 
@@ -67,7 +68,7 @@ def test_two_workers_jobs_overlap_and_one_workers_stay_in_order(serve):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
 @pytest.mark.slow
 def test_losing_the_server_mid_job_raises_and_changes_no_policy(serve, monkeypatch, number):
-    monkeypatch.setitem(link._HEARTBEATS, "heartbeat_timeout", 3000)
+    monkeypatch.setitem(client_module._HEARTBEATS, "heartbeat_timeout", 3000)
     server, env = serve(), gymnasium.make("CartPole-v1")
     policies = {"quick": policy_for(env), "slow": policy_for(env)}
     samples = {"quick": sample(env, policies["quick"], 1)[0], "slow": sample(env, policies["slow"], 3000)[0]}
@@ -190,7 +191,9 @@ def test_no_message_harms_the_server(serve, context):
 
 @pytest.mark.parametrize("listener", ["nobody", "silent", "master"])
 def test_with_no_server_the_client_fails_in_seconds_naming_the_address(listener, monkeypatch):
-    monkeypatch.setattr(link, "_GREETING_SECONDS", link._GREETING_SECONDS if listener == "nobody" else 0.5)
+    monkeypatch.setattr(
+        client_module, "_GREETING_SECONDS", client_module._GREETING_SECONDS if listener == "nobody" else 0.5
+    )
     port, began = free_port(), time.monotonic()
     listeners = {
         "nobody": socket.socket,

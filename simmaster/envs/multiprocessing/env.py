@@ -173,7 +173,6 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
 
     @property
     def np_random_seed(self) -> Any:
-        """Each environment's seed."""
         return self.get_attr("np_random_seed")
 
     def close_extras(self, **kwargs: Any) -> None:
