@@ -111,7 +111,7 @@ class Evaluator:
         self._waiting.append(snapshot)
 
     def poll(self) -> tuple[Snapshot, Scores] | None:
-        """Return a snapshot and its scores if they have come. Otherwise start on the next, or restart the child."""
+        """Return a snapshot and its scores if they have come, or else start on the next."""
         if self._restart_at is not None and time.monotonic() < self._restart_at:
             return None
         try:
@@ -151,7 +151,7 @@ class Evaluator:
         self._child.submit(method, *arguments, timeout=getattr(self._settings, limit))
 
     def _plan_restart(self, error: SimmasterError) -> None:
-        """Stop a failed child and set the time of its restart, or raise if it may have none."""
+        """Stop a failed child and schedule its restart, or raise."""
         cause = str(error)
         if self._settings.processes == 0 or self._child.is_fatal:
             raise SimmasterError(f"the evaluation failed: {cause}") from error.__cause__

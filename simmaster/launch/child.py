@@ -1,4 +1,4 @@
-"""Calling the methods of an object in a child process, while watching that process for death and silence."""
+"""`SupervisedChild`: calling an object in a child process, which is watched for death and silence."""
 
 import math
 import multiprocessing
@@ -93,7 +93,6 @@ class SupervisedChild(Process):
 
     @property
     def is_busy(self) -> bool:
-        """Whether a submitted call is under way."""
         return self._submitted is not None
 
     def submit(self, method: str, *arguments: object, timeout: float = math.inf) -> None:

@@ -1,4 +1,4 @@
-"""The cores and the RAM that this process may use, under a container's or a job's limits."""
+"""The cores and the RAM that this process may really use."""
 
 import math
 import os

@@ -102,7 +102,7 @@ class Process:
         return self._child.returncode
 
     def stack(self) -> str:
-        """Return the stack of each of the child's threads. It works even while native code holds the GIL."""
+        """Return each of the child's threads' stacks, even while native code holds the GIL."""
         self._child.send_signal(STACK_SIGNAL)
         deadline, previous = time.monotonic() + 1, ""
         while time.monotonic() < deadline:
@@ -119,7 +119,7 @@ class Process:
                 self._pipe.send(None)
 
     def is_ending(self, asked: float, patient: bool) -> bool:
-        """Return whether a child that was asked to end at the time `asked` still runs, and should be given longer."""
+        """Return whether a child that was asked to end at the time `asked` should be given longer."""
         self.wait()
         deadline = asked + _GRACE_SECONDS
         if patient:

@@ -29,7 +29,7 @@ def reaped_pipes() -> Iterator[Pipes]:
 
 
 def _release_reapers() -> None:
-    """Close the reapers' input in a fork, such as a worker of the user's pool, which would keep it open."""
+    """Close the reapers' input in a fork, such as a worker of the user's pool."""
     for reaper in _reapers:
         if reaper.stdin is not None:
             reaper.stdin.close()

@@ -30,7 +30,7 @@ class Restarts:
 
     @property
     def total(self) -> int:
-        """The number of restarts, including other ranks'."""
+        """The restarts so far, including other ranks'."""
         return self._own + self._others
 
     def allow(self, who: str, cause: str, made_progress: bool, may_be_outage: bool = False) -> float:

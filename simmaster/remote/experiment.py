@@ -137,7 +137,7 @@ class RemoteExperiment(BaseModel):
 def experiment_for_remote_hosts(
     config: Config, mapping: PolicyMapping, resumes: int, params: dict[str, Any]
 ) -> dict[str, Any] | str:
-    """Return the fields of a `RemoteExperiment` for this run, or a text that says why it cannot be sent."""
+    """Return the fields of this run's `RemoteExperiment`, or a text that says why it has none."""
     if config.env.id is None:
         return "this run has no env.id to send: its simulators are programs of the user's"
     env = config_tree(config.env) | {"params": params}
@@ -217,7 +217,7 @@ def _without_folder(text: str) -> str:
 
 
 def examine(sent: RemoteExperiment, config: Config) -> ProbeResult:
-    """Check that this host's code is the master's, and then probe one environment."""
+    """Check that this host's code is the master's, and probe one environment."""
     with open_experiment(config) as (_, experiment), policies_importable(config):
         sent.check_origins(config)
         return probe(experiment)

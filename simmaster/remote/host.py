@@ -1,4 +1,4 @@
-"""The remote host: it finds a master, runs and supervises simulators for it, and then waits for the next."""
+"""The remote host: it finds a master, and runs and supervises simulators for it."""
 
 import itertools
 import logging

@@ -1,4 +1,4 @@
-"""A remote host's connection to one master, and the `--connect` target that locates masters."""
+"""A remote host's connection to a master, and finding one from `--connect`."""
 
 import re
 import socket

@@ -74,7 +74,7 @@ class Link(threading.Thread):
             self.join()
 
     def run(self) -> None:
-        """Serve the connection. Whatever happens, every future gets a result or an error."""
+        """Serve the connection until every future has a result or an error."""
         context: zmq.Context[Socket] = zmq.Context()
         try:
             # An identity that could be guessed could be taken, and the answers with it, once this link has gone.

@@ -1,4 +1,4 @@
-"""Checking a job's untrusted rollouts, which are columns under RLlib's names with a row for each step."""
+"""Checking a job's untrusted rollouts: columns under RLlib's names, a row for each step."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -111,7 +111,7 @@ def _read(name: str, column: Any, both: Spaces) -> Any:
 
 
 def _by_path(column: Any, space: spaces.Space[Any], role: str) -> Arrays:
-    """Read a column into an array for each leaf of a space, whether it is given by row or by part."""
+    """Read a column, given by row or by part, into an array for each leaf of a space."""
     layout = Layout(space, role)
     is_batched_tuple = isinstance(column, tuple) and all(isinstance(part, np.ndarray) for part in column)
     if isinstance(column, Mapping) or (isinstance(space, spaces.Tuple) and is_batched_tuple):

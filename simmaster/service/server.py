@@ -80,7 +80,7 @@ class TrainerServer:
         self._storage.close()
 
     def _take(self, client: bytes, owner: bytes, frames: list[bytes]) -> bytes | None:
-        """Handle a client's message, and return the reply if one is due at once."""
+        """Handle a message, and return the reply if one is due at once."""
         number: Any = None
         try:
             if len(frames[0]) > _LONGEST_HEADER:

@@ -41,7 +41,7 @@ class JobConfig(PPOConfig):
 
 
 def read_settings(config: object) -> tuple[JobConfig, Spaces]:
-    """Validate a job's config, and return it with its spaces, or raise a `BadJob` that names the key."""
+    """Return a job's validated config and its spaces, or raise a `BadJob`."""
     if not isinstance(config, Mapping):
         raise BadJob(f"the config is {brief(config)}, not a dict.")
     try:

@@ -1,4 +1,4 @@
-"""Doing the trainer service's jobs: one PPO update each, by the learner that a run uses."""
+"""Doing the service's jobs: one PPO update each, by the learner that a run uses."""
 
 import hashlib
 import json
@@ -155,7 +155,6 @@ def _as_segments(columns: Columns, policy: Policy) -> Segments:
 
 
 def _learner(trainer: _Trainer, policy: Policy, settings: JobConfig, weights: object) -> Learner:
-    """Build a learner with the job's settings and weights, and the trainer's state and generator."""
     images, continuous = sees_images(policy.spaces.observation, policy.settings), is_continuous(policy.spaces.action)
     algorithm = PPO(settings.with_defaults_for(images=images, continuous=continuous))
     learner = Learner(policy, algorithm, trainer.rng)

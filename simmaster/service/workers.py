@@ -77,7 +77,6 @@ class Workers:
                 self._workers.pop(name).close()
 
     def close(self) -> None:
-        """Abandon every job."""
         while self._workers:
             self._workers.popitem()[1].close()
 
@@ -111,7 +110,7 @@ class _JobThread(threading.Thread):
         self._queue.put(job)
 
     def close(self) -> None:
-        """Abandon the job under way, and fail those that wait."""
+        """Abandon every job."""
         with self._lock:
             self._closed = True
             if self._child is not None:

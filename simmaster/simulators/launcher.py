@@ -70,7 +70,7 @@ def jobs_for(entry: Callable[..., object], work: object, placement: list[Groups]
 
 
 class ProcessLauncher:
-    """Runs each job in a process on this machine."""
+    """Runs each job in a local process."""
 
     def __init__(self, jobs: Mapping[str, Job]) -> None:
         self.names = list(jobs)

@@ -1,4 +1,4 @@
-"""Choosing and starting a run's launcher, and `launch_simulators` for a master of the user's."""
+"""Starting a run's launcher, and `launch_simulators` for the user's own master."""
 
 import logging
 import secrets

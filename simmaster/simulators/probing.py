@@ -31,7 +31,7 @@ def find_policy_mapping(
 
 
 def fitted_to(config: Config, probed: ProbeResult) -> tuple[Config, PolicyMapping]:
-    """Return the config with the settings that a probed environment needs, and its policy mapping."""
+    """Return the config as a probed environment needs it, and its policy mapping."""
     mapping = probed.policy_mapping(config)
     return fit_message_size(probed.fitted(config), mapping, usable_cores()), mapping
 

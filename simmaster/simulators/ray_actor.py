@@ -13,7 +13,7 @@ from simmaster.wire.keys import ClientKeys, KeyPair
 
 
 class SimulatorActor:
-    """Runs its job in a child process, as anywhere else, so that a crash has its cause and a hang its stack."""
+    """Runs its job in a child process, so that a crash has its cause and a hang its stack."""
 
     def __init__(self) -> None:
         self._pair = KeyPair.new()  # Made on the node, since Ray does not encrypt what it carries.

@@ -19,7 +19,7 @@ from simmaster.errors import SimmasterError
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.learner import Learner
 from simmaster.policy.predictor import Predictor
-from simmaster.runtime import build, engine
+from simmaster.runtime import engine
 from simmaster.spaces.leaves import ROOT
 
 pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("frequent_reports")]
@@ -203,7 +203,7 @@ def test_a_failed_or_stuck_thread_is_named_and_leaves_a_checkpoint(monkeypatch, 
         raise ZeroDivisionError
 
     monkeypatch.setattr(kind, method, jammed)
-    monkeypatch.setattr(build, "STUCK_SECONDS", 0)
+    monkeypatch.setattr(engine, "STUCK_SECONDS", 0)
     settings = {**TWO, "simulators": {"processes": 1, "timeout_seconds": 2 if stuck else 60}}
     try:
         with pytest.raises(RunError, match=f"(?s)the {who} {'has been stuck for 2 s' if stuck else 'failed'}.*jammed"):

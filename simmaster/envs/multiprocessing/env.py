@@ -1,4 +1,4 @@
-"""`MultiprocessingEnv`: many environments in a few processes, after the class of this name in OpenAI's Universe."""
+"""Many environments in a few processes, after `MultiprocessingEnv` in OpenAI's Universe."""
 
 import copy
 import operator
