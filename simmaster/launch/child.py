@@ -145,7 +145,6 @@ class SupervisedChild(Process):
 
 
 def _serve(build: Callable[[CallPipe], object], descriptor: int, patience: float) -> None:
-    """Build the child's object, and answer the parent's calls until stopped."""
     with Connection(descriptor) as connection:
         target = build(parent := CallPipe(connection))
         try:

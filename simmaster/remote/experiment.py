@@ -1,4 +1,4 @@
-"""The experiment as a master sends it to a remote host, and the host's checks. It names code but holds none."""
+"""The experiment as a master sends it to a remote host: it names code, but holds none."""
 
 import hashlib
 import json
@@ -69,7 +69,7 @@ class RemoteExperiment(BaseModel):
     segment_steps: Count
     encoding_version: Count
     roles: dict[str, dict[str, Any]]
-    """The spaces of each role."""
+    """Each role's spaces."""
     origins: Annotated[dict[str, str], Field(max_length=1024)]
     workers: _SentWorkers | None = None
     """It is sent only to simulators that hold the policy themselves."""

@@ -145,7 +145,7 @@ def _unclipped(space: spaces.Space[Any]) -> spaces.Space[Any]:
 
 
 def _episode_numbers(ids: Any) -> NDArray[np.int64]:
-    """Number the rows' episodes, so that the number changes just where the id does."""
+    """Give each row a number that changes just where its episode's id does."""
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     for row, each in enumerate(ids):
         if not isinstance(each, str | bytes | int | float | np.number) or each != each:

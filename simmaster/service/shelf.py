@@ -26,7 +26,7 @@ class Shelf:
         self._folder = folder
 
     def take(self, name: str) -> bytes | None:
-        """Remove and return a trainer's bytes, or None for a new one. Raise a `ServiceError` if it was dropped."""
+        """Remove and return a trainer's bytes, or None for a new one. Raise if it was dropped."""
         try:
             data = (file := self._file(name)).read_bytes()
         except FileNotFoundError:

@@ -65,7 +65,7 @@ class Workers:
         worker.submit(job)
 
     def free_idle(self) -> None:
-        """End the workers that have had no job for `idle_seconds`."""
+        """End the workers that have been idle too long."""
         since = time.monotonic() - self._limits.idle_seconds
         for name in [name for name, worker in self._workers.items() if not worker.jobs and worker.used < since]:
             self._workers.pop(name).close()

@@ -1,4 +1,4 @@
-"""Probing the user's environment before a run, in a child process, since it may hang or crash."""
+"""Probing the user's environment in a child process, since it may hang or crash."""
 
 from collections.abc import Callable
 from contextlib import closing

@@ -30,7 +30,7 @@ class _RayActor:
     handle: Any
     incarnation: int
     awaited: Any
-    """The pending call: for the actor's public key, and after that for its job."""
+    """The pending call, for its public key and then for its job."""
     key: bytes | None = None
     failure: Failure | None = None
 

@@ -22,7 +22,7 @@ from simmaster.launch.process import stop_all
 
 
 class Fault(NamedTuple):
-    """An exception that an environment raised in its worker."""
+    """An exception that an environment raised."""
 
     environment: int
     traceback: str
@@ -38,7 +38,6 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, rows: Mapping[int, Sequence[Any]]) -> "Table":
-        """Make a table from rows of equal length."""
         return cls(list(rows), [_packed(column) for column in zip(*rows.values(), strict=True)])
 
     def rows(self) -> dict[int, tuple[Any, ...]]:
