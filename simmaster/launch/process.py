@@ -59,7 +59,7 @@ class Process:
         self.is_fatal = False
         """Whether the failure was a `FatalError`."""
         self.was_killed = False
-        """Whether the failure came from SIGKILL, such as the kernel sends when RAM runs out."""
+        """Whether the failure came from SIGKILL, as when RAM runs out."""
         self._ended, self._lock = False, threading.Lock()
         self._closing, self._last_report = 0, 0.0  # How many environments the child is closing, and when it said so.
         with ExitStack() as undo:
