@@ -14,7 +14,7 @@ import numpy as np
 
 from simmaster.config.loading import load_config
 from simmaster.envs.base import Context
-from simmaster.envs.from_config import open_recipe
+from simmaster.envs.from_config import open_builder
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.limits import usable_cores
 from simmaster.segments import ActionColumns, OutcomeColumns
@@ -58,8 +58,8 @@ def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, 
     rng = np.random.default_rng(0)
     config = load_config(work.config, work.overrides | {"algorithm.epochs": max(1, epochs)})
     group = config.env.count // 2
-    with freed_memory_kept(), open_recipe(config.env) as recipe:
-        games = recipe([Context(n, n, "train") for n in range(group)], lambda: None)
+    with freed_memory_kept(), open_builder(config.env) as builder:
+        games = builder([Context(n, n, "train") for n in range(group)], lambda: None)
         config = resolve_for_spaces(config, games.spaces)
         learner = OnPolicy().build_learner(PolicySpec(config, games.spaces), torch.device("cpu"), None).learner
         predictor = Predictor(learner.policy, rng)

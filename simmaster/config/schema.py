@@ -149,7 +149,7 @@ class PolicyConfig(Section):
     """For an MLP, `hidden` ([64, 64], and at most 256 layers) and `activation` (`tanh` or `relu`). For a CNN,
     `features` too. For your own, its arguments."""
     recurrent: Annotated[str, one_of("none", "gru", "lstm")] = "none"
-    """[A recurrent layer](policies.md#memory) after the network."""
+    """[A recurrent layer](policies.md#recurrence) after the network."""
     recurrent_size: Count = 64
     """The recurrent layer's number of units."""
     normalize_observations: Annotated[bool | Auto, auto_or(bool)] = "auto"

@@ -26,7 +26,7 @@ _DETERMINISTIC_VECTORS = 8
 
 
 @contextmanager
-def open_recipe(env: EnvConfig) -> Iterator[EnvBuilder]:
+def open_builder(env: EnvConfig) -> Iterator[EnvBuilder]:
     """Look up `env.id` and the wrappers, and yield their builder. They stay importable until exit."""
     with ExitStack() as importable:
         name: Any = env.id
@@ -55,7 +55,7 @@ def open_recipe(env: EnvConfig) -> Iterator[EnvBuilder]:
 @contextmanager
 def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tuple[Config, Experiment]]:
     """Yield the config with the defaults that its environment implies, and the `Experiment` for simulators."""
-    with open_recipe(config.env) as builder:
+    with open_builder(config.env) as builder:
         if isinstance(builder, Factory):
             is_format_1 = config.policy.encoding_version == 1
             builder = replace(builder, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1)
@@ -91,6 +91,6 @@ def _is_sized_by_its_group(builder: EnvBuilder) -> bool:
 
 def can_take(env: EnvConfig, argument: str) -> bool:
     """Whether the environment's factory accepts this keyword argument."""
-    with open_recipe(env) as builder:
+    with open_builder(env) as builder:
         source = creator_of(look_up(builder.source[0], _KEY)) if isinstance(builder, Factory) else None
     return source is None or isinstance(source, AtariGames) or takes(source, argument)

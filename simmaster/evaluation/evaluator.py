@@ -14,7 +14,7 @@ from simmaster.envs.building import build_group, load_states
 from simmaster.envs.group import Experiment
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.errors import ConfigError, SimmasterError
-from simmaster.evaluation.playing import EVAL_INCARNATION, play, tally
+from simmaster.evaluation.playing import EVAL_INCARNATION, play, summarise_scores
 from simmaster.launch.child import CallPipe, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.threads import prepare_thread
@@ -31,7 +31,7 @@ _MOST_WAITING = 8
 
 
 @dataclass(frozen=True)
-class Brief:
+class EvaluationPlan:
     """What to evaluate, and on which environments. It is picklable."""
 
     experiment: Experiment
@@ -43,7 +43,7 @@ class Brief:
 class _Scorer:
     """Plays the evaluation episodes, always from the same seeds, so that two scores differ only by their weights."""
 
-    def __init__(self, plan: Brief, pulse: Callable[[], None]) -> None:
+    def __init__(self, plan: EvaluationPlan, pulse: Callable[[], None]) -> None:
         assert plan.experiment.mapping is not None
         self._plan, self._mapping = plan, plan.experiment.mapping
         self._policies = {
@@ -63,7 +63,7 @@ class _Scorer:
         load_states(self._group, numbers, states_for(numbers, env_states), experiment.reconfigured)
         episodes, seed = settings.episodes, experiment.seed
         played = play(self._policies, self._group, episodes, seed, settings.greedy, settings.max_steps)
-        return tally(played, self._mapping, self._mapping.lead)
+        return summarise_scores(played, self._mapping, self._mapping.lead)
 
     def close(self) -> None:
         self._group.close()
@@ -77,7 +77,7 @@ class _InlineScorer(_Scorer):
             return super().score(weights, env_states)
 
 
-def _build_in_child(plan: Brief, parent: CallPipe) -> _Scorer:
+def _build_in_child(plan: EvaluationPlan, parent: CallPipe) -> _Scorer:
     os.nice(NICENESS)
     prepare_thread()
     return _Scorer(plan, parent.heartbeat)
@@ -89,7 +89,9 @@ class Evaluator:
     Training waits for it only with `processes: 0`. If too many snapshots are queued, the oldest is skipped.
     """
 
-    def __init__(self, plan: Brief, settings: SimulatorsConfig, restarts: Restarts, check: Callable[[], None]) -> None:
+    def __init__(
+        self, plan: EvaluationPlan, settings: SimulatorsConfig, restarts: Restarts, check: Callable[[], None]
+    ) -> None:
         self._plan, self._settings, self._restarts, self._check = plan, settings, restarts, check
         self._has_scored = self._has_ever_scored = self._warned = False
         self._restart_at: float | None = None

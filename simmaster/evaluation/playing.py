@@ -40,7 +40,7 @@ class Played(NamedTuple):
     agents: dict[str, float]
 
 
-def tally(played: Iterable[Played], mapping: PolicyMapping, policy: str) -> dict[str, Any]:
+def summarise_scores(played: Iterable[Played], mapping: PolicyMapping, policy: str) -> dict[str, Any]:
     """Summarise `policy`'s scores, in the order of the games. With several agents, add every policy's and agent's."""
     games = sorted(played, key=lambda game: game.number)
     names = sorted(mapping.spaces, key=lambda name: name != policy)

@@ -110,7 +110,7 @@ class FiniteDifferenceMaster(RunMaster):
 
     def _receive(self, connection: BatchedConnection, message: Returns) -> None:
         coordinator = self._coordinator
-        connection.note_play(message.steps, message.seconds)
+        connection.count_own_steps(message.steps, message.seconds)
         with coordinator.acting:
             connection.episodes += coordinator.receive(connection.name, message)
             due = coordinator.updates + math.ceil(len(message.returns) / coordinator.batch_size)

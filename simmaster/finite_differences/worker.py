@@ -280,7 +280,7 @@ def work(
     unsent = warm.kept if warm else None
     with freed_memory_kept(), closing(Worker(name, endpoint, plan, groups, incarnation, unsent)) as worker:
         try:
-            while not (warm and warm.is_called()):
+            while not (warm and warm.should_return()):
                 worker.turn(1.0)
                 end_if_asked()
         except Disconnected:

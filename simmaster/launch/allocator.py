@@ -38,7 +38,7 @@ def freed_memory_kept() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
-def hand_back_freed_memory() -> None:
+def release_freed_memory() -> None:
     """Release what `freed_memory_kept` holds. Call it on a thread that has just needed far more than usual."""
     for libc in _keeping[:1]:
         _set(libc, _USUAL | {_M_TRIM_THRESHOLD: 0})

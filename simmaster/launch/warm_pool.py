@@ -23,7 +23,7 @@ class WarmWorker:
         """Whatever one job leaves for the next."""
         self._parent = parent
 
-    def is_called(self) -> bool:
+    def should_return(self) -> bool:
         """Return whether the parent wants the job to return."""
         return self._parent.has_message()
 
@@ -53,7 +53,7 @@ class WarmPool:
     def release(self, child: SupervisedChild) -> None:
         """Ask a process to return from its job, and keep it for the next."""
         self._idle.append(child)
-        child.submit("imported_files")  # Any call makes `WarmWorker.is_called` true.
+        child.submit("imported_files")  # Any call makes `WarmWorker.should_return` true.
 
     def close(self) -> None:
         """End the idle processes. The pool can still be used."""

@@ -173,7 +173,7 @@ class Learner:
                 self.policy.update_layer_statistics({path: column[index] for path, column in observation.items()})
 
     def _with_targets(self, segments: Segments) -> StepsWithTargets:
-        observation = map_arrays(computable, segments.observation)
+        observation = map_arrays(widen_uint16, segments.observation)
         columns = self._staging.upload(vars(segments) | {"observation": observation})
         for role, space in self.policy.spaces._asdict().items():
             columns[role] = nest(space, iter([columns[role][leaf.path] for leaf in leaves(space)]))
@@ -213,7 +213,7 @@ class Learner:
         )
 
 
-def computable(array: NDArray[Any]) -> NDArray[Any]:
+def widen_uint16(array: NDArray[Any]) -> NDArray[Any]:
     """Widen uint16, as depth images have, to int32. A whole batch would otherwise be uploaded as float64."""
     return array.astype(np.int32) if array.dtype == np.uint16 else array
 

@@ -44,7 +44,7 @@ def wait_for_stream(device: torch.device) -> None:
 
 
 @contextmanager
-def torch_borrowed(seed: int) -> Iterator[None]:
+def torch_for_run(seed: int) -> Iterator[None]:
     """Compute on one core and seed the generators of the CPU and every GPU, for the user's modules; then restore them.
 
     The generators are the whole process's, and any thread's count is also the default for new threads.

@@ -96,7 +96,7 @@ class BatchedConnection(Connection):
         steps = max(self._own_steps // len(self.clients), *(group.sequence for group in self._groups))
         return SimulatorStatus(self.incarnation, steps, lost, self.episodes)
 
-    def note_play(self, steps: int, seconds: float) -> None:
+    def count_own_steps(self, steps: int, seconds: float) -> None:
         """Count steps that the simulator took without asking for actions."""
         self._own_steps += steps
         self.quiet_seconds = None

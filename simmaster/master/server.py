@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from simmaster.errors import brief_name
-from simmaster.launch.allocator import hand_back_freed_memory
+from simmaster.launch.allocator import release_freed_memory
 from simmaster.master.batch import Batch, can_join, join
 from simmaster.master.clients import Admission, ClientTable, ExpectedSpaces
 from simmaster.master.connection import BatchedConnection, Connection, NotOwed
@@ -139,7 +139,7 @@ class Server:
             return
         if len(data) > _LARGE_BYTES:
             value = message = None
-            hand_back_freed_memory()
+            release_freed_memory()
 
     def _enqueue(self, batch: Batch) -> None:
         others = self._pending.get(batch.policy)

@@ -69,8 +69,8 @@ class Checkpoints:
         """The checkpoint that a resume would start from."""
         return None if self._latest is None else self._shown(self._latest)
 
-    def resume_from(self, resumed: Checkpoint, same_measure: bool) -> None:
-        """Set aside the damaged checkpoints newer than `resumed`. With `same_measure`, keep the best score."""
+    def resume_from(self, resumed: Checkpoint, scores_are_comparable: bool) -> None:
+        """Set aside the damaged checkpoints newer than `resumed`. With `scores_are_comparable`, keep the best score."""
         self._latest, self._rotation = resumed.path.name, list(resumed.facts["rotation"])
         for path in newest_first(self._folder):
             if path.name == self._latest:
@@ -91,7 +91,7 @@ class Checkpoints:
             _log.warning("%s The best checkpoint is chosen anew from here on.", problem)
             path.rename(unused_name(path.with_name(f"damaged-{BEST}")))
             return
-        if same_measure:
+        if scores_are_comparable:
             self.best_score = best["best_return_mean"]
         elif best["best_return_mean"] is not None:
             kept = path.rename(unused_name(self._folder / f"former-best-{best['steps']:012}.safetensors"))

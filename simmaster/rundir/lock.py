@@ -34,7 +34,7 @@ def lock_folder(folder: str, must_be_new: bool) -> Iterator[LockedFolder]:
     Folders that were made for it are removed again if nothing was written there.
     """
     with ExitStack() as resources:
-        path = writable(folder)
+        path = check_writable(folder)
         try:
             resources.callback(_remove_if_empty, [parent for parent in path.parents if not parent.exists()])
             path = _make(path, resources, must_be_new)
@@ -45,7 +45,7 @@ def lock_folder(folder: str, must_be_new: bool) -> Iterator[LockedFolder]:
         yield locked
 
 
-def writable(folder: str) -> Path:
+def check_writable(folder: str) -> Path:
     """Return the absolute path of a `run.dir`, or refuse it if a run could not be written there."""
     path = Path(folder).expanduser().absolute()
     nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))

@@ -119,7 +119,7 @@ def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
     return changes
 
 
-def same_measure(config: Config, lead: str, changes: list[Change], checkpoint: Checkpoint) -> bool:
+def scores_are_comparable(config: Config, lead: str, changes: list[Change], checkpoint: Checkpoint) -> bool:
     """Return whether the scores of the leading policy from here on can be compared with the best so far."""
     if lead != next(iter(checkpoint.facts["spaces"])):
         return False

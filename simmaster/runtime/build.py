@@ -14,10 +14,10 @@ import torch
 
 from simmaster.config.addresses import Address
 from simmaster.errors import ConfigError
-from simmaster.evaluation.evaluator import Brief, Evaluator
+from simmaster.evaluation.evaluator import EvaluationPlan, Evaluator
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.learn.collectives import RankLost
-from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
+from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
 from simmaster.master.controls import Controls
 from simmaster.remote.experiment import experiment_for_remote_hosts
 from simmaster.report.display import Plan, Resumed
@@ -25,7 +25,7 @@ from simmaster.rundir.address_file import MasterLocation, published
 from simmaster.rundir.checkpoint_file import env_states_in
 from simmaster.rundir.folder import RunFolder
 from simmaster.rundir.lock import LockedFolder
-from simmaster.rundir.resume import Change, compare, same_measure
+from simmaster.rundir.resume import Change, compare, scores_are_comparable
 from simmaster.runtime.capacity import check_room
 from simmaster.runtime.checkpointer import Checkpointer, TrainedConfig
 from simmaster.runtime.context import RunContext
@@ -67,7 +67,7 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
     changes = [] if checkpoint is None else compare(config, checkpoint)
     with ExitStack() as resources:
         enter = resources.enter_context
-        enter(torch_borrowed(config.run.seed + (start.resumes << 32) + (rank.number << 48)))
+        enter(torch_for_run(config.run.seed + (start.resumes << 32) + (rank.number << 48)))
         enter(freed_memory_kept())
         if device.type == "cuda":
             enter(torch.cuda.device(device))
@@ -80,8 +80,8 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
         evaluator = None
         if config.eval is not None and context.eval_envs is not None:
             networks = {name: spec.config.policy for name, spec in policies.specs.items()}
-            brief = Brief(*context.eval_envs, networks, config.eval)
-            evaluator = enter(closing(Evaluator(brief, config.simulators, context.restarts, context.signals.check)))
+            plan = EvaluationPlan(*context.eval_envs, networks, config.eval)
+            evaluator = enter(closing(Evaluator(plan, config.simulators, context.restarts, context.signals.check)))
         locations = _serve_remote_hosts(context, engine.controls)
         if context.collectives is not None:
             context.collectives.prepare(device, max(_RANK_SECONDS, config.simulators.timeout_seconds))
@@ -102,7 +102,9 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
         trained = TrainedConfig.record(config, context.folder.path, checkpoint)
         folder = enter(closing(RunFolder(context.folder, trained.config, checkpoint)))
         enter(published(context.folder.pinned, locations))
-        keeps_scores = checkpoint is not None and same_measure(config, context.mapping.lead, changes, checkpoint)
+        keeps_scores = checkpoint is not None and scores_are_comparable(
+            config, context.mapping.lead, changes, checkpoint
+        )
         recorder = Recorder(context, engine, folder, keeps_scores)
         checkpointer = Checkpointer(
             context, engine, folder, recorder.flush, user_states, trained, evaluator, keeps_scores

@@ -12,7 +12,7 @@ from simmaster.errors import ConfigError, brief
 from simmaster.service import protocol
 from simmaster.service.mailbox import Mailbox
 from simmaster.service.protocol import BadJob, ServiceError
-from simmaster.service.shelf import temporary_store
+from simmaster.service.store import temporary_store
 from simmaster.service.workers import Job, Limits, Workers
 from simmaster.wire.auth import KeyAuthenticator
 from simmaster.wire.codec import WireError

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from simmaster.algorithms.ppo import PPO
 from simmaster.errors import ConfigError, RunError, brief
 from simmaster.learn.learner import Learner
-from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
+from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
 from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.devices import choose_device, device_for
 from simmaster.policy.factory import build_policy, build_shapes_only
@@ -26,7 +26,7 @@ from simmaster.segments import Segments
 from simmaster.service.columns import Columns, read_columns
 from simmaster.service.protocol import BadJob, as_name
 from simmaster.service.settings import JobConfig, read_settings
-from simmaster.service.shelf import Shelf
+from simmaster.service.store import TrainerStore
 from simmaster.spaces.description import SpaceError, Spaces
 from simmaster.spaces.layout import Arrays
 from simmaster.spaces.leaves import choices, leaves
@@ -61,7 +61,7 @@ class _Trainer(NamedTuple):
 class Trainers:
     """Does jobs with a trainer for each worker and uid, which is stored between its jobs."""
 
-    def __init__(self, store: Shelf) -> None:
+    def __init__(self, store: TrainerStore) -> None:
         self._store = store
         self._policies: dict[str, Policy] = {}  # By network, to save building one for each job. The latest is last.
 
@@ -117,7 +117,7 @@ def _repeatably(device: torch.device, settings: JobConfig) -> Iterator[None]:
         if device.type == "cuda":
             restore.enter_context(repeatable_on_gpu())
             restore.enter_context(torch.cuda.device(device))
-        restore.enter_context(torch_borrowed(settings.seed))
+        restore.enter_context(torch_for_run(settings.seed))
         torch.set_num_threads(settings.threads)
         yield
 

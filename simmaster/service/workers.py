@@ -12,7 +12,7 @@ from simmaster.errors import SimmasterError, explain
 from simmaster.launch.child import ChildError, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.service import protocol
 from simmaster.service.protocol import BadJob, Overdue, ServiceError
-from simmaster.service.shelf import Shelf
+from simmaster.service.store import TrainerStore
 from simmaster.wire.codec import WireError, loads
 
 _MOST_QUEUED = 64
@@ -48,7 +48,9 @@ class Workers:
     `is_allowed` says whether the client behind a `worker_id` may still have work done.
     """
 
-    def __init__(self, limits: Limits, store: Shelf, deliver: Deliver, is_allowed: Callable[[str], bool]) -> None:
+    def __init__(
+        self, limits: Limits, store: TrainerStore, deliver: Deliver, is_allowed: Callable[[str], bool]
+    ) -> None:
         self._limits, self._store, self._deliver, self._is_allowed = limits, store, deliver, is_allowed
         self._workers: dict[str, _JobThread] = {}
         if limits.serial:  # Importing torch takes seconds, which no client should have to wait for a welcome.
@@ -94,7 +96,7 @@ class Workers:
 class _JobThread(threading.Thread):
     """One worker. Its child process starts with its first job, and is replaced if it has ended."""
 
-    def __init__(self, store: Shelf, serial: bool, deliver: Deliver, is_allowed: Callable[[str], bool]) -> None:
+    def __init__(self, store: TrainerStore, serial: bool, deliver: Deliver, is_allowed: Callable[[str], bool]) -> None:
         super().__init__(name="simmaster-worker", daemon=True)
         self.jobs: list[int] = []
         """The size of each job that waits or is under way."""
@@ -162,7 +164,7 @@ class _JobThread(threading.Thread):
 class _JobHandler:
     """Does jobs, and encodes their replies. An overdue job is abandoned between two gradient steps."""
 
-    def __init__(self, store: Shelf, is_allowed: Callable[[str], bool] = lambda worker_id: True) -> None:
+    def __init__(self, store: TrainerStore, is_allowed: Callable[[str], bool] = lambda worker_id: True) -> None:
         from simmaster.service.trainers import Trainers  # Unless it is serial, the server needs no torch.
 
         self._trainers, self._is_allowed, self._closed = Trainers(store), is_allowed, False

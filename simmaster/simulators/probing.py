@@ -27,10 +27,10 @@ def find_policy_mapping(
     if experiment is None:
         return config, single_agent_mapping(config, _declared_spaces(config.env))
     probed = call_in_child(partial(probe, experiment), config.simulators, "env.id could not be built", check)
-    return fitted_to(config, probed)
+    return fit_config(config, probed)
 
 
-def fitted_to(config: Config, probed: ProbeResult) -> tuple[Config, PolicyMapping]:
+def fit_config(config: Config, probed: ProbeResult) -> tuple[Config, PolicyMapping]:
     """Return the config as a probed environment needs it, and its policy mapping."""
     mapping = probed.policy_mapping(config)
     return fit_message_size(probed.fitted(config), mapping, usable_cores()), mapping

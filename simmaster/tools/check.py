@@ -17,14 +17,14 @@ from simmaster.evaluation.environments import open_eval_envs
 from simmaster.files import working_folder_kept
 from simmaster.launch.limits import free_ram, usable_cores
 from simmaster.launch.ranks import Rank
-from simmaster.rundir.lock import writable
+from simmaster.rundir.lock import check_writable
 from simmaster.rundir.resume import StartingPoint, compare, with_trained_encoding
 from simmaster.rundir.trust import open_config
 from simmaster.runtime.callbacks import open_callbacks
 from simmaster.runtime.capacity import check_room, check_room_to_launch
 from simmaster.runtime.listening import keys_for
 from simmaster.simulators.placement import placement_for
-from simmaster.simulators.probing import call_in_child, find_policy_mapping, fitted_to
+from simmaster.simulators.probing import call_in_child, find_policy_mapping, fit_config
 from simmaster.tools.trial import Trial, try_environment
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
     """Check a config and return the findings. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
     config = open_config(source, overrides, trust)
     trial = None
-    earlier = StartingPoint.find(writable(config.run.dir), config).checkpoint if config.run.dir else None
+    earlier = StartingPoint.find(check_writable(config.run.dir), config).checkpoint if config.run.dir else None
     config = with_trained_encoding(config, earlier)
     placement_for(config, usable_cores())  # These two are called only for their errors, before anything slow.
     keys_for(config.simulators)
@@ -55,7 +55,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
             env, named = config.env, config.policies
             alone = Config(env=env, simulators=config.simulators, policy=policy, policies=named, run=run)
             trial = call_in_child(partial(try_environment, alone), config.simulators, "the environment did not pass")
-            config, mapping = fitted_to(config, trial.survey)
+            config, mapping = fit_config(config, trial.probed)
         check_room_to_launch(config, mapping, usable_cores())
         resources.enter_context(open_eval_envs(config, mapping, lambda: None))
 

@@ -17,9 +17,9 @@ from simmaster.envs.seeding import global_generators_kept
 from simmaster.envs.watching import with_watcher
 from simmaster.errors import ConfigError, RunError, SimmasterError, brief
 from simmaster.evaluation.environments import check_playable, check_random, eval_env_count, for_evaluation, reconfigured
-from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, tally
+from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, summarise_scores
 from simmaster.files import FilePath, working_folder_kept
-from simmaster.learn.threads import torch_borrowed
+from simmaster.learn.threads import torch_for_run
 from simmaster.policy.devices import device_for
 from simmaster.report.video import Video
 from simmaster.rundir.checkpoint_file import env_states_in
@@ -79,7 +79,7 @@ def play_saved(
         fresh = reconfigured(config.env, saved.checkpoint.config["env"])
         config = config if video is None else _with_video(config, video)
         chosen = saved.choose(request.policy or mapping.lead, "")
-        resources.enter_context(torch_borrowed(seed))
+        resources.enter_context(torch_for_run(seed))
         resources.enter_context(global_generators_kept())
         policies = {name: saved.policy(name, overrides) for name in saved.names}
         device = device_for(config.run.device, [(policy.settings, policy.spaces) for policy in policies.values()])
@@ -114,7 +114,7 @@ def play_saved(
                 on_game(game)
         except SimmasterError as error:
             raise (RunError if group.steps else ConfigError)(str(error)) from error.__cause__
-    return {**tally(played, mapping, chosen), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
+    return {**summarise_scores(played, mapping, chosen), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
 
 
 def _episodes_and_seed(request: EvalOptions) -> tuple[int, int]:

@@ -44,7 +44,7 @@ _SEEDING_ADVICE = "Call super().reset(seed=seed), and draw from self.np_random."
 class Trial:
     """What random play showed of an environment. `returns`, `lengths` and `samples` are by policy."""
 
-    survey: ProbeResult
+    probed: ProbeResult
     steps: int = 0
     step_seconds: float = 0.0
     """The median time of one environment's step, with the checks that a simulator makes."""
@@ -78,7 +78,7 @@ def _run_trial(config: Config, experiment: Experiment, inspector: "_Inspector") 
     with closing(build_group(experiment, [0], 0, deadline.restart)) as group:
         with deadline:
             trial = Trial(probe_group(group), warnings=inspector.warnings)
-            mapping = replace(trial.survey.policy_mapping(config), self_play={})
+            mapping = replace(trial.probed.policy_mapping(config), self_play={})
             experiment = replace(experiment, mapping=mapping)
             if isinstance(group, GamesGroup):
                 group.set_mapping(mapping)

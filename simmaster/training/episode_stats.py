@@ -86,7 +86,7 @@ class StartOrder(Generic[_Result]):
         return stragglers <= _RARE_SHARE * half
 
 
-class Counted(NamedTuple):
+class CountedEpisode(NamedTuple):
     """What one episode adds to its policy's means."""
 
     policy: str
@@ -94,7 +94,7 @@ class Counted(NamedTuple):
     info: dict[str, float]
 
     @classmethod
-    def of(cls, policy: str, record: Record) -> "Counted":
+    def of(cls, policy: str, record: Record) -> "CountedEpisode":
         return cls(policy, float(record["return"]), numbers_in(record.get("info")))
 
 
@@ -139,8 +139,8 @@ class EpisodeStats:
         """Whether a full window has met the target. Later episodes are left out, so the log ends on that window."""
         self.lead_totals = 0, 0.0
         """The number and the summed return of the leading policy's episodes since the run was last started."""
-        self._order = StartOrder[Counted](agents_per_game)
-        self._counted = deque[Counted](maxlen=None if forwards else 0)
+        self._order = StartOrder[CountedEpisode](agents_per_game)
+        self._counted = deque[CountedEpisode](maxlen=None if forwards else 0)
         self._target, self._steps = target, 0
         self._windows = {name: _Window(window) for name in policies}
         self._unlogged: list[Record] = []
@@ -175,7 +175,7 @@ class EpisodeStats:
         """Note that one of an environment's episodes has ended. Without a `record`, it is neither logged nor scored."""
         if record is not None:
             self.log(policy, record)
-        self.count(self._order.end(environment, [] if record is None else [Counted.of(policy, record)]))
+        self.count(self._order.end(environment, [] if record is None else [CountedEpisode.of(policy, record)]))
 
     def forget(self, environments: Iterable[Hashable]) -> None:
         self.count(self._order.forget(environments))
@@ -191,7 +191,7 @@ class EpisodeStats:
             if policy == self.lead:
                 self.lead_totals = self.lead_totals[0] + 1, self.lead_totals[1] + record["return"]
 
-    def count(self, scores: Sequence[Counted]) -> None:
+    def count(self, scores: Sequence[CountedEpisode]) -> None:
         """Add finished episodes to the mean returns."""
         if self.reached or not scores:
             return
@@ -204,7 +204,7 @@ class EpisodeStats:
                     break
         self._counted += scores
 
-    def take_counted(self) -> list[Counted]:
+    def take_counted(self) -> list[CountedEpisode]:
         """Return the episodes counted since the last call, if it `forwards` them."""
         return [self._counted.popleft() for _ in range(len(self._counted))]
 

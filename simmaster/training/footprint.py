@@ -9,7 +9,7 @@ from torch import Tensor
 
 from simmaster.config.algorithms import OnPolicyConfig
 from simmaster.config.schema import Config, NamedPolicyConfig
-from simmaster.learn.learner import computable
+from simmaster.learn.learner import widen_uint16
 from simmaster.policy.cpu.repeats import FEWEST_ROWS
 from simmaster.policy.networks import PlainCNN
 from simmaster.policy.policy import Policy
@@ -52,7 +52,7 @@ def footprint(config: Config, keys: OnPolicyConfig, policy: Policy, entry: Named
 def _bytes_as_learned(space: Space[Any]) -> int:
     """Return the bytes that the learner copies of an observation, to drop padding and widen unsigned integers."""
     arrays = Layout(space, "observation").zeros(1).values()
-    widened = [as_tensor(computable(array)).nbytes for array in arrays]
+    widened = [as_tensor(widen_uint16(array)).nbytes for array in arrays]
     return sum(size if size == array.nbytes else 2 * size for size, array in zip(widened, arrays, strict=True))
 
 

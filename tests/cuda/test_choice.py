@@ -9,7 +9,7 @@ from toys import Toy, toy
 from simmaster import ConfigError
 from simmaster.config.loading import load_config
 from simmaster.config.schema import PolicyConfig
-from simmaster.learn.threads import repeatable_on_gpu, torch_borrowed
+from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
 from simmaster.policy.devices import device_for, uses_bf16
 from simmaster.spaces.description import Spaces
 from simmaster.tools.check import check
@@ -64,7 +64,7 @@ def test_a_gpu_that_torch_has_no_kernels_for_is_passed_over_or_refused(stand_in,
 
 def test_the_gpus_generator_is_seeded_and_then_restored(gpu):
     def draw(seed):
-        with torch_borrowed(seed):
+        with torch_for_run(seed):
             return torch.rand(4, device="cuda").tolist()
 
     first = draw(1)

@@ -12,7 +12,7 @@ from torch import nn
 from toys import toy
 
 import simmaster
-from simmaster.service.shelf import Shelf
+from simmaster.service.store import TrainerStore
 from simmaster.service.trainers import Trainers
 
 ON_GPU = {"run.device": "cuda", "env.count": 4, "run.dir": "out"}
@@ -99,4 +99,6 @@ def test_a_deterministic_run_repeats_whatever_the_gpu_drew_before(gpu, name, set
 
 def test_the_service_gives_equal_bits_for_equal_jobs(gpu):
     job = changed(make_job(), "config", device="cuda")
-    assert same(*(Trainers(Shelf(Path(tempfile.mkdtemp(dir=".")))).run("worker", job)["weights"] for _ in range(2)))
+    assert same(
+        *(Trainers(TrainerStore(Path(tempfile.mkdtemp(dir=".")))).run("worker", job)["weights"] for _ in range(2))
+    )

@@ -6,7 +6,7 @@ import pytest
 from simmaster import ConfigError
 from simmaster.config.loading import dump_config, load_config
 from simmaster.envs.building import probe
-from simmaster.envs.from_config import open_recipe
+from simmaster.envs.from_config import open_builder
 from simmaster.envs.group import Experiment
 
 SOURCE = """
@@ -24,7 +24,7 @@ def write(path, text):
 
 
 def actions(config, overrides=None):
-    with open_recipe(load_config(config, overrides).env) as builder:
+    with open_builder(load_config(config, overrides).env) as builder:
         return probe(Experiment(builder)).found.action.n
 
 

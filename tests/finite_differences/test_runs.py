@@ -1,8 +1,6 @@
 """Whole runs by finite differences."""
 
-import multiprocessing
 from contextlib import closing
-from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -10,13 +8,11 @@ import pytest
 import torch
 from games import game
 from hosts import started
-from support import checkpoint, free_port, lines, onnx_runner, until, wait_for
+from support import checkpoint, free_port, lines, onnx_runner, until
 from toys import Toy, toy
 
 from simmaster import ConfigError, evaluate, load_policy, train
-from simmaster.errors import SimmasterError
 from simmaster.finite_differences.return_buffer import ReturnBuffer
-from simmaster.launch import warm_pool
 from simmaster.tools.check import check
 from simmaster.wire.keys import keygen
 
@@ -117,31 +113,6 @@ def test_a_lent_worker_outlives_its_master_keeps_its_returns_and_takes_up_anothe
         assert len(lines("out", "episodes")) >= first["episodes"] + len(kept.returns)
         lender.terminate()
         assert lender.wait(20) == 143
-
-
-def test_a_resting_process_serves_again_unless_a_file_that_it_imported_has_changed(monkeypatch):
-    def job(warm_pool):
-        import helper_of_mine
-
-        Path(f"saw-{helper_of_mine.PAY}-{warm_pool.kept}").touch()
-        warm_pool.kept = "kept"
-
-    monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(warm_pool, "_RESTING_SECONDS", 60)
-    with closing(warm_pool.WarmPool()) as bench:
-        for pay, expected in ((1, "saw-1-None"), (None, "saw-1-kept"), (777, "saw-777-None")):
-            if pay:
-                Path("helper_of_mine.py").write_text(f"PAY = {pay}")
-            process = bench.start("worker", job)
-            wait_for(Path(expected).exists, 20)
-            bench.rest(process)
-
-
-def test_a_worker_with_no_master_gives_up_in_the_end(monkeypatch):
-    monkeypatch.setattr(warm_pool, "PATIENCE_SECONDS", 0.1)
-    ours, theirs = multiprocessing.Pipe()
-    with ours, theirs, pytest.raises(SimmasterError, match=r"no master for 0\.1 s"):
-        warm_pool.WarmWorker(theirs).serve()
 
 
 @pytest.mark.slow

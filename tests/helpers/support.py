@@ -21,7 +21,7 @@ from toys import toy
 from simmaster import dumps, loads, train
 from simmaster.config.loading import load_config
 from simmaster.envs.building import build_group
-from simmaster.envs.from_config import open_recipe
+from simmaster.envs.from_config import open_builder
 from simmaster.envs.group import Experiment
 
 
@@ -146,7 +146,7 @@ def onnx_runner(run_dir):
 @contextmanager
 def group_of(env_id, numbers=(0,), incarnation=0, env=None, **experiment):
     with (
-        open_recipe(load_config({"env": {"id": env_id, **(env or {})}}).env) as builder,
+        open_builder(load_config({"env": {"id": env_id, **(env or {})}}).env) as builder,
         closing(build_group(Experiment(builder, **experiment), numbers, incarnation)) as group,
     ):
         yield group

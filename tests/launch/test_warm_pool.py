@@ -12,7 +12,7 @@ def test_an_idle_process_is_reused_unless_a_file_that_it_imported_has_changed(mo
 
         Path(f"saw-{helper_of_mine.PAY}-{worker.kept}").touch()
         worker.kept = "kept"
-        while not worker.is_called():
+        while not worker.should_return():
             pass
 
     monkeypatch.syspath_prepend(Path.cwd())

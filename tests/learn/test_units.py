@@ -15,7 +15,7 @@ from simmaster import load_policy, make_policy, train
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.heads import Heads
-from simmaster.service.shelf import Shelf
+from simmaster.service.store import TrainerStore
 from simmaster.service.trainers import Trainers
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
@@ -69,7 +69,7 @@ def test_finite_differences_learn_from_rewards_and_observations_in_any_unit(unit
 def test_the_service_gives_the_same_weights_for_rewards_in_any_unit():
     def weights(unit):
         torch.manual_seed(0)
-        env, trainers = Sides(reward_unit=unit), Trainers(Shelf(Path(tempfile.mkdtemp(dir="."))))
+        env, trainers = Sides(reward_unit=unit), Trainers(TrainerStore(Path(tempfile.mkdtemp(dir="."))))
         policy = make_policy(env.observation_space, env.action_space)
         config = {"observation_space": env.observation_space, "action_space": env.action_space}
         policy.reset(seed=0)

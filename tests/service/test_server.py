@@ -16,10 +16,10 @@ from jobs import changed, make_job, policy_for, same, sample
 from support import alive, command, free_port, wait_for
 
 from simmaster import ConfigError, SimulatorMaster, dumps, loads
-from simmaster.learn.threads import torch_borrowed
+from simmaster.learn.threads import torch_for_run
 from simmaster.service import ServiceError, TrainerClient, train_external
 from simmaster.service import client as client_module
-from simmaster.service.shelf import Shelf
+from simmaster.service.store import TrainerStore
 from simmaster.service.trainers import Trainers
 
 JOB = make_job()
@@ -37,8 +37,8 @@ def wait_until_learning(server, count=1):
 
 
 def test_a_job_gives_the_same_weights_served_serial_and_in_process(serve):
-    with torch_borrowed(0):
-        trainers = Trainers(Shelf(Path()))
+    with torch_for_run(0):
+        trainers = Trainers(TrainerStore(Path()))
         expected = [trainers.run("w", JOB) for _ in range(2)]
     for server in (serve(), serial := serve("--serial")):
         client = TrainerClient(server.address)
@@ -243,7 +243,7 @@ def test_cartpole_is_learned_with_all_optimisation_done_by_the_service(serve):
     env, returns = gymnasium.make("CartPole-v1"), []
     policy = policy_for(env)
     config = {"address": serve().address, "run_uid": "r", "lr": [[0, 2e-3], [1e5, 2e-4]], "entropy_coef": 0}
-    with torch_borrowed(0):
+    with torch_for_run(0):
         for number in range(100):
             rollouts, scores = sample(env, policy, 1500, number)
             train_external({"pole": policy}, {"pole": rollouts}, config)

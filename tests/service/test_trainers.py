@@ -17,11 +17,11 @@ from strategies import any_space
 from toys import Toy
 
 from simmaster import ConfigError, dumps, loads
-from simmaster.learn.threads import torch_borrowed
+from simmaster.learn.threads import torch_for_run
 from simmaster.service import ServiceError, train_external
 from simmaster.service.client import _encode
 from simmaster.service.protocol import BadJob
-from simmaster.service.shelf import Shelf
+from simmaster.service.store import TrainerStore
 from simmaster.service.trainers import Trainers
 
 JOB = make_job()
@@ -30,12 +30,12 @@ ROWS = JOB["rollouts"]
 
 @pytest.fixture(autouse=True)
 def keeping_torchs_settings():
-    with torch_borrowed(0):
+    with torch_for_run(0):
         yield
 
 
 def new_store():
-    return Shelf(Path(tempfile.mkdtemp(dir=".")))
+    return TrainerStore(Path(tempfile.mkdtemp(dir=".")))
 
 
 def new_trainers():
@@ -77,7 +77,7 @@ def test_another_network_gets_a_new_trainer():
 
 
 def test_a_trainer_that_was_dropped_for_room_fails_one_job_and_says_so(monkeypatch):
-    monkeypatch.setattr("simmaster.service.shelf._MOST_BYTES", 1)
+    monkeypatch.setattr("simmaster.service.store._MOST_BYTES", 1)
     trainers = new_trainers()
     first = run(JOB, trainers)
     run(JOB | {"uid": "another"}, trainers)

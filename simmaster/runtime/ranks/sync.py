@@ -13,7 +13,7 @@ from simmaster.learn.rank_handle import RankLearnerHandle
 from simmaster.master.controls import Controls
 from simmaster.rundir.checkpoints import Snapshot
 from simmaster.runtime.context import RunContext
-from simmaster.training.episode_stats import Counted
+from simmaster.training.episode_stats import CountedEpisode
 from simmaster.training.master import RunMaster
 from simmaster.training.progress import OtherRanks, Progress
 
@@ -116,7 +116,7 @@ class RankSync:
                 self._restarts.note(each["restarts"])
                 for record in each["episodes"]:
                     stats.log(record.get("policy", stats.lead), record | {"steps": self._progress.steps})
-                stats.count([Counted(*fields) for fields in each["counted"]])
+                stats.count([CountedEpisode(*fields) for fields in each["counted"]])
                 self._controls.env_states.note({number: bytes.fromhex(state) for number, state in each["states"]})
         elif (params := params_from_json(statuses[0]["params"])) != self._controls.env_params:
             self._controls.set_env_params(params)

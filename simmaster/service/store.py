@@ -16,7 +16,7 @@ _REMOVE_WHEN_INPUT_ENDS = """exec 3<&0; (trap '' HUP INT TERM; read -r line <&3;
 _ANEW = "The next job for this uid begins a new trainer."
 
 
-class Shelf:
+class TrainerStore:
     """A file for each trainer, in a folder that all of a server's workers share.
 
     A trainer that has to be dropped leaves an empty file, so that its next job can be told.
@@ -65,10 +65,10 @@ class Shelf:
 
 
 @contextmanager
-def temporary_store() -> Iterator[Shelf]:
+def temporary_store() -> Iterator[TrainerStore]:
     """Open a store in a private folder, which is removed even if this process is killed."""
     with tempfile.TemporaryDirectory(prefix="simmaster-trainers-", ignore_cleanup_errors=True) as folder:
         command = ["/bin/sh", "-c", _REMOVE_WHEN_INPUT_ENDS, "sh", folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as shell:
             shell.wait()
-            yield Shelf(Path(folder))
+            yield TrainerStore(Path(folder))
