@@ -24,7 +24,7 @@ _HOMES = {
     "TransitionExperience": "master.hooks",
     "dumps": "wire.codec",
     "evaluate": "tools.evaluation",
-    "launch_simulators": "simulators.launching",
+    "launch_simulators": "simulators.startup",
     "load_policy": "rundir.saved_run",
     "loads": "wire.codec",
     "make_policy": "policy.standalone",

@@ -10,10 +10,10 @@ from simmaster.master.master import SimulatorMaster as SimulatorMaster
 from simmaster.policy.standalone import make_policy as make_policy
 from simmaster.rundir.saved_run import load_policy as load_policy
 from simmaster.runtime.train import train as train
-from simmaster.simulators.launching import launch_simulators as launch_simulators
 from simmaster.simulators.process import SimulatorProcess as SimulatorProcess
 from simmaster.simulators.process import SimulatorProcessBase as SimulatorProcessBase
 from simmaster.simulators.process import SimulatorProcessStateExchange as SimulatorProcessStateExchange
+from simmaster.simulators.startup import launch_simulators as launch_simulators
 from simmaster.tools.evaluation import evaluate as evaluate
 from simmaster.training.master import TrainingMaster as TrainingMaster
 from simmaster.wire.codec import dumps as dumps

@@ -35,12 +35,9 @@ def training_rate(config: str, overrides: dict, seconds: float, observation: obj
 
 
 def has_bf16(device: str) -> bool:
-    from simmaster.policy import (
-        devices,
-        tensors,  # Here, since they import torch.
-    )
+    from simmaster.policy import devices  # Here, since it imports torch.
 
-    return devices.has_bf16(tensors.choose_device(device))
+    return devices.has_bf16(devices.choose_device(device))
 
 
 def joined(run: Run, observation: object) -> AbstractContextManager[list[float]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from simmaster.envs.normalizing import RewardStatistics, reward_normalizers
 from simmaster.envs.wrappers import inner_layers, layers
-from simmaster.user_state import has_state, load_states, save_states
+from simmaster.state_codec import has_state, load_states, save_states
 
 UNWRAPPED = ""
 _REFRESH_SECONDS = 1.0

@@ -24,7 +24,7 @@ from simmaster.rundir.checkpoint_file import env_states_in
 from simmaster.rundir.checkpoints import Snapshot
 from simmaster.simulators.loop import NICENESS
 from simmaster.spaces.layout import Arrays
-from simmaster.user_state import states_for
+from simmaster.state_codec import states_for
 
 Scores = dict[str, Any]
 _MOST_WAITING = 8

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from simmaster.errors import brief
-from simmaster.user_state import states_for
+from simmaster.state_codec import states_for
 from simmaster.wire.codec import WireError
 
 

@@ -43,7 +43,7 @@ from simmaster.runtime.policies import (
 from simmaster.runtime.recorder import Recorder
 from simmaster.runtime.user_states import UserStates
 from simmaster.simulators.launcher import InlineLauncher
-from simmaster.simulators.launching import start_simulators
+from simmaster.simulators.startup import start_simulators
 from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.master import MasterSetup
 from simmaster.training.method import RunPolicies, method_for

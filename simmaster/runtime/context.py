@@ -25,8 +25,8 @@ from simmaster.runtime.listening import keys_for
 from simmaster.runtime.ranks.startup import check_one_learner, meet, share_starting_point
 from simmaster.runtime.signals import Signals
 from simmaster.simulators.launcher import Launcher
-from simmaster.simulators.launching import describe_simulators, open_launcher, start_simulators
 from simmaster.simulators.probing import find_policy_mapping
+from simmaster.simulators.startup import describe_simulators, open_launcher, start_simulators
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import MasterKeys
 

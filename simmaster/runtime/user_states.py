@@ -8,7 +8,7 @@ from typing import Any
 from simmaster.errors import ConfigError, FatalError
 from simmaster.rundir.checkpoint_file import ENVIRONMENT_STATE
 from simmaster.runtime.engine import Engine
-from simmaster.user_state import has_state, load_states, save_states
+from simmaster.state_codec import has_state, load_states, save_states
 
 _CALLBACKS, _MASTER = "callbacks", "master"
 

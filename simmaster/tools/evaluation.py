@@ -24,7 +24,7 @@ from simmaster.policy.devices import device_for
 from simmaster.report.video import Video
 from simmaster.rundir.checkpoint_file import env_states_in
 from simmaster.rundir.saved_run import SavedRun, is_network_key
-from simmaster.user_state import states_for
+from simmaster.state_codec import states_for
 
 
 def evaluate(

@@ -14,7 +14,7 @@ from support import checkpoint, lines, run_toy
 from toys import Climbing, Counts, Doubling, toy
 
 from simmaster import ConfigError, RunError, TrainingMaster, evaluate, train
-from simmaster.user_state import load_states, save_states
+from simmaster.state_codec import load_states, save_states
 
 OUT = {"run.dir": "out"}
 
