@@ -1,1 +1,4 @@
-"""Environments of every kind, built and stepped in groups. Nothing here opens a socket."""
+"""Building and stepping Gymnasium, vector, Atari and PettingZoo environments. Nothing here opens a socket.
+
+A *group* is a set of environments in one process that are stepped together, as one batch.
+"""

@@ -1,4 +1,4 @@
-"""The `Environments` interface to every kind of environment, and the reporting of their errors."""
+"""`Environments`, the interface for stepping a batch of Gymnasium, vector or Atari environments, and its errors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ class Context:
 
 @dataclass(slots=True)
 class Outcome:
-    """The raw results of one step of a group's environments. The next step may reuse its arrays.
+    """The raw results of one step, with a row for each environment. The next step may reuse its arrays.
 
     An environment that ended has been reset already, unless it is `resetting`.
     """
@@ -79,7 +79,7 @@ class Environments(Protocol):
         """Take one action in each environment, and reset those that end."""
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Give these options to every reset from now on."""
+        """Pass `params` as the `options` of every later reset."""
 
     def close(self) -> None: ...
 
@@ -88,14 +88,14 @@ class EnvBuilder(Protocol):
     """Builds environments in any process. It is picklable, and holds no environment itself."""
 
     def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments | list[Any]:
-        """Build one environment for each context, as a list of `Game`s if they have several agents.
+        """Build one environment for each context. Multi-agent ones are returned as a list of `Game`s.
 
-        `pulse` is to be called after each piece of work that may be slow.
+        `pulse` is a heartbeat callback, which the environments call after each piece of work that may be slow.
         """
 
 
 class EnvironmentFault(Exception):
-    """The environment in one row of a group raised, or broke the interface. That exception is the `__cause__`.
+    """The environment at index `row` of a batch raised, or broke the interface. That error is the `__cause__`.
 
     The row is None if a vector environment failed as a whole.
     """
@@ -106,7 +106,7 @@ class EnvironmentFault(Exception):
 
 
 def write_last(layout: Layout, outcome: Outcome, row: int, observation: object) -> None:
-    """Write an episode's last observation. After a termination nothing is computed from it, so it may be anything."""
+    """Write an episode's last observation into `outcome`. If the episode terminated, an invalid one is blanked."""
     try:
         layout.write(outcome.final_observation, row, observation)
     except SpaceError:
@@ -116,7 +116,7 @@ def write_last(layout: Layout, outcome: Outcome, row: int, observation: object) 
 
 
 def add_mask(masks: MaskLayout, outcome: Outcome, row: int, mask: object) -> None:
-    """Narrow one row's legal actions to those that `mask` allows, unless it is None."""
+    """Intersect the action mask of one environment (`row`) in `outcome` with `mask`, unless that is None."""
     if mask is not None:
         if outcome.action_mask is None:
             outcome.action_mask = np.ones((len(outcome.reward), masks.width), bool)
@@ -132,7 +132,7 @@ def as_reward(reward: Any) -> float:
 
 
 def supported_spaces(observation: Any, action: Any) -> Spaces:
-    """Pair the two spaces, or raise a `SpaceError` that says how to make them supported."""
+    """Return the two spaces as `Spaces`. If either is unsupported, raise a `SpaceError` that says how to fix it."""
     spaces = Spaces(observation, action)
     spaces.describe()
     return spaces
@@ -140,7 +140,7 @@ def supported_spaces(observation: Any, action: Any) -> Spaces:
 
 @contextmanager
 def as_fault(doing: str, row: int | None = None) -> Iterator[None]:
-    """Raise any exception as an `EnvironmentFault` of this row, or else of the row that it names."""
+    """Re-raise any exception as an `EnvironmentFault` in `doing` (such as "step"), at `row` or a `RowError`'s row."""
     try:
         yield
     except Exception as error:
@@ -149,7 +149,7 @@ def as_fault(doing: str, row: int | None = None) -> Iterator[None]:
 
 @contextmanager
 def naming_faults(numbers: Sequence[int], steps: int) -> Iterator[None]:
-    """Turn a fault in one row of a group into an error that names the environment's number and its step."""
+    """Re-raise an `EnvironmentFault` or `RowError` with the environment's number, `numbers[row]`, and the step."""
     try:
         yield
     except EnvironmentFault as fault:

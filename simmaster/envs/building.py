@@ -1,4 +1,4 @@
-"""Building a single-agent or multi-agent group, and probing an environment for its spaces."""
+"""`build_group` and `probe`: building a batch of environments to step, or a single one to find its spaces."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ AnyGroup = Group | GamesGroup
 
 
 class ProbeResult(NamedTuple):
-    """What building one environment showed. It is picklable, whatever its spaces' classes were."""
+    """One environment's spaces or agents, vector size and normalisation. It pickles, even with custom spaces."""
 
     found: Spaces | list[Agent]  # Its spaces, or its agents if it has several.
     fixed_size: int | None  # This and the next two are as in `Environments`.
@@ -48,7 +48,10 @@ class ProbeResult(NamedTuple):
 def build_group(
     experiment: Experiment, numbers: Sequence[int], incarnation: int, pulse: Callable[[], None] = lambda: None
 ) -> AnyGroup:
-    """Build the environments with these numbers. They call `pulse` after each slow piece of work."""
+    """Build the environments with these run-wide `numbers`, as a group that is stepped together.
+
+    `incarnation`, the simulator's restart count, varies the seeds. `pulse` is a heartbeat, called after slow work.
+    """
     contexts = [Context(number, experiment.seed_for(number, incarnation), experiment.mode) for number in numbers]
     with naming_faults(numbers, 0):
         built = experiment.builder(contexts, pulse)
@@ -72,13 +75,13 @@ def build_group(
 def load_states(
     group: AnyGroup, numbers: Sequence[int], states: Mapping[int, bytes], fresh: Container[str] = ()
 ) -> None:
-    """Restore the group's environments from these states, by number. See `SavedStates.load` for `fresh`."""
+    """Restore saved `states`, keyed by environment number, except to the wrapper classes named in `fresh`."""
     by_place = {place: states[number] for place, number in enumerate(numbers) if number in states}
     group.saved_states.load(by_place, fresh)
 
 
 def probe_group(group: AnyGroup) -> ProbeResult:
-    """Find a group's spaces or agents. A multi-agent group is reset for that."""
+    """Return the spaces of built environments, or the agents of multi-agent ones, which takes a reset."""
     found = group.known_agents() if isinstance(group, GamesGroup) else Spaces.build(group.spaces.describe())
     return ProbeResult(found, group.fixed_size, group.is_vector, group.observation_clip)
 
@@ -90,7 +93,7 @@ def probe(experiment: Experiment) -> ProbeResult:
 
 
 def fit_vector_size(config: Config, size: int | None) -> Config:
-    """Return the config with a group for each vector environment, if those have a fixed `size`."""
+    """Return the config with `env.count` and `simulators.groups` fitted to vector environments of a fixed `size`."""
     if size is None:
         return config
     env, simulators = config.env, config.simulators

@@ -1,4 +1,4 @@
-"""Building the user's environments and applying their wrappers, in whichever process will step them."""
+"""`Factory`: calling the user's constructor or `gymnasium.make`, and applying `env.wrappers` to the result."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -28,7 +28,7 @@ Maker = tuple[Any, Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Factory:
-    """The `EnvBuilder` for every environment but unwrapped Atari games."""
+    """The `EnvBuilder` that calls an environment's constructor and wrappers. Only unwrapped Atari games bypass it."""
 
     source: Maker
     wrappers: Sequence[Maker] = ()
@@ -39,7 +39,7 @@ class Factory:
     """Whether the policy takes over from any `NormalizeObservation`."""
 
     def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments | list[Game]:
-        """Build an environment or a game for each context, or one vector environment for all."""
+        """Build and wrap one environment for each context, or one vector environment for all of them."""
         source, kwargs = look_up(self.source[0], "env.id"), self.source[1]
         if isinstance(self.source[0], Reference):
             self.source[0].enter_its_folder()

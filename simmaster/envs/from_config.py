@@ -1,4 +1,4 @@
-"""Turning a config's `env:` section into an `EnvBuilder` and an `Experiment`."""
+"""Resolving a config's `env:` section into the picklable recipe (`Experiment`) that simulators build from."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,7 +27,7 @@ _DETERMINISTIC_VECTORS = 8
 
 @contextmanager
 def open_builder(env: EnvConfig) -> Iterator[EnvBuilder]:
-    """Look up `env.id` and the wrappers, and yield their builder. They stay importable until exit."""
+    """Look up `env.id` and the wrappers, and yield an `EnvBuilder` for them. Their code is importable until exit."""
     with ExitStack() as importable:
         name: Any = env.id
         if isinstance(name, str) and ":" in name:
@@ -54,7 +54,10 @@ def open_builder(env: EnvConfig) -> Iterator[EnvBuilder]:
 
 @contextmanager
 def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tuple[Config, Experiment]]:
-    """Yield the config with the defaults that its environment implies, and the `Experiment` for simulators."""
+    """Yield the config with its environment's defaults filled in, and the `Experiment` that simulators build from.
+
+    With `has_our_policy`, simmaster's policy normalises observations in place of any `NormalizeObservation`.
+    """
     with open_builder(config.env) as builder:
         if isinstance(builder, Factory):
             is_format_1 = config.policy.encoding_version == 1
@@ -83,7 +86,7 @@ def with_wrapper(builder: EnvBuilder, wrapper: Callable[..., Any], kwargs: dict[
 
 
 def _is_sized_by_its_group(builder: EnvBuilder) -> bool:
-    """Whether the factory takes `num_envs`. One seed covers all its rows, so other groups would play other games."""
+    """Whether the factory is passed `num_envs`. Its copies share one seed, so regrouping them changes the episodes."""
     return isinstance(builder, Factory) and "num_envs" in (
         wanted_by(look_up(builder.source[0], _KEY)) - builder.source[1].keys()
     )

@@ -1,6 +1,6 @@
-"""Stepping a group of single-agent environments.
+"""`Group`: stepping a batch of single-agent environments, checking their results and tracking episode returns.
 
-`Group.step` checks what they return, keeps their raw scores, and makes the `Rows` that go to the master's collector.
+It wraps any `Environments`, and makes the `Rows` that go to the master's collector.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ NO_MASK = np.ones(0, bool)
 
 @dataclass(frozen=True)
 class Experiment:
-    """All that a simulator needs to know to build and step any of a run's environments."""
+    """The picklable recipe from which a simulator builds, seeds and steps any of a run's environments."""
 
     builder: EnvBuilder
     seed: int = 0
@@ -44,13 +44,13 @@ class Experiment:
     """The wrappers that an evaluation builds with other arguments, and so restores no saved state to."""
 
     def seed_for(self, environment: int, incarnation: int) -> int:
-        """Return an environment's seed, whatever its group or process. It has 31 bits, so it fits a C int."""
+        """Return a 31-bit seed (a C int) from an environment's number and its simulator's restart count."""
         sequence = np.random.SeedSequence([self.seed, self.resumes], spawn_key=(environment, incarnation))
         return int(sequence.generate_state(1)[0] >> 1)
 
 
 class ScoredEpisode(NamedTuple):
-    """One agent's episode in the environment at `place` in its group. `score` is the unclipped return."""
+    """One agent's episode. `place` is its environment's index in the group, and `score` the unclipped return."""
 
     place: int
     score: float
@@ -61,14 +61,14 @@ class ScoredEpisode(NamedTuple):
 
 
 class GroupStep(NamedTuple):
-    """A row for each environment, whose arrays the next step may reuse, and the episodes that just ended."""
+    """One step's results, a row per environment, and the episodes that ended. The next step may reuse the arrays."""
 
     rows: Rows
     episodes: list[ScoredEpisode]
 
 
 class Group:
-    """Steps the environments with the given `numbers` together. A fixed-size vector environment has its own `size`."""
+    """Steps the environments with these run-wide `numbers` as one batch. A fixed-size vector env sets `size`."""
 
     def __init__(self, experiment: Experiment, numbers: Sequence[int], environments: Environments) -> None:
         self._experiment, self._numbers, self._environments = experiment, numbers, environments
@@ -93,7 +93,7 @@ class Group:
 
     @property
     def shared_spaces(self) -> Sequence[Any]:
-        """The spaces that a reset seeds, which other environments of the same class may hold too."""
+        """The space objects that a reset reseeds. Other instances of the environment's class may share them."""
         return self._environments.spaces
 
     def reset(self) -> GroupStep:
@@ -114,12 +114,12 @@ class Group:
             return self._to_step(self._environments.step(action))
 
     def set_params(self, params: dict[str, Any]) -> None:
-        """Give these options, if there are any, to every reset from now on."""
+        """Pass `params`, unless empty, as the `options` of every later reset."""
         if params:
             self._environments.set_params(params)
 
     def under_way(self, place: int) -> ScoredEpisode:
-        """Return one environment's current episode, as it stands."""
+        """Return the score and length so far of the unfinished episode in the environment at index `place`."""
         return ScoredEpisode(place, float(self._returns[place]), self.steps - int(self._began[place]), {})
 
     def close(self) -> None:
@@ -191,18 +191,18 @@ class Group:
 
 
 def mask_of(rows: Rows) -> Flags | None:
-    """Return the rows' action masks, or None if every action is legal."""
+    """Return a batch's action masks, or None if every action is legal."""
     return rows.action_mask if len(rows.action_mask) else None
 
 
 def select_rows(rows: _Rows, index: NDArray[Any]) -> _Rows:
-    """Copy the rows that `index` picks, without their final observations."""
+    """Copy the rows of a batch that `index` picks, without their final observations."""
     columns = {**vars(rows), "final_observation": {}}
     return type(rows)(**map_arrays(lambda column: column[index] if len(column) else column, columns))
 
 
 def _own_bounds(shared: Space[Any], each: Sequence[Space[Any]]) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
-    """Return each environment's action lows and highs, by path, for the boxes where they differ from `shared`."""
+    """Return the per-environment (lows, highs) of each action Box whose bounds in `each` differ from `shared`."""
     bounds = {}
     for ours, *theirs in zip(leaves(shared), *map(leaves, each), strict=True):
         if isinstance(box := ours.space, Box) and any(leaf.space != box for leaf in theirs):

@@ -1,4 +1,4 @@
-"""Ordinary Gymnasium environments, stepped one after another as a group."""
+"""`GymEnvironments`: the `Environments` adapter that steps ordinary Gymnasium environments in a loop."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +32,7 @@ from simmaster.spaces.masks import MASK_KEY, MaskLayout
 class GymEnvironments(Environments):
     """Steps ordinary Gymnasium environments, each with its own seed.
 
-    With `looks_inside`, it applies their `action_masks()` and takes scores from beneath any `NormalizeReward`.
+    With `looks_inside`, it applies their `action_masks()`, and scores episodes by the rewards before `NormalizeReward`.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class GymEnvironments(Environments):
         )
 
     def reset(self) -> Outcome:
-        """Seed and reset each environment. Some draw from their spaces or the global generators."""
+        """Reset each environment, first seeding its spaces and the global generators, which some draw from."""
         outcome = self._outcome
         outcome.reward[:], outcome.terminated[:], outcome.truncated[:] = 0, False, False
         outcome.action_mask, outcome.info = None, {}

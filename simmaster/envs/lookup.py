@@ -40,7 +40,7 @@ def look_up(name: Any, key: str) -> Any:
 
 
 def creator_of(source: Any) -> Any:
-    """Return the callable that a spec names, or None if it cannot be imported, which building will explain."""
+    """Return a spec's entry point as a callable, or None if it cannot be imported. A non-spec is returned as it is."""
     if not isinstance(source, EnvSpec):
         return source
     try:
@@ -51,7 +51,7 @@ def creator_of(source: Any) -> Any:
 
 
 def portable(found: Any) -> Any:
-    """Load a spec's entry point if it is in `__main__`, since a child process has another `__main__`."""
+    """Return `found` with any `__main__:` entry point loaded, since a child process has another `__main__`."""
     if isinstance(found, EnvSpec) and isinstance(found.entry_point, str) and found.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(found.entry_point)
         return dataclasses.replace(found, entry_point=creator)
@@ -64,7 +64,7 @@ def _old_gym_has(env_id: str) -> bool:
 
 
 def _in_pettingzoo(env_id: str, key: str) -> dict[str, Callable[..., Any]]:
-    """Return PettingZoo's factories by id, if it is in use. A game's parallel form is preferred."""
+    """Return PettingZoo's factories by id, if it is imported or `env_id` needs it. Parallel is preferred to AEC."""
     if (family := env_id.partition("/")[0]) in _PETTINGZOO and "/" in env_id:
         require(f"{key}: {env_id}", "multi-agent", {name: name for name in ("pettingzoo", _PETTINGZOO[family])})
         importlib.import_module(_PETTINGZOO[family])

@@ -1,7 +1,7 @@
-"""Handling Gymnasium's normalising wrappers, whose statistics would start afresh in each new environment.
+"""Support for Gymnasium's `NormalizeObservation` and `NormalizeReward` wrappers in the user's environment.
 
-`NormalizeObservation` is switched off, and the policy standardises in its place. The policy's statistics are shared
-by all copies and go wherever its weights go. `NormalizeReward` stays, but scores are taken from beneath it.
+Their statistics would start afresh in each new environment. So the policy standardises observations instead, with
+statistics that all copies share and that travel with its weights. Scores use the rewards before `NormalizeReward`.
 """
 
 import math
@@ -80,7 +80,7 @@ class RawRewards:
 
 
 class RewardStatistics:
-    """Gives a `NormalizeReward` the two methods by which its statistics are checkpointed."""
+    """Adds `state_dict` and `load_state_dict` for a `NormalizeReward`, so that its statistics are checkpointed."""
 
     def __init__(self, normalizer: Any) -> None:
         self._moments = normalizer.return_rms
@@ -122,7 +122,7 @@ def _clip_limit(transform: Any) -> float | None:
 
 
 def _verify_only_rearranged(env: Any, normalizers: Sequence[Any]) -> None:
-    """Raise if an outer wrapper computes with the normalisers' output, by feeding it two sets of marker values."""
+    """Raise if an outer wrapper changes the values that the normalisers output. Rearranging them is allowed."""
     outputs, markers = [], np.array([0.375, -4321.5], np.float32)
     for marker in markers:
         for layer in normalizers:

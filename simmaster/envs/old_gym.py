@@ -26,7 +26,7 @@ def modernise(env: Any) -> Any:
 
 
 def as_expected_by(wrapper: Any, env: Any) -> Any:
-    """Return `env` for this wrapper: without our adapter if it is old and the wrapper is not Gymnasium's."""
+    """Return the environment to pass to `wrapper`: for a non-Gymnasium class, the one inside our old Gym adapter."""
     is_old = isinstance(wrapper, type) and not issubclass(wrapper, gymnasium.Env)
     return env._env if is_old and isinstance(env, _OldGym) else env
 
@@ -53,7 +53,7 @@ def modern_step(result: Any) -> Step:
 
 
 def takes(function: Callable[..., Any], argument: str) -> bool:
-    """Whether `function` would accept that keyword."""
+    """Whether `function` accepts a keyword argument named `argument`. True if it has no readable signature."""
     try:
         inspect.signature(function).bind_partial(**{argument: None})
     except TypeError:

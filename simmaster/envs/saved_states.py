@@ -1,4 +1,4 @@
-"""Saving and restoring the `state_dict()` of a group's environments and wrappers."""
+"""`SavedStates`: when a simulator captures its environments' and wrappers' `state_dict()`, and restoring it."""
 
 import time
 from collections.abc import Container, Mapping, Sequence
@@ -15,7 +15,7 @@ _REFRESH_SECONDS = 1.0
 class SavedStates:
     """Saves each environment's state before each reset, and about once a second within a long episode.
 
-    Environments are known by their places in `envs`. A vector environment counts as one.
+    An environment's *place* is its index in `envs`. A vector environment counts as one.
     """
 
     def __init__(self, envs: Sequence[Any] = ()) -> None:
@@ -26,13 +26,13 @@ class SavedStates:
         self._stale, self._last_refresh = set(self._holders), time.monotonic()
 
     def note(self, place: int) -> None:
-        """Save one environment's state, if it has any."""
+        """Serialise the `state_dict()` of the environment at index `place`, if it has one, for the next `take`."""
         if place in self._holders and self._is_noting:
             self._noted[place] = save_states(self._holders[place])
             self._stale.discard(place)
 
     def take(self) -> dict[int, bytes]:
-        """Return the states that have been saved since the last call."""
+        """Return the serialised states that have been saved since the last call, by environment index."""
         if self._holders and time.monotonic() - self._last_refresh > _REFRESH_SECONDS:
             for place in list(self._stale):
                 self.note(place)
@@ -41,7 +41,7 @@ class SavedStates:
         return noted
 
     def load(self, states: Mapping[int, bytes], fresh: Container[str] = ()) -> None:
-        """Restore these environments, which must be reset next.
+        """Restore `states`, keyed by environment index. Those environments must be reset next.
 
         `fresh` names the wrapper classes to leave as they are. `UNWRAPPED` in it names the environment itself.
         """
@@ -50,7 +50,7 @@ class SavedStates:
             load_states(holders, states[place])
 
     def stop_noting(self) -> None:
-        """Save no more states, since nobody keeps an evaluation's."""
+        """Stop saving states. Evaluation calls this, since its environments are never checkpointed."""
         self._is_noting = False
 
 

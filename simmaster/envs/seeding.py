@@ -13,7 +13,7 @@ from simmaster.spaces.leaves import leaves
 
 
 def seed_globals(seed: int, stream: int) -> None:
-    """Seed `random` and `np.random`. Stream 0 is for a constructor, and 1 for play."""
+    """Seed `random` and `np.random`. `stream` is 0 before building an environment, and 1 before resetting it."""
     np.random.seed([seed, stream])  # noqa: NPY002
     random.seed(2 * seed + stream)
 

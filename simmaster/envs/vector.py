@@ -1,4 +1,4 @@
-"""A Gymnasium vector environment, in any autoreset mode, stepped as a group."""
+"""`VectorEnvironments`: the `Environments` adapter for a Gymnasium vector environment, in any autoreset mode."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -60,7 +60,7 @@ class VectorEnvironments(Environments):
         return outcome
 
     def step(self, action: Arrays) -> Outcome:
-        """Step every environment. In next-step mode, a row that ends is left `resetting` if any other goes on."""
+        """Step all environments. Under next-step autoreset, ended ones are marked `resetting` unless all ended."""
         with as_fault("step"):
             result = self._env.step(self._actions.to_batch(action))
         with as_fault("step"), _fatal_if_malformed():
@@ -146,7 +146,7 @@ class VectorEnvironments(Environments):
 
 
 def _last_info(infos: Any, row: int) -> Any:
-    """Return the info of a row's step. After a same-step reset, the top level is the reset's, but for "episode"."""
+    """Return one environment's step info. After a same-step reset, that is `final_info` plus the "episode" entry."""
     info = part_for(infos, row)
     if not isinstance(final := info.pop("final_info", None), Mapping):
         return {key: value for key, value in info.items() if key not in ("final_obs", "final_observation")}
@@ -173,7 +173,7 @@ def part_for(batch: Any, row: int) -> Any:
 
 @contextmanager
 def _fatal_if_malformed() -> Iterator[None]:
-    """Make an error in the form of a step's results fatal, since it would come again after any restart."""
+    """Turn an error about malformed step results into a `FatalError`, since a restart would only repeat it."""
     try:
         yield
     except SimmasterError as error:

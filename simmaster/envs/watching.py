@@ -46,7 +46,7 @@ class _WatchedEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class _WatchedGame:
-    """A game has no single observation to show, and is known to have ended only when it is reset."""
+    """Shows a PettingZoo environment to a watcher, with no observation. A game's end is reported at the next reset."""
 
     def __init__(self, env: Any, watcher: Watcher) -> None:
         self._env, self._watcher, self._began = env, watcher, False

@@ -1,4 +1,4 @@
-"""Looking through a built environment's wrappers, for its layers and its `action_masks()` method."""
+"""Inspecting a built environment: listing its nested wrappers, and finding its `action_masks()` method."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ def layers(env: Any) -> list[Any]:
 
 
 def inner_layers(layer: Any) -> list[Any]:
-    """List the environments that one layer holds directly."""
+    """List the environments that a wrapper or a `SyncVectorEnv` holds directly."""
     if isinstance(layer, SyncVectorEnv):
         return list(layer.envs)
     held = getattr(layer, "__dict__", {}).items()
@@ -39,7 +39,7 @@ def workers_have(env: Any, name: str) -> bool:
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:
-    """Find the environment's sb3-contrib-style `action_masks()`. A vector environment's gives many rows."""
+    """Return the environment's sb3-contrib-style `action_masks` method, or None. A vector's gives a mask per copy."""
     while not callable(getattr(type(env), "action_masks", None) or getattr(env, "__dict__", {}).get("action_masks")):
         if isinstance(env, SyncVectorEnv):
             methods = [found for each in env.envs if (found := mask_method(each))]

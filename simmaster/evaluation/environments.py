@@ -26,12 +26,12 @@ _MOST_AT_ONCE = 16
 
 
 def eval_env_count(config: Config, episodes: int) -> int:
-    """Return how many environments to play that many episodes in, in one process."""
+    """Return how many environments an evaluation of `episodes` episodes should step at once, in one process."""
     return min(episodes, _MOST_AT_ONCE, most_in_one_process(config))
 
 
 class EvalEnvs(NamedTuple):
-    """The periodic evaluation's environments. Their numbers follow those of training."""
+    """How to build the periodic evaluation's environments, and their numbers, which follow the training ones."""
 
     experiment: Experiment
     numbers: range
@@ -39,7 +39,7 @@ class EvalEnvs(NamedTuple):
 
 @contextmanager
 def open_eval_envs(config: Config, mapping: PolicyMapping, check: Callable[[], None]) -> Iterator[EvalEnvs | None]:
-    """Yield the periodic evaluation's environments, or None. One is built first, so that a mistake shows early."""
+    """Yield how to build the evaluation's environments, or None without `eval:`. One is built to catch mistakes."""
     if config.eval is None:
         yield None
         return
@@ -83,12 +83,12 @@ def reconfigured(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:
 
 
 def for_evaluation(mapping: PolicyMapping, random: Sequence[str]) -> PolicyMapping:
-    """Return the mapping for an evaluation: no snapshot plays, and the `random` agents act at random."""
+    """Return the policy mapping without self-play, and with agents that match `random` acting at random."""
     return replace(mapping, self_play={}, random=random)
 
 
 def check_playable(probed: ProbeResult, mapping: PolicyMapping) -> None:
-    """Refuse an environment that these policies could not play."""
+    """Raise if the probed environment's agents or spaces do not fit the policies in `mapping`."""
     if isinstance(probed.found, Spaces) == mapping.several:
         ours, theirs = ("several agents", "one") if mapping.several else ("one agent", "several")
         raise ConfigError(f"the run was made for {ours}, but the environment has {theirs}.")
@@ -100,7 +100,7 @@ def check_playable(probed: ProbeResult, mapping: PolicyMapping) -> None:
 
 
 def check_random(probed: ProbeResult, mapping: PolicyMapping, policy: str, key: str) -> None:
-    """Refuse patterns for random agents that match nobody, or that leave `policy` nobody to play."""
+    """Raise if a pattern in `mapping.random` matches no agent, or if all of `policy`'s agents would be random."""
     if not mapping.random:
         return
     if isinstance(probed.found, Spaces):
@@ -114,6 +114,6 @@ def check_random(probed: ProbeResult, mapping: PolicyMapping, policy: str, key: 
 
 
 def check_fit(found: Spaces, trained: Spaces) -> None:
-    """Refuse spaces that differ from the `trained` ones in anything but the observations' bounds."""
+    """Raise `ConfigError` if the spaces differ from the `trained` ones in anything but the observations' bounds."""
     if not found.fit(trained):
         raise ConfigError(f"the environment's spaces are {tuple(found)}, but the policy's are {tuple(trained)}.")

@@ -1,4 +1,4 @@
-"""Periodic evaluation during training: queued snapshots are scored in a child process."""
+"""`Evaluator`: periodic evaluation during training, which scores snapshots of the weights in a child process."""
 
 import logging
 import os
@@ -53,10 +53,10 @@ class _Scorer:
         self._group = build_group(plan.experiment, plan.numbers, EVAL_INCARNATION, pulse)
 
     def ready(self) -> None:
-        """Do nothing. The answer shows that the environments have been built."""
+        """Do nothing. The parent calls this to wait until the environments have been built."""
 
     def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
-        """Play the episodes with these weights, by policy, and the training environments' states."""
+        """Load each policy's weights and the training environments' saved states, play, and return the scores."""
         settings, experiment, numbers = self._plan.settings, self._plan.experiment, self._plan.numbers
         for name, policy in self._policies.items():
             policy.load_state_dict(to_device(weights[name], policy.device))
@@ -70,7 +70,7 @@ class _Scorer:
 
 
 class _InlineScorer(_Scorer):
-    """A scorer that leaves the generators of training environments in its process as they were."""
+    """A scorer for the training process, which restores the random generators that training environments use."""
 
     def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
         with global_generators_kept(*self._group.shared_spaces):
@@ -84,7 +84,7 @@ def _build_in_child(plan: EvaluationPlan, parent: CallPipe) -> _Scorer:
 
 
 class Evaluator:
-    """Scores snapshots in a child process, which has a simulator's time limits and restarts.
+    """Scores snapshots of the weights in a child process, which is timed out and restarted like a simulator.
 
     Training waits for it only with `processes: 0`. If too many snapshots are queued, the oldest is skipped.
     """
@@ -113,7 +113,7 @@ class Evaluator:
         self._waiting.append(snapshot)
 
     def poll(self) -> tuple[Snapshot, Scores] | None:
-        """Return a snapshot and its scores if they have come, or else start on the next."""
+        """Return a finished (snapshot, scores), or else None after starting the next queued evaluation if idle."""
         if self._restart_at is not None and time.monotonic() < self._restart_at:
             return None
         try:
@@ -153,7 +153,7 @@ class Evaluator:
         self._child.submit(method, *arguments, timeout=getattr(self._settings, limit))
 
     def _plan_restart(self, error: SimmasterError) -> None:
-        """Stop a failed child and schedule its restart, or raise."""
+        """Stop a failed child and schedule its restart. Raise if the error is fatal or no restarts are left."""
         cause = str(error)
         if self._settings.processes == 0 or self._child.is_fatal:
             raise SimmasterError(f"the evaluation failed: {cause}") from error.__cause__

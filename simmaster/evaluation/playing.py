@@ -1,4 +1,4 @@
-"""Playing whole games with fixed policies, and summarising their scores."""
+"""`play`: the episode loop that periodic evaluation and `simmaster eval` share, and the summary of its scores."""
 
 import logging
 import statistics
@@ -33,7 +33,7 @@ class Score(NamedTuple):
 
 
 class Played(NamedTuple):
-    """One whole game: the score of each policy in it and, if there are several agents, the return of each."""
+    """The scores of one finished game: by policy and, if there are several agents, by agent."""
 
     number: int
     policies: dict[str, Score]
@@ -41,7 +41,7 @@ class Played(NamedTuple):
 
 
 def summarise_scores(played: Iterable[Played], mapping: PolicyMapping, policy: str) -> dict[str, Any]:
-    """Summarise `policy`'s scores, in the order of the games. With several agents, add every policy's and agent's."""
+    """Return `policy`'s returns and lengths in game order, with statistics. If multi-agent, add the others' too."""
     games = sorted(played, key=lambda game: game.number)
     names = sorted(mapping.spaces, key=lambda name: name != policy)
     each = {name: _summarise([game.policies[name] for game in games if name in game.policies]) for name in names}
@@ -70,10 +70,10 @@ def play(
     greedy: bool,
     max_steps: int | None = None,
 ) -> Iterator[Played]:
-    """Play `episodes` games in the group, and yield each as it ends.
+    """Play `episodes` games in the environments of `group`, and yield each game's scores as it ends.
 
-    Of n environments, the i-th plays numbers i, i + n, i + 2n… Taking whichever games ended first
-    would favour the short ones. A game of `max_steps` is scored as it stands, and is its environment's last.
+    Of n environments, the i-th plays games i, i + n, i + 2n… Taking whichever games ended first would favour
+    short ones. A game that reaches `max_steps` is scored as it stands, and is its environment's last.
     """
     rng = np.random.default_rng(seed)
     players = {name: _Player(policy, None if greedy else rng) for name, policy in policies.items()}
@@ -101,7 +101,7 @@ def play(
 
 
 class _Player:
-    """A policy, and its recurrent state for each client."""
+    """A policy, and its recurrent state for each agent that it plays."""
 
     def __init__(self, policy: Policy, rng: np.random.Generator | None) -> None:
         self._policy, self._rng = policy, rng
@@ -117,7 +117,7 @@ class _Player:
 
 
 class _SingleAgent:
-    """Plays a `Group`. `step` gives the place and the episodes of each game that it ends."""
+    """Plays a `Group` with one policy. `step` returns (environment index, episodes) for each game that ended."""
 
     def __init__(self, group: Group, players: Mapping[str, _Player]) -> None:
         [(self._name, self._player)] = players.items()

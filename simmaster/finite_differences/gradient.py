@@ -1,4 +1,4 @@
-"""The finite-difference gradient estimate, the step along it, and the schedule of ω."""
+"""The finite-difference gradient estimate, its normalised step, and `Omega`, the adaptive weight of novelty."""
 
 import statistics
 from collections import deque
@@ -32,13 +32,13 @@ def estimate_gradient(fitness: Tensor, perturbations: Tensor, drifts: Tensor, no
 
 
 def normalized_step(gradient: Tensor, lr: float, omega: float) -> Tensor:
-    """Scale the gradient so that each parameter moves by about `lr` times a factor that rises with ω."""
+    """Rescale the gradient to a root mean square of `lr` times 0.23 to 1, rising with the novelty weight `omega`."""
     length = lr * len(gradient) ** 0.5 * (_SMALLEST_STEP + (1 - _SMALLEST_STEP) * omega)
     return gradient * (length / norm) if (norm := float(gradient.norm())) > 0 else gradient
 
 
 class Omega:
-    """The weight of novelty against reward. It falls while the unperturbed policy's reward rises, and else rises."""
+    """ω, the weight of novelty against reward. It falls while the unperturbed policy improves, and rises otherwise."""
 
     def __init__(self) -> None:
         self.value = 0.0
@@ -59,7 +59,7 @@ class Omega:
             self.value = min(1.0, max(0.0, self.value + change))
 
     def state(self) -> Tensor:
-        """Pack ω, then any reward and its window."""
+        """Return ω, the average reward (if any) and its recent history as one tensor, for a checkpoint."""
         rewards = [] if self.reward is None else [self.reward, *self._window]
         return torch.tensor([self.value, *rewards], dtype=torch.float64)
 

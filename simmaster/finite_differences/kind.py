@@ -1,4 +1,4 @@
-"""How finite-difference workers differ from ordinary simulators."""
+"""`WorkerKind`: makes launchers start finite-difference workers, which hold the policy, in place of simulators."""
 
 from simmaster.config.schema import Config
 from simmaster.envs.group import Experiment
@@ -7,7 +7,7 @@ from simmaster.simulators.launcher import Groups
 
 
 class WorkerKind(SimulatorKind):
-    """A worker holds the policy and plays whole episodes, so its master has little to do."""
+    """Describes finite-difference workers: each holds the policy and plays whole episodes without its master."""
 
     noun = "worker"
     master_cores = 0
@@ -21,5 +21,5 @@ class WorkerKind(SimulatorKind):
         return Program(Worker, work, WorkerPlan.of(config, experiment))
 
     def regroup(self, groups: Groups) -> Groups:
-        """Merge the groups into one, since a worker has no wait for actions to hide."""
+        """Merge a process's groups into one. Several only hide the wait for actions, which a worker does not have."""
         return [[number for group in groups for number in group]]

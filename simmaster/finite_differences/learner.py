@@ -1,4 +1,4 @@
-"""The finite-difference learner, which updates θ from batches of returns."""
+"""`FiniteDifferenceLearner`: updating the actor's weights θ from the returns of perturbed episodes."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ _COUNTERS = ("updates", "steps", "epoch", "lineage")
 
 
 class ReturnBatch(NamedTuple):
-    """What one update learns from."""
+    """The episode returns, observation statistics and probe states for one update."""
 
     returns: Sequence[Return]
     unperturbed: Sequence[float]
@@ -43,7 +43,7 @@ class ReturnBatch(NamedTuple):
 
 
 class Edition(NamedTuple):
-    """The weights that workers play with, after `number` updates."""
+    """One version of the weights to send to workers, as they are after `number` updates."""
 
     number: int
     epoch: int
@@ -53,7 +53,7 @@ class Edition(NamedTuple):
 
 
 class FiniteDifferenceLearner:
-    """Trains `policy`'s actor in place."""
+    """Trains `policy`'s actor in place, with gradients estimated from the returns of perturbed copies."""
 
     def __init__(self, policy: Policy, settings: FiniteDifferencesConfig, seed: int) -> None:
         self.policy, self.population, self.settings = policy, Population(policy), settings
@@ -71,7 +71,7 @@ class FiniteDifferenceLearner:
         self._check_vmap()
 
     def update(self, batch: ReturnBatch, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """Update θ once, and return metrics. The returns must be of this learner's last `max_age` epochs."""
+        """Update the weights once, and return metrics. No return may be more than `max_age` weight changes old."""
         before_step()
         settings, returns, device = self.settings, batch.returns, self.policy.device
         theta = self._thetas[self.epoch] = self.population.theta()
@@ -109,7 +109,7 @@ class FiniteDifferenceLearner:
         return metrics | ({} if novelty is None else {"omega": omega, "novelty": float(novelty.mean())})
 
     def acting_weights(self) -> Edition:
-        """Copy θ, and the statistics that all its perturbations share."""
+        """Return a copy for workers of the actor's weights θ, and of the statistics that all perturbations share."""
         theta, shared = self.population.theta(), {name: each.clone() for name, each in self.population.shared().items()}
         return Edition(self.updates, self.epoch, tag_of(theta, self.epoch), to_numpy(theta), to_numpy(shared))
 
@@ -125,7 +125,7 @@ class FiniteDifferenceLearner:
         }
 
     def state_dict(self) -> Tensors:
-        """Copy all that learning has changed to the CPU."""
+        """Return a CPU copy of the training state: the policy, the optimiser, the novelty search and the counters."""
         state = {f"policy.{name}": tensor for name, tensor in self.policy.state_dict().items()}
         state |= {f"optimizer.{name}": tensor for name, tensor in self._adam.state_dict().items()}
         state |= {f"zeta.{path}": tensor for path, tensor in self._zeta.items()}
@@ -146,7 +146,7 @@ class FiniteDifferenceLearner:
         self.updates, self.steps, self.epoch, self.lineage = (int(state[name]) for name in _COUNTERS)
 
     def _novelty(self, thetas: Tensor, probes: Arrays) -> Tensor | None:
-        """Return each θ's novelty, renewing ζ when that is due; or None until there is a ζ."""
+        """Return the novelty of each row of `thetas`, or None with no probe states yet. It renews those when due."""
         if self.updates % _EPOCHS_A_ZETA == 0 or not self._archive.has_probes:
             if probes and (self.settings.collect_zeta or not self._zeta):
                 self._zeta = to_device(probes, self.policy.device)

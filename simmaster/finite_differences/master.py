@@ -1,4 +1,4 @@
-"""The master of a finite-difference run, which takes returns and answers each worker with the latest θ."""
+"""The master of a finite-difference run, which receives workers' returns and replies with the latest weights."""
 
 import math
 import zlib
@@ -24,7 +24,7 @@ _NO_STATES = "this master trains by finite differences, so it takes no states. A
 
 
 class Coordinator(Progress):
-    """Gathers workers' returns into batches for the learner, and keeps the θ to send back. It knows no socket."""
+    """Batches workers' returns for the learner, and holds the latest weights to send back. It uses no sockets."""
 
     def __init__(self, handle: LearnerHandle, stats: EpisodeStats, steps: int, budget: int, masked: bool) -> None:
         super().__init__({DEFAULT_POLICY: handle}, stats, steps)
@@ -51,7 +51,7 @@ class Coordinator(Progress):
         return {"dropped_returns": sum(dropped.values()), **by_cause}
 
     def receive(self, worker: bytes, message: Returns) -> int:
-        """Store and score the returns in a message that has been checked. Returns the number of its episodes."""
+        """Buffer the returns in a checked message, add them to the episode statistics, and return their number."""
         if message.experiment == self._experiment:
             self._steps += message.steps
             self.began, self._masked = self.began or message.steps > 0, self._masked or message.masked
@@ -64,7 +64,7 @@ class Coordinator(Progress):
         return len(episodes)
 
     def advance(self) -> None:
-        """Take up any new θ, and start an update if the learner is idle and there are enough returns."""
+        """Fetch any new weights from the learner, and start an update if it is idle and there are enough returns."""
         self.is_learning = self._handle.backlog > 0  # Read first, since an update publishes its θ before it ends.
         if published := self._handle.take_weights():
             self._edition = published.weights
@@ -75,7 +75,7 @@ class Coordinator(Progress):
         self.finished = self._steps >= self._budget and not self.is_learning
 
     def parameters(self, incarnation: int, theirs: int, params: dict[str, Any]) -> Parameters:
-        """Make the answer for a worker that has the edition `theirs`. It leaves θ out if that is still the latest."""
+        """Build the reply to a worker with version `theirs` of the weights, omitting them if those are the latest."""
         number, epoch, _, theta, shared = self._edition
         theta, shared = (np.zeros(0, np.float32), {}) if theirs == number else (theta, shared)
         ids, left = (incarnation, self._experiment, self._checksum), max(0, self._budget - self._steps)
@@ -118,7 +118,7 @@ class FiniteDifferenceMaster(RunMaster):
             self._after_batches()
 
     def _after_batches(self) -> None:
-        """Answer each worker once the updates that its returns fill are done. It plays on, and gets a fresher θ."""
+        """Reply to each worker only after learning from its returns, so it gets fresher weights. It plays meanwhile."""
         if (coordinator := self._coordinator).stats.reached:
             self.stop()
             return

@@ -1,10 +1,10 @@
-"""The messages between a finite-difference worker and its master, after the hello of the batched form.
+"""`Returns` and `Parameters`: the messages between a finite-difference worker and its master.
 
     PUSH   ── Returns ────▶ PULL      one is outstanding at most, and the worker plays on meanwhile
     DEALER ◀─ Parameters ── ROUTER
     PUSH   ── Pulse ──────▶ PULL
 
-They are encoded as `messages` are.
+They follow an ordinary simulator's `Hello`, and are encoded like those in `wire.messages`.
 """
 
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class Return(NamedTuple):
 
 @dataclass
 class Returns(messages.Pulse):
-    """All that a worker has played since its last message. Its first is empty, and only asks for θ."""
+    """A worker's results since its last message. Its first `Returns` is empty, and only asks for the weights."""
 
     experiment: int
     """The `Parameters.experiment` that it last got. At first that may be an earlier master's."""
@@ -54,7 +54,7 @@ class Returns(messages.Pulse):
 
 @dataclass
 class Parameters:
-    """The answer to `Returns`."""
+    """The master's reply to `Returns`: the latest weights, unless the worker has them, and the steps left to play."""
 
     incarnation: int
     experiment: int

@@ -1,4 +1,4 @@
-"""The training method of finite differences: how a run builds its learner and its master."""
+"""`FiniteDifferences`: the `Method` through which a run builds the finite-difference learner and master."""
 
 from collections.abc import Mapping
 

@@ -11,7 +11,7 @@ _OUR_STREAM = (1 << 32) + 2  # No environment or policy has this number, so none
 
 
 class Noise:
-    """Vectors of `size` numbers, each with a key below `keys`: a generator's seed, or an offset into a table."""
+    """Noise vectors of length `size`, indexed by an integer below `keys`: a generator's seed, or a table offset."""
 
     def __init__(self, settings: FiniteDifferencesConfig, seed: int, size: int) -> None:
         self._size, self._table, self.keys = size, None, 1 << 62

@@ -10,7 +10,7 @@ _NUMBERS_AT_ONCE = 1 << 20  # Of the probes, over all the copies in one pass.
 
 
 def distances(these: Strategies, those: Strategies) -> Tensor:
-    """Return how far apart two sets of policies behave, as [these, those].
+    """Return the pairwise distances between two sets of policies' action distributions, as [these, those].
 
     It is the mean over the probes of Σ|p − q| for choices, plus ‖m₁ − m₂‖² + ‖σ₁ − σ₂‖² for Gaussians.
     """
@@ -20,7 +20,7 @@ def distances(these: Strategies, those: Strategies) -> Tensor:
 
 
 class Archive:
-    """Holds at most `capacity` earlier θ, as far apart as can be. It needs probe states to measure novelty."""
+    """Up to `capacity` earlier weight vectors that behave as differently as possible. Call `probe_with` first."""
 
     def __init__(self, population: Population, capacity: int) -> None:
         self.thetas = population.theta().new_zeros(0, population.size)
@@ -32,18 +32,18 @@ class Archive:
         return bool(self._probes)
 
     def probe_with(self, observations: Tensors) -> None:
-        """Set the probe states. They are normalised once, now, so that every policy is compared on the same inputs."""
+        """Set the observations on which policies are compared. They are normalised now, so all see the same inputs."""
         self._probes = self._population.policy.inputs(observations)
         self.thetas = self.thetas[-self._capacity :] if len(self.thetas) else self._population.theta().unsqueeze(0)
         self._strategies = self._strategies_of(self.thetas)
         self._apart = distances(self._strategies, self._strategies).fill_diagonal_(torch.inf)
 
     def novelty(self, thetas: Tensor) -> Tensor:
-        """Return each θ's distance from the nearest archived one. `thetas` is [copies, size]."""
+        """Return each policy's behavioural distance from the nearest archived one. `thetas` is [copies, weights]."""
         return distances(self._strategies_of(thetas), self._strategies).amin(1)
 
     def offer(self, theta: Tensor) -> None:
-        """Archive θ. If the archive is full, θ replaces one of the closest pair, if it is more novel than they are."""
+        """Archive `theta`. When full, it replaces one of the two closest entries, if it is more novel than they are."""
         strategy = self._strategies_of(theta.unsqueeze(0))
         away, place = distances(strategy, self._strategies)[0], len(self.thetas)
         if place < self._capacity:

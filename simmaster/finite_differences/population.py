@@ -22,7 +22,7 @@ class Strategies(NamedTuple):
 
 
 class _Actor(nn.Module):
-    """The part of a policy that θ covers."""
+    """A policy's actor network and action heads: the part whose weights are perturbed."""
 
     def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
@@ -56,17 +56,17 @@ class Population:
 
     @torch.no_grad()
     def theta(self) -> Tensor:
-        """Copy the policy's θ into one vector."""
+        """Return a copy of the actor's trainable parameters as one flat vector, θ."""
         return torch.cat([parameter.flatten() for parameter in self._parameters.values()])
 
     @torch.no_grad()
     def assign(self, theta: Tensor) -> None:
-        """Set the policy's θ."""
+        """Copy the flat vector `theta` into the actor's trainable parameters."""
         for name, weights in self.split(theta.unsqueeze(0)).items():
             self._parameters[name].copy_(weights[0])
 
     def shared(self) -> Tensors:
-        """Return what the actor needs besides θ, such as statistics, by its name in the policy's `state_dict`."""
+        """Return the `state_dict` entries that acting needs but that are not perturbed, such as input statistics."""
         in_theta = {name for name, each in self._actor.named_parameters(remove_duplicate=False) if each.requires_grad}
         state = self.policy.state_dict()
         return {k: state[k] for k in state if k.startswith(("inputs.", "actor.", "heads.")) and k not in in_theta}
@@ -75,7 +75,7 @@ class Population:
         return {name: each for name, each in self.policy.inputs.named_modules() if isinstance(each, Normalizer)}
 
     def split(self, thetas: Tensor) -> Tensors:
-        """View θs of [copies, size] as parameters of [copies, *shape], by name."""
+        """Return views of flat weights, [copies, size], as named parameters of [copies, *shape]."""
         parts = zip(self._parameters.items(), torch.split(thetas, self._sizes, 1), strict=True)
         return {name: part.view(len(thetas), *parameter.shape) for (name, parameter), part in parts}
 
@@ -83,7 +83,7 @@ class Population:
     def act(
         self, weights: Tensors, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor
     ) -> tuple[Tensors, Tensor, Tensor]:
-        """Let each copy act on its own row. Return the sampled actions, their entropies and the next state."""
+        """Run copy i on row i of the batch. Return the sampled actions, their entropies and the recurrent state."""
         inputs = {path: rows.unsqueeze(1) for path, rows in self.policy.inputs(observation).items()}
         mask = None if (legal := self.policy.legal(observation, action_mask)) is None else legal.unsqueeze(1)
         call = vmap(self._call, (0, 0, 0, None if mask is None else 0, 0))
@@ -92,7 +92,7 @@ class Population:
 
     @torch.no_grad()
     def strategies(self, thetas: Tensor, probes: Tensors, at_once: int) -> Strategies:
-        """Return each θ's action distributions on normalised probes, with zero recurrent state and no mask."""
+        """Return each copy's action distributions on normalised `probes`, with zero recurrent state and no mask."""
         state = thetas.new_zeros(len(next(iter(probes.values()))), self.state_size)
         return Strategies(*vmap(self._call, (0, None, None), chunk_size=at_once)(self.split(thetas), probes, state))
 
@@ -102,5 +102,5 @@ class Population:
 
 
 def tag_of(theta: Tensor, epoch: int) -> int:
-    """Return a checksum that tells one θ from another of the same epoch, as after a resume that went back."""
+    """Return a checksum of the weights and epoch. A resume from an older checkpoint can repeat an epoch's number."""
     return zlib.crc32(theta.cpu().numpy().data, epoch & 0xFFFFFFFF)

@@ -1,4 +1,4 @@
-"""Checking the returns that workers send, and holding them until an update takes them."""
+"""`ReturnBuffer`: validating the episode returns that workers send, and holding them until the next update."""
 
 import logging
 from collections import Counter, deque
@@ -27,7 +27,7 @@ _LARGEST = 1e30
 
 
 class ReturnBuffer:
-    """The returns, moments and probe states that wait for an update. One thread uses it."""
+    """The returns, observation statistics and probe states that wait for an update. It is not thread-safe."""
 
     def __init__(self, learner: FiniteDifferenceLearner, settings: FiniteDifferencesConfig, experiment: int) -> None:
         self.dropped: Counter[str] = Counter(dict.fromkeys(CAUSES, 0))
@@ -44,18 +44,18 @@ class ReturnBuffer:
 
     @property
     def has_probes(self) -> bool:
-        """Whether there are enough probe states for ζ."""
+        """Whether `zeta_size` probe states, the observations on which policies are compared, have arrived."""
         return any(len(rows) >= self._settings.zeta_size for rows in self._probes.values())
 
     def begin_epoch(self, epoch: int, tag: int) -> None:
-        """Record a new θ, and drop the returns that are now too old."""
+        """Record the `epoch` and checksum `tag` of new weights, and drop the returns that are now too old."""
         self._epoch, self._tags[epoch] = epoch, tag
         self._tags.pop(epoch - self._settings.max_age - 1, None)
         self._drop("old", [each for each in self._returns if each.epoch not in self._tags])
         self._returns = [each for each in self._returns if each.epoch in self._tags]
 
     def check(self, message: Returns) -> None:
-        """Refuse a message that is malformed as a whole. A bad return in a sound message costs only itself."""
+        """Raise `WireError` for invalid steps, moments or probe states. A bad return is only dropped, by `add`."""
         if not 0 <= message.steps < 1 << 40:
             raise WireError(f"the steps are {message.steps}, which is no count")
         if message.experiment != self._experiment:
@@ -70,7 +70,7 @@ class ReturnBuffer:
                 raise WireError(f"the probe states do not fit: {error}") from None
 
     def add(self, message: Returns) -> list[Return]:
-        """Store a checked message. Return its episodes that are this run's, fit to learn from or not."""
+        """Store a checked message, and return this run's episodes in it, even those that will not be learned from."""
         if message.experiment != self._experiment:
             self.dropped["foreign"] += len(message.returns)
             return []

@@ -1,4 +1,4 @@
-"""A finite-difference worker, which plays perturbed policies, sends their returns and receives the next θ."""
+"""`Worker`: the process that plays perturbed policies, sends their returns and receives the next weights."""
 
 import copy
 import os
@@ -44,7 +44,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class WorkerPlan:
-    """All that a worker needs, but θ. It is picklable."""
+    """The picklable settings from which a worker builds its environments and policy. The weights come later."""
 
     experiment: Experiment
     policy: PolicyConfig
@@ -52,7 +52,7 @@ class WorkerPlan:
 
     @classmethod
     def of(cls, config: Config, experiment: Experiment) -> "WorkerPlan":
-        """Make a run's plan. Workers learn from whole games' raw scores, so lost lives and clipping are turned off."""
+        """Build the plan from a config. Life loss and reward clipping are off, since workers use raw game scores."""
         assert isinstance(config.algorithm, FiniteDifferencesConfig)
         assert experiment.mapping is not None
         space = experiment.mapping.spaces[experiment.mapping.lead].observation
@@ -80,7 +80,7 @@ class Unsent:
 
 @dataclass
 class Centre:
-    """The latest θ, around which perturbations are drawn. An episode keeps the θ that it began with."""
+    """The latest weights θ, around which perturbations are drawn. An episode keeps the θ that it began with."""
 
     theta: NDArray[np.float32]
     epoch: int
@@ -89,7 +89,7 @@ class Centre:
 
 
 class PerturbedPlayer:
-    """Steps one group with perturbed policies, and adds the results to an `Unsent`."""
+    """Steps a group of environments, each with its own perturbed policy, and adds the results to an `Unsent`."""
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class PerturbedPlayer:
                 self._state[row] = 0
 
     def _sample(self, observation: Arrays, centre: Centre, unsent: Unsent) -> None:
-        """Sample observations for the statistics and for ζ. Once ζ is full, only unperturbed episodes renew it."""
+        """Sample observations for the normalisers and as probe states (once full, only from unperturbed episodes)."""
         draws = self._rng.random(self._group.size)
         wanted = [(unsent.samples, draws < self._chance_to_sample)]
         for_novelty = self._settings.novelty and (self._settings.collect_zeta or not centre.has_probes)
@@ -155,9 +155,9 @@ class PerturbedPlayer:
 
 
 class Worker(BaseSimulator):
-    """Plays the environments numbered in `groups` with its own copies of the policy.
+    """Plays the environments numbered in `groups` with its own perturbed copies of the policy.
 
-    `unsent` may hold what it played for an earlier master. The new master learns from that if it is of the same run.
+    `unsent` may hold results played for an earlier master. The new master uses them if it continues the same run.
     """
 
     def __init__(
@@ -188,7 +188,7 @@ class Worker(BaseSimulator):
             self._resources = on_failure.pop_all()
 
     def turn(self, seconds: float) -> None:
-        """Step every environment once, or wait up to `seconds` if there is nothing to play; then send what is due."""
+        """Step every environment once, or wait up to `seconds` for the master. Send the returns if they are due."""
         unsent, batch_size, since = self.unsent, self._settings.batch_size, time.monotonic() - self._submitted
         is_ahead = self._is_waiting and (
             len(unsent.returns) >= _MOST_BATCHES_UNSENT * batch_size or since > _LONGEST_UNSENT_SECONDS
@@ -274,7 +274,7 @@ def work(
     incarnation: int,
     warm: WarmWorker | None = None,
 ) -> None:
-    """Run a worker process. In a warm pool it returns when it is called away, and leaves its unsent returns there."""
+    """Run a worker until it is stopped. In a `WarmPool` it returns on request, with unsent returns in `warm.kept`."""
     os.nice(max(0, NICENESS - os.nice(0)))
     prepare_thread()
     unsent = warm.kept if warm else None

@@ -1,1 +1,1 @@
-"""Starting, calling and restarting child processes, and this process's share of the machine."""
+"""Process utilities: starting, calling and restarting children, CPU and RAM limits, and `torchrun` ranks."""

@@ -19,7 +19,7 @@ _keeping: list[ctypes.CDLL] = []
 
 @contextmanager
 def freed_memory_kept() -> Iterator[None]:
-    """Make the process keep freed RAM until the block ends, unless it has no glibc or the user has tuned that."""
+    """Make malloc keep freed RAM until the block ends. It does nothing without glibc, or if the user tuned malloc."""
     tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         f"MALLOC_{name}_" in os.environ for name in ("TRIM_THRESHOLD", "TOP_PAD", "MMAP_THRESHOLD")
     )
@@ -39,7 +39,7 @@ def freed_memory_kept() -> Iterator[None]:
 
 
 def release_freed_memory() -> None:
-    """Release what `freed_memory_kept` holds. Call it on a thread that has just needed far more than usual."""
+    """Return the RAM held by `freed_memory_kept` to the kernel. Call it on a thread after a peak in its usage."""
     for libc in _keeping[:1]:
         _set(libc, _USUAL | {_M_TRIM_THRESHOLD: 0})
         bytearray(1 << 20)  # Only freeing a large block shrinks a thread's own heap.

@@ -1,4 +1,4 @@
-"""What runs in a child process: take an entry point from the parent, call it, and report how it ended."""
+"""The child's side of `Process`: receive a function from the parent, call it, and report how it ended."""
 
 import faulthandler
 import os
@@ -61,14 +61,14 @@ def main(descriptor: int, stack_descriptor: int) -> None:
 
 
 def end_if_asked() -> None:
-    """End this process in good order if it has been asked to. A loop calls it, in case a library caught the signal."""
+    """Exit cleanly, by raising, if asked to stop. Loops must poll this, since a library may swallow the signal."""
     if _State.is_asked_to_end:
         _State.is_ending = True
         raise _Stop
 
 
 def close_all(environments: Iterable[Any]) -> None:
-    """Close every environment, even if one raises. A parent that waits for this process gives each of them time."""
+    """Close every environment, even if one raises. During shutdown, ask the parent for time to close each."""
     with ExitStack() as closing:
         for env in environments:
             closing.callback(_close, env)

@@ -1,4 +1,4 @@
-"""`SupervisedChild`: calling an object in a child process, which is watched for death and silence."""
+"""`SupervisedChild`: remote method calls on an object in a child process, with crash and hang detection."""
 
 import math
 import multiprocessing
@@ -24,17 +24,17 @@ _WATCH_SECONDS = 0.2
 
 
 class ChildError(SimmasterError):
-    """A child process has ended, and the message is the cause."""
+    """A child process has ended. The error's text says why."""
 
     was_killed = False
 
 
 class ChildTimeout(ChildError):
-    """A child process has been silent for too long, and the message is its stack. It is still running."""
+    """A child process has been silent for too long, but is still running. The error's text is its stack trace."""
 
 
 class CallPipe:
-    """One end of the pipe that carries calls. The object in a child is built with the child's end."""
+    """One end of the pipe between a `SupervisedChild` and its parent. The child's `build` receives the child's end."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection, self._poller, self._last_heartbeat = connection, select.poll(), time.monotonic()
@@ -45,7 +45,7 @@ class CallPipe:
         return bool(self._poller.poll(1000 * seconds))
 
     def heartbeat(self) -> None:
-        """Tell the parent that the child makes progress, or end the child if asked to."""
+        """Tell the parent that the child is making progress, and exit if the parent has asked it to stop."""
         end_if_asked()
         if (now := time.monotonic()) - self._last_heartbeat > PULSE_SECONDS:
             self._last_heartbeat = now
@@ -53,10 +53,10 @@ class CallPipe:
 
 
 class SupervisedChild(Process):
-    """A process that holds the object which `build` returns, runs its methods in order, and closes it at the end.
+    """A child process that calls `build`, runs the resulting object's methods on request, and closes it at exit.
 
-    `send` and `receive` block, and use no thread. `submit`, `poll` and `call` add a time limit, and so need one: a
-    frozen child would neither read a long request nor finish a long reply.
+    `send` and `receive` block, and use no thread. `submit`, `poll` and `call` add a time limit, and so need a thread:
+    a frozen child would neither read a long request nor finish a long reply.
     The child ends if a method raises, or if no call comes for `patience` seconds. A method that pickles its own
     result returns that as a `memoryview`.
     """
@@ -96,7 +96,7 @@ class SupervisedChild(Process):
         return self._submitted is not None
 
     def submit(self, method: str, *arguments: object, timeout: float = math.inf) -> None:
-        """Start a call without waiting. It may go `timeout` seconds without a result or a heartbeat."""
+        """Start a call without waiting. `poll` raises after `timeout` seconds with no result and no heartbeat."""
         self._timeout, self._silence, future = timeout, Countdown(timeout), futures.Future[Any]()
 
         def exchange() -> None:

@@ -1,4 +1,4 @@
-"""Time limits that a suspended process does not use up."""
+"""`Countdown`: a timeout that does not count the time for which the process is suspended, as by Ctrl-Z."""
 
 import time
 
@@ -6,7 +6,7 @@ _LONGEST_GAP_SECONDS = 1.0
 
 
 class Countdown:
-    """A time limit to poll often. A gap between two polls, as under Ctrl-Z, counts for 1 s at most."""
+    """A timeout whose `expired` must be polled often: a gap between polls, as under Ctrl-Z, counts for 1 s at most."""
 
     def __init__(self, seconds: float) -> None:
         self._left, self._last_poll = seconds, time.monotonic()

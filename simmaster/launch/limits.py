@@ -1,4 +1,4 @@
-"""The cores and the RAM that this process may really use."""
+"""The cores and RAM available to this process, given its CPU affinity and cgroup (container) limits."""
 
 import math
 import os

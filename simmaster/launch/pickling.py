@@ -1,4 +1,4 @@
-"""Pickling for a child that has our import path but none of our modules."""
+"""Pickling the user's code for a child process, including modules that the child could not import by name."""
 
 import io
 import marshal
@@ -11,7 +11,7 @@ import cloudpickle
 
 
 def pickle_for_child(value: object) -> bytes:
-    """Pickle as cloudpickle does, but by value for code from a module that was loaded by its path."""
+    """Cloudpickle `value`. Classes and functions from a module that was loaded by file path are pickled by value."""
     with ExitStack() as undo:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""`Process`: a child in a fresh interpreter, whose descendants end when it or its parent does."""
+"""`Process`: running one function in a fresh interpreter, which is killed with its descendants if the parent dies."""
 
 import multiprocessing
 import os
@@ -102,7 +102,7 @@ class Process:
         return self._child.returncode
 
     def stack(self) -> str:
-        """Return each of the child's threads' stacks, even while native code holds the GIL."""
+        """Return the stack traces of all the child's threads. It works even while native code holds the GIL."""
         self._child.send_signal(STACK_SIGNAL)
         deadline, previous = time.monotonic() + 1, ""
         while time.monotonic() < deadline:
@@ -119,7 +119,7 @@ class Process:
                 self._pipe.send(None)
 
     def is_ending(self, asked: float, patient: bool) -> bool:
-        """Return whether a child that was asked to end at the time `asked` should be given longer."""
+        """Whether a child told to stop at time `asked` is alive and within its grace period: see `stop_all`."""
         self.wait()
         deadline = asked + _GRACE_SECONDS
         if patient:
@@ -129,7 +129,7 @@ class Process:
         return self._child.poll() is None and time.monotonic() < deadline
 
     def kill(self) -> None:
-        """End the child and all that it started, and free what it held."""
+        """Kill the child and its descendants at once, and close the pipe and files used to talk to it."""
         with self._lock:
             if not self._pipe.closed:
                 self._free()
@@ -177,7 +177,7 @@ class Process:
 def stop_all(processes: Iterable[Process], patient: bool = True) -> None:
     """Ask every process to end, then kill those that have not within a few seconds.
 
-    If it is `patient`, those seconds begin only once they have closed their environments.
+    With `patient`, those seconds begin only once a process has closed its environments.
     """
     processes, began = list(processes), time.monotonic()
     try:

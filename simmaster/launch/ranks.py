@@ -1,4 +1,4 @@
-"""This process's place among those that `torchrun` has started, and its share of a run."""
+"""`Rank`: this process's index among those that `torchrun` started, and its share of the cores and environments."""
 
 import math
 import os
@@ -12,7 +12,7 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class Rank(NamedTuple):
-    """A process's number out of how many, in the run and on its machine. The default is a process alone."""
+    """A process's rank and world size, globally and on its machine, as in `torchrun`. The default is 0 of 1."""
 
     number: int = 0
     of: int = 1
@@ -38,7 +38,7 @@ class Rank(NamedTuple):
         return max(1, usable_cores() // self.local_of)
 
     def share(self, config: Config) -> Config:
-        """Return the config with this rank's part of each count that is for the whole run."""
+        """Return the config with the environments, processes, groups and batch size divided by the number of ranks."""
         if self.of == 1:
             return config
         for key, count in (("env.count", config.env.count), ("simulators.groups", config.simulators.groups)):

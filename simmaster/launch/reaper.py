@@ -1,4 +1,4 @@
-"""Reapers: shells that kill children or remove files after this process ends, even by SIGKILL."""
+"""Clean-up shells (reapers) that kill children or remove files after this process ends, even by SIGKILL."""
 
 import os
 import subprocess
@@ -21,7 +21,7 @@ def start_reaper(command: str, *arguments: str) -> subprocess.Popen[bytes]:
 
 @contextmanager
 def reaped_pipes() -> Iterator[Pipes]:
-    """Open `private_pipes` whose folder is removed even if this process is killed."""
+    """Yield a master's two ipc addresses, in a temporary folder that is removed even if this process is killed."""
     with private_pipes() as pipes:
         files = [address.removeprefix("ipc://") for address in pipes]
         with start_reaper('rm -f -- "$@"; rmdir -- "${1%/*}" 2>/dev/null', *files):
@@ -29,7 +29,7 @@ def reaped_pipes() -> Iterator[Pipes]:
 
 
 def _release_reapers() -> None:
-    """Close the reapers' input in a fork, such as a worker of the user's pool."""
+    """In a forked child, close the inherited pipes to the reapers, so that the fork does not delay their clean-up."""
     for reaper in _reapers:
         if reaper.stdin is not None:
             reaper.stdin.close()

@@ -1,4 +1,4 @@
-"""The restart policy: whether a failed process is restarted, and after what pause."""
+"""`Restarts`: the retry limit and exponential backoff for failed processes. The caller does the restarting."""
 
 import logging
 import time
@@ -15,9 +15,9 @@ _OUTAGE_SECONDS = 600.0
 
 
 class Restarts:
-    """Allows each process `most` restarts in a row. If `is_logged`, it keeps a record of each for `take`.
+    """Counts failures, and allows each process `most` restarts in a row. `is_logged` keeps records for `take`.
 
-    `auto` allows three, but waits out what may be an outage, such as a licence server's, for ten minutes.
+    `auto` allows three, but keeps retrying for ten minutes through a possible outage, such as a licence server's.
     """
 
     def __init__(self, most: int | Auto, total: int = 0, is_logged: bool = True) -> None:
@@ -34,9 +34,9 @@ class Restarts:
         return self._own + self._others
 
     def allow(self, who: str, cause: str, made_progress: bool, may_be_outage: bool = False) -> float:
-        """Log a failure and return the seconds to wait before the restart, or raise if it is one too many.
+        """Log the failure of process `who`, and return the seconds to wait before restarting it. Raise past the limit.
 
-        Set `may_be_outage` if the process has worked earlier in the run, and now cannot get going.
+        `made_progress` resets the count. Set `may_be_outage` if it worked earlier in the run, but now fails at once.
         """
         cause = redacted(cause)
         before = 0 if made_progress else self._in_a_row[who]
@@ -59,7 +59,7 @@ class Restarts:
         return min(_FIRST_PAUSE_SECONDS * 2.0 ** min(before - 1, 32), _LONGEST_PAUSE_SECONDS) if before else 0.0
 
     def note(self, records: Sequence[dict[str, Any]]) -> None:
-        """Add another rank's restarts. Any one thread may call it."""
+        """Add another rank's restart records to the total and the log. Only one thread, any one, may call it."""
         self._unlogged += records
         self._others += len(records)
 

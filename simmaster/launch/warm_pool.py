@@ -1,4 +1,4 @@
-"""The warm pool: worker processes that stay alive between jobs, because they are slow to start."""
+"""`WarmPool`: worker processes that are reused between jobs, because they are slow to start."""
 
 import sys
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _RETURN_SECONDS = 2.0
 
 
 class WarmWorker:
-    """Runs jobs in a process of the warm pool, and is each job's argument."""
+    """Runs jobs inside a `WarmPool` process. Each job receives it as its argument."""
 
     def __init__(self, parent: CallPipe) -> None:
         self.kept: Any = None
@@ -42,7 +42,7 @@ class WarmPool:
         self._idle: list[SupervisedChild] = []
 
     def start(self, name: str, job: Callable[[WarmWorker], object]) -> SupervisedChild:
-        """Start a job, and return its process. The caller must `release` that, or stop it."""
+        """Start a job, and return its process. The caller must `release` or stop the process."""
         request = pickle_for_child(("run", job))
         while self._idle and not self._is_reusable(self._idle[0]):
             self._idle.pop(0).close()

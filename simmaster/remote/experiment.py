@@ -1,4 +1,4 @@
-"""The experiment as a master sends it to a remote host: it names code, but holds none."""
+"""`RemoteExperiment`: the settings that a master sends to a remote host, and checks that their code matches."""
 
 import hashlib
 import json
@@ -59,7 +59,7 @@ class _SentWorkers(BaseModel):
 
 
 class RemoteExperiment(BaseModel):
-    """All that a host reads from a master, which can name code only in `env.id`, `env.wrappers` and a network."""
+    """The run's settings as sent to a remote host. Only `env.id`, `env.wrappers` and the network can name code."""
 
     env: EnvConfig
     policies: dict[str, _SentPolicy]
@@ -76,7 +76,7 @@ class RemoteExperiment(BaseModel):
 
     @classmethod
     def read(cls, experiment: Mapping[str, Any]) -> "RemoteExperiment":
-        """Validate what a master has sent, which may be anything."""
+        """Validate the untrusted settings that a master has sent, or raise `ConfigError`."""
         try:
             return cls.model_validate(experiment)
         except ValidationError as error:
@@ -85,7 +85,7 @@ class RemoteExperiment(BaseModel):
             raise ConfigError(f"the master's experiment is not valid, at {key}: {problem['msg']}.") from None
 
     def config(self, allowed: Sequence[str]) -> Config:
-        """Build the config with this host's own references in place of the master's. Refuse any not `allowed`."""
+        """Build a `Config` that points to this host's copies of the code. Raise for any code not in `allowed`."""
         ours = {_without_folder(text): anchor(text, Path.cwd()) for text in allowed}
         if len(set(ours.values())) < len({anchor(text, Path.cwd()) for text in allowed}):
             raise ConfigError("two of the references that are allowed differ only in their folders. Rename one file.")
@@ -114,7 +114,7 @@ class RemoteExperiment(BaseModel):
             raise ConfigError(f"the master's experiment is not valid: {error.errors()[0]['msg']}.") from None
 
     def check_origins(self, config: Config) -> None:
-        """Refuse code whose copy here differs from the master's."""
+        """Raise `ConfigError` if this host's version of the code that `config` names differs from the master's."""
         ours = origins(config)
         for name in ours | self.origins:
             if (here := ours.get(name, "none")) != (there := self.origins.get(name, "none")):
@@ -124,7 +124,7 @@ class RemoteExperiment(BaseModel):
                 )
 
     def check_spaces(self, mapping: PolicyMapping) -> None:
-        """Refuse an environment whose spaces here differ from the master's."""
+        """Raise `ConfigError` if the environment's spaces on this host differ from the master's."""
         try:
             theirs = {role: Spaces.build(description) for role, description in self.roles.items()}
         except SpaceError as error:
@@ -137,7 +137,7 @@ class RemoteExperiment(BaseModel):
 def experiment_for_remote_hosts(
     config: Config, mapping: PolicyMapping, resumes: int, params: dict[str, Any]
 ) -> dict[str, Any] | str:
-    """Return the fields of this run's `RemoteExperiment`, or a text that says why it has none."""
+    """Return the settings to send to remote hosts, as a `RemoteExperiment` dict, or the reason why they cannot be."""
     if config.env.id is None:
         return "this run has no env.id to send: its simulators are programs of the user's"
     env = config_tree(config.env) | {"params": params}
@@ -173,7 +173,7 @@ def experiment_for_remote_hosts(
 
 
 def origins(config: Config) -> dict[str, str]:
-    """Fingerprint the code that a config names, by registration and by version or digest."""
+    """Return fingerprints of the code that a config names: Gymnasium specs, and package versions or file hashes."""
     found, env = {}, config.env
     named = [env.id, *(wrapper.id for wrapper in env.wrappers)]
     if simulator_kind(config).needs_policy and is_reference(config.policy.network):
@@ -204,7 +204,7 @@ def _version_of(module: str) -> str:
 
 
 def _changed_by_the_wire(value: object) -> str | None:
-    """Name the type of any part of a value that msgpack would send as another, such as a tuple."""
+    """Return the name of the first type in `value` that msgpack would not preserve, such as tuple, or None."""
     if isinstance(value, tuple | np.generic | Enum | dict | list) and type(value) not in (dict, list):
         return type(value).__name__
     items = [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
@@ -217,14 +217,14 @@ def _without_folder(text: str) -> str:
 
 
 def examine(sent: RemoteExperiment, config: Config) -> ProbeResult:
-    """Check that this host's code is the master's, and probe one environment."""
+    """Check that this host's code matches the master's, then build one environment and return its spaces or agents."""
     with open_experiment(config) as (_, experiment), policies_importable(config):
         sent.check_origins(config)
         return probe(experiment)
 
 
 class RemoteJob(NamedTuple):
-    """An experiment that has been examined, and that names this host's own code."""
+    """What a remote host's simulator runs from: the master's settings, checked and pointing to this host's code."""
 
     config: Config
     resumes: int
@@ -232,7 +232,7 @@ class RemoteJob(NamedTuple):
 
 
 def run_remote_job(name: str, job: RemoteJob, groups: Groups, *arguments: object) -> None:
-    """Run one of a remote host's simulators. It looks the code up afresh, since the host outlives edits to it."""
+    """Run one simulator on a remote host. The user's code is looked up afresh, since it may have been edited."""
     with open_experiment(job.config) as (_, experiment), policies_importable(job.config):
         experiment = replace(experiment, resumes=job.resumes, mapping=job.mapping)
         _, entry, work = simulator_kind(job.config).program(job.config, experiment)

@@ -1,4 +1,4 @@
-"""The remote host: it finds a master, and runs and supervises simulators for it."""
+"""`RemoteHost`: the loop of `simmaster simulate`, which finds a master and runs supervised simulators for it."""
 
 import itertools
 import logging
@@ -75,7 +75,7 @@ class RemoteHost:
         self._simulators: list[str] = []  # Kept after a link breaks, to tell the master that they have ended.
 
     def serve(self) -> NoReturn:
-        """Serve one master after another. A broken link ends the simulators, but warm workers stay alive."""
+        """Run simulators for one master after another. Losing a master stops them, but pooled processes stay alive."""
         with closing(self._warm_pool):
             while True:
                 self._serve_one()
@@ -90,7 +90,7 @@ class RemoteHost:
                 _log.warning("the master has gone: %s.", cause)
 
     def _await_masters(self, name: str, resources: ExitStack) -> list[_Reached]:
-        """Wait until all of a run's masters answer. It has one for each rank."""
+        """Wait until all of a run's masters (one for each rank) answer, and return the connections to them."""
         is_first_try = True
         while True:
             with ExitStack() as links:
@@ -104,7 +104,7 @@ class RemoteHost:
             self._pause()
 
     def _reach(self, master: MasterLocation, name: str, links: ExitStack) -> _Reached | None:
-        """Try each of a master's addresses, and keep the link that works in `links`.
+        """Return a connection to the first of a master's addresses that works, or None. `links` will close it.
 
         A refusal is raised only if none works: seen from here, one of them may be another machine's.
         """
@@ -184,7 +184,7 @@ class RemoteHost:
         return supervisors
 
     def _examine(self, sent: RemoteExperiment) -> tuple[RemoteJob, int, bool]:
-        """Check the experiment. Return it with this host's code, a group's size, and whether that is fixed."""
+        """Check the master's settings here. Return the job, the environments per group, and whether that is fixed."""
         if (needed := self._processes * PROCESS_BYTES) > (free := free_ram()):
             amounts = f"at least {text.size(needed)}, but {text.size(free)} is available"
             raise ConfigError(f"{self._processes:,} processes need {amounts}.")
@@ -210,13 +210,13 @@ class RemoteHost:
 
 
 def share_out(processes: int, ranks: Sequence[Terms]) -> Counter[int]:
-    """Divide a host's processes among the ranks. Any left over go to those with the fewest clients."""
+    """Return how many of a host's processes each rank gets. The remainder goes to ranks with the fewest clients."""
     order = sorted(range(len(ranks)), key=lambda rank: (ranks[rank].clients, (rank - ranks[0].turn) % len(ranks)))
     return Counter(itertools.islice(itertools.cycle(order), processes))
 
 
 class WarmLauncher(ProcessLauncher):
-    """Takes its processes from a warm pool, and returns them on closing. A job's last argument is its `WarmWorker`."""
+    """A launcher that borrows its processes from a `WarmPool`. A job's last argument is its `WarmWorker`."""
 
     _processes: dict[str, SupervisedChild]  # type: ignore[assignment]
 

@@ -1,4 +1,4 @@
-"""A remote host's connection to a master, and finding one from `--connect`."""
+"""`MasterLink`, a remote host's request-reply connection to a master, and `Target`, which parses `--connect`."""
 
 import re
 import socket
@@ -32,9 +32,9 @@ class LinkBroken(Exception):
 
 
 class MasterLink:
-    """One unbroken connection to a master, so that all its replies are from the same one.
+    """A request-reply connection to one master. It never carries on after a disconnect, but raises `LinkBroken`.
 
-    `check` is called while it waits, and may raise. It is also the `SupervisedMaster` of the host's simulators.
+    `check` is polled during waits, and may raise. The link is also the `SupervisedMaster` of the host's simulators.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class MasterLink:
         raise ConfigError(f"the master at {self.address} refused this machine: {cause}.")
 
     def tell(self, request: Request) -> None:
-        """Send a request that has no reply. If it cannot go, it is dropped."""
+        """Send a request without waiting for a reply. It is dropped if the socket cannot take it at once."""
         with suppress(zmq.Again):
             self._dealer.send(messages.encode(request), zmq.DONTWAIT)
 
@@ -77,7 +77,7 @@ class MasterLink:
         self._ended[name] = incarnation
 
     def close(self) -> None:
-        """Close the socket, after a moment for a last message to leave."""
+        """Close the socket, allowing a moment for unsent messages to be delivered."""
         self._context.destroy(linger=_LINGER_MILLISECONDS)
 
     def _receive(self) -> Reply:
@@ -105,7 +105,7 @@ def _status(fields: object) -> SimulatorStatus:
 
 
 class Target:
-    """The address or the run folder that `--connect` gives. Any other text is refused."""
+    """The value of `--connect`: a master's address or a run folder. Any other text raises `ConfigError`."""
 
     def __init__(self, text: str) -> None:
         path = Path(text).expanduser()
@@ -121,11 +121,11 @@ class Target:
             raise refusal
 
     def masters(self) -> list[MasterLocation]:
-        """Return where the run's masters may be now."""
+        """Return the addresses to try: the one given, or those now in the run folder's `address.json`."""
         return [MasterLocation([self._address.pair[0]])] if self._address else address_file.read_masters(self._folder)
 
     def describe(self) -> str:
-        """Return the target as given, with any sign that it is mistyped. The master may just not have started."""
+        """Return the target for a log line, noting if its folder does not exist or its host name does not resolve."""
         if self._address is None:
             return self._text if self._folder.exists() else f"{self._text}, which does not exist yet"
         try:

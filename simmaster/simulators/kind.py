@@ -1,4 +1,4 @@
-"""The kind of process that an algorithm needs to step its environments."""
+"""`SimulatorKind`: how an algorithm selects its simulators, such as ordinary ones or finite-difference workers."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from simmaster.simulators.loop import Simulator, simulate
 
 
 class Program(NamedTuple):
-    """What a launcher runs: a `stepper` on the caller's thread, or an `entry` point in a process. Both take `work`."""
+    """A simulator's code: a `stepper` class to run inline, or an `entry` function for a process. Both get `work`."""
 
     stepper: Callable[..., Stepper]
     entry: Callable[..., None]
@@ -19,7 +19,7 @@ class Program(NamedTuple):
 
 
 class SimulatorKind:
-    """The ordinary simulator, which sends observations and waits for actions. An algorithm may name a subclass."""
+    """Describes the default simulator, which sends observations and awaits actions. An algorithm may subclass it."""
 
     noun = "simulator"
     master_cores = 1
@@ -35,7 +35,7 @@ class SimulatorKind:
         return Program(Simulator, simulate, experiment)
 
     def regroup(self, groups: Groups) -> Groups:
-        """Return the groups that one process should step, given those that were chosen for it automatically."""
+        """Adjust one process's automatically chosen groups of environments. By default, return them unchanged."""
         return groups
 
 

@@ -1,4 +1,4 @@
-"""Launchers, which start and stop simulators: in local processes, or on the caller's thread."""
+"""The `Launcher` interface for starting and stopping simulators, with `ProcessLauncher` and `InlineLauncher`."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from simmaster.wire.client import MasterEndpoint
 Groups = list[list[int]]
 """The numbers of the environments in each of one simulator's groups."""
 Job = Callable[[MasterEndpoint, int], object]
-"""What a launched process runs, given its master's endpoint and its incarnation."""
+"""What a launched process runs, given its master's endpoint and its incarnation (how often it has been restarted)."""
 
 
 class SimulatorFailure(SimmasterError):
@@ -41,7 +41,7 @@ class Launcher(Protocol):
     def launch(self, endpoint: MasterEndpoint) -> None: ...
 
     def work(self, seconds: float) -> None:
-        """Let the simulators work for a moment."""
+        """Block for about `seconds`: step the simulator if it runs on this thread, and otherwise sleep."""
 
     def close(self) -> None: ...
 
@@ -53,7 +53,7 @@ class RestartingLauncher(Launcher, Protocol):
     def start(self, name: str, incarnation: int) -> None: ...
 
     def is_queued(self, name: str) -> bool:
-        """Return whether a simulator still waits for a place to run."""
+        """Return whether a simulator is still waiting to be scheduled, as for a free CPU on Ray."""
 
     def failures(self) -> dict[str, Failure]:
         """Return the failure of each simulator that has ended and has not been stopped since."""
@@ -65,7 +65,7 @@ class RestartingLauncher(Launcher, Protocol):
 
 
 def jobs_for(entry: Callable[..., object], work: object, placement: list[Groups], prefix: str) -> dict[str, Job]:
-    """Name a job for each simulator. It calls `entry(name, work, groups, endpoint, incarnation)`."""
+    """Return a job per simulator, by name. Each calls `entry(name, work, groups, endpoint, incarnation)`."""
     return {(name := f"{prefix}-{n}"): partial(entry, name, work, groups) for n, groups in enumerate(placement)}
 
 
@@ -109,10 +109,10 @@ class ProcessLauncher:
 
 
 class Stepper(Protocol):
-    """A simulator or a worker that runs a moment at a time."""
+    """A simulator or a finite-difference worker that its caller drives by calling `turn` in a loop."""
 
     def turn(self, seconds: float) -> None:
-        """Work, or wait up to `seconds` for work."""
+        """Do one piece of work, such as a step, waiting up to `seconds` for the master if there is none."""
 
     def close(self) -> None: ...
 

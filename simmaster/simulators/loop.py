@@ -1,4 +1,4 @@
-"""A simulator's main loop: receive a group's actions, step it, and send its states to the master.
+"""`Simulator`, the built-in simulator's loop: receive actions, step a group of environments, send the results.
 
 It steps whichever group has its actions, so one group's emulation hides another's round trip.
 """
@@ -26,7 +26,7 @@ NICENESS = 5
 
 
 class BaseSimulator:
-    """The groups and sockets of a process that plays for a master. Call a subclass's `turn` to keep it going."""
+    """Base of `Simulator` and the finite-difference `Worker`: their environments, and their sockets to the master."""
 
     def __init__(self, name: str, groups: Sequence[Sequence[int]], incarnation: int) -> None:
         self._identity, self._numbers, self._incarnation = name.encode(), groups, incarnation
@@ -42,7 +42,7 @@ class BaseSimulator:
         self._groups = [self._resources.enter_context(closing(group)) for group in built]
 
     def _connect(self, endpoint: MasterEndpoint, *described: dict[str, Any]) -> None:
-        """Open the sockets and send the hello, with the `described` spaces and roles."""
+        """Connect to the master and send `Hello`. `described` is the spaces as plain data: see `_describe`."""
         context: zmq.Context[Any] = zmq.Context()
         self._resources.callback(context.destroy)
         self._sockets = ClientSockets(context, endpoint, self._identity)
@@ -67,7 +67,7 @@ class BaseSimulator:
 
 
 class Simulator(BaseSimulator):
-    """Steps the environments numbered in `groups` with the master's actions."""
+    """Steps environments with the master's actions. `groups` lists the environment numbers of each batch."""
 
     def __init__(
         self,
@@ -134,7 +134,7 @@ class Simulator(BaseSimulator):
             self._send(messages.Games, index, sequence, roles, episodes=ended, seconds=seconds)
 
     def _pulse(self) -> None:
-        """Tell the master that a slow step goes on. The stepping thread sends it, so a hung step falls silent."""
+        """Send the master a heartbeat during a slow step. It runs on the stepping thread, so a hang silences it."""
         if self._listening and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
             self._last_sent = now
             if self._welcome is None:
@@ -144,7 +144,7 @@ class Simulator(BaseSimulator):
 
 
 def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Describe the groups' spaces and roles for the hello."""
+    """Return (spaces, {}) for single-agent groups or ({}, spaces by role) for multi-agent ones, as plain data."""
     if isinstance(first := groups[0], GamesGroup):
         return {}, {role: spaces.describe() for role, spaces in first.mapping.roles.items()}
     for group in groups:
@@ -157,7 +157,7 @@ def _describe(groups: Sequence[AnyGroup]) -> tuple[dict[str, Any], dict[str, Any
 def simulate(
     name: str, experiment: Experiment, groups: Sequence[Sequence[int]], endpoint: MasterEndpoint, incarnation: int
 ) -> None:
-    """Run a simulator process until it is ended."""
+    """Run a `Simulator` until this process is told to stop. It is a simulator process's entry point."""
     os.nice(NICENESS)
     with freed_memory_kept(), closing(Simulator(name, endpoint, experiment, groups, incarnation)) as simulator:
         while True:

@@ -1,4 +1,4 @@
-"""Which environments go in which group, and which groups in which process."""
+"""Dividing a run's environments into groups (batches stepped together), and the groups among processes."""
 
 import math
 from typing import Literal
@@ -18,7 +18,7 @@ PROCESS_BYTES = 40 << 20
 
 
 def placement_for(config: Config, cores: int) -> list[Groups]:
-    """Return the groups of each simulator that the config launches."""
+    """Return the environment numbers of the simulators that the config launches, as [process][group][index]."""
     settings = config.simulators
     if settings.launcher == "none":
         return []
@@ -28,7 +28,7 @@ def placement_for(config: Config, cores: int) -> list[Groups]:
 
 
 def place(count: int, processes: int | Literal["auto"], groups: int | Literal["auto"], cores: int) -> list[Groups]:
-    """Return each simulator's groups, given the `cores` left for simulators. With `processes` 0, one has them all."""
+    """Split `count` environments as [process][group][index], for `cores` cores. `processes` 0 counts as one."""
     cores = max(1, cores)
     asked = 0 if processes == "auto" else processes
     if asked > count:
@@ -49,14 +49,14 @@ def place(count: int, processes: int | Literal["auto"], groups: int | Literal["a
 
 
 def teams(count: int, groups: int | Literal["auto"]) -> list[range]:
-    """Split the environments into two halves of whole groups, whatever the processes and the cores."""
+    """Split the environment numbers into two halves that cut no group, however many processes and cores there are."""
     [members] = place(count, 0, groups, 1)
     middle = members[(len(members) - 1) // 2][-1] + 1
     return [team for team in (range(middle), range(middle, count)) if team]
 
 
 def most_in_one_process(config: Config) -> int:
-    """Return how many environments are known to be able to share a process. Some need one of their own."""
+    """Return how many environments may safely share a process: `env.count` over any fixed `simulators.processes`."""
     processes = config.simulators.processes
     return max(1, config.env.count // (1 if processes == "auto" else processes or 1))
 

@@ -1,4 +1,4 @@
-"""Probing the user's environment in a child process, since it may hang or crash."""
+"""Building one environment in a child process to find its spaces or agents, since it may hang or crash."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 def find_policy_mapping(
     config: Config, experiment: Experiment | None, check: Callable[[], None] = lambda: None
 ) -> tuple[Config, PolicyMapping]:
-    """Probe the environment, and return the config fitted to it and its policy mapping. `check` may raise to abort."""
+    """Probe the environment. Return the adjusted config, and which policy plays each agent. `check` may abort it."""
     if experiment is None:
         return config, single_agent_mapping(config, _declared_spaces(config.env))
     probed = call_in_child(partial(probe, experiment), config.simulators, "env.id could not be built", check)
@@ -31,7 +31,7 @@ def find_policy_mapping(
 
 
 def fit_config(config: Config, probed: ProbeResult) -> tuple[Config, PolicyMapping]:
-    """Return the config as a probed environment needs it, and its policy mapping."""
+    """Return the config adjusted to the environment's sizes and normalisation, and which policy plays each agent."""
     mapping = probed.policy_mapping(config)
     return fit_message_size(probed.fitted(config), mapping, usable_cores()), mapping
 
@@ -39,7 +39,10 @@ def fit_config(config: Config, probed: ProbeResult) -> tuple[Config, PolicyMappi
 def call_in_child(
     trial: Callable[[], _Result], settings: SimulatorsConfig, failure: str, check: Callable[[], None] = lambda: None
 ) -> _Result:
-    """Return `trial()` from a child process (this one with `processes: 0`), or raise `ConfigError` with `failure`."""
+    """Run `trial` in a child process, or inline with `processes: 0`, and return its result.
+
+    If it fails or times out, raise a `ConfigError` that begins with `failure`. `check` is polled, and may raise.
+    """
     if settings.processes == 0:
         try:
             with global_generators_kept():

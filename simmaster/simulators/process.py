@@ -1,4 +1,4 @@
-"""`SimulatorProcess`, with tensorpack's API: a process that plays one environment against the master."""
+"""`SimulatorProcess`: tensorpack's base class for the user's own simulator, with one environment per process."""
 
 import math
 import sys
@@ -36,7 +36,7 @@ class Move(NamedTuple):
 
 
 def adapt(player: Any) -> "_Gym | _SelfRestarting":
-    """Give `start` and `play` to a Gymnasium or old Gym environment, or to an object with `current_state`."""
+    """Wrap a Gym-style environment, or a tensorpack player with `current_state`, in one `start`/`play` interface."""
     if hasattr(type(player), "current_state") and hasattr(type(player), "action"):
         return _SelfRestarting(player)
     if hasattr(player, "reset") and hasattr(player, "step"):
@@ -99,7 +99,7 @@ class SimulatorProcessBase(ABC):
         """Build the environment. It is called in the new process."""
 
     def run(self) -> None:
-        """Do the work, in the new process."""
+        """The body of the new process. A subclass must override it."""
         raise NotImplementedError(f"{type(self).__name__} must override run, or subclass SimulatorProcess")
 
     def start(self) -> None:
@@ -117,7 +117,7 @@ class SimulatorProcessBase(ABC):
             self.terminate()
 
     def terminate(self) -> None:
-        """End the process, and any that it started. Its player is closed first."""
+        """End the process, and any that it started. Its environment is closed first."""
         if self.__process is not None:
             stop_all([self.__process])
             _running.discard(self.__process)
@@ -148,7 +148,7 @@ class SimulatorProcessBase(ABC):
 class SimulatorProcessStateExchange(SimulatorProcessBase):
     """Plays one environment for ever, asking the master at `pipe_c2s` and `pipe_s2c` for each action.
 
-    The player is a Gymnasium environment, an old Gym one, or an object with `current_state()` and
+    `_build_player` returns a Gymnasium environment, an old Gym one, or an object with `current_state()` and
     `action(a) -> (reward, is_over)` that restarts itself. `keys` is a folder from `simmaster keygen`.
     """
 
@@ -158,18 +158,18 @@ class SimulatorProcessStateExchange(SimulatorProcessBase):
         self.__keys = None if keys is None else ClientKeys.read(keys)
 
     def _request_info(self) -> dict[str, Any]:
-        """Return numbers to add to the next request's `info`."""
+        """Hook that returns extra numbers to send in the `info` of the next state. By default there are none."""
         return {}
 
     def _on_reply(self, reply: Any) -> Any:
-        """Turn the master's reply into the player's action."""
+        """Hook that converts the master's reply into the action to take. By default the reply is the action."""
         return reply
 
     def _on_step(self, reward: float, is_over: bool, truncated: bool) -> None:
-        """Hook called once the player has acted and the master has been told."""
+        """Hook called after each step, once its result has been sent to the master. By default it does nothing."""
 
     def _feed(self, idx: int, weight: float, value: float, gaelam: float) -> None:
-        """Send a sample for the master's `_window_sample`."""
+        """Ask the master to replay step `idx`: it passes these arguments to its `_window_sample` hook."""
         self.__sockets.send(dumps([self.identity, "feed", idx, weight, value, gaelam]))
 
     def run(self) -> None:
@@ -212,7 +212,7 @@ SimulatorProcess = SimulatorProcessStateExchange
 
 
 def _extras(info: Mapping[Any, Any]) -> dict[str, Any]:
-    """Pick an info's action mask and named numbers for the wire. An info may hold anything."""
+    """Return the action mask and the scalar entries of an info, to send with a request. The rest is dropped."""
     numbers = {key: value for key, value in info.items() if type(key) is str and isinstance(value, _NUMBERS)}
     extras = {"action_mask": info.get(MASK_KEY), "info": numbers or None}
     return {key: value for key, value in extras.items() if value is not None}

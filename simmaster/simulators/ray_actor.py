@@ -13,7 +13,7 @@ from simmaster.wire.keys import ClientKeys, KeyPair
 
 
 class SimulatorActor:
-    """Runs its job in a child process, so that a crash has its cause and a hang its stack."""
+    """Runs one simulator in a child process, so that it can report the cause of a crash or the stack of a hang."""
 
     def __init__(self) -> None:
         self._pair = KeyPair.new()  # Made on the node, since Ray does not encrypt what it carries.
@@ -25,7 +25,7 @@ class SimulatorActor:
     def run(
         self, name: str, job: bytes, path: Sequence[str], endpoint: MasterEndpoint, master: bytes, incarnation: int
     ) -> tuple[str, bool, bool]:
-        """Run a job, and return the fields of its `Failure`. It imports from this node's folders, and then `path`."""
+        """Run a pickled job until it ends, and return its `Failure` as a tuple. `path` is appended to `sys.path`."""
         sys.path += [folder for folder in path if folder not in sys.path]
         endpoint = endpoint._replace(keys=ClientKeys(self._pair, master))
         self._process = process = Process(name, partial(_call, job, endpoint, incarnation))

@@ -23,7 +23,7 @@ _CONNECT_SECONDS = 10.0
 
 @contextmanager
 def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[tuple[str, int]]:
-    """Join or start a Ray cluster. Yield this machine's address as the nodes reach it, and this rank's CPUs there.
+    """Join or start a Ray cluster. Yield this machine's address in it, and this rank's share of its CPUs.
 
     A cluster that the caller has joined already is used, and left running. `settings` are this rank's share.
     """
@@ -58,7 +58,7 @@ def _default_environ(variables: dict[str, str]) -> Iterator[None]:
 
 
 def _check_address(address: str) -> None:
-    """Refuse an address where no Ray answers, which Ray itself would try for many minutes."""
+    """Raise `ConfigError` if nothing answers at the Ray address, which Ray itself would retry for many minutes."""
     if address.startswith("ray://"):
         raise ConfigError(
             "simulators.ray_address is one for Ray Client, but the nodes must be able to reach the master. "

@@ -1,4 +1,4 @@
-"""Running simulators as Ray actors. Ray only places them: their states go over our sockets."""
+"""`RayLauncher`: running simulators as Ray actors. Ray only schedules them, and their data goes over ZeroMQ."""
 
 import logging
 import sys
@@ -36,9 +36,9 @@ class _RayActor:
 
 
 class RayLauncher:
-    """Runs each simulator on one of a cluster's CPUs, once one is free. All may wait for `patience` seconds at most.
+    """Runs each simulator on a free CPU of a Ray cluster. It raises if none gets a CPU for `patience` seconds.
 
-    Ray is not asked to restart them: that would not make a new incarnation, nor be counted.
+    Ray's own restarts are not used: they would not be counted, nor change the incarnation (the restart number).
     """
 
     def __init__(self, jobs: Mapping[str, Job], keys: MasterKeys, host: str, patience: float) -> None:
@@ -94,7 +94,7 @@ class RayLauncher:
             self.stop(self._actors, _CLOSING_SECONDS)
 
     def _advance(self, name: str, actor: _RayActor) -> None:
-        """Take an actor's answer: allow its key and start its job, or record its failure."""
+        """Read an actor's finished call: authorise its public key and start its job, or record its failure."""
         try:
             answer = ray.get(actor.awaited)
         except RayError as error:

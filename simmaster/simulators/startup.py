@@ -1,4 +1,4 @@
-"""Starting a run's launcher, and `launch_simulators` for the user's own master."""
+"""Choosing a run's launcher (processes, inline or Ray) from its config, and `launch_simulators` for users' masters."""
 
 import logging
 import secrets
@@ -40,7 +40,7 @@ from simmaster.wire.keys import ClientKeys, MasterKeys
 def open_launcher(
     config: Config, experiment: Experiment | None, keys: MasterKeys | None, rank: Rank
 ) -> Iterator[Launcher]:
-    """Make the launcher of this rank's simulators, for `start_simulators`, and stop them all when the block ends."""
+    """Yield the configured launcher for this rank, to pass to `start_simulators`. Its simulators stop on exit."""
     share, prefix = rank.share(config), f"local-{rank.number}" if rank.of > 1 else "local"
     settings, kind = share.simulators, simulator_kind(config)
     if experiment is None or settings.launcher == "none":
@@ -74,7 +74,7 @@ def start_simulators(launcher: Launcher, pipes: Pipes, keys: MasterKeys | None) 
 
 
 def describe_simulators(config: Config, rank: Rank) -> str:
-    """Say in a few words what the whole run simulates, and where."""
+    """Return a summary for the display, such as "16 × CartPole-v1 in 4 simulator processes"."""
     settings, ranks = config.simulators, f", on each of {rank.of} ranks" if rank.of > 1 else ""
     if settings.launcher == "none":
         return f"a master for outside simulators{ranks}"
@@ -86,7 +86,7 @@ def describe_simulators(config: Config, rank: Rank) -> str:
 
 
 def _placement(share: Config, cores: int, rank: Rank) -> list[Groups]:
-    """Return a rank's simulators' groups. No two ranks' environments have the same number."""
+    """Return `placement_for` this rank's `share` of the config, with numbers offset to be unique across ranks."""
     first = rank.number * share.env.count
     return [[[first + number for number in group] for group in groups] for groups in placement_for(share, cores)]
 
@@ -105,8 +105,8 @@ def launch_simulators(
 ) -> Iterator[Spaces | dict[str, Spaces]]:
     """Run `count` environments for the master at the two addresses, until the block ends.
 
-    `env` is anything that `env.id` takes, or a dict with the keys of `env:`. It gives the spaces, as
-    `(observation, action)`; or if its agents' differ, such a pair for each `Batch.policy`.
+    `env` is anything that `env.id` takes, or a dict with the keys of `env:`. The block receives the spaces as
+    `(observation, action)` or, if the agents' spaces differ, a dict with such a pair for each `Batch.policy`.
     A simulator's failure is logged at once, and raised when the block ends.
     `on_failure` is called at once too, on another thread: pass `master.stop`, or `master.join()` would wait for ever.
     `keys` is a folder from `simmaster keygen`, for a master that has keys.

@@ -1,4 +1,4 @@
-"""The supervisor: it notices simulators that crash or go silent, and restarts them."""
+"""`Supervisor`: detecting simulators that crash or go silent, and restarting them as `launch.restarts` allows."""
 
 import re
 import time
@@ -16,10 +16,10 @@ _MANY_STEPS = 10_000
 
 
 class SupervisedMaster(Protocol):
-    """The simulators' master, in this process or on another machine."""
+    """What a `Supervisor` needs from the master, which may be in this process or on another machine."""
 
     def statuses(self, names: Iterable[str]) -> Mapping[str, SimulatorStatus]:
-        """Return what the master has heard from these simulators."""
+        """Return each named simulator's step and episode counts, and whether the master has lost contact with it."""
 
     def dismiss(self, name: str, incarnation: int) -> None:
         """Tell the master that a simulator has ended."""
@@ -31,7 +31,7 @@ class _Running(NamedTuple):
 
 
 class _Crash(NamedTuple):
-    """How far one incarnation got, and what ended it."""
+    """Why a simulator process ended, and how many steps and episodes it had played since it started."""
 
     cause: str
     steps: int
@@ -40,11 +40,11 @@ class _Crash(NamedTuple):
 
     @property
     def is_premature(self) -> bool:
-        """Whether it failed before any episode ended, and too soon to be a task whose episodes never do."""
+        """Whether it crashed before finishing an episode, and within `_MANY_STEPS` (some tasks never end one)."""
         return not self.episodes and self.steps < _MANY_STEPS
 
     def repeats(self, earlier: "_Crash") -> bool:
-        """Return whether this is the same premature failure at about the same step, which no restart will pass."""
+        """Whether this first-episode crash has `earlier`'s error at about the same step, so restarts will not help."""
         is_alike = re.sub(r"\d+", "", self.cause) == re.sub(r"\d+", "", earlier.cause)
         return self.is_premature and is_alike and abs(self.steps - earlier.steps) <= max(2, 0.05 * self.steps)
 
@@ -69,14 +69,14 @@ class Supervisor:
 
     @property
     def unsolved_failure(self) -> str | None:
-        """The message of a premature failure, not from SIGKILL, that no restart has got past."""
+        """The error of a simulator that crashed in its first episode, not by SIGKILL, and has got no further since."""
         for name, crash in self._crashes.items():
             if crash.is_premature and not crash.was_killed:
                 return f"simulator {name} failed: {crash.cause}"
         return None
 
     def tick(self, check: Callable[[], None]) -> None:
-        """Find failed simulators, and restart those that are due. `check` comes first: a whole job may be ending."""
+        """Find failed simulators, and restart those that are due. `check` may raise first, if the run is ending."""
         failures = self._launcher.failures()  # First: if the master has gone, these are not the simulators' fault.
         answers = self._master.statuses(self._alive)
         heard = {n: s for n, s in answers.items() if n in self._alive and s.incarnation == self._alive[n].incarnation}

@@ -34,13 +34,12 @@ class SpaceError(SimmasterError, ValueError):
 
 
 class Spaces(NamedTuple):
-    """One client's observation space and action space."""
+    """One agent's observation space and action space."""
 
     observation: spaces.Space[Any]
     action: spaces.Space[Any]
 
     def describe(self) -> dict[str, Any]:
-        """Describe both spaces as plain data."""
         return {role: describe_space(space, role) for role, space in self._asdict().items()}
 
     def fit(self, trained: "Spaces") -> bool:
@@ -57,7 +56,7 @@ class Spaces(NamedTuple):
 
 
 def describe_space(space: object, role: str) -> dict[str, Any]:
-    """Describe `space` as plain data, or refuse it. `role` is "observation" or "action", for the error."""
+    """Return `space` as plain data, or raise `SpaceError`. `role` is "observation" or "action", for the message."""
     if unsupported := _unsupported(space, ()):
         keys, part = unsupported[0]
         raise SpaceError(
@@ -125,7 +124,7 @@ def _describe(space: spaces.Space[Any]) -> dict[str, Any]:
 
 
 def _describe_bound(bound: NDArray[Any]) -> Any:
-    """Shrink a bound to one number, or to nested lists that broadcast: an image's bounds may differ by channel."""
+    """Compress a Box's bound to one number, or to nested lists that broadcast, such as one value per channel."""
     for axis in range(bound.ndim):
         first = bound.take([0], axis)
         bound = first if (bound == first).all() else bound

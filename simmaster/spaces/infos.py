@@ -19,14 +19,14 @@ _LARGEST = np.float64(1e30)
 
 
 class InfoColumns:
-    """Copies chosen info entries into float32 `Arrays`. Each keeps its first shape, and is 0 where missing."""
+    """Batches the info entries named in `keys` as float32 arrays. Shapes must not change, and missing rows are 0."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self.keys = list(keys)
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def write(self, columns: Arrays, row: int, rows: int, info: object) -> None:
-        """Copy one info's entries into a row of `columns`, adding any column that is new."""
+        """Copy one info's entries into row `row` of `columns`. A new column is allocated with `rows` rows."""
         for key in self.keys:
             if isinstance(info, Mapping) and info.get(key) is not None:
                 if (value := as_numbers(info[key])) is None or not (np.abs(value) <= _LARGEST).all():
@@ -39,7 +39,7 @@ class InfoColumns:
                 columns[key][row] = value
 
     def check(self, columns: Arrays, rows: int) -> None:
-        """Refuse untrusted columns that `write` could not have made."""
+        """Raise `SpaceError` unless each untrusted column is `rows` rows of finite float32, in its usual shape."""
         for key, column in columns.items():
             sound = type(key) is str and type(column) is np.ndarray and column.dtype == np.float32
             if not sound or column.shape[:1] != (rows,) or not np.isfinite(column).all():
@@ -54,12 +54,12 @@ class InfoColumns:
 
 
 def numbers_in(info: object) -> dict[str, float]:
-    """Return an info's first few finite numbers and flags. A nested one is named as in "reward.speed"."""
+    """Return up to `MAX_NUMBERS` finite scalars from an info, as floats. Nested keys are joined: "reward.speed"."""
     return dict(itertools.islice(_numbers(info, "", 1), MAX_NUMBERS)) if isinstance(info, Mapping) and info else {}
 
 
 def mean_infos(infos: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Average each of the first few names over the infos that have it."""
+    """Return the mean of each key over the infos that have it, for the first `MAX_NUMBERS` keys."""
     values = defaultdict(list)
     for info in infos:
         for name, value in info.items():

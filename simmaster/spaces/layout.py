@@ -1,7 +1,7 @@
-"""Converting a space's values to and from rows of arrays, and checking them.
+"""`Layout`: checking observations or actions against their space, and converting them to and from batches.
 
-Everything between an environment and the network handles observations and actions as `Arrays`:
-a map from path to an array with one row for each client.
+Everything between an environment and the network handles such a batch as `Arrays`: a dict from a part's path in
+the space, such as "/arm/angle", to an array with one row for each agent.
 """
 
 import math
@@ -22,7 +22,7 @@ _LARGEST = np.finfo(np.float32).max
 
 
 class RowError(SpaceError):
-    """One row does not fit its space."""
+    """The value at index `row` of a batch is invalid, for example because it does not fit its space."""
 
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(problem)
@@ -46,7 +46,7 @@ def _has_text(value: object) -> bool:
 
 
 class Layout:
-    """Converts one space's values to and from `Arrays`. `role` is "observation" or "action", for errors.
+    """Converts one space's values to and from batches (`Arrays`). `role` is "observation" or "action", for errors.
 
     A value is cast on its way in, but never reshaped or rounded.
     """
@@ -69,19 +69,19 @@ class Layout:
         return {leaf.path: np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self.leaves}
 
     def blanks(self, rows: int) -> Arrays:
-        """Allocate `rows` values that are safe to compute with."""
+        """Allocate a batch of `rows` placeholders: zeros, or a discrete space's lowest value."""
         arrays = self.zeros(rows)
         for path, (start, _) in self._ranges.items():
             arrays[path][:] = start
         return arrays
 
     def clear(self, arrays: Arrays, rows: Any) -> None:
-        """Overwrite these rows with blanks."""
+        """Overwrite these rows with placeholders: zeros, or a discrete space's lowest value."""
         for path, array in arrays.items():
             array[rows] = self._ranges[path][0] if path in self._ranges else 0
 
     def write(self, arrays: Arrays, row: int, value: object) -> None:
-        """Copy one value, as an environment gives it, into a row."""
+        """Copy one value, nested as an environment gives it, into row `row` of the batch `arrays`."""
         for leaf in self.leaves:
             part = self.pick(leaf, value, row) if self._nested else value
             if type(part) is not np.ndarray or part.dtype != leaf.dtype or part.shape != leaf.shape:
@@ -89,7 +89,7 @@ class Layout:
             arrays[leaf.path][row] = part
 
     def write_rows(self, arrays: Arrays, rows: NDArray[np.int64], values: Arrays) -> None:
-        """Copy several values, given by path, into these rows."""
+        """Copy the batch `values` into the given `rows` of the batch `arrays`, casting it to the space's dtypes."""
         for leaf in self.leaves:
             array, shape = values.get(leaf.path), (len(rows), *leaf.shape)
             if array is None or array.dtype != leaf.dtype or array.shape != shape:
@@ -97,23 +97,23 @@ class Layout:
             arrays[leaf.path][rows] = array
 
     def from_batch(self, batch: object, rows: int) -> Arrays:
-        """Convert a vector environment's batch of `rows` values. The arrays may share its memory."""
+        """Convert a vector environment's batch of `rows` values to `Arrays`, which may share its memory."""
         return {
             leaf.path: self._convert(leaf, self.pick(leaf, batch, 0), (rows, *leaf.shape), 0) for leaf in self.leaves
         }
 
     def to_batch(self, arrays: Arrays) -> Any:
-        """Nest the arrays as a vector environment takes them."""
+        """Return `arrays` nested in the space's dicts and tuples, as a vector environment expects."""
         return nest(self._space, (arrays[leaf.path] for leaf in self.leaves))
 
     def read(self, arrays: Arrays, row: int) -> Any:
-        """Return one row as an environment takes it."""
+        """Return one row of the batch, nested in the space's dicts and tuples as an environment expects."""
         if not self._nested:
             return _read(self.leaves[0], arrays, row)
         return nest(self._space, (_read(leaf, arrays, row) for leaf in self.leaves))
 
     def pick(self, leaf: Leaf, value: Any, row: int) -> Any:
-        """Return the part of a nested value that belongs to `leaf`. Keys that the space lacks are ignored."""
+        """Index a nested value by `leaf.keys`, ignoring extra keys. A missing key raises `RowError` for `row`."""
         for depth, key in enumerate(leaf.keys):
             try:
                 value = value[key]
@@ -124,7 +124,7 @@ class Layout:
         return value
 
     def check(self, arrays: Arrays, rows: int) -> None:
-        """Refuse anything but `rows` values of the right shape and dtype that are safe to compute with.
+        """Raise `SpaceError` for a wrong shape or dtype, a non-finite float or an out-of-range discrete value.
 
         A Box's bounds are not enforced: many sound environments overstep theirs.
         """
@@ -171,5 +171,5 @@ class Layout:
 
 
 def _read(leaf: Leaf, arrays: Arrays, row: int) -> Any:
-    """Return one row of a leaf: a scalar for a Discrete, and otherwise an array, even one with no axes."""
+    """Return one row of the array for `leaf`: a scalar for a Discrete, and otherwise an array, even a 0-d one."""
     return arrays[leaf.path][row] if isinstance(leaf.space, spaces.Discrete) else arrays[leaf.path][row, ...]

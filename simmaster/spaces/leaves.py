@@ -1,4 +1,4 @@
-"""The leaves of a space, which are the parts that are one array each, and the paths that name them.
+"""Splitting a Dict or Tuple space into its leaves (Box, Discrete and so on), and naming each by a path.
 
 A path is a JSON pointer, so `value["arm"]["angle"]` is at "/arm/angle". An index or a whole-number
 key has a `#` in front: `value[0]` is at "/#0". A value that is not nested is at `ROOT`.
@@ -16,7 +16,7 @@ ROOT = ""
 
 
 def to_path(keys: Iterable[str | int]) -> str:
-    """Join the keys of a nested value into a path."""
+    """Join the keys of a nested value into a path: ("arm", 0) gives "/arm/#0"."""
     return "".join(
         "/" + (key.replace("~", "~0").replace("/", "~1").replace("#", "~2") if isinstance(key, str) else f"#{key}")
         for key in keys
@@ -24,7 +24,7 @@ def to_path(keys: Iterable[str | int]) -> str:
 
 
 def to_keys(path: str) -> Keys:
-    """Split a path into its keys."""
+    """Split a path into its keys: "/arm/#0" gives ("arm", 0)."""
     return tuple(
         int(part[1:]) if part[:1] == "#" else part.replace("~2", "#").replace("~1", "/").replace("~0", "~")
         for part in path.split("/")[1:]
@@ -32,7 +32,7 @@ def to_keys(path: str) -> Keys:
 
 
 def spell(role: str, keys: Keys) -> str:
-    """Write keys as a user would index with them: observation['arm'][0]."""
+    """Format keys for an error message, after the name `role`: observation['arm'][0]."""
     return role + "".join(f"[{key!r}]" for key in keys)
 
 
@@ -47,19 +47,19 @@ class Leaf(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """A discrete leaf's numbers, each one of `count` values from `start`. Both have the leaf's shape."""
+    """The range of each element of a discrete space: `count` values from `start`. Both have the space's shape."""
 
     start: NDArray[np.int64]
     count: NDArray[np.int64]  # type: ignore[assignment]
 
 
 def leaves(space: spaces.Space[Any]) -> list[Leaf]:
-    """List a space's leaves, in its own order."""
+    """List the Box, Discrete, MultiDiscrete and MultiBinary parts of a space, depth first."""
     return [Leaf(to_path(keys), keys, part, part.shape or (), np.dtype(part.dtype)) for keys, part in _walk(space, ())]
 
 
 def choices(space: spaces.Space[Any]) -> Choices | None:
-    """Return the values that each number of a discrete leaf may take, or None for a Box."""
+    """Return the lowest value and the number of values of each element of a discrete space, or None for a Box."""
     if isinstance(space, spaces.Discrete):
         return Choices(np.array(space.start, np.int64), np.array(space.n, np.int64))
     if isinstance(space, spaces.MultiDiscrete):
@@ -70,7 +70,7 @@ def choices(space: spaces.Space[Any]) -> Choices | None:
 
 
 def nest(space: spaces.Space[Any], parts: Iterator[Any]) -> Any:
-    """Arrange `parts`, one for each leaf, in the dicts and tuples of `space`."""
+    """Arrange a flat sequence of `parts`, in the order of `leaves`, into the dicts and tuples of `space`."""
     if isinstance(space, spaces.Dict):
         return {key: nest(part, parts) for key, part in space.spaces.items()}
     if isinstance(space, spaces.Tuple):

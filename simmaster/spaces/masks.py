@@ -36,7 +36,7 @@ class MaskLayout:
         """The paths of an observation that are a mask, in the order of the flags."""
 
     def to_row(self, given: object, row: int) -> Flags:
-        """Flatten a user's mask, which is flat or nested as the action is, with None for a part that is all legal."""
+        """Flatten a user's mask: flat, or nested like the action with None for all legal. `row` is for errors."""
         if (mask := as_numbers(given)) is None or mask.size != self.width or not self.width:
             try:
                 mask = np.concatenate([[], *_flatten_mask(self._space, given, ())])
@@ -52,7 +52,7 @@ class MaskLayout:
         return _as_flags(np.concatenate(parts, axis=1), 0) & (True if given is None else given)
 
     def check(self, given: Flags | None, observation: Arrays, live: Flags | None = None) -> None:
-        """Refuse a row, among the `live` ones, that leaves some choice no legal value."""
+        """Raise `RowError` if a row's masks leave a discrete action no legal value. Only `live` rows count."""
         if (mask := self.combine(given, observation)) is None:
             return
         stuck = ~np.logical_or.reduceat(mask, self._starts, axis=1)
@@ -72,7 +72,7 @@ def _as_flags(rows: NDArray[Any], first_row: int) -> Flags:
 
 
 def _observed(action: spaces.Space[Any], mask: spaces.Space[Any], keys: Keys) -> Iterator[str]:
-    """Yield the paths of an observation's mask in the action's order. Two Dicts are matched by key, not order."""
+    """Yield the paths of the mask's arrays in an observation, in the action's order. Dicts are matched by key."""
     actions, masks = children(action), children(mask)
     if actions is None or masks is None:
         _check_size(sum(math.prod(leaf.shape) for leaf in leaves(mask)), action, spell("observation", keys))

@@ -1,4 +1,4 @@
-"""Mapping, stacking and flattening arrays that are nested in dicts and tuples."""
+"""Mapping, stacking and flattening arrays nested in dicts and tuples (like pytrees), without needing a space."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ def map_arrays(function: Callable[..., Any], nest: Any) -> Any:
 
 
 def stack(rows: Sequence[Any]) -> Any:
-    """Stack nests of one structure into one nest of arrays, with a row for each."""
+    """Stack nested values of the same structure along a new first axis, keeping their dicts and tuples."""
     if isinstance(rows[0], dict):
         return {key: stack([row[key] for row in rows]) for key in rows[0]}
     if isinstance(rows[0], tuple):
@@ -30,7 +30,7 @@ def stack(rows: Sequence[Any]) -> Any:
 
 
 def flatten(nest: Any, path: str = ROOT) -> Arrays:
-    """Copy the numbers in nested dicts and tuples into arrays by path. A tuple of plain numbers is one array."""
+    """Copy a nested value into a flat dict of arrays, keyed like "/arm/angle". A tuple of scalars is one array."""
     if isinstance(nest, tuple) and not all(map(np.isscalar, nest)):
         nest = dict(enumerate(nest))
     if isinstance(nest, dict) and nest and all(type(key) in (str, int) for key in nest):
@@ -42,14 +42,14 @@ def flatten(nest: Any, path: str = ROOT) -> Arrays:
 
 
 def row_of(arrays: Arrays, row: int) -> Any:
-    """Copy one row and nest it again, so that keeping it keeps no other row alive. A scalar becomes a number."""
+    """Return a nested copy of one row of a batch, which keeps no other row alive. Scalars become Python numbers."""
     return unflatten(
         {path: array[row].copy() if array.ndim > 1 else array[row].item() for path, array in arrays.items()}
     )
 
 
 def unflatten(arrays: dict[str, Any]) -> Any:
-    """Nest arrays by path into dicts and tuples again."""
+    """Rebuild nested dicts and tuples from a flat dict keyed like "/arm/angle": the inverse of `flatten`."""
     if ROOT in arrays:
         return arrays[ROOT]
     nest: dict[Any, Any] = {}

@@ -1,4 +1,4 @@
-"""Atari games as Gymnasium environments with the standard preprocessing, singly or stepped as a group."""
+"""`AtariGame` and `AtariEnvironments`: ale-py games with frame skip, no-op starts and frame stacking."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _OWN_KEYS = {"frameskip": "frame_skip", "repeat_action_probability": "sticky_act
 
 
 class AtariGame(AtariEnv):
-    """An Atari game that shows uint8 [height, width, stack]. A group calls `begin` and `play`, and does the stacking.
+    """A Gymnasium Atari game that observes uint8 [height, width, stack]. Batched stepping uses `begin` and `play`.
 
     Each new seed loads the cartridge again, which is slow. Give the first one as `seed` to load it only once.
     """
@@ -56,7 +56,7 @@ class AtariGame(AtariEnv):
         return super().seed_game(self._unused_seed if seed is None else seed)
 
     def begin(self, screen: NDArray[np.uint8], seed: int | None = None) -> None:
-        """Start a game, idle for a random while, press FIRE, which some games wait for, and draw on `screen`."""
+        """Start a game with random no-ops and FIRE, which some games wait for. Write its first frame to `screen`."""
         super().reset(seed=None if seed == self._unused_seed else seed)
         self._unused_seed = None
         idle = int(self.np_random.integers(max(1, self._atari.noop_max)))
@@ -67,7 +67,7 @@ class AtariGame(AtariEnv):
         self.ale.getScreenGrayscale(screen)
 
     def play(self, action: int, screen: NDArray[np.uint8]) -> tuple[float, bool, bool]:
-        """Repeat the action, draw the maximum of the last two frames, and return (reward, terminated, truncated)."""
+        """Repeat the action, max-pool the last two frames into `screen`, and return (reward, terminated, truncated)."""
         ale, button, reward = self.ale, self._action_set[action], 0.0
         for _ in range(self._atari.frame_skip - 1):  # Once the game is over, these do nothing.
             reward += ale.act(button)
@@ -98,7 +98,7 @@ class _Kwargs(Section):
 
 @dataclass(frozen=True)
 class AtariGames:
-    """One game's settings. Call it to build a single game; `group` is the `EnvBuilder` for unwrapped ones."""
+    """One Atari game's settings. Call it to build one copy; its `group` method builds a batch with no wrappers."""
 
     atari: AtariConfig
     options: Mapping[str, Any]  # The emulator's.
@@ -132,7 +132,7 @@ def atari_games(spec: EnvSpec, kwargs: Mapping[str, Any], atari: AtariConfig) ->
 
 
 class AtariEnvironments(Environments):
-    """Steps Atari games faster than single ones would, by making their frames together."""
+    """Steps several Atari games, and saves time by downscaling and stacking all their frames in one batch."""
 
     def __init__(self, games: Sequence[AtariGame], seeds: Sequence[int], pulse: Callable[[], None]) -> None:
         self._games, self._seeds, self._pulse = games, seeds, pulse

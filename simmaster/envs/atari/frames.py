@@ -23,13 +23,13 @@ class Frames:
         self._frames = np.zeros((count, size, size), np.uint8)
 
     def push(self) -> None:
-        """Add the screens to the stacks, and drop the oldest frames."""
+        """Downscale the screens, append them to the stacks, and drop the oldest frames."""
         pixels = self.stacks.reshape(-1).data
         pixels[:-1] = pixels[1:]  # One move of the whole block ages every frame.
         self.stacks[..., -1] = self._shrink()
 
     def restart(self, games: NDArray[np.bool_] | slice = slice(None)) -> None:
-        """Empty these games' stacks, but for the frames of their current screens."""
+        """Zero these games' stacks, and make each game's current screen its newest frame."""
         self.stacks[games] = 0
         self.stacks[games, ..., -1] = self._shrink()[games]
 
@@ -45,7 +45,7 @@ class Frames:
 
 
 def _overlaps(new: int, old: int) -> NDArray[np.float32]:
-    """Return how much old pixels overlap new ones, as [old, new], over one period. A column adds up to old."""
+    """Return the [old, new] weights for resizing one axis, with both sizes over their GCD. A column sums to old."""
     new, old = new // math.gcd(new, old), old // math.gcd(new, old)
     fine = np.arange(new * old)
     overlaps = np.zeros((old, new), np.float32)

@@ -1,4 +1,8 @@
-"""Stepping a group of multi-agent environments: seating each agent, scoring it and checking its results."""
+"""`GamesGroup`: stepping a batch of multi-agent environments, and batching their agents' turns by policy.
+
+A *seat* is a numbered slot in an environment, which an agent holds until its episode ends. For *roles*, see
+`policy_mapping`.
+"""
 
 import copy
 import heapq
@@ -29,7 +33,7 @@ _MOST_EMPTY_GAMES = 100
 
 
 class GamesStep(NamedTuple):
-    """The rows, by role, of the agents that must act or have ended, and the episodes that just ended."""
+    """One step's results: a batch per role of the agents that must act or have ended, and the finished episodes."""
 
     roles: dict[str, Seats]
     episodes: list[ScoredEpisode]
@@ -37,7 +41,7 @@ class GamesStep(NamedTuple):
 
 @dataclass(slots=True)
 class _Agent:
-    """An agent whose episode is under way. It gets a seat when it first has to act."""
+    """An agent whose episode is under way. It gets a seat (a slot number) when it first has to act."""
 
     role: str
     seat: int | None = None
@@ -48,7 +52,7 @@ class _Agent:
 
 @dataclass
 class _Table:
-    """One environment, its seats and its current game."""
+    """One multi-agent environment, its agents' seats (slot numbers) and the state of its current game."""
 
     game: Game
     seed: int
@@ -66,7 +70,7 @@ class _Table:
 
 
 class GamesGroup:
-    """Steps the multi-agent environments with the given `numbers` together."""
+    """Steps the multi-agent environments with these run-wide `numbers` as one batch."""
 
     fixed_size, is_vector, observation_clip = None, False, None
 
@@ -102,7 +106,7 @@ class GamesGroup:
             return self._tables[0].game.known_agents()
 
     def set_mapping(self, mapping: PolicyMapping) -> None:
-        """Set the policy mapping. If the experiment had none, call this before the first reset."""
+        """Set which policy plays which agent. Call it before the first reset if the `Experiment` had no mapping."""
         self.mapping, infos = mapping, InfoColumns(self._experiment.info_keys)
         self._rows = {role: SeatRows(spaces, infos) for role, spaces in mapping.roles.items()}
 
@@ -121,7 +125,7 @@ class GamesGroup:
             return self._to_step()
 
     def step(self, action: Mapping[str, Arrays]) -> GamesStep:
-        """Play until somebody must act in each game. `action` has, by role, a row for each agent that had to."""
+        """Apply the waiting agents' actions, batched by role, and step each game until an agent must act again."""
         self.steps += 1
         for role, waiting in self._asking.items():
             for row, (place, agent) in enumerate(waiting):
@@ -139,7 +143,7 @@ class GamesGroup:
         self._params = params or self._params
 
     def under_way(self, place: int) -> tuple[int, list[ScoredEpisode]]:
-        """Return the length of one environment's current game, and its agents' episodes as they stand."""
+        """Return the steps so far of the game at index `place`, and its agents' unfinished episodes."""
         table = self._tables[place]
         return table.steps, [_episode(place, agent, player, None) for agent, player in table.players.items()]
 
@@ -153,7 +157,7 @@ class GamesGroup:
             rows.clear()
 
     def _seeded_reset(self, table: _Table) -> Iterator[Turn]:
-        """Seed and reset a game. Some draw from their spaces or the global generators."""
+        """Reset a game, first seeding its spaces and the global generators, which some games draw from."""
         table.rng = np.random.default_rng([table.seed, 2])
         seed_globals(table.seed, 1)
         for index, agent in enumerate(table.game.possible_agents()):
@@ -266,7 +270,7 @@ def _episode(place: int, agent: Any, player: _Agent, info: object) -> ScoredEpis
 
 
 class SeatRows:
-    """Collects one role's rows. A seat has one row at most, even if its agent is replaced within the step."""
+    """Collects one step's batch for one role. A seat (agent slot) has one row at most, even if its agent changes."""
 
     def __init__(self, spaces: Spaces, infos: InfoColumns) -> None:
         self.actions = Layout(spaces.action, "action")
@@ -284,7 +288,7 @@ class SeatRows:
         self._info: dict[int, Arrays] = {}
 
     def write(self, seat: tuple[int, int], game: int, turn: Turn, reward: float | None) -> None:
-        """Write an agent's turn into its seat's row. `reward` is None before its first action."""
+        """Write an agent's turn into the row for `seat`, (environment, slot). `reward` is None on its first turn."""
         row = self._row_for(seat)
         self.agents[row], self._games[row] = turn.agent, game
         if reward is not None:
@@ -301,7 +305,7 @@ class SeatRows:
             self._given_masks[row] = self._masks.to_row(mask, row)
 
     def build(self) -> Seats:
-        """Check and return the rows. The next step reuses their arrays."""
+        """Check the turns written so far, and return them as a batch. The next step reuses its arrays."""
         size, flags = len(self.agents), np.array(self._flags, np.uint8)
         environment, seat = np.array(list(self.seats), np.int64).T
         observation = {path: array[:size] for path, array in self._observation.items()}

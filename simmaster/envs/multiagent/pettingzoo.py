@@ -1,4 +1,4 @@
-"""Adapting PettingZoo's parallel and turn-based APIs to one interface: actions in, agents' turns out.
+"""`Game`: one interface to PettingZoo's parallel and turn-based (AEC) environments.
 
 An environment is known by its methods, so PettingZoo itself is never imported here.
 """
@@ -17,7 +17,7 @@ _MOST_PROBED = 4096  # Any further `possible_agents` are looked at when they app
 
 
 class Turn(NamedTuple):
-    """One agent's latest observation and reward. It must act, unless it has ended or has no observation."""
+    """One agent's latest observation and reward. The agent must act, unless it has ended or has no observation."""
 
     agent: Any
     observation: Any
@@ -28,7 +28,7 @@ class Turn(NamedTuple):
 
 
 class Game(ABC):
-    """One PettingZoo environment. Use each turn before taking the next, since its arrays may be reused."""
+    """Adapts one PettingZoo environment to yield `Turn`s. Read each before the next, since arrays may be reused."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -45,7 +45,7 @@ class Game(ABC):
 
     @abstractmethod
     def step(self, actions: dict[Any, Any]) -> Iterator[Turn]:
-        """Take the actions of the agents that had to act, and yield the next turns."""
+        """Apply the actions of the agents that had to act, and yield the next turns."""
 
     def spaces_of(self, agent: Any) -> Spaces:
         return Spaces(self.env.observation_space(agent), self.env.action_space(agent))
@@ -54,7 +54,7 @@ class Game(ABC):
         return list(getattr(self.env, "possible_agents", None) or ())[:_MOST_PROBED]
 
     def known_agents(self) -> list[Agent]:
-        """List the agents that are known just after a reset. Equal spaces are one object."""
+        """List the possible and the present agents, just after a reset. Agents with equal spaces share one object."""
         starters, agents = dict.fromkeys(self.env.agents), []
         kinds: dict[str, Spaces] = {}
         for agent in dict.fromkeys(self.possible_agents()) | starters:
@@ -82,7 +82,7 @@ def is_game(env: Any) -> bool:
 
 
 def as_game(env: Any) -> Game:
-    """Wrap a PettingZoo environment in the adapter for its API."""
+    """Wrap a parallel or turn-based PettingZoo environment as a `Game`."""
     return _TurnBased(env) if hasattr(env, "last") else _Parallel(env)
 
 
@@ -126,7 +126,7 @@ class _TurnBased(Game):
         return self._turns()
 
     def _turns(self) -> Iterator[Turn]:
-        """Yield turns until an agent must act. One that has ended gets a turn for its last reward, and passes."""
+        """Yield turns until an agent must act. An ended agent yields its last reward, and is stepped with None."""
         env, passed, asking = self.env, set(), None
         while asking is None and not self._ended.issuperset(env.agents):
             agent = env.agent_selection

@@ -1,6 +1,6 @@
-"""The policy mapping: which policy plays which agent.
+"""`PolicyMapping`: which policy plays which agent, including self-play and random opponents.
 
-A *role* is the way that a seat is played: by a policy, whose name it has, by that policy's past, or at random.
+A *role* says who chooses an agent's actions: a policy (`name`), its past snapshots (`name:past`), or `name:random`.
 """
 
 import re
@@ -30,7 +30,7 @@ class Agent(NamedTuple):
 
 
 class SelfPlayDraw(NamedTuple):
-    """What self-play decides for each game."""
+    """Self-play's random choices for one game: which side learns, and whether its opponents are past snapshots."""
 
     learner: tuple[str, str] | None
     """The side that is never played by a snapshot."""
@@ -53,7 +53,7 @@ class PolicyMapping:
 
     @property
     def lead(self) -> str:
-        """The name of the leading policy, whose returns are the run's."""
+        """The name of the first trained policy, whose returns are reported as the run's."""
         return next(iter(self.spaces))
 
     @property
@@ -63,12 +63,12 @@ class PolicyMapping:
 
     @property
     def roles(self) -> dict[str, Spaces]:
-        """Each role's spaces."""
+        """The spaces of each role: every policy, and its `:past` (self-play) and `:random` variants if in use."""
         past = {name + PAST: self.spaces[name] for name in self.self_play}
         return {**self.spaces, **past, **{name + RANDOM: spaces for name, spaces in self.spaces.items() if self.random}}
 
     def seats(self, policy: str) -> int:
-        """Count the agents that the policy plays at the start of a game, as at least 1."""
+        """Return how many agents the policy plays at the start of a game, or 1 if none."""
         return max(1, sum(agent.starts for agent in (self.agents or {}).get(policy, ())))
 
     def describe(self, policy: str) -> str:
@@ -78,7 +78,7 @@ class PolicyMapping:
         return f"{shown} and {hidden:,} more" if hidden > 0 else shown
 
     def policy_of(self, agent: str, spaces: Spaces) -> str:
-        """Return the agent's policy. Raise if it has none, or if that could not act in its spaces."""
+        """Return the name of the agent's policy. Raise if no policy matches the agent and fits its spaces."""
         choices = [_matching_policy(agent, self.patterns)] if self.patterns else list(self.spaces)
         equal = (name for name in choices if spaces == self.spaces[name])
         fitting = (name for name in choices if spaces.fit(self.spaces[name]))
@@ -97,7 +97,7 @@ class PolicyMapping:
         return SelfPlayDraw(sides[rng.integers(len(sides))] if sides else None, rng.random())
 
     def role_of(self, agent: str, policy: str, draw: SelfPlayDraw) -> str:
-        """Return the agent's role in the game with this draw: its policy, a past snapshot, or random play."""
+        """Return who plays the agent in the game with this `draw`: `policy`, `policy:past` or `policy:random`."""
         if matches(agent, self.random):
             return policy + RANDOM
         settings = self.self_play.get(policy)
@@ -116,7 +116,7 @@ def matches(agent: str, patterns: Iterable[str]) -> bool:
 
 
 def check_patterns(patterns: Iterable[str], agents: Sequence[Agent], key: str) -> None:
-    """Refuse a pattern that matches none of the agents."""
+    """Raise a `ConfigError` about the config key `key` if a glob pattern matches none of the agents."""
     names = [agent.name for agent in agents]
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in names):
@@ -132,7 +132,7 @@ def single_agent_mapping(config: Config, spaces: Spaces) -> PolicyMapping:
 
 
 def multi_agent_mapping(config: Config, agents: Sequence[Agent]) -> PolicyMapping:
-    """Give each known agent its policy, and refuse by name whatever could not work."""
+    """Assign each agent to a policy, by name pattern or else by its spaces. Raise `ConfigError` if that fails."""
     config.algorithm.check_supports("several agents", f", which {config.env.name} has.")
     patterns = {name: entry.agents for name, entry in config.policies.items() if entry.agents}
     members = _by_patterns(agents, patterns) if patterns else _by_spaces(agents)
@@ -184,7 +184,7 @@ def _by_patterns(agents: Sequence[Agent], patterns: Mapping[str, Sequence[str]])
 
 
 def _by_spaces(agents: Sequence[Agent]) -> dict[str, list[Agent]]:
-    """Group agents by their spaces. A group takes its first agent's name, less its number if that stays distinct."""
+    """Group agents by their spaces. Several groups are named after their first agents, if possible without numbers."""
     groups: dict[int, list[Agent]] = {}
     for agent in agents:
         groups.setdefault(id(agent.spaces), []).append(agent)  # The probe gives equal spaces as one object.

@@ -1,4 +1,4 @@
-"""Many environments in a few processes, after `MultiprocessingEnv` in OpenAI's Universe."""
+"""`MultiprocessingEnv`: a Gymnasium vector environment of many copies in a few processes, as in OpenAI's Universe."""
 
 import copy
 import operator
@@ -21,7 +21,7 @@ from simmaster.spaces.masks import Flags
 
 
 class _FromWorkers:
-    """An attribute that starts the workers when it is read. They set it on the instance, which hides this."""
+    """A descriptor whose first read starts the workers. Starting them sets the real attribute on the instance."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -37,9 +37,9 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
     """A Gymnasium vector environment of `n` copies of `env`, in `pool_size` processes.
 
     `env` is an id, a reference such as `file.py:name`, or a callable. The workers start on first use, and by default
-    there is one for each usable core. Unlike Gymnasium's own, by default it resets in the step that ends an episode.
-    With `episode_limit`, each full `reset` begins exactly that many episodes: slot i plays numbers i, i + n,
-    i + 2n…, then masks itself.
+    there is one for each usable core. Unlike in Gymnasium, the default autoreset mode is same-step.
+    With `episode_limit`, each full `reset` begins exactly that many episodes: copy i plays episodes i, i + n,
+    i + 2n…, and is then frozen as by `mask`.
     """
 
     single_observation_space: Any = _FromWorkers()
@@ -74,7 +74,7 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         self.configure(n, pool_size, episode_limit)
 
     def configure(self, n: int | None = None, pool_size: int | None = None, episode_limit: int | None = None) -> None:
-        """Change those of the settings that are given, before the first use."""
+        """Change the settings that are not None. Call it before the environment or its spaces are first used."""
         if self._pool is not None:
             raise RuntimeError("the workers have started. Call configure before using the environment or its spaces")
         given = {"n": n, "pool_size": pool_size, "episode_limit": episode_limit}
@@ -89,17 +89,17 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
 
     @property
     def masked(self) -> Flags:
-        """Which slots are frozen."""
+        """A flag for each environment: whether it is frozen, by `mask` or by `episode_limit`."""
         return np.array(self._masked)
 
     def mask(self, i: int) -> None:
-        """Freeze a slot until its next reset: it keeps its last observation, with reward 0 and no ending."""
+        """Freeze environment `i` until its next reset: it repeats its last observation, with reward 0 and no ending."""
         if not 0 <= operator.index(i) < self.num_envs:
             raise IndexError(f"there is no environment {i}: they are numbered 0 to {self.num_envs - 1}")
         self._masked[i] = True
 
     def seed(self, seeds: int | Sequence[int | None] | None = None) -> None:
-        """Set the seeds for the next reset, unless it is given its own."""
+        """Set the seeds that the next `reset` uses if it is called without a `seed`."""
         self._seeds = self._one_seed_each(seeds)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -122,7 +122,7 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         return self._batched_observations(), infos
 
     def step(self, actions: Any) -> tuple[Any, NDArray[np.float64], Flags, Flags, dict[str, Any]]:
-        """Take an action in each environment. A masked slot's is ignored."""
+        """Take an action in each environment. The actions for masked environments are ignored."""
         pool, each = self._started(), self._one_action_each(actions)
         live = np.flatnonzero(~self._masked).tolist()
         if not self._observations:

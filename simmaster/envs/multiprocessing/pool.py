@@ -45,7 +45,7 @@ class Table(NamedTuple):
 
 
 def _packed(column: Sequence[Any]) -> Any:
-    """Stack a column into an array, but only if iterating over that gives the same values back."""
+    """Stack NumPy values of one type, dtype and shape into an array. Return any other column unchanged."""
     first = column[0]
     numeric = isinstance(first, np.number) or (type(first) is np.ndarray and first.ndim and first.dtype.kind in "biuf")
     alike = numeric and all(
@@ -94,7 +94,10 @@ class EnvWorker:
         return self._envs[index].reset(seed=seed, options=options)
 
     def step(self, index: int, action: Any, restarts: bool, reset_if_over: bool) -> tuple[Any, ...]:
-        """Step or restart one environment. Return the five values, and any observation and info lost to a reset."""
+        """Step one environment, or reset it if `restarts`. Return Gymnasium's five values, and a sixth.
+
+        The sixth is the episode's last (observation, info) if `reset_if_over` caused a reset, and otherwise None.
+        """
         env = self._envs[index]
         if restarts:
             observation, info = env.reset()
@@ -147,7 +150,7 @@ class Pool:
             self._workers[SupervisedChild(f"worker {number}", EnvWorker)] = indices.tolist()
 
     def ask(self, method: str, calls: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Call a method with each index's arguments, and return the results by index. Errors wait for all workers."""
+        """Call `method` with each environment's arguments, wait for all workers, and return the results by index."""
         if not self.close.alive:
             raise RuntimeError("the workers have ended, after a close, a crash or an interrupt; make a new environment")
         dumps = pickle.dumps if method == "step" else pickle_for_child  # Only actions are sure to hold no code.
@@ -177,7 +180,7 @@ class Pool:
 
 
 def _rebuild(fault: Fault, method: str) -> Exception:
-    """Rebuild a worker's exception if that can be done, with a note of where it came from."""
+    """Return a worker's exception, or a `RuntimeError` if it cannot be unpickled, with its traceback as text."""
     origin = f"environment {fault.environment} raised this in its worker, during {method}:\n{fault.traceback}"
     try:
         error: Exception = pickle.loads(fault.pickled or b"")

@@ -11,7 +11,7 @@ _CELL_PIXELS = 48
 
 
 class Recall(gymnasium.Env[Any, Any]):
-    """One of `cues` lamps is lit at the start. `delay` steps later a last lamp asks which. The answer pays 1."""
+    """The first observation shows one of `cues` cues. Naming it when prompted, `delay` steps later, earns 1."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
 
@@ -27,7 +27,7 @@ class Recall(gymnasium.Env[Any, Any]):
         return self._light(self._cue), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Advance one step. Only the answer to the last lamp counts, and it lights the lamp that it names."""
+        """Advance one step. Only the action after the prompt counts, and the last observation shows that action."""
         self._time += 1
         if self._time > self._delay:
             return self._light(action), float(action == self._cue), True, False, {"success": action == self._cue}

@@ -21,9 +21,9 @@ def _walls() -> frozenset[tuple[int, int]]:
 
 
 class Trap(gymnasium.Env[Any, Any]):
-    """Each column gained to the right pays 7. In the id's 200 steps, a wall stops that at 203; going round earns 497.
+    """A grid that pays 7 per column moved right. In 200 steps, going straight earns 203, and round the wall 497.
 
-    Action a moves by a // 3 − 1 columns and a % 3 − 1 rows, unless that is blocked. It observes its place, from 0 to 1.
+    Action a moves a // 3 − 1 columns and a % 3 − 1 rows, unless blocked. The observation is the position, in [0, 1].
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}
