@@ -1,4 +1,4 @@
-"""A function for each command, which takes its options and prints its results. Each imports only what it needs."""
+"""One function per `simmaster` subcommand, which runs it with the parsed options and prints its results."""
 
 import itertools
 import json
@@ -127,7 +127,7 @@ def serve_trainer(options: Namespace) -> None:
 
 
 def _config(options: Namespace) -> Source:
-    """Return the config to load: `--config`, or if no environment is named either, the one in `run.dir`."""
+    """Return the config to load: `--config`, else the one saved in `run.dir` if no environment is given, else {}."""
     if options.config is not None:
         return str(options.config)
     if not options.overrides:

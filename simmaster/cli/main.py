@@ -64,7 +64,7 @@ def _print_error(message: object) -> None:
 
 
 def _exit_at_once(number: int, frame: FrameType | None) -> None:
-    """Exit without cleaning up. Each child's reaper ends that child when this process goes."""
+    """Exit immediately on SIGINT, with no cleanup. Child processes are then killed by their reaper shells."""
     with suppress(OSError):
         show_cursor = b"\x1b[?25h\n" if os.isatty(2) else b""
         if select.select([], [2], [], 0)[1]:  # A terminal that is paused must not hold this up.
@@ -73,7 +73,7 @@ def _exit_at_once(number: int, frame: FrameType | None) -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Discard standard output if its reader has gone, or Python's last flush would change the exit status."""
+    """Point stdout at /dev/null if its pipe is closed, so that Python's final flush cannot change the exit status."""
     try:
         if sys.stdout is not None:
             sys.stdout.flush()

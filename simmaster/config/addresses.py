@@ -32,7 +32,7 @@ class Address(NamedTuple):
 
     @classmethod
     def of_server(cls, text: object) -> "Address":
-        """Parse an address to connect to, in which the user may leave out `tcp://` or name every interface."""
+        """Parse an address to connect to. `tcp://` is optional, and a wildcard host becomes loopback."""
         return cls.parse(text if "://" in str(text) else f"tcp://{text}").local
 
     @property
@@ -45,7 +45,7 @@ class Address(NamedTuple):
 
     @property
     def local(self) -> "Address":
-        """The address as seen from this machine."""
+        """This address, with a wildcard host such as `*` replaced by loopback."""
         loopback = "[::1]" if self.is_ipv6 else "127.0.0.1"
         return self._replace(host=loopback) if self.is_everywhere else self
 

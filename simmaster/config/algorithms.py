@@ -63,16 +63,16 @@ class AlgorithmConfig(Section):
 
     @property
     def steps_for_progress(self) -> int:
-        """The number of steps after which a simulator counts as having worked, should it then fail."""
+        """The steps that a simulator must complete for a later crash not to count as a failure to start."""
         return _STEPS_FOR_PROGRESS
 
     def with_defaults_for(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> Self:
-        """Fill in the keys that the user left out, with the presets for this kind of environment."""
+        """Return a copy with its unset keys filled in from the presets for this kind of environment."""
         preset = self.env_presets.get("images" if images else "continuous" if continuous else "discrete", {})
         return self.with_defaults({key: value for key, value in preset.items() if key not in self.chosen})
 
     def sized_for(self, environments: int) -> Self:
-        """Decide the keys that follow from the number of environments."""
+        """Return the settings with keys that depend on the number of environments, such as `batch_size`, resolved."""
         return self
 
     def buffered_steps(self, environments: int) -> int:
@@ -90,7 +90,7 @@ class AlgorithmConfig(Section):
 
     @classmethod
     def speed_remedies(cls, keys: Mapping[str, Any]) -> dict[str, list[str]]:
-        """Return the changes to these resolved keys that could speed up a run, by the part that holds it back."""
+        """Return advice for speeding up a run with the settings `keys`, by bottleneck (such as "learner")."""
         return {}
 
 
@@ -146,7 +146,7 @@ class OnPolicyConfig(AlgorithmConfig):
         return environments * self.segment_steps if self.batch_size == "auto" else self.batch_size
 
     def buffer_segments(self, environments: int) -> int:
-        """Return the rollout buffer's size: an open segment for each client, and the closed ones of two batches."""
+        """Return the rollout buffer's capacity in segments: one being filled per environment, plus two batches."""
         return environments + 2 * math.ceil(self.batch_rows(environments) / self.segment_steps)
 
     def buffered_steps(self, environments: int) -> int:
@@ -197,13 +197,13 @@ class BA3CConfig(OnPolicyConfig):
 
 
 def shipped_keys(name: object) -> type[AlgorithmConfig]:
-    """Return the keys of the shipped algorithm with this name, or PPO's if there is none."""
+    """Return the config class of the built-in algorithm with this name, or PPO's if there is none."""
     keys: type[AlgorithmConfig] = load(ALGORITHMS.get(str(name).lower(), ALGORITHMS["ppo"]).keys)
     return keys
 
 
 def section_for(given: Any, key: str = "algorithm.name") -> type[AlgorithmConfig]:
-    """Return the class of keys for the `name` in an `algorithm:` section, importing it if it is the user's.
+    """Return the config class for the `name` in an `algorithm:` section, importing a custom algorithm if needed.
 
     A misspelt name is left for validation to report.
     """
@@ -223,7 +223,7 @@ AnyAlgorithm = Annotated[AlgorithmConfig, BeforeValidator(lambda given: section_
 def extend_keys(
     bases: tuple[type[OnPolicyConfig], ...], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
 ) -> type[OnPolicyConfig]:
-    """Make the class of keys for a user's algorithm: those of `bases`, one for each hint, and new `defaults`."""
+    """Create a custom algorithm's config class: the fields of `bases`, one more per type hint, and new `defaults`."""
     fields: dict[str, Any] = {key: (_user_type(hint), defaults.get(key, ...)) for key, hint in hints.items()}
     inherited = {key: field for base in reversed(bases) for key, field in base.model_fields.items()}
     for key, field in inherited.items():  # An inherited key keeps its type.
@@ -236,7 +236,7 @@ def extend_keys(
 
 
 def _user_type(hint: Any) -> Any:
-    """Return the type for a key that the user has annotated. A float also takes a schedule."""
+    """Return the field type for a custom algorithm's annotation. A float is widened to accept a schedule too."""
     kind, *limits = get_args(hint) if get_origin(hint) is Annotated else (hint,)
     if kind is not float:
         return hint

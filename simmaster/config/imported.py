@@ -1,4 +1,4 @@
-"""Importing the user's modules afresh when they have been edited, or when another folder has one of the same name.
+"""Evicting the user's stale modules from `sys.modules`, so that a second run in one process imports current code.
 
 Python imports a name once. In a notebook or a sweep, a run would so get a file as it was before an edit, or the
 module of that name from another project's folder, while its simulator processes got the right one.
@@ -22,7 +22,7 @@ _origins: dict[str, _Origin] = {}  # By module. Those that the user's own progra
 
 @contextmanager
 def importing_from(folder: Path) -> Iterator[None]:
-    """Import the files in a reference's folder as they are now, and not their namesakes from earlier references."""
+    """Evict cached modules that were edited in `folder` or that shadow its files, and track the block's imports."""
     ours = [name for name, origin in _origins.items() if origin.folder == folder]
     is_edited = any(_stamp(_origins[name].file) != _origins[name].stamp for name in ours)
     hiding = {

@@ -41,14 +41,15 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def load_config(source: Source, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Read a config, apply overrides and validate it. Every fault is a `ConfigError` that says where it is."""
+    """Read a config (a built-in name, a file or a dict), apply overrides and validate it, or raise `ConfigError`."""
     return read_draft(source).validated(overrides)
 
 
 def read_draft(source: Source, is_saved: bool = False) -> "Draft":
     """Read a config without validating it, and so without importing anything that it names.
 
-    With `is_saved` it was written by a run, so a module that it names with no folder is an installed one.
+    Relative paths and references to local modules are made absolute. Set `is_saved` for a config that a run wrote:
+    that was done before it was saved, so it is not done again.
     """
     draft = Draft()
     if isinstance(source, Mapping):
@@ -70,14 +71,14 @@ def read_draft(source: Source, is_saved: bool = False) -> "Draft":
 
 @dataclass
 class Draft:
-    """A config as nested dicts, with its dotted keys resolved, that has yet to be validated."""
+    """An unvalidated config as nested dicts, with dotted keys such as `run.steps` expanded."""
 
     tree: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, str] = field(default_factory=dict)
     """Where each key was given, for errors."""
 
     def validated(self, overrides: Mapping[str, Any] | None = None) -> Config:
-        """Apply dotted overrides and validate. This imports any algorithm of the user's, to learn its keys."""
+        """Apply dotted overrides, and return the validated `Config`. This imports any custom algorithm."""
         tree, origins = own_copy(self.tree), dict(self.origins)
         for key, value in _settings(overrides or {}):
             if value is not _SECTION:
@@ -112,12 +113,12 @@ def _validate(tree: dict[str, Any], origins: Mapping[Key, str]) -> Config:
 
 
 def eval_env(config: Config) -> EnvConfig:
-    """Return `env` with the changes in `eval.env`."""
+    """Return the environment config for evaluation: `env`, with the overrides in `eval.env` applied."""
     return EnvConfig.model_validate(changed_env(config_tree(config.env), config.eval.env if config.eval else {}))
 
 
 def changed_env(env: dict[str, Any], changes: dict[str, Any]) -> Any:
-    """Apply `eval.env`'s changes to `env`. Dicts merge key by key, but another `id` starts with no arguments."""
+    """Return `env` with `changes` merged in recursively. A new `id` first clears its kwargs, params and spaces."""
 
     def merged(base: Any, change: Any) -> Any:
         if not isinstance(base, dict) or not isinstance(change, dict):
@@ -164,7 +165,7 @@ def config_tree(value: Any) -> Any:
 
 
 def dump_config(config: Config) -> str:
-    """Return the config as YAML that `load_config` takes back, without its secrets and Python objects."""
+    """Return the config as YAML for `load_config`, with placeholders for secrets and Python objects."""
     return yaml_text.dump(as_saved(config_tree(config)))
 
 
@@ -210,7 +211,7 @@ def _read(path: Path) -> str:
 
 
 def _settings(given: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Yield each setting with its whole key. Sections merge key by key; `kwargs`, spaces and lists are set whole."""
+    """Flatten nested config dicts to (key tuple, value) pairs. `kwargs`, spaces and lists stay single values."""
     for name, value in given.items():
         key = (*above, *str(name).split("."))
         if isinstance(value, Mapping) and key in _PARAMS and all(isinstance(name, str) for name in value):
@@ -230,7 +231,7 @@ def _is_set_whole(key: Key) -> bool:
 
 
 def value_in(tree: Any, key: Key) -> Any:
-    """Return the value at a key of a config's tree, or None."""
+    """Return the value at a tuple of keys in nested dicts, or None if it is missing."""
     for part in key:
         tree = tree.get(part) if isinstance(tree, dict) else None
     return tree
@@ -269,7 +270,7 @@ def _anchored(value: Any, base: Path) -> Any:
 
 
 def _located(value: Any, base: Path) -> Any:
-    """Resolve a path against the working folder, unless only the config's own folder has it."""
+    """Make a path absolute: under the working folder, or under `base` (the config's folder) if it is only there."""
     if not isinstance(value, str | os.PathLike) or str(value).strip().lower() in ("", "none"):
         return value
     here, beside = (folder / os.path.expanduser(value) for folder in (Path.cwd(), base))  # noqa: PTH111

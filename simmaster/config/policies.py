@@ -1,4 +1,4 @@
-"""One policy's settings: `policy:` and `algorithm:`, with the changes in its entry under `policies:`."""
+"""Per-policy settings for multi-agent runs: merging `policies.NAME` over the shared `policy:` and `algorithm:`."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,7 @@ from simmaster.config.yaml_text import Key
 
 
 def for_policy(config: Config, name: str, agents: int = 1) -> Config:
-    """Return the config as if this were its only policy, counting each of its `agents` in a game as an environment."""
+    """Return a single-policy config for `name`. `env.count` is multiplied by `agents`, its agents per environment."""
     entry = entry_for(config, name)
     own = {key: value for key, value in given(entry).items() if key in PolicyConfig.model_fields}
     if own.get("network", config.policy.network) != config.policy.network:
@@ -32,7 +32,7 @@ def entry_for(config: Config, name: str) -> NamedPolicyConfig:
 
 
 def algorithm_for(config: Config, name: str) -> AlgorithmConfig:
-    """Return a policy's algorithm settings: its own keys, over those shared ones that its algorithm has."""
+    """Return the shared `algorithm:` merged with this policy's overrides, less any keys that its algorithm lacks."""
     if not (own := entry_for(config, name).algorithm):
         return config.algorithm
     section = algorithm_section(config, name)
@@ -46,7 +46,10 @@ def algorithm_section(config: Config, name: str) -> type[AlgorithmConfig]:
 
 
 def with_resolved(config: Config, shared: Config, resolved: Mapping[str, Config]) -> Config:
-    """Put resolved settings into a config. An entry gets only what differs from `shared`, so overrides reach it."""
+    """Return `config` with the `shared` settings, and under `policies:` how each `resolved` policy differs.
+
+    Values equal to the shared ones are not copied there, so a later override of a shared key still applies.
+    """
     entries = {}
     for name, own in resolved.items():
         entry = entry_for(config, name)
@@ -63,7 +66,7 @@ def with_resolved(config: Config, shared: Config, resolved: Mapping[str, Config]
 
 @contextmanager
 def policies_importable(config: Config) -> Iterator[None]:
-    """Keep each network and algorithm of the user's importable, without importing it yet."""
+    """Put the folders of custom networks and algorithms on `sys.path` for the block, without importing them."""
     named = {"policy.network": config.policy.network, "algorithm.name": config.algorithm.name}
     for name, entry in config.policies.items():
         named[f"policies.{name}.network"] = entry.network
@@ -75,7 +78,7 @@ def policies_importable(config: Config) -> Iterator[None]:
 
 
 def saved_settings(tree: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Return one policy's settings from a saved config, unvalidated since the code that it names may be gone."""
+    """Merge a policy's entry over the shared settings of a saved config. Nothing is validated or imported."""
     entry = tree.get("policies", {}).get(name, {})
     return {"train": True, **tree["policy"], **entry, "algorithm": tree["algorithm"] | entry.get("algorithm", {})}
 
@@ -88,7 +91,7 @@ def as_shared(key: Key) -> Key:
 
 
 def given(section: Section) -> dict[str, Any]:
-    """Return the keys of a section that were set, and not left to their defaults."""
+    """Return the keys and values of a section that were set explicitly, and not left to their defaults."""
     return {key: value for key, value in section if key in section.model_fields_set}
 
 

@@ -1,4 +1,4 @@
-"""Wording a config's validation errors, so that each names the key, its line and the fix."""
+"""Turning pydantic's validation errors into messages that name the config key, its line and the fix."""
 
 from collections.abc import Iterator, Mapping
 from typing import get_args, get_origin
@@ -48,7 +48,10 @@ def describe(
     above: Key = (),
     algorithm: type[Section] = PPOConfig,
 ) -> str:
-    """Describe each validation error in `section`, which lies at the key `above`, on a line with its origin."""
+    """Format validation errors, one to a line, each prefixed with the file and line that `origins` has for its key.
+
+    `section` is the class that was validated, and `above` is its key within the full config.
+    """
     problems = error.errors()
     if any(problem["type"] == "extra_forbidden" for problem in problems):  # A misspelt key is also a missing one.
         problems = [problem for problem in problems if problem["type"] != "missing"]

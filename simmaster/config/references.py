@@ -30,7 +30,7 @@ class Reference(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, key: str) -> "Reference":
-        """Split an anchored reference. `key` is the config key that holds it, for errors."""
+        """Parse `package.module:name` or `file.py:name`. `key` is the config key to name in errors."""
         location, _, name = text.rpartition(":")
         if not location or not name:
             hint = f" Did you mean {':'.join(text.rsplit('.', 1))}?" if "." in text and not text.endswith(".py") else ""
@@ -49,7 +49,7 @@ class Reference(NamedTuple):
 
     @contextmanager
     def importable(self) -> Iterator[None]:
-        """Keep the module's folder on the import path, for its own imports and for child processes."""
+        """Put the module's folder on `sys.path` for the block, for its own imports and for child processes."""
         if self.folder is None:
             yield
             return
@@ -79,7 +79,7 @@ class Reference(NamedTuple):
             raise ConfigError(f"{key}: importing {self.module} failed.\n{explain(error)}") from error
 
     def enter_its_folder(self) -> None:
-        """Change the working folder as importing the module did. An environment that it builds may rely on that."""
+        """Repeat any `os.chdir` that the module made on import, since its environments may rely on it."""
         if folder := _folders_entered.get((self.folder, self.module)):
             os.chdir(folder)
 
@@ -117,7 +117,7 @@ def _alias(file: Path) -> str:
 
 
 def _import_aliased(file: Path) -> ModuleType:
-    """Import a module under a name of its own. If `file` is an `__init__.py` that is missing, its package is empty."""
+    """Import a file under a unique module name, to avoid a clash. A missing `__init__.py` gives an empty package."""
     if (alias := _alias(file)) not in sys.modules:
         spec = importlib.util.spec_from_file_location(alias, file)
         assert spec is not None
@@ -141,13 +141,13 @@ def _is_found_at(module: str, file: Path) -> bool:
 
 
 def importable(given: object, key: str) -> AbstractContextManager[None]:
-    """Keep the code that `given` names importable, if it is a reference, without importing it yet."""
+    """Return a context that puts the folder of a `file.py:name` reference on `sys.path`. Other values do nothing."""
     return Reference.parse(given, key).importable() if isinstance(given, str) and ":" in given else nullcontext()
 
 
 @contextmanager
 def open_callable(given: str | Callable[..., Any], key: str) -> Iterator[Callable[..., Any]]:
-    """Import and yield what a reference names, or yield a callable as it is. It stays importable in the block."""
+    """Import and yield the callable that `given` names, with its folder on `sys.path`. A callable is yielded as is."""
     if not isinstance(given, str):
         yield given
         return

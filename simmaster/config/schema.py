@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and meaning, and the rules for which keys go together.
+"""`Config` and its sections (`env:`, `policy:`, `run:` and so on): all keys except those under `algorithm:`.
 
 A section's `env_presets` are defaults that depend on the environment. The docstrings here and in
 `algorithms` are Markdown: `make docs` writes the config reference and the JSON Schema from them.
@@ -324,7 +324,7 @@ def _check_policies(config: Config) -> None:
 
 
 def _check_sources(config: Config) -> None:
-    """Refuse keys that disagree about where the states come from."""
+    """Raise a `ValueError` if the keys that choose the environment and its simulators are missing or conflict."""
     env, simulators = config.env, config.simulators
     spaces = sum(space is not None for space in (env.observation_space, env.action_space))
     if env.id is not None and spaces:
@@ -350,7 +350,7 @@ def _check_sources(config: Config) -> None:
 
 
 def _check_reach(config: Config) -> None:
-    """Refuse keys that disagree about who can reach the master."""
+    """Raise a `ValueError` if the master would listen unprotected on a network, or if the Ray keys conflict."""
     simulators = config.simulators
     is_guarded = simulators.keys is not None or simulators.launcher == "ray"  # Ray makes keys of its own.
     if simulators.listen and not (is_guarded or simulators.insecure or is_private(simulators.listen)):

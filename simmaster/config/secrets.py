@@ -1,4 +1,4 @@
-"""Keeping passwords and tokens out of all that a run writes or shows, and reading `${env:NAME}`."""
+"""Redacting passwords and tokens from saved configs and error messages, and expanding `${env:NAME}`."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _SECRET_KEY = re.compile(
 
 
 class Expanded(str):
-    """Text in which each `${env:NAME}` has been replaced. It remembers how it was `written`, to be saved that way."""
+    """A string with each `${env:NAME}` expanded. `written` holds the original, which is what gets saved."""
 
     written: str
 
@@ -61,7 +61,7 @@ def variables_in(tree: Any) -> list[tuple[tuple[str, ...], str]]:
 
 
 def register_secrets(tree: Any) -> bool:
-    """Keep the secrets in a config's tree out of error messages, and say whether it has any."""
+    """Register a config's secrets for redaction from error messages, and return whether it has any."""
     found = []
 
     def register(text: str, key: tuple[object, ...]) -> None:
@@ -76,7 +76,7 @@ def register_secrets(tree: Any) -> bool:
 
 
 def as_saved(tree: Any) -> Any:
-    """Copy a config's tree for saving: variables are as they were written, and other secrets are left out."""
+    """Copy a config for saving, with each `${env:NAME}` unexpanded and a placeholder for each literal secret."""
 
     def hide(text: str, key: tuple[object, ...]) -> str:
         if isinstance(text, Expanded):
@@ -92,7 +92,7 @@ def without_secrets(tree: Any) -> Any:
 
 
 def map_text(value: Any, change: Callable[[str, tuple[object, ...]], Any], key: tuple[object, ...] = ()) -> Any:
-    """Copy a tree, applying `change` to each piece of text and the keys above it."""
+    """Copy nested dicts and lists, replacing each string with `change(string, tuple of keys that lead to it)`."""
     if type(value) is dict:
         return {name: map_text(item, change, (*key, name)) for name, item in value.items()}
     if type(value) in (list, tuple):

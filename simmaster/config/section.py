@@ -1,4 +1,4 @@
-"""The base of every group of config keys."""
+"""`Section`: the frozen pydantic base class of every config section, which rejects unknown keys."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -20,7 +20,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _allow_empty(cls, given: Any) -> Any:
-        """Take a null section, as when every key under its heading is commented out, for the defaults."""
+        """Treat a null section as empty, so that one whose keys are all commented out gets its defaults."""
         if not isinstance(given, dict):
             return {} if given is None else given
         headings = {name for name, field in cls.model_fields.items() if field.default == {}}

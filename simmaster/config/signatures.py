@@ -8,7 +8,7 @@ from simmaster.errors import ConfigError, name_of, suggest
 
 
 def check_keywords(function: Callable[..., Any], kwargs: Mapping[str, Any], key: str) -> None:
-    """Refuse an argument that `function` does not have. `key` is the section that holds the `kwargs`."""
+    """Raise a `ConfigError` if `function` does not accept one of `kwargs`. `key` names their config section."""
     if (parameters := _parameters(function)) is None or any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return
     if unknown := kwargs.keys() - parameters.keys():

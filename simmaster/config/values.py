@@ -12,7 +12,7 @@ from simmaster.errors import brief, suggest
 
 
 class Unquoted(str):
-    """A word such as `no` or `None`, unquoted: text in YAML 1.2, although its writer may have meant otherwise."""
+    """An unquoted YAML word such as `no` or `None`: a string in YAML 1.2, but perhaps meant as a bool or null."""
 
     __slots__ = ()
 
@@ -133,7 +133,7 @@ Kwargs = Annotated[dict[str, Any], AfterValidator(_refuse_ambiguity)]
 
 
 def own_copy(kwargs: Any) -> Any:
-    """Copy the nested containers in some arguments, for code that may change them. Other objects are shared."""
+    """Deep-copy nested dicts, lists, tuples and sets, but share any other objects that they hold."""
     if type(kwargs) is dict:
         return {name: own_copy(item) for name, item in kwargs.items()}
     return type(kwargs)(map(own_copy, kwargs)) if type(kwargs) in (list, tuple, set) else kwargs
@@ -177,7 +177,7 @@ def params_from_json(value: Any) -> Any:
 
 
 class Schedule(list[tuple[int, float]]):
-    """[[step, value], ...], with straight lines between the points and constant beyond them."""
+    """A piecewise-linear schedule, [[step, value], ...], which is constant before and after its points."""
 
 
 Scheduled = float | list[tuple[int, float]]

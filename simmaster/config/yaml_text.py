@@ -36,7 +36,7 @@ _INVISIBLE = re.compile("[\u200b\ufeff]")
 
 
 class Document:
-    """A parsed YAML text. `verbatim` is true of keys whose values are always text, such as folder names."""
+    """Parsed YAML: its `value`, and the `lines` of its keys. Where `verbatim(key)` is true, a value stays text."""
 
     def __init__(self, text: str, source: str, verbatim: Callable[[Key], bool] = lambda key: False) -> None:
         self.lines: dict[Key, int] = {}
@@ -163,7 +163,7 @@ def dump(value: Any) -> str:
 
 class _Representer(SafeRepresenter):
     def represent_text(self, text: str) -> ScalarNode:
-        """Quote all but plain words, since `Document` reads more into bare text than YAML does."""
+        """Quote every string but a plain word, so that `Document` cannot read it back as another type."""
         bare = re.fullmatch(r"[A-Za-z_/][\w/.:-]*", text, re.ASCII) and text.lower() not in _AMBIGUOUS_WORDS
         return self.represent_scalar(_TAG + "str", text, style=None if bare else '"')
 
@@ -183,7 +183,7 @@ _Representer.add_multi_representer(np.generic, _Representer.represent_numpy)
 
 
 def _plain(value: Any) -> Any:
-    """Replace each part of a value that would not be read back as it is, such as a subclass, with a mark."""
+    """Copy a value, replacing anything that YAML cannot round-trip, such as a subclass, with a placeholder."""
     if type(value) is dict and all(map(_is_simple_key, value)):
         return {key: _plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -202,7 +202,7 @@ def _is_simple_key(key: object) -> bool:
 
 
 def contents(value: dict[Any, Any] | list[Any] | tuple[Any, ...] | str) -> str:
-    """Spell out what a container or a text holds, in the same way whatever its class."""
+    """Return a repr of a dict, list, tuple or string that ignores its subclass, and hides any secrets in a dict."""
     if isinstance(value, dict):
         return str([[_plain(key), _plain(item)] for key, item in without_secrets(dict(value)).items()])
     return str.__repr__(value) if isinstance(value, str) else str(_plain(list(value)))

@@ -1,1 +1,1 @@
-"""`SimulatorMaster`, its server and its connections: the side of the wire that receives states and sends actions."""
+"""`SimulatorMaster` and its internals: the server side, which receives simulators' states and sends them actions."""

@@ -13,7 +13,7 @@ from simmaster.spaces.nests import map_arrays, unflatten
 
 
 class Episode(NamedTuple):
-    """A whole game that has ended. A lost life is not one."""
+    """The result of a finished episode. Losing a life in an Atari game does not count as finishing one."""
 
     client: int
     """With several agents, the first client of its environment."""
@@ -28,7 +28,7 @@ class Episode(NamedTuple):
 
 @dataclass
 class Batch:
-    """What some clients have just reported, one row each. No client has two rows.
+    """The latest observations, rewards and flags of several clients, with exactly one row for each.
 
     A row tells what the client's last action led to, and what it sees now. If that action ended an
     episode, `observation` is already the next episode's first, or else `needs_action` is false and
@@ -75,7 +75,7 @@ class Batch:
 
     @property
     def acted(self) -> NDArray[np.bool_]:
-        """Whether each row reports on an action, and so completes a step."""
+        """Whether each row holds the result of an action, as opposed to only an episode's first observation."""
         return ~self.first | self.terminated | self.truncated
 
     @property
@@ -84,7 +84,6 @@ class Batch:
         return unflatten(self.observation)
 
     def select(self, keep: NDArray[np.bool_]) -> "Batch":
-        """Return a batch of the rows where `keep` is true."""
         return self if keep.all() else _rows(self, keep)
 
 
@@ -95,12 +94,11 @@ _COLUMNS = [field.name for field in fields(Batch) if field.name not in ("episode
 
 
 def environments_of(batch: Batch) -> NDArray[np.int64]:
-    """Return a number that identifies each row's environment, with one agent or with several."""
+    """Return each row's environment, identified by the number of that environment's first client."""
     return batch.client if batch.environment is None else batch.environment
 
 
 def by_client(batch: Batch) -> Batch:
-    """Sort a batch by client number."""
     return _rows(batch, np.argsort(batch.client))
 
 

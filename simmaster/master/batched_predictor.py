@@ -1,4 +1,4 @@
-"""`BatchedPredictor`: a thread that batches single states for a user's own model, as tensorpack's predictor does."""
+"""`BatchedPredictor`: tensorpack-style batched inference, for a hand-written master with a model of its own."""
 
 import atexit
 import logging
@@ -28,7 +28,7 @@ class _Task(NamedTuple):
 
 
 class BatchedPredictor:
-    """Runs `fn` on whatever is waiting, up to `max_batch_size` rows, on a thread that starts at once.
+    """Calls `fn` on batches of up to `max_batch_size` queued inputs, on a thread that starts at construction.
 
     `fn` takes one stacked array for each input, and returns an array, or a tuple or dict of them, with a
     row for each. A torch module gets tensors on its own device. Either runs without gradients.
@@ -65,7 +65,7 @@ class BatchedPredictor:
         """Do nothing, for code that expects a thread: the predictor is running already."""
 
     def stop(self) -> None:
-        """Finish the tasks that wait, end the thread, and raise `error` if there is one."""
+        """Finish the queued tasks, end the thread, and raise the first exception from a callback, if any."""
         atexit.unregister(self._end)
         self._end(None)
         if self.error is not None:
@@ -149,7 +149,7 @@ def _as_arrays(value: Any) -> Any:
 
 
 def _as_tuple(outputs: Any) -> Any:
-    """Treat a list of arrays as several outputs, and a list of numbers as one."""
+    """Convert a list of arrays to a tuple of outputs. Return anything else, such as a list of numbers, unchanged."""
     several = isinstance(outputs, list) and all(getattr(output, "ndim", 0) for output in outputs)
     return tuple(outputs) if several else outputs
 

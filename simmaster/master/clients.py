@@ -1,4 +1,4 @@
-"""The client table: which simulators are connected, and the name, number and group of each of their clients."""
+"""`ClientTable`: the master's registry of connected simulators and their clients (one per environment or agent)."""
 
 import heapq
 import itertools
@@ -33,7 +33,7 @@ _MOST_ROLES = 1024
 
 @dataclass
 class Admission:
-    """The contents of a hello that has passed its checks."""
+    """The validated contents of a simulator's opening `Hello` message."""
 
     incarnation: int
     spaces: Spaces | dict[str, Spaces]
@@ -70,7 +70,10 @@ class ClientTable:
         self._serial, self._leader, self._row = np.zeros((3, MAX_CLIENTS), np.int64)
 
     def check_hello(self, name: bytes, hello: messages.Hello, expected: ExpectedSpaces) -> Admission:
-        """Refuse a hello that is malformed, takes another's name, has other spaces than `expected` or is too large."""
+        """Validate a simulator's opening message, and return its contents for `admit`.
+
+        Raise a `WireError` if it is malformed, uses a taken name, has spaces other than `expected` or is too large.
+        """
         replaced = self.connections.get(name)
         count = _count_environments(hello)
         self._check_room(count, replaced, name in self.reserved)
@@ -99,7 +102,7 @@ class ClientTable:
         return messages.Welcome(self.run, admission.incarnation, self.params, saved)
 
     def plain_connection(self, ident: bytes) -> PlainConnection | None:
-        """Return the plain client of that name, or None if a new one may take it. Otherwise raise a `WireError`."""
+        """Return the connection of a client that sends lists, or None if it is new. Raise if it may not join."""
         connection = self.connections.get(ident)
         if isinstance(connection, PlainConnection):
             return connection
@@ -133,7 +136,7 @@ class ClientTable:
                 heapq.heappush(self._free, client)
 
     def statuses(self, names: Iterable[str], owner: bytes = b"") -> dict[str, SimulatorStatus]:
-        """Return the status of each of these simulators that has ever said hello. Any thread may call it."""
+        """Return the status of each named simulator that has ever connected. This is thread-safe."""
         return {name: status for name in names if (status := self._status(owner + name.encode()))}
 
     def _status(self, name: bytes) -> SimulatorStatus | None:
@@ -141,12 +144,12 @@ class ClientTable:
         return connection.status() if isinstance(connection, BatchedConnection) else self._lost.get(name)
 
     def is_stale(self, message: messages.Pulse) -> bool:
-        """Whether a message is from one of the run's own simulators, and was on its way when that was dropped."""
+        """Whether a message came from one of the run's own simulators that has since been dropped or restarted."""
         current = getattr(self.connections.get(message.simulator), "incarnation", None)
         return message.incarnation != current and message.simulator in self.reserved and message.run == self.run
 
     def sender(self, message: messages.Pulse) -> BatchedConnection:
-        """Return the connection that sent a message. One from an earlier run or incarnation is a `WireError`."""
+        """Return the connection that sent a message. Raise a `WireError` if it is unknown or has been replaced."""
         connection, is_ours = self.connections.get(message.simulator), message.run == self.run
         if isinstance(connection, BatchedConnection) and is_ours and message.incarnation == connection.incarnation:
             return connection
@@ -176,7 +179,7 @@ class ClientTable:
                 raise WireError(f"another client is already called {brief_name(ident)}")
 
     def _register(self, idents: dict[bytes, int], joining: GroupState | None = None) -> tuple[Numbers, Numbers]:
-        """Give numbers and serials to the clients of a new group, or to more that are `joining` a group."""
+        """Assign and return (reusable numbers, unique serials) for new clients. `joining` is their existing group."""
         numbers = []
         for ident, number in idents.items():
             if not self.fixed_numbers:

@@ -1,4 +1,4 @@
-"""The master's record of one connected simulator: it checks that one's states, and gathers the actions to send."""
+"""`Connection`: the master's state for one simulator, which validates its reports and collects its actions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ class NotOwed(Exception):
 
 
 class Connection(ABC):
-    """One connected simulator: its clients, and which of them are owed an action."""
+    """One connected simulator: its clients (environments or agents), and which are waiting for an action."""
 
     def __init__(self, name: bytes, clients: Numbers) -> None:
         self.name, self.clients = name, clients
@@ -41,7 +41,7 @@ class Connection(ABC):
 
     @abstractmethod
     def newly_overdue(self, seconds: float, patience: float) -> list[int]:
-        """Return the clients whose wait for an action has passed `patience` in the last `seconds`."""
+        """Return the clients whose wait for an action came to exceed `patience` seconds in the last `seconds`."""
 
     @abstractmethod
     def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
@@ -52,14 +52,14 @@ class Connection(ABC):
         """Store one row's action, in the form that its environment takes, and return any message to send."""
 
     def count_quiet(self, seconds: float) -> float:
-        """Add to `quiet_seconds`, and return it."""
+        """Add `seconds` to the time for which neither side has sent anything, and return the total."""
         self.quiet_seconds = 0.0 if self.quiet_seconds is None else self.quiet_seconds + seconds
         return self.quiet_seconds
 
 
 @dataclass
 class GroupState:
-    """Where one group of clients stands in its cycle of states and actions. Each array has a row for each client."""
+    """The request-and-reply state of a group of clients that step together. Each array has a row per client."""
 
     clients: Numbers
     serials: Numbers
@@ -77,7 +77,7 @@ class GroupState:
 
 
 class BatchedConnection(Connection):
-    """A simulator of the batched form. Each group reports in turn, and gets its actions in one message."""
+    """A built-in simulator. Each group of its environments sends one report a step, and gets one reply."""
 
     def __init__(self, name: bytes, incarnation: int, groups: Sequence[GroupState]) -> None:
         super().__init__(name, np.concatenate([group.clients for group in groups]))
@@ -92,7 +92,7 @@ class BatchedConnection(Connection):
         return any(group.stepping or group.sequence < 0 for group in self._groups)
 
     def status(self, lost: str | None = None) -> SimulatorStatus:
-        """Return the simulator's progress, counting the steps of its furthest group. `lost` says why it was dropped."""
+        """Return the simulator's step and episode counts. `lost` is the reason that it was dropped, if it was."""
         steps = max(self._own_steps // len(self.clients), *(group.sequence for group in self._groups))
         return SimulatorStatus(self.incarnation, steps, lost, self.episodes)
 
@@ -111,7 +111,7 @@ class BatchedConnection(Connection):
         return clients
 
     def receive(self, report: messages.Pulse) -> list[Batch]:
-        """Check that a report is in turn and fits its spaces, and return a batch for each policy."""
+        """Check a report's sequence number and spaces, and return its rows as one batch per policy."""
         if isinstance(report, messages.Saved):
             self.on_saved(report.saved)
         if not isinstance(report, messages.Report):
@@ -144,7 +144,7 @@ class BatchedConnection(Connection):
 
     @abstractmethod
     def _read(self, report: messages.Report) -> list[Batch]:
-        """Check the whole report, and only then note who is `owed` an action and who is `between` episodes."""
+        """Validate all of a report, then update its group's `owed` and `between`, and return a batch per policy."""
 
     @abstractmethod
     def _action_slots(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
@@ -152,7 +152,7 @@ class BatchedConnection(Connection):
 
     @abstractmethod
     def _checked_actions(self, group: int) -> dict[str, Any]:
-        """Check and return all of a group's actions."""
+        """Validate a group's stored actions against the action space, and return them."""
 
     def _note_work(self, seconds: float) -> None:
         self.busy_seconds += seconds if 0 < seconds < 1e9 else 0.0

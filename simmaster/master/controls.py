@@ -1,4 +1,4 @@
-"""What a run's main thread reads from its master and asks of it, kept off the class that users subclass."""
+"""`Controls`: the interface through which a training run configures and monitors its `SimulatorMaster`."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -12,7 +12,10 @@ from simmaster.wire.remote_messages import SimulatorStatus
 
 
 class Controls:
-    """A run's handle on its master. Call `reserve`, `listen_privately` and `serve_remote_hosts` before that starts."""
+    """Configures and monitors a master from the run's main thread, apart from the class that users subclass.
+
+    Call `reserve`, `listen_privately` and `serve_remote_hosts` before the master starts.
+    """
 
     def __init__(self, master: SimulatorMaster) -> None:
         self._master, self._server = master, master._wire
@@ -23,12 +26,11 @@ class Controls:
 
     @property
     def last_tick(self) -> float:
-        """When the master last checked its timeouts. A stuck hook holds this back."""
+        """The `time.monotonic()` at which the master last checked its timeouts. It stalls while a hook is stuck."""
         return self._server.last_tick
 
     @property
     def clients(self) -> int:
-        """The number of connected clients."""
         return len(self._server.table.idents)
 
     @property
@@ -43,12 +45,15 @@ class Controls:
         self._server.table.reserved = frozenset(name.encode() for name in names)
 
     def listen_privately(self, pipes: Pipes) -> Pipes:
-        """Bind addresses for the run's own simulators, which outside clients cannot crowd out."""
+        """Also bind `pipes`, for the run's own simulators, with no limit on connections. Return `pipes`."""
         self._server.sockets.listen_privately(pipes)
         return pipes
 
     def serve_remote_hosts(self, experiment: dict[str, Any] | str, first: int, stride: int) -> None:
-        """Accept remote hosts and send them the experiment. If that is text, refuse them with it as the reason."""
+        """Let `simmaster simulate` hosts join, and send each `experiment`, the description of what to simulate.
+
+        Their environments are numbered from `first`, `stride` apart. A str refuses them, and is sent as the reason.
+        """
         if isinstance(experiment, str):
             refuse_remote_hosts(self._server, experiment)
         else:
@@ -62,5 +67,5 @@ class Controls:
         return self._server.table.statuses(names)
 
     def dismiss(self, name: str, incarnation: int) -> None:
-        """Tell the master that a simulator has ended, so that it drops the connection."""
+        """Have the master drop an ended simulator's connection. `incarnation` identifies which launch of it ended."""
         self._master.call_soon(partial(self._server.dismiss, name.encode(), incarnation, "it has ended"))

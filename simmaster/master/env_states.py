@@ -1,4 +1,4 @@
-"""The latest `state_dict()` of each of a run's environments, as bytes that the master only keeps and hands back."""
+"""`EnvStates`: the master's copy of each environment's serialised `state_dict()`, for checkpoints and restarts."""
 
 from collections.abc import Iterable, Mapping
 
@@ -8,7 +8,7 @@ from simmaster.wire.codec import WireError
 
 
 class EnvStates:
-    """Keeps environments' saved states, once it has been opened. Any thread may use it.
+    """A thread-safe store of environments' serialised states. It stores nothing until `open` is called.
 
     It has a slot for each of the run's own environments. A remote host's environments get new numbers each time,
     so each starts from one of these slots, and writes to it only if the run has no simulators of its own.
@@ -19,12 +19,12 @@ class EnvStates:
         self._count, self._has_own_simulators = 0, False
 
     def open(self, count: int, has_own_simulators: bool, saved: Mapping[int, bytes]) -> None:
-        """Keep the states of that many environments, beginning with those that a checkpoint has `saved`."""
+        """Start storing the states of `count` environments, initialised from a checkpoint's `saved` states."""
         self._count, self._has_own_simulators = count, has_own_simulators
         self._slots = states_for(range(count), saved)
 
     def note(self, states: Mapping[int, bytes]) -> None:
-        """Check and store untrusted states, by environment number."""
+        """Store the serialised states that a simulator sent, by environment number. Wrong types are a `WireError`."""
         if not all(type(number) is int and type(state) is bytes for number, state in states.items()):
             raise WireError(f"the saved states are {brief(states)}, not bytes by environment")
         for number, state in states.items():

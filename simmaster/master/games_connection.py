@@ -1,4 +1,4 @@
-"""The connection to a multi-agent simulator, whose reports have rows for only some of its clients."""
+"""`GamesConnection`: the master's state for one multi-agent simulator, whose agents need not all act at each step."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ _UNUSED = -1
 
 
 class _Seating:
-    """One group's seats. The first of each environment has the environment's row, and the rest follow as they come."""
+    """Maps a group's seats (agent slots) to rows. Environment i's first seat is row i; later seats are appended."""
 
     def __init__(self, environments: int) -> None:
         self.environments = environments
@@ -35,7 +35,7 @@ class _Seating:
 
 
 class GamesConnection(BatchedConnection):
-    """A simulator that sends `Games`. It gains a client whenever an environment needs another seat."""
+    """A multi-agent simulator, which sends `Games`. Each seat (an agent's slot) becomes a client when first used."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ def _extended(array: NDArray[Any], more: int, filler: object) -> NDArray[Any]:
 
 
 def _find_rows(seating: _Seating, part: messages.Seats, new: dict[tuple[int, int], int]) -> Numbers:
-    """Return the group's row for each seat in `part`. A seat not seen before gets the next row, noted in `new`."""
+    """Return the group's row for each agent slot in `part`. Unseen slots get the next rows, and are added to `new`."""
     size = part.seat.size
     if not size or any(c.shape != (size,) or c.dtype != np.int64 for c in (part.environment, part.seat, part.game)):
         raise WireError("a role's environment, seat and game must each be one int64 number for each of its rows")

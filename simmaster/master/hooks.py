@@ -15,7 +15,7 @@ class TransitionExperience:
 
 
 class ClientState:
-    """What a master remembers of one client. The subclass fills and empties the lists; the master sets the rest."""
+    """A master's data for one client. Subclasses manage `memory` and `prev_episode`; the master sets the rest."""
 
     ident: bytes
     truncated = False
@@ -47,20 +47,23 @@ class ClientHooks:
     # For subclasses to override.
 
     def _on_state(self, state: Any, ident: bytes) -> None:
-        """Handle a state from a client that waits for an action. Answer with `reply`, now or later."""
+        """Override this to choose an action for a client's `state`, and send it with `reply`, now or later."""
         raise NotImplementedError(f"{type(self).__name__} must override _on_state, _process_msg or _on_batch")
 
     def _on_datapoint(self, ident: bytes) -> None:
-        """Handle a client's last step, which now has its reward and did not end the episode."""
+        """Called when a client's latest step has received its reward, and the episode continues."""
 
     def _on_episode_over(self, ident: bytes) -> None:
-        """Handle a client's last step, which now has its reward and ended the episode."""
+        """Called when a client's latest step has received its reward, and has ended the episode."""
 
     def _on_client_lost(self, ident: bytes) -> None:
-        """Handle a client that died, fell silent or restarted. Its state is forgotten when this returns."""
+        """Called when a client has died, timed out or restarted. Its `ClientState` is deleted afterwards."""
 
     def _process_msg(self, client: Any, state: Any, reward: float, is_over: bool) -> None:
-        """Handle a state that needs an action, as in tensorpack. With `is_over`, it is the next episode's first."""
+        """Record the last step's `reward`, call `_on_datapoint` or `_on_episode_over`, then call `_on_state`.
+
+        Override it to replace all three, as in tensorpack. With `is_over`, `state` is the next episode's first.
+        """
         if self.__acted:
             self.__complete_step(client, reward, is_over)
         self._on_state(state, client.ident)

@@ -1,4 +1,4 @@
-"""`SimulatorMaster`: the thread that receives simulators' states, calls a subclass's hooks and sends the actions."""
+"""`SimulatorMaster`: the base class that users subclass to receive simulators' states and reply with actions."""
 
 import atexit
 import copy
@@ -89,7 +89,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
     # For subclasses to override, beside the per-client hooks.
 
     def _on_batch(self, batch: Batch) -> None:
-        """Handle all newly arrived states, and answer with `reply_batch`. By default, call the per-client hooks."""
+        """Override this to answer all new states at once with `reply_batch`. The default calls per-client hooks."""
         ended, acted, asks, rewards = (c.tolist() for c in (batch.ended, batch.acted, batch.needs_action, batch.reward))
         for row, ident in enumerate(self.idents(batch)):
             if self.__stopping:
@@ -105,7 +105,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
                 self._deliver_state(client, row_of(batch.observation, row), reward)
 
     def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None:
-        """Handle a `feed` message, in which a client asks for its step number `idx` to be replayed."""
+        """Called when a client asks, in a `feed` message, for its step `idx` to be replayed. The default warns."""
         self._wire.warn("ignored a feed from %s: this master has no _window_sample", brief_name(ident))
 
     # For anyone, on any thread.
@@ -138,7 +138,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             self.call_soon(partial(self._wire.reply_batch, batch, arrays))
 
     def call_soon(self, function: Callable[[], object]) -> None:
-        """Have the master's thread call `function`, between hooks. After a stop, it is never called."""
+        """Schedule `function` on the master's thread, between hooks. It is ignored once the master is stopping."""
         if not self.__stopping:
             self.__calls.append(function)
             self.__sockets.wake()
@@ -149,7 +149,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     @property
     def dropped_messages(self) -> int:
-        """The number of bad messages so far."""
+        """The number of invalid messages that have been dropped so far."""
         return self._wire.dropped
 
     @property
@@ -158,7 +158,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         return self.__stopping
 
     def stop(self) -> None:
-        """Ask the master to end once the current hook returns. It frees its addresses as it does."""
+        """Ask the master to close its sockets and end once the current hook returns. This does not wait."""
         self.__stopping = True
         if self.ident is None:
             self.__sockets.close()
@@ -188,7 +188,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             super().join()
 
     def start(self) -> None:
-        """Start the thread, unless `with` has done so."""
+        """Start the thread, unless it is already running, as it is inside a `with` block."""
         if not self.is_alive():
             atexit.register(self.__end_at_exit)
             super().start()
@@ -223,7 +223,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
             self._enter_client(self._wire.table.idents[number])
 
     def _after_batches(self) -> None:
-        """Run after each round of `_on_batch` calls, and ten times a second if nothing arrives."""
+        """Called after each round of `_on_batch` calls, and ten times a second if nothing arrives."""
 
     def _take_request(self, request: Request, acted: bool, mask: Any) -> None:
         client = self.clients[request.ident]

@@ -1,4 +1,4 @@
-"""The connection to a client that sends plain lists, as tensorpack's do, and the checks on its states."""
+"""`PlainConnection`: the master's state for a client that sends one state at a time in a list, as in tensorpack."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from simmaster.wire.plain import Request
 
 
 class PlainConnection(Connection):
-    """One plain client. Its requests do not say where it is in its episode, so this infers that."""
+    """A client that sends one state at a time in a list. Its place in the episode is inferred from its requests."""
 
     def __init__(self, name: bytes, clients: Numbers, serials: Numbers) -> None:
         super().__init__(name, clients)
@@ -52,14 +52,14 @@ class PlainConnection(Connection):
         return self._owed or (self.in_episode and request.reward is None)
 
     def receive(self, request: Request) -> None:
-        """Update the client's place in its episode from a request that has been checked."""
+        """Record from a validated request whether the client is in an episode and is waiting for an action."""
         self.acted, self.quiet_seconds, self.lost_ending = self.in_episode, None, False
         self._owed = self.in_episode = not request.is_last
         if self._owed:
             self._sends_arrays = type(request.state) is np.ndarray
 
     def to_batch(self, request: Request, observation: Arrays, mask: NDArray[np.bool_] | None, info: Arrays) -> Batch:
-        """Return the request just received as a batch of one row, and keep the episode's score."""
+        """Convert the request just passed to `receive` to a one-row `Batch`, and add to the episode's return."""
         reward, ended = (request.reward or 0.0, request.is_over) if self.acted else (0.0, False)
         first = self._owed and (ended or not self.acted)
         flags = np.array([[first], [ended and not request.truncated], [ended and request.truncated], [self._owed]])
@@ -88,14 +88,14 @@ class PlainConnection(Connection):
 
 
 class PlainReader:
-    """Turns plain states and masks into rows: checked against `spaces`, or as they come if there are none."""
+    """Converts a single request's state and action mask to one-row arrays, checked against the spaces if given."""
 
     def __init__(self, expected: Spaces | None) -> None:
         self._layout = None if expected is None else Layout(expected.observation, "state")
         self._masks = None if expected is None else MaskLayout(expected)
 
     def observation(self, request: Request) -> Arrays:
-        """Return the request's state as one row. A terminal state is never used, so an unfit one is left out."""
+        """Return the request's state as one row. An invalid state raises, unless it is terminal, which gives {}."""
         try:
             if self._layout is None:
                 return {path: array[None] for path, array in flatten(request.state).items()}

@@ -1,4 +1,4 @@
-"""The master's answers to remote hosts: the experiment, numbers for their environments, and simulators' statuses."""
+"""`RemoteHostHandler`: the master's side of `simmaster simulate`, by which other machines join a run."""
 
 import logging
 from functools import partial
@@ -21,7 +21,7 @@ def refuse_remote_hosts(server: Server, reason: str) -> None:
 
 
 class RemoteHostHandler:
-    """Adds remote hosts' messages to a server's table. Their environments are numbered from `first`, `stride` apart."""
+    """Answers remote hosts' requests on a server. Their environments are numbered from `first`, `stride` apart."""
 
     def __init__(self, server: Server, experiment: dict[str, Any], first: int, stride: int) -> None:
         self._server, self._experiment, self._next, self._stride = server, experiment, first, stride

@@ -1,4 +1,4 @@
-"""The master's server: it checks each incoming message, joins the states into batches, and routes the replies."""
+"""`Server`: the message loop inside `SimulatorMaster`, which validates messages, batches states and routes replies."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -45,13 +45,13 @@ class Listener(Protocol):
 
 
 class _FromLostClient(WireError):
-    """A lost client sent the tail of an episode. It gets no refusal, since its next state will be accepted."""
+    """A dropped client sent the rest of its episode. No error is sent back, since its next state will be accepted."""
 
 
 class Server:
     """Turns incoming messages into calls on a listener, drops bad ones, times out silent clients and sends replies.
 
-    With `batch_plain`, plain requests become rows of batches. Without it they go to the listener
+    With `batch_plain`, single-state requests (lists) become rows of batches. Without it they go to the listener
     one by one, so their states may be any value. `spaces`, if given, is what every client must fit.
     """
 
@@ -77,14 +77,14 @@ class Server:
     # The table of message kinds.
 
     def handle(self, kinds: Iterable[type], check: Check, by_dealer: bool = False) -> None:
-        """Make `check` the handler of these kinds of message, which must come by PUSH, or else `by_dealer`."""
+        """Register `check` for these message classes. They must come by DEALER if `by_dealer`, or else by PUSH."""
         for kind in kinds:
             self._handlers[kind] = _Handler(check, by_dealer)
             if kind not in (plain.Request, plain.Feed):  # These are lists, and do not name their kind.
                 self._kinds[kind.__name__.lower()] = kind
 
     def handle_from_simulators(self, kinds: Iterable[type], check: Callable[[Any, BatchedConnection], Accept]) -> None:
-        """Handle kinds of message that an admitted simulator pushes. `check` is given the sender's connection."""
+        """Register `check(message, connection)` for message classes that only connected simulators may send."""
 
         def find_sender(message: messages.Pulse, arrival: Arrival) -> Accept:
             message.simulator = arrival.owner + message.simulator
@@ -120,7 +120,7 @@ class Server:
         self._deliver()
 
     def _receive(self, arrival: Arrival) -> None:
-        """Decode one message, have its kind's handler check it whole, and only then act on it."""
+        """Decode and validate one message, then act on it. An invalid message is logged and dropped."""
         sender, data, owner = arrival
         value = None
         try:
@@ -159,7 +159,7 @@ class Server:
     # Replying.
 
     def reply_batch(self, batch: Batch, actions: Arrays) -> None:
-        """Send each row's action to its client, unless that needs none or has been lost."""
+        """Send each row's action to its client, skipping clients that need no action or have disconnected."""
         try:
             for name, message in self.table.answer(batch, actions):
                 self._send(name, message)
@@ -185,7 +185,7 @@ class Server:
             self._send(connection.name, messages.encode(message))
 
     def notify(self, name: bytes, message: object) -> None:
-        """Send a message to any DEALER. If that cannot be reached, the message is held only briefly."""
+        """Send a message to the DEALER called `name`. If it is unreachable, retry briefly and then give up."""
         self.sockets.notify(name, messages.encode(message))
 
     def _send(self, name: bytes, reply: bytes) -> None:
@@ -265,7 +265,7 @@ class Server:
     # Lost simulators and bad messages.
 
     def dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
-        """Drop a simulator that is known to have ended, if it is still connected. An empty `reason` logs nothing."""
+        """Drop an ended simulator, if launch `incarnation` of it (None for any) is connected. Log any `reason`."""
         connection = self.table.connections.get(name)
         if isinstance(connection, BatchedConnection) and incarnation in (None, connection.incarnation):
             self._lose(connection, reason)
@@ -280,7 +280,7 @@ class Server:
                 self.warn("no reply for %g s to %s: every state needs one, from reply or reply_batch", patience, names)
 
     def _lose(self, connection: Connection, reason: str) -> None:
-        """Drop a connection. Its pending states are still delivered, but its successor must not get the replies."""
+        """Drop a connection. Its pending states are still delivered, but the replies to them are discarded."""
         self._leaving = connection
         self._deliver()
         self._listener._drop_connection(connection, reason)
@@ -289,7 +289,7 @@ class Server:
         self.sockets.forget(connection.name)
 
     def _claimed_sender(self, value: object, data: bytes, owner: bytes) -> bytes | None:
-        """Return the sender that a bad message names, unless a refusal could stop a healthy simulator of that name."""
+        """Return the sender that a bad message names, or None if an error sent there could stop a healthy one."""
         value = [first_of_list(data)] if value is None else value
         if type(value) is list:
             ident = plain.sender_of(value, owner)

@@ -53,7 +53,7 @@ class _Held(NamedTuple):
 
 
 class MasterSockets:
-    """The master's sockets, bound when constructed. One thread uses them, and any thread may `wake` that one."""
+    """The master's sockets, bound when constructed. One thread uses them, but any thread may call `wake`."""
 
     def __init__(self, pipes: Pipes, keys: MasterKeys | None = None) -> None:
         self.drained = True
@@ -107,7 +107,7 @@ class MasterSockets:
                 yield from self._drain(read)
 
     def send(self, name: bytes, message: bytes) -> None:
-        """Send a reply, or hold it for a while: a client's DEALER often connects after its first state is read."""
+        """Send a reply, retrying for up to a minute: a DEALER often connects after its first state is read."""
         self._held.pop(name, None)
         if self._try_send(name, message):
             self._reached.add(name)
@@ -115,7 +115,7 @@ class MasterSockets:
             self._hold(name, message, _REPLY_HOLD_SECONDS)
 
     def notify(self, name: bytes, message: bytes) -> None:
-        """Send something that matters less than a reply. It is held only briefly, and only if few others are."""
+        """Send a low-priority message. If that fails, retry for two seconds, unless many others are waiting."""
         if not self._try_send(name, message) and name not in self._held and len(self._held) < _MOST_NOTICES_HELD:
             self._hold(name, message, _NOTICE_HOLD_SECONDS)
 
@@ -136,7 +136,7 @@ class MasterSockets:
         self.wake()
 
     def close(self) -> None:
-        """Free both addresses, after a moment for the last replies to leave."""
+        """Close both sockets, after a moment for the last replies to leave."""
         self._close()
 
     def _drain(self, read: Callable[[], Arrival | None]) -> Iterator[Arrival]:
@@ -191,7 +191,7 @@ class MasterSockets:
         heapq.heappush(self._retries, (now + _FIRST_RETRY_SECONDS, name, now))
 
     def _retry(self) -> float:
-        """Resend the held messages that are due, less often as they age. Return the seconds until the next is."""
+        """Resend the undelivered messages that are due, with backoff. Return the seconds until the next retry."""
         now = time.monotonic()
         while self._retries and self._retries[0][0] <= now:
             _, name, since = heapq.heappop(self._retries)
@@ -208,7 +208,7 @@ class MasterSockets:
 
 
 class _Routes:
-    """With keys, the DEALER identity that gets each client's replies. A key with too many loses its oldest.
+    """Maps client names to DEALER identities when CURVE is on. A key with too many clients loses its oldest.
 
     A ROUTER gives an identity to whoever connected with it last, whatever their key. So a DEALER's identity is its
     ident and then a secret, and the master learns it from a message, whose key it can check.
@@ -235,7 +235,7 @@ class _Routes:
 
 
 def _release(resources: ExitStack, limiter: threading.Thread) -> None:
-    """Close the sockets. The garbage collector may call this on the limiter's thread, which cannot wait for itself."""
+    """Close the sockets. If called on the `limiter` thread, which cannot join itself, do so on a new thread."""
     if threading.current_thread() is limiter:
         threading.Thread(target=resources.close, name="simmaster-closer", daemon=True).start()
     else:

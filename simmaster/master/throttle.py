@@ -1,4 +1,4 @@
-"""Limits on how much of the log, and of the master's time, a flood of messages can take."""
+"""`ThrottledLog` and `FloodGuard`: rate limits on log messages, and on clients that flood the master."""
 
 import logging
 import time
@@ -28,7 +28,7 @@ class ThrottledLog:
 
 
 class FloodGuard:
-    """Ends a turn of reading early, so that a connection that floods cannot keep the others waiting.
+    """Ends a round ("turn") of socket reads early, so that a flooding connection cannot keep the others waiting.
 
     A turn normally reads all that waits, and only then are batches answered. A client that waits for its answers has
     little to send in one turn. A connection that sends many messages is flooding, and for a while after that each of
@@ -48,7 +48,7 @@ class FloodGuard:
             self._flooding.clear()
 
     def ends_turn(self, connection: int, was_awaited: bool) -> bool:
-        """Count a message, unless it had to wait for an answer, and return whether its connection is flooding."""
+        """Count a message, and return whether its sender is flooding. An expected one (`was_awaited`) never counts."""
         now = time.monotonic()
         if not (is_again := connection == self._latest):
             self._latest, self._changed_at = connection, now
@@ -65,6 +65,6 @@ class FloodGuard:
         return True
 
     def take_pause(self) -> float:
-        """Return the seconds to sleep before the next turn, and reset them."""
+        """Return the seconds to sleep before the next round of reads, and reset that pause to zero."""
         pause, self._pause = self._pause, 0.0
         return pause

@@ -1,4 +1,4 @@
-"""The parts of a run that can hold it back, and what to do about each."""
+"""Advice on speeding up a run, according to whether its bottleneck is the simulators, predictor or learner."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ PARTS = ("simulators", "predictor", "learner")
 
 
 def advise(part: str, config: Mapping[str, Any], device: str) -> str:
-    """Say in a sentence how a run with this resolved config could go faster, if `part` holds it back."""
+    """Return a sentence that suggests how to speed up a run whose bottleneck is `part`, one of `PARTS`."""
     own = shipped_keys(config["algorithm"]["name"]).speed_remedies(config["algorithm"]).get(part, [])
     is_launched = config["simulators"]["launcher"] != "none"
     gpu = ["a GPU"] if device == "cpu" else []

@@ -22,7 +22,7 @@ Points = NDArray[np.float64]
 
 
 class Samples:
-    """Evenly spaced points of a series, and its last. Whenever there are too many, every other one goes."""
+    """A downsampled series of (x, y) that includes the latest point. When full, it drops every second point."""
 
     def __init__(self) -> None:
         self._kept: list[tuple[float, float]] = []

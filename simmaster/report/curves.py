@@ -18,7 +18,7 @@ _LEGEND_WIDTH = 80
 
 
 class Curve(NamedTuple):
-    """The mean and range of `return_mean` over some runs. At each step, only those that got so far count."""
+    """The mean and range of `return_mean` over several runs. Each step counts only the runs that reached it."""
 
     label: str
     steps: Floats
@@ -29,7 +29,7 @@ class Curve(NamedTuple):
 
 
 def merge(label: str, runs: Sequence[Floats]) -> Curve:
-    """Average several runs into one curve. Each is rows of (steps, return_mean), interpolated linearly."""
+    """Interpolate runs, each an array of (steps, return_mean) rows, and return their mean and range."""
     steps = np.unique(np.concatenate([run[:, 0] for run in runs]))
     steps = steps[steps >= min(max(run[0, 0] for run in runs), min(run[-1, 0] for run in runs))]
     steps = steps[np.linspace(0, len(steps) - 1, min(len(steps), _MOST_POINTS)).round().astype(int)]
@@ -48,7 +48,7 @@ def as_csv(curves: Sequence[Curve]) -> bytes:
 
 
 def as_picture(curves: Sequence[Curve], title: str, kind: str) -> bytes:
-    """Plot curves as a PNG or an SVG. A curve is dotted where some of its runs have ended."""
+    """Return a plot of the curves as `kind` "png" or "svg". A curve is dotted where some of its runs have ended."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4.6 + 0.2 * len(curves)), dpi=150, layout="constrained")

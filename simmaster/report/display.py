@@ -12,7 +12,7 @@ class Resumed(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """What is about to be trained, and until when."""
+    """What a display is told about a run as training begins: its folder, description and stopping rules."""
 
     folder: Path
     description: str
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
         return (steps - self.resumed.steps, seconds - self.resumed.seconds) if self.resumed else (steps, seconds)
 
     def share_done(self, steps: int, seconds: float) -> float:
-        """Return the share of the run that is done, by steps or by time, whichever is further on."""
+        """Return the fraction of the run that is done, by steps or by time, whichever is greater."""
         _, spent = self.since_resume(steps, seconds)
         return min(1.0, max(steps / self.steps, spent / self.seconds if self.seconds else 0.0))
 
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 
 
 class Display:
-    """A display that shows nothing, for subclasses to override. The calls come in this order."""
+    """The base class of progress displays, which shows nothing. A run calls its methods in the order defined."""
 
     def starting(self, env: str, what: str) -> None:
         """Show that the config is valid, and the simulators are about to start."""

@@ -100,14 +100,14 @@ def describe_evaluation(record: Mapping[str, Any]) -> str:
 
 
 def describe_returns(report: Mapping[str, Any]) -> str:
-    """Format the mean return in a line of metrics, an evaluation or a summary: each policy's, if several."""
+    """Format the mean return from a metrics, evaluation or summary dict. With several policies, list each one's."""
     if len(means := returns_by_policy(report)) < 2:
         return number(report["return_mean"])
     return ", ".join(f"{number(mean)} ({name})" for name, mean in means.items())
 
 
 def returns_by_policy(report: Mapping[str, Any]) -> dict[str, float | None]:
-    """Return each policy's mean return in a report, by name. A run with one policy may give none."""
+    """Return each policy's mean return in a report, by name. The dict may be empty for a single-policy run."""
     means = {name: own["return_mean"] for name, own in report.get("policies", {}).items()}
     return means or {key.split("/")[1]: mean for key, mean in report.items() if _POLICY_RETURN.fullmatch(key)}
 

@@ -7,9 +7,9 @@ from typing import Any
 
 
 class EventFile:
-    """One file of events in `folder`, written as they come, with no thread of its own.
+    """Writes one TensorBoard event file in `folder`, flushing each event at once, with no background thread.
 
-    It tells TensorBoard to forget what earlier files say of anything beyond `steps`.
+    `steps` is the step being resumed from: TensorBoard discards any later events in earlier files.
     """
 
     def __init__(self, folder: Path, steps: int) -> None:

@@ -10,7 +10,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def printable(text: object) -> str:
-    """Escape the control characters in some text, so that it cannot command the terminal."""
+    """Escape control characters, so that untrusted text cannot send escape sequences to the terminal."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
@@ -32,7 +32,6 @@ def counted(count: int, noun: str) -> str:
 
 
 def size(count: int) -> str:
-    """Format a number of bytes as MiB or GiB."""
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{max(0.1, count / 2**20):.{int(count < 2**23)}f} MiB"
 
 

@@ -15,7 +15,7 @@ _PARTING_SECONDS = 1.0
 
 
 class _WriterThread:
-    """A thread that writes to one terminal, pipe or file. If far too much waits, the oldest is dropped."""
+    """A thread that writes queued output to one terminal, pipe or file. Beyond 8 MiB, the oldest is dropped."""
 
     def __init__(self) -> None:
         self._waiting, self._size = deque[tuple[int, bytes]](), 0

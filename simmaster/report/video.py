@@ -41,7 +41,7 @@ class Video:
                 write_output(self._path, data)
 
     def add(self, render: Callable[[], Any], metadata: Mapping[str, Any], ended: bool) -> None:
-        """Add the frame that `render` gives, unless the episode has already `ended`."""
+        """Append the frame from `render()`. `ended` marks the episode's last frame, and later calls are ignored."""
         if self._ended:
             return
         self._ended = ended

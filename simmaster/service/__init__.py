@@ -1,4 +1,4 @@
-"""The trainer service: sample in any framework, and optimise with simmaster's learner.
+"""`simmaster serve-trainer` and its client: a server that runs PPO updates on rollouts from any framework.
 
 The design is from HumanCompatibleAI's better-adversarial-defenses. `docs/service.md` explains it.
 """

@@ -45,7 +45,7 @@ class PendingJob(NamedTuple):
 
 
 class Link(threading.Thread):
-    """A client's connection while jobs are unanswered. It never reconnects, so no job is done by two servers."""
+    """A thread that holds one connection while jobs are pending. It never reconnects, so no job runs twice."""
 
     def __init__(self, address: str, keys: ClientKeys | None, first: PendingJob) -> None:
         super().__init__(name="simmaster-trainer-client", daemon=True)
@@ -68,7 +68,7 @@ class Link(threading.Thread):
             return not self._ended
 
     def close(self) -> None:
-        """Fail every job that is unanswered."""
+        """Fail every pending job, and end the thread."""
         self._unsent.put(None)
         if threading.current_thread() is not self:
             self.join()
@@ -158,7 +158,7 @@ class Link(threading.Thread):
 
 
 class TrainerClient:
-    """Sends jobs to `simmaster serve-trainer`, from any thread. It holds nothing open once all are answered.
+    """A thread-safe client of `simmaster serve-trainer`. It is connected only while jobs are pending.
 
     A job that has no answer `timeout_seconds` after it was submitted fails. `keys` is a folder from `simmaster keygen`.
     """
@@ -203,7 +203,7 @@ class TrainerClient:
         return future
 
     def close(self) -> None:
-        """Stop waiting: every job that is unanswered fails. The service may still do them."""
+        """Fail every pending job's future, and disconnect. The service may still run those jobs."""
         if self._link is not None:
             self._link.close()
 

@@ -1,4 +1,4 @@
-"""Checking a job's untrusted rollouts: columns under RLlib's names, a row for each step."""
+"""Validating the rollouts sent to the trainer service: a dict of columns with RLlib's names, a row per step."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ _ROUNDING = 1e-3
 
 
 def read_columns(rollouts: Any, both: Spaces) -> Columns:
-    """Check rollouts and return them as arrays, or raise a `BadJob` that names the column. Others are ignored."""
+    """Validate rollouts against `both` spaces and return arrays, or raise `BadJob`. Unknown columns are ignored."""
     columns: Columns = {}
     for name in _names_in(rollouts):
         with _naming(name):
@@ -54,7 +54,7 @@ def read_columns(rollouts: Any, both: Spaces) -> Columns:
 
 
 def for_wire(columns: Columns, both: Spaces) -> dict[str, Any]:
-    """Turn checked columns back into rollouts to send. A Tuple's parts go by index, since a list means rows."""
+    """Convert validated columns to rollouts to send. Tuples become dicts by index, since a list would mean rows."""
     wire = dict(columns)
     for name in columns.keys() & {"obs", "new_obs", "actions"}:
         space = both.action if name == "actions" else both.observation
@@ -111,7 +111,7 @@ def _read(name: str, column: Any, both: Spaces) -> Any:
 
 
 def _by_path(column: Any, space: spaces.Space[Any], role: str) -> Arrays:
-    """Read a column, given by row or by part, into an array for each leaf of a space."""
+    """Convert a column (a list of values, or nested arrays) to a flat dict of arrays. `role` names it in errors."""
     layout = Layout(space, role)
     is_batched_tuple = isinstance(column, tuple) and all(isinstance(part, np.ndarray) for part in column)
     if isinstance(column, Mapping) or (isinstance(space, spaces.Tuple) and is_batched_tuple):
@@ -129,7 +129,7 @@ def _by_path(column: Any, space: spaces.Space[Any], role: str) -> Arrays:
 
 
 def _as_batch(column: Any, leaf: Leaf) -> NDArray[Any]:
-    """Return a leaf's column as an array. A single number may come with or without an axis of its own."""
+    """Return a column as an array. If each row is one number, reshape it to [rows, *leaf.shape]."""
     array = np.asarray(column)
     is_single = array.size == len(array) and np.prod(leaf.shape) == 1
     return array.reshape(len(array), *leaf.shape) if is_single else array
@@ -145,7 +145,7 @@ def _unclipped(space: spaces.Space[Any]) -> spaces.Space[Any]:
 
 
 def _episode_numbers(ids: Any) -> NDArray[np.int64]:
-    """Give each row a number that changes just where its episode's id does."""
+    """Number the episodes from 0, by row, starting a new one wherever the id differs from the row before."""
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     for row, each in enumerate(ids):
         if not isinstance(each, str | bytes | int | float | np.number) or each != each:

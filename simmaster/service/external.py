@@ -1,4 +1,4 @@
-"""`train_external`: one update of several policies by the trainer service, for all of them or for none."""
+"""`train_external`: update several policies through the trainer service, changing none if any update fails."""
 
 from collections.abc import Mapping
 from concurrent.futures import FIRST_EXCEPTION, wait
@@ -15,7 +15,7 @@ _OUR_KEYS = (*_CLIENT_KEYS, "run_uid", "policies_to_train")
 
 
 def train_external(policies: Mapping[Any, Any], samples: Any, config: Mapping[str, Any]) -> dict[Any, dict[str, float]]:
-    """Have the service train each policy on its rollouts, all at once, and give each one's losses by name.
+    """Run one PPO update per policy on the service, set the new weights, and return each policy's losses by name.
 
     A policy is anything with `get_weights`, `set_weights`, `observation_space` and `action_space`. `samples` maps names
     to rollouts, or has `policy_batches` that does. `config` has `run_uid`, and maybe `policies_to_train`,

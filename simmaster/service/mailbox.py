@@ -9,7 +9,7 @@ _Item = TypeVar("_Item")
 
 
 class Mailbox(Generic[_Item]):
-    """Any thread may `put`, without blocking. The owner polls `fileno` until it is readable, and then takes."""
+    """A pollable queue. Any thread may `put` without blocking; the owner polls `fileno` and then calls `take`."""
 
     def __init__(self) -> None:
         self._items: deque[_Item] = deque()

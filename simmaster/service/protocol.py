@@ -22,15 +22,15 @@ _LONGEST_NAME = 200
 
 
 class ServiceError(SimmasterError, RuntimeError):
-    """A job was not done."""
+    """The trainer service did not complete a job."""
 
 
 class BadJob(ServiceError, ValueError):
-    """The job itself is wrong, so it is no use to send it again."""
+    """The job is invalid, so sending it again will not help."""
 
 
 class Overdue(ServiceError, TimeoutError):
-    """The job's time ran out."""
+    """The job timed out."""
 
 
 class Unreachable(ServiceError, ConnectionError):
@@ -45,7 +45,7 @@ def encode(kind: str, **fields: Any) -> bytes:
 
 
 def decode(data: bytes) -> dict[str, Any]:
-    """Check the version of an untrusted message, and return its fields."""
+    """Decode an untrusted message to a dict. Raise a `WireError` if it is of another protocol or version."""
     if type(message := loads(data)) is not dict or type(version := message.get("service")) is not int:
         raise WireError(f"the message is {brief(message)}, which is not of the trainer service's protocol")
     if version != VERSION:
@@ -60,7 +60,7 @@ def failure(job: int | None, error: Exception | str) -> bytes:
 
 
 def error_in(message: dict[str, Any], prefix: str) -> ServiceError:
-    """Return the error that a `failure` message stands for."""
+    """Return the exception that a `failure` message describes, with `prefix` in front of its text."""
     return _CAUSES.get(str(message.get("cause")), ServiceError)(f"{prefix}{message.get('error')}")
 
 

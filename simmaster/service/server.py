@@ -26,7 +26,7 @@ _LONGEST_HEADER = 4096
 
 
 class TrainerServer:
-    """The service's socket, bound on construction (port 0 is any). It decodes no job's body, so it answers quickly."""
+    """Binds the service's socket (port 0 picks a free one), and passes jobs to workers without decoding them."""
 
     def __init__(self, host: str, port: int, keys: MasterKeys | None, insecure: bool, limits: Limits) -> None:
         address = f"tcp://{bracketed(host)}:{port}"
@@ -56,7 +56,7 @@ class TrainerServer:
         )
 
     def serve(self, check: Callable[[], None]) -> None:
-        """Serve clients until `check`, which is called several times a second, raises."""
+        """Serve clients, calling `check` several times a second, until it raises."""
         poller = zmq.Poller()
         for source in (self._router, self._replies.fileno()):
             poller.register(source, zmq.POLLIN)
@@ -80,7 +80,7 @@ class TrainerServer:
         self._storage.close()
 
     def _take(self, client: bytes, owner: bytes, frames: list[bytes]) -> bytes | None:
-        """Handle a message, and return the reply if one is due at once."""
+        """Queue a job and return None, or return the immediate reply to a hello or to a rejected message."""
         number: Any = None
         try:
             if len(frames[0]) > _LONGEST_HEADER:

@@ -1,4 +1,4 @@
-"""The `config` of a trainer service's job. It is untrusted, so it can name no code and no file."""
+"""`JobConfig`: validating the settings sent with a trainer service job, which may name no code and no file."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any

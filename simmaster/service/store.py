@@ -1,4 +1,4 @@
-"""Trainers' states, kept in files between jobs so that they outlast their worker and take no RAM."""
+"""`TrainerStore`: the service's optimiser states, kept on disk between jobs to outlast workers and save RAM."""
 
 import hashlib
 import os
@@ -17,16 +17,16 @@ _ANEW = "The next job for this uid begins a new trainer."
 
 
 class TrainerStore:
-    """A file for each trainer, in a folder that all of a server's workers share.
+    """Stores each trainer's optimiser state as a file, in a folder that all of a server's workers share.
 
-    A trainer that has to be dropped leaves an empty file, so that its next job can be told.
+    A state that is evicted for space leaves an empty file, so that its next job fails with the reason.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def take(self, name: str) -> bytes | None:
-        """Remove and return a trainer's bytes, or None for a new one. Raise if it was dropped."""
+        """Remove and return a trainer's state, or None if it has none yet. Raise a `ServiceError` if evicted."""
         try:
             data = (file := self._file(name)).read_bytes()
         except FileNotFoundError:
@@ -51,7 +51,7 @@ class TrainerStore:
         return self._folder / hashlib.sha256(name.encode()).hexdigest()
 
     def _make_room(self) -> None:
-        """Drop the trainers that have been idle longest, until the rest fit."""
+        """Evict the least recently used trainers, until the rest fit in 8 GiB."""
         found = []
         for file in self._folder.iterdir():
             with suppress(FileNotFoundError):  # Another worker has just taken it.

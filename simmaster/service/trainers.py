@@ -1,4 +1,4 @@
-"""Doing the service's jobs: one PPO update each, by the learner that a run uses."""
+"""`Trainers`: running each of the service's jobs as one PPO update, with the same `Learner` as `simmaster train`."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ _FACTS = "facts"
 
 
 class _Trainer(NamedTuple):
-    """The state that one uid keeps between its jobs."""
+    """The optimiser and random state that persist between the jobs with one `uid`."""
 
     network: str
     """A digest of the spaces and the policy's settings. Adam's moments mean nothing to another network."""
@@ -59,14 +59,17 @@ class _Trainer(NamedTuple):
 
 
 class Trainers:
-    """Does jobs with a trainer for each worker and uid, which is stored between its jobs."""
+    """Runs PPO jobs, and stores a separate optimiser state for each (worker_id, uid) between them."""
 
     def __init__(self, store: TrainerStore) -> None:
         self._store = store
         self._policies: dict[str, Policy] = {}  # By network, to save building one for each job. The latest is last.
 
     def run(self, worker_id: str, job: object, before_step: Callable[[], None] = lambda: None) -> dict[str, Any]:
-        """Do a job and return its losses and weights. `before_step` may raise. A job that fails changes no trainer."""
+        """Run one PPO update, and return {"info": losses, "weights": new weights}. A failure changes no state.
+
+        `before_step` is called before each gradient step, and may raise to abandon the job.
+        """
         if not isinstance(job, Mapping):
             raise BadJob(f"the job is {brief(job)}, not a map.")
         name = repr((worker_id, as_name(job.get("uid"), "uid")))
@@ -93,7 +96,7 @@ class Trainers:
         return {"info": {name: metrics[name] for name in _INFO}, "weights": weights}
 
     def _policy_for(self, settings: JobConfig, spaces: Spaces, weights: object) -> tuple[str, Policy]:
-        """Return a digest of the job's network, and a policy of that kind whose weights are to be replaced."""
+        """Return a hash of the job's architecture, and a cached or new policy of it. `weights` are not loaded."""
         resolved = resolve_policy(settings.policy, spaces.observation)
         network = hashlib.sha256(dumps([spaces.describe(), resolved.model_dump_json()])).hexdigest()
         if (policy := self._policies.pop(network, None)) is None:
@@ -112,7 +115,7 @@ def _device(settings: JobConfig, policy: Policy) -> torch.device:
 
 @contextmanager
 def _repeatably(device: torch.device, settings: JobConfig) -> Iterator[None]:
-    """Set torch up so that the same job gives the same bits: seeded, on the job's threads, with repeatable kernels."""
+    """Make torch deterministic for the block: seeded, with the job's thread count and deterministic GPU kernels."""
     with ExitStack() as restore:
         if device.type == "cuda":
             restore.enter_context(repeatable_on_gpu())

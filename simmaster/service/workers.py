@@ -1,4 +1,4 @@
-"""The trainer service's workers: each has a queue of jobs, and a process unless it is serial."""
+"""The trainer service's worker pool: a job queue and a process per `worker_id`, or one thread with `--serial`."""
 
 import logging
 import queue
@@ -35,15 +35,13 @@ Deliver = Callable[[Job, bytes], None]
 
 
 class Limits(NamedTuple):
-    """The options of `serve-trainer` that concern workers."""
-
     serial: bool
     workers: int
     idle_seconds: float
 
 
 class Workers:
-    """Starts, feeds and ends the workers, from one thread. A job's reply goes to `deliver`, on its worker's thread.
+    """The worker pool, used from one thread. Each job's reply is passed to `deliver`, on its worker's thread.
 
     `is_allowed` says whether the client behind a `worker_id` may still have work done.
     """
@@ -67,7 +65,6 @@ class Workers:
         worker.submit(job)
 
     def free_idle(self) -> None:
-        """End the workers that have been idle too long."""
         since = time.monotonic() - self._limits.idle_seconds
         for name in [name for name, worker in self._workers.items() if not worker.jobs and worker.used < since]:
             self._workers.pop(name).close()
@@ -94,7 +91,7 @@ class Workers:
 
 
 class _JobThread(threading.Thread):
-    """One worker. Its child process starts with its first job, and is replaced if it has ended."""
+    """A worker's thread, which runs queued jobs in a child process, started on demand and replaced if it dies."""
 
     def __init__(self, store: TrainerStore, serial: bool, deliver: Deliver, is_allowed: Callable[[str], bool]) -> None:
         super().__init__(name="simmaster-worker", daemon=True)
@@ -141,7 +138,7 @@ class _JobThread(threading.Thread):
         return True
 
     def _run_job(self, job: Job) -> bytes:
-        """Return a job's encoded reply. A process that cannot even abandon an overdue job is killed."""
+        """Run a job and return its encoded reply. Kill the child process if it is stuck past the job's deadline."""
         name, store = f"the worker {job.worker_id!r}", self._store
         with self._lock:
             if self._closed:
@@ -162,7 +159,7 @@ class _JobThread(threading.Thread):
 
 
 class _JobHandler:
-    """Does jobs, and encodes their replies. An overdue job is abandoned between two gradient steps."""
+    """Runs jobs, and encodes their replies. An overdue job is abandoned before its next gradient step."""
 
     def __init__(self, store: TrainerStore, is_allowed: Callable[[str], bool] = lambda worker_id: True) -> None:
         from simmaster.service.trainers import Trainers  # Unless it is serial, the server needs no torch.

@@ -1,1 +1,1 @@
-"""The work of the commands around a run: check, evaluate, export and compare."""
+"""The implementations of `simmaster check`, `eval`, `export` and `compare`."""

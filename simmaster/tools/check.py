@@ -36,7 +36,7 @@ _SLOW_STEP_SECONDS = 0.02
 
 
 def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> dict[str, Any]:
-    """Check a config and return the findings. Whatever would stop `train` is a `ConfigError`. Nothing is written."""
+    """Dry-run a config, writing nothing, and return the findings. Whatever would stop `train` is a `ConfigError`."""
     config = open_config(source, overrides, trust)
     trial = None
     earlier = StartingPoint.find(check_writable(config.run.dir), config).checkpoint if config.run.dir else None
@@ -104,7 +104,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
 
 
 def _rehearse(resolved: "RunPolicies", learners: Mapping[str, "LearnerHandle"], trial: Trial | None) -> None:
-    """Make one real update of each policy in training, on the run's device. Whatever fails is a `ConfigError`."""
+    """Run one trial update of each trainable policy, on the run's device. Any failure is a `ConfigError`."""
     from simmaster.training.method import method_for
 
     if trial is None and resolved.config.env.info_keys:  # Only the outside simulators know those entries' shapes.

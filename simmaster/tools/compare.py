@@ -27,7 +27,7 @@ _LONGEST_LABEL = 80
 def compare(runs: Sequence[FilePath], out: FilePath, policy: str | None = None) -> list[Curve]:
     """Write a PNG, SVG or CSV of `return_mean` against steps, and return its curves.
 
-    The return is that of `policy`, which every run must have, or else of each run's leading policy.
+    It plots the return of `policy`, which every run must have, or by default that of each run's first policy.
     """
     path = check_output(out, (".png", ".svg", ".csv"))
     groups = _group(dict.fromkeys(find_run(run).resolve() for run in runs))
@@ -43,7 +43,10 @@ def compare(runs: Sequence[FilePath], out: FilePath, policy: str | None = None) 
 
 
 def _group(runs: Iterable[Path]) -> list[tuple[_Settings, list[Path]]]:
-    """Group runs by their settings and code. Where the code is unknown, a repeated seed is taken for other code."""
+    """Group runs that differ only in seed, and return (shared settings, run folders) for each group.
+
+    Where the user's code was not recorded, runs that repeat a seed may differ in code, so they are kept apart.
+    """
     groups: dict[tuple[str, int], tuple[_Settings, list[Path]]] = {}
     repeats: Counter[tuple[str, Any]] = Counter()
     for run in runs:

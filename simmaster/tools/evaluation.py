@@ -54,8 +54,6 @@ def evaluate(
 
 
 class EvalOptions(NamedTuple):
-    """The options of `evaluate`."""
-
     episodes: int
     greedy: bool
     best: bool
@@ -69,7 +67,7 @@ class EvalOptions(NamedTuple):
 def play_saved(
     run_dir: FilePath, overrides: dict[str, Any], request: EvalOptions, on_game: Callable[[Played], None]
 ) -> dict[str, Any]:
-    """Do the work of `evaluate`, and call `on_game` with each game as it ends."""
+    """Score a saved policy as `evaluate` does, and call `on_game` with each game as it ends."""
     episodes, seed = _episodes_and_seed(request)
     with ExitStack() as resources:
         resources.enter_context(working_folder_kept())
@@ -118,7 +116,7 @@ def play_saved(
 
 
 def _episodes_and_seed(request: EvalOptions) -> tuple[int, int]:
-    """Validate the episodes and the seed as integers. Like a config's, they may be given as 1e3 or as NumPy's."""
+    """Return `episodes` and `seed` as validated ints. Values such as 1e3 and NumPy integers are accepted."""
     try:
         return TypeAdapter(tuple[Count, Natural]).validate_python((request.episodes, request.seed))
     except ValidationError:

@@ -25,7 +25,7 @@ _EXAMPLE_ROWS = 2  # The exporter takes a size of 1 for a constant.
 
 
 class _Greedy(nn.Module):
-    """The module to export. It takes each observation array that the actor sees, any mask, and any recurrent state."""
+    """The module to export: it maps observation arrays, any action mask and any recurrent state to greedy actions."""
 
     def __init__(self, policy: Policy, masked: bool) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ def export_onnx(
     name: str | None = None,
     trust: bool = False,
 ) -> dict[str, list[str]]:
-    """Write a run's policy as ONNX, and describe the file's inputs and outputs. `trust` is as for `load_policy`."""
+    """Write the policy `name` as ONNX, and return its inputs' and outputs' shapes. `trust` is as in `load_policy`."""
     require("Exporting to ONNX", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"})
     if useless := [key for key in overrides if not is_network_key(key)]:
         raise ConfigError(f"{useless[0]} has no effect on an export. Only policy.network may be given again.")

@@ -42,7 +42,7 @@ _SEEDING_ADVICE = "Call super().reset(seed=seed), and draw from self.np_random."
 
 @dataclass
 class Trial:
-    """What random play showed of an environment. `returns`, `lengths` and `samples` are by policy."""
+    """The measurements and warnings from random play. `returns`, `lengths` and `samples` are keyed by policy."""
 
     probed: ProbeResult
     steps: int = 0
@@ -65,7 +65,7 @@ class Trial:
 
 
 def try_environment(config: Config) -> Trial:
-    """Play at random, then replay with the same seed and with another. Raise whatever would fail a run."""
+    """Play at random, test the seeding by replaying, and return the findings. Raise whatever would fail a run."""
     inspector = _Inspector()
     with open_experiment(config) as (_, plain), open_experiment(with_watcher(config, inspector)) as (_, watched):
         # An Atari group's observations are our own work, and a wrapper would slow it.
@@ -170,7 +170,7 @@ def _digest(step: GroupStep | GamesStep) -> bytes:
 
 
 def _replays(experiment: Experiment, actions: list[dict[str, Any]], digests: list[bytes]) -> bool:
-    """Whether the same actions give the same results. Stop at the first difference, as later ones may be illegal."""
+    """Whether replaying `actions` in a new environment reproduces `digests`. It stops at the first difference."""
     with closing(build_group(experiment, [0], 0)) as group:
         return _digest(group.reset()) == digests[0] and all(
             _digest(group.step(copy.deepcopy(action))) == digest

@@ -1,4 +1,4 @@
-"""Prioritised replay of each client's recent steps, for sparse rewards.
+"""Sliding-window replay: each simulator picks recent steps by priority to train on again, for sparse rewards.
 
 The method is from Le Zhang's fork of tensorpack. It is built on the public hooks alone;
 `docs/subclassing.md` explains it.

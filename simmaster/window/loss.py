@@ -1,4 +1,4 @@
-"""PPO's loss, weighted for the sliding window's replayed samples."""
+"""`window_loss`: PPO's clipped loss, with importance weights that correct for prioritised replay."""
 
 from typing import TYPE_CHECKING
 

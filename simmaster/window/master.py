@@ -1,4 +1,4 @@
-"""The masters for sliding-window replay, which keep the states and actions that the simulators' draws refer to."""
+"""`WindowMaster`: a master that stores each client's recent steps, and queues those that it asks to replay."""
 
 import queue
 from concurrent.futures import Future
@@ -17,7 +17,7 @@ _REPLAYS_A_STEP = 5
 
 
 class Sample(NamedTuple):
-    """One row to learn from."""
+    """One training sample, or from `WindowMaster.take` a stacked batch of them. `gaelam` is the GAE advantage."""
 
     state: Any
     action: Any
@@ -67,7 +67,7 @@ class WindowMaster(SimulatorMaster):
         self.__predictor, self.__segment_steps, self.__gamma, self.__lam = predictor, segment_steps, gamma, lam
 
     def take(self, rows: int) -> Sample:
-        """Wait for that many samples, and return them stacked. Raise if the master ends first."""
+        """Block until `rows` samples are available, and return them stacked. Raise if the master ends first."""
         samples: list[Sample] = []
         while len(samples) < rows:
             try:
@@ -80,7 +80,7 @@ class WindowMaster(SimulatorMaster):
         return Sample(*columns)
 
     def _slide_window(self, ident: bytes, transition: TransitionExperience | None) -> None:
-        """Commit the transition being held to the window, and hold this one. None ends an episode."""
+        """Add the client's previous transition to its window, and hold back `transition` (None at episode end)."""
         client = self.clients[ident]
         if client.held is not None:
             client.window[client.committed % SLOTS] = client.committed, client.held
@@ -110,7 +110,7 @@ class WindowMaster(SimulatorMaster):
         self._on_episode_valued(client, float(bootstrap))
 
     def _on_episode_valued(self, client: Any, bootstrap: float) -> None:
-        """Handle an episode that is over. `bootstrap` is the value of its final state."""
+        """Called when an episode ends. `bootstrap` is its final state's value if truncated, and otherwise 0."""
 
     def _with_gae(self, steps: list[TransitionExperience], bootstrap: float) -> list[Sample]:
         """Turn consecutive steps into samples of weight 1, with their GAE."""

@@ -15,7 +15,7 @@ _DRAWS = 2
 
 
 class Draw(NamedTuple):
-    """The fields of a `feed` message."""
+    """A step chosen for replay, with its importance weight, value and GAE advantage: a `feed` message's fields."""
 
     idx: int
     """The step's number, counted since the client started. Its slot is `idx % SLOTS`."""
@@ -25,7 +25,7 @@ class Draw(NamedTuple):
 
 
 class Ring:
-    """The current episode's last `SLOTS` steps."""
+    """The rewards, values and replay priorities of the current episode's last `SLOTS` steps."""
 
     def __init__(self, gamma: float, lam: float, rng: np.random.Generator) -> None:
         self._gamma, self._rng = gamma, rng

@@ -1,4 +1,4 @@
-"""The simulator that chooses which of its recent steps to replay."""
+"""`WindowSimulator`: a simulator that samples its recent steps by priority, and asks the master to replay them."""
 
 from typing import Any
 

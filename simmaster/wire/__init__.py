@@ -1,1 +1,1 @@
-"""The protocol between simulators and the master: the codec, the messages, ZeroMQ addresses and keys."""
+"""The network protocol between simulators and the master: serialisation, messages, ZeroMQ sockets and CURVE keys."""

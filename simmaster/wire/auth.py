@@ -13,7 +13,7 @@ _log = logging.getLogger("simmaster")
 
 
 class KeyAuthenticator:
-    """Checks clients' keys on the sockets that have its `options`. Close those first, or they would admit anyone."""
+    """Authenticates clients on sockets opened with its `options`. Close those sockets first, or they admit anyone."""
 
     def __init__(self, context: zmq.Context[Socket], keys: MasterKeys) -> None:
         self.options: dict[str, int | bytes] = {"curve_server": 1, "curve_secretkey": keys.pair.secret}
@@ -24,7 +24,7 @@ class KeyAuthenticator:
         self._authenticator.start()
 
     def owner_of(self, frame: zmq.Frame) -> bytes | None:
-        """Return the prefix for each name that a frame's sender uses, or None if its key is not allowed now."""
+        """Return the prefix that the sender's key adds to its clients' names, or None if the key is not allowed."""
         try:
             user = str(frame.get("User-Id"))
         except zmq.ZMQError:
@@ -37,7 +37,7 @@ class KeyAuthenticator:
         return name.encode().startswith(tuple(self._owners.copy().values()))
 
     def review(self) -> list[int]:
-        """Read the allow-list again, and return the descriptors of the connections whose keys have left it."""
+        """Reload the allow-list, and return the file descriptors of connections whose keys have been revoked."""
         admitted = self._owners.copy()  # First, so that a key that is added and admitted meanwhile is left alone.
         try:
             allowed = {_user_id(name, public) for public, name in self._keys.names().items()}
@@ -52,7 +52,7 @@ class KeyAuthenticator:
         return revoked
 
     def forget(self, descriptor: int) -> None:
-        """Note that a connection has ended, so that the next one to get its descriptor is not taken for it."""
+        """Forget which key used a closed connection, since its file descriptor will be reused."""
         self._users.pop(descriptor, None)
 
     def close(self) -> None:
@@ -80,5 +80,5 @@ class _Authenticator(ThreadAuthenticator):
 
 
 def _user_id(name: str, public: bytes) -> str:
-    """Make a user id of both name and key, since a client's name may be given to a new key."""
+    """Join a client's name and public key into a user id, since the name may later be given to a new key."""
     return f"{name} {public.decode()}"

@@ -25,7 +25,7 @@ class MasterEndpoint(NamedTuple):
 
 
 class ClientSockets:
-    """A PUSH and a DEALER, which last as long as their context. The master need not be listening yet."""
+    """A simulator's PUSH and DEALER sockets, closed with their context. The master need not be listening yet."""
 
     def __init__(self, context: zmq.Context[Socket], endpoint: MasterEndpoint, name: bytes) -> None:
         self.push = open_socket(context, zmq.PUSH, **endpoint.keys.options if endpoint.keys else {})
@@ -39,11 +39,11 @@ class ClientSockets:
             connect(socket, address)
 
     def send(self, message: bytes) -> None:
-        """Push a message. It waits while the master's queue is full."""
+        """Send a message on the PUSH socket, blocking while the master's queue is full."""
         self._send(self.push, message)
 
     def greet(self, message: bytes) -> None:
-        """Send a hello. It goes by the DEALER, so that the master learns the way back."""
+        """Send the opening `Hello` message on the DEALER socket, so that the master learns where to reply."""
         self._send(self.dealer, message)
 
     def receive(self, seconds: float) -> bytes | None:
@@ -54,7 +54,7 @@ class ClientSockets:
         return self.dealer.recv() if self.dealer in ready else None
 
     def _send(self, socket: Socket, message: bytes) -> None:
-        """Send once there is room. A socket whose key was rejected never has any, so check for that meanwhile."""
+        """Block until the message is queued. Raise if the key is rejected meanwhile, since it then never would be."""
         while True:
             try:
                 socket.send(message, _DONTWAIT)
@@ -70,7 +70,7 @@ class ClientSockets:
 
 
 def open_dealer(context: zmq.Context[Socket], name: bytes, keys: ClientKeys | None) -> Socket:
-    """Open a DEALER of this name. With keys its identity ends in a secret: see `_Routes` in `master/sockets.py`."""
+    """Open a DEALER identified by `name`, plus with `keys` a random secret (see `master.sockets._Routes`)."""
     if keys is None:
         return open_socket(context, zmq.DEALER, identity=name)
     identity = name + ROUTE_SEPARATOR + secrets.token_hex(16).encode()

@@ -34,7 +34,7 @@ _DTYPES: dict[object, np.dtype[Any]] = {
 
 
 class WireError(SimmasterError, ValueError):
-    """A message breaks the protocol. The fault is its sender's."""
+    """A received message violates the protocol."""
 
 
 def dumps(value: Any, *, compress: bool = True) -> bytes:
@@ -50,7 +50,7 @@ def dumps(value: Any, *, compress: bool = True) -> bytes:
 
 
 def compressed(data: bytes) -> bytes:
-    """Put encoded data in an LZ4 frame, if it is large enough to gain by it."""
+    """Compress encoded data as an LZ4 frame if it is over 1 KiB, or else return it unchanged."""
     return lz4.frame.compress(data) if len(data) > COMPRESS_ABOVE_BYTES else data
 
 
@@ -119,7 +119,7 @@ def _decompress(frame: bytes) -> bytes:
 
 
 def _check_structure(data: bytes) -> None:
-    """Prove, without building anything, that every declared length is real and the values are not too many."""
+    """Scan msgpack data without decoding it, and raise if a declared length is false or there are too many values."""
     reader = msgpack.Unpacker(max_buffer_size=len(data), max_array_len=MAX_VALUES, max_map_len=MAX_VALUES)
     reader.feed(data)
     if len(data) <= MAX_VALUES:  # A value takes at least a byte.

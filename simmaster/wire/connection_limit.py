@@ -34,7 +34,7 @@ _log = logging.getLogger("simmaster")
 
 
 class ConnectionLimiter:
-    """Binds sockets, and watches their connections from a thread of its own. Close it before the sockets.
+    """Binds sockets, and limits their connections from a background thread. Close it before closing the sockets.
 
     With `auth`, it also closes the connections of any key that is taken off the allow-list.
     """
@@ -99,7 +99,7 @@ class ConnectionLimiter:
                         self._auth.forget(descriptor)
 
     def _count_room(self) -> None:
-        """Find how many connections there may be. An eighth of the descriptors is kept free for the process itself."""
+        """Recompute the most connections allowed, leaving an eighth of the file descriptors free for other uses."""
         self._limit, self._room = _raise_descriptor_limit(), 0
         with suppress(OSError):  # Counting them takes one.
             others = len(os.listdir("/dev/fd")) - len(self._connections)  # noqa: PTH208
@@ -107,7 +107,7 @@ class ConnectionLimiter:
 
     @property
     def _spare(self) -> int:
-        """How many more connections may come. Unverified ones may have only half of the descriptors."""
+        """How many more connections may be accepted. Unfinished handshakes may use only half of the descriptors."""
         return min(self._room - len(self._connections), self._limit // 2 - len(self._unverified))
 
     def _close_unverified(self, now: float) -> None:
@@ -153,7 +153,7 @@ class ConnectionLimiter:
 
 @contextmanager
 def _monitored(listener: Socket) -> Iterator[Socket]:
-    """Yield a socket with the listener's events. It has no high-water mark, at which ZeroMQ would stop all traffic."""
+    """Yield a monitor socket for the listener's events. Its queue is unbounded, as a full one would stall ZeroMQ."""
     address = f"inproc://limiter-{id(listener)}"
     listener.monitor(address, _EVENTS)
     with listener.context.socket(zmq.PAIR) as monitor:

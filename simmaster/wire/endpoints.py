@@ -41,7 +41,7 @@ def private_pipes() -> Iterator[Pipes]:
 
 
 def open_socket(context: zmq.Context[Socket], kind: int, **options: int | bytes) -> Socket:
-    """Open a socket with these options, which would have no effect if set after it binds or connects."""
+    """Open a socket of type `kind`, and set its options now, since they have no effect after a bind or a connect."""
     opened = context.socket(kind)
     for name, value in {"linger": 0, "maxmsgsize": MAX_MESSAGE_BYTES, **options}.items():
         setattr(opened, name, value)
@@ -49,7 +49,7 @@ def open_socket(context: zmq.Context[Socket], kind: int, **options: int | bytes)
 
 
 def connect(client: Socket, address: str) -> None:
-    """Connect a socket. Only an IPv6 address turns IPv6 on, since with it `localhost` would miss an IPv4 server."""
+    """Connect a socket. IPv6 is enabled only for an IPv6 address, or `localhost` would miss an IPv4 server."""
     client.ipv6 = address.startswith("tcp://[")
     client.connect(address)
 
@@ -73,7 +73,7 @@ def bind(listener: Socket, address: str) -> str:
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    """Split a TCP address for Python's sockets. One with no port is a `ValueError`."""
+    """Split `tcp://HOST:PORT` into (host, port) for Python's sockets. A missing port is a `ValueError`."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     return host.strip("[]"), int(port)
 
@@ -87,7 +87,7 @@ def connection_of(frame: zmq.Frame) -> int:
 
 
 def _obstacle_at(path: str) -> str | None:
-    """Say why an ipc path must not be bound, if so. ZeroMQ deletes what is there, and only a dead socket may go."""
+    """Return why binding an ipc path would destroy a file or a live socket there, or None if binding is safe."""
     try:
         if not stat.S_ISSOCK(os.lstat(path).st_mode):
             return "there is a file at that path, which is not a socket"

@@ -18,7 +18,7 @@ _FAILURES_TO_BE_SURE = 3  # One may be a server that ended just then.
 
 
 class Rejected(ConfigError):
-    """The two sides' keys do not fit, so it is no use to try again."""
+    """The client's and the server's keys do not match, so retrying will not help."""
 
 
 class NotAllowed(Rejected):
@@ -26,7 +26,10 @@ class NotAllowed(Rejected):
 
 
 class Monitor:
-    """Watches a socket that has yet to connect. Poll `events`, and then `read`. `server` is a name for errors."""
+    """Detects failed handshakes and disconnections on a socket. Create it before the socket connects.
+
+    Poll `events`, and then call `read`. `server` is the server's name in error messages.
+    """
 
     def __init__(self, watched: Socket, server: str) -> None:
         self.events: Socket = watched.get_monitor_socket(_EVENTS)
@@ -34,7 +37,7 @@ class Monitor:
         self._connected, self._failures = False, 0
 
     def read(self) -> bool:
-        """Whether a connection has broken since the last call. Keys that do not fit raise `Rejected`."""
+        """Return whether a connection has broken since the last call. Raise `Rejected` if the keys do not match."""
         broken = False
         while self.events.poll(0):
             event = recv_monitor_message(self.events)

@@ -49,7 +49,7 @@ class ClientKeys:
 
     @classmethod
     def read(cls, folder: FilePath) -> "ClientKeys":
-        """Read a client's folder of keys. The master's folder stands for its default client."""
+        """Read a client's key folder. Given the master's folder, read the keys of the client named `default`."""
         path = _existing(folder)
         if not os.path.lexists(path / _CLIENT) and os.path.lexists(path / "clients" / DEFAULT_CLIENT):
             path = path / "clients" / DEFAULT_CLIENT
@@ -98,7 +98,7 @@ class MasterKeys:
         return names | dict.fromkeys(self.own.copy(), OWN)
 
     def name_of(self, public: bytes) -> str | None:
-        """Return a key's name, or None if it is not allowed. The list is read each time, so it may change."""
+        """Return a public key's client name, or None if it is not allowed. The allow-list is reread on each call."""
         if public in self.own:
             return OWN
         with suppress(OSError):
@@ -106,13 +106,13 @@ class MasterKeys:
         return None
 
     def for_own_client(self) -> ClientKeys:
-        """Make and allow keys for one of the run's own simulators. No file holds them."""
+        """Generate, allow and return keys for a simulator that the run starts. They are never written to a file."""
         self.own.add((pair := KeyPair.new()).public)
         return ClientKeys(pair, self.pair.public)
 
 
 def keygen(folder: FilePath, clients: Sequence[str] = ()) -> dict[str, Path]:
-    """Make the master's keys, unless the folder has them, and allow these new clients. Return their folders."""
+    """Create and allow keys for new `clients`, and the master's if missing. Return each client's folder by name."""
     path = Path(folder).expanduser()
     folders = {name: path / "clients" / name for name in clients or [DEFAULT_CLIENT]}
     for name, own in folders.items():
@@ -150,7 +150,7 @@ def _existing(folder: FilePath) -> Path:
 
 
 def _write(file: Path, public: bytes, secret: bytes | None = None) -> None:
-    """Write a certificate. pyzmq's writer would leave a secret readable until its mode was changed."""
+    """Write a key file, with its permissions set at creation. pyzmq's writer leaves a secret briefly readable."""
     file.parent.mkdir(0o700, parents=True, exist_ok=True)
     with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if secret else 0o644), "wb") as out:
         out.write(b'curve\n    public-key = "%s"\n' % public + (b'    secret-key = "%s"\n' % secret if secret else b""))
@@ -166,7 +166,7 @@ def _read_pair(file: Path) -> KeyPair:
 
 
 def _read(file: Path) -> tuple[bytes, bytes | None]:
-    """Read a certificate's public and secret keys. No error quotes the file."""
+    """Return a key file's (public key, secret key or None). Error messages never show its contents."""
     from zmq.auth import load_certificate  # Here, since it imports asyncio, which no simulator needs.
 
     try:

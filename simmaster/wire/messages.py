@@ -1,4 +1,4 @@
-"""The messages between built-in simulators and the master (the batched form), with their encoding and parsing.
+"""The batched protocol between built-in simulators and the master: `Hello`, `States`, `Actions` and the rest.
 
     simulator                            master
     DEALER ── Hello ───────────────────▶ ROUTER
@@ -40,7 +40,7 @@ ENDED = TERMINATED | TRUNCATED
 
 @dataclass
 class Hello:
-    """A simulator introduces itself. Its name is its DEALER's identity."""
+    """A simulator's opening message, with its environments and spaces. Its name is its DEALER's identity."""
 
     incarnation: int
     """A number that differs each time a simulator of this name starts."""
@@ -53,7 +53,7 @@ class Hello:
 
 @dataclass
 class Welcome:
-    """The master admits a simulator."""
+    """The master's reply that accepts a simulator's `Hello`."""
 
     run: str
     incarnation: int
@@ -72,7 +72,7 @@ class Refusal:
 
 @dataclass
 class Pulse:
-    """The simulator is making progress, although it has nothing to send yet."""
+    """A heartbeat: the simulator is making progress, although it has nothing to send yet."""
 
     simulator: bytes
     run: str
@@ -81,7 +81,7 @@ class Pulse:
 
 @dataclass
 class Saved(Pulse):
-    """The latest `state_dict()` of some environments, for checkpoints and for the simulator's successor."""
+    """The latest `state_dict()` of some environments, for checkpoints and for restarting the simulator."""
 
     saved: dict[int, bytes]
     """Each environment's state, which the master never looks inside."""
@@ -89,7 +89,7 @@ class Saved(Pulse):
 
 @dataclass
 class Report(Pulse):
-    """One step of one group."""
+    """The base of `States` and `Games`: one step of a group of environments that step together."""
 
     group: int
     sequence: int
@@ -104,8 +104,8 @@ class Report(Pulse):
 class Rows:
     """The observations, rewards and flags of some clients with equal spaces, one row each.
 
-    An episode that ended has been followed by another if its row is `FIRST` too. If not, the row gets no action,
-    and the client's next row begins an episode.
+    A row flagged both `ENDED` and `FIRST` already holds the next episode's first observation. A row flagged only
+    `ENDED` gets no action, and the client's next row begins an episode.
     """
 
     observation: Arrays
@@ -121,12 +121,12 @@ class Rows:
 
 @dataclass
 class States(Rows, Report):
-    """One step of a group, a row for each environment. An episode is [row, return, length], and maybe its last info."""
+    """One step of a single-agent group, a row per environment. An episode is [row, return, length, optional info]."""
 
 
 @dataclass(kw_only=True)
 class Seats(Rows):
-    """The rows of one role. A seat is a client: an agent takes one for an episode, and then frees it for another."""
+    """The rows of one role (such as a policy). A seat is a client slot that an agent holds for one episode."""
 
     environment: NDArray[np.int64]
     """Each row's environment, by its place in the group."""
@@ -149,7 +149,7 @@ class Games(Report):
 
 @dataclass
 class Actions:
-    """The answer to the report with the same incarnation, group and sequence."""
+    """The master's reply to the `States` or `Games` message with the same incarnation, group and sequence."""
 
     incarnation: int
     group: int
@@ -167,7 +167,7 @@ _RARE = ("action_mask", "info", "params", "roles", "saved")  # Left out when emp
 
 
 def by_kind(union: object) -> dict[str, Any]:
-    """Index a union of message classes by `kind`."""
+    """Map each class in a union of message classes by its lowercase name, which is its `kind` on the wire."""
     return {kind.__name__.lower(): kind for kind in get_args(union)}
 
 
@@ -175,7 +175,7 @@ _KINDS: dict[str, type[Message]] = by_kind(Message)
 
 
 def asking(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    """Return which rows wait for an action."""
+    """Return a boolean mask of the rows that need an action, given their `Rows.flags`."""
     waits: NDArray[np.bool_] = (flags & FIRST > 0) | (flags & ENDED == 0)
     return waits
 
@@ -194,12 +194,12 @@ def refusal_in(reply: object) -> str | None:
 
 
 def parse(value: object) -> Message:
-    """Make a message of the batched form from a decoded value. Its fields' types are checked, not their contents."""
+    """Convert a decoded dict to its message dataclass. The fields' types are checked, but not their contents."""
     return parse_as(_KINDS, value)
 
 
 def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
-    """Make a message of one of these `kinds` from a decoded value, or raise a `WireError`."""
+    """Convert a decoded dict to the class in `kinds` that its `kind` field names, or raise a `WireError`."""
     if type(value) is not dict:
         raise WireError(f"the message is {brief(value)}, which is none of the protocol's forms")
     version, name = value.get("version"), value.get("kind")
@@ -213,7 +213,7 @@ def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
 
 
 def build(kind: type[_Kind], fields: object) -> _Kind:
-    """Construct a message or a part of one from untrusted fields, checking their types."""
+    """Construct the dataclass `kind` from an untrusted dict. A missing or mistyped field is a `WireError`."""
     types, name = _field_types(cast(type, kind)), kind.__name__.lower()
     if type(fields) is not dict:
         raise WireError(f"the {name} are {brief(fields)}, not a map")

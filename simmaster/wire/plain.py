@@ -1,4 +1,4 @@
-"""Parsing the plain forms of request: lists that any language can send, as `docs/protocol.md` specifies."""
+"""Parsing single-state requests such as tensorpack's `[ident, state, reward, is_over]` (see `docs/protocol.md`)."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ MAX_DEPTH = 32
 
 
 class Request(NamedTuple):
-    """One state from one client, in either plain form."""
+    """One state from one client, parsed from tensorpack's 4-element list or from a "request" list."""
 
     ident: bytes
     state: Any
@@ -28,7 +28,7 @@ class Request(NamedTuple):
 
     @property
     def is_last(self) -> bool:
-        """Whether `state` is an episode's last, and so is owed no action."""
+        """Whether `state` is an episode's last, and so needs no action."""
         return self.is_over and not self.restarts
 
 
@@ -43,7 +43,7 @@ class Feed(NamedTuple):
 
 
 def parse(message: list[Any], owner: bytes = b"") -> Request | Feed:
-    """Check a list against the three plain forms, and return its message. `owner` goes in front of its ident."""
+    """Validate a decoded list, and return it as a `Request` or a `Feed`. `owner` is prefixed to its ident."""
     if not 4 <= len(message) <= 6:
         raise WireError(f"the message is a list of {len(message)} elements; the plain forms have 4, 5 or 6")
     if (ident := sender_of(message, owner)) is None:
@@ -64,14 +64,14 @@ def parse(message: list[Any], owner: bytes = b"") -> Request | Feed:
 
 
 def sender_of(message: list[Any], owner: bytes = b"") -> bytes | None:
-    """Return the ident at the head of a list, or None if it could not be a DEALER's."""
+    """Return `owner` plus the client name that begins a list, or None if that is not a valid ZeroMQ identity."""
     ident = message[0] if message else None
     ident = ident.encode() if type(ident) is str else ident
     return owner + ident if type(ident) is bytes and 0 < len(ident) < 256 and ident[0] else None
 
 
 def claims_ending(message: object) -> bool:
-    """Whether a list, valid or not, has anything but false where a state's `is_over` would be."""
+    """Whether a possibly malformed request seems to end an episode: its `is_over` is anything other than false."""
     match message:
         case [_, _, _, is_over] | [_, str("request") | bytes(b"request"), _, _, is_over, *_]:
             return not isinstance(is_over, int | np.integer | np.bool_) or bool(is_over)

@@ -1,4 +1,4 @@
-"""The messages between a remote host (`simmaster simulate`) and a master, which go by a DEALER of their own.
+"""The control messages by which another machine (`simmaster simulate`) joins, polls and leaves a master's run.
 
     host ── Offer ─▶ master ── Terms or Refusal ─▶ host
     host ── Lend ──▶ master ── Lease ────────────▶ host     then its simulators say hello as any do
@@ -16,7 +16,7 @@ from simmaster.wire import messages
 
 @dataclass
 class Offer:
-    """A remote host asks for the master's experiment."""
+    """A remote host's opening message, which asks the master what to simulate."""
 
     release: str
     """The host's version of simmaster."""
@@ -25,7 +25,7 @@ class Offer:
 
 @dataclass
 class Terms:
-    """The master answers an offer with what it wants simulated."""
+    """The master's reply to an `Offer`, which describes the environments to simulate."""
 
     run: str
     experiment: dict[str, Any]
@@ -36,14 +36,14 @@ class Terms:
 
 @dataclass
 class Lend:
-    """The host will run this many environments."""
+    """The host tells the master how many environments it will run."""
 
     environments: int
 
 
 @dataclass
 class Lease:
-    """The master gives a host's environments numbers that no others have or will have."""
+    """The master's reply to `Lend`: unique numbers for the host's environments, from `first`, `stride` apart."""
 
     first: int
     stride: int
@@ -59,7 +59,7 @@ class Call:
 
 
 class SimulatorStatus(NamedTuple):
-    """What the master knows of the latest simulator of some name."""
+    """A simulator's progress since it was last started, as the master has seen it."""
 
     incarnation: int
     steps: int
@@ -70,7 +70,7 @@ class SimulatorStatus(NamedTuple):
 
 @dataclass
 class Answer:
-    """The master answers a call with a `SimulatorStatus` for each simulator that it knows, by name."""
+    """The master's reply to a `Call`: a `SimulatorStatus` for each simulator that it knows, by name."""
 
     simulators: dict[str, Any]
 
