@@ -20,7 +20,7 @@ _secrets: dict[str, str] = {}
 
 
 def keep_secret(text: str, shown_as: str = "<secret>") -> None:
-    """Have `redacted` hide this text from now on, in case the user's code quotes it in an exception."""
+    """Register a secret, so that `redacted` replaces it with `shown_as` in every later error message."""
     spellings = (text, repr(text)[1:-1], json.dumps(text)[1:-1], *text.splitlines())
     _secrets.update({each: shown_as for each in spellings if len(each) >= _SHORTEST_SECRET})
 
@@ -32,7 +32,7 @@ def redacted(message: str) -> str:
 
 
 class SimmasterError(Exception):
-    """An error whose message says it all: it is shown without a traceback."""
+    """The base class of errors that are shown to the user as a message, with no traceback."""
 
     def __str__(self) -> str:
         return redacted(super().__str__())
@@ -47,7 +47,7 @@ class RunError(SimmasterError, RuntimeError):
 
 
 class FatalError(SimmasterError):
-    """A simulator has met something that a restart could not mend, so the run should end."""
+    """A simulator failure that a restart could not fix, so the run should end."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -69,7 +69,7 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def misspelt(name: str, choices: Iterable[str]) -> str | None:
-    """Return the choice that a name of several words is a typo for. Sharing one word is not enough.
+    """Return the choice that `name` is a typo for, or None. Stricter than `nearest`: one shared word is not enough.
 
     So `gama` is `gamma` and `entropy` is `entropy_coef`, but `normalize_advantages` is not `normalize_returns`.
     """
@@ -92,7 +92,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def require(purpose: str, extra: str, packages: Mapping[str, str]) -> None:
-    """Refuse to go on without an optional dependency. `packages` maps its modules to their names for pip."""
+    """Raise a `ConfigError` with install advice if an extra is missing. `packages` maps modules to pip names."""
     if not all(map(importlib.util.find_spec, packages)):
         raise ConfigError(
             f"{purpose} needs the {extra!r} extra. Install it with\n    pip install {' '.join(packages.values())}\n"
@@ -106,7 +106,7 @@ class _Shortener(reprlib.Repr):
         self.maxlevel, self.maxstring, self.maxother = 3, 80, 80
 
     def repr_str(self, value: Any, level: int) -> str:
-        """Hide secrets first: once text is cut, a part of one could no longer be recognised."""
+        """Return a shortened repr, hiding secrets first, since a truncated secret would not be recognised."""
         return super().repr_str(redacted(value) if isinstance(value, str) else value, level)
 
     def repr_bytes(self, value: Any, level: int) -> str:
@@ -150,5 +150,5 @@ def explain(error: BaseException) -> str:
 
 
 def explain_call(error: BaseException) -> str:
-    """Format an error from a call as `explain` does, or as its bare message if the call could not be made."""
+    """Format an error as `explain` does, or as just its message if the call itself failed, as with bad arguments."""
     return explain(error) if error.__traceback__ and error.__traceback__.tb_next else f"{error}."

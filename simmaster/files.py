@@ -14,7 +14,7 @@ FilePath = str | os.PathLike[str]
 
 
 def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
-    """Replace `path` whole with these pieces of data, and return only once that is on the disk."""
+    """Atomically replace `path` with the concatenated `pieces`, and return once they are synced to disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -74,7 +74,7 @@ def write_output(path: Path, data: bytes) -> None:
 
 @contextmanager
 def working_folder_kept() -> Iterator[None]:
-    """Return to the present working folder when the block ends, in case the user's code has left it."""
+    """Restore the current working directory when the block ends, in case the user's code has changed it."""
     descriptor = os.open(".", os.O_PATH)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The columns of a stored step, declared once, and the batch of segments that a learner receives."""
+"""`Segments`, the NumPy batch that a learner receives, and the dataclasses that declare a stored step's fields."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Nest = TypeVar("Nest")
 
 @dataclass(eq=False)
 class ActionColumns(Generic[Column, Nest]):
-    """What is known of a step as soon as its action has been chosen."""
+    """The fields of a step that are known once its action is chosen: observation, action, value and so on."""
 
     observation: Nest
     """The observation, in the environment's own dtypes."""
@@ -38,7 +38,7 @@ class ActionColumns(Generic[Column, Nest]):
 
 @dataclass(eq=False)
 class OutcomeColumns(Generic[Column]):
-    """What is known of a step once the environment has taken it."""
+    """The fields of a step that are known once the environment has stepped: reward, done flags and so on."""
 
     reward: Column
     terminated: Column
@@ -69,7 +69,7 @@ STEP_COLUMNS = [field.name for field in dataclasses.fields(StepColumns)]
 
 @dataclass(eq=False)
 class Segments(SegmentColumns[NDArray[Any], Arrays]):
-    """A batch for the learner, as NumPy arrays. Observations and actions are maps from path to array."""
+    """A batch for the learner, as NumPy arrays. Observations and actions are flat dicts, keyed by path in the space."""
 
     @property
     def rows(self) -> int:

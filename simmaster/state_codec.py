@@ -1,4 +1,4 @@
-"""Saving and restoring the `state_dict()` of the user's environments, wrappers, callbacks and master, with no pickle.
+"""Serialising the `state_dict()` of user objects (environments, wrappers, callbacks, master) to bytes, without pickle.
 
 The bytes are msgpack, with extension types for the values that it lacks, so that each comes back with its type.
 """
@@ -25,7 +25,7 @@ def has_state(holder: object) -> bool:
 
 
 def save_states(holders: Iterable[Any]) -> bytes:
-    """Pack each holder's `state_dict()` as bytes. One that fails, or is not plain data, is a `FatalError`."""
+    """Serialise the objects' `state_dict()`s together. One that fails, or is not plain data, is a `FatalError`."""
     states = {}
     for name, holder in _named(holders):
         try:
@@ -36,7 +36,7 @@ def save_states(holders: Iterable[Any]) -> bytes:
 
 
 def load_states(holders: Sequence[Any], data: bytes) -> None:
-    """Restore each holder's state from what `save_states` packed. A holder that is new gets none."""
+    """Restore each object's state from the output of `save_states`, skipping objects that have none there."""
     states = _unpack(data)
     for name, holder in _named(holders):
         try:
@@ -47,7 +47,7 @@ def load_states(holders: Sequence[Any], data: bytes) -> None:
 
 
 def _named(holders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """Name each holder by its class and its place among those of that class, so that others may come and go."""
+    """Yield each object with a key such as `MyWrapper.1`, which adding objects of other classes does not change."""
     seen: list[str] = []
     for holder in holders:
         seen.append(name := type(holder).__name__)
@@ -104,6 +104,6 @@ def _from_extension(code: int, data: bytes) -> Any:
 
 
 def states_for(numbers: Iterable[int], saved: Mapping[int, bytes]) -> dict[int, bytes]:
-    """Pick a saved state for each of these environments. One that has none of its own gets another's."""
+    """Return a saved state for each environment number. A number missing from `saved` reuses another's state."""
     others = [saved[number] for number in sorted(saved)]
     return {number: saved.get(number) or others[number % len(others)] for number in numbers} if saved else {}

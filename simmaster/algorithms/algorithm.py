@@ -1,4 +1,4 @@
-"""`Algorithm`: the base class of PPO, IMPALA, BA3C and the user's own, which all have the same means."""
+"""`Algorithm`: the base class of PPO, IMPALA, BA3C and user-defined algorithms, which define targets and a loss."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -45,10 +45,10 @@ class Algorithm(nn.Module, ABC):
         vars(self).update({key: value_at(value, 0) for key, value in settings})
 
     def setup(self, policy: Policy) -> None:
-        """Add modules and parameters. It is called once, before training."""
+        """Override this to create the algorithm's own modules and parameters. It runs once, before training."""
 
     def targets(self, steps: Steps) -> tuple[Tensor, Tensor]:
-        """Compute a whole batch's advantages and returns, once. By default they are n-step, to each segment's end."""
+        """Return a batch's advantages and returns, once per update. The default is n-step, to each segment's end."""
         advantages = gae(steps.reward, steps.value, steps.next_value, *self.discounts(steps), lam=1.0)
         return advantages, advantages + steps.value
 
@@ -57,12 +57,16 @@ class Algorithm(nn.Module, ABC):
         """Return the scalar to minimise, and a dict of scalars to report."""
 
     def discounts(self, steps: Steps) -> tuple[Tensor, Tensor]:
-        """Return each step's discount, and whether the next row carries on its episode."""
+        """Return `discounts` and `continues`, both [time, segment], as `gae` and `vtrace` take them.
+
+        The discount is `gamma`, or 0 on termination; a truncated step keeps it, and so bootstraps. `continues` is
+        false at the last step of a segment or of an episode, whether terminated or truncated.
+        """
         followed = torch.cat([steps.valid[1:], torch.zeros_like(steps.valid[:1])])
         return self.gamma * ~steps.terminated, followed & ~(steps.terminated | steps.truncated)
 
     def actor_critic_loss(self, batch: Minibatch, policy_loss: Tensor, returns: Tensor) -> Loss:
-        """Add the value's squared error from `returns` to `policy_loss`, and subtract an entropy bonus."""
+        """Return `policy_loss` plus the weighted value loss against `returns`, minus an entropy bonus; and metrics."""
         value_loss = batch.mean(((batch.now.value - returns) * batch.return_scale).square())
         entropy = batch.mean(batch.now.entropy)
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
@@ -73,7 +77,7 @@ class Algorithm(nn.Module, ABC):
 
 
 def _declared_keys(kind: type[Algorithm]) -> dict[str, Any]:
-    """Return a class's own annotations, but for private ones, class variables, modules and tensors."""
+    """Return the config keys that a class annotates, skipping private names, class variables, modules and tensors."""
     own = inspect.get_annotations(kind)
     alone = type("_", (), {"__annotations__": own, "__module__": kind.__module__})
     keys = {}

@@ -1,4 +1,4 @@
-"""Batched A3C, as in tensorpack: n-step returns, with a clipped importance weight for the lag."""
+"""Batched A3C, as in tensorpack: n-step returns, with a clipped importance weight to correct for policy lag."""
 
 from simmaster.algorithms.algorithm import Algorithm, Loss
 from simmaster.algorithms.minibatch import Minibatch

@@ -1,4 +1,4 @@
-"""IMPALA (Espeholt et al. 2018): an actor-critic whose lag V-trace corrects."""
+"""IMPALA (Espeholt et al. 2018): an actor-critic that corrects for policy lag with V-trace."""
 
 import torch
 
@@ -10,7 +10,7 @@ from simmaster.policy.policy import Policy
 
 
 class Impala(Algorithm):
-    """Learns from whole segments, with targets worked out afresh from the current policy at each step."""
+    """Learns from whole segments, recomputing V-trace targets with the current policy at each gradient step."""
 
     _keys = ImpalaConfig
     rho_clip: float
@@ -18,7 +18,7 @@ class Impala(Algorithm):
     whole_segments = True
 
     def loss(self, policy: Policy, batch: Minibatch) -> Loss:
-        """Combine the policy gradient on V-trace's advantages with the value's error from its returns."""
+        """Return the policy-gradient loss on V-trace advantages, plus the value loss against V-trace returns."""
         now = batch.now
         with torch.no_grad():
             discounts, continues = self.discounts(batch)

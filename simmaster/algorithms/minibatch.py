@@ -1,4 +1,4 @@
-"""The batches of tensors that an algorithm's `targets` and `loss` take. `docs/extending.md` lists the fields."""
+"""`Steps` and `Minibatch`: the tensors given to an algorithm's `targets` and `loss` (see `docs/extending.md`)."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -27,13 +27,13 @@ class Steps(SegmentColumns[Tensor, Any]):
         self.info = _Info(self.info)
 
     def evaluate(self, policy: Policy, observation: Any = None) -> Evaluation:
-        """Run the policy on these steps, or on other observations, for log-probabilities, entropies and values."""
+        """Return `policy`'s log-probabilities, entropies and values here. `observation` replaces the stored ones."""
         seen = by_path(policy.spaces.observation, self.observation if observation is None else observation)
         action = by_path(policy.spaces.action, self.action)
         return policy.evaluate(seen, self.state, self.first, self.action_mask, action)
 
     def mean(self, column: Tensor) -> Tensor:
-        """Average a [time, segment] column over the valid rows. Any other shape is refused, as a likely slip."""
+        """Average a [time, segment] tensor over the steps that are not padding. Any other shape is a `ValueError`."""
         if column.shape != self.valid.shape:
             raise ValueError(
                 f"mean takes one number for each row, {list(self.valid.shape)}, not {list(column.shape)}. "
@@ -44,7 +44,7 @@ class Steps(SegmentColumns[Tensor, Any]):
 
 @dataclass(eq=False)
 class StepsWithTargets(Steps):
-    """A batch of segments, with the two columns that `Algorithm.targets` has computed for it."""
+    """A batch of segments, with the advantages and returns that `Algorithm.targets` has computed for it."""
 
     advantage: Tensor
     returns: Tensor
@@ -69,5 +69,5 @@ class Minibatch(StepsWithTargets):
 
 
 def by_path(space: spaces.Space[Any], nested: Any) -> Tensors:
-    """Flatten a nested value of the space into a map from path to tensor."""
+    """Flatten a nested observation or action into a dict of tensors, keyed by each part's path in `space`."""
     return {leaf.path: reduce(getitem, leaf.keys, nested) for leaf in leaves(space)}

@@ -11,7 +11,7 @@ from simmaster.policy.policy import Policy
 
 
 class PPO(Algorithm):
-    """The clipped objective. Its ratio is to the policy that acted, so the clip bounds the effect of lag too."""
+    """PPO's clipped objective. The ratio is to the behaviour policy, so clipping also limits the effect of lag."""
 
     _keys = PPOConfig
     gae_lambda: float

@@ -1,4 +1,4 @@
-"""Estimators of return and advantage, as pure functions. All tensors are [time, segment].
+"""GAE (generalised advantage estimation) and V-trace, as pure functions. All tensors are [time, segment].
 
 `discounts` is 0 where the episode terminated. A truncated step keeps its discount, so it bootstraps
 from its `next_values`, but `continues` is false there, so the trace stops.
@@ -19,7 +19,7 @@ def gae(
 
 
 class VTrace(NamedTuple):
-    """Off-policy targets."""
+    """The value targets and policy-gradient advantages that `vtrace` returns."""
 
     returns: Tensor
     """vₛ, for the value to learn."""
@@ -46,7 +46,7 @@ def vtrace(
 
 
 def _accumulate(terms: Tensor, decays: Tensor) -> Tensor:
-    """xₜ = termₜ + decayₜ · xₜ₊₁, from the last step back."""
+    """Return the discounted sums xₜ = termₜ + decayₜ · xₜ₊₁, computed backwards in time."""
     sums = [terms[-1]]
     for term, decay in zip(terms.unbind()[-2::-1], decays.unbind()[-2::-1], strict=True):
         sums.append(torch.addcmul(term, decay, sums[-1]))

@@ -65,13 +65,13 @@ class Collectives:
             self._groups["cuda"] = _nccl_group(PrefixStore("nccl", self._store), self.rank, self._host, self._limit)
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """Sum a tensor over the ranks, to the same bits on each. It may be overwritten."""
+        """Return a tensor's sum over the ranks (all-reduce), bitwise equal on each. `tensor` may be overwritten."""
         with self._on_its_group(tensor) as (group, staged):
             group.allreduce(staged, timeout=self._limit).wait()
         return staged.to(tensor.device)
 
     def from_first(self, tensor: Tensor) -> Tensor:
-        """Broadcast rank 0's tensor, and return it. This rank's may be overwritten."""
+        """Return rank 0's `tensor` on every rank (broadcast). The tensor passed in may be overwritten."""
         with self._on_its_group(tensor) as (group, staged):
             group.broadcast(staged, 0, timeout=self._limit).wait()
         return staged.to(tensor.device)
@@ -82,7 +82,7 @@ class Collectives:
         return self.from_first(_as_tensor(data[:size], size)).numpy().tobytes() if size else b""
 
     def gather(self, value: Any) -> list[Any]:
-        """Return every rank's value, in order. Values travel as JSON, since torch would unpickle them."""
+        """Return every rank's `value`, in rank order. They are sent as JSON, to avoid torch's use of pickle."""
         data = to_json(value)
         sizes = self._gather(torch.tensor([len(data)]))
         return [json.loads(each.numpy().tobytes()) for each in self._gather(_as_tensor(data, int(max(sizes))))]
@@ -120,13 +120,13 @@ def _first_ranks_address() -> tuple[str, int]:
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    """Look up a host, preferring IPv4."""
+    """Return a host's address family and socket address, preferring IPv4."""
     family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
     return family, address
 
 
 def _own_address_towards(host: str, port: int) -> str:
-    """Return the address from which this machine reaches a host. Connecting a datagram socket sends nothing."""
+    """Return the local IP address that this machine would use to reach `host`. Nothing is sent."""
     family, address = _resolve(host, port)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(address)
@@ -146,7 +146,7 @@ def _store_at(host: str, port: int, rank: Rank, limit: timedelta) -> Any:
 
 
 def _listen_at(host: str, port: int) -> int | None:
-    """Open a socket for the store, which would otherwise listen on every interface, and return its descriptor.
+    """Open the store's listening socket on `host` alone, not on every interface, and return its descriptor.
 
     None if the port is taken. Torch then shares the store of the user's own process group, or else refuses the port.
     """
@@ -160,7 +160,7 @@ def _listen_at(host: str, port: int) -> int | None:
 
 
 def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> Any:
-    """Wait for every rank, and give them a fresh part of the store, which still has the keys of earlier runs."""
+    """Wait for every rank, and return a namespace of `store` that is free of earlier runs' keys."""
     began, numbers, is_quiet = time.monotonic(), range(rank.of), True
 
     def read(name: str) -> list[str]:
@@ -182,7 +182,7 @@ def _meet(store: Any, rank: Rank, seconds: float, check: Callable[[], None]) -> 
 
 
 def _connect(store: Any, rank: Rank, host: str, limit: timedelta, check: Callable[[], None]) -> Any:
-    """Join gloo's group, on another thread, since gloo heeds neither signals nor a rank's failure while it connects."""
+    """Join and return the gloo group, using another thread since gloo ignores signals and failed ranks meanwhile."""
     group, failures = Future[Any](), store.clone()  # A store serves one call at a time.
 
     def connect() -> None:
@@ -202,7 +202,7 @@ def _connect(store: Any, rank: Rank, host: str, limit: timedelta, check: Callabl
 
 
 def _gloo_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
-    """Make a group that listens on GLOO_SOCKET_IFNAME's interfaces or at `host`, not wherever the hostname leads."""
+    """Create a gloo group that listens on GLOO_SOCKET_IFNAME's interfaces or else at `host`, not at the hostname."""
     gloo: Any = dist.ProcessGroupGloo
     if os.environ.get("GLOO_SOCKET_IFNAME"):
         return gloo(store, rank.number, rank.of, limit)
@@ -212,7 +212,7 @@ def _gloo_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
 
 
 def _nccl_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
-    """Make a group whose calls raise when a rank is lost, so that the run can still write a last checkpoint."""
+    """Create an NCCL group whose calls raise when a rank is lost, so that the run can still write a checkpoint."""
     if ipaddress.ip_address(host).is_loopback:  # NCCL prefers any other interface, and reads this at its first call.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     options = dist.ProcessGroupNCCL.Options()
@@ -228,18 +228,18 @@ def _nccl_group(store: Any, rank: Rank, host: str, limit: timedelta) -> Any:
 
 
 def _as_tensor(data: bytes, size: int) -> Tensor:
-    """Pad the bytes with spaces, which JSON ignores."""
+    """Return the bytes as a uint8 tensor, padded to `size` with spaces, which JSON ignores."""
     return torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
 
 
 def _gist(error: BaseException) -> str:
-    """Return an error's first sentence, without the place in torch's source that it begins with."""
+    """Return the first sentence of an error's message, without torch's leading `[file:line]`."""
     text = str(error).strip().partition("\n")[0]
     return (text.partition("] ")[2] if text.startswith("[") else text).partition(". ")[0]
 
 
 class RankBatches(NamedTuple):
-    """The size of each rank's batch in one update, with means weighted by it. A lone learner has no `collectives`."""
+    """Each rank's batch size in one update, for weighted averages. `collectives` is None if there is one rank."""
 
     rows: Sequence[int]
     segments: Sequence[int]
@@ -249,7 +249,7 @@ class RankBatches(NamedTuple):
         return tensor if self.collectives is None else self.collectives.add_up(tensor)
 
     def mean(self, tensor: Tensor) -> Tensor:
-        """Average a tensor over the ranks, weighting each by its rows."""
+        """Average a tensor over the ranks, weighted by their batch sizes."""
         if self.collectives is None:
             return tensor
         return self.add_up(tensor * (self.rows[self.collectives.rank.number] / sum(self.rows)))

@@ -39,7 +39,7 @@ class CoreSharing:
 
 
 def opportunistic(cores: int, simulators: int) -> Threads:
-    """Make a chooser that takes the cores which are idle just now, for as long as that proves faster."""
+    """Return a function that gives each gradient step the idle cores as threads, while that measures faster."""
     sharing, threads, began = CoreSharing(), 1, 0.0
 
     def choose(step: int, withholding: bool) -> int:
@@ -53,9 +53,9 @@ def opportunistic(cores: int, simulators: int) -> Threads:
 
 
 def planned(cores: int, row_bytes: int, rows: int, minibatch_size: int, overlapping: bool) -> Threads:
-    """Make a chooser that depends on the work alone, since a deterministic run's results vary with the threads.
+    """Return a function that picks each gradient step's thread count without timing, for deterministic runs.
 
-    An update keeps to one thread for about as long as the next batch takes to act, if that is `overlapping`.
+    With `overlapping`, an update uses one thread for about as long as collecting the next batch takes.
     `row_bytes`, the RAM that a gradient step needs for each row, stands in for the time that it takes.
     """
     threads = max(1, min(cores, row_bytes * min(rows, minibatch_size) // _BYTES_A_THREAD))

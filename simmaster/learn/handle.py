@@ -1,4 +1,4 @@
-"""The learner handle: a learner on a thread of its own, and the only way in which a run reaches one."""
+"""`LearnerHandle`: runs a learner on a background thread, passing batches in and weights and metrics out."""
 
 import queue
 import threading
@@ -21,7 +21,7 @@ _MOST_UNREPORTED = 10_000
 
 
 class AnyLearner(Protocol):
-    """Trains one policy from batches, of whichever type its method makes. It has no thread, socket or file."""
+    """The interface of a learner, which trains one policy from batches. It has no thread, socket or file."""
 
     policy: Policy
     updates: int
@@ -35,10 +35,10 @@ class AnyLearner(Protocol):
         """Learn from a batch and return the metrics. The second argument is called before each gradient step."""
 
     def acting_weights(self) -> Any:
-        """Copy the weights, in the form that acting needs."""
+        """Return a copy of the weights, in the form that the code which chooses actions loads."""
 
     def state_dict(self) -> Tensors:
-        """Copy all that learning has changed to the CPU: weights, statistics, the optimiser's state and counters."""
+        """Return a CPU copy of the training state: weights, statistics, the optimiser's state and counters."""
 
     def load_state_dict(self, state: Tensors) -> None:
         """Restore a `state_dict`."""
@@ -52,9 +52,9 @@ class Published(NamedTuple):
 
 
 class LearnerHandle:
-    """Takes batches for a learner, and gives back its weights, snapshots and metrics. A frozen policy's never starts.
+    """Runs a learner on its own thread: `submit` batches, then collect weights, snapshots and metrics.
 
-    Only the latest weights wait to be taken, unless it is to `keep_all_weights`.
+    Only the newest weights are held, unless `keep_all_weights`. A frozen policy's thread is never started.
     """
 
     def __init__(
@@ -82,18 +82,18 @@ class LearnerHandle:
         return self.learner.steps
 
     def restore(self, state: Tensors, run_steps: int) -> None:
-        """Before `start`, go back to a snapshot that was taken when the run had made `run_steps` steps."""
+        """Load a learner state that was saved after `run_steps` environment steps. Call this before `start`."""
         self.learner.load_state_dict(state)
         self.learner.skipped = max(0, run_steps - self.learner.steps)
         self.submitted = self.updates = self.learner.updates
 
     def start(self, on_update: Callable[[], None], withholding: Stopwatch) -> None:
-        """Start the thread, which calls `on_update` when the backlog falls. `withholding` runs while acting waits."""
+        """Start the thread. It calls `on_update` after each batch. `withholding` times the actors' waits for it."""
         self._on_update, self._withholding = on_update, withholding
         self.thread.start()
 
     def submit(self, batch: Any, steps_elsewhere: int = 0) -> None:
-        """Queue a batch. `steps_elsewhere` counts the run's steps since the last batch that are not in this one."""
+        """Queue a batch. `steps_elsewhere`, the run's other steps since the last batch, advances schedules too."""
         self.submitted += 1
         self._jobs.put((batch, steps_elsewhere))
 
@@ -109,7 +109,7 @@ class LearnerHandle:
         return [self._metrics.popleft() for _ in range(len(self._metrics))]
 
     def snapshot(self) -> Future[Tensors]:
-        """Ask for a copy of the learner's state from between two updates. A thread that ends first never answers."""
+        """Return a future of the learner's state between two updates. It never resolves if the thread ends first."""
         future = Future[Tensors]()
         if self.thread.is_alive():
             self._queue_snapshot(future)
@@ -118,15 +118,15 @@ class LearnerHandle:
         return future
 
     def snapshot_now(self) -> Tensors:
-        """Copy the learner's state on the calling thread. No update may be making progress."""
+        """Return a copy of the learner's state, made on the calling thread. No update may be running."""
         return self.learner.state_dict()
 
     def heartbeat(self) -> object:
-        """Return a value that changes with each gradient step, and at every call while the learner is idle."""
+        """Return a value for the watchdog, which stays the same between calls only during one gradient step."""
         return (self.updates, self._gradient_steps) if self.busy.running else object()
 
     def stop(self, drain: bool = False) -> None:
-        """End the thread after the current update, or with `drain` after the batches that wait."""
+        """Ask the thread to end after the current update, or with `drain` after all the queued batches."""
         self._stopping = not drain
         self._jobs.put(None)
 

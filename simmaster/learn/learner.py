@@ -1,4 +1,4 @@
-"""The gradient learner: it turns a batch of segments into targets, minibatches and Adam steps."""
+"""`Learner`: one update from a batch of segments, by computing targets and taking Adam steps on minibatches."""
 
 import dataclasses
 from collections import defaultdict
@@ -31,7 +31,7 @@ _OUR_METRICS |= {"learned_steps", "updates"}
 
 
 class _GradientStep(NamedTuple):
-    """A gradient step, whose results may still be on their way from a GPU."""
+    """The loss and metrics of one gradient step, as tensors that a GPU may still be computing."""
 
     loss: Tensor
     terms: Tensors  # The algorithm's metrics.
@@ -120,7 +120,7 @@ class Learner:
         return [tensor.clone() for tensor in self.policy.state_dict().values()]
 
     def match_first_rank(self, collectives: Collectives) -> None:
-        """Take rank 0's weights and buffers: CPUs round differently, and the user's network may keep statistics."""
+        """Overwrite this rank's weights and buffers with rank 0's. Rounding and layer statistics make them drift."""
         copy_from_first(collectives, self._modules)
 
     def state_dict(self) -> Tensors:
@@ -144,11 +144,11 @@ class Learner:
 
     @property
     def position(self) -> int:
-        """The step of the run that schedules have reached."""
+        """The run's step count as the learner has seen it, at which schedules are evaluated."""
         return self.steps + self.skipped
 
     def _without_unscaled_values(self, segments: Segments) -> Segments:
-        """Replace by 0 the values that were predicted before the value head had learned from any reward.
+        """Return the segments with zeros for the values predicted before the value head had learned from a reward.
 
         They are of about unit size whatever the rewards are, and would drown small ones in the running statistics.
         """
@@ -159,14 +159,14 @@ class Learner:
         return dataclasses.replace(segments, value=segments.value * scaled, next_value=segments.next_value * scaled)
 
     def _update_return_statistics(self, moments: Moments) -> None:
-        """Add to the returns' statistics. Zeros say nothing of the units, so until a reward the value is held at 0."""
+        """Update the return normaliser. While all returns are 0 their scale is unknown, so zero the value head."""
         if self.policy.returns.count or moments.mean or moments.variance:
             self.policy.returns.merge(moments)
         else:
             torch.nn.init.zeros_(self.policy.value_head.weight)
 
     def _update_layer_statistics(self, observation: Tensors, rows: int) -> None:
-        """Pass over the batch once more, in shuffled minibatches. Batch normalisation needs two rows in each."""
+        """Update batch norm and similar statistics in one pass over shuffled minibatches of at least two rows."""
         if rows > 1:
             order = self._staging.upload(self._rng.permutation(rows))
             for index in order.tensor_split(max(1, rows // max(2, self._settings.minibatch_size))):
@@ -214,7 +214,7 @@ class Learner:
 
 
 def widen_uint16(array: NDArray[Any]) -> NDArray[Any]:
-    """Widen uint16, as depth images have, to int32. A whole batch would otherwise be uploaded as float64."""
+    """Cast a uint16 array, such as a depth image, to int32, so that it is not uploaded as float64."""
     return array.astype(np.int32) if array.dtype == np.uint16 else array
 
 
@@ -235,7 +235,7 @@ def _approx_kl(steps: Steps, now: Evaluation) -> Tensor:
 
 
 def _as_rows(batch: StepsWithTargets) -> StepsWithTargets:
-    """Make each valid step a segment of its own. Without padding, nothing is copied."""
+    """Reshape a batch to [1, steps, ...], dropping the padding. If there is none, nothing is copied."""
     valid = batch.valid
     no_state, padded = batch.state.new_zeros(int(valid.sum()), 0), not valid.all()
     return _map_columns(batch, lambda c: (c[valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)

@@ -1,4 +1,4 @@
-"""Checks on what an algorithm's methods return, which name the method when it is at fault."""
+"""Validating what an algorithm's `loss` and `targets` return, with errors that name the faulty method."""
 
 import inspect
 from collections.abc import Callable, Mapping

@@ -34,7 +34,7 @@ class Adam:
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        """Step with the gradients divided by `divisor`, unless `skip`, which a GPU reads without a wait."""
+        """Apply Adam to the gradients divided by `divisor`, unless `skip`, a tensor that avoids a GPU sync."""
         gradients = self._gradients()
         states = [self._state_of(name) for name in gradients]
         averages, squares, steps = ([state[key] for state in states] for key in (*_MOMENTS, "step"))
@@ -79,7 +79,7 @@ class Adam:
 
 
 class LearningRate:
-    """A scheduled learning rate, which falls after a KL over twice `kl_target` and rises after one under half."""
+    """A scheduled learning rate, lowered when the KL is over twice `kl_target` and raised when under half."""
 
     def __init__(self, schedule: Scheduled, kl_target: Scheduled | None) -> None:
         self.factor = 1.0
@@ -89,7 +89,7 @@ class LearningRate:
         return float(self.factor * value_at(self._schedule, steps))
 
     def adapt(self, kl: float, steps: int) -> None:
-        """Adjust the learning rate to an update's KL, but never out of a safe range, or further out."""
+        """Lower or raise the rate by up to 1.5× for an update's `kl`, but not down past 1e-6 or up past 1e-2."""
         if self._kl_target is None or not (lr := self.at(steps)):
             return
         if kl > 2 * (target := value_at(self._kl_target, steps)):

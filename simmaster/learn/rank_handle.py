@@ -1,4 +1,4 @@
-"""The learner handle of one rank among several, whose thread also makes all of that rank's collective calls."""
+"""`RankLearnerHandle`: the learner thread for data-parallel training, which makes its rank's collective calls."""
 
 import queue
 from collections import deque
@@ -17,21 +17,21 @@ _ROUND_SECONDS = 0.2
 
 
 class StatusSync(Protocol):
-    """Whatever the ranks tell each other in each round, beside the sizes of their batches."""
+    """The interface for exchanging status between ranks, each time that they compare their batch sizes."""
 
     @property
     def is_spent(self) -> bool:
         """Whether this rank will submit no more batches."""
 
     def status(self, last: bool) -> Any:
-        """Return this rank's status, as plain data."""
+        """Return this rank's status as plain data. `last` is true for the final exchange before stopping."""
 
     def receive(self, statuses: list[Any]) -> None:
-        """Take every rank's status, in order."""
+        """Process the statuses of all the ranks, given in rank order."""
 
 
 class RankLearnerHandle(LearnerHandle):
-    """Updates together with the other ranks. One thread makes every call, since gloo mixes up calls out of order.
+    """Updates in step with the other ranks. One thread makes all collective calls, as gloo needs them in order.
 
     The ranks meet in *rounds*: as soon as each has a batch, and otherwise a few times a second. So no call waits
     long for a rank that is alive, however slow its simulators are. There is an update if all have a batch.

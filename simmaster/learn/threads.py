@@ -1,4 +1,4 @@
-"""Torch's thread counts, CUDA streams, seeds and determinism for a run, leaving the caller's settings alone."""
+"""Setting torch's thread count, CUDA streams, seeds and determinism for a run, and restoring them afterwards."""
 
 import os
 import threading
@@ -45,9 +45,9 @@ def wait_for_stream(device: torch.device) -> None:
 
 @contextmanager
 def torch_for_run(seed: int) -> Iterator[None]:
-    """Compute on one core and seed the generators of the CPU and every GPU, for the user's modules; then restore them.
+    """Limit torch to one thread and seed its CPU and GPU generators inside the block; restore both on exit.
 
-    The generators are the whole process's, and any thread's count is also the default for new threads.
+    Both are process-wide: the generators are shared, and any thread's count is also the default for new threads.
     """
     with _lock:
         if _saved:  # Seeding again, for an evaluation in a callback, would make the run's draws start again.
@@ -72,7 +72,7 @@ def torch_for_run(seed: int) -> Iterator[None]:
 
 @contextmanager
 def repeatable_on_gpu() -> Iterator[None]:
-    """Make CUDA choose kernels whose results repeat, and raise for an operation that has none.
+    """Use deterministic CUDA kernels inside the block. An operation that has none raises.
 
     The settings are the whole process's, so they are restored when the last of any overlapping blocks ends.
     """

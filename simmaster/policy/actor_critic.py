@@ -1,4 +1,4 @@
-"""The shipped policy: normalised inputs, an encoder, optional recurrence, and action and value heads."""
+"""`ActorCritic`, the built-in policy: normalised inputs, an encoder, optional recurrence, action and value heads."""
 
 from typing import Any
 

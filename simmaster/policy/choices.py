@@ -1,4 +1,4 @@
-"""Deciding each `auto` in `policy:` from the observation space."""
+"""Resolving the `auto` settings in `policy:` (network, image layout, normalisation) from the observation space."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ _QUICK_SIDE, _NATURE_SIDE = 16, 64
 
 
 def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyConfig:
-    """Decide each `auto` in the settings, unless it means different things for different parts of the space."""
+    """Return the settings with each `auto` resolved, except where parts of the space need different values."""
     images, network = images_in(space, settings).values(), settings.network
     if network == "auto":
         side = min((image.side for image in images if image.side >= _QUICK_SIDE), default=0)
@@ -32,7 +32,7 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
 
 
 def is_shipped(settings: PolicyConfig) -> bool:
-    """Return whether resolved `settings` name a built-in network, and not the user's."""
+    """Return whether `settings.network` is a built-in network, not the user's. `auto` must be resolved first."""
     return settings.network in ("mlp", *FEATURES)
 
 
@@ -52,12 +52,12 @@ def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Spac
 
 
 def images_in(space: spaces.Space[Any], settings: PolicyConfig) -> dict[str, Image]:
-    """Return the space's images, by path."""
+    """Return the parts of an observation space that are images, keyed by their paths in the space."""
     return {leaf.path: image for leaf in leaves(space) if (image := image_of(leaf.space, settings))}
 
 
 def image_of(space: spaces.Space[Any], settings: PolicyConfig) -> Image | None:
-    """Describe one leaf of a space as an image, if it counts as one."""
+    """Return an unnested space's image size and layout under these settings, or None if it is not an image."""
     return as_image(space, settings.image_layout, settings.encoding_version)
 
 
@@ -67,12 +67,12 @@ def is_picture(image: Image | None) -> bool:
 
 
 def sees_images(space: spaces.Space[Any], settings: PolicyConfig) -> bool:
-    """Return whether the network that resolved `settings` name takes any part of an observation as an image."""
+    """Return whether the network treats any part of an observation as an image. `auto` must be resolved first."""
     return settings.network != "mlp" and bool(images_in(space, settings))
 
 
 def normalizes(settings: PolicyConfig, box: spaces.Box) -> bool:
-    """Return whether a Box is standardised. Large networks, and the user's, get a photo's pixels only scaled."""
+    """Return whether to standardise a Box. Under `auto`, large CNNs and user networks get most images only scaled."""
     if settings.normalize_observations != "auto":
         return settings.normalize_observations
     if settings.network in ("mlp", "quick_cnn") or not is_picture(image_of(box, settings)):
@@ -83,7 +83,7 @@ def normalizes(settings: PolicyConfig, box: spaces.Box) -> bool:
 
 
 def keeps_raw_values(settings: PolicyConfig) -> bool:
-    """Return whether the network gets every Box's numbers unchanged, even an image's, since they may be codes."""
+    """Return whether the network gets every Box unscaled, even an image, whose numbers may be category codes."""
     return settings.normalize_observations is False and _false_means_raw(settings)
 
 

@@ -29,7 +29,7 @@ def describe_policy(config: Config, space: spaces.Space[Any], device: object) ->
 
 
 def list_layers(policy: Policy) -> dict[str, list[str]]:
-    """Describe the layers that have weights, in each part of the policy."""
+    """Return a short description of each layer that has weights, grouped by part of the policy."""
     parts = policy.named_parts()
     return {name: [text for layer in part.modules() if (text := _layer(layer))] for name, part in parts.items()}
 

@@ -17,9 +17,9 @@ SMALL_MLP_WEIGHTS = 250_000
 
 
 def choose_device(name: str, key: str = "run.device", rank: int | None = None) -> torch.device:
-    """Return the device that a name such as `auto` means here. Ranks take the GPUs in turn, unless one is named.
+    """Resolve a device name such as `auto`. Unless it names one GPU, `rank` picks a GPU round-robin.
 
-    `auto` is a GPU only if a kernel really runs on it: a build of torch has kernels for only some models.
+    `key` is the setting to name in errors. `auto` picks a GPU only if this build of torch can run a kernel on it.
     """
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -68,10 +68,10 @@ def _is_small_mlp(settings: PolicyConfig, spaces: Spaces) -> bool:
 
 
 def uses_bf16(config: Config) -> bool:
-    """Decide whether a run's encoders compute in bfloat16.
+    """Return whether a run's encoders compute in bfloat16.
 
-    `auto` takes it only for shipped CNNs. An MLP gains no speed, and the user's network may need the bits.
-    On the CPU a plain CNN keeps to fp32, where it can skip repeated windows.
+    `auto` chooses bf16 only for built-in CNNs. An MLP gains no speed, and the user's network may need the precision.
+    On the CPU only the ResNet uses it: the other CNNs stay in fp32, where they can skip repeated windows.
     """
     precision, network = config.run.precision, config.policy.network
     gains = network in list(FEATURES) and "run.precision=bf16" not in config.algorithm.unsupported_features

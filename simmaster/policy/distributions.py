@@ -1,4 +1,4 @@
-"""Action distributions: a categorical or a Gaussian head for one leaf of an action space.
+"""`CategoricalHead` and `GaussianHead`: the action distribution for a single, unnested action space.
 
 Sampling is a pure function of noise that the caller draws, and zero noise gives the greedy action.
 """
@@ -24,7 +24,7 @@ _VERSION_1_WIDEST_RANGE = 1e6
 
 
 class Head(nn.Module, ABC):
-    """The distribution over one leaf of an action, given features of shape [rows, features]."""
+    """The distribution over one unnested part of an action, given features of shape [rows, features]."""
 
     noise_size: int
     mask_size = 0
@@ -43,11 +43,11 @@ class Head(nn.Module, ABC):
 
     @abstractmethod
     def describe(self, features: Tensor) -> Tensor:
-        """Return each row's distribution as numbers: its probabilities, or its means and then its deviations."""
+        """Return each row's distribution parameters: probabilities, or means followed by standard deviations."""
 
     @abstractmethod
     def decode(self, action: Tensor) -> Tensor:
-        """Map sampled actions into the space, as numbers that its dtype holds exactly or by rounding."""
+        """Convert sampled actions to values in the action space, ready to be cast to its dtype."""
 
 
 class CategoricalHead(Head):
@@ -154,7 +154,7 @@ class GaussianHead(Head):
 
 
 def _stand_in_for_infinity(dtype: np.dtype[Any]) -> float:
-    """Return the least bound that means "unbounded". An 8-bit or 16-bit integer's whole range is an ordinary one."""
+    """Return the size from which a Box's bound counts as infinite. 8-bit and 16-bit integers have no such size."""
     if dtype.kind == "f":
         return min(0.99 * float(np.finfo(dtype).max), _NEAR_FLOAT32_LIMIT)
     return 0.99 * float(np.iinfo(dtype).max) if dtype.itemsize > 2 else math.inf

@@ -1,4 +1,4 @@
-"""Encoders: the shipped or the user's network, from an observation's prepared arrays to one row of features."""
+"""Encoders: the built-in networks, or the user's, wrapped to map preprocessed observations to a feature vector."""
 
 import copy
 import math
@@ -36,11 +36,11 @@ class Encoder(nn.Module):
     """The layers that may update their buffers when they are called in training mode."""
 
     def check_learnable(self) -> None:
-        """Raise as `Policy.check_learnable` does."""
+        """Raise a `ConfigError` if the encoder would give different outputs when acting and when learning."""
 
 
 def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
-    """Build the network that resolved `settings` name, for those inputs in `shapes` that lie in `space`."""
+    """Build the encoder that `settings.network` names for `space`. `shapes` gives each preprocessed input's shape."""
     whole, shapes = len(shapes) == len(leaves(space)), {leaf.path: shapes[leaf.path] for leaf in leaves(space)}
     if is_shipped(settings):
         return _ShippedEncoder(space, shapes, settings, whole)
@@ -66,7 +66,7 @@ class _CNNKwargs(_MLPKwargs):
 class _ShippedEncoder(Encoder):
     """A CNN for each image that is large enough, one MLP for all the rest, and a layer that joins them.
 
-    Settings that have nothing to work on are refused, if `space` is the `whole` observation.
+    If `whole` is true, `space` is the entire observation, and a setting that applies to no part of it is an error.
     """
 
     def __init__(self, space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig, whole: bool) -> None:
@@ -106,7 +106,7 @@ class _ShippedEncoder(Encoder):
 
 
 class _UserEncoder(Encoder):
-    """Wraps the user's module, which gets batches nested as the space is. One trial gives its number of features.
+    """Wraps the user's module, passing it batches nested like the space. A trial call finds its output size.
 
     The module stays in evaluation mode, so that a loss sees the very function that acted.
     """
@@ -169,7 +169,7 @@ class _UserEncoder(Encoder):
 
     @torch.no_grad()
     def _is_like(self, build: Callable[[], nn.Module], trial: Tensors) -> bool:
-        """Return whether another module, built afresh and given this one's `state_dict`, computes the same."""
+        """Return whether a newly built module gives the same outputs once it has loaded this one's `state_dict`."""
         with torch.random.fork_rng(devices=[]):
             twin = build().eval()
             twin.load_state_dict(self.module.state_dict())

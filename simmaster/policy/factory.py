@@ -1,4 +1,4 @@
-"""The one place where the `policy:` section of a config becomes a `Policy`."""
+"""`build_policy`: the one place where the `policy:` section of a config becomes a `Policy`."""
 
 import torch
 

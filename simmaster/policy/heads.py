@@ -1,4 +1,4 @@
-"""A whole action's distribution: an independent head for each leaf of its space."""
+"""`Heads`: the joint distribution over a possibly nested action, with an independent `Head` for each part."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -16,7 +16,7 @@ from simmaster.spaces.leaves import choices, leaves
 
 
 class Heads(nn.ModuleList):
-    """Has `Head`'s methods for a whole action, by path. Masks and noise hold each head's columns in turn."""
+    """One `Head` for each part of an action, with the same methods. Their masks and noise are concatenated."""
 
     def __init__(self, features: int, space: spaces.Space[Any], encoding_version: int = 2) -> None:
         parts = {leaf.path: _build(features, leaf.space, encoding_version) for leaf in leaves(space)}
@@ -41,7 +41,7 @@ class Heads(nn.ModuleList):
         return _total([log_prob for log_prob, _ in scores]), _total([entropy for _, entropy in scores])
 
     def describe(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the categorical heads' distributions side by side, and then the Gaussian heads'."""
+        """Return two tensors: all the categorical probabilities, and all the Gaussian means and deviations."""
         choices, gaussians = (
             torch.cat([features[:, :0], *(head.describe(features) for head in self if isinstance(head, kind))], 1)
             for kind in (CategoricalHead, GaussianHead)

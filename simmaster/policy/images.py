@@ -12,7 +12,7 @@ _SMALLEST_GREY_FRAME = 64  # A smaller matrix of floats is more likely a table.
 
 
 class Image(NamedTuple):
-    """An image space. A fourth axis is a stack of frames, whose channels are laid side by side."""
+    """The size and layout of an image space. A fourth axis is a stack of frames, which count as more channels."""
 
     height: int
     width: int
@@ -28,7 +28,7 @@ class Image(NamedTuple):
 
 
 def as_image(space: spaces.Space[Any], layout: str = "auto", encoding_version: int = 2) -> Image | None:
-    """Describe a space as an image, if it is a Box with three or four axes, or two that look like a grey frame."""
+    """Return the `Image` for a Box with 3 or 4 axes, or a 2-axis one that looks like a grey frame; otherwise None."""
     if not isinstance(space, spaces.Box) or len(shape := space.shape) not in (2, 3, 4):
         return None
     if encoding_version == 1 and len(shape) != 3 and space.dtype != np.uint8:

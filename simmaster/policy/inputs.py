@@ -1,4 +1,4 @@
-"""Preparing observations for a network: one-hot encoding, scaling and normalising."""
+"""`Inputs`: preprocessing each part of an observation for the network, by one-hot encoding, scaling or normalising."""
 
 import math
 from functools import partial
@@ -27,7 +27,7 @@ _VERSION_1_NUMBER_FLOOR = 1e-8
 
 
 class Inputs(nn.ModuleList):
-    """Prepares each array of an observation. `shapes` are those of one row of the results, by path."""
+    """Preprocesses each array of an observation. `shapes` maps each array's path to its shape afterwards."""
 
     def __init__(self, space: spaces.Space[Any], settings: PolicyConfig) -> None:
         parts = {leaf.path: _build(leaf, settings) for leaf in leaves(space)}
@@ -36,7 +36,7 @@ class Inputs(nn.ModuleList):
         self.shapes = {path: part.shape for path, part in parts.items()}
 
     def forward(self, observation: Tensors) -> Tensors:
-        """Turn each given [rows, ...] into float32 [rows, *shape]. See `takes_bytes` for the exception."""
+        """Preprocess a batch into float32 tensors. Images stay uint8 for a CNN that scales them itself."""
         return {path: part(observation[path]) for path, part in self._parts.items() if path in observation}
 
     def observe(self, observation: Tensors, add_up: AddUp) -> None:
@@ -119,7 +119,7 @@ class _Pixels(_Input):
 
 
 def _pixel_floor(image: Image, byte_range: float | None, moments: Moments) -> Tensor:
-    """Return each channel's variance floor. Bounds may be loose, so it follows the pixel that varies most."""
+    """Return each channel's variance floor, based on its most variable pixel, since the bounds may be loose."""
     peak = moments.variance.amax((image.height_axis, image.height_axis + 1), keepdim=True)
     if byte_range is not None:
         return peak.clamp(max=(_PIXEL_DEVIATION_FLOOR * byte_range) ** 2)

@@ -1,4 +1,4 @@
-"""Handling layers that have hooks, running statistics or computed weights."""
+"""Helpers for torch layers that need special care: forward and backward hooks, batch norm, spectral norm."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""The shipped networks: the MLP, two plain CNNs and IMPALA's ResNet."""
+"""The built-in architectures, as torch modules: the MLP, the Nature CNN, a smaller CNN and IMPALA's ResNet."""
 
 import math
 from collections.abc import Sequence
@@ -50,12 +50,12 @@ def smallest_side(name: str) -> int:
 
 
 def takes_bytes(name: object, image: Image) -> bool:
-    """Return whether the named CNN takes this image as bytes, which it scales after dropping repeated windows."""
+    """Return whether the named CNN takes this image as uint8, and scales it itself after skipping repeated windows."""
     return name in list(_CONVOLUTIONS) and image.side >= smallest_side(str(name))
 
 
 def cnn(name: str, image: Image, features: int) -> nn.Sequential:
-    """Build the named CNN, from images laid out as their space has them to [rows, features]."""
+    """Build the named CNN, which maps a batch of images in their space's own layout to [rows, features]."""
     layers: list[nn.Module] = [ForConvolution(image)]
     channels, size = image.channels, [image.height, image.width]
     if name == "impala_resnet":
@@ -84,7 +84,7 @@ class PlainCNN(nn.Sequential):
         return [layer for layer in self if isinstance(layer, nn.Conv2d)]
 
     def begin(self, pixels: Tensor) -> tuple[Tensor, int]:
-        """Apply the first convolutions, while skipping repeats gains. Return the maps, and how many were applied."""
+        """Run `convolve_once` on the pixels. Return the feature maps and the number of convolutions applied."""
         return convolve_once(self[0](pixels), self.weighted[:-1])
 
     def forward(self, input: Tensor) -> Tensor:
@@ -102,10 +102,10 @@ class PlainCNN(nn.Sequential):
 
 
 class Dense(nn.Conv2d):
-    """A dense layer on a feature map, kept as a convolution whose kernel covers the map.
+    """A dense layer on a feature map, stored as a convolution whose kernel covers the map.
 
-    Neither way round does it copy a channels-last map. With AVX-512 it runs as one, in oneDNN, which on AMD
-    processors is twice as fast as the matrix product in MKL. With only AVX2 that would be six times slower.
+    With AVX-512 it runs as a oneDNN convolution: twice as fast on AMD processors as MKL's matrix product, but six
+    times slower with only AVX2. Otherwise it runs as a matrix product. Neither copies a channels-last map.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ def flatten_channels_last(tensor: Tensor) -> Tensor:
 
 
 class _Residual(nn.Sequential):
-    """A residual block. It keeps torch's small first weights: orthogonal ones would double the variance."""
+    """A residual block, with torch's small default initialisation: orthogonal weights would double the variance."""
 
     def __init__(self, filters: int) -> None:
         first, second = (nn.Conv2d(filters, filters, 3, padding=1) for _ in range(2))

@@ -1,4 +1,4 @@
-"""Running statistics that keep observations and returns near unit scale."""
+"""`Normalizer` and `Moments`: the running mean and variance that standardise observations and returns."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _LEAST_VARIANCE = 1e-70  # Its inverse square root still fits in float32.
 
 
 class Moments(NamedTuple):
-    """The number, mean and variance of some rows, in float64."""
+    """The count, mean and variance of a set of rows, in float64."""
 
     count: Tensor  # type: ignore[assignment]
     mean: Tensor
@@ -26,7 +26,7 @@ class Moments(NamedTuple):
     @classmethod
     @torch.no_grad()
     def of(cls, values: Tensor, add_up: AddUp) -> "Moments":
-        """Compute the moments of [rows, ...], with any other ranks' rows. Only a few rows are widened at a time."""
+        """Compute the moments of [rows, ...], in chunks to save RAM. `add_up` sums a tensor over the ranks."""
         pieces = torch.split(values, max(1, _NUMBERS_AT_ONCE // max(1, math.prod(values.shape[1:]))))
         rows = add_up(values.new_full((), len(values), dtype=torch.float64))
         mean = add_up(reduce(Tensor.add_, (piece.double().sum(0) for piece in pieces))) / rows
@@ -72,7 +72,6 @@ class Normalizer(nn.Module):
         self.register_buffer("scale", torch.full(shape, scale))
 
     def forward(self, values: Tensor) -> Tensor:
-        """Standardise into a new float32 tensor."""
         if values.dtype in _FINER_THAN_FLOAT32:  # Centre first, or a large offset would swallow the detail.
             return values.to(torch.float64, copy=True).sub_(self.mean).float().mul_(self.scale)
         return values.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)
@@ -82,7 +81,7 @@ class Normalizer(nn.Module):
         return torch.addcdiv(self.shift, scores, self.scale)
 
     def update(self, values: Tensor, add_up: AddUp = lambda tensor: tensor) -> None:
-        """Add values of [rows, *shape], and those of any other ranks, to the statistics."""
+        """Update the statistics with `values`, [rows, *shape]. `add_up` sums a tensor over the ranks."""
         self.merge(Moments.of(values, add_up))
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The policy interface: all that acting, learning, evaluation and export ask of a policy."""
+"""`Policy`: the abstract interface that acting, learning, evaluation and export use, and its result types."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class Evaluation(NamedTuple):
 class Policy(nn.Module, ABC):
     """A stochastic policy with a value function. `factory.build_policy` makes the one that a config names.
 
-    Observations are as the environment gave them, and like actions are maps from path to tensor. Values are in
+    Observations (not preprocessed) and actions are flat dicts of tensors, keyed by path in their space. Values are in
     units of the return. A recurrent state is [rows, `state_size`], so a feed-forward policy's has no columns.
     """
 
@@ -99,7 +99,10 @@ class Policy(nn.Module, ABC):
     def evaluate(
         self, observation: Tensors, state: Tensor, first: Tensor, action_mask: Tensor | None, action: Tensors
     ) -> Evaluation:
-        """Score stored [time, segment, ...] actions. Each segment starts from `state`, which resets where `first`."""
+        """Return log-probabilities, entropies and values for stored steps, shaped [time, segment, ...].
+
+        `state` is each segment's initial recurrent state. It is reset where `first` marks the start of an episode.
+        """
 
     # What a policy may override.
 
@@ -111,7 +114,7 @@ class Policy(nn.Module, ABC):
     def actor_step(
         self, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor
     ) -> tuple[Tensors, Tensor]:
-        """Return `step`'s action and next state, given only the paths in `actor_space`. An export traces this."""
+        """Return `step`'s action and next state, from only the inputs in `actor_space`. ONNX export traces this."""
         step = self.step(observation, state, action_mask, noise)
         return step.action, step.state
 
@@ -124,7 +127,7 @@ class Policy(nn.Module, ABC):
         return False
 
     def update_layer_statistics(self, observation: Tensors) -> None:
-        """Pass a batch through the layers that keep statistics. Acting and learning leave those unchanged."""
+        """Update layer statistics, such as batch norm's, from a batch. Acting and gradient steps never do."""
 
     def check_learnable(self) -> None:
         """Raise a `ConfigError` if the network would compute one thing when acting and another when learning."""
@@ -164,7 +167,7 @@ class Policy(nn.Module, ABC):
         return {path: array.astype(self.action_dtypes[path], copy=False) for path, array in decoded.items()}
 
     def legal(self, observation: Tensors, action_mask: Tensor | None) -> Tensor | None:
-        """Combine `action_mask` with any mask in the observation, into [rows, flags]. None allows every action."""
+        """Return the legal actions: `action_mask` AND any mask in the observation, or None if there is no mask."""
         if not self.masks.observed:
             return action_mask
         parts = [observation[path] for path in self.masks.observed]

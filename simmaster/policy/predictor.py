@@ -1,4 +1,4 @@
-"""The predictor: the copy of a policy that chooses actions in batches, while the learner trains the original."""
+"""`Predictor`: the copy of a policy that chooses a run's actions in batches, while the learner trains the original."""
 
 import copy
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class Predictor:
             return cast(Floats, self._staging.download(value))
 
     def load(self, version: int, weights: Sequence[torch.Tensor]) -> None:
-        """Take the weights that a learner has published, which are in the order of the policy's `state_dict`."""
+        """Copy in a learner's weights, listed in `state_dict` order. `version` is their number of updates."""
         for ours, theirs in zip(self._weights, weights, strict=True):
             ours.copy_(theirs)
         self.version = version
@@ -57,7 +57,7 @@ class Predictor:
         return dict(self._policy.state_dict())
 
     def frozen(self, weights: Tensors) -> "Predictor":
-        """Make another predictor, with a copy of these weights, that samples from the same generator."""
+        """Return a new predictor with a copy of `weights`, sharing this one's random generator."""
         other = Predictor(self._policy, self._rng)
         other._policy.load_state_dict(weights)
         other._staging, other._graphs = self._staging, None  # A snapshot is too short-lived to be worth a graph.

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 class Recurrence(nn.Module):
     """A GRU or an LSTM. Its state is one row of numbers, all 0 when an episode begins.
 
-    Its output is the input beside the hidden state, so what needs no history is learned as fast as without it.
+    It outputs its input concatenated with the hidden state, so a task that needs no memory is learned no slower.
     """
 
     def __init__(self, kind: str, inputs: int, units: int) -> None:
@@ -23,7 +23,11 @@ class Recurrence(nn.Module):
         self.cell.bias_hh.data[units : 2 * units] = 1.0
 
     def forward(self, inputs: Tensor, state: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return features and the last state: of one step, or with `first` of [time × segment, ...]."""
+        """Return the output features and the final recurrent state.
+
+        With `first` None, this is a single step. Otherwise `inputs` is [time × segment, features], and the state
+        is reset wherever `first`, [time, segment], marks the start of an episode.
+        """
         if first is None:
             # The copy is aligned, as NumPy's arrays may not be, and a product's last bits depend on that.
             hidden, state = self._step(inputs, state.clone())

@@ -46,7 +46,7 @@ class StandalonePolicy:
 
     @property
     def policy_keys(self) -> dict[str, Any]:
-        """The network's settings, as `make_policy` and a job's `config["policy"]` take them."""
+        """The network's settings, in the form for `make_policy` or a trainer service job's `config["policy"]`."""
         return {key: copy.copy(value) for key, value in self._policy.settings if not key.startswith("load")}
 
     def act(self, observation: Any, greedy: bool = False, action_mask: Any = None) -> Any:
@@ -56,7 +56,7 @@ class StandalonePolicy:
         return self._step(observation, action_mask, None if greedy else self._rng)[0]
 
     def sample(self, observation: Any, action_mask: Any = None) -> tuple[Any, dict[str, Any]]:
-        """Sample an action, and also return the trainer service's `actions`, `action_logp` and `vf_preds` for it."""
+        """Return a sampled action, and a dict of `actions`, `action_logp` and `vf_preds` for the trainer service."""
         action, step = self._step(observation, action_mask, self._rng)
         # A rollout holds a discrete choice as the environment takes it, but a Box's sample before it is clipped.
         boxes = [leaf for leaf in self._actions.leaves if isinstance(leaf.space, spaces.Box)]
@@ -65,22 +65,22 @@ class StandalonePolicy:
         return action, {"actions": drawn, "action_logp": step.log_prob.item(), "vf_preds": step.value.item()}
 
     def value(self, observation: Any) -> float:
-        """Estimate the discounted return from here. This keeps no recurrent state, so ask before you `act`."""
+        """Estimate the observation's value. Call this before `act`, which advances the recurrent state."""
         with torch.inference_mode():
             return float(self._policy.value(*to_device((self._as_row(observation), self._state), self._policy.device)))
 
     def reset(self, *, seed: int | None = None) -> None:
-        """Forget the episode so far. With a `seed`, the sampling from here on is repeatable."""
+        """Reset the recurrent state for a new episode. With a `seed`, also reseed the sampling of actions."""
         self._state = np.zeros_like(self._state)
         if seed is not None:
             self._rng = np.random.default_rng(seed)
 
     def get_weights(self) -> dict[str, NDArray[Any]]:
-        """Copy every weight and statistic, by name."""
+        """Return a copy of every weight and running statistic, as NumPy arrays by name."""
         return get_weights(self._policy)
 
     def set_weights(self, weights: Mapping[str, ArrayLike]) -> None:
-        """Take what `get_weights` gave. If any entry is missing, extra, misshapen or not finite, nothing changes."""
+        """Load what `get_weights` gave. A missing, extra, misshapen or non-finite entry raises, changing nothing."""
         set_weights(self._policy, weights)
 
     def _step(self, observation: Any, action_mask: Any, rng: np.random.Generator | None) -> tuple[Any, Prediction]:
@@ -107,7 +107,7 @@ class StandalonePolicy:
         return row
 
     def _hint_for(self, misfit: Any) -> str:
-        """Say why an observation does not fit, if its form shows that."""
+        """Return a hint at the likely mistake behind an observation that does not fit the space, or ""."""
         if isinstance(misfit, tuple) and len(misfit) == 2 and isinstance(misfit[1], dict):
             return " Of what reset returns, pass the first."
         if isinstance(misfit, Mapping) and self._stand_ins.keys() - misfit.keys():

@@ -17,7 +17,7 @@ def as_tensor(array: NDArray[Any]) -> torch.Tensor:
 
 
 def to_device(nest: Any, device: torch.device) -> Any:
-    """Turn a nest of arrays into tensors. On the CPU they share memory."""
+    """Convert nested arrays to tensors on `device`. On the CPU the tensors share the arrays' memory."""
     return map_arrays(lambda array: as_tensor(array).to(device), nest)
 
 

@@ -21,7 +21,7 @@ def set_weights(policy: Policy, weights: object) -> None:
 
 
 def check_weights(policy: Policy, weights: object) -> Tensors:
-    """Cast weights to the policy's dtypes. A missing, extra, misshapen or non-finite one is a `ValueError`.
+    """Return the weights in the policy's dtypes. A missing, extra, misshapen or non-finite one is a `ValueError`.
 
     Only the policy's shapes are read, so it may be on torch's meta device.
     """

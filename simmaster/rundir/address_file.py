@@ -27,7 +27,7 @@ class MasterLocation(NamedTuple):
 
     @classmethod
     def of(cls, bound: Address, run: str, key: bytes | None) -> "MasterLocation":
-        """Locate a bound master. If it binds every interface, list them all: any may be the reachable one."""
+        """Build a master's location from its `bound` address and id, `run`. A wildcard host lists every interface."""
         hosts = [bound.host]
         if bound.is_everywhere:
             is_up = {name: stats.isup for name, stats in psutil.net_if_stats().items()}
@@ -42,9 +42,9 @@ class MasterLocation(NamedTuple):
 
 @contextmanager
 def published(folder: Path, masters: Sequence[MasterLocation]) -> Iterator[None]:
-    """Keep `address.json` in a run folder during the block. With no masters, only remove what a crash has left.
+    """Write `address.json` in the run folder, and remove it on exit. With no `masters`, only remove a stale one.
 
-    A file of that name that no run wrote is left alone, and refused if the name is needed.
+    A file of that name that no run wrote is never touched, and is a `ConfigError` if there are `masters`.
     """
     path, text = folder / NAME, _text_for(masters)
     try:

@@ -1,4 +1,4 @@
-"""Reading and writing checkpoint files (see `docs/run-folder.md`). Torch is imported only for tensors."""
+"""The checkpoint file format (safetensors; see `docs/run-folder.md`). Torch is imported only to handle tensors."""
 
 import copy
 import io
@@ -40,12 +40,12 @@ _LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
 class Damaged(ConfigError):
-    """A file is not a whole checkpoint, although an earlier one may be."""
+    """A checkpoint file is truncated or corrupt. An earlier checkpoint may still be usable."""
 
 
 @dataclass
 class Checkpoint:
-    """A checkpoint file, read whole, since its run may go on and delete it."""
+    """A checkpoint file, read fully into RAM since a live run may delete it. `facts` is its JSON metadata."""
 
     path: Path
     facts: dict[str, Any]
@@ -53,7 +53,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        """Read and verify a file. Raise `Damaged`, or for a later release's format a plain `ConfigError`."""
+        """Read and verify a file. Raise `Damaged` if it is corrupt, or `ConfigError` if its format is too new."""
         try:
             data = path.read_bytes()
             metadata = _read_header(path, io.BytesIO(data))
@@ -81,11 +81,11 @@ class Checkpoint:
         return dict(Document(self.facts["config"], str(self.path)).value)
 
     def settings_of(self, name: str) -> dict[str, Any]:
-        """Return one policy's saved settings, with those that it shares filled in."""
+        """Return one policy's saved settings, merged with the shared `policy:` and `algorithm:` sections."""
         return saved_settings(self.config, name)
 
     def facts_of(self, name: str) -> dict[str, Any]:
-        """Return one policy's `steps`, `episodes` and `returns`. With one agent they are the run's."""
+        """Return one policy's saved `steps`, `episodes` and `returns`, which in a single-agent run are the run's."""
         return dict(self.facts["policies"][name]) if "policies" in self.facts else self.facts
 
     def tensors(self, prefix: str) -> "Tensors":
@@ -101,14 +101,14 @@ class Checkpoint:
         return {name.removeprefix(_USER_STATE): bytes(t["data"]) for name, t in found if name.startswith(_USER_STATE)}
 
     def release_tensors(self) -> None:
-        """Free the RAM that its tensors take, once a run has resumed from them. Its facts stay."""
+        """Free the tensors' RAM once a run has resumed from them. The metadata in `facts` stays."""
         self.data = b""
 
 
 def write_checkpoint(path: Path, facts: Mapping[str, Any], tensors: "Tensors", states: Mapping[str, bytes]) -> None:
-    """Write a safetensors file straight from the tensors' memory, with the `states` of the user's objects.
+    """Write a safetensors file with `tensors`, `facts` as JSON metadata, and the `states` of the user's objects.
 
-    The library's own writers would copy them all, or could not put a checksum in the header.
+    It writes straight from the tensors' memory. The library's writers would copy them, or could not add a checksum.
     """
     import torch
 
@@ -135,7 +135,7 @@ def _dtype_name(dtype: object) -> str:
 
 
 def _migrated(metadata: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Return a checkpoint's facts in the present format. The tensors of format 1 need no change."""
+    """Return a checkpoint's metadata, upgraded to the current format. The tensors of format 1 need no change."""
     facts: dict[str, Any] = metadata["run"]
     if metadata["format"] > 1:
         return facts
@@ -168,7 +168,7 @@ def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
 
 
 def newest_first(folder: Path) -> list[Path]:
-    """List a folder's checkpoints, those with the most steps first. Among equals, the best checkpoint is last."""
+    """List a folder's checkpoints, most steps first. `best.safetensors` comes after others with the same steps."""
     found = [(int(match[2]), path) for path in folder.glob("*") if (match := _NUMBERED.fullmatch(path.name))]
     with suppress(OSError, Damaged, KeyError), (best := folder / BEST).open("rb") as file:
         found.append((_read_header(best, file)["run"]["steps"], best))
@@ -197,7 +197,7 @@ def read_newest(folder: Path) -> Checkpoint | None:
 
 
 def read_checkpoint(run: FilePath, best: bool = False) -> Checkpoint:
-    """Read a run folder's newest undamaged checkpoint, or its `best`; or the checkpoint file at that path."""
+    """Read a run folder's newest undamaged checkpoint, or with `best` its best. `run` may also be a checkpoint file."""
     if os.path.isfile(path := Path(run).expanduser().absolute()):  # noqa: PTH113 (Path.is_file raises on too long a name)
         return Checkpoint.read(path)
     folder = find_run(run).absolute() / "checkpoints"
@@ -208,7 +208,7 @@ def read_checkpoint(run: FilePath, best: bool = False) -> Checkpoint:
 
 
 def newest_provenance(run: Path) -> dict[str, Any]:
-    """Return the `provenance` of a run's newest checkpoint that has one, or else {}."""
+    """Return the run's id, original folder and code hashes from its newest readable checkpoint, or else {}."""
     for path in newest_first(run / "checkpoints"):
         with suppress(OSError, Damaged, KeyError), path.open("rb") as file:
             return dict(_migrated(_read_header(path, file), path)["provenance"])
@@ -216,6 +216,6 @@ def newest_provenance(run: Path) -> dict[str, Any]:
 
 
 def env_states_in(saved: Mapping[str, bytes]) -> dict[int, bytes]:
-    """Pick the environments' states, by number, out of a checkpoint's user states."""
+    """Return the environments' saved states, by environment number, from `Checkpoint.user_states()`."""
     prefix = ENVIRONMENT_STATE
     return {int(name.removeprefix(prefix)): state for name, state in saved.items() if name.startswith(prefix)}

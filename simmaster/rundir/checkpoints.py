@@ -1,4 +1,4 @@
-"""A run's `checkpoints/` folder: saving snapshots, rotating the latest, and keeping the best."""
+"""`Checkpoints`: managing the files in a run's `checkpoints/` folder: the latest few, the best and permanent ones."""
 
 import hashlib
 import logging
@@ -30,7 +30,7 @@ class Digests(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A run's state between two updates. `states` are the learners', by policy."""
+    """A run's state between two updates, in RAM: each policy's learner state in `states`, and metadata in `facts`."""
 
     steps: int
     states: Mapping[str, Tensors]
@@ -55,7 +55,7 @@ class Snapshot:
 
 
 class Checkpoints:
-    """Keeps a run's latest few checkpoints, its best, and any that it is told to. It deletes only its own files."""
+    """Writes a run's checkpoints, retaining the latest few, the best and those from `keep`. It deletes only its own."""
 
     def __init__(self, run: LockedFolder) -> None:
         self.best_score: float | None = None
@@ -98,7 +98,7 @@ class Checkpoints:
             _log.warning("scores are measured differently from here on, so the best so far is now %s.", kept.name)
 
     def save(self, snapshot: Snapshot, score: float | None) -> None:
-        """Write the latest checkpoint, with its `score` if it has one. Until any has, the latest is the best too."""
+        """Write the latest checkpoint and delete old ones. It is the best too if `score` wins or none has a score."""
         is_best = self.best_score is None if score is None else self.would_beat(score)
         self.best_score = score if is_best else self.best_score
         name = f"step-{snapshot.steps:012}.safetensors"
@@ -116,7 +116,7 @@ class Checkpoints:
         return self._shown(name)
 
     def would_beat(self, score: float) -> bool:
-        """Return whether weights with this score would be the best. A tie goes to the later ones."""
+        """Return whether `score` is at least the best score so far, or there is none yet."""
         return self.best_score is None or score >= self.best_score
 
     def offer(self, snapshot: Snapshot, score: float) -> None:
@@ -126,12 +126,12 @@ class Checkpoints:
             self._write(BEST, snapshot, score)
 
     def propose(self, snapshot: Snapshot, score: float) -> None:
-        """Write a candidate for the best checkpoint. It waits on the disk, where it takes no RAM."""
+        """Write a snapshot to a temporary file, which `accept_candidate` can later make the best checkpoint."""
         self._write(_CANDIDATE, snapshot, score)
         self._candidate_score = score
 
     def accept_candidate(self) -> None:
-        """Make the candidate the best checkpoint, unless that has become better meanwhile."""
+        """Make the proposed snapshot the best checkpoint, unless a higher score has been saved meanwhile."""
         if self._candidate_score is not None and self.would_beat(self._candidate_score):
             (self._folder / _CANDIDATE).replace(self._folder / BEST)
             self.best_score = self._candidate_score

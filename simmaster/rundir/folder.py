@@ -1,4 +1,4 @@
-"""Writing a run folder: its config, logs, summary and page."""
+"""`RunFolder`: the file writer for a run's `config.yaml`, `.jsonl` logs, `summary.json` and `report.html`."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _SET_ASIDE = "set-aside"
 
 
 class RunFolder:
-    """Writes the files of a locked run folder. Its logs carry on from where they were at `checkpoint`."""
+    """Writes the files of a locked run folder. On a resume, it first rolls the logs back to `checkpoint`."""
 
     def __init__(self, locked: LockedFolder, config_text: str, checkpoint: Checkpoint | None) -> None:
         self.locked, self._pinned = locked, locked.pinned
@@ -61,7 +61,7 @@ class RunFolder:
             self.config_text = text
 
     def log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        """Append records to `<name>.jsonl`, where a number that is not finite is null."""
+        """Append records to `<name>.jsonl`, writing NaN and infinity as null."""
         if lines := b"".join(map(_line, records)):
             file = self._logs.get(f"{name}.jsonl") or self._open(f"{name}.jsonl")
             file.write(lines)
@@ -101,7 +101,7 @@ class RunFolder:
         write_atomically(self._pinned / "report.html", page.encode())
 
     def close(self) -> None:
-        """Close the logs. Every line was flushed when written, so a failure here has been reported already."""
+        """Close the logs, ignoring I/O errors: each line was flushed when written, so they were raised then."""
         with suppress(OSError):
             self._files.close()
 
@@ -118,9 +118,9 @@ def _line(record: Mapping[str, Any]) -> bytes:
 
 
 def _cut_back(log: Path, length: int, steps: int) -> bool:
-    """Cut a log back to its whole lines within `length` bytes, set the rest aside, and return whether there was any.
+    """Truncate a log to the whole lines within `length` bytes, and return whether any were moved to `set-aside/`.
 
-    An evaluation is logged some time after its snapshot, so there the lines up to `steps` stay too.
+    An evaluation is logged some time after its snapshot, so in `eval.jsonl` the lines up to `steps` stay too.
     """
     if not log.exists():
         return False

@@ -23,7 +23,7 @@ class LockedFolder:
 
     @property
     def path(self) -> Path:
-        """Where the folder is now, to show to the user."""
+        """The folder's current path, to show to the user."""
         return self.pinned.readlink()
 
 
@@ -71,7 +71,7 @@ def _make(stem: Path, resources: ExitStack, must_be_new: bool) -> Path:
 
 
 def _lock(folder: LockedFolder, resources: ExitStack) -> None:
-    """Lock the folder through the kernel, so that the lock goes when its holder does, however that happens."""
+    """Take an OS file lock on the folder, which is released even if this process is killed."""
     is_new = not os.path.lexists(file := folder.pinned / _LOCK)
     try:
         resources.enter_context(filelock.FileLock(file, blocking=False, fallback_to_soft=False))

@@ -1,4 +1,4 @@
-"""The user's code that a config names: finding it after a move, and noticing that it has changed."""
+"""Tracking the user's code that a config refers to: finding it after a move, and hashing it to detect changes."""
 
 import ast
 import hashlib
@@ -26,7 +26,7 @@ _LIBRARIES = (Path(simmaster.__file__).parent, Path(sysconfig.get_path("stdlib")
 
 
 class CodeKey(NamedTuple):
-    """A place in a config's tree that may name code."""
+    """A setting in a config dict that may refer to code, such as `env.id` or `policy.network`."""
 
     key: Key
     holder: Any
@@ -36,17 +36,17 @@ class CodeKey(NamedTuple):
 
     @property
     def value(self) -> Any:
-        """A reference, a Python object, or a name that needs no import."""
+        """The setting's value: a `module:name` reference, a Python object, or a name that needs no import."""
         return self.holder[self.index]
 
     @property
     def is_reference(self) -> bool:
-        """Whether the value names a module, which using it would import."""
+        """Whether the value is a `module:name` reference, so that using it would import code."""
         return isinstance(self.value, str) and ":" in self.value and not self.value.startswith(UNSAVED)
 
 
 def code_keys(tree: Mapping[str, Any]) -> Iterator[CodeKey]:
-    """Yield each place in a config's tree that may name code. The tree need not be valid."""
+    """Yield each setting that may refer to code, such as `env.id`, in a config dict that need not be valid."""
     policies = [("policies", name) for name in section_at(tree, ("policies",))]
     key: Key
     for key in (("env",), ("eval", "env")):
@@ -61,9 +61,9 @@ def code_keys(tree: Mapping[str, Any]) -> Iterator[CodeKey]:
 
 
 def relocate(tree: Mapping[str, Any], was: str, now: Path) -> None:
-    """Point each reference at the code that lies where it did relative to the run's folder, if there is any.
+    """Update a config's paths to code, in place, after the run folder has moved from `was` to `now`.
 
-    So a project that is copied or moved whole uses its own files. `was` is the folder that the run had.
+    A path changes only if the code is at the same place relative to `now`, so a copied project uses its own files.
     """
     for each in code_keys(tree):
         location, _, name = each.value.rpartition(":") if each.is_reference else ("", "", "")
@@ -74,9 +74,9 @@ def relocate(tree: Mapping[str, Any], was: str, now: Path) -> None:
 
 
 def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
-    """Hash each of the user's source files that a valid config's tree names, or that those import.
+    """Return the SHA-256, by file name, of the user's source files that a config refers to and of their imports.
 
-    Nothing is imported for this. Installed libraries are left out, as is a script that gives its own objects.
+    Nothing is imported for this. Installed libraries are left out, as is the `__main__` script.
     """
     waiting = [found for each in code_keys(tree) for found in _sources(each)]
     digests: dict[str, str] = {}
@@ -110,7 +110,7 @@ def _one(section: dict[str, Any], key: Key, name: str, arguments: str) -> Iterat
 
 
 def _listed(section: dict[str, Any], key: Key, name: str) -> Iterator[CodeKey]:
-    """Yield the places in a list of wrappers or callbacks. Each is a name or `{id, kwargs}`; one may stand alone."""
+    """Yield a `CodeKey` for each wrapper or callback in `section[name]`: a name, `{id, kwargs}`, or a list of these."""
     if (items := section.get(name)) is None:
         return
     places: list[tuple[Any, Any]]
@@ -123,7 +123,7 @@ def _listed(section: dict[str, Any], key: Key, name: str) -> Iterator[CodeKey]:
 
 
 def _sources(each: CodeKey) -> Iterator[tuple[Path, Path]]:
-    """Yield the files that define what a key names, each with the folder from which its imports are found."""
+    """Yield `(import root, file)` for each source file that defines the code that a setting refers to."""
     given, modules = each.value, []
     if each.is_reference:
         try:

@@ -28,7 +28,7 @@ _USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is th
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """Where a run starts from: nothing, or an earlier invocation's checkpoint and totals."""
+    """The state that a run starts from: its folder and, when resuming, the checkpoint and the totals so far."""
 
     folder: Path
     env_params: dict[str, Any]
@@ -39,7 +39,7 @@ class StartingPoint:
 
     @classmethod
     def find(cls, folder: Path, config: Config) -> "StartingPoint":
-        """Find where a folder's run starts. Refuse a folder with no checkpoint but files that a run would overwrite."""
+        """Resume from the folder's newest checkpoint, or start afresh. Raise if that would overwrite a run's files."""
         taken = [name for name in _OURS if os.path.lexists(folder / name)]
         checkpoint = read_newest(folder / "checkpoints") if taken else None
         if not taken or _never_trained(folder, checkpoint):
@@ -66,9 +66,10 @@ def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
 
 
 def _resumed_params(params: dict[str, Any], was: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """Return the `params` that callbacks had left, but for any that `env.params` has changed since.
+    """Return the environment params to resume with: the config's (`now`), plus the changes that callbacks had made.
 
-    `params` and `was` are as they were saved. So all that no callback changed comes from `now`, secrets included.
+    `params` were in effect at the checkpoint, and `was` is its `env.params`. Secrets that no callback changed, and
+    any key edited in the config since then, come from `now`.
     """
     saved_now = as_saved(now)
     left = {name: value for name, value in params.items() if value != was.get(name, NOT_SAVED)}
@@ -78,7 +79,7 @@ def _resumed_params(params: dict[str, Any], was: dict[str, Any], now: dict[str, 
 
 
 def with_trained_encoding(config: Config, checkpoint: Checkpoint | None) -> Config:
-    """Give the config the `policy.encoding_version` of the weights that it resumes or loads, unless it names one."""
+    """Return the config with the `policy.encoding_version` of the weights it resumes or loads, unless it sets one."""
     if "encoding_version" in config.policy.model_fields_set:
         return config
     if checkpoint is None and config.policy.load is not None:
@@ -101,12 +102,12 @@ class Change(NamedTuple):
         return f"{self.key} from {_shown(self.was)} to {_shown(self.now)}"
 
     def is_under(self, *keys: str) -> bool:
-        """Return whether the key is one of `keys`, or lies beneath one. A policy's own key counts as the shared one."""
+        """Return whether the key is at or below one of `keys`. `policies.<name>.x` counts as the shared key."""
         return f"{'.'.join(as_shared(tuple(self.key.split('.'))))}.".startswith(tuple(f"{key}." for key in keys))
 
 
 def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
-    """List what a resolved config changes since the checkpoint. Refuse any change that a resume cannot allow."""
+    """List the keys that differ from the checkpoint's config. Raise `ConfigError` if a resume forbids any change."""
     changes = _changes(config, checkpoint)
     fixed = (*_FIXED, *(f"algorithm.{key}" for key in _FIXED_IN_ALGORITHM))
     if refused := [change for change in changes if change.is_under(*fixed) and not change.is_under(*_FREE)]:
@@ -120,7 +121,7 @@ def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
 
 
 def scores_are_comparable(config: Config, lead: str, changes: list[Change], checkpoint: Checkpoint) -> bool:
-    """Return whether the scores of the leading policy from here on can be compared with the best so far."""
+    """Return whether the `lead` policy is still scored as it was before the resume, so the best score still holds."""
     if lead != next(iter(checkpoint.facts["spaces"])):
         return False
     if config.eval and config.env.params and checkpoint.facts["provenance"]["id"] is None:
@@ -140,7 +141,7 @@ def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
 
 
 def policy_changes(config: Config, checkpoint: Checkpoint, name: str) -> list[Change]:
-    """List how a resolved config's network differs from that of one of the checkpoint's policies."""
+    """List the `policy:` keys that differ between a resolved config and the checkpoint's policy `name`."""
     was, now = without_secrets(checkpoint.settings_of(name)), _as_saved(config)["policy"]
     return [each for each in differences(was, now, ("policy",)) if not each.key.startswith("policy.load")]
 
@@ -164,13 +165,13 @@ def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:
 
 
 def _keys_in_either(whole: dict[str, Any], *entries: dict[str, Any]) -> dict[str, Any]:
-    """Keep the settings that any of a policy's entries names. The rest are shared, and are compared there."""
+    """Return the part of a policy's settings, `whole`, that any of `entries` sets. Shared keys are compared apart."""
     algorithm = {key: whole["algorithm"].get(key) for entry in entries for key in entry.get("algorithm", {})}
     return {key: whole.get(key) for entry in entries for key in entry} | {"algorithm": algorithm}
 
 
 def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Change]:
-    """Yield the changes between two configs as plain data, or between their sections at `key`."""
+    """Yield a `Change` for each value that differs between two config dicts. `key` is the section that they are."""
     if isinstance(was, dict) and isinstance(now, dict):
         # A key of ours that only one side has is from another release, or from another algorithm.
         is_open = any(part in (*_USERS, "env") or part.endswith("_space") for part in as_shared(key)[1:])
@@ -182,7 +183,7 @@ def differences(was: Any, now: Any, key: tuple[str, ...] = ()) -> Iterator[Chang
 
 
 def _is_same_but_for_its_class(was: Any, now: Any) -> bool:
-    """Return whether `now` marks as unsaved a subclass of dict, list or str that format 1 saved plainly as `was`."""
+    """Return whether `now` is the placeholder for a dict, list or str subclass that format 1 saved as `was`."""
     return (
         isinstance(was, dict | list | str)
         and isinstance(now, str)

@@ -19,7 +19,7 @@ from simmaster.spaces.description import Spaces
 
 
 class SavedRun:
-    """A run as one of its checkpoints has it. Code that it names is imported only as `SavedConfig` allows."""
+    """Loads policies and settings from a run's checkpoint. Code that it refers to is imported only if trusted."""
 
     def __init__(self, checkpoint: Checkpoint, trust: bool = False) -> None:
         self.checkpoint, self.path, self.facts = checkpoint, checkpoint.path, checkpoint.facts
@@ -28,7 +28,7 @@ class SavedRun:
 
     @classmethod
     def open(cls, run: FilePath, best: bool = False, trust: bool = False) -> "SavedRun":
-        """Open a run folder's newest undamaged checkpoint, or its `best`; or the checkpoint file at that path."""
+        """Open a run's newest undamaged checkpoint, or with `best` its best. `run` may also be a checkpoint file."""
         return cls(read_checkpoint(run, best), trust)
 
     def eval_config(self, overrides: Mapping[str, Any]) -> Config:
@@ -45,11 +45,11 @@ class SavedRun:
 
     @property
     def names(self) -> list[str]:
-        """The names of the run's policies, with the leading one first."""
+        """The names of the run's policies, starting with the one whose returns are the run's score."""
         return list(self.facts["spaces"])
 
     def choose(self, name: str | None, how: str) -> str:
-        """Check a policy's name, or return the only one. `how` begins a sentence that tells the user to name one."""
+        """Return `name` if the run has that policy, or its only policy for None. `how` words the error's advice."""
         if name is None and len(self.names) > 1:
             raise ConfigError(f"the run has several policies. {how} to one of: {', '.join(self.names)}.")
         if name is not None and name not in self.names:
@@ -58,7 +58,7 @@ class SavedRun:
         return name or self.names[0]
 
     def policy_mapping(self) -> PolicyMapping:
-        """Return the run's policies and their agents, as an evaluation has them."""
+        """Return the saved mapping of agents to policies, without self-play opponents, for an evaluation."""
         spaces = {name: Spaces.build(description) for name, description in self.facts["spaces"].items()}
         entries = self.checkpoint.config.get("policies", {})
         patterns = {name: entry["agents"] for name, entry in entries.items() if entry.get("agents")}
@@ -73,7 +73,7 @@ class SavedRun:
         return config.policy
 
     def policy(self, name: str, overrides: Mapping[str, Any]) -> Policy:
-        """Load one policy onto the CPU. `overrides` may give its network again, as `is_network_key` allows."""
+        """Load one policy onto the CPU. `overrides` may replace its `network` and `network_kwargs`."""
         prefixes = ("policy.", f"policies.{name}.")
         changes = {k.removeprefix(p): v for p in prefixes for k, v in overrides.items() if k.startswith(p)}
         policy = build_for_loading(Spaces.build(self.facts["spaces"][name]), self.settings(name, changes))

@@ -23,9 +23,9 @@ from simmaster.rundir.provenance import code_keys, relocate, section_at
 
 
 class SavedConfig:
-    """The config in a checkpoint or a run folder. With `trust`, this user vouches for it from now on.
+    """The config in a checkpoint or a run folder. With `trust`, the code that it names is trusted from now on.
 
-    `place` is the run's folder, or a checkpoint's own path if it lies in none. `provenance` is from its facts.
+    `place` is the run's folder, or a lone checkpoint's path. `provenance` is the run's id, folder and code hashes.
     """
 
     def __init__(self, source: Source, place: Path, provenance: Mapping[str, Any], trust: bool) -> None:
@@ -41,7 +41,7 @@ class SavedConfig:
             relocate(self.tree, was, self._place)
 
     def load(self, overrides: Mapping[str, Any] | None, part: Mapping[str, Any] | None = None) -> Config:
-        """Validate the config, or a `part` made from its `tree`. Untrusted code is refused unless it is overridden."""
+        """Validate and return the config, or `part` of it instead. Untrusted code raises unless it is overridden."""
         draft = self._draft if part is None else read_draft(part, is_saved=True)
         replaced = overridden_keys(overrides)
         for key, value, _ in _risky_settings(draft.tree):
@@ -55,7 +55,7 @@ class SavedConfig:
 
 
 def open_config(source: Source, overrides: Mapping[str, Any] | None, trust: bool) -> Config:
-    """Load a config as `load_config` does, but open a run folder's own `config.yaml` as a `SavedConfig`."""
+    """Load a config as `load_config` does, but refuse untrusted code if it is a run folder's own `config.yaml`."""
     if isinstance(source, Mapping) or not is_runs_config(path := Path(source).expanduser().absolute()):
         return load_config(source, overrides)
     return SavedConfig(source, path.parent, newest_provenance(path.parent), trust).load(overrides)
@@ -69,7 +69,7 @@ def is_runs_config(path: Path) -> bool:
 
 
 def remember(saved: Mapping[str, Any], provenance: dict[str, Any]) -> None:
-    """Record that this user has made the run with this provenance, whose config was saved as this tree."""
+    """Record in the user's state folder that they made this run, so that its config, `saved`, is trusted later."""
     _write(_record_of(read_draft(saved, is_saved=True).tree, provenance))
 
 

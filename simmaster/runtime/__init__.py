@@ -1,1 +1,1 @@
-"""`train`: building a run from its config, and driving it to its summary."""
+"""Everything behind `train`: setting up a run, its main loop, metrics, checkpoints, callbacks and shutdown."""

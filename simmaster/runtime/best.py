@@ -1,4 +1,4 @@
-"""Choosing the best checkpoint by training returns, which lag behind the newest weights."""
+"""`BestTracker`: choosing the best checkpoint by training returns, in a run that has no periodic evaluation."""
 
 import math
 import time
@@ -40,7 +40,7 @@ class BestTracker:
         return (score := self._stats.lead_score) is not None and self._checkpoints.would_beat(score)
 
     def propose(self, snapshot: Snapshot) -> None:
-        """Write a snapshot as the candidate, and begin its trial."""
+        """Save a snapshot as the candidate for best checkpoint, for `review` to accept or reject later."""
         began, began_computing = time.monotonic(), time.thread_time()
         self._checkpoints.propose(snapshot, score := snapshot.facts["return_mean"])
         deviation = float(np.std(snapshot.facts["returns"]))
@@ -49,7 +49,10 @@ class BestTracker:
         self._not_before = began + max(computed / _CORE_SHARE, elapsed / _TIME_SHARE)
 
     def review(self, updates: int, is_last_chance: bool = False) -> None:
-        """Accept or withdraw the candidate, once enough episodes and updates have followed it."""
+        """Accept the candidate, or reject it if returns have fallen.
+
+        Do nothing until enough episodes and updates have followed it, unless `is_last_chance`.
+        """
         if (trial := self._trial) is None:
             return
         count, total = (now - then for now, then in zip(self._stats.lead_totals, trial.totals, strict=True))

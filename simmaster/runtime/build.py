@@ -1,4 +1,4 @@
-"""Building the parts of a run that need torch: its learners, its master, and the loop that drives them."""
+"""`build_run`: the second stage of setting up a run, which imports torch and assembles the engine and the run loop."""
 
 import json
 import logging
@@ -122,7 +122,7 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
 def _open_engine(
     context: RunContext, policies: RunPolicies, device: torch.device, env_states: dict[int, bytes]
 ) -> Iterator[Engine]:
-    """Build the learners and the master, bind its sockets and start any simulators that waited for that."""
+    """Build the learners and the master, start any simulators that needed its address, and yield the `Engine`."""
     config, launcher, method = context.config, context.launcher, method_for(context.config)
     with _explaining_out_of_memory(device):
         learners = build_learners(policies, device, context.collectives)
@@ -185,7 +185,7 @@ def _warn_of_nothing_to_train(folder: Path, reason: str, changes: Sequence[Chang
 
 
 def _finished_summary(folder: LockedFolder, changes: Sequence[Change]) -> dict[str, Any] | None:
-    """Read the summary of a run that has no steps left. None if it was never concluded, or must be evaluated anew."""
+    """Return the saved `summary.json`, or None if the run did not finish or its `eval` settings have changed."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         summary = json.loads((folder.pinned / "summary.json").read_bytes())
         if summary["status"] == "finished" and not any(change.is_under("eval") for change in changes):

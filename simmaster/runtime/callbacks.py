@@ -45,7 +45,7 @@ class Run:
 
     @property
     def dir(self) -> Path:
-        """The run folder, wherever it is now."""
+        """The run folder's current path, even if it has been moved."""
         return self._folder.path
 
     def stop(self) -> None:
@@ -59,7 +59,7 @@ class Run:
         return self._requests.save()
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Add values to this report's line of `metrics.jsonl`, and to TensorBoard and the page."""
+        """Add values to the current line of `metrics.jsonl`, and to TensorBoard and `report.html`."""
         plain = _as_plain_data(values, "run.log", exact=False)
         if taken := plain.keys() & self._requests.own_metrics:
             raise ValueError(f"run.log cannot replace the run's own metric {min(taken)!r}")
@@ -67,7 +67,7 @@ class Run:
             self._requests.logged |= plain
 
     def set_env_params(self, params: Mapping[str, Any]) -> None:
-        """Give `params`, with any set earlier, to each environment's `reset(options=)` from its next episode on."""
+        """Merge `params` into the `options` that each environment's `reset` gets, from its next episode on."""
         plain, requests = _as_plain_data(params, "run.set_env_params", exact=True), self._requests
         with requests.lock:
             if (merged := requests.env_params | plain) != requests.env_params:
@@ -77,7 +77,7 @@ class Run:
 
 
 def _as_plain_data(values: Mapping[str, Any], method: str, exact: bool) -> dict[str, Any]:
-    """Copy values into a form that JSON and the wire can hold. Unless `exact`, a non-finite number becomes None."""
+    """Copy values as JSON-like data. A non-finite number becomes None, or with `exact` is a `TypeError`."""
 
     def plain(value: Any) -> Any:
         value = value.tolist() if hasattr(value, "tolist") else value
@@ -124,7 +124,7 @@ def call_back(callbacks: Sequence[Callback], run: Run, requests: Requests, metri
 
 @contextmanager
 def open_callbacks(named: Iterable[CallConfig], given: Iterable[Callback]) -> Iterator[list[Callback]]:
-    """Load and check the config's callbacks, then the caller's. A class in the config is built with its `kwargs`."""
+    """Yield the config's callbacks (`named`), imported and constructed, then the caller's (`given`), all checked."""
     with ExitStack() as importable:
         callbacks = []
         for index, item in enumerate(named):

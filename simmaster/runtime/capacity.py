@@ -1,4 +1,4 @@
-"""Refusing a run that would not fit in RAM, before it has allocated any."""
+"""Checking a run's estimated RAM against what is free, to refuse the run before it allocates too much."""
 
 from collections.abc import Mapping
 
@@ -22,7 +22,7 @@ _PARTS = {
 
 
 def check_room(needs: Mapping[str, int]) -> int:
-    """Refuse a run whose needs, in bytes by part, exceed the free RAM. Return the bytes that would be left."""
+    """Return the RAM that `needs` (bytes by purpose) would leave free, or raise `ConfigError` if they do not fit."""
     total, free = sum(needs.values()), free_ram()
     if total > free:
         largest = max(needs, key=needs.__getitem__)

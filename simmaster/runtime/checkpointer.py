@@ -1,4 +1,4 @@
-"""The checkpointer: it decides when to snapshot the learners, and writes the snapshots as checkpoints."""
+"""`Checkpointer`: deciding when to snapshot the learners, and sending snapshots to be saved or evaluated."""
 
 import math
 import secrets
@@ -28,14 +28,14 @@ from simmaster.runtime.user_states import UserStates
 
 
 class TrainedConfig(NamedTuple):
-    """The facts of a checkpoint that say what was trained: the text of `config.yaml`, and where its code came from."""
+    """A checkpoint's record of what was trained: the text of `config.yaml`, and where its code came from."""
 
     config: str
     provenance: dict[str, Any]
 
     @classmethod
     def record(cls, config: Config, folder: Path, resumed: Checkpoint | None) -> "TrainedConfig":
-        """Describe this invocation, and put the user on record as the run's maker, so that they need no `--trust`."""
+        """Build the record for this config, and mark the run as this user's, so that they need no `--trust`."""
         # The saved config leaves out where it lies, so that the folder can move and the file can start another run.
         text = dump_config(config.model_copy(update={"run": config.run.model_copy(update={"dir": None})}))
         digests = code_digests(config_tree(config))
@@ -47,7 +47,7 @@ class TrainedConfig(NamedTuple):
 
 
 class _Every:
-    """Falls due once for each multiple of `steps` that is passed after `start`, and never if `steps` is None."""
+    """A timer in steps: due once per multiple of `steps` passed after `start`, and never if `steps` is None."""
 
     def __init__(self, steps: int | None, start: int) -> None:
         self._steps, self._passed = steps, 0
@@ -69,7 +69,7 @@ class _Uses(NamedTuple):
 
 
 class _Pending(NamedTuple):
-    """A snapshot whose learners have yet to reach the end of an update. All but their tensors is taken at once."""
+    """A requested snapshot: futures of the learners' tensors, and everything else as it was at the request."""
 
     steps: int
     facts: dict[str, Any]
@@ -80,9 +80,9 @@ class _Pending(NamedTuple):
 
 
 class Checkpointer:
-    """Takes snapshots between updates, on the caller's thread. `flush_logs` is `Recorder.flush`.
+    """Snapshots the learners between updates and saves checkpoints, on the thread that called `train`.
 
-    With `keeps_scores`, a resumed run's best checkpoint must be beaten. Otherwise the best is chosen anew.
+    `flush_logs` is `Recorder.flush`. With `keeps_scores`, a resumed run keeps its best checkpoint's score to beat.
     """
 
     def __init__(
@@ -119,11 +119,11 @@ class Checkpointer:
 
     @property
     def worth_saving(self) -> bool:
-        """Whether there is an update since any resume. A failing job must not rotate its checkpoints away."""
+        """False from a resume until the next update, so that a job that keeps failing deletes no old checkpoint."""
         return self._progress.updates > self._updates_at_resume
 
     def tick(self) -> bool:
-        """Ask for a snapshot if one is due, and write one that has come. Return whether that was a save."""
+        """Request a snapshot if one is due and process any that is ready. Return True after a periodic save."""
         steps, updates = self._progress.steps, self._progress.updates
         if self._best is not None:
             self._best.review(updates)
@@ -156,7 +156,7 @@ class Checkpointer:
         return _Pending(self._progress.steps, facts, user_states, states, self._progress.self_play_pools(), uses)
 
     def _complete(self, pending: _Pending) -> Path | None:
-        """Wait for a snapshot and put it to its uses. Return the checkpoint that will last longest, if any."""
+        """Wait for a snapshot, then save or evaluate it as requested. Return the kept or latest path, if written."""
         states = {name: self._await(name, each) | pending.pools.get(name, {}) for name, each in pending.states.items()}
         snapshot, uses, path = Snapshot(pending.steps, states, pending.facts, pending.user_states), pending.uses, None
         self._folder.sync_logs()
@@ -174,15 +174,15 @@ class Checkpointer:
         return self.checkpoints.keep(snapshot) if uses.keep else path
 
     def _await(self, name: str, future: Future[Tensors]) -> Tensors:
-        """Wait for one learner's state. If its thread has ended or is stuck, take the state as it stands."""
+        """Wait for one learner's state and return it. If its thread has ended or is stuck, copy it directly."""
         learner = self._engine.learners[name]
         self._engine.watchdog.wait(learner.thread, future.done)
         return future.result() if future.done() else learner.snapshot_now()
 
     def _last_score(self, snapshot: Snapshot) -> float | None:
-        """Settle any candidate, and return the score with which a run's last checkpoint competes to be the best.
+        """Accept or reject any candidate for best checkpoint, and return the final snapshot's mean training return.
 
-        Evaluations choose the best if there are any. Otherwise the training returns do, once their window is full.
+        Return None if evaluations choose the best checkpoint, or if fewer than `run.return_window` episodes count.
         """
         if self._best is None:
             return None
@@ -208,7 +208,7 @@ class Checkpointer:
         }
 
     def _trained_config(self) -> TrainedConfig:
-        """Return the config to save. A resumed run's new one counts only after a step, apart from its `eval`."""
+        """Return the config to save. Until a resumed run takes a step, that is its old one with the new `eval`."""
         if (resumed := self._context.start.checkpoint) is None or self._engine.has_stepped:
             return self._trained
         evaluation, before = Document(self._trained.config, "the config").value["eval"], resumed.config

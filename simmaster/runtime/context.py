@@ -1,4 +1,4 @@
-"""The run context: all that a run has in place before it imports torch and builds its policies."""
+"""`open_context`: the first stage of setting up a run (folder lock, user code, simulators), before torch is needed."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class RunContext:
-    """What every part of a run may rely on, on this rank."""
+    """The config and resources that all parts of a run share in this process: folder, display, launcher and so on."""
 
     config: Config
     mapping: PolicyMapping
@@ -72,9 +72,9 @@ class RunContext:
 def open_context(
     config: Config, name: str, given: Sequence[Callback], progress: bool, trust: bool
 ) -> Iterator[RunContext]:
-    """Look up the user's code, lock the folder, probe the environment and start the simulators; undo it all on exit.
+    """Import the user's code, lock the folder, probe the environment and start the simulators; undo it all on exit.
 
-    `name` is for the default run folder, and `given` are the caller's own callbacks.
+    `name` names the default run folder, `given` are the caller's callbacks, and `progress` turns on the display.
     """
     rank, keys = Rank.from_environment(), keys_for(config.simulators)
     path = config.run.dir or str(Path.cwd() / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")

@@ -1,4 +1,4 @@
-"""The engine: it starts, watches and stops one rank's master, learners and simulators."""
+"""`Engine`: starting, health-checking and stopping this process's master and learner threads and its simulators."""
 
 from collections.abc import Mapping
 
@@ -48,11 +48,11 @@ class Engine:
 
     @property
     def has_stepped(self) -> bool:
-        """Whether there has been a step since the run was last started."""
+        """Whether any environment step has been taken since the run was started or resumed."""
         return self.progress.steps > self._steps_at_start
 
     def rule_met(self) -> str | None:
-        """Return `stop_at_return` if the target return is reached, or `steps` if all have been learned from."""
+        """Return the stopping rule that is met, `"stop_at_return"` or `"steps"` (all learned from), or else None."""
         if self.progress.stats.reached:
             return "stop_at_return"
         has_started = self.master.ident is not None
@@ -60,13 +60,13 @@ class Engine:
         return "steps" if finished else None
 
     def start(self, reason: str | None) -> str | None:
-        """Start the master, unless rank 0 has a `reason` to stop already. Return that reason."""
+        """Start the master and return None; or, if rank 0 passes a `reason` to stop, only return that reason."""
         if (reason := self.sync.begin(reason) if self.sync else reason) is None:
             self.master.start()
         return reason
 
     def watch(self, seconds: float) -> str | None:
-        """Let the simulators work for a moment, and handle any failure. Return a reason if any master has stopped."""
+        """Let simulators run for about `seconds`, then restart or raise on failures. Return any reason to stop."""
         self._signals.check()
         self._launcher.work(seconds)
         stopped = not self.master.is_alive()
@@ -85,7 +85,7 @@ class Engine:
             raise RunError(stuck)
 
     def halt(self, ending: Ending) -> None:
-        """Stop the master and the learners, and wait for them unless they are stuck."""
+        """Stop the master and learners, and wait for them unless stuck. `ending` is the stop reason or exception."""
         if self.sync is not None and self.sync.ending is None:
             self.sync.ending = ending
         if isinstance(ending, KeyboardInterrupt | SystemExit):

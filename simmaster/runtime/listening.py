@@ -18,7 +18,7 @@ _TRIES = 200
 
 
 def keys_for(settings: SimulatorsConfig) -> MasterKeys | None:
-    """Return the master's keys, if it needs any: the user's, or for Ray new ones that last as long as the run."""
+    """Return the master's encryption keys: the user's, temporary ones for Ray, or None if it needs none."""
     if settings.keys is None:
         return MasterKeys() if settings.launcher == "ray" else None
     try:
@@ -36,7 +36,7 @@ def pipes_at(listen: str, rank: Rank) -> Pipes:
 
 
 def _free_pair(address: Address) -> int:
-    """Find two free ports in a row, trying only the given host, and return the first."""
+    """Find two consecutive free ports on the address's host, and return the first."""
     family, host = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET, _numeric_host(address)
     for _ in range(_TRIES):
         port = secrets.choice(_PORTS)
@@ -52,7 +52,7 @@ def _free_pair(address: Address) -> int:
 
 
 def _numeric_host(address: Address) -> str:
-    """Return the host as Python's sockets take it. ZeroMQ also takes `*`, and the name of an interface."""
+    """Convert a ZeroMQ host, which may be `*` or an interface's name, to one that Python's sockets accept."""
     for each in psutil.net_if_addrs().get(address.host, ()):
         if each.family == socket.AF_INET:
             return each.address

@@ -1,4 +1,4 @@
-"""The run loop: it drives a run from its first step to its summary, on the thread that called `train`."""
+"""`RunLoop`: a run's main loop, which reports, checkpoints and evaluates until a stopping rule is met."""
 
 import logging
 import math
@@ -39,7 +39,7 @@ class RunLoop:
         self._run = Run(context.folder, plain_config(context.config), self._requests)
 
     def run(self) -> dict[str, Any]:
-        """Train and return the summary; or save what there is, and raise whatever ended the run."""
+        """Train and return the summary. On an error or interruption, save what can be saved and then raise."""
         try:
             if self._context.start.checkpoint is None:
                 self._checkpointer.save_now()
@@ -66,7 +66,7 @@ class RunLoop:
             raise failure from (error.__cause__ if isinstance(error, SimmasterError) else error)
 
     def _await_first_step(self) -> None:
-        """Wait for acting to begin. The run's own simulators have their time limits, but outside ones have none."""
+        """Wait for the first action, and start the clock. With only external simulators, `run.seconds` limits this."""
         limit = math.inf if self._context.launcher.names else self._config.run.seconds or math.inf
         deadline = time.monotonic() + limit
         while not self._engine.progress.began and self._engine.watch(TICK_SECONDS / 10) is None:
@@ -75,7 +75,7 @@ class RunLoop:
         self._recorder.start_clock()
 
     def _tick(self) -> str | None:
-        """Let training go on for a moment, and do whatever has fallen due. Return any reason to stop."""
+        """Run one pass of the loop: check for failures, then log, report and save as due. Return any stop reason."""
         stopped = self._engine.watch(TICK_SECONDS)
         self._recorder.log_events()
         self._record_evaluation()
@@ -110,7 +110,7 @@ class RunLoop:
         return self._engine.rule_met() or ("seconds" if is_late else None)
 
     def _refuse_empty_success(self, reason: str) -> None:
-        """Fail a run whose steps or time have run out with nothing to show, because its environment does not work."""
+        """Raise `RunError` if the run used up its budget with no step, or with a simulator failure and no episode."""
         if reason not in ("steps", "seconds") or self._engine.master.ident is None:
             return
         failure = self._engine.supervisor.unsolved_failure if self._engine.supervisor else None
@@ -121,7 +121,7 @@ class RunLoop:
             raise RunError(f"run.{reason} ran out before any episode had ended, since {failure}")
 
     def _conclude(self) -> None:
-        """Write the last checkpoint, and wait for its evaluation and for any others that are owed."""
+        """Write the last checkpoint, and wait for its evaluation and any others that are still queued."""
         self._checkpointer.save_now(evaluate=True, is_last=True)
         if self._evaluator and self._evaluator.busy:
             while self._evaluator.busy:
@@ -131,7 +131,7 @@ class RunLoop:
             self._checkpointer.save_now()  # This adds the best score, and any restart, from those.
 
     def _abort(self, status: str, reason: str, error: str | None = None) -> None:
-        """Save what can be saved. If the disk or the GPU refuses, the first cause is still the one to report."""
+        """Try to write the last metrics, checkpoint and summary, without letting a failure hide the original error."""
         if status == "interrupted":
             for stack in self._engine.watchdog.stuck():
                 _log.warning("%s", stack)
@@ -156,7 +156,7 @@ class RunLoop:
 
 
 def follow_first_rank(engine: Engine, folder: Path) -> dict[str, Any]:
-    """Train as a rank other than 0, which writes nothing, until some rank stops. Return its part of the summary."""
+    """Run the main loop of a rank other than 0, which writes no files, and return a short summary."""
     try:
         reason = engine.start(None)
         while reason is None:

@@ -17,7 +17,7 @@ _Updates = Sequence[Mapping[str, float]]
 
 
 class SimulatorTime:
-    """Adds up the seconds that simulators have worked, averaged over their clients, as they come and go."""
+    """Accumulates the simulators' busy time, averaged over their clients, while simulators connect and leave."""
 
     def __init__(self) -> None:
         self._seconds = 0.0
@@ -32,7 +32,7 @@ class SimulatorTime:
 
 
 class MetricsMeter:
-    """Measures a run's throughput, load and losses. `seconds` is how long it had trained before this start."""
+    """Measures a run's throughput, load and losses. `seconds` is the training time before the latest resume."""
 
     def __init__(
         self, learners: Mapping[str, LearnerHandle], progress: Progress, controls: Controls, seconds: float
@@ -99,7 +99,7 @@ class MetricsMeter:
         return {"steps": steps, "updates": self._totals[name][0], "episodes": episodes}
 
     def _rates(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Return the counters, and their recent rise per second."""
+        """Return the counters' current values, and their rates per second over the last few seconds."""
         now, history = self._counters(), self._history
         # Over a shorter span, throughput would swing with the learner's cycle.
         earliest = now["seconds"] - _RATE_SECONDS
@@ -122,11 +122,10 @@ class MetricsMeter:
 
 
 def _with_losses(metrics: dict[str, Any], updates: _Updates) -> dict[str, Any]:
-    """Extend the metrics with the latest learning rate, and the mean of all else that the updates report."""
+    """Return `metrics` plus the last update's learning rate, and each loss or statistic averaged over `updates`."""
     metrics = metrics | {"lr": updates[-1]["lr"]} if updates else metrics
     for name in dict.fromkeys(name for update in updates for name in update if name not in _LATEST):
         values = [update[name] for update in updates if name in update]
-        metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(
-            values
-        )  # The run's own keep their names.
+        # The run's own metrics keep their names.
+        metrics[f"loss/{name}" if name in metrics else name] = sum(values) / len(values)
     return metrics

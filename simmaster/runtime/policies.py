@@ -1,4 +1,4 @@
-"""A run's policies: resolving each one's settings, building its learner, and resuming or loading its weights."""
+"""Setting up each policy of a run: resolving its settings, building its learner, and loading any saved weights."""
 
 import re
 import threading
@@ -36,7 +36,7 @@ from simmaster.training.method import PolicySpec, RunPolicies, method_for, resol
 def resolve_policies(
     config: Config, mapping: PolicyMapping, checkpoint: Checkpoint | None, rank: Rank, trust: bool = False
 ) -> RunPolicies:
-    """Decide every setting that follows from the spaces, from the runs that policies load, and from the checkpoint."""
+    """Resolve each policy's settings from its spaces, any run that it loads weights from, and the checkpoint."""
     configs, resumes = {}, checkpoint.facts["resumes"] + 1 if checkpoint else 0
     if checkpoint is not None:
         check_same_policies(mapping.spaces, checkpoint)
@@ -59,7 +59,7 @@ def resolve_policies(
 
 
 def device_of(policies: RunPolicies, local_rank: int | None = None) -> torch.device:
-    """Choose the device on which all the policies act and learn. `local_rank` is for one of several ranks."""
+    """Choose the device on which all the policies act and learn. With several ranks, `local_rank` picks the GPU."""
     networks, run = [(spec.config.policy, spec.spaces) for spec in policies.specs.values()], policies.config.run
     return device_for(run.device, networks, local_rank, bf16=run.precision == "bf16")
 
@@ -102,7 +102,7 @@ def ram_needed(policies: RunPolicies, learners: Mapping[str, LearnerHandle]) -> 
 
 
 def restore_learners(policies: RunPolicies, learners: Mapping[str, LearnerHandle]) -> None:
-    """Give each learner its state from the checkpoint; or at a run's first start, any weights that `load` names."""
+    """Load each learner's state from the checkpoint, or in a new run any weights that `policy.load` names."""
     for name, spec in policies.specs.items():
         with _naming(name, policies.mapping):
             if policies.checkpoint is not None:
@@ -130,7 +130,7 @@ def _with_saved_batch_size(config: Config, name: str, checkpoint: Checkpoint | N
 
 @contextmanager
 def _naming(name: str, mapping: PolicyMapping) -> Iterator[None]:
-    """Make a `ConfigError` in the block name this policy's key, if the run has several policies."""
+    """Reword a `ConfigError` raised in the block to begin with `policies.<name>`, if there are several policies."""
     try:
         yield
     except ConfigError as error:
@@ -144,7 +144,7 @@ def _naming(name: str, mapping: PolicyMapping) -> Iterator[None]:
 def _as_loaded(
     config: Config, name: str, entry: Mapping[str, Any], checkpoint: Checkpoint | None, trust: bool
 ) -> Config:
-    """Give a policy's config the network of the weights that it loads, but for any keys in its `entry`."""
+    """Return the config with the network settings of the policy that it loads, except for the keys in `entry`."""
     own = {key: value for key, value in config.policy if key in entry or key.startswith("load")}
     if checkpoint is not None:  # The run that it first loaded may be gone.
         return config.model_copy(update={"policy": SavedRun(checkpoint, trust).settings(name, own)})
@@ -175,7 +175,7 @@ def _load_weights(policy: Policy, config: Config, saved: SavedRun, name: str) ->
 
 @contextmanager
 def _weights_kept_within_ram() -> Iterator[None]:
-    """Refuse a network that this thread builds as soon as it is too large: before its last layer is filled in."""
+    """Count parameters as this thread creates them, and raise `ConfigError` as soon as they would not fit in RAM."""
     builder, total, free = threading.get_ident(), 0, free_ram()
 
     def count(module: Any, name: str, parameter: Any) -> None:

@@ -1,4 +1,4 @@
-"""The recorder: it writes a run's logs, its summary and its page, and shows them on the display."""
+"""`Recorder`: deciding what a run logs and when, and building its summary. `RunFolder` does the writing."""
 
 import logging
 import platform
@@ -22,7 +22,7 @@ _FEWEST_REPORTS = 100  # This gives a run of a few seconds a curve too.
 
 
 class Recorder:
-    """Keeps the run's clock and its record. The caller's thread uses it, so training never waits for a disk.
+    """Times a run, and logs its episodes, metrics and summary from `train`'s thread, so no learner waits for a disk.
 
     With `keeps_scores`, a resumed run goes on reporting its last evaluation until it has a new one.
     """
@@ -77,7 +77,7 @@ class Recorder:
         self._display.evaluated(record)
 
     def flush(self) -> dict[str, Any]:
-        """Bring the logs up to date, and return the facts with which a checkpoint can carry on just after them."""
+        """Write pending log lines, and return the counters and log sizes that a checkpoint must save."""
         episodes, scores = self._progress.stats.take_with_state()
         self.folder.log("episodes", episodes)
         self._log_restarts()
@@ -92,14 +92,14 @@ class Recorder:
         }
 
     def refresh_page(self, digests: Digests) -> None:
-        """Rewrite `report.html` while the run goes on, unless that would take too much of the time."""
+        """Rewrite `report.html` during the run, unless it was written too recently for what that costs."""
         if time.monotonic() >= self._next_page:
             self._write_page(self._summary("running", None, None, digests))
 
     def summarise(
         self, status: str, reason: str, error: str | None, digests: Digests, checkpoint: Path | None
     ) -> dict[str, Any]:
-        """Write `summary.json` and the page, show the summary, and return it. `digests` are the last checkpoint's."""
+        """Write `summary.json` and `report.html`, and show and return the summary. `digests` hash the saved weights."""
         summary = self._summary(status, reason, error, digests)
         self._log_restarts()
         self.folder.write_summary(summary)

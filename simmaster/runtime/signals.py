@@ -14,10 +14,10 @@ _ECHO_SECONDS = 0.1  # `timeout` and some launchers deliver one signal twice.
 
 
 class Signals:
-    """Notes signals, while entered on the main thread, for `check` to raise at a safe moment.
+    """Records signals inside a `with` block on the main thread, so that `check` can raise at a safe moment.
 
-    A second Ctrl-C goes to the handler that was there before. Any other second signal is raised at once
-    if the first is still unheeded, as when an environment hangs on this thread.
+    A second Ctrl-C goes to the previous handler. Any other second signal raises at once if `check` has not yet
+    raised for the first, as when an environment hangs on this thread.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""`train`: from a config to a finished run."""
+"""`train`: the public function that runs a config from start to finish, and returns its summary."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Saving the `state_dict` of the user's callbacks, master and environments in checkpoints, and restoring it."""
+"""`UserStates`: gathering the states of the user's callbacks, master and environments for each checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,7 +14,7 @@ _CALLBACKS, _MASTER = "callbacks", "master"
 
 
 class UserStates:
-    """Collects the user's states on the caller's thread. It first restores those `saved`, but for environments'."""
+    """Collects the user's objects' states. On construction it restores the callbacks and the master from `saved`."""
 
     def __init__(self, callbacks: Sequence[Callable[..., object]], engine: Engine, saved: Mapping[str, bytes]) -> None:
         self._master, self._environments, self._watchdog = engine.master, engine.controls.env_states, engine.watchdog
@@ -31,7 +31,7 @@ class UserStates:
             raise ConfigError(str(error)) from error.__cause__
 
     def collect(self) -> dict[str, bytes]:
-        """Return all the states by name. An object that fails is not asked again, so the weights can still be saved."""
+        """Return each serialised state by name. One that raises is skipped from then on, so weights can be saved."""
         for name in list(self._holders):
             save = partial(save_states, holders := self._holders.pop(name))
             if (state := self._between_hooks(save) if name == _MASTER else save()) is not None:
@@ -40,7 +40,7 @@ class UserStates:
         return self._latest | {f"{ENVIRONMENT_STATE}{n}": state for n, state in self._environments.copy().items()}
 
     def _between_hooks(self, save: Callable[[], bytes]) -> bytes | None:
-        """Call `save` on the master's thread, or here once that has ended. Return None if it is stuck."""
+        """Return `save()`, run on the master's thread, or here if that has ended. None if the master is stuck."""
         future = Future[bytes]()
 
         def call() -> None:
@@ -58,7 +58,7 @@ class UserStates:
 
 
 def _owner(callback: Any) -> object:
-    """Return the object whose `__call__` or method a callback is."""
+    """Return the object behind a callback: a bound method's instance, or else the callable, with no `partial`."""
     while isinstance(callback, partial):
         callback = callback.func
     return getattr(callback, "__self__", callback)

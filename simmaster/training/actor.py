@@ -1,4 +1,4 @@
-"""Actors: each chooses the actions for one policy's clients, and a learning one also stores their steps."""
+"""`Actor` and `LearningActor`: choosing one policy's actions with its predictor, and storing steps for its learner."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ Edit = Callable[[Segments], Segments]
 
 
 class Actor:
-    """Queues the clients that need an action, and keeps their recurrent states. This class plays a frozen policy."""
+    """Chooses actions for one policy's clients and tracks their recurrent states. It stores no experience."""
 
     def __init__(self, predictor: Predictor, steps: int = 0, masked: bool = False) -> None:
         self.predictor = predictor
@@ -34,7 +34,7 @@ class Actor:
         self._in_flight = np.zeros(MAX_CLIENTS, np.int64)  # By environment.
 
     def observe(self, batch: Batch) -> None:
-        """Take what the clients' last actions led to, and queue the clients that need another."""
+        """Process the results of the clients' last actions, and queue the clients that need another action."""
         self.steps += int(np.count_nonzero(batch.acted))
         if self._state.size:
             self._state[batch.client[batch.first]] = 0
@@ -42,7 +42,7 @@ class Actor:
             self._waiting.append(asking)
 
     def predict(self) -> Iterator[tuple[Batch, Prediction]]:
-        """Choose actions for all the queued clients. Each result must be passed to `store`."""
+        """Yield batches of the queued clients with their chosen actions. Pass each pair to `store`."""
         if self._waiting:
             batch, self._waiting = join(self._waiting), []
             for predictor, rows in self._predictors_for(batch):
@@ -56,7 +56,7 @@ class Actor:
         self.in_flight += len(batch)
 
     def clear_in_flight(self, environments: Clients) -> None:
-        """Stop waiting for these distinct environments, which have reported back or never will."""
+        """Stop counting these environments as stepping: they have replied or been lost. List each only once."""
         self.in_flight -= int(self._in_flight[environments].sum())
         self._in_flight[environments] = 0
 
@@ -67,7 +67,7 @@ class Actor:
         self._waiting = [batch for batch in remaining if len(batch)]
 
     def _predictors_for(self, batch: Batch) -> list[tuple[Predictor, Batch]]:
-        """Split a batch by the weights that should act on its rows."""
+        """Split a batch into pairs of a predictor and the rows that it should choose actions for."""
         return [(self.predictor, batch)]
 
 
@@ -95,12 +95,12 @@ class LearningActor(Actor):
 
     @property
     def is_behind(self) -> bool:
-        """Whether acting must wait, because the learner has more batches to do than `max_lag` allows."""
+        """Whether acting must wait, because more than `max_lag` batches are queued for the learner."""
         return self.learner.backlog > self.pacing.max_lag
 
     @property
     def at_barrier(self) -> bool:
-        """Whether acting must stop, so that every open segment can be closed."""
+        """Whether acting must pause so that all the steps so far, even unfinished segments, go to the learner."""
         return self.pacing.is_at_barrier(self.steps + self.in_flight)
 
     def observe(self, batch: Batch) -> None:
@@ -129,12 +129,12 @@ class LearningActor(Actor):
         super().store(batch, prediction)
 
     def hand_over(self, edit: Edit) -> None:
-        """Give the learner every batch that is complete."""
+        """Submit every complete batch to the learner, after passing it through `edit`."""
         while self.pacing.batch_is_due(self._buffer.closed_rows):
             self._submit(self.pacing.batch_size, edit)
 
     def cross_barrier(self, edit: Edit) -> None:
-        """Close every segment, and give the learner all the finished steps. No action may be in flight."""
+        """Close all segments and submit their steps, through `edit`. No environment may still be stepping."""
         if self._waiting and self.pacing.handed_over < self.steps:
             batch = join(self._waiting)
             self._buffer.bootstrap(batch.client, self.predictor.value(batch.observation, self._state[batch.client]))

@@ -1,4 +1,4 @@
-"""The collector: it turns batches of observations into actions, and stored steps into batches for the learners."""
+"""`Collector`: the acting loop over all policies. It routes observations to actors, and their batches to learners."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -29,7 +29,7 @@ class Source(Protocol):
 
 
 class Hooks(NamedTuple):
-    """The points in a step at which the user's code may look at the data, or change it."""
+    """The user's functions that a collector calls: to shape rewards, to edit segments, and at an episode's end."""
 
     shape_rewards: Callable[[Batch], Batch] = lambda batch: batch
     edit_segments: Callable[[str, Segments], Segments] = lambda policy, segments: segments
@@ -37,9 +37,9 @@ class Hooks(NamedTuple):
 
 
 class Collector(Progress):
-    """Runs an actor for each role, and keeps acting within the learners' lag and this rank's `budget` of steps.
+    """Runs an actor for each policy and self-play opponent, within `max_lag` and this rank's `budget` of steps.
 
-    It knows no socket. One thread calls `step`, whenever batches have come and after each of a learner's updates.
+    It uses no socket. One thread calls `step`, whenever batches have come and after each of a learner's updates.
     `idle_pools` are the saved snapshots of policies whose self-play is off for now, which checkpoints keep.
     """
 
@@ -59,7 +59,7 @@ class Collector(Progress):
         self._refresh_self_play()
 
     def step(self, batches: Iterable[Batch], source: Source, hooks: Hooks) -> None:
-        """Take clients through a whole step: observe, predict, reply, store, and hand over to the learners."""
+        """Process newly arrived batches: record rewards, choose and send actions, and submit full batches to learn."""
         with self.acting:
             # 1. Observe. Each reward completes a client's previous step, and each observation queues for an action.
             for batch in batches:
@@ -138,7 +138,10 @@ class Collector(Progress):
             self.stats.end(episode.client, episode.policy, record)
 
     def _cross_barriers(self, hooks: Hooks) -> None:
-        """Close the segments of each policy that is at a barrier, once no action is in flight."""
+        """Submit all the stored steps of each policy that has paused for its learner (see `Pacing`).
+
+        This never waits: it submits nothing while an environment is still stepping. `hooks` may edit the segments.
+        """
         in_flight, actors = self._in_flight, self._learning_actors
         total = self._steps + in_flight
         for actor in actors.values():  # A policy's budget is the steps that it will have if it keeps its share.

@@ -40,7 +40,7 @@ class StartOrder(Generic[_Result]):
         self._playing: dict[Hashable, _Game[_Result]] = {}  # By environment, the oldest first.
 
     def begin(self, environments: Iterable[Hashable]) -> None:
-        """Note that these environments have begun a game, unless that is known already."""
+        """Record that these environments have begun a game, skipping any whose game is already recorded."""
         for environment in environments:
             if environment not in self._playing:
                 self._playing[environment] = game = _Game[_Result](self._begun, self._ends_per_game)
@@ -48,7 +48,7 @@ class StartOrder(Generic[_Result]):
                 self._begun += 1
 
     def end(self, environment: Hashable, results: list[_Result]) -> list[_Result]:
-        """Note that an episode has ended with these results, if any. Return the results that this releases."""
+        """Record an episode's end and its `results`. Return all the results that no earlier game now holds back."""
         if (game := self._playing.get(environment)) is None:
             return results
         game.ends_left -= 1
@@ -75,7 +75,7 @@ class StartOrder(Generic[_Result]):
         return released
 
     def _are_stragglers_rare(self) -> bool:
-        """Return whether the queue is long, and nearly all of its older half has ended."""
+        """Return whether to stop waiting for the oldest games: the queue is long and its older half nearly done."""
         if len(self._queue) < _ROUNDS_BEFORE_PASSING * len(self._playing):
             return False
         half, stragglers = len(self._queue) // 2, 0
@@ -87,7 +87,7 @@ class StartOrder(Generic[_Result]):
 
 
 class CountedEpisode(NamedTuple):
-    """What one episode adds to its policy's means."""
+    """One episode's return and numeric infos, as they enter its policy's running means."""
 
     policy: str
     score: float
@@ -119,7 +119,7 @@ class _Window:
 
 
 class EpisodeStats:
-    """Keeps each policy's recent returns, and the lines for `episodes.jsonl`. The first of the `policies` leads.
+    """Tracks each policy's recent returns, and queues lines for `episodes.jsonl`. `target` is for `policies[0]`.
 
     The master's thread adds episodes, and any thread reads. An episode is logged when it ends, and counted in the means
     when `StartOrder` releases it. With `forwards`, counted episodes are also kept for rank 0 to count.
@@ -147,18 +147,18 @@ class EpisodeStats:
         self._lock = threading.RLock()
 
     def mean(self, policy: str) -> float | None:
-        """Return a policy's mean return over the window, even if that is not yet full."""
+        """Return a policy's mean return over its last `window` episodes or fewer, or None if there are none."""
         with self._lock:
             return self._windows[policy].mean
 
     @property
     def lead_score(self) -> float | None:
-        """The leading policy's mean return, once its window is full."""
+        """The first policy's mean return over its last `window` episodes, or None until it has that many."""
         with self._lock:
             return window.mean if (window := self._windows[self.lead]).is_full else None
 
     def info_means(self, policy: str) -> dict[str, float]:
-        """Return the mean of each number in the window's infos, over the episodes that have it."""
+        """Return the mean of each numeric info entry, over those of the policy's recent episodes that have it."""
         with self._lock:
             infos = list(self._windows[policy].infos)
         return mean_infos(filter(None, infos))
@@ -172,7 +172,7 @@ class EpisodeStats:
         self._order.begin(environments)
 
     def end(self, environment: Hashable, policy: str, record: Record | None) -> None:
-        """Note that one of an environment's episodes has ended. Without a `record`, it is neither logged nor scored."""
+        """Log and count an episode that has ended. With `record` None, only stop waiting for it."""
         if record is not None:
             self.log(policy, record)
         self.count(self._order.end(environment, [] if record is None else [CountedEpisode.of(policy, record)]))
@@ -205,7 +205,7 @@ class EpisodeStats:
         self._counted += scores
 
     def take_counted(self) -> list[CountedEpisode]:
-        """Return the episodes counted since the last call, if it `forwards` them."""
+        """Return the episodes counted since the last call, for rank 0. Without `forwards` there are none."""
         return [self._counted.popleft() for _ in range(len(self._counted))]
 
     def take(self) -> list[Record]:
@@ -215,7 +215,7 @@ class EpisodeStats:
         return records
 
     def take_with_state(self) -> tuple[list[Record], dict[str, dict[str, Any]]]:
-        """Return the new episode records, and by policy the state that `restore` needs to go on after them."""
+        """Return the records logged since the last call, and each policy's matching state for `restore`."""
         with self._lock:
             return self.take(), {
                 name: {"episodes": count, "return_mean": self.mean(name), "returns": list(self._windows[name].returns)}

@@ -1,4 +1,4 @@
-"""Estimating the RAM that on-policy training will take, before it is allocated."""
+"""Estimating the RAM that one policy's on-policy training needs. `runtime/capacity.py` checks that it is free."""
 
 from typing import Any
 
@@ -63,7 +63,7 @@ def gradient_row_bytes(policy: Policy) -> int:
 
 
 def _saved_for_backward(policy: Policy, rows: int) -> int:
-    """Return the bytes that autograd keeps, including the weights."""
+    """Return the bytes that autograd saves in a forward pass on `rows` observations, including the weights."""
     storages: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

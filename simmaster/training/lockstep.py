@@ -1,4 +1,4 @@
-"""Lockstep: a deterministic run takes its environments' batches in a fixed order, whenever they arrive."""
+"""`Lockstep`: reordering the simulators' batches into a fixed order, so that a deterministic run ignores timing."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from simmaster.training.rollout_buffer import Clients
 
 
 class Lockstep:
-    """Lets teams of environments take turns: one team's rows are released, in order, while another team steps."""
+    """Releases observations one team (a fixed range of environments) at a time, while the other teams step."""
 
     def __init__(self, teams: Sequence[range]) -> None:
         self._teams = teams
@@ -17,7 +17,7 @@ class Lockstep:
         self._next = 0
 
     def add(self, batch: Batch) -> None:
-        """Hold rows until their team's turn."""
+        """Buffer a batch's rows until `take` reaches their team."""
         environments = environments_of(batch)
         for team, held in zip(self._teams, self._held, strict=True):
             if (members := (environments >= team.start) & (environments < team.stop)).any():

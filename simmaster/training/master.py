@@ -1,4 +1,4 @@
-"""`TrainingMaster` and its base: they pass batches from the sockets to the collector, and hold the user's hooks."""
+"""`TrainingMaster`: the master that `train` runs. It feeds the collector, and users subclass it to edit experience."""
 
 import dataclasses
 import math
@@ -33,7 +33,7 @@ _NEVER_CALLED = ("_on_state", "_on_datapoint", "_on_episode_over", "_process_msg
 
 
 class ClientLimits(NamedTuple):
-    """How many clients a master can serve. Outside ones may come in any number."""
+    """How many clients a master can serve, since any number may connect from outside the run."""
 
     most: int = MAX_CLIENTS
     """Further clients are refused, since their steps would not fit in RAM."""
@@ -42,7 +42,7 @@ class ClientLimits(NamedTuple):
 
 
 class MasterSetup(NamedTuple):
-    """A run's master's third argument, after its two addresses."""
+    """The config and shared objects that a `RunMaster` is constructed with, after its two addresses."""
 
     config: Config
     mapping: PolicyMapping
@@ -66,7 +66,7 @@ class RunMaster(SimulatorMaster):
         wait_for_stream(self.__device)  # The caller's stream, which need not be the default one, wrote the weights.
 
     def run(self) -> None:
-        """Serve until stopped, with the learners running beside."""
+        """Start the learners' threads, serve simulators until stopped, and then stop the learners."""
         progress = self.__setup.progress
         try:
             prepare_thread()
@@ -118,7 +118,7 @@ class TrainingMaster(RunMaster):
         return None
 
     def _on_episode(self, record: Record) -> None:
-        """Take note of a finished game. `record` is its line of `episodes.jsonl`, and may be given more keys."""
+        """Override this to see each finished episode. Keys added to `record` go into `episodes.jsonl`."""
 
     # For the server to call.
 
@@ -171,7 +171,7 @@ class TrainingMaster(RunMaster):
 
 @contextmanager
 def open_master_factory(settings: MasterConfig | None) -> Iterator[MasterFactory | None]:
-    """Import and check the user's master class, if there is one, and keep it importable until the block ends."""
+    """Yield a constructor for the user's master class, or None if there is none. It stays importable until exit."""
     if settings is None:
         yield None
         return

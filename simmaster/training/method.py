@@ -1,4 +1,4 @@
-"""Training methods: the interface through which a run builds the parts that differ between families of algorithms."""
+"""`Method`: the interface that on-policy training and finite differences implement to build learners and a master."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -31,7 +31,7 @@ _OUR_STREAM = 1 << 32  # No environment has this number, so no environment share
 
 @dataclass(frozen=True)
 class PolicySpec:
-    """One of a run's policies, before it is built. `config` is resolved, and is as if this were the only policy."""
+    """What is needed to build one policy. `config` is resolved, and written as if this were the only policy."""
 
     config: Config
     spaces: Spaces
@@ -54,7 +54,7 @@ class PolicySpec:
 
     @contextmanager
     def first_weights_seeded(self) -> Iterator[None]:
-        """Seed torch for the block, so that new modules depend on the run's seed and not on the rank."""
+        """Seed torch inside the block, so that initial weights depend on the run's seed and not on the rank."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(self._seeds(0)[0].generate_state(1)[0]))
             yield
@@ -66,7 +66,7 @@ class PolicySpec:
 
 
 class RunPolicies(NamedTuple):
-    """All of a run's policies, under a config in which every `auto` has been decided."""
+    """The specs of all of a run's policies, and its config with every `auto` resolved."""
 
     config: Config
     mapping: PolicyMapping
@@ -96,7 +96,7 @@ class Method(ABC):
         stats: EpisodeStats,
         collectives: Collectives | None,
     ) -> Progress:
-        """Build what gathers experience for these learners, which have their first weights already."""
+        """Build the object that gathers experience, such as a `Collector`. The learners' weights are loaded already."""
 
     def client_limits(self, policies: RunPolicies, spare_bytes: int) -> ClientLimits:
         """Say how many clients the master can serve, given the RAM that is left over."""
@@ -112,7 +112,7 @@ def method_for(config: Config) -> Method:
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
-    """Decide every `auto` and default in a config that follows from the spaces."""
+    """Return the config with every `auto` and default resolved that depends on the observation or action space."""
     policy = resolve_policy(config.policy, spaces.observation)
     algorithm = config.algorithm.with_defaults_for(
         images=sees_images(spaces.observation, policy),

@@ -157,7 +157,7 @@ def _threads_for(spec: PolicySpec, policy: Policy) -> Threads:
 
 
 def _most_clients_within_lag(config: Config) -> float:
-    """Return the most clients whose segments, which all close together, make no more batches than may wait."""
+    """Return the most clients that can all finish a segment at once without exceeding `max_lag` queued batches."""
     keys = _keys(config)
     rows = keys.batch_rows(config.env.count)
     return ((keys.max_lag + 2) * rows - 1) // keys.segment_steps if keys.max_lag else math.inf

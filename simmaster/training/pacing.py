@@ -1,4 +1,4 @@
-"""Pacing: the arithmetic of when a policy's batch is due, and when acting must stop for it."""
+"""`Pacing`: when to send the learner a batch, and when to pause acting until all the stored steps are sent."""
 
 import math
 from dataclasses import dataclass, field
@@ -24,16 +24,16 @@ class Pacing:
         self.last_barrier = self.handed_over
 
     def is_at_barrier(self, steps: int) -> bool:
-        """Return whether acting must stop after this many steps, which include those in flight."""
+        """Return whether acting must pause after `steps` actions, counting those whose results have not come back."""
         takes_turns = self.max_lag == 0 and not self._is_last_batch(self.last_barrier)
         return steps >= (self.last_barrier + self.batch_size if takes_turns else self.budget)
 
     def batch_is_due(self, closed_rows: int) -> bool:
-        """Return whether to cut a batch from the closed segments, without a barrier."""
+        """Return whether to send a batch while acting goes on, given `closed_rows` steps in finished segments."""
         return self.max_lag > 0 and closed_rows >= self.batch_size and not self._is_last_batch(self.handed_over)
 
     def batches_at_barrier(self, rows: int) -> int:
-        """Return how many equal batches to make of the rows that a barrier has closed."""
+        """Return how many equal batches to split `rows` steps into, when acting has paused to send them all."""
         return max(1, round(rows / self.batch_size)) if self.max_lag > 0 else 1
 
     def _is_last_batch(self, done: int) -> bool:

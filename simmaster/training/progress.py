@@ -1,4 +1,4 @@
-"""A run's progress: the counters and learners that the runtime reads, whatever the algorithm."""
+"""`Progress`: the step counts, learners and episode statistics that the run loop reads, whatever the algorithm."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from simmaster.training.episode_stats import EpisodeStats
 
 
 class OtherRanks(NamedTuple):
-    """The other ranks' latest totals: their clients, and their steps by role since the run was last started."""
+    """The other ranks' latest totals: clients, and steps for each policy since the run was started or resumed."""
 
     steps: Mapping[str, int]
     clients: int
@@ -40,19 +40,22 @@ class Progress(ABC):
         return sum(learner.updates for learner in self.learning.values())
 
     def steps_of(self, role: str) -> int:
-        """Return the number of steps that one role has taken, on all ranks."""
+        """Return the steps taken on all ranks by `role`, which names a policy or its self-play opponents."""
         return self.steps_here()[role] + self.other_ranks.steps.get(role, 0)
 
     @abstractmethod
     def steps_here(self) -> dict[str, int]:
-        """Return each role's steps, leaving out those that other ranks have taken since the run was last started."""
+        """Return this rank's step count for each policy and each policy's self-play opponents, by name.
+
+        A policy's count includes the steps that all ranks had taken before the latest resume.
+        """
 
     @abstractmethod
     def masked(self, policy: str) -> bool:
         """Return whether any environment has given this policy an action mask in its info."""
 
     def self_play_pools(self) -> dict[str, Tensors]:
-        """Copy each policy's past snapshots, for a checkpoint."""
+        """Return a copy of each policy's pool of past weights for self-play, to save in a checkpoint."""
         return {}
 
     def extra_metrics(self) -> Mapping[str, int]:
@@ -60,4 +63,4 @@ class Progress(ABC):
         return {}
 
     def close(self) -> None:  # noqa: B027
-        """Free what acting needed, once it is over."""
+        """Free the resources used for acting, such as CUDA graphs, once the run has stopped."""

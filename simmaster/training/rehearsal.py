@@ -18,7 +18,7 @@ _MOST_ROWS = 256
 
 
 def rehearsal_batch(env: EnvConfig, keys: OnPolicyConfig, policy: Policy, samples: Sequence[Rows]) -> Segments:
-    """Make about a minibatch of steps, from the samples in turn or else from blanks. The policy picks the actions."""
+    """Build about one minibatch by cycling through `samples`, or blank observations, with the policy's actions."""
     blank = Layout(policy.spaces.observation, "observation").blanks(1)
     samples = samples or [Rows(blank, np.zeros(1, np.float32), np.zeros(1, np.uint8))]
     steps = keys.segment_steps

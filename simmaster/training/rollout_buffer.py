@@ -85,7 +85,7 @@ class RolloutBuffer:
             self._last_state[clients] = state
 
     def record_outcomes(self, clients: Clients, columns: OutcomeColumns[NDArray[Any]]) -> None:
-        """Add what each client's action led to. `next_value` is used only where the episode was truncated."""
+        """Add the reward and done flags to each client's current step. `next_value` is used only on truncation."""
         info = {key: columns.info[key] for key in self._info_keys if key in columns.info}
         missing = dict.fromkeys(self._columns["info"], 0)
         self._write(self._columns, self._rows(clients), vars(columns) | {"info": missing | info})
@@ -94,7 +94,7 @@ class RolloutBuffer:
             self.bootstrap(clients[ended], np.where(columns.terminated, 0, columns.next_value)[ended])
 
     def bootstrap(self, clients: Clients, value: NDArray[np.float32]) -> None:
-        """Complete each client's last step, if it waits for the value of the observation that it led to."""
+        """Store `value` as the `next_value` of each client's last step that still lacks it, completing the step."""
         self._make_room_for(clients)
         if not (waiting := self._awaits[clients] == _VALUE).all():
             clients, value = clients[waiting], value[waiting]
@@ -120,7 +120,7 @@ class RolloutBuffer:
         self._awaits[clients] = _ACTION
 
     def close_all(self) -> None:
-        """Close every segment. A step whose outcome waits for another agent's turn begins its client's next one."""
+        """Close every segment. A step still awaiting its reward, as in turn-based games, moves to a new segment."""
         waiting = np.flatnonzero(self._awaits == _OUTCOME)
         rows = self._rows(waiting)
         self.close(np.arange(len(self._open)))
@@ -131,7 +131,7 @@ class RolloutBuffer:
             self._awaits[waiting] = _OUTCOME
 
     def take(self, rows: int) -> Segments:
-        """Copy out and free the oldest closed segments, as few of them as hold `rows` steps."""
+        """Remove and return the oldest closed segments, just enough of them to hold at least `rows` steps."""
         assert 0 < rows <= self.closed_rows
         assert self._first_state is not None
         count = int(np.searchsorted(np.cumsum(self._valid_rows[self._closed]), rows)) + 1
@@ -148,7 +148,7 @@ class RolloutBuffer:
         return Segments(**columns, valid=time < lengths, state=self._first_state[segments])
 
     def _rows(self, clients: Clients) -> NDArray[np.int64]:
-        """Return where each client's current step lies in the columns."""
+        """Return the index of each client's current step in the storage arrays."""
         segments = self._open[clients]
         return segments * self._steps + self._valid_rows[segments]
 

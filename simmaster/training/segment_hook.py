@@ -24,7 +24,7 @@ class Segment(StepColumns[NDArray[Any], Arrays]):
 
 
 def apply_segment_hook(hook: Callable[[Segment], object], segments: Segments, policy: str) -> Segments:
-    """Call `hook` on each segment, keep its edits, and drop those for which it returns False."""
+    """Call `hook` on each segment, and return the edited batch without the segments for which it returned False."""
     columns, keep = {name: getattr(segments, name) for name in STEP_COLUMNS}, []
     for index, length in enumerate(segments.valid.sum(0).tolist()):
         views = map_arrays(lambda column, where=(slice(length), index): column[where], columns)

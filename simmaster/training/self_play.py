@@ -21,7 +21,7 @@ def pool_in(saved: Tensors) -> Tensors:
 
 
 class SelfPlayActor(Actor):
-    """Plays past snapshots. Each game draws one, and keeps it to the end even if it leaves the pool meanwhile.
+    """Acts with past weights of a policy. Each game draws a snapshot from the pool, and uses it to the end.
 
     A snapshot is known by the run's step at which it was copied from the policy's own `predictor`.
     """
@@ -38,7 +38,7 @@ class SelfPlayActor(Actor):
         self._game, self._drawn = np.full((2, MAX_CLIENTS), _NOBODY)  # By environment.
 
     def refresh(self, steps: int) -> None:
-        """Take a snapshot if one is due at this step of the run. The first is due at once."""
+        """Add the policy's current weights to the pool, if it is empty or `steps` has passed an `every_steps` mark."""
         every = self._settings.every_steps
         if self._pool and steps // every <= next(reversed(self._pool)) // every:
             return

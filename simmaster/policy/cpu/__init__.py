@@ -1,1 +1,1 @@
-"""Faster ways to run the shipped networks on the CPU. Tests hold each equal to the plain code."""
+"""CPU speed-ups for the built-in CNNs (prepacked weights, skipping repeated patches), tested against plain torch."""

@@ -20,7 +20,7 @@ _OPERATORS, _RELU = torch.ops.mkldnn, ("relu", (), "")
 
 
 class Packed:
-    """Holds a `policy` that shares the given one's tensors but packs its CNNs. Call `refresh` when they change."""
+    """Builds `self.policy`: the given policy's tensors, but with prepacked CNNs. Call `refresh` when they change."""
 
     def __init__(self, policy: Policy) -> None:
         usable = policy.device.type == "cpu" and hasattr(_OPERATORS, "_convolution_pointwise")

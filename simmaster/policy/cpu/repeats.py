@@ -23,9 +23,10 @@ _LARGEST_SHARE = 0.5  # Gathering windows for a matrix product costs up to twice
 
 
 def convolve_once(pixels: Tensor, layers: Sequence[nn.Conv2d]) -> tuple[Tensor, int]:
-    """Apply as many of the layers as gain by it, each with a ReLU. Return float maps, and how many that was.
+    """Apply the first layers, each with a ReLU, for as long as computing each distinct window only once is faster.
 
-    The layers have square kernels and no padding, and the first one's stride divides its kernel.
+    Return the float feature maps and the number of layers applied, which may be 0. The layers must have square
+    kernels and no padding, and the first layer's stride must divide its kernel.
     """
     if not (_is_plain_data(pixels) and _is_promising(pixels)):
         return as_floats(pixels), 0
@@ -50,7 +51,7 @@ def _look_up(table: Tensor, ids: NDArray[Any]) -> Tensor:
 
 
 def _is_promising(pixels: Tensor) -> bool:
-    """Guess whether windows repeat; a photo's do not. In bf16, each new count would compile a kernel."""
+    """Guess whether enough windows repeat to save time. Never in bf16, where each new shape compiles a kernel."""
     if len(pixels) < FEWEST_ROWS or pixels.numel() < _FEWEST_NUMBERS or torch.is_autocast_enabled("cpu"):
         return False
     first, last = pixels[0].numpy(), pixels[-1].numpy()
@@ -58,6 +59,6 @@ def _is_promising(pixels: Tensor) -> bool:
 
 
 def _is_plain_data(pixels: Tensor) -> bool:
-    """Return whether NumPy may read the pixels: nothing is tracing or differentiating what becomes of them."""
+    """Return whether NumPy can read the pixels: they are on the CPU, and not being traced or differentiated."""
     is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return pixels.is_cpu and not (is_recorded or pixels.requires_grad or torch._C._are_functorch_transforms_active())

@@ -39,7 +39,7 @@ def distinct_windows(maps: NDArray[Any], kernel: int, stride: int) -> Windows:
 
 
 def _twins(rows: NDArray[Any]) -> NDArray[np.int64]:
-    """Return for each row the index of the row in its hash slot, if the two are equal, and otherwise its own."""
+    """Return for each row the index of an equal row found by hashing, or its own index if none is found."""
     words, bits = rows.view(f"u{math.gcd(rows[0].nbytes, 8)}"), len(rows).bit_length()
     slots = (np.einsum("ij,j->i", words, _multipliers(words.shape[1])) >> np.uint64(64 - bits)).view(np.int64)
     table = np.empty(1 << bits, np.int64)

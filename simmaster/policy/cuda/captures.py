@@ -1,4 +1,4 @@
-"""The lock that protects the capture of a CUDA graph from the rest of the process, and the rest from it.
+"""A lock that keeps a CUDA graph capture from overlapping gradient steps, other captures or a graph's destruction.
 
 Torch allows one capture at a time, and destroying any graph spoils the capture that is under way. In torch 2.11 a
 capture also takes over the GPU's random generator, so dropout or noise in another thread's loss would raise.
@@ -17,7 +17,7 @@ _learning: set[threading.Thread] = set()  # The threads that are in a gradient s
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Wait until no learner is in a gradient step, and hold the lock with the garbage collector off."""
+    """Enclose a capture: wait until no learner is in a gradient step, then hold the lock with the GC disabled."""
     with lock:
         _waiting.add(threading.current_thread())
         try:
@@ -35,7 +35,7 @@ def alone() -> Iterator[None]:
 
 
 def hold_off() -> None:
-    """Let waiting CUDA graph captures go first, and block later ones until this thread's next call or `allow`."""
+    """Wait for pending CUDA graph captures, then block new ones until this thread calls this again or `allow`."""
     with lock:
         allow()
         lock.wait_for(lambda: not _waiting)

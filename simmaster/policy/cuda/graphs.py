@@ -1,4 +1,4 @@
-"""Replaying a network's kernels from CUDA graphs, since launching them one by one takes longer than they run."""
+"""`Graphs`: replaying a network from CUDA graphs, since launching kernels one by one takes longer than they run."""
 
 import weakref
 from collections.abc import Callable
@@ -36,9 +36,9 @@ class _Recording:
 
 
 class Graphs:
-    """Replays `function` from CUDA graphs, on arrays with equally many rows, which must not affect each other.
+    """Calls `function` by replaying a CUDA graph. Its arguments are batches of one size, with independent rows.
 
-    Each padded size is captured when it first comes. Off a GPU the padding is the same, and a replay is a call.
+    Batches are padded to a few sizes, each captured on first use. A CPU pads them too, but just calls `function`.
     """
 
     def __init__(self, function: Callable[..., Any], staging: Staging) -> None:
@@ -68,7 +68,7 @@ class Graphs:
         _destroy_all(self._recordings)
 
     def _record(self, arguments: Any, size: int) -> _Recording:
-        """Record a call on `size` rows. Padding is always an earlier real row, since zeros may not be in the space."""
+        """Capture a call on `size` rows. The padding copies real rows, since zeros may not be valid observations."""
         device = self._staging.device
         inputs = map_arrays(lambda array: as_tensor(np.repeat(array[:1], size, 0)).to(device), arguments)
         recording = _Recording(inputs)
@@ -107,7 +107,7 @@ def _destroy_all(recordings: dict[tuple[int, ...], _Recording]) -> None:
 
 
 def _arrays_in(nest: Any) -> list[Any]:
-    """List a nest's arrays, in an order that does not depend on that of a dict's keys."""
+    """List the arrays in nested tuples and dicts, visiting each dict's keys in sorted order."""
     if isinstance(nest, dict):
         nest = tuple(nest[key] for key in sorted(nest))
     if isinstance(nest, tuple):

@@ -1,4 +1,4 @@
-"""Sending arrays to a GPU through pinned buffers, without waiting for it."""
+"""`Staging`: copying arrays to a GPU asynchronously through pinned buffers, and copying results back."""
 
 from collections import deque
 from typing import Any, NamedTuple
@@ -31,11 +31,11 @@ class Staging:
         self._filled = buffer_bytes
 
     def upload(self, nest: Any) -> Any:
-        """Turn a nest of arrays into tensors on the device. On the CPU they share memory."""
+        """Convert nested arrays to tensors on the device. On the CPU the tensors share the arrays' memory."""
         return map_arrays(as_tensor if self.device.type == "cpu" else self._upload, nest)
 
     def send(self, array: NDArray[Any], target: Tensor) -> None:
-        """Queue a copy into a contiguous tensor of the same size. The array is free at once."""
+        """Copy `array` asynchronously into `target`, a contiguous tensor. The caller may reuse `array` at once."""
         if not array.size:
             return
         source = _bytes_of(as_tensor(np.ascontiguousarray(array)))
@@ -43,7 +43,7 @@ class Staging:
             place.copy_(self._room_for(len(piece)).copy_(piece), non_blocking=True)
 
     def download(self, nest: Any) -> Any:
-        """Turn a nest of tensors into arrays, with one wait for them all. On the CPU they share memory."""
+        """Convert nested tensors to arrays, synchronising only once. On the CPU they share the tensors' memory."""
         if self.device.type != "cpu":
             nest = map_arrays(lambda tensor: tensor.to("cpu", non_blocking=True), nest)
             self.wait()

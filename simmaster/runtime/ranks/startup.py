@@ -1,4 +1,4 @@
-"""Starting a run on several ranks: they meet, check that they agree, and all start from rank 0's folder."""
+"""Starting a run on several ranks: connecting them, comparing their configs, and sharing rank 0's checkpoint."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ _EACH_RANKS_OWN = ("run.dir", "run.device", "simulators")
 
 @contextmanager
 def meet(rank: Rank, config: Config, check: Callable[[], None]) -> Iterator["Collectives | None"]:
-    """Join the other ranks, check that their configs agree, and yield the collectives. A lone process gets None."""
+    """Connect to the other ranks, check that their configs agree, and yield `Collectives`, or None if alone."""
     if rank.of == 1:  # It need not import torch yet.
         yield None
         return
@@ -63,7 +63,7 @@ def check_one_learner(config: Config, mapping: PolicyMapping, rank: Rank) -> Non
 
 
 def share_starting_point(collectives: "Collectives | None", start: StartingPoint | None) -> StartingPoint:
-    """Send rank 0's starting point to every rank, since the others may not see its files."""
+    """Return rank 0's `StartingPoint`, with its checkpoint, on every rank. The others may not see its files."""
     if collectives is None:
         assert start is not None
         return start

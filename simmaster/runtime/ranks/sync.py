@@ -1,4 +1,4 @@
-"""What the ranks of a run tell each other while it lasts, so that rank 0 can record it all and any rank can end it."""
+"""`RankSync`: exchanging steps, episodes and stop reasons between ranks, so that rank 0 logs all and any can stop."""
 
 import logging
 import signal
@@ -25,7 +25,7 @@ _log = logging.getLogger("simmaster")
 
 
 class RankSync:
-    """Shares this rank's status with the others. The learner's thread calls `status` and `receive` each round."""
+    """Exchanges this rank's status with the others. The learner's thread regularly calls `status` and `receive`."""
 
     def __init__(
         self,
