@@ -10,8 +10,16 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
 from simmaster.config import registry
-from simmaster.config.algorithms import OnPolicyConfig, shipped_keys
-from simmaster.config.schema import CallConfig, Config, NamedPolicyConfig, PolicyConfig, SelfPlayConfig
+from simmaster.config.algorithms import AlgorithmConfig, OnPolicyConfig, shipped_keys
+from simmaster.config.schema import (
+    ATARI_PRESET,
+    AtariConfig,
+    CallConfig,
+    Config,
+    NamedPolicyConfig,
+    PolicyConfig,
+    SelfPlayConfig,
+)
 from simmaster.config.section import Section
 from simmaster.config.values import AS_LIST
 
@@ -86,9 +94,7 @@ def _algorithms(sections: dict[str, type[Section]]) -> str:
 def _default(section: type[Section], name: str) -> str:
     if (field := section.model_fields[name]).is_required():
         return ""
-    presets = [
-        f"{kind} {_shown(keys[name])}" for kind, keys in getattr(section, "env_presets", {}).items() if name in keys
-    ]
+    presets = [f"{kind} {_shown(keys[name])}" for kind, keys in _presets(section).items() if name in keys]
     return _shown(field.default) + f" ({', '.join(presets)})" * bool(presets)
 
 
@@ -98,6 +104,13 @@ def _shown(value: object) -> str:
     if type(value) is int:
         return f"{value:,}"
     return f"`{value}`" if isinstance(value, str | list | dict) else json.dumps(value)
+
+
+def _presets(section):
+    """The section's defaults for each kind of environment."""
+    if section is AtariConfig:
+        return {"Atari": ATARI_PRESET}
+    return section._needs.presets if issubclass(section, AlgorithmConfig) else {}
 
 
 def _meaning(section: type[Section], name: str) -> str:

@@ -50,7 +50,7 @@ def _measure(config: str, overrides: dict, seconds: float, observation: object) 
 
 def _plain_observation(config) -> object:
     """None if the run could not take one more client, or if that would hold it up."""
-    takes_no_clients = "simulators that are programs of your own" in config.algorithm.unsupported_features
+    takes_no_clients = "simulators that are programs of your own" in config.needs.unsupported
     is_closed = takes_no_clients or config.run.deterministic or not config.algorithm.max_lag
     if is_closed or config.env.id is None or config.simulators.listen:
         return None

@@ -4,20 +4,11 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from simmaster.config.algorithms import needs_of_saved
 from simmaster.errors import name_of
 from simmaster.report.text import counted, number, size
 
 _INDENT, _WIDTH = 16, 116
-_RAM_USES = {
-    "master": "Python and torch",
-    "steps": "stored steps",
-    "weights": "weights",
-    "perturbations": "perturbations",
-    "archive": "the archive",
-    "gradient_step": "a gradient step",
-    "simulators": "simulators",
-    "evaluation": "evaluation",
-}
 
 
 def describe_findings(findings: Mapping[str, Any]) -> str:
@@ -46,7 +37,8 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _environment(environment) if environment else ()
         yield from _network(findings)
         yield _algorithm(config["algorithm"], config)
-    parts = ", ".join(f"{name} {size(ram[key])}" for key, name in _RAM_USES.items() if key in ram)
+    names = needs_of_saved(config["algorithm"]).ram_parts
+    parts = ", ".join(f"{name} {size(ram[key])}" for key, (name, _) in names.items() if key in ram)
     yield "RAM", f"about {size(ram['total'])} of the {size(ram['available'])} available: {parts}"
 
 

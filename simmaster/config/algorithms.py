@@ -1,11 +1,12 @@
-"""The keys of `algorithm:`, which depend on its `name`, and what each algorithm needs from the rest of a run."""
+"""The keys of `algorithm:`, which depend on its `name`, and the `Needs` of the on-policy algorithms."""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 from pydantic import BeforeValidator, PlainValidator, create_model
 
+from simmaster.config.needs import Needs
 from simmaster.config.references import open_callable
 from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.section import Section
@@ -32,72 +33,46 @@ _Limit = Annotated[Scheduled, scheduled(Positive)]
 
 
 AlgorithmName = Annotated[str | Callable[..., Any], shipped_or_reference(*ALGORITHMS)]
-Feature = Literal[
-    "policies",
-    "master",
-    "run.deterministic",
-    "run.precision=bf16",
-    "simulators that are programs of your own",
-    "several agents",
-    "several ranks",
-]
-
-_STEPS_FOR_PROGRESS = 32
 
 
 class AlgorithmConfig(Section):
-    """The base of every algorithm's keys. The rest of simmaster asks it what the algorithm needs, never its name."""
+    """The base class of every algorithm's keys. Any other attribute is private, so that no user's key can hide it."""
 
-    method_reference: ClassVar[str]
-    """The `training.method.Method` that builds its learners and its master."""
-    simulator_reference: ClassVar[str] = "simulators.kind:SimulatorKind"
-    """The kind of process that steps its environments."""
-    unsupported_features: ClassVar[Mapping[Feature, str]] = {}
-    """The features that it cannot be used with, each with any advice for the user."""
-    env_presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Its defaults for environments with `images`, and otherwise for `discrete` or `continuous` actions."""
-    chosen: ClassVar[frozenset[str]] = frozenset()
-    """The keys whose defaults a user's class has set, which no preset may change."""
+    _needs: ClassVar[type[Needs[Any]]]
+    _chosen: ClassVar[frozenset[str]] = frozenset()  # The keys whose defaults a user's class has set.
 
     name: AlgorithmName
 
-    @property
-    def steps_for_progress(self) -> int:
-        """The steps that a simulator must complete for a later crash not to count as a failure to start."""
-        return _STEPS_FOR_PROGRESS
 
-    def with_defaults_for(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> Self:
-        """Return a copy with its unset keys filled in from the presets for this kind of environment."""
-        preset = self.env_presets.get("images" if images else "continuous" if continuous else "discrete", {})
-        return self.with_defaults({key: value for key, value in preset.items() if key not in self.chosen})
+class OnPolicyNeeds(Needs["OnPolicyConfig"]):
+    """The needs of an algorithm that learns from batches of segments, out of a rollout buffer."""
 
-    def sized_for(self, environments: int) -> Self:
-        """Return the settings with keys that depend on the number of environments, such as `batch_size`, resolved."""
-        return self
+    method = "training.on_policy:OnPolicy"
+
+    def __init__(self, keys: "OnPolicyConfig", chosen: frozenset[str]) -> None:
+        super().__init__(keys, chosen)
+        self.steps_for_progress = keys.segment_steps
+
+    def sized_for(self, environments: int) -> "OnPolicyConfig":
+        return self.keys.model_copy(update={"batch_size": batch_rows(self.keys, environments)})
 
     def buffered_steps(self, environments: int) -> int:
-        """Return the most steps that the master keeps in RAM at once."""
-        return 0
+        keys = self.keys
+        waiting = (keys.max_lag + 1) * batch_rows(keys, environments)  # Complete batches are copied out of the buffer.
+        return buffer_segments(keys, environments) * keys.segment_steps + waiting
 
-    @classmethod
-    def check_supports(cls, feature: Feature, detail: str = "") -> None:
-        """Raise a `ConfigError` if the algorithm cannot be used with a feature. `detail` follows the feature's name."""
-        if (advice := cls.unsupported_features.get(feature)) is not None:
-            raise ConfigError(f"{cls.model_fields['name'].default} cannot be used with {feature}{detail}{advice}")
+    def speed_remedies(self) -> dict[str, list[str]]:
+        fewer_epochs = ["fewer algorithm.epochs"] if self.keys.epochs > 1 else []
+        return {"learner": [*fewer_epochs, "a larger algorithm.minibatch_size"]}
 
-    def check_vector_environment(self) -> None:
-        """Raise a `ConfigError` if these settings cannot apply to a vector environment."""
-
-    @classmethod
-    def speed_remedies(cls, keys: Mapping[str, Any]) -> dict[str, list[str]]:
-        """Return advice for speeding up a run with the settings `keys`, by bottleneck (such as "learner")."""
-        return {}
+    def _preset(self, kind: str, clipped_rewards: bool) -> Mapping[str, Any]:
+        return {**super()._preset(kind, clipped_rewards), "normalize_returns": not clipped_rewards}
 
 
 class OnPolicyConfig(AlgorithmConfig):
     """The keys of every algorithm that learns from segments. The learning rate and coefficients take schedules."""
 
-    method_reference = "training.on_policy:OnPolicy"
+    _needs: ClassVar = OnPolicyNeeds
 
     name: AlgorithmName = "ppo"
     lr: Coefficient = 5e-4
@@ -129,43 +104,28 @@ class OnPolicyConfig(AlgorithmConfig):
     normalize_returns: bool = True
     """Learn values in units of the returns' running deviation. Off by default when rewards are clipped."""
 
-    @property
-    def steps_for_progress(self) -> int:
-        return self.segment_steps
 
-    def with_defaults_for(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> Self:
-        keys = super().with_defaults_for(images=images, continuous=continuous)
-        is_chosen = "normalize_returns" in self.chosen
-        return keys if is_chosen else keys.with_defaults({"normalize_returns": not clipped_rewards})
+def batch_rows(keys: OnPolicyConfig, environments: int) -> int:
+    """Return `batch_size` as a number of steps, even if it is `auto`."""
+    return environments * keys.segment_steps if keys.batch_size == "auto" else keys.batch_size
 
-    def sized_for(self, environments: int) -> Self:
-        return self.model_copy(update={"batch_size": self.batch_rows(environments)})
 
-    def batch_rows(self, environments: int) -> int:
-        """Return `batch_size` as a number of steps, even if it is `auto`."""
-        return environments * self.segment_steps if self.batch_size == "auto" else self.batch_size
+def buffer_segments(keys: OnPolicyConfig, environments: int) -> int:
+    """Return the rollout buffer's capacity in segments: one being filled per environment, plus two batches."""
+    return environments + 2 * math.ceil(batch_rows(keys, environments) / keys.segment_steps)
 
-    def buffer_segments(self, environments: int) -> int:
-        """Return the rollout buffer's capacity in segments: one being filled per environment, plus two batches."""
-        return environments + 2 * math.ceil(self.batch_rows(environments) / self.segment_steps)
 
-    def buffered_steps(self, environments: int) -> int:
-        waiting = (self.max_lag + 1) * self.batch_rows(environments)  # Complete batches are copied out of the buffer.
-        return self.buffer_segments(environments) * self.segment_steps + waiting
-
-    @classmethod
-    def speed_remedies(cls, keys: Mapping[str, Any]) -> dict[str, list[str]]:
-        fewer_epochs = ["fewer algorithm.epochs"] if keys["epochs"] > 1 else []
-        return {"learner": [*fewer_epochs, "a larger algorithm.minibatch_size"]}
+class PPONeeds(OnPolicyNeeds):
+    presets = {
+        "discrete": {"lr": 1e-3, "epochs": 10},
+        "continuous": {"epochs": 10, "segment_steps": 64, "entropy_coef": 0.0},
+    }
 
 
 class PPOConfig(OnPolicyConfig):
     """Proximal policy optimisation (Schulman et al. 2017). It is the default, and needs the fewest steps."""
 
-    env_presets = {
-        "discrete": {"lr": 1e-3, "epochs": 10},
-        "continuous": {"epochs": 10, "segment_steps": 64, "entropy_coef": 0.0},
-    }
+    _needs: ClassVar = PPONeeds
 
     epochs: Count = 3
     gae_lambda: _Fraction = 0.95
@@ -202,6 +162,17 @@ def shipped_keys(name: object) -> type[AlgorithmConfig]:
     return keys
 
 
+def needs_of(keys: AlgorithmConfig) -> Needs[Any]:
+    """Return what the algorithm with these keys requires of the rest of a run."""
+    return keys._needs(keys, keys._chosen)
+
+
+def needs_of_saved(keys: Mapping[str, Any]) -> Needs[Any]:
+    """Return `needs_of` for keys as plain data, without checking them or importing any class that they name."""
+    section = shipped_keys(keys["name"])
+    return needs_of(section.model_construct(**{key: keys[key] for key in section.model_fields if key in keys}))
+
+
 def section_for(given: Any, key: str = "algorithm.name") -> type[AlgorithmConfig]:
     """Return the config class for the `name` in an `algorithm:` section, importing a custom algorithm if needed.
 
@@ -231,7 +202,7 @@ def extend_keys(
         if key in defaults and key != "name":
             fields[key] = (field.rebuild_annotation(), defaults[key])
     keys = create_model(f"{name}Keys", __base__=bases, __cls_kwargs__={"validate_default": True}, **fields)
-    keys.chosen = frozenset(fields).union(*(base.chosen for base in bases))
+    keys._chosen = frozenset(fields).union(*(base._chosen for base in bases))
     return keys
 
 

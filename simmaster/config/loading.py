@@ -152,7 +152,8 @@ def config_name(source: Source) -> str:
 def config_tree(value: Any) -> Any:
     """Convert a config, or a section of one, to dicts and lists."""
     if isinstance(value, Section):
-        items = [(name, item) for name, item in value if not value.sparse or name in value.model_fields_set]
+        is_sparse = isinstance(value, NamedPolicyConfig)  # The keys that it leaves out take the shared values.
+        items = [(name, item) for name, item in value if not is_sparse or name in value.model_fields_set]
         tree = {type(value).model_fields[name].alias or name: config_tree(item) for name, item in items}
         if isinstance(value, Config):
             tree["policies"] = {name: config_tree(entry) for name, entry in value.policies.items()}

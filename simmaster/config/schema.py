@@ -1,17 +1,18 @@
 """`Config` and its sections (`env:`, `policy:`, `run:` and so on): all keys except those under `algorithm:`.
 
-A section's `env_presets` are defaults that depend on the environment. The docstrings here and in
+Some defaults depend on the environment: see `ATARI_PRESET` and `Needs.presets`. The docstrings here and in
 `algorithms` are Markdown: `make docs` writes the config reference and the JSON Schema from them.
 """
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from simmaster.config.addresses import Address, is_private
-from simmaster.config.algorithms import AnyAlgorithm, Feature, PPOConfig, shipped_keys
+from simmaster.config.algorithms import AnyAlgorithm, PPOConfig, needs_of, needs_of_saved
+from simmaster.config.needs import Feature, Needs
 from simmaster.config.section import Section
 from simmaster.config.values import (
     AS_LIST,
@@ -38,13 +39,12 @@ MAX_CLIENTS = 1 << 16
 MAX_INFO_NAMES = 64
 DEFAULT_POLICY = "default"
 """The name of a run's only policy, unless `policies:` gives another."""
+ATARI_PRESET = {"clip_rewards": True, "life_loss": True}
+"""The usual training aids, which are on for Atari games unless the user has chosen."""
 
 
 class AtariConfig(Section):
     """Preprocessing for ale-py's games."""
-
-    env_presets: ClassVar = {"Atari": {"clip_rewards": True, "life_loss": True}}
-    """The usual training aids, which are on for Atari games unless the user has chosen."""
 
     size: Count = 84
     """Frames are grey, and this many pixels square."""
@@ -196,8 +196,6 @@ class NamedPolicyConfig(PolicyConfig):
     An entry has these keys, and any of `policy:`, which replace the shared ones.
     """
 
-    sparse = True
-
     agents: Patterns = []
     """A pattern of the agents that it plays, or a list: `*` is any text, `?` any character and `[01]` one of those.
     Quote one that starts with `*` or `[`. If no entry has any, agents with equal spaces share a policy."""
@@ -291,6 +289,10 @@ class Config(Section):
     eval: Annotated[EvalConfig | None, OR_NULL] = None
     run: RunConfig = RunConfig()
 
+    @property
+    def needs(self) -> Needs[Any]:
+        return needs_of(self.algorithm)
+
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
         for check in (_check_algorithm, _check_policies, _check_sources, _check_reach):
@@ -306,10 +308,10 @@ def _check_algorithm(config: Config) -> None:
         "run.precision=bf16": config.run.precision == "bf16",
         "simulators that are programs of your own": config.env.id is None,
     }
-    named = [shipped_keys(entry.algorithm["name"]) for entry in config.policies.values() if "name" in entry.algorithm]
-    for keys in (type(config.algorithm), *named):
+    named = [needs_of_saved(entry.algorithm) for entry in config.policies.values() if "name" in entry.algorithm]
+    for needs in (config.needs, *named):
         for feature in filter(used.get, used):
-            keys.check_supports(feature)
+            needs.check_supports(feature)
 
 
 def _check_policies(config: Config) -> None:

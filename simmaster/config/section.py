@@ -1,7 +1,7 @@
 """`Section`: the frozen pydantic base class of every config section, which rejects unknown keys."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -10,12 +10,6 @@ class Section(BaseModel):
     """A group of keys. Unknown keys are refused."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-    sparse: ClassVar[bool] = False
-    """Whether only the keys that were given are saved, since the others take their values from elsewhere."""
-
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """Return a copy that has these values for whichever of their keys the user has not set."""
-        return self.model_copy(update={k: v for k, v in defaults.items() if k not in self.model_fields_set})
 
     @model_validator(mode="before")
     @classmethod
@@ -25,3 +19,11 @@ class Section(BaseModel):
             return {} if given is None else given
         headings = {name for name, field in cls.model_fields.items() if field.default == {}}
         return {key: value for key, value in given.items() if value is not None or key not in headings}
+
+
+_Section = TypeVar("_Section", bound=Section)
+
+
+def with_defaults(section: _Section, defaults: Mapping[str, Any]) -> _Section:
+    """Return a copy of a section that has these values for whichever of their keys the user has not set."""
+    return section.model_copy(update={k: v for k, v in defaults.items() if k not in section.model_fields_set})

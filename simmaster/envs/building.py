@@ -39,7 +39,7 @@ class ProbeResult(NamedTuple):
     def policy_mapping(self, config: Config) -> PolicyMapping:
         """Assign the environment's agents to the config's policies."""
         if self.is_vector:
-            config.algorithm.check_vector_environment()
+            config.needs.check_vector_environment()
         if isinstance(self.found, Spaces):
             return single_agent_mapping(config, self.found)
         return multi_agent_mapping(config, self.found)

@@ -9,7 +9,8 @@ from typing import Any, cast
 from gymnasium.envs.registration import EnvSpec
 
 from simmaster.config.references import Reference, open_callable
-from simmaster.config.schema import AtariConfig, Config, EnvConfig
+from simmaster.config.schema import ATARI_PRESET, AtariConfig, Config, EnvConfig
+from simmaster.config.section import with_defaults
 from simmaster.config.signatures import check_call, check_keywords
 from simmaster.envs.atari.environments import AtariGames, atari_games
 from simmaster.envs.base import EnvBuilder
@@ -63,7 +64,7 @@ def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tup
             is_format_1 = config.policy.encoding_version == 1
             builder = replace(builder, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1)
         if not isinstance(builder, Factory) or isinstance(builder.source[0], AtariGames):
-            atari = config.env.atari.with_defaults(config.env.atari.env_presets["Atari"])
+            atari = with_defaults(config.env.atari, ATARI_PRESET)
             config = config.model_copy(update={"env": config.env.model_copy(update={"atari": atari})})
         env, simulators = config.env, config.simulators
         if config.run.deterministic and simulators.groups == "auto" and _is_sized_by_its_group(builder):

@@ -1,21 +1,19 @@
 """The `algorithm:` keys of finite differences, and what it needs from the rest of a run."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, ClassVar
 
 from pydantic import Field, model_validator
 
 from simmaster.config.algorithms import AlgorithmConfig, AlgorithmName, Coefficient
+from simmaster.config.needs import Needs
 from simmaster.config.values import OR_NULL, Count, Fraction, Natural, Positive, one_of
 from simmaster.errors import ConfigError
 
 
-class FiniteDifferencesConfig(AlgorithmConfig):
-    """Workers play [perturbed copies of the policy](finite-differences.md) (Allen, Raisbeck and Lee 2022)."""
-
-    method_reference = "finite_differences.method:FiniteDifferences"
-    simulator_reference = "finite_differences.kind:WorkerKind"
-    unsupported_features = {
+class FiniteDifferencesNeeds(Needs["FiniteDifferencesConfig"]):
+    method = "finite_differences.method:FiniteDifferences"
+    simulator_kind = "finite_differences.kind:WorkerKind"
+    unsupported = {
         "policies": "",
         "master": "",
         "run.deterministic": "",
@@ -24,7 +22,31 @@ class FiniteDifferencesConfig(AlgorithmConfig):
         "several agents": "",
         "several ranks": " It has one learner, so start one process, and add remote hosts or use Ray.",
     }
-    env_presets = {"images": {"noise": "table", "max_strategy_history_size": 20, "zeta_size": 32}}
+    presets = {"images": {"noise": "table", "max_strategy_history_size": 20, "zeta_size": 32}}
+    ram_parts = {
+        **Needs.ram_parts,
+        "perturbations": ("perturbations", "Lower env.count or algorithm.batch_size."),
+        "archive": ("the archive", "Lower algorithm.max_strategy_history_size."),
+    }
+
+    def check_vector_environment(self) -> None:
+        if self.keys.episode_timestep_limit:
+            raise ConfigError("algorithm.episode_timestep_limit cannot reach inside a vector environment. Set its own.")
+
+    def speed_remedies(self) -> dict[str, list[str]]:
+        """Suggest keys for each bottleneck. Workers act by themselves, so "predictor" means receiving returns."""
+        keys = self.keys
+        learner = {"algorithm.noise: table": keys.noise != "table", "a smaller algorithm.zeta_size": keys.novelty}
+        return {
+            "predictor": ["a larger algorithm.batch_size"],
+            "learner": [remedy for remedy, applies in learner.items() if applies],
+        }
+
+
+class FiniteDifferencesConfig(AlgorithmConfig):
+    """Workers play [perturbed copies of the policy](finite-differences.md) (Allen, Raisbeck and Lee 2022)."""
+
+    _needs: ClassVar = FiniteDifferencesNeeds
 
     name: AlgorithmName = "finite_differences"
     lr: Coefficient = 0.01
@@ -65,16 +87,3 @@ class FiniteDifferencesConfig(AlgorithmConfig):
         if self.novelty and not self.eval_prob:
             raise ValueError("has novelty, whose weight follows unperturbed episodes, so eval_prob cannot be 0")
         return self
-
-    def check_vector_environment(self) -> None:
-        if self.episode_timestep_limit:
-            raise ConfigError("algorithm.episode_timestep_limit cannot reach inside a vector environment. Set its own.")
-
-    @classmethod
-    def speed_remedies(cls, keys: Mapping[str, Any]) -> dict[str, list[str]]:
-        """Suggest keys for each bottleneck. Workers act by themselves, so "predictor" means receiving returns."""
-        learner = {"algorithm.noise: table": keys["noise"] != "table", "a smaller algorithm.zeta_size": keys["novelty"]}
-        return {
-            "predictor": ["a larger algorithm.batch_size"],
-            "learner": [remedy for remedy, applies in learner.items() if applies],
-        }

@@ -93,13 +93,13 @@ class FiniteDifferenceMaster(RunMaster):
         self._wire.handle_from_simulators([Returns], self._check_returns)
         self._wire.refuse([messages.States, messages.Games, plain.Request, plain.Feed], _NO_STATES)
 
-    def _add_connection(self, connection: Connection) -> None:
-        super()._add_connection(connection)
+    def _connection_admitted(self, connection: Connection) -> None:
+        super()._connection_admitted(connection)
         self._coordinator.stats.begin(self._idents(connection))
 
-    def _drop_connection(self, connection: Connection, reason: str) -> None:
+    def _connection_removed(self, connection: Connection, reason: str) -> None:
         self._coordinator.stats.forget(self._idents(connection))
-        super()._drop_connection(connection, reason)
+        super()._connection_removed(connection, reason)
 
     def _idents(self, connection: Connection) -> list[bytes]:
         return [self._wire.table.idents[client] for client in connection.clients.tolist()]

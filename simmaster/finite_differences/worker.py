@@ -57,7 +57,7 @@ class WorkerPlan:
         assert experiment.mapping is not None
         space = experiment.mapping.spaces[experiment.mapping.lead].observation
         images = sees_images(space, resolve_policy(config.policy, space))
-        settings = config.algorithm.with_defaults_for(images=images, continuous=False)
+        settings = config.needs.with_presets(images=images, continuous=False)
         builder, limit = experiment.builder, settings.episode_timestep_limit
         builder = builder if limit is None else with_wrapper(builder, TimeLimit, {"max_episode_steps": limit})
         experiment = replace(experiment, builder=builder, clip_rewards=False, life_loss=False)

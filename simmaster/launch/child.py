@@ -69,11 +69,12 @@ class SupervisedChild(Process):
         self._timeout, self._silence = math.inf, Countdown(math.inf)
         self._submitted: futures.Future[Any] | None = None
 
-    def send(self, request: bytes) -> None:
-        """Start a call, given as the pickle of (the method's name, *its arguments)."""
+    def send(self, request: bytes, *raw: bytes) -> None:
+        """Start a call, given as the pickle of (the method's name, *its arguments). `raw` fills in for each `...`."""
         self._unanswered += 1
         with suppress(OSError):  # `receive` says why the child has ended.
-            self._calls.connection.send_bytes(request)
+            for frame in (request, *raw):
+                self._calls.connection.send_bytes(frame)
 
     def receive(self) -> bytes:
         """Wait for the pickled result of the latest call, or raise a `ChildError`. Earlier results are dropped."""
@@ -99,15 +100,18 @@ class SupervisedChild(Process):
         """Start a call without waiting. `poll` raises after `timeout` seconds with no result and no heartbeat."""
         self._timeout, self._silence, future = timeout, Countdown(timeout), futures.Future[Any]()
 
-        def exchange() -> None:
+        raw = [each for each in arguments if isinstance(each, bytes)]  # Pickling would copy these, which may be large.
+        request = method, *(... if isinstance(each, bytes) else each for each in arguments)
+
+        def call() -> None:
             try:
                 with self._pipe_in_use:
-                    self.send(pickle.dumps((method, *arguments)))
+                    self.send(pickle.dumps(request), *raw)
                     future.set_result(pickle.loads(self.receive()))
             except BaseException as error:
                 future.set_exception(error)
 
-        threading.Thread(target=exchange, name="simmaster-call", daemon=True).start()
+        threading.Thread(target=call, name="simmaster-call", daemon=True).start()
         self._submitted = future
 
     def poll(self, seconds: float = 0.0) -> Any:
@@ -162,7 +166,7 @@ def _serve(build: Callable[[CallPipe], object], descriptor: int, patience: float
 
 def _answer(target: object, connection: Connection) -> None:
     method, *arguments = connection.recv()
-    result = getattr(target, method)(*arguments)
+    result = getattr(target, method)(*[connection.recv_bytes() if each is ... else each for each in arguments])
     connection.send_bytes(result if isinstance(result, memoryview) else pickle.dumps(result))
 
 

@@ -67,6 +67,8 @@ class LearnerHandle:
         """The number of batches submitted, and the number learned from and published, over all resumes."""
         self.busy = Stopwatch()
         self._choose_threads, self._device = choose_threads, learner.policy.device
+        self._on_update: Callable[[], None] = lambda: None
+        self._withholding = Stopwatch()
         self._jobs: queue.SimpleQueue[tuple[Any, int] | Future[Tensors] | None] = queue.SimpleQueue()
         self._weights = deque[Published](maxlen=None if keep_all_weights else 1)
         self._metrics = deque[dict[str, float]](maxlen=_MOST_UNREPORTED)

@@ -218,7 +218,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
 
     # For the server to call.
 
-    def _add_connection(self, connection: Connection) -> None:
+    def _connection_admitted(self, connection: Connection) -> None:
         for number in connection.clients.tolist():
             self._enter_client(self._wire.table.idents[number])
 
@@ -235,7 +235,7 @@ class SimulatorMaster(ClientHooks, threading.Thread):
         if not request.is_last:
             self._deliver_state(client, request.state, reward)
 
-    def _drop_connection(self, connection: Connection, reason: str) -> None:
+    def _connection_removed(self, connection: Connection, reason: str) -> None:
         if reason and connection.name not in self._wire.table.reserved:  # The supervisor reports on reserved ones.
             self._wire.warn("%s is lost: %s", brief_name(connection.name), reason)
         for number in connection.clients.tolist():

@@ -36,12 +36,12 @@ class _Handler(NamedTuple):
 class Listener(Protocol):
     """The methods of `SimulatorMaster` that the server calls, in the order that things happened."""
 
-    def _add_connection(self, connection: Connection) -> None: ...
+    def _connection_admitted(self, connection: Connection) -> None: ...
     def _on_batch(self, batch: Batch) -> None: ...
     def _after_batches(self) -> None: ...
     def _take_request(self, request: plain.Request, acted: bool, mask: Any) -> None: ...
     def _window_sample(self, ident: bytes, idx: int, weight: float, value: float, gaelam: float) -> None: ...
-    def _drop_connection(self, connection: Connection, reason: str) -> None: ...
+    def _connection_removed(self, connection: Connection, reason: str) -> None: ...
 
 
 class _FromLostClient(WireError):
@@ -201,7 +201,7 @@ class Server:
     def _accept_hello(self, name: bytes, admission: Admission) -> None:
         if name in self.table.connections:
             self._lose(self.table.connections[name], "it started again")
-        self._listener._add_connection(self.table.admit(name, admission))
+        self._listener._connection_admitted(self.table.admit(name, admission))
         self.sockets.send(name, messages.encode(self.table.welcome(admission)))
 
     def _check_report(self, message: messages.Pulse, connection: BatchedConnection) -> Accept:
@@ -210,7 +210,7 @@ class Server:
     def _accept_report(self, connection: Connection, clients_before: int, batches: list[Batch]) -> None:
         self.sockets.was_awaited = bool(batches)  # A group cannot report again until it has been answered.
         if len(connection.clients) > clients_before:
-            self._listener._add_connection(connection)
+            self._listener._connection_admitted(connection)
         for batch in batches:
             self._enqueue(batch)
 
@@ -259,7 +259,7 @@ class Server:
     def _admit_plain(self, ident: bytes) -> PlainConnection:
         if ident in self.table.connections:
             self._lose(self.table.connections[ident], "it started again")
-        self._listener._add_connection(connection := self.table.admit_plain(ident))
+        self._listener._connection_admitted(connection := self.table.admit_plain(ident))
         return connection
 
     # Lost simulators and bad messages.
@@ -283,7 +283,7 @@ class Server:
         """Drop a connection. Its pending states are still delivered, but the replies to them are discarded."""
         self._leaving = connection
         self._deliver()
-        self._listener._drop_connection(connection, reason)
+        self._listener._connection_removed(connection, reason)
         self.table.remove(connection, reason)
         self._leaving = None
         self.sockets.forget(connection.name)

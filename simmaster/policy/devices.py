@@ -74,7 +74,7 @@ def uses_bf16(config: Config) -> bool:
     On the CPU only the ResNet uses it: the other CNNs stay in fp32, where they can skip repeated windows.
     """
     precision, network = config.run.precision, config.policy.network
-    gains = network in list(FEATURES) and "run.precision=bf16" not in config.algorithm.unsupported_features
+    gains = network in list(FEATURES) and "run.precision=bf16" not in config.needs.unsupported
     if precision == "fp32" or (precision == "auto" and not gains):
         return False
     device = choose_device(config.run.device)  # The run's own, since neither a CNN nor bf16 is kept off a GPU.

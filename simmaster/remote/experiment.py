@@ -16,10 +16,11 @@ from gymnasium.envs.registration import EnvSpec
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from simmaster.config.addresses import is_private
+from simmaster.config.algorithms import needs_of_saved
 from simmaster.config.loading import config_tree
 from simmaster.config.policies import policies_importable
 from simmaster.config.references import Reference, anchor
-from simmaster.config.registry import ALGORITHMS
+from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.schema import Config, EnvConfig, PolicyConfig, SelfPlayConfig
 from simmaster.config.secrets import register_secrets
 from simmaster.config.values import Auto, Count, Natural, Positive, is_reference
@@ -53,8 +54,9 @@ class _SentWorkers(BaseModel):
     @field_validator("algorithm")
     @classmethod
     def _names_no_code(cls, keys: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(name := keys.get("name"), str) or name not in ALGORITHMS:
-            raise ValueError("its name must be that of a shipped algorithm")
+        is_shipped = isinstance(name := keys.get("name"), str) and name in ALGORITHMS
+        if not (is_shipped and load(needs_of_saved(keys).simulator_kind).needs_policy):
+            raise ValueError("its name must be that of a shipped algorithm whose simulators hold the policy")
         return keys
 
 
@@ -80,9 +82,7 @@ class RemoteExperiment(BaseModel):
         try:
             return cls.model_validate(experiment)
         except ValidationError as error:
-            problem = error.errors()[0]
-            key = brief(".".join(map(str, problem["loc"])))
-            raise ConfigError(f"the master's experiment is not valid, at {key}: {problem['msg']}.") from None
+            raise _not_valid(error) from None
 
     def config(self, allowed: Sequence[str]) -> Config:
         """Build a `Config` that points to this host's copies of the code. Raise for any code not in `allowed`."""
@@ -111,7 +111,7 @@ class RemoteExperiment(BaseModel):
         try:
             return Config.model_validate({"env": env, "run": {"seed": self.seed}, **rest})
         except ValidationError as error:
-            raise ConfigError(f"the master's experiment is not valid: {error.errors()[0]['msg']}.") from None
+            raise _not_valid(error) from None
 
     def check_origins(self, config: Config) -> None:
         """Raise `ConfigError` if this host's version of the code that `config` names differs from the master's."""
@@ -154,7 +154,7 @@ def experiment_for_remote_hosts(
         "simulators": config.simulators.model_dump(include=set(_SentLimits.model_fields)),
         "seed": config.run.seed,
         "resumes": resumes,
-        "segment_steps": config.algorithm.steps_for_progress,
+        "segment_steps": config.needs.steps_for_progress,
         "encoding_version": config.policy.encoding_version,
         "roles": {role: spaces.describe() for role, spaces in mapping.roles.items()},
         "origins": origins(config),
@@ -170,6 +170,12 @@ def experiment_for_remote_hosts(
     except (TypeError, OverflowError, ValueError) as error:
         return f"the experiment holds more than plain data: {error}"
     return sent
+
+
+def _not_valid(error: ValidationError) -> ConfigError:
+    problem = error.errors()[0]
+    where = f", at {brief('.'.join(map(str, problem['loc'])))}" if problem["loc"] else ""
+    return ConfigError(f"the master's experiment is not valid{where}: {problem['msg']}.")
 
 
 def origins(config: Config) -> dict[str, str]:

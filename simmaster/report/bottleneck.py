@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from simmaster.config.algorithms import shipped_keys
+from simmaster.config.algorithms import needs_of_saved
 
 PARTS = ("simulators", "predictor", "learner")
 """A line of metrics has `<part>_busy` for each of these, and names the busiest as its `bottleneck`."""
@@ -11,7 +11,7 @@ PARTS = ("simulators", "predictor", "learner")
 
 def advise(part: str, config: Mapping[str, Any], device: str) -> str:
     """Return a sentence that suggests how to speed up a run whose bottleneck is `part`, one of `PARTS`."""
-    own = shipped_keys(config["algorithm"]["name"]).speed_remedies(config["algorithm"]).get(part, [])
+    own = needs_of_saved(config["algorithm"]).speed_remedies().get(part, [])
     is_launched = config["simulators"]["launcher"] != "none"
     gpu = ["a GPU"] if device == "cpu" else []
     if part == "simulators":

@@ -127,7 +127,7 @@ def _open_engine(
     with _explaining_out_of_memory(device):
         learners = build_learners(policies, device, context.collectives)
         needs = ram_needed(policies, learners)
-        spare_bytes = check_room(needs if device.type == "cpu" else {"steps": needs.get("steps", 0)})
+        spare_bytes = check_room(config, needs if device.type == "cpu" else {"steps": needs.get("steps", 0)})
         restore_learners(policies, learners)
         progress = method.build_progress(policies, learners, _episode_stats(context), context.collectives)
     timeout = math.inf if isinstance(launcher, InlineLauncher) else config.simulators.timeout_seconds  # For a debugger.

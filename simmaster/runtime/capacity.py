@@ -11,24 +11,15 @@ from simmaster.report.text import size
 from simmaster.simulators.placement import PROCESS_BYTES, placement_for
 from simmaster.training.rollout_buffer import step_bytes
 
-_PARTS = {
-    "steps": ("stored steps", "Lower algorithm.batch_size, env.count, algorithm.segment_steps or algorithm.max_lag."),
-    "simulators": ("simulator processes", "Lower simulators.processes."),
-    "weights": ("the weights and their copies", "Choose a smaller network."),
-    "perturbations": ("perturbed copies of the weights", "Lower env.count or algorithm.batch_size."),
-    "archive": ("the archive of policies", "Lower algorithm.max_strategy_history_size."),
-    "gradient_step": ("a gradient step", "Lower algorithm.minibatch_size."),
-}
 
-
-def check_room(needs: Mapping[str, int]) -> int:
+def check_room(config: Config, needs: Mapping[str, int]) -> int:
     """Return the RAM that `needs` (bytes by purpose) would leave free, or raise `ConfigError` if they do not fit."""
     total, free = sum(needs.values()), free_ram()
     if total > free:
         largest = max(needs, key=needs.__getitem__)
-        name, advice = _PARTS[largest]
+        name, advice = config.needs.ram_parts[largest]
         raise ConfigError(
-            f"the run needs at least {size(total)} of memory, {size(needs[largest])} of it for {name}, "
+            f"the run needs at least {size(total)} of RAM, {size(needs[largest])} of it for {name}, "
             f"but {size(free)} is available. {advice}"
         )
     return free - total
@@ -42,5 +33,5 @@ def check_room_to_launch(config: Config, mapping: PolicyMapping, cores: int) -> 
     for name, spaces in mapping.spaces.items():
         if entry_for(config, name).train:
             own = for_policy(config, name, mapping.seats(name))
-            steps += own.algorithm.buffered_steps(own.env.count) * step_bytes(spaces)
-    check_room({"steps": steps, "simulators": processes * PROCESS_BYTES})
+            steps += own.needs.buffered_steps(own.env.count) * step_bytes(spaces)
+    check_room(config, {"steps": steps, "simulators": processes * PROCESS_BYTES})

@@ -39,7 +39,7 @@ class Engine:
         self.supervisor = None
         if isinstance(context.launcher, RestartingLauncher):
             controls.reserve(context.launcher.names)
-            simulators, steps = context.config.simulators, context.config.algorithm.steps_for_progress
+            simulators, steps = context.config.simulators, context.config.needs.steps_for_progress
             self.supervisor = Supervisor(context.launcher, controls, simulators, steps, context.restarts)
         self.watchdog = Watchdog(max(STUCK_SECONDS, timeout_seconds))
         self.watchdog.watch(master, "master", lambda: controls.last_tick)

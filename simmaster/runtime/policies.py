@@ -86,7 +86,7 @@ def build_learners(
 ) -> dict[str, LearnerHandle]:
     """Build each policy's network and learner."""
     learners = {}
-    with _weights_kept_within_ram():
+    with _weights_kept_within_ram(policies.config):
         for name, spec in policies.specs.items():
             with _naming(name, policies.mapping):
                 learners[name] = method_for(spec.config).build_learner(spec, device, collectives)
@@ -174,7 +174,7 @@ def _load_weights(policy: Policy, config: Config, saved: SavedRun, name: str) ->
 
 
 @contextmanager
-def _weights_kept_within_ram() -> Iterator[None]:
+def _weights_kept_within_ram(config: Config) -> Iterator[None]:
     """Count parameters as this thread creates them, and raise `ConfigError` as soon as they would not fit in RAM."""
     builder, total, free = threading.get_ident(), 0, free_ram()
 
@@ -183,7 +183,7 @@ def _weights_kept_within_ram() -> Iterator[None]:
         if threading.get_ident() == builder and parameter is not None and not is_lazy(parameter):
             total += parameter.nbytes
             if total > free / 2:
-                check_room({"weights": WEIGHT_COPIES * total})
+                check_room(config, {"weights": WEIGHT_COPIES * total})
 
     with register_module_parameter_registration_hook(count):
         yield

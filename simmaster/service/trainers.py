@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from simmaster.algorithms.ppo import PPO
+from simmaster.config.algorithms import needs_of
 from simmaster.errors import ConfigError, RunError, brief
 from simmaster.learn.learner import Learner
 from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
@@ -159,7 +160,7 @@ def _as_segments(columns: Columns, policy: Policy) -> Segments:
 
 def _learner(trainer: _Trainer, policy: Policy, settings: JobConfig, weights: object) -> Learner:
     images, continuous = sees_images(policy.spaces.observation, policy.settings), is_continuous(policy.spaces.action)
-    algorithm = PPO(settings.with_defaults_for(images=images, continuous=continuous))
+    algorithm = PPO(needs_of(settings).with_presets(images=images, continuous=continuous))
     learner = Learner(policy, algorithm, trainer.rng)
     if trainer.state:
         learner.load_state_dict(trainer.state)

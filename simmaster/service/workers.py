@@ -151,9 +151,12 @@ class _JobThread(threading.Thread):
             except (OSError, SimmasterError) as error:
                 raise ServiceError(f"{name} could not be started: {error}") from None
         try:
-            return bytes(child.call("run", job, timeout=job.deadline + _GRACE_SECONDS - time.monotonic()))
+            timeout = job.deadline + _GRACE_SECONDS - time.monotonic()
+            return bytes(child.call("run", job._replace(body=b""), job.body, timeout=timeout))
         except ChildError as error:
             child.kill()
+            if isinstance(error, ChildTimeout):
+                _log.warning("%s was stuck here:\n%s", name, error)
             cause = "it was stuck past the job's deadline" if isinstance(error, ChildTimeout) else error
             raise ServiceError(f"{name} has ended, so this job's trainer will start anew: {cause}") from None
 
@@ -166,12 +169,12 @@ class _JobHandler:
 
         self._trainers, self._is_allowed, self._closed = Trainers(store), is_allowed, False
 
-    def run(self, job: Job) -> bytes:
+    def run(self, job: Job, body: bytes) -> bytes:
         from simmaster.learn.threads import prepare_thread
 
         try:
             prepare_thread()
-            answer = self._trainers.run(job.worker_id, loads(job.body), partial(self._check, job))
+            answer = self._trainers.run(job.worker_id, loads(body), partial(self._check, job))
             return protocol.encode("answer", id=job.id, **answer)
         except WireError as error:
             return protocol.failure(job.id, BadJob(f"{error}."))

@@ -40,5 +40,5 @@ class SimulatorKind:
 
 
 def simulator_kind(config: Config) -> SimulatorKind:
-    kind: SimulatorKind = load(config.algorithm.simulator_reference)()
+    kind: SimulatorKind = load(config.needs.simulator_kind)()
     return kind

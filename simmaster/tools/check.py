@@ -72,7 +72,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         learners = build_learners(resolved, device)
         ram |= (needs := ram_needed(resolved, learners))
         if device.type == "cpu":
-            check_room(needs)
+            check_room(config, needs)
         restore_learners(resolved, learners)
         _rehearse(resolved, learners, trial)
         if config.eval is not None and config.simulators.processes:

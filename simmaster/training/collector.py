@@ -19,7 +19,7 @@ from simmaster.training.self_play import SelfPlayActor
 
 
 class Source(Protocol):
-    """Where a collector's batches come from: the master's server, or environments in this process."""
+    """Where a collector's batches come from: in a run, the master's server. It need not have a socket."""
 
     def reply_batch(self, batch: Batch, actions: Arrays) -> None:
         """Send each of a batch's clients its action."""

@@ -7,7 +7,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
-from simmaster.config.algorithms import OnPolicyConfig
+from simmaster.config.algorithms import OnPolicyConfig, batch_rows
 from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.learn.learner import widen_uint16
 from simmaster.policy.cpu.repeats import FEWEST_ROWS
@@ -39,11 +39,11 @@ def footprint(config: Config, keys: OnPolicyConfig, policy: Policy, entry: Named
     if not entry.train:
         return {"weights": whole + frozen + evaluation}
     pool = entry.self_play.pool * frozen if entry.self_play else 0
-    rows = keys.batch_rows(config.env.count)
+    rows = batch_rows(keys, config.env.count)
     batch = rows * _bytes_as_learned(policy.spaces.observation)
     layers = min(keys.minibatch_size, rows) * gradient_row_bytes(policy)
     return {
-        "steps": keys.buffered_steps(config.env.count) * step_bytes(policy.spaces),
+        "steps": config.needs.buffered_steps(config.env.count) * step_bytes(policy.spaces),
         "weights": WEIGHT_COPIES * trained + _STATISTICS_COPIES * (whole - trained) + packed + pool + evaluation,
         "gradient_step": batch + layers + _REORDER_COPIES * packed + _KERNEL_BYTES,
     }

@@ -136,8 +136,8 @@ class TrainingMaster(RunMaster):
         if self.__collector.stats.reached:
             self.stop()
 
-    def _add_connection(self, connection: Connection) -> None:
-        super()._add_connection(connection)
+    def _connection_admitted(self, connection: Connection) -> None:
+        super()._connection_admitted(connection)
         if (clients := len(self._wire.table.idents)) > self.__within_lag:
             self.__within_lag = math.inf
             self._wire.warn(
@@ -146,11 +146,11 @@ class TrainingMaster(RunMaster):
                 clients,
             )
 
-    def _drop_connection(self, connection: Connection, reason: str) -> None:
+    def _connection_removed(self, connection: Connection, reason: str) -> None:
         self.__collector.forget(connection.clients)
         if self.__lockstep is not None:
             self.__lockstep.forget(connection.clients)
-        super()._drop_connection(connection, reason)
+        super()._connection_removed(connection, reason)
         self.call_soon(self._after_batches)  # A barrier may have been waiting for these clients alone.
 
     def __shaped(self, batch: Batch) -> Batch:

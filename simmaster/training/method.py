@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from simmaster.config.algorithms import needs_of
 from simmaster.config.policies import entry_for
 from simmaster.config.registry import load
 from simmaster.config.schema import DEFAULT_POLICY, Config, NamedPolicyConfig
@@ -107,16 +108,16 @@ class Method(ABC):
 
 
 def method_for(config: Config) -> Method:
-    method: Method = load(config.algorithm.method_reference)()
+    method: Method = load(config.needs.method)()
     return method
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     """Return the config with every `auto` and default resolved that depends on the observation or action space."""
     policy = resolve_policy(config.policy, spaces.observation)
-    algorithm = config.algorithm.with_defaults_for(
+    algorithm = config.needs.with_presets(
         images=sees_images(spaces.observation, policy),
         continuous=is_continuous(spaces.action),
         clipped_rewards=config.env.atari.clip_rewards,
     )
-    return config.model_copy(update={"policy": policy, "algorithm": algorithm.sized_for(config.env.count)})
+    return config.model_copy(update={"policy": policy, "algorithm": needs_of(algorithm).sized_for(config.env.count)})

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from simmaster.algorithms.algorithm import Algorithm
-from simmaster.config.algorithms import OnPolicyConfig
+from simmaster.config.algorithms import OnPolicyConfig, batch_rows, buffer_segments
 from simmaster.config.references import open_callable
 from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.schema import MAX_CLIENTS, Config
@@ -111,8 +111,8 @@ def build_actor(spec: PolicySpec, learner: LearnerHandle, steps: int = 0, masked
         return Actor(predictor, steps, masked)
     config = spec.rank.share(spec.config)
     keys, environments = _keys(config), config.env.count
-    buffer = RolloutBuffer(keys.segment_steps, keys.buffer_segments(environments), config.env.info_keys)
-    pacing = Pacing(keys.batch_rows(environments), keys.max_lag, steps)
+    buffer = RolloutBuffer(keys.segment_steps, buffer_segments(keys, environments), config.env.info_keys)
+    pacing = Pacing(batch_rows(keys, environments), keys.max_lag, steps)
     return LearningActor(predictor, buffer, learner, pacing, config.run.deterministic, masked)
 
 
@@ -152,14 +152,14 @@ def _threads_for(spec: PolicySpec, policy: Policy) -> Threads:
     if not config.run.deterministic:
         return opportunistic(cores, len(placement_for(config, cores)) if config.simulators.launcher == "local" else 0)
     keys = _keys(config)
-    rows = keys.batch_rows(config.env.count)
+    rows = batch_rows(keys, config.env.count)
     return planned(cores, gradient_row_bytes(policy), rows, keys.minibatch_size, overlapping=keys.max_lag > 0)
 
 
 def _most_clients_within_lag(config: Config) -> float:
     """Return the most clients that can all finish a segment at once without exceeding `max_lag` queued batches."""
     keys = _keys(config)
-    rows = keys.batch_rows(config.env.count)
+    rows = batch_rows(keys, config.env.count)
     return ((keys.max_lag + 2) * rows - 1) // keys.segment_steps if keys.max_lag else math.inf
 
 
@@ -169,5 +169,5 @@ def _warn_of_lag(config: Config) -> None:
         logging.getLogger("simmaster").warning(
             "env.count × algorithm.segment_steps completes %d batches at once, so the lag will exceed "
             "algorithm.max_lag. Raise algorithm.batch_size; the rows in a gradient step are algorithm.minibatch_size.",
-            environments * keys.segment_steps // keys.batch_rows(environments),
+            environments * keys.segment_steps // batch_rows(keys, environments),
         )

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from simmaster.config.algorithms import OnPolicyConfig
+from simmaster.config.algorithms import OnPolicyConfig, batch_rows
 from simmaster.config.schema import EnvConfig
 from simmaster.envs.group import mask_of
 from simmaster.policy.policy import Policy
@@ -22,7 +22,7 @@ def rehearsal_batch(env: EnvConfig, keys: OnPolicyConfig, policy: Policy, sample
     blank = Layout(policy.spaces.observation, "observation").blanks(1)
     samples = samples or [Rows(blank, np.zeros(1, np.float32), np.zeros(1, np.uint8))]
     steps = keys.segment_steps
-    count = max(2, min(keys.minibatch_size, keys.batch_rows(env.count), _MOST_ROWS) // steps)
+    count = max(2, min(keys.minibatch_size, batch_rows(keys, env.count), _MOST_ROWS) // steps)
     shape, rows = (steps, count), [samples[row % len(samples)] for row in range(steps * count)]
 
     def stacked(parts: Sequence[Any], filler: float) -> Any:

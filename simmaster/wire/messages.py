@@ -208,7 +208,7 @@ def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
     if type(version) is not int or version != VERSION:
         raise WireError(f"the message has protocol version {brief(version)}, but this side speaks version {VERSION}")
     if type(name) is not str or name not in kinds:
-        raise WireError(f"the message has the unknown kind {brief(name)}")
+        raise WireError(f"the message has the unknown kind {brief(name)}. Do both sides run the same algorithm?")
     return build(kinds[name], value)
 
 

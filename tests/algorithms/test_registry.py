@@ -6,19 +6,26 @@ import subprocess
 import sys
 from pathlib import Path
 
-import simmaster
+import pydantic
+import pytest
 
-KEYS = '''
+import simmaster
+from simmaster.config.algorithms import shipped_keys
+from simmaster.config.registry import ALGORITHMS
+
+KEYS = """
+
+class ReinforceNeeds(OnPolicyNeeds):
+    presets = {"discrete": {"segment_steps": 4}}
+    unsupported = {"master": ""}
+
 
 class ReinforceConfig(OnPolicyConfig):
-    """REINFORCE with a baseline."""
-
-    env_presets = {"discrete": {"segment_steps": 4}}
-    unsupported_features = {"master": ""}
+    _needs: ClassVar = ReinforceNeeds
 
     name: AlgorithmName = "reinforce"
     weight: Coefficient = 1.0
-'''
+"""
 FILE = """
 from simmaster.algorithms.algorithm import Algorithm
 from simmaster.config.algorithms import ReinforceConfig
@@ -51,3 +58,8 @@ def test_a_file_its_keys_and_a_line_make_an_algorithm_that_trains_by_name():
     assert (last["weight"], last["updates"]) == (2, 2)  # Its preset makes batches of 32 × 4 steps.
     refusal = subprocess.run([*command, "master.class=simmaster:TrainingMaster"], capture_output=True, text=True)
     assert "reinforce cannot be used with master" in refusal.stderr
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_the_keys_have_no_public_attribute_that_a_users_key_could_hide(name):
+    assert {each for each in dir(shipped_keys(name)) if not each.startswith("_")} <= set(dir(pydantic.BaseModel))

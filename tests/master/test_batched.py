@@ -26,7 +26,7 @@ class Recording(SimulatorMaster):
     def _on_batch(self, batch):
         self.batches.put(batch)
 
-    def _drop_connection(self, connection, reason):
+    def _connection_removed(self, connection, reason):
         self.lost.append((connection.name, reason))
 
     def next(self):

@@ -61,8 +61,8 @@ def test_clients_that_vanish_and_an_episode_that_never_ends_keep_memory_flat(con
             super().__init__(*given)
             masters.append(self)
 
-        def _drop_connection(self, connection, reason):
-            super()._drop_connection(connection, reason)
+        def _connection_removed(self, connection, reason):
+            super()._connection_removed(connection, reason)
             self.lost += connection.name.startswith(b"ghost")
 
     def haunt():
@@ -106,9 +106,9 @@ def test_acting_waits_for_a_caller_who_does_not_log_the_episodes(monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"algorithm.segment_steps": 10_000}, r"at least [\d.]+ GiB of memory, .* for stored steps, but 1.0 GiB is"),
-        ({"env.count": 64, "simulators.processes": 64}, "for simulator processes"),
-        ({"policy.network_kwargs.features": 100_000}, "for the weights and their copies"),
+        ({"algorithm.segment_steps": 10_000}, r"at least [\d.]+ GiB of RAM, .* for stored steps, but 1.0 GiB is"),
+        ({"env.count": 64, "simulators.processes": 64}, "for simulators"),
+        ({"policy.network_kwargs.features": 100_000}, "for weights"),
         ({"algorithm": {"segment_steps": 256, "minibatch_size": 4096}, "env.count": 16}, "algorithm.minibatch_size"),
     ],
 )

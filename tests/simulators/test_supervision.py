@@ -91,8 +91,8 @@ def test_a_simulator_killed_between_its_state_and_its_action_is_served_again(lea
     class Killer(TrainingMaster):
         joined = threading.Semaphore(0)
 
-        def _add_connection(self, connection):
-            super()._add_connection(connection)
+        def _connection_admitted(self, connection):
+            super()._connection_admitted(connection)
             if killed and connection.name == b"local-0":
                 self.joined.release()
 

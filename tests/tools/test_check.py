@@ -66,7 +66,7 @@ def test_random_play_keeps_to_the_masks_and_the_spaces():
 def test_memory_follows_the_observations_and_too_much_is_refused():
     found = findings(toy("Pictures"), **{"env.kwargs.shape": [100, 100, 3], "algorithm.batch_size": 4096})
     assert 4.9e8 < found["memory_bytes"]["steps"] < 5.3e8  # Two batches in the pool and two outside, of 30 kB a row.
-    with pytest.raises(ConfigError, match=r"at least 111,9\d\d.\d GiB of memory"):
+    with pytest.raises(ConfigError, match=r"at least 111,9\d\d.\d GiB of RAM"):
         findings(toy("Pictures"), **{"env.kwargs.shape": [100, 100, 3], "algorithm.batch_size": 10**9})
 
 

@@ -1,5 +1,6 @@
 """The collector with no socket. For lag and back-pressure, the test decides when clients and the learner finish."""
 
+import copy
 import threading
 
 import numpy as np
@@ -7,10 +8,13 @@ import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import group_of
 
 from simmaster.config.loading import load_config
 from simmaster.master.batch import Batch, Episode
+from simmaster.master.connection import RowReader
 from simmaster.spaces.description import Spaces
+from simmaster.spaces.infos import InfoColumns
 from simmaster.spaces.leaves import ROOT
 from simmaster.training.collector import Collector, Hooks
 from simmaster.training.episode_stats import EpisodeStats
@@ -66,43 +70,43 @@ class Table:
         self.may_speak.update(batch.client.tolist())
 
 
-class Bandits:
-    """A source in this process: each client gets 1 for naming the sign of its observation, and its episode ends."""
+class InProcess:
+    """A source that steps a group of environments itself."""
 
-    def __init__(self, clients):
-        self.rng, self.ids, self.arrived = np.random.default_rng(0), np.arange(clients), []
-        self.report(np.zeros(clients, np.float32), ended=False)
+    def __init__(self, group):
+        self.group, self.reader, self.arrived = group, RowReader(group.spaces, InfoColumns()), []
+        self.report(group.reset(), starting=True)
 
-    def report(self, reward, ended):
-        self.signs, always = self.rng.integers(2, size=len(self.ids)), np.ones(len(self.ids), bool)
-        observation = {ROOT: np.float32(self.signs)[:, None]}
-        episodes = tuple(Episode(n, float(score), 1, {}) for n, score in enumerate(reward) if ended)
-        flags = always, always & ended, ~always, always
-        self.arrived.append(Batch(self.ids, self.ids, observation, reward, *flags, episodes=episodes))
+    def report(self, step, starting):
+        clients = np.arange(self.group.size)
+        batch = self.reader.read(copy.deepcopy(step.rows), clients, clients, np.full(len(clients), starting))
+        batch.episodes = tuple(Episode(*episode[:4]) for episode in step.episodes)
+        self.arrived.append(batch)
 
     def reply_batch(self, batch, actions):
-        self.report(np.float32(actions[ROOT] == self.signs), ended=True)
+        self.report(self.group.step(actions), starting=False)
 
     def client_name(self, client):
-        return f"bandit-{client}"
+        return f"here-{client}"
 
 
-def test_a_source_with_no_socket_is_learned_from():
-    actor, source, updated = actor_for(SPACES, 16, segment_steps=4, lr=0.01), Bandits(16), threading.Event()
-    collector = Collector({"default": actor}, EpisodeStats(["default"], 100), 0, 1024)
-    actor.learner.start(updated.set, collector.withholding)
-    try:
-        while not collector.finished and actor.learner.error is None:
-            if not source.arrived:
-                assert updated.wait(60)
-                updated.clear()
-            batches, source.arrived = source.arrived, []
-            collector.step(batches, source, Hooks())
-    finally:
-        actor.learner.stop()
-    assert (collector.steps, actor.learner.learned_steps) == (1024, 1024)
-    assert collector.stats.mean("default") > 0.9
-    assert collector.stats.take()[-1]["client"] == "bandit-15"
+def test_a_group_in_this_process_is_learned_from_with_no_socket():
+    with group_of("CartPole-v1", range(16)) as group:
+        actor, source, updated = actor_for(group.spaces, 16, lr=3e-3, max_lag=0), InProcess(group), threading.Event()
+        collector = Collector({"default": actor}, EpisodeStats(["default"], 20), 0, 5120)
+        actor.learner.start(updated.set, collector.withholding)
+        try:
+            while not collector.finished and actor.learner.error is None:
+                if not source.arrived:
+                    assert updated.wait(60)
+                    updated.clear()
+                batches, source.arrived = source.arrived, []
+                collector.step(batches, source, Hooks())
+        finally:
+            actor.learner.stop()
+    assert (collector.steps, actor.learner.learned_steps) == (5120, 5120)
+    assert collector.stats.mean("default") > 45  # Random play scores about 22.
+    assert {record["client"] for record in collector.stats.take()} == {f"here-{n}" for n in range(16)}
 
 
 def test_acting_runs_one_batch_ahead_then_waits_for_the_learner():

@@ -1,0 +1,76 @@
+"""`Needs`: what an algorithm requires of the rest of a run, which therefore never asks which algorithm it has."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+from simmaster.config.section import Section, with_defaults
+from simmaster.errors import ConfigError
+
+Keys = TypeVar("Keys", bound=Section)
+Feature = Literal[
+    "policies",
+    "master",
+    "run.deterministic",
+    "run.precision=bf16",
+    "simulators that are programs of your own",
+    "several agents",
+    "several ranks",
+]
+
+
+class Needs(Generic[Keys]):
+    """An algorithm's needs, given its `keys`. They are kept apart from those, since a user's key may have any name."""
+
+    method: ClassVar[str]
+    """A reference to the `training.method.Method` that builds its learners and its master."""
+    simulator_kind: ClassVar[str] = "simulators.kind:SimulatorKind"
+    """A reference to the class that describes the processes which step its environments."""
+    unsupported: ClassVar[Mapping[Feature, str]] = {}
+    """The features that it cannot be used with, each with any advice for the user."""
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Its defaults for environments with `images`, and otherwise for `discrete` or `continuous` actions."""
+    ram_parts: ClassVar[Mapping[str, tuple[str, str]]] = {
+        "master": ("Python and torch", ""),
+        "steps": (
+            "stored steps",
+            "Lower algorithm.batch_size, env.count, algorithm.segment_steps or algorithm.max_lag.",
+        ),
+        "weights": ("weights", "Choose a smaller network."),
+        "gradient_step": ("a gradient step", "Lower algorithm.minibatch_size."),
+        "simulators": ("simulators", "Lower simulators.processes."),
+        "evaluation": ("evaluation", ""),
+    }
+    """For each part of a run's estimate of RAM, its name in messages and how to make it smaller."""
+
+    def __init__(self, keys: Keys, chosen: frozenset[str]) -> None:
+        self.keys, self._chosen = keys, chosen
+        self.steps_for_progress = 32
+        """The steps that a simulator must complete for a later crash not to count as a failure to start."""
+
+    def with_presets(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> Keys:
+        """Return the keys, with presets for this kind of environment where the user and their class have set none."""
+        preset = self._preset("images" if images else "continuous" if continuous else "discrete", clipped_rewards)
+        return with_defaults(self.keys, {key: value for key, value in preset.items() if key not in self._chosen})
+
+    def sized_for(self, environments: int) -> Keys:
+        """Return the keys, with those that follow from the number of environments, such as `batch_size`, resolved."""
+        return self.keys
+
+    def buffered_steps(self, environments: int) -> int:
+        """Return the most steps that the master keeps in RAM at once."""
+        return 0
+
+    def check_supports(self, feature: Feature, detail: str = "") -> None:
+        """Raise a `ConfigError` if the algorithm cannot be used with a feature. `detail` follows the feature's name."""
+        if (advice := self.unsupported.get(feature)) is not None:
+            raise ConfigError(f"{dict(self.keys)['name']} cannot be used with {feature}{detail}{advice}")
+
+    def check_vector_environment(self) -> None:
+        """Raise a `ConfigError` if the keys cannot apply to a vector environment."""
+
+    def speed_remedies(self) -> dict[str, list[str]]:
+        """Return the changes of keys that could speed a run up, by bottleneck (such as "learner")."""
+        return {}
+
+    def _preset(self, kind: str, clipped_rewards: bool) -> Mapping[str, Any]:
+        return self.presets.get(kind, {})
