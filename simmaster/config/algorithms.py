@@ -1,4 +1,4 @@
-"""The keys of `algorithm:`, which depend on its `name`, and the `Needs` of the on-policy algorithms."""
+"""The settings under `algorithm:` for PPO, IMPALA, BA3C and the user's own, with their presets and buffer sizes."""
 
 import math
 from collections.abc import Callable, Mapping

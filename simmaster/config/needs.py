@@ -1,4 +1,4 @@
-"""`Needs`: what an algorithm requires of the rest of a run, which therefore never asks which algorithm it has."""
+"""`Needs`: what an algorithm declares to the rest of simmaster, such as its presets and its unsupported features."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, Literal, TypeVar
@@ -66,7 +66,7 @@ class Needs(Generic[Keys]):
             raise ConfigError(f"{dict(self.keys)['name']} cannot be used with {feature}{detail}{advice}")
 
     def check_vector_environment(self) -> None:
-        """Raise a `ConfigError` if the keys cannot apply to a vector environment."""
+        """Raise a `ConfigError` for any setting, such as a time limit, that cannot apply to a vector environment."""
 
     def speed_remedies(self) -> dict[str, list[str]]:
         """Return the changes of keys that could speed a run up, by bottleneck (such as "learner")."""

@@ -63,7 +63,7 @@ class Reference(NamedTuple):
                 del sys.path[len(sys.path) - 1 - sys.path[::-1].index(entry)]
 
     def import_module(self, key: str) -> ModuleType:
-        """Import the module, inside `importable`. If that changes the working folder, the change is undone."""
+        """Import the module and undo any `chdir`. Errors name the config `key`. Call this in `with importable(...)`."""
         try:
             importlib.invalidate_caches()
             with working_folder_kept(), importing_from(self.folder) if self.folder else nullcontext():

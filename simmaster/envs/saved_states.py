@@ -1,4 +1,4 @@
-"""`SavedStates`: when a simulator captures its environments' and wrappers' `state_dict()`, and restoring it."""
+"""`SavedStates`: inside a simulator, captures and restores the `state_dict()` of its environments and wrappers."""
 
 import time
 from collections.abc import Container, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The finite-difference gradient estimate, its normalised step, and `Omega`, the adaptive weight of novelty."""
+"""The finite-difference gradient estimate, its normalised step, and the balance of reward against novelty."""
 
 import statistics
 from collections import deque

@@ -1,4 +1,4 @@
-"""`WorkerKind`: makes launchers start finite-difference workers, which hold the policy, in place of simulators."""
+"""`WorkerKind`: tells launchers how to place and start finite-difference workers, which run the policy themselves."""
 
 from simmaster.config.schema import Config
 from simmaster.envs.group import Experiment

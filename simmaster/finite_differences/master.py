@@ -51,7 +51,7 @@ class Coordinator(Progress):
         return {"dropped_returns": sum(dropped.values()), **by_cause}
 
     def receive(self, worker: bytes, message: Returns) -> int:
-        """Buffer the returns in a checked message, add them to the episode statistics, and return their number."""
+        """Buffer and log the episodes in a worker's checked message, and return how many there were."""
         if message.experiment == self._experiment:
             self._steps += message.steps
             self.began, self._masked = self.began or message.steps > 0, self._masked or message.masked

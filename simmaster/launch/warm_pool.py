@@ -61,7 +61,7 @@ class WarmPool:
         self._idle = []
 
     def _is_reusable(self, child: SupervisedChild) -> bool:
-        """Return whether a process has left its job, and no file that it imported has changed."""
+        """Return whether a process has returned from its last job, and no file that it imported has changed."""
         with suppress(OSError, ChildError):
             if not child.wait() and (files := child.poll(_RETURN_SECONDS)) is not None:
                 return all(Path(file).stat().st_ctime < child.start_time for file in files)

@@ -97,7 +97,7 @@ class BatchedConnection(Connection):
         return SimulatorStatus(self.incarnation, steps, lost, self.episodes)
 
     def count_own_steps(self, steps: int, seconds: float) -> None:
-        """Count steps that the simulator took without asking for actions."""
+        """Count the steps of a simulator that runs the policy itself, and the `seconds` that they took."""
         self._own_steps += steps
         self.quiet_seconds = None
         self._note_work(seconds)

@@ -1,4 +1,4 @@
-"""`PlainConnection`: the master's state for a client that sends one state at a time in a list, as in tensorpack."""
+"""`PlainConnection`: the master's record of a client that sends a single observation in each message."""
 
 import numpy as np
 from numpy.typing import NDArray

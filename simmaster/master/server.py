@@ -77,7 +77,10 @@ class Server:
     # The table of message kinds.
 
     def handle(self, kinds: Iterable[type], check: Check, by_dealer: bool = False) -> None:
-        """Register `check` for these message classes. They must come by DEALER if `by_dealer`, or else by PUSH."""
+        """Route these message classes to `check`, which validates one and returns a function that acts on it.
+
+        They must come by DEALER if `by_dealer`, or else by PUSH.
+        """
         for kind in kinds:
             self._handlers[kind] = _Handler(check, by_dealer)
             if kind not in (plain.Request, plain.Feed):  # These are lists, and do not name their kind.

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from simmaster.config.schema import PolicyConfig
 from simmaster.errors import ConfigError
 from simmaster.policy.choices import actor_space, resolve_policy
+from simmaster.policy.distributions import Heads
 from simmaster.policy.encoders import Encoder, build_encoder
-from simmaster.policy.heads import Heads
 from simmaster.policy.inputs import Inputs
 from simmaster.policy.layers import in_training_mode
 from simmaster.policy.networks import orthogonal

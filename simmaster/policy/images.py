@@ -64,7 +64,7 @@ class ForConvolution(nn.Module):
         self._stack_first = image.height_axis > 0
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """Rearrange [rows, *the space's shape]. Pixels that are channels-last already are not copied."""
+        """Return [rows, *the space's shape] as [rows, channels, height, width], copying only if it must."""
         if self._channels_first:  # Not by `memory_format`, which vmap refuses.
             return pixels.flatten(1, -3).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
         if pixels.dim() == 5:

@@ -29,7 +29,7 @@ def keys_for(settings: SimulatorsConfig) -> MasterKeys | None:
 
 
 def pipes_at(listen: str, rank: Rank) -> Pipes:
-    """Return the two TCP addresses for this rank's master. Each further rank on a machine takes the next two."""
+    """Return the two TCP addresses for this rank's master. Each further rank on a machine takes the next two ports."""
     address = Address.parse(listen, any_port=True)
     port = address.port + 2 * rank.local_number if address.port else _free_pair(address)
     return Pipes(*address._replace(port=port).pair)

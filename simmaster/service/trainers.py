@@ -18,8 +18,8 @@ from simmaster.learn.learner import Learner
 from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
 from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.devices import choose_device, device_for
+from simmaster.policy.distributions import is_continuous
 from simmaster.policy.factory import build_policy, build_shapes_only
-from simmaster.policy.heads import is_continuous
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, to_device, to_numpy
 from simmaster.policy.weights import check_weights, get_weights

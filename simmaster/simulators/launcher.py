@@ -56,7 +56,7 @@ class RestartingLauncher(Launcher, Protocol):
         """Return whether a simulator is still waiting to be scheduled, as for a free CPU on Ray."""
 
     def failures(self) -> dict[str, Failure]:
-        """Return the failure of each simulator that has ended and has not been stopped since."""
+        """Return, by name, why each simulator that has exited did so. `stop` clears a simulator's entry."""
 
     def stack(self, name: str) -> str: ...
 

@@ -94,7 +94,7 @@ class RayLauncher:
             self.stop(self._actors, _CLOSING_SECONDS)
 
     def _advance(self, name: str, actor: _RayActor) -> None:
-        """Read an actor's finished call: authorise its public key and start its job, or record its failure."""
+        """Act on an actor's answer: allow its public key and start its job, or record why the job has ended."""
         try:
             answer = ray.get(actor.awaited)
         except RayError as error:

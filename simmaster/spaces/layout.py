@@ -97,7 +97,7 @@ class Layout:
             arrays[leaf.path][rows] = array
 
     def from_batch(self, batch: object, rows: int) -> Arrays:
-        """Convert a vector environment's batch of `rows` values to `Arrays`, which may share its memory."""
+        """Check a vector environment's batch of `rows` values, and return an array for each path, perhaps uncopied."""
         return {
             leaf.path: self._convert(leaf, self.pick(leaf, batch, 0), (rows, *leaf.shape), 0) for leaf in self.leaves
         }

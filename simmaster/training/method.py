@@ -1,4 +1,4 @@
-"""`Method`: the interface that on-policy training and finite differences implement to build learners and a master."""
+"""`Method`: how a family of algorithms (on-policy, finite differences) builds its learners and its master."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.choices import resolve_policy, sees_images
-from simmaster.policy.heads import is_continuous
+from simmaster.policy.distributions import is_continuous
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.spaces.description import Spaces
 from simmaster.training.episode_stats import EpisodeStats

@@ -1,4 +1,4 @@
-"""`Pacing`: when to send the learner a batch, and when to pause acting until all the stored steps are sent."""
+"""`Pacing`: when a batch is due, and when acting must pause: at the run's end, or after each batch with no lag."""
 
 import math
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""`WindowMaster`: a master that stores each client's recent steps, and queues those that it asks to replay."""
+"""`WindowMaster`: a master that stores each client's recent steps, and queues the ones that clients ask to replay."""
 
 import queue
 from concurrent.futures import Future

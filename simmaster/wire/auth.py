@@ -24,7 +24,7 @@ class KeyAuthenticator:
         self._authenticator.start()
 
     def owner_of(self, frame: zmq.Frame) -> bytes | None:
-        """Return the prefix that the sender's key adds to its clients' names, or None if the key is not allowed."""
+        """Return the namespace of the sender's key, a prefix for its clients' names. None if the key is not allowed."""
         try:
             user = str(frame.get("User-Id"))
         except zmq.ZMQError:

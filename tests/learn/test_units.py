@@ -14,7 +14,7 @@ from toys import Toy
 from simmaster import load_policy, make_policy, train
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy.actor_critic import ActorCritic
-from simmaster.policy.heads import Heads
+from simmaster.policy.distributions import Heads
 from simmaster.service.store import TrainerStore
 from simmaster.service.trainers import Trainers
 from simmaster.spaces.description import Spaces

@@ -10,7 +10,7 @@ from simmaster import ConfigError, make_policy
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.choices import resolve_policy
-from simmaster.policy.heads import Heads
+from simmaster.policy.distributions import Heads
 from simmaster.policy.images import ForConvolution, as_image
 from simmaster.policy.networks import Dense
 from simmaster.policy.normalizers import Normalizer

@@ -12,8 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from simmaster.config.schema import PolicyConfig
 from simmaster.policy import networks
 from simmaster.policy.actor_critic import ActorCritic
-from simmaster.policy.cpu import windows
-from simmaster.policy.cpu.windows import distinct_windows
+from simmaster.policy.cpu import repeats
+from simmaster.policy.cpu.repeats import distinct_windows
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
 from simmaster.training.footprint import gradient_row_bytes
@@ -53,7 +53,7 @@ def test_each_place_gets_its_own_window(maps, kernel, stride):
 
 
 def test_windows_with_one_hash_are_kept_apart(monkeypatch):
-    monkeypatch.setattr(windows, "_multipliers", lambda count: np.zeros(count, np.uint64))
+    monkeypatch.setattr(repeats, "_multipliers", lambda count: np.zeros(count, np.uint64))
     assert_complete(distinct_windows(maps := sprites((8, 8, 1), 5), 3, 1), maps, 3, 1)
 
 

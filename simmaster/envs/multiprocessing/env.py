@@ -122,7 +122,7 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         return self._batched_observations(), infos
 
     def step(self, actions: Any) -> tuple[Any, NDArray[np.float64], Flags, Flags, dict[str, Any]]:
-        """Take an action in each environment. The actions for masked environments are ignored."""
+        """Step every environment except those that `mask` has switched off, whose actions are ignored."""
         pool, each = self._started(), self._one_action_each(actions)
         live = np.flatnonzero(~self._masked).tolist()
         if not self._observations:
