@@ -27,7 +27,7 @@ async def relay(near, far, delay):
     return await asyncio.start_server(connect, "127.0.0.1", near)
 
 
-async def lend(job):
+async def simulate(job):
     address, relays = job.address, []
     if job.delay:
         address = pipes_at("tcp://127.0.0.1:0", Rank()).c2s
@@ -41,4 +41,4 @@ async def lend(job):
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(lend(read_job())))
+    sys.exit(asyncio.run(simulate(read_job())))

@@ -22,7 +22,7 @@ _START_SECONDS = 120
 
 
 def network(options) -> Iterator[Table]:
-    """What a delay costs a lent machine, and what a step costs the wire and the master."""
+    """What a delay costs a remote host, and what a step costs the wire and the master."""
     with tempfile.TemporaryDirectory() as keys:
         keygen(keys)
         yield _with_delay(options, keys)
@@ -34,16 +34,18 @@ def network(options) -> Iterator[Table]:
 
 def _with_delay(options, keys: str) -> Table:
     def contenders(label: str, delay: float) -> dict[str, Contender]:
-        return {f"{label}, {n} groups": Contender(partial(_lent_rate, options, keys, n, delay)) for n in _GROUPS}
+        return {
+            f"{label}, {n} groups": Contender(partial(_remote_throughput, options, keys, n, delay)) for n in _GROUPS
+        }
 
     direct, delayed = contenders("no delay", 0), contenders(f"{1000 * _DELAY_SECONDS:g} ms each way", _DELAY_SECONDS)
-    table = interleave("Training atari.yaml for 1 epoch, from a lent machine", direct | delayed, options.rounds)
+    table = interleave("Training atari.yaml for 1 epoch, from a remote host", direct | delayed, options.rounds)
     for name in delayed:
         table.compare(name, *direct, at_least=0.8 if name == list(delayed)[-1] else None)
     return table
 
 
-def _lent_rate(options, keys: str, groups: int, delay: float) -> Sample:
+def _remote_throughput(options, keys: str, groups: int, delay: float) -> Sample:
     """The batch is the same whatever the number of groups."""
     processes = max(1, usable_cores() - 1)
     settings = {"simulators": {"launcher": "none", "listen": "tcp://127.0.0.1:0", "keys": keys}}

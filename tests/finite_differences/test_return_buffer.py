@@ -128,8 +128,8 @@ def test_an_update_follows_the_better_return_merges_statistics_and_survives_a_ch
     normalizer = learner.policy.inputs[0].normalizer
     assert (normalizer.mean.item(), normalizer.variance.item()) == pytest.approx((seen.mean(), seen.var()))
 
-    resumed, its_intake = build(**keys)
+    resumed, its_buffer = build(**keys)
     resumed.load_state_dict(learner.state_dict())
     torch.testing.assert_close(resumed.state_dict(), learner.state_dict())
-    assert update(resumed, its_intake)["omega"] == update(learner, buffer)["omega"] == pytest.approx(1 / 75)
+    assert update(resumed, its_buffer)["omega"] == update(learner, buffer)["omega"] == pytest.approx(1 / 75)
     assert len(resumed.state_dict()["archive"]) == 3

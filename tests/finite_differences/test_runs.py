@@ -87,9 +87,9 @@ def test_what_it_cannot_do_is_refused_by_name(changes, named):
 
 @pytest.mark.slow
 @pytest.mark.faults
-def test_a_lent_worker_outlives_its_master_keeps_its_returns_and_takes_up_another_experiment(monkeypatch):
+def test_a_remote_worker_outlives_its_master_keeps_its_returns_and_takes_up_another_experiment(monkeypatch):
     def workers():
-        return [child.pid for child in lender.children() if child.name() != "sh"]
+        return [child.pid for child in remote_host.children() if child.name() != "sh"]
 
     keygen("keys")
     first_messages, add = [], ReturnBuffer.add
@@ -98,7 +98,7 @@ def test_a_lent_worker_outlives_its_master_keeps_its_returns_and_takes_up_anothe
     )
     listening = {"launcher": "none", "listen": f"tcp://127.0.0.1:{free_port()}", "keys": "keys", "max_restarts": 0}
     config = {"env.id": "CartPole-v1", **QUICK, "simulators": listening, "run.dir": "out", "run.steps": 1e9}
-    with started("simulate", "--connect", listening["listen"], "--keys", "keys", "--processes", 1) as lender:
+    with started("simulate", "--connect", listening["listen"], "--keys", "keys", "--processes", 1) as remote_host:
         first = train(config, callbacks=lambda run, metrics: run.stop())
         [worker] = workers()
         second = train(config, callbacks=lambda run, metrics: run.stop())
@@ -111,8 +111,8 @@ def test_a_lent_worker_outlives_its_master_keeps_its_returns_and_takes_up_anothe
         assert (fresh.steps, kept.steps > 0, kept.experiment) == (0, True, foreign.experiment)
         assert lines("other", "metrics")[-1].get("dropped_returns/foreign", 0) == len(foreign.returns)
         assert len(lines("out", "episodes")) >= first["episodes"] + len(kept.returns)
-        lender.terminate()
-        assert lender.wait(20) == 143
+        remote_host.terminate()
+        assert remote_host.wait(20) == 143
 
 
 @pytest.mark.slow

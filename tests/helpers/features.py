@@ -17,7 +17,7 @@ TARGET = 1.6
 
 
 def config_for(features, folder):
-    """The task always has masks and a Dict. The caller brings any lender or ranks."""
+    """The task always has masks and a Dict. The caller brings any remote host or ranks."""
     config = {"env.id": toy("Cue"), "env.count": 16, "simulators.processes": 0, "run.dir": folder}
     config |= {"policy.network_kwargs": {"hidden": [16]}, "policy.recurrent_size": 16}
     for name in {*GRADIENTS} & {*features}:

@@ -127,7 +127,7 @@ def test_a_stranger_on_a_dead_masters_port_is_waited_out():
         RemoteHost(".", keys, HostOptions(1, 2, None, []), tired).serve()
 
 
-def test_a_master_with_only_its_second_port_open_is_not_lent_to(caplog):
+def test_a_master_with_only_its_second_port_open_gets_no_simulators(caplog):
     def answer():
         if "Open both" in caplog.text:
             raise KeyboardInterrupt
@@ -143,7 +143,7 @@ def test_a_master_with_only_its_second_port_open_is_not_lent_to(caplog):
     assert f"answers at {second}, but not at {first}" in caplog.text
 
 
-def test_a_subclass_has_no_experiment_to_lend_to():
+def test_a_subclass_has_no_experiment_for_a_remote_host():
     pipes = Address("127.0.0.1", free_port()).pair
     with SimulatorMaster(*pipes), pytest.raises(ConfigError, match=r"refused this machine: .* no experiment"):
         RemoteHost(pipes[0], None, HostOptions(1, 2, None, []), lambda: None).serve()

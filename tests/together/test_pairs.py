@@ -32,7 +32,7 @@ REFUSED = {
 }
 
 
-def lender(folder, processes):
+def remote_host(folder, processes):
     allowed = ["--allow", toy("Cue"), "--allow", game("Cues")]
     return started("simulate", "--connect", folder, "--processes", processes, "--groups", 1, *allowed)
 
@@ -51,8 +51,8 @@ def test_a_deterministic_run_learns_and_repeats(case):
 
 
 @pytest.mark.slow
-def test_runs_learn_from_a_lent_machine():
-    with lender("out", 1):
+def test_runs_learn_from_a_remote_host():
+    with remote_host("out", 1):
         for case in REMOTE:
             assert_resumed_and_learned(*begin_and_resume(case, "out"), "out")
             Path("out").rename(case[0])
@@ -60,7 +60,7 @@ def test_runs_learn_from_a_lent_machine():
 
 @pytest.mark.slow
 def test_ranks_learn_as_one():
-    with lender("ppo", 2), two_ranks("features", json.dumps(RANKS)) as ranks:
+    with remote_host("ppo", 2), two_ranks("features", json.dumps(RANKS)) as ranks:
         assert [rank.wait(200) for rank in ranks] == [0, 0]
     results = [json.loads(Path(f"rank-{rank}.json").read_text()) for rank in "01"]
     for folder, ours, theirs in zip(RANKS, *results, strict=True):
