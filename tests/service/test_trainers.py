@@ -96,7 +96,7 @@ def test_a_job_on_a_gpu_is_seeded_and_uses_repeatable_kernels(monkeypatch):
 
     seeds, modes = [], []
     monkeypatch.setattr("simmaster.service.trainers.choose_device", lambda *_, **__: torch.device("cuda"))
-    monkeypatch.setattr("simmaster.service.trainers.torch_borrowed", seeded, raising=False)
+    monkeypatch.setattr("simmaster.service.trainers.torch_for_run", seeded)
     monkeypatch.setattr("simmaster.policy.policy.Policy.to", lambda self, device: self)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
     job = changed(JOB, "config", seed=7, device="cuda")

@@ -155,6 +155,6 @@ def test_the_service_listens_by_ipv6(serve):
 @needs_ipv6
 def test_a_ray_head_is_sought_at_an_ipv6_address():
     with socket.create_server(("::1", 0), family=socket.AF_INET6) as head:
-        ray_cluster._knock(f"[::1]:{head.getsockname()[1]}")
+        ray_cluster._check_address(f"[::1]:{head.getsockname()[1]}")
         head.settimeout(10)
         head.accept()[0].close()
