@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from simmaster.config.schema import MAX_CLIENTS
 from simmaster.segments import ActionColumns, OutcomeColumns, Segments
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays, Layout
@@ -51,9 +52,9 @@ class RolloutBuffer:
         self._free = list(range(segments))
         self._closed: list[int] = []
         # By client: its open segment, the part of a step that it awaits, and its recurrent state before that step.
-        self._open = np.zeros(0, np.int64)
-        self._awaits = np.zeros(0, np.int8)
-        self._last_state = np.zeros((0, 0), np.float32)
+        self._open = np.full(MAX_CLIENTS, _NONE)
+        self._awaits = np.full(MAX_CLIENTS, _ACTION, np.int8)
+        self._last_state = np.zeros((MAX_CLIENTS, 0), np.float32)
 
     @property
     def capacity(self) -> int:
@@ -80,8 +81,6 @@ class RolloutBuffer:
         self._write(self._columns, self._rows(clients), given)
         self._awaits[clients] = _OUTCOME
         if state.size:
-            if len(self._last_state) < len(self._open):
-                self._last_state = np.resize(self._last_state, (len(self._open), state.shape[1]))
             self._last_state[clients] = state
 
     def record_outcomes(self, clients: Clients, columns: OutcomeColumns[NDArray[Any]]) -> None:
@@ -95,21 +94,20 @@ class RolloutBuffer:
 
     def bootstrap(self, clients: Clients, value: NDArray[np.float32]) -> None:
         """Store `value` as the `next_value` of each client's last step that still lacks it, completing the step."""
-        self._make_room_for(clients)
         if not (waiting := self._awaits[clients] == _VALUE).all():
             clients, value = clients[waiting], value[waiting]
         if not len(clients):
             return
-        self._columns["next_value"][self._rows(clients)] = value
-        self._awaits[clients] = _ACTION
         segments = self._open[clients]
-        self._valid_rows[segments] += 1
-        if (full := self._valid_rows[segments] == self._steps).any():
+        lengths = self._valid_rows[segments]
+        self._columns["next_value"][segments * self._steps + lengths] = value
+        self._awaits[clients] = _ACTION
+        self._valid_rows[segments] = lengths = lengths + 1
+        if (full := lengths == self._steps).any():
             self.close(clients[full])
 
     def close(self, clients: Clients) -> None:
         """Close these clients' segments. A step that is not complete is dropped."""
-        clients = clients[clients < len(self._open)]
         segments = self._open[clients]
         segments = segments[segments != _NONE]
         rows = self._valid_rows[segments]
@@ -123,10 +121,9 @@ class RolloutBuffer:
         """Close every segment. A step still awaiting its reward, as in turn-based games, moves to a new segment."""
         waiting = np.flatnonzero(self._awaits == _OUTCOME)
         rows = self._rows(waiting)
-        self.close(np.arange(len(self._open)))
+        self.close(np.flatnonzero(self._open != _NONE))
         if len(waiting):
-            state = self._last_state[waiting] if self._last_state.size else np.zeros(0, np.float32)
-            self._open_segments(waiting, state)
+            self._open_segments(waiting, self._last_state[waiting])
             self._write(self._columns, self._rows(waiting), map_arrays(lambda column: column[rows], self._columns))
             self._awaits[waiting] = _OUTCOME
 
@@ -167,6 +164,7 @@ class RolloutBuffer:
     def _open_segments(self, clients: Clients, state: NDArray[np.float32]) -> None:
         if self._first_state is None:
             self._first_state = np.zeros((self.capacity, state.shape[1]), np.float32)
+            self._last_state = np.zeros((MAX_CLIENTS, state.shape[1]), np.float32)  # Unused rows take no RAM.
         while len(self._free) < len(clients):
             self._free += range(self.capacity, 2 * self.capacity)
             self._valid_rows, self._first_state = _doubled(self._valid_rows), _doubled(self._first_state)
@@ -174,11 +172,6 @@ class RolloutBuffer:
         self._free, segments = self._free[: -len(clients)], self._free[-len(clients) :]
         self._open[clients] = segments
         self._first_state[segments] = state
-
-    def _make_room_for(self, clients: Clients) -> None:
-        if (missing := int(clients.max(initial=-1)) + 1 - len(self._open)) > 0:
-            self._open = np.append(self._open, np.full(missing, _NONE))
-            self._awaits = np.append(self._awaits, np.full(missing, _ACTION, np.int8))
 
 
 def _doubled(array: NDArray[Any]) -> NDArray[Any]:
