@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, get_args, get_origin
 
+import numpy as np
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
@@ -87,7 +88,9 @@ def _algorithms(sections: dict[str, type[Section]]) -> str:
     for name, owner in {key: each for each in sections.values() for key in each.model_fields if key != "name"}.items():
         defaults = (_default(each, name) if name in each.model_fields else "" for each in sections.values())
         mark = " ~" * ('"maxItems": 2' in json.dumps(_value_schema(owner.model_fields[name])))
-        rows.append((f"`{name}`{mark}", *defaults, _meaning(owner, name)))
+        meanings = {_meaning(each, name): label for label, each in sections.items() if name in each.model_fields}
+        labelled = " ".join(f"`{label}`: {text}" for text, label in meanings.items())
+        rows.append((f"`{name}`{mark}", *defaults, labelled if len(meanings) > 1 else _meaning(owner, name)))
     return _table(("Key", *(f"`{name}`" for name in sections), "Meaning"), rows)
 
 
@@ -100,7 +103,7 @@ def _default(section: type[Section], name: str) -> str:
 
 def _shown(value: object) -> str:
     if type(value) is float:
-        return re.sub(r"e-0", "e-", f"{value:.0e}" if 0 < value < 0.01 else f"{value:g}")
+        return np.format_float_scientific(value, trim="-", exp_digits=1) if 0 < value < 0.01 else f"{value:g}"
     if type(value) is int:
         return f"{value:,}"
     return f"`{value}`" if isinstance(value, str | list | dict) else json.dumps(value)

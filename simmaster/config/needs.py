@@ -26,7 +26,7 @@ class Needs(Generic[Keys]):
     simulator_kind: ClassVar[str] = "simulators.kind:SimulatorKind"
     """A reference to the class that describes the processes which step its environments."""
     unsupported: ClassVar[Mapping[Feature, str]] = {}
-    """The features that it cannot be used with, each with any advice for the user."""
+    """The features that it cannot be used with, each with a sentence of advice for the user, or with ''."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Its defaults for environments with `images`, and otherwise for `discrete` or `continuous` actions."""
     ram_parts: ClassVar[Mapping[str, tuple[str, str]]] = {
@@ -63,7 +63,7 @@ class Needs(Generic[Keys]):
     def check_supports(self, feature: Feature, detail: str = "") -> None:
         """Raise a `ConfigError` if the algorithm cannot be used with a feature. `detail` follows the feature's name."""
         if (advice := self.unsupported.get(feature)) is not None:
-            raise ConfigError(f"{dict(self.keys)['name']} cannot be used with {feature}{detail}{advice}")
+            raise ConfigError(f"{dict(self.keys)['name']} cannot be used with {feature}{detail}. {advice}".strip())
 
     def check_vector_environment(self) -> None:
         """Raise a `ConfigError` for any setting, such as a time limit, that cannot apply to a vector environment."""

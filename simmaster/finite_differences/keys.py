@@ -20,7 +20,7 @@ class FiniteDifferencesNeeds(Needs["FiniteDifferencesConfig"]):
         "run.precision=bf16": "",
         "simulators that are programs of your own": "",
         "several agents": "",
-        "several ranks": " It has one learner, so start one process, and add remote hosts or use Ray.",
+        "several ranks": "It has one learner, so start one process, and add remote hosts or use Ray.",
     }
     presets = {"images": {"noise": "table", "max_strategy_history_size": 20, "zeta_size": 32}}
     ram_parts = {

@@ -55,7 +55,7 @@ class RemoteHostHandler:
         self._server.notify(host, Terms(table.run, self._experiment, len(table.idents), turn))
 
     def _send_numbers(self, host: bytes, count: int) -> None:
-        self._inform("the machine %s joins, with %s environments.", brief_name(host), f"{count:,}")
+        self._inform("the remote host %s joins, with %s environments.", brief_name(host), f"{count:,}")
         first, self._next = self._next, self._next + count * self._stride
         self._server.notify(host, Lease(first, self._stride))
 
@@ -69,9 +69,9 @@ class RemoteHostHandler:
         for name in leave.simulators:
             self._dismiss(owner + name.encode(), None, "")
         if leave.cause:
-            self._warn("the machine %s leaves: %s", brief_name(host), leave.cause[:_LONGEST_CAUSE])
+            self._warn("the remote host %s leaves: %s", brief_name(host), leave.cause[:_LONGEST_CAUSE])
         elif was_here:
-            self._inform("the machine %s leaves.", brief_name(host))
+            self._inform("the remote host %s leaves.", brief_name(host))
 
     def _dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
         if name not in self._server.table.reserved:  # Without keys, a host could name the run's own simulators.

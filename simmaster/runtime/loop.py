@@ -50,6 +50,8 @@ class RunLoop:
             self._engine.halt(reason)
             self._engine.check()
             self._refuse_empty_success(reason)
+            if reason == "steps" and not self._engine.progress.updates:
+                _log.warning("the run has made no update: its steps filled no batch, or _on_segment dropped them all.")
             self._recorder.stop_clock()
             self._report(with_callbacks=not self._requests.stopping, last=True)
             self._conclude()

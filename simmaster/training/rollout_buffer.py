@@ -2,7 +2,7 @@
 
 A step is written in three parts, as they become known:
 
-1. `record_actions` writes the observation, the action its log-probability and the value.
+1. `record_actions` writes the observation, the action, its log-probability and the value.
 2. `record_outcomes` adds the reward, and whether the episode ended.
 3. The value to bootstrap from comes with the next `record_actions` or, if the episode ended, with the outcome.
 

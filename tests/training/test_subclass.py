@@ -98,6 +98,18 @@ def test_a_failing_hook_is_named_and_leaves_a_checkpoint(members, message):
     assert checkpoint("out")[0]
 
 
+def test_a_run_whose_hook_drops_every_segment_says_that_it_learned_nothing(caplog):
+    dropping = type("Mine", (TrainingMaster,), {"_on_segment": lambda self, segment: False})
+    assert train(SMALL, {"master.class": dropping, "simulators.processes": 0})["updates"] == 0
+    assert "made no update" in caplog.text
+
+
+def test_setting_a_column_that_a_segment_lacks_is_an_error():
+    slipping = type("Mine", (TrainingMaster,), {"_on_segment": lambda self, segment: setattr(segment, "rewards", 0)})
+    with pytest.raises(RunError, match=r"segment\.rewards"):
+        train(SMALL, {"master.class": slipping, "simulators.processes": 0})
+
+
 def test_a_learner_that_cannot_start_fails_the_run(monkeypatch):
     def refuse(*arguments):
         raise RuntimeError("can't start new thread")

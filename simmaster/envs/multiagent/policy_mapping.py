@@ -133,7 +133,7 @@ def single_agent_mapping(config: Config, spaces: Spaces) -> PolicyMapping:
 
 def multi_agent_mapping(config: Config, agents: Sequence[Agent]) -> PolicyMapping:
     """Assign each agent to a policy, by name pattern or else by its spaces. Raise `ConfigError` if that fails."""
-    config.needs.check_supports("several agents", f", which {config.env.name} has.")
+    config.needs.check_supports("several agents", f", which {config.env.name} has")
     patterns = {name: entry.agents for name, entry in config.policies.items() if entry.agents}
     members = _by_patterns(agents, patterns) if patterns else _by_spaces(agents)
     if (name := next((name for name in config.policies if name not in members), None)) is not None:

@@ -35,7 +35,7 @@ def meet(rank: Rank, config: Config, check: Callable[[], None]) -> Iterator["Col
         return
     if config.run.deterministic:
         raise ConfigError("run.deterministic cannot be kept with several ranks. Leave it out, or start one process.")
-    config.needs.check_supports("several ranks", ".")
+    config.needs.check_supports("several ranks")
     rank.share(config)
     if not rank.number and config.run.dir is None and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         logging.getLogger("simmaster").warning("without a run.dir, each of torchrun's restarts begins a new run.")
