@@ -71,7 +71,7 @@ class Engine:
         self._launcher.work(seconds)
         stopped = not self.master.is_alive()
         self.check()
-        if self.supervisor is not None:
+        if self.supervisor is not None and not self.master.stopping:  # Remote simulators end when its sockets close.
             self.supervisor.tick(self._signals.check)
         if self.sync and (reason := self.sync.other_ranks_reason()):
             return reason

@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from support import checkpoint, lines, run_toy, summary, until
 from toys import RandomStart, Toy, Unlucky
@@ -215,3 +217,19 @@ def test_a_failed_or_stuck_thread_is_named_and_leaves_a_checkpoint(monkeypatch, 
                 threading.Thread.join(thread)  # The master's own would raise its error.
     assert summary("out")["status"] == "failed"
     assert checkpoint("out")[1]["steps"] == summary("out")["steps"] > 0
+
+
+def test_a_simulator_that_ends_once_the_master_is_stopping_is_not_restarted():
+    """On Ray, every simulator ends when the master closes its sockets."""
+
+    class Stopping(TrainingMaster):
+        def _on_episode(self, record):
+            if not self.stopping:
+                self.stop()
+                for child in psutil.Process().children():
+                    if child.name() != "sh":
+                        child.kill()
+                time.sleep(0.5)  # Several turns of the run's loop, in which nothing must happen.
+
+    result = run_toy("Toy", 10**6, {"master.class": Stopping, "simulators.processes": 1})
+    assert (result["stop_reason"], result["restarts"]) == ("stopped", 0)
