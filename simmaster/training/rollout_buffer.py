@@ -52,7 +52,7 @@ class RolloutBuffer:
         self._free = list(range(segments))
         self._closed: list[int] = []
         # By client: its open segment, the part of a step that it awaits, and its recurrent state before that step.
-        self._open = np.full(MAX_CLIENTS, _NONE)
+        self._open = np.full(MAX_CLIENTS, _NONE, np.int64)
         self._awaits = np.full(MAX_CLIENTS, _ACTION, np.int8)
         self._last_state = np.zeros((MAX_CLIENTS, 0), np.float32)
 
