@@ -84,7 +84,7 @@ class Batch:
         return unflatten(self.observation)
 
     def select(self, keep: NDArray[np.bool_]) -> "Batch":
-        return self if keep.all() else _rows(self, keep)
+        return self if np.count_nonzero(keep) == len(keep) else _rows(self, keep)
 
 
 _COLUMNS = [field.name for field in fields(Batch) if field.name not in ("episodes", "policy")]

@@ -16,7 +16,7 @@ def map_arrays(function: Callable[..., Any], nest: Any) -> Any:
     if isinstance(nest, dict):
         return {key: map_arrays(function, item) for key, item in nest.items()}
     if isinstance(nest, tuple):
-        return tuple(map_arrays(function, item) for item in nest)
+        return tuple([map_arrays(function, item) for item in nest])
     return None if nest is None else function(nest)
 
 

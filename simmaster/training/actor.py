@@ -46,11 +46,12 @@ class Actor:
         if self._waiting:
             batch, self._waiting = join(self._waiting), []
             for predictor, rows in self._predictors_for(batch):
-                yield rows, predictor.predict(rows.observation, self._state[rows.client], rows.action_mask)
+                yield rows, predictor.predict(rows.observation, self._state_of(rows), rows.action_mask)
 
     def store(self, batch: Batch, prediction: Prediction) -> None:
         """Record that these actions have been sent, and keep the next recurrent states."""
-        self._state[batch.client] = prediction.state
+        if self._state.size:
+            self._state[batch.client] = prediction.state
         self.masked |= batch.action_mask is not None
         np.add.at(self._in_flight, environments_of(batch), 1)
         self.in_flight += len(batch)
@@ -65,6 +66,10 @@ class Actor:
         self.clear_in_flight(clients)
         remaining = (batch.select(~np.isin(batch.client, clients)) for batch in self._waiting)
         self._waiting = [batch for batch in remaining if len(batch)]
+
+    def _state_of(self, batch: Batch) -> Floats:
+        """Return each row's recurrent state. A feed-forward policy's has no columns, so any rows will do."""
+        return self._state[batch.client] if self._state.size else self._state[: len(batch)]
 
     def _predictors_for(self, batch: Batch) -> list[tuple[Predictor, Batch]]:
         """Split a batch into pairs of a predictor and the rows that it should choose actions for."""
@@ -125,7 +130,7 @@ class LearningActor(Actor):
             value=prediction.value,
             version=np.full(len(batch), self.predictor.version),
         )
-        self._buffer.record_actions(batch.client, columns, self._state[batch.client])
+        self._buffer.record_actions(batch.client, columns, self._state_of(batch))
         super().store(batch, prediction)
 
     def hand_over(self, edit: Edit) -> None:
@@ -137,7 +142,7 @@ class LearningActor(Actor):
         """Close all segments and submit their steps, through `edit`. No environment may still be stepping."""
         if self._waiting and self.pacing.handed_over < self.steps:
             batch = join(self._waiting)
-            self._buffer.bootstrap(batch.client, self.predictor.value(batch.observation, self._state[batch.client]))
+            self._buffer.bootstrap(batch.client, self.predictor.value(batch.observation, self._state_of(batch)))
         self._buffer.close_all()
         for parts in range(self.pacing.batches_at_barrier(self._buffer.closed_rows), 0, -1):
             if rows := self._buffer.closed_rows // parts:
@@ -160,7 +165,7 @@ class LearningActor(Actor):
         if batch.truncated.any():
             cut = batch.select(batch.truncated)
             assert cut.final_observation is not None
-            values[batch.truncated] = self.predictor.value(cut.final_observation, self._state[cut.client])
+            values[batch.truncated] = self.predictor.value(cut.final_observation, self._state_of(cut))
         return values
 
     def _submit(self, rows: int, edit: Edit) -> None:
