@@ -1,5 +1,6 @@
 """`Steps` and `Minibatch`: the tensors given to an algorithm's `targets` and `loss` (see `docs/extending.md`)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
@@ -12,6 +13,7 @@ from simmaster.policy.policy import Evaluation, Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import SegmentColumns
 from simmaster.spaces.leaves import leaves
+from simmaster.spaces.nests import map_arrays
 
 
 class _Info(Tensors):
@@ -48,6 +50,20 @@ class StepsWithTargets(Steps):
 
     advantage: Tensor
     returns: Tensor
+
+    def select(self, index: Tensor) -> "StepsWithTargets":
+        """Copy the segments at these indices."""
+        return self._map(lambda column: column.index_select(1, index), self.state.index_select(0, index))
+
+    def as_rows(self) -> "StepsWithTargets":
+        """Reshape the batch to [1, steps, ...], dropping the padding. If there is none, nothing is copied."""
+        valid = self.valid
+        no_state, padded = self.state.new_zeros(int(valid.sum()), 0), not valid.all()
+        return self._map(lambda column: (column[valid] if padded else column.flatten(0, 1)).unsqueeze(0), no_state)
+
+    def _map(self, function: Callable[[Tensor], Tensor], state: Tensor) -> "StepsWithTargets":
+        """Apply `function` to every [time, segment, ...] column, and replace the recurrent state."""
+        return StepsWithTargets(**map_arrays(function, vars(self) | {"state": None}) | {"state": state})
 
 
 @dataclass(eq=False)

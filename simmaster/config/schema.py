@@ -267,6 +267,9 @@ class RunConfig(Section):
     precision: Annotated[str, one_of("auto", "fp32", "bf16")] = "auto"
     """The network's number format. `auto` is [`bf16`](performance.md#precision) for `impala_resnet`, and on a GPU for
     any shipped CNN, if the device has instructions for it."""
+    compile: Annotated[bool | Auto, auto_or(bool)] = "auto"
+    """Use [fused kernels and compiled graphs](performance.md#compilation) on the CPU, where they pay. `auto` trains
+    with plain torch until they are ready, `true` waits for them, and `false` uses neither."""
     deterministic: bool = False
     """The same seed gives [the same weights](reliability.md#repeatable-runs), to the bit."""
     checkpoint_seconds: Positive = 60.0

@@ -3,7 +3,6 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +10,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
-from simmaster.algorithms.minibatch import Minibatch, Steps, StepsWithTargets, by_path
+from simmaster.algorithms.algorithm import Algorithm
+from simmaster.algorithms.minibatch import Steps, StepsWithTargets, by_path
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
 from simmaster.learn.collectives import Collectives, RankBatches, copy_from_first
-from simmaster.learn.loss_checks import check_loss, check_targets, describe_method
+from simmaster.learn.loss_checks import check_targets, describe_method
+from simmaster.learn.objective import LossReport, Objective, approx_kl
 from simmaster.learn.optimizer import Adam, LearningRate
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.normalizers import Moments
-from simmaster.policy.policy import Evaluation, Policy
+from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, cpu_copy
 from simmaster.segments import Segments
 from simmaster.spaces.leaves import leaves, nest
@@ -50,9 +50,9 @@ class Learner:
         """The run's steps that were not learned from: those lost when it last stopped, and other policies'."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
         self._learning_rate = LearningRate(self._settings.lr, self._settings.kl_target)
-        self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
-        self._known = set(self._modules.parameters())
-        trained = {name: parameter for name, parameter in self._modules.named_parameters() if parameter.requires_grad}
+        self._objective = Objective(policy, algorithm)
+        self._known = set(self._objective.parameters())
+        trained = {name: parameter for name, parameter in self._objective.named_parameters() if parameter.requires_grad}
         self._optimizer = Adam(trained, self._settings.adam_epsilon)
         self._staging = Staging(policy.device)
         self._first_scaled_version = 0
@@ -71,7 +71,7 @@ class Learner:
 
         # 1. Compute the advantages and returns, once for the whole batch.
         batch = self._with_targets(self._without_unscaled_values(segments))
-        rows = _as_rows(batch)
+        rows = batch.as_rows()
         if not rows.returns.isfinite().all():  # Before they reach the statistics.
             source = f"in update {self.updates + 1}, from {describe_method(self._algorithm.targets)}"
             raise RunError(f"the returns {source}, are not finite. Scale the rewards down.")
@@ -84,16 +84,22 @@ class Learner:
         # Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence.
         parts = max(1, round(sum(ranks.rows) / self._settings.minibatch_size))
         parts = min(parts, *(ranks.segments if in_order else ranks.rows))
-        for minibatch in self._minibatches(batch if in_order else rows, parts):
+        steps = batch if in_order else rows
+
+        def backward(index: Tensor) -> LossReport:
+            return self._objective.backward(steps.select(index))
+
+        for index in self._minibatches(len(steps.state), parts):
             before_step()
-            taken.append(self._step(minibatch, lr, taken[-1].not_finite if taken else False, ranks))
+            taken.append(self._step(backward(index), lr, taken[-1].not_finite if taken else False, ranks))
         if taken[-1].not_finite:
             raise self._not_finite(next(step for step in taken if step.not_finite))
-        if not self._known.issuperset(self._modules.parameters()):
-            raise RunError(f"{self._loss_name} added parameters, too late to train. Add them in setup.")
+        if not self._known.issuperset(self._objective.parameters()):
+            raise RunError(f"{self._objective.loss_name} added parameters, too late to train. Add them in setup.")
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
-                taken[-1].metrics["final_kl"] = ranks.mean(_approx_kl(minibatch, minibatch.evaluate(self.policy)))
+                last = steps.select(index)
+                taken[-1].metrics["final_kl"] = ranks.mean(approx_kl(last, last.evaluate(self.policy)))
 
         # 3. Update the observation statistics. This comes last, so that the loss scales observations as acting did.
         seen = by_path(self.policy.spaces.observation, map_arrays(lambda column: column[0], rows.observation))
@@ -121,10 +127,10 @@ class Learner:
 
     def match_first_rank(self, collectives: Collectives) -> None:
         """Overwrite this rank's weights and buffers with rank 0's. Rounding and layer statistics make them drift."""
-        copy_from_first(collectives, self._modules)
+        copy_from_first(collectives, self._objective)
 
     def state_dict(self) -> Tensors:
-        state = dict(self._modules.state_dict())
+        state = dict(self._objective.state_dict())
         state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
         state["lr_factor"] = torch.tensor(self._learning_rate.factor, dtype=torch.float64)
@@ -132,15 +138,11 @@ class Learner:
 
     def load_state_dict(self, state: Tensors) -> None:
         """Restore a `state_dict`. Weights that do not fit raise a `RuntimeError`."""
-        self._modules.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
+        self._objective.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
         self._optimizer.load_state_dict({name.removeprefix("optimizer."): value for name, value in state.items()})
         self.updates, self.steps = int(state["updates"]), int(state["steps"])
         if self._settings.kl_target is not None:
             self._learning_rate.factor = float(state["lr_factor"])
-
-    @property
-    def _loss_name(self) -> str:
-        return describe_method(self._algorithm.loss)
 
     @property
     def position(self) -> int:
@@ -182,33 +184,23 @@ class Learner:
         advantage, returns = check_targets(targets, columns["valid"].shape, self._algorithm.targets)
         return StepsWithTargets(**columns, advantage=advantage, returns=returns)
 
-    def _minibatches(self, batch: StepsWithTargets, parts: int) -> Iterator[StepsWithTargets]:
+    def _minibatches(self, segments: int, parts: int) -> Iterator[Tensor]:
         for _ in range(self._settings.epochs):
-            order = self._staging.upload(self._rng.permutation(len(batch.state)))
-            for index in order.tensor_split(parts):
-                yield _map_columns(batch, partial(torch.index_select, dim=1, index=index), batch.state[index])
+            yield from self._staging.upload(self._rng.permutation(segments)).tensor_split(parts)
 
-    def _step(self, steps: StepsWithTargets, lr: float, not_finite: Tensor | bool, ranks: RankBatches) -> _GradientStep:
-        """Take one gradient step: evaluate the policy, compute the loss, back-propagate, clip and apply Adam."""
-        now = steps.evaluate(self.policy)
-        batch = Minibatch(**vars(steps), return_scale=self.policy.returns.scale, now=now)
-        loss, terms = check_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
-        self._optimizer.zero_grad()
-        try:
-            loss.backward()  # type: ignore[no-untyped-call]
-        except RuntimeError as error:  # The loss is no longer on the stack.
-            raise RunError(f"torch cannot differentiate {self._loss_name}: {error}") from error
-        loss = ranks.share_gradients(self._optimizer.parameters.values(), loss.detach())
+    def _step(self, report: LossReport, lr: float, not_finite: Tensor | bool, ranks: RankBatches) -> _GradientStep:
+        """Finish a gradient step whose gradients have been computed: share them between ranks, clip, and apply Adam."""
+        loss = ranks.share_gradients(self._optimizer.parameters.values(), report.loss)
         norm = self._optimizer.gradient_norm()
         not_finite = ~(norm + loss).isfinite() | not_finite
         excess = (norm + 1e-6) / value_at(self._settings.max_grad_norm, self.position)
         self._optimizer.step(lr, excess.clamp_(min=1), not_finite)
-        return _GradientStep(loss, terms, {"approx_kl": _approx_kl(batch, now), "grad_norm": norm}, not_finite)
+        return _GradientStep(loss, report.terms, {"approx_kl": report.approx_kl, "grad_norm": norm}, not_finite)
 
     def _not_finite(self, step: _GradientStep) -> RunError:
         terms = "".join(f", {name} {value.item():.3g}" for name, value in step.terms.items())
         return RunError(
-            f"the loss or its gradient in update {self.updates + 1} is not finite: {self._loss_name} "
+            f"the loss or its gradient in update {self.updates + 1} is not finite: {self._objective.loss_name} "
             f"gave {step.loss.item():.3g}{terms}. If its terms are sound, lower algorithm.lr or the rewards."
         )
 
@@ -226,24 +218,6 @@ def _means(taken: list[_GradientStep]) -> dict[str, float]:
             reports[name].append(value)
     means = torch.stack([torch.stack(values).mean() for values in reports.values()])
     return dict(zip(reports, means.tolist(), strict=True))
-
-
-def _approx_kl(steps: Steps, now: Evaluation) -> Tensor:
-    """Estimate the KL divergence from the policy that acted to the current one."""
-    log_ratio = (now.log_prob.detach() - steps.log_prob).clamp(max=LARGEST_LOG_RATIO)
-    return steps.mean(log_ratio.expm1() - log_ratio)
-
-
-def _as_rows(batch: StepsWithTargets) -> StepsWithTargets:
-    """Reshape a batch to [1, steps, ...], dropping the padding. If there is none, nothing is copied."""
-    valid = batch.valid
-    no_state, padded = batch.state.new_zeros(int(valid.sum()), 0), not valid.all()
-    return _map_columns(batch, lambda c: (c[valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)
-
-
-def _map_columns(batch: StepsWithTargets, function: Callable[[Tensor], Tensor], state: Tensor) -> StepsWithTargets:
-    """Apply `function` to every [time, segment, ...] column, and replace the recurrent state."""
-    return StepsWithTargets(**map_arrays(function, vars(batch) | {"state": None}) | {"state": state})
 
 
 def _explained_variance(values: Tensor, returns: Tensor) -> float:

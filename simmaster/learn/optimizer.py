@@ -24,10 +24,6 @@ class Adam:
         self._epsilon = epsilon
         self._state: dict[str, Tensors] = {}
 
-    def zero_grad(self) -> None:
-        for parameter in self.parameters.values():
-            parameter.grad = None
-
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm(self._gradients().values(), foreach=True).float()

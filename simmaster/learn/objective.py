@@ -1,0 +1,61 @@
+"""`Objective`: an algorithm's loss on a policy, in plain torch. It defines what every faster path must compute."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
+from simmaster.algorithms.minibatch import Minibatch, Steps, StepsWithTargets
+from simmaster.errors import RunError
+from simmaster.learn.loss_checks import check_loss, describe_method
+from simmaster.policy.policy import Evaluation, Policy
+from simmaster.policy.tensors import Tensors
+
+
+class LossReport(NamedTuple):
+    """A minibatch's loss and metrics, as scalar tensors that a GPU may still be computing."""
+
+    loss: Tensor
+    terms: Tensors
+    """The metrics that the algorithm's loss returned."""
+    approx_kl: Tensor
+
+
+Backward = Callable[[Tensor], LossReport]
+"""A function that computes the loss on the batch's segments at these indices, and sets the parameters' gradients."""
+
+
+class Objective(nn.Module):
+    """A policy and its algorithm, which together hold everything that a learner trains."""
+
+    def __init__(self, policy: Policy, algorithm: Algorithm) -> None:
+        super().__init__()
+        self.policy, self.algorithm = policy, algorithm
+
+    @property
+    def loss_name(self) -> str:
+        return describe_method(self.algorithm.loss)
+
+    def forward(self, steps: StepsWithTargets, now: Evaluation | None = None) -> LossReport:
+        """Compute a minibatch's loss. `now` is the policy's evaluation of it, if a faster path has made that."""
+        now = now or steps.evaluate(self.policy)
+        batch = Minibatch(**vars(steps), return_scale=self.policy.returns.scale, now=now)
+        loss, terms = check_loss(self.algorithm.loss(self.policy, batch), self.algorithm.loss)
+        return LossReport(loss, terms, approx_kl(batch, now))
+
+    def backward(self, steps: StepsWithTargets, now: Evaluation | None = None) -> LossReport:
+        """Compute a minibatch's loss as `forward` does, and set the parameters' gradients to that loss's."""
+        report = self.forward(steps, now)
+        self.zero_grad()
+        try:
+            report.loss.backward()  # type: ignore[no-untyped-call]
+        except RuntimeError as error:  # The loss is no longer on the stack.
+            raise RunError(f"torch cannot differentiate {self.loss_name}: {error}") from error
+        return report._replace(loss=report.loss.detach())
+
+
+def approx_kl(steps: Steps, now: Evaluation) -> Tensor:
+    """Estimate the KL divergence from the policy that acted to the current one."""
+    log_ratio = (now.log_prob.detach() - steps.log_prob).clamp(max=LARGEST_LOG_RATIO)
+    return steps.mean(log_ratio.expm1() - log_ratio)
