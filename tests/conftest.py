@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
@@ -8,6 +8,7 @@ import zmq
 from hypothesis import HealthCheck, settings
 from support import alive, wait_for
 
+from simmaster.kernels.loading import Kernels
 from simmaster.wire.endpoints import private_pipes
 
 settings.register_profile(
@@ -21,6 +22,19 @@ def trusting_no_run_of_the_real_users(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kernels_in_the_cache():
+    """So that every run takes the path that a user's second run would, whichever test comes first."""
+    with closing(Kernels(wait=True)) as kernels:
+        assert kernels.are_ready()
+
+
+@pytest.fixture
+def kernels():
+    with closing(Kernels(wait=True)) as kernels:
+        yield kernels
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,11 +14,13 @@ from simmaster.algorithms.algorithm import Algorithm
 from simmaster.algorithms.minibatch import Steps, StepsWithTargets, by_path
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
+from simmaster.kernels.loading import Kernels
 from simmaster.learn.collectives import Collectives, RankBatches, copy_from_first
 from simmaster.learn.loss_checks import check_targets, describe_method
-from simmaster.learn.objective import LossReport, Objective, approx_kl
+from simmaster.learn.objective import GradientStep, Objective, approx_kl
 from simmaster.learn.optimizer import Adam, LearningRate
 from simmaster.policy.cuda.staging import Staging
+from simmaster.policy.fused.flat import can_fuse
 from simmaster.policy.normalizers import Moments
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, cpu_copy
@@ -30,31 +32,34 @@ _OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "pol
 _OUR_METRICS |= {"learned_steps", "updates"}
 
 
-class _GradientStep(NamedTuple):
-    """The loss and metrics of one gradient step, as tensors that a GPU may still be computing."""
-
-    loss: Tensor
-    terms: Tensors  # The algorithm's metrics.
-    metrics: Tensors  # The learner's metrics.
-    not_finite: Tensor
-    """Whether this step or an earlier one was not finite, in which case the weights were left alone."""
+if TYPE_CHECKING:
+    from simmaster.learn.fused import FusedObjective
 
 
 class Learner:
-    """Trains `policy` in place, by Adam on the algorithm's loss. No gradient step waits for the device."""
+    """Trains `policy` in place, by Adam on the algorithm's loss. No gradient step waits for the device.
 
-    def __init__(self, policy: Policy, algorithm: Algorithm, rng: np.random.Generator) -> None:
+    Given `kernels`, it moves to them once they are ready, for as much of an update as they can do.
+    """
+
+    def __init__(
+        self, policy: Policy, algorithm: Algorithm, rng: np.random.Generator, kernels: Kernels | None = None
+    ) -> None:
         self.policy = policy
         self.updates = self.steps = 0
+        self.path = "torch"
+        """What computed the latest update: `torch`, `kernels`, `kernels and torch`, or a `compiled graph`."""
         self.skipped = 0
         """The run's steps that were not learned from: those lost when it last stopped, and other policies'."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
         self._learning_rate = LearningRate(self._settings.lr, self._settings.kl_target)
         self._objective = Objective(policy, algorithm)
-        self._known = set(self._objective.parameters())
         trained = {name: parameter for name, parameter in self._objective.named_parameters() if parameter.requires_grad}
         self._optimizer = Adam(trained, self._settings.adam_epsilon)
         self._staging = Staging(policy.device)
+        self._kernels = kernels if kernels and can_fuse(policy) else None
+        self._fused: FusedObjective | None = None
+        self._usable_kernels()  # Any compilation starts now, and a run that must wait for it does so here.
         self._first_scaled_version = 0
         """The values of earlier versions of the policy are not in the units of the rewards."""
 
@@ -79,26 +84,19 @@ class Learner:
             self._update_return_statistics(Moments.of(rows.returns[0], ranks.add_up))
 
         # 2. Take a gradient step on each minibatch of each epoch.
-        taken: list[_GradientStep] = []
         in_order = self._algorithm.whole_segments or self.policy.state_size > 0
         # Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence.
         parts = max(1, round(sum(ranks.rows) / self._settings.minibatch_size))
         parts = min(parts, *(ranks.segments if in_order else ranks.rows))
         steps = batch if in_order else rows
-
-        def backward(index: Tensor) -> LossReport:
-            return self._objective.backward(steps.select(index))
-
-        for index in self._minibatches(len(steps.state), parts):
-            before_step()
-            taken.append(self._step(backward(index), lr, taken[-1].not_finite if taken else False, ranks))
+        minibatches = list(self._minibatches(len(steps.state), parts))
+        taken = self._take_steps(steps, minibatches, lr, ranks, before_step)
         if taken[-1].not_finite:
             raise self._not_finite(next(step for step in taken if step.not_finite))
-        if not self._known.issuperset(self._objective.parameters()):
-            raise RunError(f"{self._objective.loss_name} added parameters, too late to train. Add them in setup.")
+        self._objective.check_no_new_parameters()
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
-                last = steps.select(index)
+                last = steps.select(minibatches[-1])
                 taken[-1].metrics["final_kl"] = ranks.mean(approx_kl(last, last.evaluate(self.policy)))
 
         # 3. Update the observation statistics. This comes last, so that the loss scales observations as acting did.
@@ -188,16 +186,41 @@ class Learner:
         for _ in range(self._settings.epochs):
             yield from self._staging.upload(self._rng.permutation(segments)).tensor_split(parts)
 
-    def _step(self, report: LossReport, lr: float, not_finite: Tensor | bool, ranks: RankBatches) -> _GradientStep:
-        """Finish a gradient step whose gradients have been computed: share them between ranks, clip, and apply Adam."""
-        loss = ranks.share_gradients(self._optimizer.parameters.values(), report.loss)
-        norm = self._optimizer.gradient_norm()
-        not_finite = ~(norm + loss).isfinite() | not_finite
-        excess = (norm + 1e-6) / value_at(self._settings.max_grad_norm, self.position)
-        self._optimizer.step(lr, excess.clamp_(min=1), not_finite)
-        return _GradientStep(loss, report.terms, {"approx_kl": report.approx_kl, "grad_norm": norm}, not_finite)
+    def _take_steps(
+        self,
+        batch: StepsWithTargets,
+        minibatches: list[Tensor],
+        lr: float,
+        ranks: RankBatches,
+        before_step: Callable[[], None],
+    ) -> list[GradientStep]:
+        """Take a gradient step on each minibatch: back-propagate the loss, share and clip the gradient, apply Adam."""
+        optimizer, max_norm = self._optimizer, value_at(self._settings.max_grad_norm, self.position)
+        fused = self._usable_kernels()
+        if fused and ranks.collectives is None and fused.can_update(batch, optimizer):
+            self.path = "kernels"
+            return [fused.update(batch, minibatches, optimizer, lr, max_norm, before_step)]
+        backward = fused.backward_for(batch) if fused else self._objective.backward_for(batch)
+        self.path = "kernels and torch" if fused else "torch"
+        taken: list[GradientStep] = []
+        for segments in minibatches:
+            before_step()
+            loss, terms, kl = backward(segments)
+            loss = ranks.share_gradients(optimizer.parameters.values(), loss)
+            norm = optimizer.gradient_norm()
+            not_finite = ~(norm + loss).isfinite() | (taken[-1].not_finite if taken else False)
+            optimizer.step(lr, ((norm + 1e-6) / max_norm).clamp_(min=1), not_finite)
+            taken.append(GradientStep(loss, terms, {"approx_kl": kl, "grad_norm": norm}, not_finite))
+        return taken
 
-    def _not_finite(self, step: _GradientStep) -> RunError:
+    def _usable_kernels(self) -> "FusedObjective | None":
+        if self._fused is None and self._kernels is not None and self._kernels.are_ready():
+            from simmaster.learn.fused import FusedObjective
+
+            self._fused = FusedObjective(self._objective, self._settings.minibatch_size)
+        return self._fused if self._fused is not None and self._fused.is_usable else None
+
+    def _not_finite(self, step: GradientStep) -> RunError:
         terms = "".join(f", {name} {value.item():.3g}" for name, value in step.terms.items())
         return RunError(
             f"the loss or its gradient in update {self.updates + 1} is not finite: {self._objective.loss_name} "
@@ -210,7 +233,7 @@ def widen_uint16(array: NDArray[Any]) -> NDArray[Any]:
     return array.astype(np.int32) if array.dtype == np.uint16 else array
 
 
-def _means(taken: list[_GradientStep]) -> dict[str, float]:
+def _means(taken: list[GradientStep]) -> dict[str, float]:
     reports = defaultdict(list)
     for step in taken:
         theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in step.terms.items()}

@@ -1,6 +1,7 @@
 """`Objective`: an algorithm's loss on a policy, in plain torch. It defines what every faster path must compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -22,6 +23,16 @@ class LossReport(NamedTuple):
     approx_kl: Tensor
 
 
+class GradientStep(NamedTuple):
+    """The loss and metrics of one gradient step, as tensors that a GPU may still be computing."""
+
+    loss: Tensor
+    terms: Tensors  # The algorithm's metrics.
+    metrics: Tensors  # The learner's metrics.
+    not_finite: Tensor
+    """Whether this step or an earlier one was not finite, in which case the weights were left alone."""
+
+
 Backward = Callable[[Tensor], LossReport]
 """A function that computes the loss on the batch's segments at these indices, and sets the parameters' gradients."""
 
@@ -32,6 +43,7 @@ class Objective(nn.Module):
     def __init__(self, policy: Policy, algorithm: Algorithm) -> None:
         super().__init__()
         self.policy, self.algorithm = policy, algorithm
+        self._trained = list(self.parameters())
 
     @property
     def loss_name(self) -> str:
@@ -47,12 +59,29 @@ class Objective(nn.Module):
     def backward(self, steps: StepsWithTargets, now: Evaluation | None = None) -> LossReport:
         """Compute a minibatch's loss as `forward` does, and set the parameters' gradients to that loss's."""
         report = self.forward(steps, now)
-        self.zero_grad()
-        try:
+        self.clear_gradients()
+        with self.explaining_backward():
             report.loss.backward()  # type: ignore[no-untyped-call]
-        except RuntimeError as error:  # The loss is no longer on the stack.
-            raise RunError(f"torch cannot differentiate {self.loss_name}: {error}") from error
         return report._replace(loss=report.loss.detach())
+
+    def backward_for(self, batch: StepsWithTargets) -> Backward:
+        return lambda segments: self.backward(batch.select(segments))
+
+    def clear_gradients(self) -> None:
+        for parameter in self._trained:
+            parameter.grad = None
+
+    def check_no_new_parameters(self) -> None:
+        if not set(self._trained).issuperset(self.parameters()):
+            raise RunError(f"{self.loss_name} added parameters, too late to train. Add them in setup.")
+
+    @contextmanager
+    def explaining_backward(self) -> Iterator[None]:
+        """Name the loss in an error from back-propagation, since the loss is no longer on the stack by then."""
+        try:
+            yield
+        except RuntimeError as error:
+            raise RunError(f"torch cannot differentiate {self.loss_name}: {error}") from error
 
 
 def approx_kl(steps: Steps, now: Evaluation) -> Tensor:

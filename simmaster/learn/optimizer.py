@@ -1,6 +1,7 @@
 """The Adam optimiser, and a learning rate that follows a schedule and adapts to the KL divergence."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +10,17 @@ from torch.optim.adam import adam
 from simmaster.config.values import Scheduled, value_at
 from simmaster.policy.tensors import Tensors
 
+BETAS = 0.9, 0.999
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LR_STEP, _LOWEST_LR, _HIGHEST_LR = 1.5, 1e-6, 1e-2
+
+
+class AdamState(NamedTuple):
+    """Adam's moments and step count for each of some parameters. They are its own tensors, and not copies."""
+
+    averages: list[Tensor]
+    squares: list[Tensor]
+    steps: list[Tensor]
 
 
 class Adam:
@@ -21,7 +31,7 @@ class Adam:
 
     def __init__(self, parameters: Mapping[str, torch.nn.Parameter], epsilon: float) -> None:
         self.parameters = dict(parameters)
-        self._epsilon = epsilon
+        self.epsilon = epsilon
         self._state: dict[str, Tensors] = {}
 
     @torch.no_grad()
@@ -32,8 +42,7 @@ class Adam:
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
         """Apply Adam to the gradients divided by `divisor`, unless `skip`, a tensor that avoids a GPU sync."""
         gradients = self._gradients()
-        states = [self._state_of(name) for name in gradients]
-        averages, squares, steps = ([state[key] for state in states] for key in (*_MOMENTS, "step"))
+        averages, squares, steps = self._states_of(gradients)
         adam(
             [self.parameters[name] for name in gradients],
             list(gradients.values()),
@@ -45,13 +54,21 @@ class Adam:
             grad_scale=divisor,
             found_inf=skip.float(),
             amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=BETAS[0],
+            beta2=BETAS[1],
             lr=lr,
             weight_decay=0.0,
-            eps=self._epsilon,
+            eps=self.epsilon,
             maximize=False,
         )
+
+    def shared_state(self, parameters: Sequence[Tensor]) -> AdamState | None:
+        """Return the state of these parameters if Adam trains them all, and they have had the same number of steps."""
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        if not all(id(parameter) in names for parameter in parameters):
+            return None
+        state = self._states_of(names[id(parameter)] for parameter in parameters)
+        return state if len({step.item() for step in state.steps}) == 1 else None
 
     def state_dict(self) -> Tensors:
         """Return the state, as `<parameter>.exp_avg`, `.exp_avg_sq` and `.step`."""
@@ -65,6 +82,10 @@ class Adam:
 
     def _gradients(self) -> Tensors:
         return {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
+
+    def _states_of(self, names: Iterable[str]) -> AdamState:
+        states = [self._state_of(name) for name in names]
+        return AdamState(*([state[key] for state in states] for key in (*_MOMENTS, "step")))
 
     def _state_of(self, name: str) -> Tensors:
         if name not in self._state:  # The fused step needs the moments laid out as their parameter is.

@@ -61,6 +61,11 @@ class ActorCritic(Policy):
         self.feature_size, self.noise_size = self.actor.features, self.heads.noise_size
         self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
 
+    @property
+    def towers(self) -> list[Tower]:
+        """The actor's tower, and the critic's if it has its own."""
+        return [self.actor, self.critic] if self.critic else [self.actor]
+
     def noise(self, rng: np.random.Generator, rows: int) -> Floats:
         return self.heads.noise(rng, rows)
 
@@ -98,12 +103,12 @@ class ActorCritic(Policy):
 
     @property
     def has_layer_statistics(self) -> bool:
-        return any(tower.encoder.stateful_layers for tower in (self.actor, self.critic) if tower)
+        return any(tower.encoder.stateful_layers for tower in self.towers)
 
     @torch.no_grad()
     def update_layer_statistics(self, observation: Tensors) -> None:
         inputs = self.inputs(observation)
-        for tower in filter(None, (self.actor, self.critic)):
+        for tower in self.towers:
             with in_training_mode(tower.encoder.stateful_layers):
                 tower.encoder(inputs)
 

@@ -67,7 +67,7 @@ class CategoricalHead(Head):
         super().__init__()
         counts = choices.count.reshape(-1, 1)
         values = np.arange(counts.max())
-        self._shape, self._grid = choices.count.shape, (len(counts), len(values))
+        self.choices, self._shape, self._grid = choices, choices.count.shape, (len(counts), len(values))
         self._ragged = bool((counts < len(values)).any())
         self.mask_size, self.noise_size = int(counts.sum()), math.prod(self._grid)
         self.logits = orthogonal(nn.Linear(features, self.mask_size), gain=0.01)
@@ -118,13 +118,13 @@ class GaussianHead(Head):
 
     def __init__(self, features: int, space: spaces.Box, encoding_version: int) -> None:
         super().__init__()
-        self.shape, self._whole_numbers = space.shape, np.dtype(space.dtype).kind != "f"
+        self.shape, self.whole_numbers = space.shape, np.dtype(space.dtype).kind != "f"
         self.noise_size = math.prod(space.shape)
         self.mean = orthogonal(nn.Linear(features, self.noise_size), gain=0.01)
         self.log_std = nn.Parameter(torch.zeros(self.noise_size))
         low, high = (torch.from_numpy(bound.astype(np.float64).flatten()) for bound in (space.low, space.high))
         bounded = torch.maximum(low.abs(), high.abs()) < _stand_in_for_infinity(np.dtype(space.dtype))
-        if self._whole_numbers:  # Past this, float64 would round a bound out of its dtype.
+        if self.whole_numbers:  # Past this, float64 would round a bound out of its dtype.
             low, high = low.clamp(min=-_LARGEST_EXACT), high.clamp(max=_LARGEST_EXACT)
         if encoding_version == 1:
             bounded = high - low <= _VERSION_1_WIDEST_RANGE
@@ -150,7 +150,7 @@ class GaussianHead(Head):
     def decode(self, action: Tensor) -> Tensor:
         """Scale and clip samples in float64, where every dtype's bounds are exact."""
         values = torch.addcmul(self.centre, self.radius, action.double()).clamp_(self.low, self.high)
-        return (values.round_() if self._whole_numbers else values).reshape(-1, *self.shape)
+        return (values.round_() if self.whole_numbers else values).reshape(-1, *self.shape)
 
     def _log_density(self, deviations: Tensor) -> Tensor:
         return -(0.5 * deviations.square() + (self.log_std + _LOG_SQRT_TAU)).sum(1)

@@ -38,6 +38,11 @@ class Encoder(nn.Module):
     def check_learnable(self) -> None:
         """Raise a `ConfigError` if the encoder would give different outputs when acting and when learning."""
 
+    @property
+    def plain_mlp(self) -> nn.Sequential | None:
+        """The MLP, if all that the encoder does is apply one to its inputs, flattened and joined."""
+        return None
+
 
 def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
     """Build the encoder that `settings.network` names for `space`. `shapes` gives each preprocessed input's shape."""
@@ -95,6 +100,10 @@ class _ShippedEncoder(Encoder):
             sizes.append([numbers, *kwargs.hidden][-1])
         self.join = mlp(sum(sizes), [width], "relu") if len(sizes) > 1 else None
         self.features = sizes[0]
+
+    @property
+    def plain_mlp(self) -> nn.Sequential | None:
+        return None if self._images else self.mlp
 
     def forward(self, inputs: Tensors) -> Tensor:
         parts = [network(inputs[path]) for path, network in zip(self._images, self.cnns, strict=True)]

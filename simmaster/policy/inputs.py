@@ -2,11 +2,12 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from simmaster.config.schema import PolicyConfig
@@ -26,6 +27,15 @@ _NUMBER_FLOOR = partial(rounding_floor, 1e-13)  # The mean itself is no more exa
 _VERSION_1_NUMBER_FLOOR = 1e-8
 
 
+class Encoding(NamedTuple):
+    """What preprocessing does to each number of an array, for the kernels. See `kernels.plans.InputPlan`."""
+
+    values: ArrayLike = 0
+    centre: ArrayLike = 0.0
+    scale: ArrayLike = 1.0
+    clip: float = math.inf
+
+
 class Inputs(nn.ModuleList):
     """Preprocesses each array of an observation. `shapes` maps each array's path to its shape afterwards."""
 
@@ -43,12 +53,19 @@ class Inputs(nn.ModuleList):
         for path, part in self._parts.items():
             part.observe(observation[path], add_up)
 
+    def encoding(self, leaf: Leaf) -> Encoding:
+        """Describe how one array of an observation is preprocessed, with the statistics as they are now."""
+        return self._parts[leaf.path].encoding(leaf.dtype)
+
 
 class _Input(nn.Module):
     shape: tuple[int, ...]
 
     def observe(self, observations: Tensor, add_up: AddUp) -> None:
         pass
+
+    def encoding(self, dtype: np.dtype[Any]) -> Encoding:
+        raise NotImplementedError
 
 
 class _OneHot(_Input):
@@ -57,13 +74,16 @@ class _OneHot(_Input):
     def __init__(self, found: Choices) -> None:
         super().__init__()
         counts = found.count.ravel()
-        self.shape = (int(counts.sum()),)
+        self.shape, self._encoding = (int(counts.sum()),), Encoding(counts, found.start.ravel())
         offsets = np.cumsum(counts) - counts - found.start.ravel()
         self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
 
     def forward(self, observations: Tensor) -> Tensor:
         hot = torch.zeros(observations.shape[0], *self.shape, device=observations.device)
         return hot.scatter_(1, observations.long().reshape(-1, len(self.offsets)) + self.offsets, 1.0)
+
+    def encoding(self, dtype: np.dtype[Any]) -> Encoding:
+        return self._encoding
 
 
 class _Numbers(_Input):
@@ -82,6 +102,9 @@ class _Numbers(_Input):
     def observe(self, observations: Tensor, add_up: AddUp) -> None:
         if self.normalizer is not None:
             self.normalizer.update(observations, add_up)
+
+    def encoding(self, dtype: np.dtype[Any]) -> Encoding:
+        return Encoding(0, *self.normalizer.centre_and_scale(dtype), self._clip) if self.normalizer else Encoding()
 
 
 class _Pixels(_Input):
@@ -116,6 +139,11 @@ class _Pixels(_Input):
         if self.normalizer is not None:
             stride = max(1, len(observations) // _IMAGES_FOR_STATISTICS) | 1  # Odd, to fall on every client.
             self.normalizer.update(observations[::stride], add_up)
+
+    def encoding(self, dtype: np.dtype[Any]) -> Encoding:
+        if self.normalizer is None:
+            return Encoding(scale=1 / self._extent)
+        return Encoding(0, *self.normalizer.centre_and_scale(dtype), _PIXEL_CLIP)
 
 
 def _pixel_floor(image: Image, byte_range: float | None, moments: Moments) -> Tensor:

@@ -3,10 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
+
+from simmaster.policy.tensors import as_tensor
 
 AddUp = Callable[[Tensor], Tensor]
 """A function that sums a tensor over the ranks."""
@@ -75,6 +79,11 @@ class Normalizer(nn.Module):
         if values.dtype in _FINER_THAN_FLOAT32:  # Centre first, or a large offset would swallow the detail.
             return values.to(torch.float64, copy=True).sub_(self.mean).float().mul_(self.scale)
         return values.to(torch.float32, copy=True).sub_(self.shift).mul_(self.scale)
+
+    def centre_and_scale(self, dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Return what `forward` subtracts from values of this dtype, and then multiplies them by, as flat arrays."""
+        centre = self.mean if as_tensor(np.empty(0, dtype)).dtype in _FINER_THAN_FLOAT32 else self.shift
+        return centre.numpy().ravel(), self.scale.numpy().ravel()
 
     def invert(self, scores: Tensor) -> Tensor:
         """Turn standardised scores back into values."""

@@ -2,26 +2,36 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from simmaster.kernels.loading import Kernels
 from simmaster.policy.choices import is_shipped
 from simmaster.policy.cpu.packing import Packed
 from simmaster.policy.cuda.graphs import Graphs
 from simmaster.policy.cuda.staging import Staging
+from simmaster.policy.fused.flat import can_fuse
 from simmaster.policy.layers import has_hooks
 from simmaster.policy.policy import Floats, Policy, Prediction
 from simmaster.policy.tensors import Tensors
 from simmaster.spaces.layout import Arrays
 
+if TYPE_CHECKING:
+    from simmaster.policy.fused.acting import FusedActing
+
 
 class Predictor:
-    """Acts with its own copy of a policy's weights, by the fastest path that the device has. One thread uses it."""
+    """Acts with its own copy of a policy's weights, by the fastest path that the device has. One thread uses it.
 
-    def __init__(self, policy: Policy, rng: np.random.Generator, version: int = 0) -> None:
+    Given `kernels`, it moves to them once they are ready, if they can run this policy.
+    """
+
+    def __init__(
+        self, policy: Policy, rng: np.random.Generator, version: int = 0, kernels: Kernels | None = None
+    ) -> None:
         self.state_size = policy.state_size
         self.version = version
         """The number of updates that its weights have had."""
@@ -34,22 +44,27 @@ class Predictor:
         # The user's network may branch on its input, or mix its rows, so it cannot be replayed from a graph.
         is_recordable = policy.device.type == "cuda" and is_shipped(policy.settings)
         self._graphs = Graphs(self._packed.policy.decoded_step, self._staging) if is_recordable else None
+        self._kernels = kernels if kernels and can_fuse(policy) else None
+        self._fused: FusedActing | None = None
 
     def predict(self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None) -> Prediction:
         """Sample an action for each row of a batch."""
         return self._policy.predict(observation, state, action_mask, self._rng, self._compute)
 
     def value(self, observation: Arrays, state: Floats) -> Floats:
+        if fused := self._usable_kernels():
+            return fused.value(observation, state)
         with torch.inference_mode():
             value = self._packed.policy.value(*self._staging.upload((observation, state)))
             return cast(Floats, self._staging.download(value))
 
     def load(self, version: int, weights: Sequence[torch.Tensor]) -> None:
         """Copy in a learner's weights, listed in `state_dict` order. `version` is their number of updates."""
-        for ours, theirs in zip(self._weights, weights, strict=True):
-            ours.copy_(theirs)
+        torch._foreach_copy_(self._weights, list(weights))
         self.version = version
         self._packed.refresh()
+        if self._fused is not None:
+            self._fused.refresh()
         self._staging.wait()  # On a GPU, the learner's stream may reuse their memory once this returns.
 
     def weights(self) -> Tensors:
@@ -58,7 +73,7 @@ class Predictor:
 
     def frozen(self, weights: Tensors) -> "Predictor":
         """Return a new predictor with a copy of `weights`, sharing this one's random generator."""
-        other = Predictor(self._policy, self._rng)
+        other = Predictor(self._policy, self._rng, kernels=self._kernels)
         other._policy.load_state_dict(weights)
         other._staging, other._graphs = self._staging, None  # A snapshot is too short-lived to be worth a graph.
         self._staging.wait()
@@ -69,7 +84,16 @@ class Predictor:
         if self._graphs is not None:
             self._graphs.close()
 
+    def _usable_kernels(self) -> "FusedActing | None":
+        if self._fused is None and self._kernels is not None and self._kernels.are_ready():
+            from simmaster.policy.fused.acting import FusedActing
+
+            self._fused = FusedActing(self._packed.policy)
+        return None if self._fused is None or self._fused.flat.is_hooked else self._fused
+
     def _compute(self, *arguments: Any) -> Any:
+        if fused := self._usable_kernels():
+            return fused.decoded_step(*arguments)
         # A replay would call no hook, and a capture made in inference mode would spoil the generator's state.
         if self._graphs is not None and not has_hooks(self._layers):
             with torch.inference_mode(False):

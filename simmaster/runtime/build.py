@@ -15,6 +15,7 @@ import torch
 from simmaster.config.addresses import Address
 from simmaster.errors import ConfigError
 from simmaster.evaluation.evaluator import EvaluationPlan, Evaluator
+from simmaster.kernels.loading import Kernels
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.learn.collectives import RankLost
 from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
@@ -74,6 +75,9 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
             if config.run.deterministic:
                 enter(repeatable_on_gpu())
 
+        if config.run.compile:
+            waits = config.run.compile is True or config.run.deterministic
+            policies = policies.with_kernels(enter(closing(Kernels(waits, context.signals.check))))
         saved_states = checkpoint.user_states() if checkpoint else {}
         engine = enter(_open_engine(context, policies, device, env_states_in(saved_states)))
         user_states = UserStates(context.callbacks, engine, saved_states)

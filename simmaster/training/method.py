@@ -4,7 +4,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from simmaster.config.policies import entry_for
 from simmaster.config.registry import load
 from simmaster.config.schema import DEFAULT_POLICY, Config, NamedPolicyConfig
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.kernels.loading import Kernels
 from simmaster.launch.ranks import Rank
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
@@ -39,6 +40,8 @@ class PolicySpec:
     name: str = DEFAULT_POLICY
     resumes: int = 0
     rank: Rank = field(default_factory=Rank)
+    kernels: Kernels | None = None
+    """The run's fused kernels, or None to compute with plain torch."""
 
     @property
     def entry(self) -> NamedPolicyConfig:
@@ -74,6 +77,9 @@ class RunPolicies(NamedTuple):
     specs: dict[str, PolicySpec]
     checkpoint: Checkpoint | None
     """The checkpoint that the run resumes from."""
+
+    def with_kernels(self, kernels: Kernels) -> "RunPolicies":
+        return self._replace(specs={name: replace(spec, kernels=kernels) for name, spec in self.specs.items()})
 
 
 class Method(ABC):

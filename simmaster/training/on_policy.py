@@ -52,7 +52,7 @@ class OnPolicy(Method):
             if spec.entry.train and config.policy.encoding_version > 1:  # An older run must still resume.
                 policy.check_learnable()
             algorithm = build_algorithm(_keys(config), policy).to(device)
-        learner = Learner(policy, algorithm, spec.learning_rng())
+        learner = Learner(policy, algorithm, spec.learning_rng(), spec.kernels)
         if not spec.entry.train:
             return LearnerHandle(learner)
         _warn_of_lag(config)
@@ -106,7 +106,7 @@ class OnPolicy(Method):
 
 def build_actor(spec: PolicySpec, learner: LearnerHandle, steps: int = 0, masked: bool = False) -> Actor:
     """Build the actor of a policy that has taken `steps` steps so far, with a rollout buffer unless it is frozen."""
-    predictor = Predictor(learner.policy, spec.acting_rng(), learner.updates)
+    predictor = Predictor(learner.policy, spec.acting_rng(), learner.updates, spec.kernels)
     if not spec.entry.train:
         return Actor(predictor, steps, masked)
     config = spec.rank.share(spec.config)

@@ -1,0 +1,163 @@
+"""`FlatPolicy`: the built-in policy as the kernels see it, with plans for its layers and one array for its weights."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from simmaster.kernels.plans import (
+    GRU,
+    LINEAR,
+    LSTM,
+    NO_CELL,
+    RELU,
+    TANH,
+    HeadsPlan,
+    LayerPlan,
+    Matrix,
+    PolicyPlan,
+    TowerPlan,
+    Vector,
+    table,
+)
+from simmaster.policy.actor_critic import ActorCritic, Tower
+from simmaster.policy.choices import sees_images
+from simmaster.policy.distributions import CategoricalHead, GaussianHead
+from simmaster.policy.layers import has_hooks
+from simmaster.policy.policy import Policy
+from simmaster.policy.tensors import Tensors
+from simmaster.spaces.leaves import leaves
+
+NO_MASK = np.empty((0, 0), bool)
+_ACTIVATIONS: dict[type[nn.Module], int] = {nn.Tanh: TANH, nn.ReLU: RELU}
+_TORCH_LAYERS = {nn.Linear, nn.GRUCell, nn.LSTMCell, nn.ModuleList, nn.Sequential, *_ACTIVATIONS}
+
+
+def can_fuse(policy: Policy) -> bool:
+    """Return whether the kernels can run a policy faster. Beside a CNN's work, they would save only on recurrence."""
+    return (
+        type(policy) is ActorCritic
+        and policy.device.type == "cpu"
+        and not policy.bf16
+        and (policy.state_size > 0 or not sees_images(policy.spaces.observation, policy.settings))
+        and all(map(_is_as_built, _layers_outside(policy, [tower.encoder for tower in policy.towers])))
+    )
+
+
+class FlatPolicy:
+    """A copy of a policy's weights for the kernels, which `refresh` brings up to date. The policy must `can_fuse`.
+
+    The kernels run the recurrent cells and the heads. They run the encoders too, which `has_encoders` then says,
+    if those are built-in MLPs with no more than `most_weights` between them. Otherwise torch does.
+    """
+
+    def __init__(self, policy: Policy, most_weights: float = math.inf) -> None:
+        assert isinstance(policy, ActorCritic)
+        self.policy, encoders = policy, [tower.encoder for tower in policy.towers]
+        self.has_encoders = (
+            all(encoder.plain_mlp is not None and all(map(_is_as_built, encoder.modules())) for encoder in encoders)
+            and sum(each.numel() for encoder in encoders for each in encoder.parameters()) <= most_weights
+        )
+        self._replaced = _layers_outside(policy, [] if self.has_encoders else [*encoders, policy.inputs])
+        heads = list(zip((leaf.path for leaf in leaves(policy.spaces.action)), policy.heads, strict=True))
+        self.categoricals = {path: head for path, head in heads if isinstance(head, CategoricalHead)}
+        self.gaussians = {path: head for path, head in heads if isinstance(head, GaussianHead)}
+        self.parameters: list[Tensor] = []
+        """The parameters that the kernels use, in the order of the flat array."""
+        self._size = 0
+        towers = [self._plan_tower(tower) for tower in policy.towers]
+        self.plan = PolicyPlan(towers[0], towers[-1], len(towers) == 1, self._plan_heads())
+        self._bounds = list(pairwise(accumulate((each.numel() for each in self.parameters), initial=0)))
+        self.weights = np.empty(self._size, np.float32)
+        self.weight_views = self.views_of(self.weights)
+        self.refresh()
+
+    @property
+    def is_hooked(self) -> bool:
+        """Whether a layer that the kernels replace has a hook, which only torch would call."""
+        return has_hooks(self._replaced)
+
+    def refresh(self) -> None:
+        """Copy in the policy's weights and its returns' statistics."""
+        self.refresh_weights()
+        shift, scale = self.policy.returns.shift.item(), self.policy.returns.scale.item()
+        self.plan = self.plan._replace(heads=self.plan.heads._replace(return_shift=shift, return_scale=scale))
+
+    @torch.no_grad()
+    def refresh_weights(self) -> None:
+        torch._foreach_copy_(self.weight_views, self.parameters)
+
+    def views_of(self, flat: Vector) -> list[Tensor]:
+        """Return a view in the shape of each of `parameters`, of an array that is laid out as the weights are."""
+        parts = zip(self._bounds, self.parameters, strict=True)
+        return [torch.from_numpy(flat[start:end].reshape(parameter.shape)) for (start, end), parameter in parts]
+
+    def tower_inputs(self, observation: Tensors) -> list[Tensor]:
+        """Return each tower's inputs for the kernels: preprocessed observations, or else its encoder's outputs."""
+        policy, inputs = self.policy, self.policy.inputs(observation)
+        if not self.has_encoders:
+            return [tower.encoder(inputs).contiguous() for tower in policy.towers]
+        seen = (leaves(space) for space in (policy.actor_space, policy.spaces.observation)[: len(policy.towers)])
+        return [torch.cat([inputs[leaf.path].reshape(len(inputs[leaf.path]), -1) for leaf in each], 1) for each in seen]
+
+    def split_state(self, state: NDArray[Any]) -> tuple[Matrix, Matrix]:
+        """Copy the actor's and the critic's parts of recurrent states."""
+        size = self.policy.actor_state_size
+        return state[:, :size].copy(), state[:, size:].copy()
+
+    def _plan_tower(self, tower: Tower) -> TowerPlan:
+        mlp = list(tower.encoder.plain_mlp or ()) if self.has_encoders else []
+        layers = [
+            self._plan_layer([linear.weight], [linear.bias], _ACTIVATIONS[type(activation)])
+            for linear, activation in zip(mlp[::2], mlp[1::2], strict=True)
+        ]
+        kind, gates = NO_CELL, []
+        if tower.memory is not None:
+            cell = tower.memory.cell
+            kind = GRU if isinstance(cell, nn.GRUCell) else LSTM
+            gates = [
+                self._plan_layer([cell.weight_ih], [cell.bias_ih]),
+                self._plan_layer([cell.weight_hh], [cell.bias_hh]),
+            ]
+        return TowerPlan(table(LayerPlan, layers), kind, table(LayerPlan, gates))
+
+    def _plan_heads(self) -> HeadsPlan:
+        linears = [
+            *(head.logits for head in self.categoricals.values()),
+            *(head.mean for head in self.gaussians.values()),
+        ]
+        action = self._plan_layer([each.weight for each in linears], [each.bias for each in linears])
+        value = self._plan_layer([self.policy.value_head.weight], [self.policy.value_head.bias])
+        counts = [count for head in self.categoricals.values() for count in head.choices.count.ravel().tolist()]
+        log_std = self._place([head.log_std for head in self.gaussians.values()])
+        return HeadsPlan(table(LayerPlan, [action, value]), np.cumsum([0, *counts]), log_std, 0.0, 1.0)
+
+    def _plan_layer(self, weights: Sequence[Any], biases: Sequence[Any], activation: int = LINEAR) -> LayerPlan:
+        """Plan one layer that has the outputs of several, whose inputs are the same."""
+        return LayerPlan(self._place([*weights, *biases]), weights[0].shape[1], sum(map(len, weights)), activation)
+
+    def _place(self, parameters: Sequence[Tensor]) -> int:
+        """Give parameters the next places in the flat array, and return where they begin."""
+        start = self._size
+        self.parameters += parameters
+        self._size += sum(each.numel() for each in parameters)
+        return start
+
+
+def _layers_outside(policy: Policy, parts: Iterable[nn.Module]) -> list[nn.Module]:
+    inside = {layer for part in parts for layer in part.modules()}
+    return [layer for layer in policy.modules() if layer not in inside]
+
+
+def _is_as_built(layer: nn.Module) -> bool:
+    """Return whether a layer still does what the kernels assume. An algorithm's `setup` may have changed it."""
+    is_known = type(layer) in _TORCH_LAYERS or type(layer).__module__.startswith("simmaster.policy.")
+    if type(layer) is nn.Sequential:  # An MLP.
+        kinds = list(map(type, layer))
+        is_known = kinds[::2] == [nn.Linear] * len(kinds[1::2]) and set(kinds[1::2]) <= _ACTIVATIONS.keys()
+    return is_known and not any(callable(getattr(type(layer), name, None)) for name in vars(layer))
