@@ -27,14 +27,10 @@ def trusting_no_run_of_the_real_users(tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def kernels_in_the_cache():
     """So that every run takes the path that a user's second run would, whichever test comes first."""
-    with closing(Kernels(wait=True)) as kernels:
+    with closing(Kernels()) as kernels:
+        kernels.are_ready()
+        kernels.wait()
         assert kernels.are_ready()
-
-
-@pytest.fixture
-def kernels():
-    with closing(Kernels(wait=True)) as kernels:
-        yield kernels
 
 
 @pytest.fixture(autouse=True)

@@ -59,6 +59,7 @@ class FiniteDifferenceLearner:
         self.policy, self.population, self.settings = policy, Population(policy), settings
         self.noise = Noise(settings, seed, self.population.size)
         self.updates = self.steps = self.skipped = 0
+        self.path = "torch"
         self.epoch = 0
         """Counts the updates that moved θ. Returns age only by those, or a rare long success could never count."""
         self.lineage = secrets.randbits(62)

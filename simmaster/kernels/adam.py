@@ -4,30 +4,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from simmaster.kernels.jit import helper
+from simmaster.kernels.jit import kernel
 from simmaster.kernels.plans import Vector
 
 
 class AdamPlan(NamedTuple):
-    """Adam's settings, and its moments, which `adam_step` updates."""
+    """Adam's settings for one update."""
 
     lr: float
     beta1: float
     beta2: float
     epsilon: float
     max_grad_norm: float
-    averages: Vector
-    squares: Vector
 
 
-@helper
-def adam_step(adam: AdamPlan, step: int, weights: Vector, gradient: Vector, norm: float) -> None:
-    """Take Adam's `step`th step, counting from 1, on a gradient of this `norm`, which is clipped first."""
+@kernel
+def adam_step(
+    adam: AdamPlan, step: int, norm: float, gradient: Vector, weights: Vector, averages: Vector, squares: Vector
+) -> None:
+    """Take Adam's `step`th step, counting from 1, on all or part of a gradient whose whole `norm` is clipped."""
     clipping = np.float32(min(1.0, adam.max_grad_norm / (norm + 1e-6)))
     rate1, rate2, epsilon = np.float32(1 - adam.beta1), np.float32(1 - adam.beta2), np.float32(adam.epsilon)
     size = np.float32(adam.lr / (1 - adam.beta1 ** float(step)))
     correction = np.float32((1 - adam.beta2 ** float(step)) ** -0.5)
-    averages, squares = adam.averages, adam.squares
     for i in range(len(weights)):
         clipped = gradient[i] * clipping
         averages[i] += rate1 * (clipped - averages[i])

@@ -36,7 +36,7 @@ class PolicyPass(NamedTuple):
     distribution: Matrix
 
 
-@helper
+@kernel
 def rows_of(stored: StoredRows, segments: IntVector) -> IntVector:
     """Return the indices in the batch of these segments' rows."""
     width = len(stored.actor_state)

@@ -12,6 +12,7 @@ from simmaster.kernels.plans import table
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Fusing a multiplication with an addition is the only liberty taken, so NaNs spread as they do in torch.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # They take long to compile.
 _config: Any = numba.config
 
 if _config.DISABLE_JIT:
@@ -34,7 +35,7 @@ def kernel(function: _Function) -> _Function:
 
 def helper(function: _Function) -> _Function:
     """Let kernels call a function. It is compiled into each of them."""
-    return cast(_Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function))
+    return cast(_Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))
 
 
 def _example(hint: Any) -> Any:

@@ -7,10 +7,10 @@ import numpy as np
 from simmaster.kernels.jit import helper
 from simmaster.kernels.plans import RELU, TANH, LayerPlan, Matrix, Vector
 
-ZERO, HALF, ONE = np.float32([0, 0.5, 1])
+ZERO, HALF, ONE = map(np.float32, [0, 0.5, 1])
 # tanh(x) ≈ x·P(x²)/Q(x²), fitted for the least relative error up to where float32's tanh is 1. It is within 3e-7.
-_P1, _P2, _P3, _P4 = np.float32([0.13452859, 0.003581644, 2.2066955e-05, 1.5489652e-08])
-_Q1, _Q2, _Q3, _Q4 = np.float32([0.4678619, 0.026202342, 0.00034279854, 8.6237264e-07])
+_P1, _P2, _P3, _P4 = map(np.float32, [0.13452859, 0.003581644, 2.2066955e-05, 1.5489652e-08])
+_Q1, _Q2, _Q3, _Q4 = map(np.float32, [0.4678619, 0.026202342, 0.00034279854, 8.6237264e-07])
 _SATURATED = np.float32(7.9)
 
 

@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from importlib.metadata import version
@@ -22,7 +23,9 @@ from simmaster.launch.process import Process
 _MODULES = ("simmaster.kernels.acting", "simmaster.kernels.ppo")  # Between them they import all the others.
 _COMPLETE = "complete"
 _POLL_SECONDS = 0.1
-_lock = threading.RLock()
+_NICENESS = 10  # Below the simulators, so that training goes first.
+_lock = threading.Lock()
+# BLAS's number of threads is the whole process's, so it is restored when the last of any overlapping runs ends.
 _users: set["Kernels"] = set()
 _undo: list[Callable[[], object]] = []
 
@@ -30,12 +33,10 @@ _undo: list[Callable[[], object]] = []
 class Kernels:
     """Says whether a run can use the kernels yet. The first question starts to compile them, if they are not cached.
 
-    With `wait`, that question is answered only once they are compiled, and `heartbeat` is called often meanwhile.
     Any thread may ask. From a true answer until `close`, BLAS has one thread, as torch has during a run.
     """
 
-    def __init__(self, wait: bool = False, heartbeat: Callable[[], None] = lambda: None) -> None:
-        self._wait, self._heartbeat = wait, heartbeat
+    def __init__(self) -> None:
         self._compiler: Process | None = None
         self._answer: bool | None = None
 
@@ -48,6 +49,12 @@ class Kernels:
             with _lock:
                 self._answer = self._load() if self._answer is None else self._answer
         return bool(self._answer)
+
+    def wait(self, check: Callable[[], None] = lambda: None) -> None:
+        """Wait until any compilation that is under way has ended. `check` is called often, and may raise."""
+        while self.are_compiling and not self.are_ready():
+            check()
+            time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
         """End any compilation. The kernels that it has finished stay in the cache, for the next one to build on."""
@@ -63,10 +70,8 @@ class Kernels:
         """Import the kernels and return True, or return None while they are compiled, or False if they cannot be."""
         if self._compiler is None and not (cache_folder() / _COMPLETE).exists():
             self._compiler = Process("the kernels' compiler", partial(_compile, cache_folder().parent))
-        while self._compiler is not None and not self._compiler.wait(_POLL_SECONDS if self._wait else 0):
-            if not self._wait:
-                return None
-            self._heartbeat()
+        if self._compiler is not None and not self._compiler.wait():
+            return None
         failure = self._compiler and self._compiler.failure
         try:
             for module in () if failure else _MODULES:
@@ -92,7 +97,7 @@ def cache_folder() -> Path:
 
     package = Path(__file__).absolute().parent
     machine = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    sources = [(file, file.stat().st_mtime, file.read_bytes()) for file in sorted(package.glob("*.py"))]
+    sources = [(file, file.read_bytes()) for file in sorted(package.glob("*.py"))]
     name = hashlib.sha256(repr([sources, machine, sys.version, version("numba")]).encode()).hexdigest()[:16]
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     folder = Path(os.environ.get("NUMBA_CACHE_DIR") or caches / "simmaster" / "kernels").absolute() / name
@@ -109,7 +114,7 @@ def cache_folder() -> Path:
 def _compile(caches: Path) -> None:
     """Fill the cache under `caches`. Of several runs that start together, one compiles and the others wait for it."""
     os.environ["NUMBA_CACHE_DIR"] = str(caches)
-    os.nice(10)
+    os.nice(_NICENESS)
     with filelock.FileLock(cache_folder() / "lock"):
         for module in () if (cache_folder() / _COMPLETE).exists() else _MODULES:
             importlib.import_module(module)

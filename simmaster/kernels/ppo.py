@@ -109,6 +109,8 @@ def ppo_update(
     bounds: IntVector,
     adam: AdamPlan,
     steps_before: int,
+    averages: Vector,
+    squares: Vector,
     metrics: Matrix,
 ) -> int:
     """Take a gradient step on each minibatch, and write a row of `METRICS` for each. Return the number taken.
@@ -125,5 +127,5 @@ def ppo_update(
         metrics[step, _GRAD_NORM] = norm = np.sqrt(np.dot(gradient, gradient))
         if not np.isfinite(norm + metrics[step, _LOSS]):
             return step
-        adam_step(adam, steps_before + step + 1, weights, gradient, norm)
+        adam_step(adam, steps_before + step + 1, norm, gradient, weights, averages, squares)
     return len(metrics)

@@ -1,140 +1,117 @@
-"""`FusedObjective`: the gradients of `Objective`, or a whole update, with as much as possible done by the kernels."""
+"""Learning with the kernels: all of an update's gradient steps where they can, and otherwise part of each step."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO
+from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
 from simmaster.algorithms.minibatch import StepsWithTargets, by_path
 from simmaster.algorithms.ppo import PPO
-from simmaster.kernels.adam import AdamPlan
 from simmaster.kernels.plans import Vector
 from simmaster.kernels.ppo import METRICS, PPOBatch, PPOPlan, ppo_backward, ppo_update
-from simmaster.learn.objective import Backward, GradientStep, LossReport, Objective
-from simmaster.learn.optimizer import BETAS, Adam
+from simmaster.learn.fused_adam import FusedAdam
+from simmaster.learn.objective import GradientStep, LossReport, Objective
+from simmaster.learn.optimizer import Adam
 from simmaster.policy.fused.evaluation import FusedBatch, as_array, both_towers
 from simmaster.policy.fused.flat import FlatPolicy
 
 _MOST_PRODUCTS = 250_000_000
 """Weights × rows. A larger gradient step is all arithmetic, which only torch can share among cores."""
-_MOST_INPUTS = 1 << 25  # The numbers that a whole batch may have once it is preprocessed, as by one-hot encoding.
 _STEPS_A_CALL = 256  # So that the watchdog hears from a very long update.
 
 
-class FusedObjective:
-    """Speeds up an objective whose policy `can_fuse`."""
+class FusedUpdate:
+    """One update by the kernels: all its steps by `take_steps` if it `is_whole`, or else each one's `backward`."""
 
-    def __init__(self, objective: Objective, minibatch_size: int) -> None:
-        self._objective, self._flat = objective, FlatPolicy(objective.policy, _MOST_PRODUCTS / minibatch_size)
-        self._gradient = np.empty_like(self._flat.weights)
-        self._gradient_views = self._flat.views_of(self._gradient)
+    def __init__(self, objective: Objective, flat: FlatPolicy, adam: FusedAdam, batch: StepsWithTargets) -> None:
+        self._objective, self._flat, self._adam, self._batch = objective, flat, adam, batch
+        flat.refresh()
+        observation, action = map(by_path, flat.policy.spaces, (batch.observation, batch.action))
+        self._fused = FusedBatch(flat, observation, batch.state, batch.first, batch.action_mask, action)
+        self._ppo = _ppo_plan(objective.algorithm) if all(map(_is_plain, flat.parameters)) else None
+        numbers = (as_array(column).reshape(-1) for column in (batch.log_prob, batch.advantage, batch.returns))
+        self._columns = PPOBatch(self._fused.stored, as_array(batch.valid, bool).reshape(-1), *numbers)
 
     @property
-    def is_usable(self) -> bool:
-        return not self._flat.is_hooked
+    def is_whole(self) -> bool:
+        """Whether the kernels can do everything: the encoders, the loss, and Adam on every parameter alike."""
+        is_ours = self._ppo is not None and self._fused.all_inputs is not None
+        return is_ours and self._adam.steps_alike(self._flat.parameters)
 
-    def backward_for(self, batch: StepsWithTargets) -> Backward:
-        """Return a `Backward` that runs the network in the kernels, and the loss too if it is PPO's."""
-        fused = self._fuse(batch)
-        if ppo := self._ppo():
-            return partial(self._backward_ppo, ppo, fused, _for_ppo(batch, fused))
-
-        def backward(segments: Tensor) -> LossReport:
-            now = fused.evaluate(segments, lambda: batch.select(segments).evaluate(self._flat.policy))
-            return self._objective.backward(batch.select(segments), now)
-
-        return backward
-
-    def can_update(self, batch: StepsWithTargets, optimizer: Adam) -> bool:
-        """Return whether the kernels can do everything: the encoders, the loss, and Adam on every parameter alike."""
-        flat = self._flat
-        inputs = batch.valid.numel() * sum(map(np.prod, flat.policy.inputs.shapes.values()))
-        is_all_ours = flat.has_encoders and self._ppo() is not None
-        return is_all_ours and inputs <= _MOST_INPUTS and optimizer.shared_state(flat.parameters) is not None
-
-    @torch.no_grad()
-    def update(
-        self,
-        batch: StepsWithTargets,
-        minibatches: Sequence[Tensor],
-        optimizer: Adam,
-        lr: float,
-        max_grad_norm: float,
-        before_call: Callable[[], None],
+    def take_steps(
+        self, minibatches: list[Tensor], lr: float, max_norm: float, before_call: Callable[[], None]
     ) -> GradientStep:
         """Take a gradient step on each minibatch. Return the mean of their metrics, or the first that is not finite."""
-        flat, fused, ppo, state = (
-            self._flat,
-            self._fuse(batch),
-            self._ppo(),
-            optimizer.shared_state(self._flat.parameters),
-        )
-        assert ppo is not None
-        assert state is not None
-        averages, squares = (as_array(torch.cat([each.flatten() for each in part])) for part in state[:2])
-        adam = AdamPlan(lr, *BETAS, optimizer.epsilon, max_grad_norm, averages, squares)
-        columns, inputs = _for_ppo(batch, fused), both_towers(fused.inputs())
-        order, bounds = torch.cat(list(minibatches)).numpy(), np.cumsum([0, *map(len, minibatches)])
-        metrics, before, taken = np.empty((len(minibatches), len(METRICS)), np.float32), int(state.steps[0]), 0
-        for start in range(0, len(minibatches), _STEPS_A_CALL):
-            before_call()
-            rows = metrics[start : start + _STEPS_A_CALL]
-            taken += ppo_update(
-                flat.plan, flat.weights, ppo, columns, *inputs, order, bounds[start:], adam, before + start, rows
-            )
-            if failed := taken < start + len(rows):
-                break
-        ours = [*flat.weight_views, *flat.views_of(averages), *flat.views_of(squares)]
-        torch._foreach_copy_([*flat.parameters, *state.averages, *state.squares], ours)
-        torch._foreach_add_(state.steps, taken)
-        loss, terms, approx_kl = _report(summary := metrics[taken] if failed else metrics.mean(0))
-        return GradientStep(
-            loss, terms, {"approx_kl": approx_kl, "grad_norm": torch.tensor(summary[-1])}, torch.tensor(failed)
-        )
+        assert self._ppo is not None
+        assert self._fused.all_inputs is not None
+        flat, adam = self._flat, self._adam.plan(lr, max_norm)
+        problem = flat.plan, flat.weights, self._ppo, self._columns, *both_towers(self._fused.all_inputs)
+        order, bounds = torch.cat(minibatches).numpy(), np.cumsum([0, *map(len, minibatches)])
+        metrics, failed = np.empty((len(minibatches), len(METRICS)), np.float32), None
+        with self._adam.flattened(flat) as (averages, squares, step):
+            for start in range(0, len(minibatches), _STEPS_A_CALL):
+                before_call()
+                rows = metrics[start : start + _STEPS_A_CALL]
+                taken = ppo_update(*problem, order, bounds[start:], adam, int(step[0]), averages, squares, rows)
+                step += taken
+                if taken < len(rows):
+                    failed = rows[taken]
+                    break
+        summary = metrics.mean(0) if failed is None else failed
+        loss, terms, approx_kl = _report(summary)
+        ours = {"approx_kl": approx_kl, "grad_norm": torch.tensor(summary[-1])}
+        return GradientStep(loss, terms, ours, not_finite=torch.tensor(failed is not None))
 
-    def _fuse(self, batch: StepsWithTargets) -> FusedBatch:
-        self._flat.refresh()
-        observation, action = map(by_path, self._flat.policy.spaces, (batch.observation, batch.action))
-        return FusedBatch(self._flat, observation, batch.state, batch.first, batch.action_mask, action)
-
-    def _ppo(self) -> PPOPlan | None:
-        """Return the loss's coefficients if it is PPO's own, and nothing needs torch to deliver the gradients."""
-        algorithm = self._objective.algorithm
-        methods = [getattr(method, "__func__", None) for method in (algorithm.loss, algorithm.actor_critic_loss)]
-        if not isinstance(algorithm, PPO) or methods != [PPO.loss, PPO.actor_critic_loss]:
-            return None
-        coefficients = algorithm.clip, algorithm.value_coef, algorithm.entropy_coef
-        if not all(isinstance(each, int | float) for each in coefficients) or not all(
-            map(_is_plain, self._flat.parameters)
-        ):
-            return None
-        return PPOPlan(*map(float, coefficients), LARGEST_LOG_RATIO)
-
-    def _backward_ppo(self, ppo: PPOPlan, fused: FusedBatch, columns: PPOBatch, segments: Tensor) -> LossReport:
-        flat, inputs, metrics = self._flat, fused.inputs(segments), np.empty(len(METRICS), np.float32)
+    def backward(self, segments: Tensor) -> LossReport:
+        """Compute the loss on these segments and set the gradients, as `Objective.backward` does."""
+        if self._ppo is None:  # The loss is torch's.
+            now = self._fused.evaluate(segments, lambda: self._batch.select(segments).evaluate(self._flat.policy))
+            return self._objective.backward(self._batch.select(segments), now)
+        flat, inputs = self._flat, self._fused.inputs(segments)
+        gradient, metrics = np.empty_like(flat.weights), np.empty(len(METRICS), np.float32)
         flat.refresh_weights()
         d_inputs = ppo_backward(
-            flat.plan, flat.weights, ppo, columns, segments.numpy(), *both_towers(inputs), self._gradient, metrics
+            flat.plan, flat.weights, self._ppo, self._columns, segments.numpy(), *both_towers(inputs), gradient, metrics
         )
         self._objective.clear_gradients()
-        for parameter, gradient in zip(flat.parameters, self._gradient_views, strict=True):
-            parameter.grad = gradient
-        if encoded := [(x, torch.from_numpy(d_x)) for x, d_x in zip(inputs, d_inputs, strict=False) if x.requires_grad]:
+        for parameter, view in zip(flat.parameters, flat.views_of(gradient), strict=True):
+            parameter.grad = view
+        if learning := [tower for tower, encoded in enumerate(inputs) if encoded.requires_grad]:
             with self._objective.explaining_backward():
-                torch.autograd.backward(*zip(*encoded, strict=True))
+                torch.autograd.backward(
+                    [inputs[i] for i in learning], [torch.from_numpy(d_inputs[i]) for i in learning]
+                )
         return _report(metrics)
 
 
+class FusedLearning:
+    """What the kernels keep between the updates of an objective whose policy `can_fuse`."""
+
+    def __init__(self, objective: Objective, optimizer: Adam, minibatch_size: int) -> None:
+        self._objective, self._flat = objective, FlatPolicy(objective.policy, _MOST_PRODUCTS / minibatch_size)
+        self.adam = FusedAdam(optimizer)
+
+    def begin(self, batch: StepsWithTargets) -> FusedUpdate | None:
+        """Prepare an update from this batch, or return None if a layer has a hook that only torch would call."""
+        return None if self._flat.is_hooked else FusedUpdate(self._objective, self._flat, self.adam, batch)
+
+
+def _ppo_plan(algorithm: Algorithm) -> PPOPlan | None:
+    """Return the loss's coefficients, if the loss is PPO's own and they are plain numbers."""
+    methods = [getattr(method, "__func__", None) for method in (algorithm.loss, algorithm.actor_critic_loss)]
+    if not isinstance(algorithm, PPO) or methods != [PPO.loss, PPO.actor_critic_loss]:
+        return None
+    coefficients = algorithm.clip, algorithm.value_coef, algorithm.entropy_coef
+    if not all(isinstance(each, int | float) for each in coefficients):
+        return None
+    return PPOPlan._make([*map(float, coefficients), LARGEST_LOG_RATIO])
+
+
 def _is_plain(parameter: Tensor) -> bool:
+    """Return whether a parameter is trained, and has no hook that would need torch to deliver its gradient."""
     return parameter.requires_grad and not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
-
-
-def _for_ppo(batch: StepsWithTargets, fused: FusedBatch) -> PPOBatch:
-    numbers = (as_array(column).reshape(-1) for column in (batch.log_prob, batch.advantage, batch.returns))
-    return PPOBatch(fused.stored, as_array(batch.valid, bool).reshape(-1), *numbers)
 
 
 def _report(metrics: Vector) -> LossReport:

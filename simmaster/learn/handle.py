@@ -29,6 +29,8 @@ class AnyLearner(Protocol):
     """The number of steps that it has learned from."""
     skipped: int
     """The number of the run's other steps, which its schedules count too."""
+    path: str
+    """What computed its latest update, such as `torch` or `kernels`."""
 
     @property
     def update(self) -> Callable[..., dict[str, float]]:
@@ -82,6 +84,10 @@ class LearnerHandle:
     @property
     def learned_steps(self) -> int:
         return self.learner.steps
+
+    @property
+    def path(self) -> str:
+        return self.learner.path
 
     def restore(self, state: Tensors, run_steps: int) -> None:
         """Load a learner state that was saved after `run_steps` environment steps. Call this before `start`."""

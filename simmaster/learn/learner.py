@@ -33,7 +33,7 @@ _OUR_METRICS |= {"learned_steps", "updates"}
 
 
 if TYPE_CHECKING:
-    from simmaster.learn.fused import FusedObjective
+    from simmaster.learn.fused import FusedLearning
 
 
 class Learner:
@@ -58,8 +58,8 @@ class Learner:
         self._optimizer = Adam(trained, self._settings.adam_epsilon)
         self._staging = Staging(policy.device)
         self._kernels = kernels if kernels and can_fuse(policy) else None
-        self._fused: FusedObjective | None = None
-        self._usable_kernels()  # Any compilation starts now, and a run that must wait for it does so here.
+        self._fused: FusedLearning | None = None
+        self._ready_kernels()  # So that any compilation starts at once.
         self._first_scaled_version = 0
         """The values of earlier versions of the policy are not in the units of the rewards."""
 
@@ -195,30 +195,29 @@ class Learner:
         before_step: Callable[[], None],
     ) -> list[GradientStep]:
         """Take a gradient step on each minibatch: back-propagate the loss, share and clip the gradient, apply Adam."""
-        optimizer, max_norm = self._optimizer, value_at(self._settings.max_grad_norm, self.position)
-        fused = self._usable_kernels()
-        if fused and ranks.collectives is None and fused.can_update(batch, optimizer):
+        max_norm, kernels = value_at(self._settings.max_grad_norm, self.position), self._ready_kernels()
+        fused = kernels.begin(batch) if kernels else None
+        if fused and fused.is_whole and ranks.collectives is None:
             self.path = "kernels"
-            return [fused.update(batch, minibatches, optimizer, lr, max_norm, before_step)]
-        backward = fused.backward_for(batch) if fused else self._objective.backward_for(batch)
+            return [fused.take_steps(minibatches, lr, max_norm, before_step)]
         self.path = "kernels and torch" if fused else "torch"
+        backward = fused.backward if fused else self._objective.backward_for(batch)
+        optimizer = kernels.adam if kernels else self._optimizer
         taken: list[GradientStep] = []
         for segments in minibatches:
             before_step()
             loss, terms, kl = backward(segments)
-            loss = ranks.share_gradients(optimizer.parameters.values(), loss)
-            norm = optimizer.gradient_norm()
-            not_finite = ~(norm + loss).isfinite() | (taken[-1].not_finite if taken else False)
-            optimizer.step(lr, ((norm + 1e-6) / max_norm).clamp_(min=1), not_finite)
+            loss = ranks.share_gradients(self._optimizer.parameters.values(), loss)
+            norm, not_finite = optimizer.clip_and_step(lr, max_norm, loss, taken[-1].not_finite if taken else False)
             taken.append(GradientStep(loss, terms, {"approx_kl": kl, "grad_norm": norm}, not_finite))
         return taken
 
-    def _usable_kernels(self) -> "FusedObjective | None":
+    def _ready_kernels(self) -> "FusedLearning | None":
         if self._fused is None and self._kernels is not None and self._kernels.are_ready():
-            from simmaster.learn.fused import FusedObjective
+            from simmaster.learn.fused import FusedLearning
 
-            self._fused = FusedObjective(self._objective, self._settings.minibatch_size)
-        return self._fused if self._fused is not None and self._fused.is_usable else None
+            self._fused = FusedLearning(self._objective, self._optimizer, self._settings.minibatch_size)
+        return self._fused
 
     def _not_finite(self, step: GradientStep) -> RunError:
         terms = "".join(f", {name} {value.item():.3g}" for name, value in step.terms.items())

@@ -1,6 +1,6 @@
 """The Adam optimiser, and a learning rate that follows a schedule and adapts to the KL divergence."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,16 @@ class Adam:
         self.epsilon = epsilon
         self._state: dict[str, Tensors] = {}
 
+    def clip_and_step(self, lr: float, max_norm: float, loss: Tensor, skip: Tensor | bool) -> tuple[Tensor, Tensor]:
+        """Step on the gradient, scaled down to `max_norm`. Return its norm, and whether the step was skipped.
+
+        It is skipped if `skip` is true, or if the loss or the gradient is not finite.
+        """
+        norm = self.gradient_norm()
+        skip = ~(norm + loss).isfinite() | skip
+        self.step(lr, ((norm + 1e-6) / max_norm).clamp_(min=1), skip)
+        return norm, skip
+
     @torch.no_grad()
     def gradient_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm(self._gradients().values(), foreach=True).float()
@@ -42,7 +52,7 @@ class Adam:
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
         """Apply Adam to the gradients divided by `divisor`, unless `skip`, a tensor that avoids a GPU sync."""
         gradients = self._gradients()
-        averages, squares, steps = self._states_of(gradients)
+        averages, squares, steps = self.states_of(gradients)
         adam(
             [self.parameters[name] for name in gradients],
             list(gradients.values()),
@@ -62,14 +72,6 @@ class Adam:
             maximize=False,
         )
 
-    def shared_state(self, parameters: Sequence[Tensor]) -> AdamState | None:
-        """Return the state of these parameters if Adam trains them all, and they have had the same number of steps."""
-        names = {id(parameter): name for name, parameter in self.parameters.items()}
-        if not all(id(parameter) in names for parameter in parameters):
-            return None
-        state = self._states_of(names[id(parameter)] for parameter in parameters)
-        return state if len({step.item() for step in state.steps}) == 1 else None
-
     def state_dict(self) -> Tensors:
         """Return the state, as `<parameter>.exp_avg`, `.exp_avg_sq` and `.step`."""
         return {f"{name}.{key}": value for name, state in self._state.items() for key, value in state.items()}
@@ -83,7 +85,8 @@ class Adam:
     def _gradients(self) -> Tensors:
         return {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
 
-    def _states_of(self, names: Iterable[str]) -> AdamState:
+    def states_of(self, names: Iterable[str]) -> AdamState:
+        """Return the named parameters' state, which starts at zero for one that has had no step."""
         states = [self._state_of(name) for name in names]
         return AdamState(*([state[key] for state in states] for key in (*_MOMENTS, "step")))
 

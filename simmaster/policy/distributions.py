@@ -169,14 +169,14 @@ class Heads(nn.ModuleList):
     def __init__(self, features: int, space: spaces.Space[Any], encoding_version: int = 2) -> None:
         parts = {leaf.path: _build(features, leaf.space, encoding_version) for leaf in leaves(space)}
         super().__init__(parts.values())
-        self._parts = parts
+        self.by_path = parts
         self.noise_size = sum(head.noise_size for head in parts.values())
 
     def noise(self, rng: np.random.Generator, rows: int) -> NDArray[np.float32]:
-        return np.concatenate([head.noise(rng, rows) for head in self._parts.values()], axis=1)
+        return np.concatenate([head.noise(rng, rows) for head in self.by_path.values()], axis=1)
 
     def sample(self, features: Tensor, mask: Tensor | None, noise: Tensor) -> tuple[Tensors, Tensor]:
-        sizes = [head.noise_size for head in self._parts.values()]
+        sizes = [head.noise_size for head in self.by_path.values()]
         noises = torch.split(noise, sizes, 1) if len(sizes) > 1 else [noise]
         samples = {
             path: head.sample(features, flags, part)
@@ -197,11 +197,11 @@ class Heads(nn.ModuleList):
         return choices, gaussians
 
     def decode(self, action: Tensors) -> Tensors:
-        return {path: head.decode(action[path]) for path, head in self._parts.items()}
+        return {path: head.decode(action[path]) for path, head in self.by_path.items()}
 
     def _each(self, mask: Tensor | None) -> Iterator[tuple[str, Head, Tensor | None]]:
         start = 0
-        for path, head in self._parts.items():
+        for path, head in self.by_path.items():
             yield path, head, None if mask is None else mask[:, start : start + head.mask_size]
             start += head.mask_size
 

@@ -75,11 +75,14 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
             if config.run.deterministic:
                 enter(repeatable_on_gpu())
 
+        kernels = enter(closing(Kernels()))
         if config.run.compile:
-            waits = config.run.compile is True or config.run.deterministic
-            policies = policies.with_kernels(enter(closing(Kernels(waits, context.signals.check))))
+            policies = policies.with_kernels(kernels)
         saved_states = checkpoint.user_states() if checkpoint else {}
         engine = enter(_open_engine(context, policies, device, env_states_in(saved_states)))
+        if kernels.are_compiling and (config.run.compile is True or config.run.deterministic):
+            logging.getLogger("simmaster").info("compiling the kernels, which takes about half a minute, only once.")
+            kernels.wait(context.signals.check)
         user_states = UserStates(context.callbacks, engine, saved_states)
         evaluator = None
         if config.eval is not None and context.eval_envs is not None:

@@ -81,6 +81,7 @@ class MetricsMeter:
             "dropped_messages": self._controls.dropped_messages,
             **self._progress.extra_metrics(),
             "bottleneck": max(busy, key=busy.__getitem__),
+            "compute_path": self._progress.learning[next(iter(updates))].path,
         }
         metrics = _with_losses(metrics, next(iter(updates.values())))
         if len(self._totals) > 1:

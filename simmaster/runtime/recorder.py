@@ -147,12 +147,13 @@ class Recorder:
             **self._eval_score,
             "restarts": self._restarts.total,
             "device": str(learners[stats.lead].policy.device),
+            "compute_path": next(iter(self._progress.learning.values())).path,
             "weights_sha256": digests.whole,
             **({"policies": policies} if self._context.mapping.several else {}),
             **({"ranks": sync.summary()} if sync else {}),
             "versions": {
                 "simmaster": simmaster.__version__,
                 "python": platform.python_version(),
-                **{package: version(package) for package in ("torch", "numpy", "gymnasium", "ale-py")},
+                **{package: version(package) for package in ("torch", "numba", "numpy", "gymnasium", "ale-py")},
             },
         }

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from simmaster.algorithms.ppo import PPO
 from simmaster.config.algorithms import needs_of
 from simmaster.errors import ConfigError, RunError, brief
+from simmaster.kernels.loading import Kernels
 from simmaster.learn.learner import Learner
 from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
 from simmaster.policy.choices import resolve_policy, sees_images
@@ -65,11 +66,12 @@ class Trainers:
     def __init__(self, store: TrainerStore) -> None:
         self._store = store
         self._policies: dict[str, Policy] = {}  # By network, to save building one for each job. The latest is last.
+        self._kernels = Kernels()
 
     def run(self, worker_id: str, job: object, before_step: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Run one PPO update, and return {"info": losses, "weights": new weights}. A failure changes no state.
 
-        `before_step` is called before each gradient step, and may raise to abandon the job.
+        `before_step` is called between gradient steps, and may raise to abandon the job.
         """
         if not isinstance(job, Mapping):
             raise BadJob(f"the job is {brief(job)}, not a map.")
@@ -82,8 +84,11 @@ class Trainers:
             trainer = _Trainer.from_bytes(saved) if saved else None
             if trainer is None or trainer.network != network:
                 trainer = _Trainer(network, np.random.default_rng(settings.seed), {})
+            kernels = self._kernels if settings.compile else None
             with _repeatably(device := _device(settings, policy), settings):
-                learner = _learner(trainer, policy.to(device), settings, job.get("weights"))
+                learner = _learner(trainer, policy.to(device), settings, job.get("weights"), kernels)
+                if kernels:  # A job's result must not depend on how soon they are compiled.
+                    kernels.wait(before_step)
                 metrics = learner.update(_as_segments(columns, policy), before_step)
             weights = get_weights(policy)
             if not all(np.isfinite(array).all() for array in weights.values()):
@@ -95,6 +100,9 @@ class Trainers:
             if saved:
                 self._store.put(name, saved)
         return {"info": {name: metrics[name] for name in _INFO}, "weights": weights}
+
+    def close(self) -> None:
+        self._kernels.close()
 
     def _policy_for(self, settings: JobConfig, spaces: Spaces, weights: object) -> tuple[str, Policy]:
         """Return a hash of the job's architecture, and a cached or new policy of it. `weights` are not loaded."""
@@ -158,10 +166,12 @@ def _as_segments(columns: Columns, policy: Policy) -> Segments:
     )
 
 
-def _learner(trainer: _Trainer, policy: Policy, settings: JobConfig, weights: object) -> Learner:
+def _learner(
+    trainer: _Trainer, policy: Policy, settings: JobConfig, weights: object, kernels: Kernels | None
+) -> Learner:
     images, continuous = sees_images(policy.spaces.observation, policy.settings), is_continuous(policy.spaces.action)
     algorithm = PPO(needs_of(settings).with_presets(images=images, continuous=continuous))
-    learner = Learner(policy, algorithm, trainer.rng)
+    learner = Learner(policy, algorithm, trainer.rng, kernels)
     if trainer.state:
         learner.load_state_dict(trainer.state)
     policy.load_state_dict(_checked_weights(weights, policy))

@@ -162,7 +162,7 @@ class _JobThread(threading.Thread):
 
 
 class _JobHandler:
-    """Runs jobs, and encodes their replies. An overdue job is abandoned before its next gradient step."""
+    """Runs jobs, and encodes their replies. An overdue job is abandoned between gradient steps."""
 
     def __init__(self, store: TrainerStore, is_allowed: Callable[[str], bool] = lambda worker_id: True) -> None:
         from simmaster.service.trainers import Trainers  # Unless it is serial, the server needs no torch.
@@ -183,6 +183,7 @@ class _JobHandler:
 
     def close(self) -> None:
         self._closed = True
+        self._trainers.close()
 
     def _check(self, job: Job) -> None:
         if self._closed:

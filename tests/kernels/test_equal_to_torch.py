@@ -17,6 +17,7 @@ from simmaster.algorithms.impala import Impala
 from simmaster.config.schema import PolicyConfig
 from simmaster.kernels.loading import Kernels
 from simmaster.learn.learner import Learner
+from simmaster.learn.threads import torch_for_run
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.predictor import Predictor
 from simmaster.policy.tensors import to_device
@@ -37,7 +38,7 @@ IMAGES = Spaces(spaces.Box(0, 255, (20, 20, 2), np.uint8), spaces.Discrete(4))
 
 @pytest.fixture(scope="module")
 def kernels():
-    with closing(Kernels(wait=True)) as kernels:
+    with closing(Kernels()) as kernels, torch_for_run(0):
         yield kernels
 
 
@@ -264,6 +265,7 @@ POLICIES = {
 
 
 @pytest.mark.parametrize("name", POLICIES)
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_acting_is_torchs_whoever_runs_the_encoder(kernels, name):
     predictor = assert_same_acting(trained_policy(*POLICIES[name]), kernels, masked=True)
     assert predictor._fused.flat.has_encoders == (name in ("mlp", "lstm", "privileged"))
@@ -302,9 +304,9 @@ def test_an_update_of_many_calls_is_torchs_with_schedules_and_an_adaptive_rate(k
     assert_same_updates(*twins(VECTORS, {}, PPO, kernels, epochs=4, **schedules))
 
 
-@pytest.mark.parametrize("limit", ["_MOST_PRODUCTS", "_MOST_INPUTS"])
+@pytest.mark.parametrize("limit", ["learn.fused._MOST_PRODUCTS", "policy.fused.evaluation._MOST_INPUTS"])
 def test_a_very_large_update_shares_its_work_with_torch(kernels, monkeypatch, limit):
-    monkeypatch.setattr(f"simmaster.learn.fused.{limit}", 10)
+    monkeypatch.setattr(f"simmaster.{limit}", 10)
     plain, fused = twins(VECTORS, {}, PPO, kernels)
     assert_same_updates(plain, fused)
     assert fused.path == "kernels and torch"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from simmaster.kernels.acting import act
 from simmaster.kernels.plans import DoubleMatrix, InputPlan, IntMatrix, Matrix, table
 from simmaster.policy.distributions import CategoricalHead
-from simmaster.policy.fused.flat import NO_MASK, FlatPolicy
+from simmaster.policy.fused.flat import NO_MASK, FlatPolicy, side_by_side
 from simmaster.policy.policy import Floats, Policy
 from simmaster.policy.tensors import to_device
 from simmaster.spaces.layout import Arrays
@@ -80,7 +79,8 @@ class FusedActing:
 
     def _actions(self, choices: IntMatrix, samples: Matrix) -> tuple[Arrays, Arrays]:
         """Split the kernel's actions among the parts of the space, and return them decoded and as sampled."""
-        decoded, sampled = {}, {}
+        decoded: Arrays = {}
+        sampled: Arrays = {}
         for path, head in self.flat.categoricals.items():
             sampled[path] = choices[:, self._choices[path]].reshape(-1, *head.choices.count.shape)
             decoded[path] = sampled[path] + head.choices.start
@@ -94,13 +94,13 @@ class FusedActing:
 
 def _spans(sizes: dict[str, int]) -> dict[str, slice]:
     """Return the columns that each named part takes, when parts of these sizes are laid side by side."""
-    return dict(zip(sizes, (slice(*ends) for ends in pairwise(accumulate(sizes.values(), initial=0))), strict=True))
+    return dict(zip(sizes, side_by_side(sizes.values()), strict=True))
 
 
 def _noise_order(flat: FlatPolicy) -> NDArray[np.int64]:
     """Return the column of the policy's noise for each logit and mean. The policy pads its choices to equal sizes."""
-    heads, start, columns = flat.policy.heads, 0, {}
-    for head in heads:
-        own = np.arange(start, start := start + head.noise_size)
-        columns[head] = own[~head.padding.numpy()] if isinstance(head, CategoricalHead) else own
+    heads = flat.policy.heads.by_path.values()
+    columns = {}
+    for head, span in zip(heads, side_by_side(head.noise_size for head in heads), strict=True):
+        columns[head] = np.r_[span][~head.padding.numpy()] if isinstance(head, CategoricalHead) else np.r_[span]
     return np.concatenate([columns[head] for head in (*flat.categoricals.values(), *flat.gaussians.values())])

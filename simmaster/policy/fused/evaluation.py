@@ -1,5 +1,6 @@
 """`FusedBatch`: scoring a batch's minibatches with the kernels, as one operation that torch can differentiate."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from simmaster.kernels.evaluation import StoredRows, backward, evaluate
+from simmaster.kernels.evaluation import StoredRows, backward, evaluate, rows_of
 from simmaster.kernels.heads import RowScores
 from simmaster.kernels.plans import ActionRows, Matrix
 from simmaster.policy.fused.flat import NO_MASK, FlatPolicy
 from simmaster.policy.policy import Evaluation
 from simmaster.policy.tensors import Tensors
 
+_MOST_INPUTS = 1 << 25  # The numbers that a whole batch may have once it is preprocessed, as by one-hot encoding.
 _NO_GRADIENT = np.empty((0, 0), np.float32)
 
 
@@ -47,15 +49,16 @@ class FusedBatch:
             actions=ActionRows(joined(list(flat.categoricals), np.int64), joined(list(flat.gaussians), np.float32)),
         )
 
-    def inputs(self, segments: Tensor | None = None) -> list[Tensor]:
-        """Return each tower's inputs for the rows of these segments, or of the whole batch."""
-        columns = self._observation.items()
-        return self.flat.tower_inputs(
-            {
-                path: (each if segments is None else each.index_select(1, segments)).flatten(0, 1)
-                for path, each in columns
-            }
-        )
+        width = sum(map(math.prod, flat.policy.inputs.shapes.values()))
+        self.all_inputs = self._inputs_for(observation) if flat.has_encoders and rows * width <= _MOST_INPUTS else None
+        """Each tower's inputs for the whole batch, unless they depend on the weights or would take too much RAM."""
+
+    def inputs(self, segments: Tensor) -> list[Tensor]:
+        """Return each tower's inputs for the rows of these segments."""
+        if self.all_inputs is None:
+            return self._inputs_for({path: each.index_select(1, segments) for path, each in self._observation.items()})
+        rows = rows_of(self.stored, segments.numpy())
+        return [torch.from_numpy(each.numpy().take(rows, 0)) for each in self.all_inputs]
 
     def evaluate(self, segments: Tensor, in_torch: Callable[[], Evaluation]) -> Evaluation:
         """Score these segments with the current weights. `in_torch` does the same, for a gradient that needs torch."""
@@ -68,6 +71,9 @@ class FusedBatch:
         )
         outputs = _Evaluate.apply(self, segments, in_torch, inputs, *inputs, *self.flat.parameters, *theirs)  # type: ignore[no-untyped-call]
         return Evaluation(*outputs)
+
+    def _inputs_for(self, observation: Tensors) -> list[Tensor]:
+        return self.flat.tower_inputs({path: each.flatten(0, 1) for path, each in observation.items()})
 
 
 class _Evaluate(torch.autograd.Function):
@@ -103,9 +109,9 @@ class _Evaluate(torch.autograd.Function):
         if torch.is_grad_enabled() or any(each is None for each in d_scores):
             return *unused, *[None] * ctx.towers, *_gradients_in_torch(ctx.in_torch, ctx.parameters, d_outputs)
         gradient = np.empty_like(flat.weights)
-        d_scores = RowScores(*(as_array(each).reshape(-1) for each in d_scores))
+        d_now = RowScores(*(as_array(each).reshape(-1) for each in d_scores))
         d_features = _NO_GRADIENT if d_features is None else as_array(d_features).reshape(-1, d_features.shape[2])
-        d_inputs = backward(flat.plan, flat.weights, ctx.done, d_scores, d_features, gradient)[: ctx.towers]
+        d_inputs = backward(flat.plan, flat.weights, ctx.done, d_now, d_features, gradient)[: ctx.towers]
         for_encoders = [None if flat.has_encoders else torch.from_numpy(each) for each in d_inputs]
         return *unused, *for_encoders, *flat.views_of(gradient), *[None] * (len(ctx.parameters) - len(flat.parameters))
 
@@ -114,7 +120,7 @@ def _gradients_in_torch(
     evaluate: Callable[[], Evaluation], parameters: Sequence[Tensor], d_outputs: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     again = torch.is_grad_enabled()
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         used = [(y, d_y) for y, d_y in zip(evaluate(), d_outputs, strict=True) if d_y is not None and y.requires_grad]
     trained = [each for each in parameters if each.requires_grad]
     outputs, gradients = [y for y, _ in used], [d_y for _, d_y in used]

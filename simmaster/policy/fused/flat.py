@@ -64,7 +64,7 @@ class FlatPolicy:
             and sum(each.numel() for encoder in encoders for each in encoder.parameters()) <= most_weights
         )
         self._replaced = _layers_outside(policy, [] if self.has_encoders else [*encoders, policy.inputs])
-        heads = list(zip((leaf.path for leaf in leaves(policy.spaces.action)), policy.heads, strict=True))
+        heads = policy.heads.by_path.items()
         self.categoricals = {path: head for path, head in heads if isinstance(head, CategoricalHead)}
         self.gaussians = {path: head for path, head in heads if isinstance(head, GaussianHead)}
         self.parameters: list[Tensor] = []
@@ -72,9 +72,10 @@ class FlatPolicy:
         self._size = 0
         towers = [self._plan_tower(tower) for tower in policy.towers]
         self.plan = PolicyPlan(towers[0], towers[-1], len(towers) == 1, self._plan_heads())
-        self._bounds = list(pairwise(accumulate((each.numel() for each in self.parameters), initial=0)))
+        self.spans = side_by_side(each.numel() for each in self.parameters)
+        """Each parameter's place in the flat array."""
         self.weights = np.empty(self._size, np.float32)
-        self.weight_views = self.views_of(self.weights)
+        self._weight_views = self.views_of(self.weights)
         self.refresh()
 
     @property
@@ -90,12 +91,14 @@ class FlatPolicy:
 
     @torch.no_grad()
     def refresh_weights(self) -> None:
-        torch._foreach_copy_(self.weight_views, self.parameters)
+        torch._foreach_copy_(self._weight_views, self.parameters)
 
     def views_of(self, flat: Vector) -> list[Tensor]:
         """Return a view in the shape of each of `parameters`, of an array that is laid out as the weights are."""
-        parts = zip(self._bounds, self.parameters, strict=True)
-        return [torch.from_numpy(flat[start:end].reshape(parameter.shape)) for (start, end), parameter in parts]
+        return [
+            torch.from_numpy(flat[span].reshape(each.shape))
+            for span, each in zip(self.spans, self.parameters, strict=True)
+        ]
 
     def tower_inputs(self, observation: Tensors) -> list[Tensor]:
         """Return each tower's inputs for the kernels: preprocessed observations, or else its encoder's outputs."""
@@ -147,6 +150,11 @@ class FlatPolicy:
         self.parameters += parameters
         self._size += sum(each.numel() for each in parameters)
         return start
+
+
+def side_by_side(sizes: Iterable[int]) -> list[slice]:
+    """Return the slice that each part takes, when parts of these sizes are laid end to end."""
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 def _layers_outside(policy: Policy, parts: Iterable[nn.Module]) -> list[nn.Module]:

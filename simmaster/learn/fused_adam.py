@@ -1,0 +1,67 @@
+"""`FusedAdam`: Adam's step by a kernel, on the state of the ordinary optimiser, so that checkpoints are the same."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simmaster.kernels.adam import AdamPlan, adam_step
+from simmaster.kernels.plans import Vector
+from simmaster.learn.optimizer import BETAS, Adam
+from simmaster.policy.fused.flat import FlatPolicy
+
+
+class FusedAdam:
+    """Steps an `Adam` whose parameters are on the CPU."""
+
+    def __init__(self, optimizer: Adam) -> None:
+        self._optimizer = optimizer
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in optimizer.parameters.items()}
+        self._is_possible = all(each.dtype == torch.float32 and each.is_contiguous() for each in self._names)
+        self._states: dict[Tensor, list[Vector]] = {}
+
+    def plan(self, lr: float, max_norm: float) -> AdamPlan:
+        return AdamPlan(float(lr), *BETAS, float(self._optimizer.epsilon), float(max_norm))
+
+    def clip_and_step(self, lr: float, max_norm: float, loss: Tensor, skip: Tensor | bool) -> tuple[Tensor, Tensor]:
+        """Do what `Adam.clip_and_step` does."""
+        if not self._is_possible:
+            return self._optimizer.clip_and_step(lr, max_norm, loss, skip)
+        gradients = [(each, each.grad.numpy().ravel()) for each in self._names if each.grad is not None]
+        norm, plan = math.sqrt(sum(float(np.vdot(each, each)) for _, each in gradients)), self.plan(lr, max_norm)
+        skip = bool(skip) or not math.isfinite(norm + loss.item())
+        for parameter, gradient in () if skip else gradients:
+            averages, squares, step = self._state_of(parameter)
+            step[0] += 1
+            adam_step(plan, int(step[0]), norm, gradient, _as_vector(parameter), averages, squares)
+        return torch.tensor(norm), torch.tensor(skip)
+
+    def steps_alike(self, parameters: Sequence[Tensor]) -> bool:
+        """Return whether these parameters are all trained, and have all had the same number of steps."""
+        is_trained = self._is_possible and all(each in self._names for each in parameters)
+        return is_trained and len({self._state_of(each)[2][0] for each in parameters}) == 1
+
+    @contextmanager
+    def flattened(self, flat: FlatPolicy) -> Iterator[tuple[Vector, Vector, Vector]]:
+        """Lend the two moments, laid out as `flat.weights` are, and their one step count. Then keep all four."""
+        states = [self._state_of(each) for each in flat.parameters]
+        averages, squares = (np.concatenate([state[part] for state in states]) for part in range(2))
+        yield averages, squares, (step := states[0][2].copy())
+        for parameter, span, state in zip(flat.parameters, flat.spans, states, strict=True):
+            _as_vector(parameter)[:] = flat.weights[span]
+            state[0][:], state[1][:], state[2][:] = averages[span], squares[span], step
+
+    def _state_of(self, parameter: Tensor) -> list[Vector]:
+        """Return views of a parameter's two moments and its step count."""
+        if parameter not in self._states:
+            self._states[parameter] = [
+                _as_vector(part) for [part] in self._optimizer.states_of([self._names[parameter]])
+            ]
+        return self._states[parameter]
+
+
+def _as_vector(tensor: Tensor) -> Vector:
+    return tensor.detach().numpy().reshape(-1)
