@@ -12,7 +12,6 @@ from simmaster.kernels.plans import table
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Fusing a multiplication with an addition is the only liberty taken, so NaNs spread as they do in torch.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # They take long to compile.
 _config: Any = numba.config
 
 if _config.DISABLE_JIT:
@@ -26,16 +25,20 @@ def kernel(function: _Function) -> _Function:
     """
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(numba.typeof(_example(hint)) for name, hint in hints.items() if name != "return")
-    theirs, _config.CACHE_DIR = _config.CACHE_DIR, str(cache_folder())
-    try:
-        return cast(_Function, numba.njit(signature, cache=True, **_OPTIONS)(function))
-    finally:
-        _config.CACHE_DIR = theirs
+    return _compile(function, signature)
 
 
 def helper(function: _Function) -> _Function:
-    """Let kernels call a function. It is compiled into each of them."""
-    return cast(_Function, numba.njit(**_OPTIONS, **_NO_WRAPPERS)(function))
+    """Let kernels call a function, which Python cannot. It is compiled when the first of them is."""
+    return _compile(function, None, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def _compile(function: _Function, signature: Any, **options: Any) -> _Function:
+    theirs, _config.CACHE_DIR = _config.CACHE_DIR, str(cache_folder())  # A function keeps the folder that it finds.
+    try:
+        return cast(_Function, numba.njit(signature, cache=True, **_OPTIONS, **options)(function))
+    finally:
+        _config.CACHE_DIR = theirs
 
 
 def _example(hint: Any) -> Any:

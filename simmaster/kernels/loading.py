@@ -20,7 +20,7 @@ from threadpoolctl import ThreadpoolController
 
 from simmaster.launch.process import Process
 
-_MODULES = ("simmaster.kernels.acting", "simmaster.kernels.ppo")  # Between them they import all the others.
+_MODULES = [f"simmaster.kernels.{name}" for name in ("acting", "ppo", "images")]  # These import all the others.
 _COMPLETE = "complete"
 _POLL_SECONDS = 0.1
 _NICENESS = 10  # Below the simulators, so that training goes first.
@@ -93,7 +93,7 @@ def cache_folder() -> Path:
 
     Numba would notice a change only to a kernel's own file, and not to those of the functions that it calls.
     """
-    from llvmlite import binding  # It is large, and a run with a CNN never needs it.
+    from llvmlite import binding  # It is large, and a run on a GPU never needs it.
 
     package = Path(__file__).absolute().parent
     machine = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()

@@ -20,7 +20,7 @@ from simmaster.learn.loss_checks import check_targets, describe_method
 from simmaster.learn.objective import GradientStep, Objective, approx_kl
 from simmaster.learn.optimizer import Adam, LearningRate
 from simmaster.policy.cuda.staging import Staging
-from simmaster.policy.fused.flat import can_fuse
+from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.normalizers import Moments
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, cpu_copy

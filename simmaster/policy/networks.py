@@ -22,7 +22,8 @@ _CONVOLUTIONS = {
 _RESNET_FILTERS = (16, 32, 32)  # Espeholt et al. 2018
 FEATURES = {"quick_cnn": 256, "nature_cnn": 512, "impala_resnet": 256}
 """The usual width of each CNN's dense layer."""
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_DENSE_AS_CONVOLUTION = torch.backends.cpu.get_cpu_capability() == "AVX512" and not _IS_INTEL
 
 
 def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
@@ -104,12 +105,13 @@ class PlainCNN(nn.Sequential):
 class Dense(nn.Conv2d):
     """A dense layer on a feature map, stored as a convolution whose kernel covers the map.
 
-    With AVX-512 it runs as a oneDNN convolution: twice as fast on AMD processors as MKL's matrix product, but six
-    times slower with only AVX2. Otherwise it runs as a matrix product. Neither copies a channels-last map.
+    With AVX-512 on AMD processors it runs as a oneDNN convolution, twice as fast there as MKL's matrix product.
+    Elsewhere the product is faster: 1.6 times on Intel's, and six times with only AVX2. Neither way copies a
+    channels-last map.
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_cpu and _HAS_AVX512:
+        if input.is_cpu and _DENSE_AS_CONVOLUTION:
             return super().forward(input).flatten(1)
         return functional.linear(flatten_channels_last(input), flatten_channels_last(self.weight), self.bias)
 

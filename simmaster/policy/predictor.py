@@ -13,7 +13,7 @@ from simmaster.policy.choices import is_shipped
 from simmaster.policy.cpu.packing import Packed
 from simmaster.policy.cuda.graphs import Graphs
 from simmaster.policy.cuda.staging import Staging
-from simmaster.policy.fused.flat import can_fuse
+from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.layers import has_hooks
 from simmaster.policy.policy import Floats, Policy, Prediction
 from simmaster.policy.tensors import Tensors

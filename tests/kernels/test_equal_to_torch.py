@@ -19,6 +19,7 @@ from simmaster.kernels.loading import Kernels
 from simmaster.learn.learner import Learner
 from simmaster.learn.threads import torch_for_run
 from simmaster.policy.actor_critic import ActorCritic
+from simmaster.policy.cpu.repeats import distinct_windows
 from simmaster.policy.predictor import Predictor
 from simmaster.policy.tensors import to_device
 from simmaster.segments import Segments
@@ -260,6 +261,7 @@ POLICIES = {
     "own": (VECTORS, {"network": own_network}),
     "own gru": (VECTORS, {"network": own_network, "recurrent": "gru", "recurrent_size": 6}),
     "privileged": (PRIVILEGED, {"critic_only": ["secret"], "recurrent": "gru", "recurrent_size": 6}),
+    "cnn": (IMAGES, {"network_kwargs": {"features": 8}}),
     "cnn gru": (IMAGES, {"network_kwargs": {"features": 8}, "recurrent": "gru", "recurrent_size": 6}),
 }
 
@@ -338,6 +340,27 @@ def test_an_action_outside_its_space_is_an_error_and_not_a_stray_read(kernels):
     batch.action["/#1"][0, 0, 0] = 3
     with pytest.raises(IndexError, match="outside its space"):
         fused.update(batch)
+
+
+@given(
+    st.sampled_from([(np.uint8, 4), (np.uint8, 3), (np.int32, 1), (np.float32, 4), (np.float32, 3)]),
+    st.tuples(st.integers(1, 4), st.integers(3, 9), st.integers(3, 9)),
+    st.integers(1, 3),
+    st.integers(1, 3),
+)
+def test_each_place_gets_its_own_window_and_nearly_all_equal_ones_are_shared(kernels, pixel, shape, side, stride):
+    from simmaster.policy.fused.encoding import find_windows
+
+    maps = (np.random.default_rng(0).random((*shape, pixel[1])) < 0.02).astype(pixel[0])
+    found, expected = find_windows(maps, side, stride), distinct_windows(maps, side, stride)
+    np.testing.assert_array_equal(found.contents[found.ids], expected.contents[expected.ids], strict=True)
+    assert len(found.contents) <= 2 * len(np.unique(found.contents, axis=0))
+
+
+def test_a_cnn_that_skips_repeated_windows_learns_as_in_torch(kernels, monkeypatch):
+    monkeypatch.setattr("simmaster.policy.cpu.repeats._is_promising", lambda pixels: True)
+    monkeypatch.setattr("simmaster.policy.cpu.repeats._LARGEST_SHARE", 1)
+    assert_same_updates(*twins(Spaces(spaces.Box(0, 255, (20, 20, 4), np.uint8), IMAGES.action), {}, PPO, kernels))
 
 
 def test_tanh_is_within_float32s_rounding(kernels):

@@ -83,8 +83,8 @@ def test_a_compilation_that_fails_is_explained_and_the_run_goes_on(cold, monkeyp
     assert "NUMBA_DISABLE_JIT is set" in caplog.text
 
 
-def test_a_cnn_starts_no_compilation(cold):
-    simmaster.train("atari.yaml", SHORT | {"env.count": 2, "run.steps": 64, "run.compile": True})
+def test_a_run_that_is_told_not_to_compile_touches_no_cache(cold):
+    simmaster.train("cartpole.yaml", SHORT | {"run.compile": False})
     assert not cold.exists()
 
 

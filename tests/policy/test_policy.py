@@ -101,7 +101,7 @@ def test_a_small_signal_survives_loose_bounds_and_a_large_offset(space, centre):
 
 @pytest.mark.parametrize("as_convolution", [False, True])
 def test_dense_is_a_matrix_product(as_convolution, monkeypatch):
-    monkeypatch.setattr("simmaster.policy.networks._HAS_AVX512", as_convolution)
+    monkeypatch.setattr("simmaster.policy.networks._DENSE_AS_CONVOLUTION", as_convolution)
     dense, maps = Dense(3, 5, (4, 2)), torch.randn(6, 3, 4, 2)
     torch.testing.assert_close(dense(maps), maps.flatten(1) @ dense.weight.flatten(1).T + dense.bias)
 

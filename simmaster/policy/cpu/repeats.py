@@ -7,6 +7,7 @@ Only rounding differs from plain convolutions, and autograd adds up the gradient
 
 import math
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -70,6 +71,10 @@ def _multipliers(count: int) -> NDArray[np.uint64]:
     return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)
 
 
+window_finder = ContextVar("window_finder", default=distinct_windows)
+"""The function that `convolve_once` finds windows with. Code that has the fused kernels sets a faster one."""
+
+
 def convolve_once(pixels: Tensor, layers: Sequence[nn.Conv2d]) -> tuple[Tensor, int]:
     """Apply the first layers, each with a ReLU, for as long as computing each distinct window only once is faster.
 
@@ -79,12 +84,12 @@ def convolve_once(pixels: Tensor, layers: Sequence[nn.Conv2d]) -> tuple[Tensor, 
     if not (_is_plain_data(pixels) and _is_promising(pixels)):
         return as_floats(pixels), 0
     # The first layer's windows overlap. It is cheaper to compare the tiles that they are made of.
-    tile = layers[0].stride[0]
-    tiles, ids = distinct_windows(pixels.permute(0, 2, 3, 1).numpy(), tile, tile)
+    tile, find_windows = layers[0].stride[0], window_finder.get()
+    tiles, ids = find_windows(pixels.permute(0, 2, 3, 1).numpy(), tile, tile)
     table, done = torch.from_numpy(tiles), 0
     for layer in layers:
         side = layer.kernel_size[0] // tile
-        if (found := distinct_windows(ids, side, layer.stride[0] // tile)).share > _LARGEST_SHARE:
+        if (found := find_windows(ids, side, layer.stride[0] // tile)).share > _LARGEST_SHARE:
             break
         # In the order of a gathered window: its tiles' row and column, and then the numbers of one tile.
         weight = layer.weight.permute(0, 2, 3, 1).reshape(layer.out_channels, side, tile, side, -1).transpose(2, 3)

@@ -1,1 +1,1 @@
-"""The built-in policy as the fused kernels run it. Only `flat.py` may be imported before the kernels are ready."""
+"""The built-in policy as the fused kernels run it. Only `support.py` may be imported before the kernels are ready."""

@@ -15,8 +15,6 @@ from simmaster.kernels.plans import (
     LINEAR,
     LSTM,
     NO_CELL,
-    RELU,
-    TANH,
     HeadsPlan,
     LayerPlan,
     Matrix,
@@ -26,27 +24,15 @@ from simmaster.kernels.plans import (
     table,
 )
 from simmaster.policy.actor_critic import ActorCritic, Tower
-from simmaster.policy.choices import sees_images
 from simmaster.policy.distributions import CategoricalHead, GaussianHead
+from simmaster.policy.fused.encoding import encode
+from simmaster.policy.fused.support import ACTIVATIONS, is_as_built, layers_outside
 from simmaster.policy.layers import has_hooks
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.spaces.leaves import leaves
 
 NO_MASK = np.empty((0, 0), bool)
-_ACTIVATIONS: dict[type[nn.Module], int] = {nn.Tanh: TANH, nn.ReLU: RELU}
-_TORCH_LAYERS = {nn.Linear, nn.GRUCell, nn.LSTMCell, nn.ModuleList, nn.Sequential, *_ACTIVATIONS}
-
-
-def can_fuse(policy: Policy) -> bool:
-    """Return whether the kernels can run a policy faster. Beside a CNN's work, they would save only on recurrence."""
-    return (
-        type(policy) is ActorCritic
-        and policy.device.type == "cpu"
-        and not policy.bf16
-        and (policy.state_size > 0 or not sees_images(policy.spaces.observation, policy.settings))
-        and all(map(_is_as_built, _layers_outside(policy, [tower.encoder for tower in policy.towers])))
-    )
 
 
 class FlatPolicy:
@@ -60,10 +46,10 @@ class FlatPolicy:
         assert isinstance(policy, ActorCritic)
         self.policy, encoders = policy, [tower.encoder for tower in policy.towers]
         self.has_encoders = (
-            all(encoder.plain_mlp is not None and all(map(_is_as_built, encoder.modules())) for encoder in encoders)
+            all(encoder.plain_mlp is not None and all(map(is_as_built, encoder.modules())) for encoder in encoders)
             and sum(each.numel() for encoder in encoders for each in encoder.parameters()) <= most_weights
         )
-        self._replaced = _layers_outside(policy, [] if self.has_encoders else [*encoders, policy.inputs])
+        self._replaced = layers_outside(policy, [] if self.has_encoders else encoders)
         heads = policy.heads.by_path.items()
         self.categoricals = {path: head for path, head in heads if isinstance(head, CategoricalHead)}
         self.gaussians = {path: head for path, head in heads if isinstance(head, GaussianHead)}
@@ -102,9 +88,10 @@ class FlatPolicy:
 
     def tower_inputs(self, observation: Tensors) -> list[Tensor]:
         """Return each tower's inputs for the kernels: preprocessed observations, or else its encoder's outputs."""
-        policy, inputs = self.policy, self.policy.inputs(observation)
+        policy = self.policy
         if not self.has_encoders:
-            return [tower.encoder(inputs).contiguous() for tower in policy.towers]
+            return encode(policy, observation)
+        inputs = policy.inputs(observation)
         seen = (leaves(space) for space in (policy.actor_space, policy.spaces.observation)[: len(policy.towers)])
         return [torch.cat([inputs[leaf.path].reshape(len(inputs[leaf.path]), -1) for leaf in each], 1) for each in seen]
 
@@ -116,7 +103,7 @@ class FlatPolicy:
     def _plan_tower(self, tower: Tower) -> TowerPlan:
         mlp = list(tower.encoder.plain_mlp or ()) if self.has_encoders else []
         layers = [
-            self._plan_layer([linear.weight], [linear.bias], _ACTIVATIONS[type(activation)])
+            self._plan_layer([linear.weight], [linear.bias], ACTIVATIONS[type(activation)])
             for linear, activation in zip(mlp[::2], mlp[1::2], strict=True)
         ]
         kind, gates = NO_CELL, []
@@ -155,17 +142,3 @@ class FlatPolicy:
 def side_by_side(sizes: Iterable[int]) -> list[slice]:
     """Return the slice that each part takes, when parts of these sizes are laid end to end."""
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
-
-
-def _layers_outside(policy: Policy, parts: Iterable[nn.Module]) -> list[nn.Module]:
-    inside = {layer for part in parts for layer in part.modules()}
-    return [layer for layer in policy.modules() if layer not in inside]
-
-
-def _is_as_built(layer: nn.Module) -> bool:
-    """Return whether a layer still does what the kernels assume. An algorithm's `setup` may have changed it."""
-    is_known = type(layer) in _TORCH_LAYERS or type(layer).__module__.startswith("simmaster.policy.")
-    if type(layer) is nn.Sequential:  # An MLP.
-        kinds = list(map(type, layer))
-        is_known = kinds[::2] == [nn.Linear] * len(kinds[1::2]) and set(kinds[1::2]) <= _ACTIVATIONS.keys()
-    return is_known and not any(callable(getattr(type(layer), name, None)) for name in vars(layer))
