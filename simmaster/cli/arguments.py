@@ -98,7 +98,7 @@ def _parser_for(command: str) -> _Parser:
         add("--connect", required=True, metavar="ADDRESS_OR_RUN", help="tcp://HOST:PORT, or the master's run folder")
         add("--keys", metavar="DIR", help="this client's folder from keygen")
         add("--allow", action="append", default=[], metavar="REFERENCE", help="code here that the master may name")
-        add("--processes", type=_whole(1), metavar="N", help="simulators to run (one for each core)")
+        add("--processes", type=_whole(1), metavar="N", help="simulators to run (by the time that a step takes)")
         add("--groups", type=_whole(1), default=2, metavar="N", help="in each simulator; more hide a longer delay (2)")
         add("--group-size", type=_whole(1), metavar="N", help="environments in each (env.count ÷ twice the processes)")
         return parser

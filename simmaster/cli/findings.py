@@ -37,6 +37,8 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _environment(environment) if environment else ()
         yield from _network(findings)
         yield _algorithm(config["algorithm"], config)
+    if findings["simulators"]:
+        yield "Simulators", findings["simulators"]["summary"]
     names = needs_of_saved(config["algorithm"]).ram_parts
     parts = ", ".join(f"{name} {size(ram[key])}" for key, (name, _) in names.items() if key in ram)
     yield "RAM", f"about {size(ram['total'])} of the {size(ram['available'])} available: {parts}"
@@ -78,4 +80,7 @@ def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Seeding", f"the same seed repeats, and {other}" if found["repeatable"] else "the same seed does not repeat"
     seconds = found["step_seconds"]
     time = f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{number(round(seconds * 1e3, 1))} ms"
-    yield "Step time", f"{time} for one environment alone, or {number(1 / seconds)} steps a second"
+    yield (
+        "Step time",
+        f"{time} for one environment alone with a simulator's checks, or {number(1 / seconds)} steps a second",
+    )

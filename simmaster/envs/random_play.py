@@ -1,8 +1,12 @@
 """Choosing random legal actions."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
-from simmaster.envs.group import mask_of
+from simmaster.envs.group import GroupStep, mask_of
+from simmaster.envs.multiagent.group import GamesStep, rows_that_ask
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.leaves import choices
@@ -32,3 +36,12 @@ class RandomPlay:
                 action[leaf.path][:, *at] = found.start[at] + legal.argmax(1)
                 column += count
         return action
+
+
+def random_action(players: Mapping[str, RandomPlay], step: GroupStep | GamesStep) -> dict[str, Any]:
+    """Return a random legal action for each row of a group's step that needs one. `players` are keyed by role."""
+    if isinstance(step, GroupStep):
+        [player] = players.values()
+        return player.act(step.rows)
+    waiting = {role: rows_that_ask(rows) for role, rows in step.roles.items()}
+    return {role: players[role].act(rows) for role, rows in waiting.items() if len(rows.flags)}

@@ -10,7 +10,6 @@ from simmaster.finite_differences.master import Coordinator, FiniteDifferenceMas
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.factory import build_policy
-from simmaster.simulators.placement import placement_for
 from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.method import Method, PolicySpec, RunPolicies
 
@@ -28,9 +27,8 @@ class FiniteDifferences(Method):
 
     def footprint(self, spec: PolicySpec, learner: LearnerHandle) -> dict[str, int]:
         assert isinstance(learner.learner, FiniteDifferenceLearner)
-        config = spec.config
-        workers = len(placement_for(config, spec.rank.cores)) if config.simulators.launcher == "local" else 0
-        return learner.learner.footprint(config.env.count if workers else 0, workers)
+        workers = spec.placement.local_simulators
+        return learner.learner.footprint(spec.config.env.count if workers else 0, workers)
 
     def build_progress(
         self,

@@ -1,7 +1,8 @@
-"""The cores and RAM available to this process, given its CPU affinity and cgroup (container) limits."""
+"""The cores, RAM and processes available to this process, given its CPU affinity and cgroup (container) limits."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,9 @@ _MEMORY_FILES = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 }
+_FILES_A_CHILD = 5  # Its pipe, its stack file, its reaper's pipe and its two connections.
+_THREADS_A_CHILD = 5  # Its reaper, its own two threads and ZeroMQ's two.
+_MOST_PROCESSES = 4096
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -31,6 +35,19 @@ def free_ram(root: Path = Path("/")) -> int:
                 statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
                 free.append(room + sum(int(statistics.get(name, 0)) for name in cached))
     return max(0, min(free))
+
+
+def spare_processes(root: Path = Path("/")) -> int:
+    """Return how many simulator processes would take half of what the limits on open files and on threads allow."""
+    spare = [2 * _MOST_PROCESSES]
+    for limit, each in ((resource.RLIMIT_NOFILE, _FILES_A_CHILD), (resource.RLIMIT_NPROC, _THREADS_A_CHILD)):
+        if (allowed := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            spare.append(allowed // each)
+    for folder in (*_control_groups(root, ""), *_control_groups(root, "pids")):
+        with suppress(OSError, ValueError):  # "max" is no limit
+            room = int((folder / "pids.max").read_text()) - int((folder / "pids.current").read_text())
+            spare.append(room // _THREADS_A_CHILD)
+    return max(0, min(spare) // 2)
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -4,8 +4,8 @@ import hashlib
 import json
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -26,6 +26,7 @@ from simmaster.config.secrets import register_secrets
 from simmaster.config.values import Auto, Count, Natural, Positive, is_reference
 from simmaster.envs.building import ProbeResult, probe
 from simmaster.envs.from_config import open_experiment
+from simmaster.envs.group import Experiment
 from simmaster.envs.lookup import creator_of, look_up
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, brief, name_of
@@ -222,10 +223,17 @@ def _without_folder(text: str) -> str:
     return f"{Path(location).name}:{name}" if colon else text
 
 
-def examine(sent: RemoteExperiment, config: Config) -> ProbeResult:
-    """Check that this host's code matches the master's, then build one environment and return its spaces or agents."""
+@contextmanager
+def open_checked(sent: RemoteExperiment, config: Config) -> Iterator[Experiment]:
+    """Import this host's code for the experiment, and check that it matches the master's."""
     with open_experiment(config) as (_, experiment), policies_importable(config):
         sent.check_origins(config)
+        yield experiment
+
+
+def examine(sent: RemoteExperiment, config: Config) -> ProbeResult:
+    """Check that this host's code matches the master's, then build one environment and return its spaces or agents."""
+    with open_checked(sent, config) as experiment:
         return probe(experiment)
 
 

@@ -17,20 +17,23 @@ from typing import NamedTuple, NoReturn
 
 import simmaster
 from simmaster.config.references import Reference, anchor
+from simmaster.config.schema import Config
+from simmaster.envs.timing import Timing
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.child import SupervisedChild
-from simmaster.launch.limits import free_ram, usable_cores
+from simmaster.launch.limits import free_ram, spare_processes, usable_cores
 from simmaster.launch.process import stop_all
 from simmaster.launch.restarts import Restarts
 from simmaster.launch.warm_pool import WarmPool
-from simmaster.remote.experiment import RemoteExperiment, RemoteJob, examine, run_remote_job
+from simmaster.remote.experiment import RemoteExperiment, RemoteJob, examine, open_checked, run_remote_job
 from simmaster.remote.link import LinkBroken, MasterLink, Target
 from simmaster.report import text
 from simmaster.rundir.address_file import MasterLocation
 from simmaster.simulators.kind import simulator_kind
 from simmaster.simulators.launcher import Groups, Job, ProcessLauncher, jobs_for
 from simmaster.simulators.placement import PROCESS_BYTES
-from simmaster.simulators.probing import call_in_child
+from simmaster.simulators.probing import call_in_child, probe_and_time
+from simmaster.simulators.sizing import Machine, Workload, choose_processes, describe_step
 from simmaster.simulators.supervisor import Supervisor
 from simmaster.wire.handshakes import Rejected, mechanism_at
 from simmaster.wire.keys import ClientKeys
@@ -55,6 +58,14 @@ class HostOptions(NamedTuple):
 class _Reached(NamedTuple):
     link: MasterLink
     terms: Terms
+
+
+class _HostPlan(NamedTuple):
+    job: RemoteJob
+    processes: int
+    group_size: int
+    is_size_fixed: bool
+    timing: Timing | None
 
 
 @dataclass
@@ -162,10 +173,11 @@ class RemoteHost:
 
     def _launch(self, name: str, masters: list[_Reached], resources: ExitStack) -> list[Supervisor]:
         """Launch each master's share of the processes, and return their supervisors."""
-        job, size, is_size_fixed = self._examine(sent := RemoteExperiment.read(masters[0].terms.experiment))
+        sent = RemoteExperiment.read(masters[0].terms.experiment)
+        job, total, size, is_size_fixed, timing = self._examine(sent, len(masters))
         settings, supervisors, where = job.config.simulators, [], []
         kind = simulator_kind(job.config)
-        for rank, processes in share_out(self._processes, [master.terms for master in masters]).items():
+        for rank, processes in share_out(total, [master.terms for master in masters]).items():
             (link := masters[rank].link).patience = min(_SILENT_SECONDS, settings.timeout_seconds)
             prefix = f"{name}-{rank}" if len(masters) > 1 else name
             placement = self._lease(link, processes, size)
@@ -178,24 +190,30 @@ class RemoteHost:
             restarts = Restarts(settings.max_restarts, is_logged=False)
             supervisors.append(Supervisor(launcher, link, settings, sent.segment_steps, restarts))
             where.append(link.address)
-        what = f"{self._processes * self.options.groups * size:,} × {job.config.env.name}"
-        noun = "processes" if self._processes > 1 else "process"
-        _log.info("simulating %s in %d %s, connected to %s.", what, self._processes, noun, ", ".join(where))
+        what = f"{total * self.options.groups * size:,} × {job.config.env.name}"
+        noun, why = "processes" if total > 1 else "process", f" ({describe_step(timing.step)})" if timing else ""
+        _log.info("simulating %s in %d %s%s, connected to %s.", what, total, noun, why, ", ".join(where))
         return supervisors
 
-    def _examine(self, sent: RemoteExperiment) -> tuple[RemoteJob, int, bool]:
-        """Check the master's settings here. Return the job, the environments per group, and whether that is fixed."""
+    def _examine(self, sent: RemoteExperiment, masters: int) -> _HostPlan:
+        """Check the master's settings here, and choose the number of processes and the size of their groups."""
         if (needed := self._processes * PROCESS_BYTES) > (free := free_ram()):
             amounts = f"at least {text.size(needed)}, but {text.size(free)} is available"
             raise ConfigError(f"{self._processes:,} processes need {amounts}.")
-        config = sent.config(self.options.allow)
-        trial = partial(examine, sent, config)
-        probed = call_in_child(trial, config.simulators, "cannot simulate for this run", self.check)
+        config, failure = sent.config(self.options.allow), "cannot simulate for this run"
+        if self.options.processes or self.options.group_size:
+            probed, timing = call_in_child(partial(examine, sent, config), config.simulators, failure, self.check), None
+        else:
+            probed, timing = probe_and_time(partial(open_checked, sent, config), config, failure, self.check)
         sent.check_spaces(mapping := probed.policy_mapping(config))
         if probed.fixed_size and self.options.group_size not in (None, probed.fixed_size):
             raise ConfigError(f"each vector environment of {probed.fixed_size} is a group. Leave --group-size out.")
-        size = probed.fixed_size or self.options.group_size or math.ceil(config.env.count / (2 * self._processes))
-        return RemoteJob(config, sent.resumes, mapping), size, bool(probed.fixed_size)
+        processes = self._processes
+        if timing and not probed.fixed_size:  # With groups of a set size, fewer processes would be fewer environments.
+            machine = Machine(self._processes, free_ram(), spare_processes(), has_master=False)
+            processes = processes_for_host(config, timing, machine, masters)
+        size = probed.fixed_size or self.options.group_size or math.ceil(config.env.count / (2 * processes))
+        return _HostPlan(RemoteJob(config, sent.resumes, mapping), processes, size, bool(probed.fixed_size), timing)
 
     def _lease(self, link: MasterLink, processes: int, size: int) -> list[Groups]:
         """Ask the master for environment numbers, and return them by process and group."""
@@ -207,6 +225,18 @@ class RemoteHost:
         for _ in range(10):
             self.check()
             time.sleep(_CALL_SECONDS / 10)
+
+
+def processes_for_host(config: Config, timing: Timing, machine: Machine, masters: int) -> int:
+    """Choose a remote host's number of processes as a run does, but with one for each master if it has the cores."""
+    work = Workload(
+        count=max(config.env.count, machine.cores),  # A host may run more than `env.count`, to fill its cores.
+        timing=timing,
+        overheads=simulator_kind(config).overheads(config),
+        timeout_seconds=config.simulators.timeout_seconds,
+        startup_seconds=config.simulators.startup_seconds,
+    )
+    return max(choose_processes(work, machine, machine.cores).processes, min(masters, machine.cores))
 
 
 def share_out(processes: int, ranks: Sequence[Terms]) -> Counter[int]:

@@ -15,7 +15,7 @@ def advise(part: str, config: Mapping[str, Any], device: str) -> str:
     is_launched = config["simulators"]["launcher"] != "none"
     gpu = ["a GPU"] if device == "cpu" else []
     if part == "simulators":
-        remedies = ["more simulators.processes" if is_launched else "more simulators", "a faster environment"]
+        remedies = [*_more_simulating(config), "a faster environment"]
     elif part == "predictor":
         larger_batches = ["a larger env.count", "fewer simulators.groups"] if is_launched else ["more clients"]
         remedies = own or [*larger_batches, *gpu]
@@ -23,3 +23,11 @@ def advise(part: str, config: Mapping[str, Any], device: str) -> str:
         remedies = [*own, "a smaller network", *gpu]
     *others, last = remedies
     return f"Try {', '.join(others)} or {last}." if others else f"Try {last}."
+
+
+def _more_simulating(config: Mapping[str, Any]) -> list[str]:
+    if config["simulators"]["launcher"] == "none":
+        return ["more simulators"]
+    if config["simulators"]["processes"] != "auto" or config["run"]["deterministic"]:
+        return ["more simulators.processes"]
+    return ["a larger env.count if cores are idle", "more cores"]  # `auto` has taken the processes that would help.

@@ -45,7 +45,10 @@ class Display:
     """The base class of progress displays, which shows nothing. A run calls its methods in the order defined."""
 
     def starting(self, env: str, what: str) -> None:
-        """Show that the config is valid, and the simulators are about to start."""
+        """Show that the config is valid, and the environment is about to be built."""
+
+    def placed(self, where: str) -> None:
+        """Show how many processes the simulators are starting in, and why. A run that has none skips this."""
 
     def training(self, plan: Plan) -> None:
         """Show that the policy is built, and training begins."""

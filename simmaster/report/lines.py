@@ -30,6 +30,9 @@ class Lines(Display):
     def starting(self, env: str, what: str) -> None:
         self._print(f"Starting {what}")
 
+    def placed(self, where: str) -> None:
+        self._print(f"Simulating in {where}")
+
     def training(self, plan: Plan) -> None:
         self._plan = plan
         several = "\n" in plan.description

@@ -20,6 +20,13 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
 
 
+def brief_time(seconds: float) -> str:
+    """Format a short time to two figures: 14 µs, 1.5 ms or 2 s."""
+    seconds = float(f"{seconds:.2g}")
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{seconds * scale:g} {unit}"
+
+
 def number(value: float | None) -> str:
     """Format a number to about four figures."""
     if value is None:

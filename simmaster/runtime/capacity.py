@@ -8,7 +8,7 @@ from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError
 from simmaster.launch.limits import free_ram
 from simmaster.report.text import size
-from simmaster.simulators.placement import PROCESS_BYTES, placement_for
+from simmaster.simulators.placement import PROCESS_BYTES, Placement
 from simmaster.training.rollout_buffer import step_bytes
 
 
@@ -25,10 +25,9 @@ def check_room(config: Config, needs: Mapping[str, int]) -> int:
     return free - total
 
 
-def check_room_to_launch(config: Config, mapping: PolicyMapping, cores: int) -> None:
+def check_room_to_launch(config: Config, mapping: PolicyMapping, placement: Placement) -> None:
     """Refuse a run whose simulator processes and stored steps alone would not fit in RAM. This needs no torch."""
-    is_local = config.simulators.launcher == "local" and config.simulators.processes
-    processes = len(placement_for(config, cores)) if is_local else 0
+    processes = placement.local_simulators if config.simulators.processes else 0
     steps = 0
     for name, spaces in mapping.spaces.items():
         if entry_for(config, name).train:

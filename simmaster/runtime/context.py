@@ -25,8 +25,10 @@ from simmaster.runtime.listening import keys_for
 from simmaster.runtime.ranks.startup import check_one_learner, meet, share_starting_point
 from simmaster.runtime.signals import Signals
 from simmaster.simulators.launcher import Launcher
-from simmaster.simulators.probing import find_policy_mapping
-from simmaster.simulators.startup import describe_simulators, open_launcher, start_simulators
+from simmaster.simulators.placement import Placement, check_counts, placement_for
+from simmaster.simulators.probing import probe_environment
+from simmaster.simulators.ray_cluster import open_cluster
+from simmaster.simulators.startup import build_launcher, describe_environments, start_simulators
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import MasterKeys
 
@@ -51,6 +53,7 @@ class RunContext:
     collectives: "Collectives | None"
     signals: Signals
     restarts: Restarts
+    placement: Placement
     launcher: Launcher
     private_pipes: Pipes
     """The addresses for the run's own simulators on this machine."""
@@ -98,18 +101,25 @@ def open_context(
         if experiment is not None and config.policy.encoding_version != encoding:  # Environments depend on it.
             config, experiment = enter(open_experiment(config))
 
+        check_counts(rank.share(config))
         live = config.simulators.processes != 0 and rank.of == 1  # A dashboard would draw over other writers.
         display = enter(closing(open_display(live) if progress and not rank.number else Display()))
-        display.starting(config.env.name, describe_simulators(config, rank))
-        config, mapping = find_policy_mapping(config, experiment, signals.check)
+        display.starting(config.env.name, describe_environments(config, rank))
+        config, mapping, timing = probe_environment(config, experiment, signals.check)
         check_one_learner(config, mapping, rank)
-        check_room_to_launch(rank.share(config), mapping, rank.cores)
         eval_envs = None if rank.number else enter(open_eval_envs(config, mapping, signals.check))
+
+        share = rank.share(config)
+        cluster = enter(open_cluster(share.simulators, rank)) if share.simulators.launcher == "ray" else None
+        placement = placement_for(config, mapping, timing, rank, cluster.cpus if cluster else None)
+        check_room_to_launch(share, mapping, placement)
+        if placement.simulators:
+            display.placed(placement.description)
 
         if experiment is not None:
             experiment = replace(experiment, resumes=start.resumes, params=start.env_params, mapping=mapping)
         private_pipes = enter(reaped_pipes())
-        launcher = enter(open_launcher(config, experiment, keys, rank))
+        launcher = enter(closing(build_launcher(config, experiment, placement, rank, cluster, keys)))
         listen = config.simulators.listen or (f"tcp://{launcher.host}:0" if launcher.host else None)
         if not listen:  # Otherwise they wait until the address is ours, or they could reach another master.
             start_simulators(launcher, private_pipes, keys)
@@ -125,6 +135,7 @@ def open_context(
             collectives=collectives,
             signals=signals,
             restarts=Restarts(config.simulators.max_restarts, start.restarts),
+            placement=placement,
             launcher=launcher,
             private_pipes=private_pipes,
             listen=listen,

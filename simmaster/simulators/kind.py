@@ -8,6 +8,7 @@ from simmaster.config.schema import Config
 from simmaster.envs.group import Experiment
 from simmaster.simulators.launcher import Groups, Stepper
 from simmaster.simulators.loop import Simulator, simulate
+from simmaster.simulators.sizing import Overheads
 
 
 class Program(NamedTuple):
@@ -23,7 +24,7 @@ class SimulatorKind:
 
     noun = "simulator"
     master_cores = 1
-    """The cores that `simulators.processes: auto` leaves to the master and the learner."""
+    """The cores that `simulators.processes: auto` leaves to the master and the learner if it has no timing."""
     sends_observations = True
     """Whether a group's observations must fit in one message."""
     needs_policy = False
@@ -33,6 +34,10 @@ class SimulatorKind:
 
     def program(self, config: Config, experiment: Experiment) -> Program:
         return Program(Simulator, simulate, experiment)
+
+    def overheads(self, config: Config) -> Overheads:
+        """Return what the run spends apart from its environments, for `simulators.processes: auto` to weigh."""
+        return Overheads()
 
     def regroup(self, groups: Groups) -> Groups:
         """Adjust one process's automatically chosen groups of environments. By default, return them unchanged."""

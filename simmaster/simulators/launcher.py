@@ -1,7 +1,7 @@
 """The `Launcher` interface for starting and stopping simulators, with `ProcessLauncher` and `InlineLauncher`."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -64,7 +64,7 @@ class RestartingLauncher(Launcher, Protocol):
         """End these simulators, and their children."""
 
 
-def jobs_for(entry: Callable[..., object], work: object, placement: list[Groups], prefix: str) -> dict[str, Job]:
+def jobs_for(entry: Callable[..., object], work: object, placement: Sequence[Groups], prefix: str) -> dict[str, Job]:
     """Return a job per simulator, by name. Each calls `entry(name, work, groups, endpoint, incarnation)`."""
     return {(name := f"{prefix}-{n}"): partial(entry, name, work, groups) for n, groups in enumerate(placement)}
 

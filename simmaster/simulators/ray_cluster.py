@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from simmaster.config.addresses import bracketed
 from simmaster.config.schema import SimulatorsConfig
@@ -21,9 +21,16 @@ _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # On Linux too. Ray
 _CONNECT_SECONDS = 10.0
 
 
+class Cluster(NamedTuple):
+    """This machine's address in a Ray cluster, and this rank's share of the cluster's CPUs."""
+
+    host: str
+    cpus: int
+
+
 @contextmanager
-def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[tuple[str, int]]:
-    """Join or start a Ray cluster. Yield this machine's address in it, and this rank's share of its CPUs.
+def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[Cluster]:
+    """Join a Ray cluster, or start one, for the length of the block.
 
     A cluster that the caller has joined already is used, and left running. `settings` are this rank's share.
     """
@@ -43,7 +50,7 @@ def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[tuple[str, 
         elif address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
             raise ConfigError(f"simulators.ray_address is {address}, but this process has joined the Ray at {joined}.")
         cpus = int(ray.cluster_resources().get("CPU", 0)) // (1 if is_private else rank.of)
-        yield bracketed(ray.util.get_node_ip_address()), max(1, cpus)  # type: ignore[no-untyped-call]
+        yield Cluster(bracketed(ray.util.get_node_ip_address()), max(1, cpus))  # type: ignore[no-untyped-call]
 
 
 @contextmanager

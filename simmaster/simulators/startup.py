@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -15,52 +16,41 @@ from simmaster.envs.from_config import open_experiment
 from simmaster.envs.group import Experiment
 from simmaster.errors import ConfigError, RunError
 from simmaster.files import FilePath
-from simmaster.launch.limits import usable_cores
 from simmaster.launch.ranks import Rank
 from simmaster.simulators.kind import simulator_kind
-from simmaster.simulators.launcher import (
-    Groups,
-    InlineLauncher,
-    Launcher,
-    ProcessLauncher,
-    SimulatorFailure,
-    jobs_for,
-)
+from simmaster.simulators.launcher import InlineLauncher, Launcher, ProcessLauncher, SimulatorFailure, jobs_for
 from simmaster.simulators.loop import simulate
-from simmaster.simulators.placement import placement_for
-from simmaster.simulators.probing import find_policy_mapping
-from simmaster.simulators.ray_cluster import open_cluster
+from simmaster.simulators.placement import Placement, placement_for
+from simmaster.simulators.probing import probe_environment
+from simmaster.simulators.ray_cluster import Cluster
 from simmaster.spaces.description import Spaces
 from simmaster.wire.client import MasterEndpoint
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import ClientKeys, MasterKeys
 
 
-@contextmanager
-def open_launcher(
-    config: Config, experiment: Experiment | None, keys: MasterKeys | None, rank: Rank
-) -> Iterator[Launcher]:
-    """Yield the configured launcher for this rank, to pass to `start_simulators`. Its simulators stop on exit."""
-    share, prefix = rank.share(config), f"local-{rank.number}" if rank.of > 1 else "local"
-    settings, kind = share.simulators, simulator_kind(config)
-    if experiment is None or settings.launcher == "none":
-        yield ProcessLauncher({})
-        return
-    stepper, entry, work = kind.program(config, experiment)
-    with ExitStack() as resources:
-        if settings.launcher == "ray":
-            host, cpus = resources.enter_context(open_cluster(settings, rank))
-            from simmaster.simulators.ray_launcher import RayLauncher
+def build_launcher(
+    config: Config,
+    experiment: Experiment | None,
+    placement: Placement,
+    rank: Rank,
+    cluster: Cluster | None,
+    keys: MasterKeys | None,
+) -> Launcher:
+    """Build the launcher of this rank's simulators, to pass to `start_simulators`. The caller must close it."""
+    if experiment is None or not placement.simulators:
+        return ProcessLauncher({})
+    prefix = f"local-{rank.number}" if rank.of > 1 else "local"
+    stepper, entry, work = simulator_kind(config).program(config, experiment)
+    if config.simulators.processes == 0:
+        return InlineLauncher(stepper, work, placement.simulators[0], prefix)
+    jobs = jobs_for(entry, work, placement.simulators, prefix)
+    if cluster is None:
+        return ProcessLauncher(jobs)
+    from simmaster.simulators.ray_launcher import RayLauncher
 
-            assert keys is not None
-            # The master takes none of Ray's CPUs.
-            jobs = jobs_for(entry, work, _placement(share, cpus + kind.master_cores, rank), prefix)
-            launcher: Launcher = RayLauncher(jobs, keys, host, settings.startup_seconds)
-        elif settings.processes == 0:
-            launcher = InlineLauncher(stepper, work, _placement(share, rank.cores, rank)[0], prefix)
-        else:
-            launcher = ProcessLauncher(jobs_for(entry, work, _placement(share, rank.cores, rank), prefix))
-        yield resources.enter_context(closing(launcher))
+    assert keys is not None
+    return RayLauncher(jobs, keys, cluster.host, config.simulators.startup_seconds)
 
 
 def start_simulators(launcher: Launcher, pipes: Pipes, keys: MasterKeys | None) -> None:
@@ -73,22 +63,12 @@ def start_simulators(launcher: Launcher, pipes: Pipes, keys: MasterKeys | None) 
         raise ConfigError(str(failure)) from failure.__cause__
 
 
-def describe_simulators(config: Config, rank: Rank) -> str:
-    """Return a summary for the display, such as "16 × CartPole-v1 in 4 simulator processes"."""
-    settings, ranks = config.simulators, f", on each of {rank.of} ranks" if rank.of > 1 else ""
-    if settings.launcher == "none":
+def describe_environments(config: Config, rank: Rank) -> str:
+    """Return a summary for the display, such as "16 × CartPole-v1"."""
+    ranks = f", on each of {rank.of} ranks" if rank.of > 1 else ""
+    if config.simulators.launcher == "none":
         return f"a master for outside simulators{ranks}"
-    share = rank.share(config)
-    count = len(placement_for(share, rank.cores))
-    processes = f"{count} {simulator_kind(config).noun} {'processes' if count > 1 else 'process'}"
-    where = "on Ray" if settings.launcher == "ray" else f"in {processes if settings.processes else 'this process'}"
-    return f"{share.env.count} × {config.env.name} {where}{ranks}"
-
-
-def _placement(share: Config, cores: int, rank: Rank) -> list[Groups]:
-    """Return `placement_for` this rank's `share` of the config, with numbers offset to be unique across ranks."""
-    first = rank.number * share.env.count
-    return [[[first + number for number in group] for group in groups] for groups in placement_for(share, cores)]
+    return f"{rank.share(config).env.count} × {config.env.name}{ranks}"
 
 
 @contextmanager
@@ -112,15 +92,17 @@ def launch_simulators(
     `keys` is a folder from `simmaster keygen`, for a master that has keys.
     """
     section = env if isinstance(env, Mapping) else {"id": env}
-    config = load_config({"env": {**section, "count": count}, "simulators.processes": processes, "run.seed": seed})
+    run = {"seed": seed, "steps": sys.maxsize}  # They step for as long as the caller likes.
+    config = load_config({"env": {**section, "count": count}, "simulators.processes": processes, "run": run})
     if config.simulators.processes == 0:
         raise ConfigError("launch_simulators needs at least one process.")
     endpoint = MasterEndpoint(Pipes(pipe_c2s, pipe_s2c), None if keys is None else ClientKeys.read(keys))
     prefix = f"local-{secrets.token_hex(2)}"  # Several launches may serve one master.
     with ExitStack() as resources:
         config, experiment = resources.enter_context(open_experiment(config, has_our_policy=False))
-        config, mapping = find_policy_mapping(config, experiment)
-        jobs = jobs_for(simulate, replace(experiment, mapping=mapping), placement_for(config, usable_cores()), prefix)
+        config, mapping, timing = probe_environment(config, experiment)
+        placement = placement_for(config, mapping, timing, Rank())
+        jobs = jobs_for(simulate, replace(experiment, mapping=mapping), placement.simulators, prefix)
         launcher = resources.enter_context(closing(ProcessLauncher(jobs)))
         launcher.launch(endpoint)
         failures: list[str] = []

@@ -15,7 +15,7 @@ from simmaster.envs.from_config import open_experiment
 from simmaster.errors import ConfigError, explain
 from simmaster.evaluation.environments import open_eval_envs
 from simmaster.files import working_folder_kept
-from simmaster.launch.limits import free_ram, usable_cores
+from simmaster.launch.limits import free_ram
 from simmaster.launch.ranks import Rank
 from simmaster.rundir.lock import check_writable
 from simmaster.rundir.resume import StartingPoint, compare, with_trained_encoding
@@ -23,8 +23,8 @@ from simmaster.rundir.trust import open_config
 from simmaster.runtime.callbacks import open_callbacks
 from simmaster.runtime.capacity import check_room, check_room_to_launch
 from simmaster.runtime.listening import keys_for
-from simmaster.simulators.placement import placement_for
-from simmaster.simulators.probing import call_in_child, find_policy_mapping, fit_config
+from simmaster.simulators.placement import Placement, check_counts, follows_timing, placement_for
+from simmaster.simulators.probing import call_in_child, find_policy_mapping, fit_config, probe_environment
 from simmaster.tools.trial import Trial, try_environment
 
 if TYPE_CHECKING:
@@ -38,11 +38,11 @@ _SLOW_STEP_SECONDS = 0.02
 def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> dict[str, Any]:
     """Dry-run a config, writing nothing, and return the findings. Whatever would stop `train` is a `ConfigError`."""
     config = open_config(source, overrides, trust)
-    trial = None
+    trial = timing = None
     earlier = StartingPoint.find(check_writable(config.run.dir), config).checkpoint if config.run.dir else None
     config = with_trained_encoding(config, earlier)
-    placement_for(config, usable_cores())  # These two are called only for their errors, before anything slow.
-    keys_for(config.simulators)
+    check_counts(config)
+    keys_for(config.simulators)  # It is called only for its errors, before anything slow.
     with ExitStack() as resources:
         resources.enter_context(working_folder_kept())
         resources.enter_context(policies_importable(config))
@@ -50,20 +50,24 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         if config.env.id is None:
             config, mapping = find_policy_mapping(config, None)
         else:
-            config, _ = resources.enter_context(open_experiment(config))
+            config, experiment = resources.enter_context(open_experiment(config))
             run, policy = RunConfig(seed=config.run.seed), PolicyConfig(encoding_version=config.policy.encoding_version)
             env, named = config.env, config.policies
             alone = Config(env=env, simulators=config.simulators, policy=policy, policies=named, run=run)
             trial = call_in_child(partial(try_environment, alone), config.simulators, "the environment did not pass")
-            config, mapping = fit_config(config, trial.probed)
-        check_room_to_launch(config, mapping, usable_cores())
+            if follows_timing(config):  # It is timed as a run would time it, without the trial's inspections.
+                config, mapping, timing = probe_environment(config, experiment)
+            else:
+                config, mapping = fit_config(config, trial.probed)
+        placement = placement_for(config, mapping, timing, Rank())
+        check_room_to_launch(config, mapping, placement)
         resources.enter_context(open_eval_envs(config, mapping, lambda: None))
 
         from simmaster.runtime.policies import build_learners, device_of, ram_needed, resolve_policies, restore_learners
         from simmaster.training.master import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
-        resolved = resolve_policies(config, mapping, earlier, Rank(), trust)
+        resolved = resolve_policies(config, mapping, earlier, Rank(), trust, placement)
         device = device_of(resolved)
         config = resolved.config
         ram = {"master": psutil.Process().memory_info().rss}
@@ -78,7 +82,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         if config.eval is not None and config.simulators.processes:
             ram["evaluation"] = ram["master"]
         policies = {name: _policy(resolved, name, learner.policy, device, trial) for name, learner in learners.items()}
-    simulators = len(placement_for(config, usable_cores()))
+    simulators = len(placement.simulators)
     if trial is not None and simulators:
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
         ram["simulators"] = processes + config.env.count * trial.environment_bytes
@@ -86,9 +90,10 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
     if trial is not None and trial.step_seconds > _SLOW_STEP_SECONDS:
         processes = max(1, simulators)
         hours = config.run.steps * trial.step_seconds / processes / 3600
+        advice = " More processes will help if there are cores for them, or if the environment mostly waits."
         warnings.append(
-            f"at this step time, run.steps takes at least {hours:.2g} hours with simulators.processes={processes}. "
-            "More processes will help if there are cores for them, or if the environment mostly waits."
+            f"at this step time, run.steps takes at least {hours:.2g} hours with simulators.processes={processes}."
+            + ("" if timing else advice)
         )
     total, available = sum(ram.values()), free_ram() + ram["master"]
     if total > available:
@@ -98,6 +103,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         **{key: policies[mapping.lead][key] for key in ("observation_space", "action_space", "network")},
         "environment": _findings(trial, mapping.lead) if trial else None,
         **({"policies": policies} if mapping.several else {}),
+        "simulators": _simulators(config, placement) if simulators else None,
         "memory_bytes": {**ram, "total": total, "available": available},
         "warnings": warnings,
     }
@@ -137,6 +143,14 @@ def _policy(
         },
         "algorithm": plain_config(own)["algorithm"],
         "random_play": _episodes(trial, name) if trial else None,
+    }
+
+
+def _simulators(config: Config, placement: Placement) -> dict[str, Any]:
+    return {
+        "processes": len(placement.simulators) if config.simulators.processes else 0,
+        "groups": sum(map(len, placement.simulators)),
+        "summary": placement.description,
     }
 
 

@@ -22,9 +22,9 @@ from simmaster.envs.building import AnyGroup, ProbeResult, build_group, probe_gr
 from simmaster.envs.factory import Factory
 from simmaster.envs.from_config import open_experiment
 from simmaster.envs.group import Experiment, GroupStep, select_rows
-from simmaster.envs.multiagent.group import GamesGroup, GamesStep, rows_that_ask
+from simmaster.envs.multiagent.group import GamesGroup, GamesStep
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
-from simmaster.envs.random_play import RandomPlay
+from simmaster.envs.random_play import RandomPlay, random_action
 from simmaster.envs.seeding import global_state
 from simmaster.envs.watching import with_watcher
 from simmaster.simulators.placement import most_in_one_process
@@ -124,7 +124,7 @@ def _play(
     while len(actions) < _STEPS and time.monotonic() < deadline:
         if any(len(rows.action_mask) for rows in _by_role(step).values()):
             trial.masks = "info"
-        actions.append(_random_action(players, step))
+        actions.append(random_action(players, step))
         action = copy.deepcopy(actions[-1])  # The environment may change it.
         began = time.perf_counter() - inspector.seconds
         step = group.step(action)
@@ -152,13 +152,6 @@ def _play(
 
 def _by_role(step: GroupStep | GamesStep) -> Mapping[str, Rows]:
     return {DEFAULT_POLICY: step.rows} if isinstance(step, GroupStep) else step.roles
-
-
-def _random_action(players: dict[str, RandomPlay], step: GroupStep | GamesStep) -> dict[str, Any]:
-    if isinstance(step, GroupStep):
-        return players[DEFAULT_POLICY].act(step.rows)
-    waiting = {role: rows_that_ask(rows) for role, rows in step.roles.items()}
-    return {role: players[role].act(rows) for role, rows in waiting.items() if len(rows.flags)}
 
 
 def _digest(step: GroupStep | GamesStep) -> bytes:

@@ -112,7 +112,7 @@ def test_groups_are_made_small_enough_for_a_message_or_are_refused(monkeypatch):
     config = {"env": {"id": Wide, "count": 12_000}, "simulators.processes": 0, "algorithm.segment_steps": 1}
     config |= {"policy.network_kwargs.hidden": [1], "algorithm.epochs": 1}
     monkeypatch.setattr("simmaster.tools.trial._SECONDS", 0.05)
-    assert check(config, {})["config"]["simulators"]["groups"] == 5
+    assert check(config, {})["simulators"]["groups"] == 6
     with pytest.raises(ConfigError, match=r"256 MiB.*simulators\.groups"):
         check(config, {"simulators.groups": 2})
 

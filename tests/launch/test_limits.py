@@ -1,9 +1,10 @@
 import os
+import resource
 from pathlib import Path
 
 import pytest
 
-from simmaster.launch.limits import free_ram, usable_cores
+from simmaster.launch.limits import free_ram, spare_processes, usable_cores
 
 
 def lay_out(files):
@@ -40,3 +41,11 @@ def test_a_jobs_limit_bounds_the_free_memory_and_its_file_cache_is_free(tmp_path
     files = {names[0]: "1000\n", names[1]: "700\n", "stat": f"anon 650\n{names[2]} 50\n"}
     lay_out({"proc/self/cgroup": group, **{f"sys/fs/cgroup/{folder}/memory.{k}": v for k, v in files.items()}})
     assert free_ram(tmp_path) == 350
+
+
+def test_the_limits_on_open_files_and_on_a_containers_threads_bound_the_processes(tmp_path, monkeypatch):
+    limits = {resource.RLIMIT_NOFILE: 1024, resource.RLIMIT_NPROC: resource.RLIM_INFINITY}
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (limits[which], resource.RLIM_INFINITY))
+    assert spare_processes(tmp_path) == 102
+    lay_out({"sys/fs/cgroup/pids.max": "120\n", "sys/fs/cgroup/pids.current": "20\n"})
+    assert spare_processes(tmp_path) == 10
