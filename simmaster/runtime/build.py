@@ -60,7 +60,7 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
     """
     context.signals.check()
     start, rank, checkpoint = context.start, context.rank, context.start.checkpoint
-    policies = resolve_policies(context.config, context.mapping, checkpoint, rank, context.trust)
+    policies = resolve_policies(context.config, context.mapping, checkpoint, rank, context.trust, context.placement)
     config = policies.config
     context = replace(context, config=config)
     device = device_of(policies, rank.local_number if context.collectives else None)

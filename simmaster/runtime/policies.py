@@ -28,13 +28,19 @@ from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.rundir.resume import check_same_policies, policy_changes
 from simmaster.rundir.saved_run import SavedRun
 from simmaster.runtime.capacity import check_room
+from simmaster.simulators.placement import NO_SIMULATORS, Placement
 from simmaster.spaces.description import Spaces
 from simmaster.training.footprint import WEIGHT_COPIES
 from simmaster.training.method import PolicySpec, RunPolicies, method_for, resolve_for_spaces
 
 
 def resolve_policies(
-    config: Config, mapping: PolicyMapping, checkpoint: Checkpoint | None, rank: Rank, trust: bool = False
+    config: Config,
+    mapping: PolicyMapping,
+    checkpoint: Checkpoint | None,
+    rank: Rank,
+    trust: bool = False,
+    placement: Placement = NO_SIMULATORS,
 ) -> RunPolicies:
     """Resolve each policy's settings from its spaces, any run that it loads weights from, and the checkpoint."""
     configs, resumes = {}, checkpoint.facts["resumes"] + 1 if checkpoint else 0
@@ -49,7 +55,9 @@ def resolve_policies(
                 shared_keys = given(config.policy) if entry.load is None else {}
                 own = _as_loaded(own, name, shared_keys | given(entry), checkpoint, trust)
             configs[name] = resolve_for_spaces(_with_saved_batch_size(own, name, checkpoint), spaces)
-    specs = {name: PolicySpec(own, mapping.spaces[name], name, resumes, rank) for name, own in configs.items()}
+    specs = {
+        name: PolicySpec(own, mapping.spaces[name], name, resumes, rank, placement) for name, own in configs.items()
+    }
     if not mapping.several:
         return RunPolicies(configs[mapping.lead], mapping, specs, checkpoint)
     model = min(mapping.spaces)  # This is not the leading policy, which a resume may change.

@@ -21,6 +21,7 @@ from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.distributions import is_continuous
 from simmaster.rundir.checkpoint_file import Checkpoint
+from simmaster.simulators.placement import NO_SIMULATORS, Placement
 from simmaster.spaces.description import Spaces
 from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.master import ClientLimits, MasterFactory
@@ -39,6 +40,7 @@ class PolicySpec:
     name: str = DEFAULT_POLICY
     resumes: int = 0
     rank: Rank = field(default_factory=Rank)
+    placement: Placement = NO_SIMULATORS
 
     @property
     def entry(self) -> NamedPolicyConfig:

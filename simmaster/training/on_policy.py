@@ -24,7 +24,6 @@ from simmaster.policy.devices import uses_bf16
 from simmaster.policy.factory import build_policy
 from simmaster.policy.policy import Policy
 from simmaster.policy.predictor import Predictor
-from simmaster.simulators.placement import placement_for
 from simmaster.training.actor import Actor, LearningActor
 from simmaster.training.collector import Collector
 from simmaster.training.episode_stats import EpisodeStats
@@ -150,7 +149,7 @@ def _keys(config: Config) -> OnPolicyConfig:
 def _threads_for(spec: PolicySpec, policy: Policy) -> Threads:
     config, cores = spec.rank.share(spec.config), spec.rank.cores
     if not config.run.deterministic:
-        return opportunistic(cores, len(placement_for(config, cores)) if config.simulators.launcher == "local" else 0)
+        return opportunistic(cores, spec.placement.busy_cores)
     keys = _keys(config)
     rows = batch_rows(keys, config.env.count)
     return planned(cores, gradient_row_bytes(policy), rows, keys.minibatch_size, overlapping=keys.max_lag > 0)
