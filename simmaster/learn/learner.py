@@ -3,24 +3,26 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
-from simmaster.algorithms.minibatch import Minibatch, Steps, StepsWithTargets, by_path
+from simmaster.algorithms.algorithm import Algorithm
+from simmaster.algorithms.minibatch import Steps, StepsWithTargets, by_path
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
+from simmaster.kernels.loading import Kernels
 from simmaster.learn.collectives import Collectives, RankBatches, copy_from_first
-from simmaster.learn.loss_checks import check_loss, check_targets, describe_method
+from simmaster.learn.loss_checks import check_targets, describe_method
+from simmaster.learn.objective import GradientStep, Objective, approx_kl
 from simmaster.learn.optimizer import Adam, LearningRate
 from simmaster.policy.cuda.staging import Staging
+from simmaster.policy.fused.flat import can_fuse
 from simmaster.policy.normalizers import Moments
-from simmaster.policy.policy import Evaluation, Policy
+from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, cpu_copy
 from simmaster.segments import Segments
 from simmaster.spaces.leaves import leaves, nest
@@ -30,31 +32,34 @@ _OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "pol
 _OUR_METRICS |= {"learned_steps", "updates"}
 
 
-class _GradientStep(NamedTuple):
-    """The loss and metrics of one gradient step, as tensors that a GPU may still be computing."""
-
-    loss: Tensor
-    terms: Tensors  # The algorithm's metrics.
-    metrics: Tensors  # The learner's metrics.
-    not_finite: Tensor
-    """Whether this step or an earlier one was not finite, in which case the weights were left alone."""
+if TYPE_CHECKING:
+    from simmaster.learn.fused import FusedObjective
 
 
 class Learner:
-    """Trains `policy` in place, by Adam on the algorithm's loss. No gradient step waits for the device."""
+    """Trains `policy` in place, by Adam on the algorithm's loss. No gradient step waits for the device.
 
-    def __init__(self, policy: Policy, algorithm: Algorithm, rng: np.random.Generator) -> None:
+    Given `kernels`, it moves to them once they are ready, for as much of an update as they can do.
+    """
+
+    def __init__(
+        self, policy: Policy, algorithm: Algorithm, rng: np.random.Generator, kernels: Kernels | None = None
+    ) -> None:
         self.policy = policy
         self.updates = self.steps = 0
+        self.path = "torch"
+        """What computed the latest update: `torch`, `kernels`, `kernels and torch`, or a `compiled graph`."""
         self.skipped = 0
         """The run's steps that were not learned from: those lost when it last stopped, and other policies'."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
         self._learning_rate = LearningRate(self._settings.lr, self._settings.kl_target)
-        self._modules = torch.nn.ModuleDict({"policy": policy, "algorithm": algorithm})
-        self._known = set(self._modules.parameters())
-        trained = {name: parameter for name, parameter in self._modules.named_parameters() if parameter.requires_grad}
+        self._objective = Objective(policy, algorithm)
+        trained = {name: parameter for name, parameter in self._objective.named_parameters() if parameter.requires_grad}
         self._optimizer = Adam(trained, self._settings.adam_epsilon)
         self._staging = Staging(policy.device)
+        self._kernels = kernels if kernels and can_fuse(policy) else None
+        self._fused: FusedObjective | None = None
+        self._usable_kernels()  # Any compilation starts now, and a run that must wait for it does so here.
         self._first_scaled_version = 0
         """The values of earlier versions of the policy are not in the units of the rewards."""
 
@@ -71,7 +76,7 @@ class Learner:
 
         # 1. Compute the advantages and returns, once for the whole batch.
         batch = self._with_targets(self._without_unscaled_values(segments))
-        rows = _as_rows(batch)
+        rows = batch.as_rows()
         if not rows.returns.isfinite().all():  # Before they reach the statistics.
             source = f"in update {self.updates + 1}, from {describe_method(self._algorithm.targets)}"
             raise RunError(f"the returns {source}, are not finite. Scale the rewards down.")
@@ -79,21 +84,20 @@ class Learner:
             self._update_return_statistics(Moments.of(rows.returns[0], ranks.add_up))
 
         # 2. Take a gradient step on each minibatch of each epoch.
-        taken: list[_GradientStep] = []
         in_order = self._algorithm.whole_segments or self.policy.state_size > 0
         # Equal parts of about `minibatch_size`: a small remainder would take a full step on little evidence.
         parts = max(1, round(sum(ranks.rows) / self._settings.minibatch_size))
         parts = min(parts, *(ranks.segments if in_order else ranks.rows))
-        for minibatch in self._minibatches(batch if in_order else rows, parts):
-            before_step()
-            taken.append(self._step(minibatch, lr, taken[-1].not_finite if taken else False, ranks))
+        steps = batch if in_order else rows
+        minibatches = list(self._minibatches(len(steps.state), parts))
+        taken = self._take_steps(steps, minibatches, lr, ranks, before_step)
         if taken[-1].not_finite:
             raise self._not_finite(next(step for step in taken if step.not_finite))
-        if not self._known.issuperset(self._modules.parameters()):
-            raise RunError(f"{self._loss_name} added parameters, too late to train. Add them in setup.")
+        self._objective.check_no_new_parameters()
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
-                taken[-1].metrics["final_kl"] = ranks.mean(_approx_kl(minibatch, minibatch.evaluate(self.policy)))
+                last = steps.select(minibatches[-1])
+                taken[-1].metrics["final_kl"] = ranks.mean(approx_kl(last, last.evaluate(self.policy)))
 
         # 3. Update the observation statistics. This comes last, so that the loss scales observations as acting did.
         seen = by_path(self.policy.spaces.observation, map_arrays(lambda column: column[0], rows.observation))
@@ -121,10 +125,10 @@ class Learner:
 
     def match_first_rank(self, collectives: Collectives) -> None:
         """Overwrite this rank's weights and buffers with rank 0's. Rounding and layer statistics make them drift."""
-        copy_from_first(collectives, self._modules)
+        copy_from_first(collectives, self._objective)
 
     def state_dict(self) -> Tensors:
-        state = dict(self._modules.state_dict())
+        state = dict(self._objective.state_dict())
         state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
         state["lr_factor"] = torch.tensor(self._learning_rate.factor, dtype=torch.float64)
@@ -132,15 +136,11 @@ class Learner:
 
     def load_state_dict(self, state: Tensors) -> None:
         """Restore a `state_dict`. Weights that do not fit raise a `RuntimeError`."""
-        self._modules.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
+        self._objective.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
         self._optimizer.load_state_dict({name.removeprefix("optimizer."): value for name, value in state.items()})
         self.updates, self.steps = int(state["updates"]), int(state["steps"])
         if self._settings.kl_target is not None:
             self._learning_rate.factor = float(state["lr_factor"])
-
-    @property
-    def _loss_name(self) -> str:
-        return describe_method(self._algorithm.loss)
 
     @property
     def position(self) -> int:
@@ -182,33 +182,48 @@ class Learner:
         advantage, returns = check_targets(targets, columns["valid"].shape, self._algorithm.targets)
         return StepsWithTargets(**columns, advantage=advantage, returns=returns)
 
-    def _minibatches(self, batch: StepsWithTargets, parts: int) -> Iterator[StepsWithTargets]:
+    def _minibatches(self, segments: int, parts: int) -> Iterator[Tensor]:
         for _ in range(self._settings.epochs):
-            order = self._staging.upload(self._rng.permutation(len(batch.state)))
-            for index in order.tensor_split(parts):
-                yield _map_columns(batch, partial(torch.index_select, dim=1, index=index), batch.state[index])
+            yield from self._staging.upload(self._rng.permutation(segments)).tensor_split(parts)
 
-    def _step(self, steps: StepsWithTargets, lr: float, not_finite: Tensor | bool, ranks: RankBatches) -> _GradientStep:
-        """Take one gradient step: evaluate the policy, compute the loss, back-propagate, clip and apply Adam."""
-        now = steps.evaluate(self.policy)
-        batch = Minibatch(**vars(steps), return_scale=self.policy.returns.scale, now=now)
-        loss, terms = check_loss(self._algorithm.loss(self.policy, batch), self._algorithm.loss)
-        self._optimizer.zero_grad()
-        try:
-            loss.backward()  # type: ignore[no-untyped-call]
-        except RuntimeError as error:  # The loss is no longer on the stack.
-            raise RunError(f"torch cannot differentiate {self._loss_name}: {error}") from error
-        loss = ranks.share_gradients(self._optimizer.parameters.values(), loss.detach())
-        norm = self._optimizer.gradient_norm()
-        not_finite = ~(norm + loss).isfinite() | not_finite
-        excess = (norm + 1e-6) / value_at(self._settings.max_grad_norm, self.position)
-        self._optimizer.step(lr, excess.clamp_(min=1), not_finite)
-        return _GradientStep(loss, terms, {"approx_kl": _approx_kl(batch, now), "grad_norm": norm}, not_finite)
+    def _take_steps(
+        self,
+        batch: StepsWithTargets,
+        minibatches: list[Tensor],
+        lr: float,
+        ranks: RankBatches,
+        before_step: Callable[[], None],
+    ) -> list[GradientStep]:
+        """Take a gradient step on each minibatch: back-propagate the loss, share and clip the gradient, apply Adam."""
+        optimizer, max_norm = self._optimizer, value_at(self._settings.max_grad_norm, self.position)
+        fused = self._usable_kernels()
+        if fused and ranks.collectives is None and fused.can_update(batch, optimizer):
+            self.path = "kernels"
+            return [fused.update(batch, minibatches, optimizer, lr, max_norm, before_step)]
+        backward = fused.backward_for(batch) if fused else self._objective.backward_for(batch)
+        self.path = "kernels and torch" if fused else "torch"
+        taken: list[GradientStep] = []
+        for segments in minibatches:
+            before_step()
+            loss, terms, kl = backward(segments)
+            loss = ranks.share_gradients(optimizer.parameters.values(), loss)
+            norm = optimizer.gradient_norm()
+            not_finite = ~(norm + loss).isfinite() | (taken[-1].not_finite if taken else False)
+            optimizer.step(lr, ((norm + 1e-6) / max_norm).clamp_(min=1), not_finite)
+            taken.append(GradientStep(loss, terms, {"approx_kl": kl, "grad_norm": norm}, not_finite))
+        return taken
 
-    def _not_finite(self, step: _GradientStep) -> RunError:
+    def _usable_kernels(self) -> "FusedObjective | None":
+        if self._fused is None and self._kernels is not None and self._kernels.are_ready():
+            from simmaster.learn.fused import FusedObjective
+
+            self._fused = FusedObjective(self._objective, self._settings.minibatch_size)
+        return self._fused if self._fused is not None and self._fused.is_usable else None
+
+    def _not_finite(self, step: GradientStep) -> RunError:
         terms = "".join(f", {name} {value.item():.3g}" for name, value in step.terms.items())
         return RunError(
-            f"the loss or its gradient in update {self.updates + 1} is not finite: {self._loss_name} "
+            f"the loss or its gradient in update {self.updates + 1} is not finite: {self._objective.loss_name} "
             f"gave {step.loss.item():.3g}{terms}. If its terms are sound, lower algorithm.lr or the rewards."
         )
 
@@ -218,7 +233,7 @@ def widen_uint16(array: NDArray[Any]) -> NDArray[Any]:
     return array.astype(np.int32) if array.dtype == np.uint16 else array
 
 
-def _means(taken: list[_GradientStep]) -> dict[str, float]:
+def _means(taken: list[GradientStep]) -> dict[str, float]:
     reports = defaultdict(list)
     for step in taken:
         theirs = {f"loss/{name}" if name in _OUR_METRICS else name: value for name, value in step.terms.items()}
@@ -226,24 +241,6 @@ def _means(taken: list[_GradientStep]) -> dict[str, float]:
             reports[name].append(value)
     means = torch.stack([torch.stack(values).mean() for values in reports.values()])
     return dict(zip(reports, means.tolist(), strict=True))
-
-
-def _approx_kl(steps: Steps, now: Evaluation) -> Tensor:
-    """Estimate the KL divergence from the policy that acted to the current one."""
-    log_ratio = (now.log_prob.detach() - steps.log_prob).clamp(max=LARGEST_LOG_RATIO)
-    return steps.mean(log_ratio.expm1() - log_ratio)
-
-
-def _as_rows(batch: StepsWithTargets) -> StepsWithTargets:
-    """Reshape a batch to [1, steps, ...], dropping the padding. If there is none, nothing is copied."""
-    valid = batch.valid
-    no_state, padded = batch.state.new_zeros(int(valid.sum()), 0), not valid.all()
-    return _map_columns(batch, lambda c: (c[valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)
-
-
-def _map_columns(batch: StepsWithTargets, function: Callable[[Tensor], Tensor], state: Tensor) -> StepsWithTargets:
-    """Apply `function` to every [time, segment, ...] column, and replace the recurrent state."""
-    return StepsWithTargets(**map_arrays(function, vars(batch) | {"state": None}) | {"state": state})
 
 
 def _explained_variance(values: Tensor, returns: Tensor) -> float:
