@@ -101,6 +101,7 @@ class Dashboard(Lines):
             ("", Text(sparkline(self._returns.points()[:, 1].tolist(), width), style="green")),
             *self._evaluation,
             ("speed", f"{m['steps_per_second']:,.0f} steps/s   {learning}"),
+            ("computing", f"with {m['compute_path']}"),
             ("losses", "   ".join(f"{name} {m[key]:.2g}" for name, key in _LOSSES.items() if key in m)),
             ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f" ({busy})")),
             *([("restarts", f"{m['restarts']:,}, with their causes in restarts.jsonl")] if m["restarts"] else []),

@@ -26,6 +26,7 @@ _REASONS = {
 class Lines(Display):
     def __init__(self) -> None:
         self._next_line = self._next_sign = 0.0
+        self._compute_path: str | None = None
 
     def starting(self, env: str, what: str) -> None:
         self._print(f"Starting {what}")
@@ -53,6 +54,9 @@ class Lines(Display):
             self._print(f"{self._position(steps, seconds)}  {steps / seconds:,.0f}/s  {waiting}")
 
     def report(self, metrics: Mapping[str, Any]) -> None:
+        if metrics["compute_path"] != self._compute_path:
+            self._compute_path = metrics["compute_path"]
+            self._print(f"Computing with {self._compute_path}")
         if (seconds := metrics["seconds"]) < self._next_line:
             return
         self._next_line = seconds + _LINE_SECONDS
