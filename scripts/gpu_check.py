@@ -55,8 +55,8 @@ def steps_for(device: str) -> list[Step]:
     tests = [path for path in sorted(PROJECT.glob("tests/*/test_*.py")) if "from devices import" in path.read_text()]
     pytest = ["-m", "pytest", str(PROJECT / "tests" / "cuda"), *map(str, tests), "-k", "cuda"]
     pytest += ["-v", "-rs", "--tb=short", "--timeout=90", "-p", "no:cacheprovider"]
-    benchmark = [str(PROJECT / "benchmarks" / "throughput.py"), "--suite", "training", "--device", device]
-    benchmark += ["--quick"] if rehearsing else ["--rounds", "1", "--seconds", "4", "--peers", "no-peers"]
+    benchmark = [str(PROJECT / "benchmarks" / "throughput.py"), "--quick", "--device", device]
+    benchmark += [] if rehearsing else ["--epochs", "1", "4"]
 
     def part(*arguments: object) -> list[str]:
         return [str(Path(__file__).resolve()), "--device", device, "--part", *map(str, arguments)]

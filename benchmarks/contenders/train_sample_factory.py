@@ -1,8 +1,9 @@
-"""Sample Factory's APPO, with its own Atari set-up. Nothing is normalised, since that is no part of the work."""
+"""Sample Factory's APPO, with its own Atari set-up or with MLPs. It normalises only the observations that we do."""
 
 import torch
 from progress import read_job, report
 from sample_factory.algo.utils.misc import LEARNER_ENV_STEPS
+from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 from sf_examples import train_gym_env
 from sf_examples.atari import train_atari
@@ -16,7 +17,7 @@ if __name__ == "__main__":
         "summaries_use_frameskip": False,
         "decorrelate_experience_max_seconds": 0,
         "decorrelate_envs_on_one_worker": False,
-        "normalize_input": False,
+        "normalize_input": job.network == "mlp",
         "use_rnn": False,
         "recurrence": 1,
         "rollout": job.segment_steps,
@@ -31,13 +32,15 @@ if __name__ == "__main__":
         "batched_sampling": job.batched,
     }
     arguments = [f"--{name}={value}" for name, value in options.items()]
-    if job.game != "CartPole":
+    if job.network != "mlp":
         train_atari.register_atari_components()
         config = train_atari.parse_atari_args([f"--env=atari_{job.game.lower()}", *arguments])
     else:
-        train_gym_env.register_custom_components()
-        network = ["--encoder_mlp_layers", "64", "64", "--nonlinearity=tanh", "--actor_critic_share_weights=False"]
-        config = train_gym_env.parse_custom_args([f"--env={job.game}-v1", *arguments, *network])
+        network = ["--encoder_mlp_layers", *map(str, job.hidden), "--nonlinearity=tanh"]
+        network += ["--actor_critic_share_weights=False", "--adaptive_stddev=False"]
+        env_id = job.env_id.replace("Hopper-v5", "Hopper-v4")  # Its Gymnasium has no v5. The robot is the same.
+        register_env(env_id, train_gym_env.make_gym_env_func)
+        config = train_gym_env.parse_custom_args([f"--env={env_id}", *arguments, *network])
     _, runner = make_runner(config)
     runner.policy_msg_handlers[LEARNER_ENV_STEPS].append(lambda _, message, policy: report(message[LEARNER_ENV_STEPS]))
     runner.init()

@@ -1,18 +1,18 @@
-"""Stable-Baselines3's PPO: on Atari with its standard wrappers and CNN, or with those of `atari.yaml`."""
-
-import statistics
+"""Stable-Baselines3's PPO: with MLPs, on Atari with its standard wrappers and CNN, or with those of `atari.yaml`."""
 
 import ale_py  # noqa: F401 (registers the games, in worker processes too)
-import numpy as np
+import stable_baselines3
 import torch
-from progress import read_job, report
-from stable_baselines3 import PPO
+from progress import read_job
+from sb3_shared import FOR_EVER, Reporting, normalized_envs, ppo_arguments, vector_kind
 from stable_baselines3.common import vec_env
-from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
-FOR_EVER = 10**9
+
+class PPO(Reporting, stable_baselines3.PPO):
+    pass
 
 
 class QuickCNN(BaseFeaturesExtractor):
@@ -26,22 +26,12 @@ class QuickCNN(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
-class Reporting(PPO):
-    def train(self):
-        if self.n_epochs:
-            super().train()
-        scores = [episode["r"] for episode in self.ep_info_buffer]
-        report(self.num_timesteps, episodes=len(scores), return_mean=statistics.fmean(scores) if scores else None)
-
-
 def build(job):
-    """The environments, the policy's name and its arguments."""
-    kind = getattr(vec_env, job.vector_env)
-    options = {"start_method": "fork"} if kind is vec_env.SubprocVecEnv else {}  # Or each worker imports torch.
-    shared = {"n_envs": job.environments, "seed": job.seed, "vec_env_cls": kind, "vec_env_kwargs": options}
-    if job.game == "CartPole":
-        return make_vec_env(f"{job.game}-v1", **shared), "MlpPolicy", {}
-    games = make_atari_env(f"{job.game}NoFrameskip-v4", wrapper_kwargs={"screen_size": job.frame_size}, **shared)
+    """Return the environments, the policy's name and its arguments."""
+    if job.network == "mlp":
+        return normalized_envs(job), "MlpPolicy", {"net_arch": job.hidden}
+    name, frames = f"{job.game}NoFrameskip-v4", {"screen_size": job.frame_size}
+    games = make_atari_env(name, job.environments, job.seed, wrapper_kwargs=frames, vec_env_cls=vector_kind(job))
     games = vec_env.VecTransposeImage(vec_env.VecFrameStack(games, 4))
     if job.network == "nature_cnn":
         return games, "CnnPolicy", {}
@@ -52,21 +42,6 @@ def build(job):
 if __name__ == "__main__":
     job = read_job()
     torch.set_num_threads(job.threads)
-    envs, policy, policy_kwargs = build(job)
-    Reporting(
-        policy,
-        envs,
-        policy_kwargs=policy_kwargs,
-        n_steps=job.segment_steps,
-        batch_size=job.minibatch_size,
-        n_epochs=job.epochs,
-        learning_rate=lambda remaining: float(np.interp((1 - remaining) * FOR_EVER, *zip(*job.lr, strict=True))),
-        clip_range=job.clip,
-        gamma=job.gamma,
-        gae_lambda=job.gae_lambda,
-        ent_coef=job.entropy_coef,
-        vf_coef=job.value_coef,
-        stats_window_size=job.return_window,
-        seed=job.seed,
-        device=job.device,
-    ).learn(FOR_EVER)
+    torch.distributions.Distribution.set_default_validate_args(False)  # These checks only cost it time.
+    envs, policy, network = build(job)
+    PPO(policy, envs, policy_kwargs=network, stats_window_size=job.return_window, **ppo_arguments(job)).learn(FOR_EVER)

@@ -1,89 +1,49 @@
-"""The limit: the speed of a framework with our environments, predictor and learner, and no other cost.
+"""The limit: the speed if a step cost only the bare environment's time and the network's matrix products.
 
-Each part is timed on one thread, while every core runs that same part.
+No code of simmaster's is timed for it.
 """
 
-import multiprocessing
-import statistics
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+import itertools
+import sys
+from collections.abc import Sequence
 
-import numpy as np
-
-from simmaster.config.loading import load_config
-from simmaster.envs.base import Context
-from simmaster.envs.from_config import open_builder
-from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.limits import usable_cores
-from simmaster.segments import ActionColumns, OutcomeColumns
-from simmaster.spaces.leaves import ROOT
 
 from speed.tables import Sample
-from speed.work import Work
+from speed.watching import running
 
-_OPENING_STEPS = 150
-
-
-def measure_limit(work: Work, epochs: int, seconds: float) -> Sample:
-    """Each part is timed for `seconds`. The details are microseconds of one core for one step."""
-    context, cores = multiprocessing.get_context("spawn"), usable_cores()
-    with context.Manager() as manager, ProcessPoolExecutor(cores, mp_context=context) as pool:
-        together = manager.Barrier(cores, timeout=300)
-        results = list(pool.map(partial(_time_parts, work, epochs, seconds), [together] * cores))
-    parts = {name: 1e6 * statistics.fmean(result[name] for result in results) for name in results[0]}
-    return Sample(1e6 * cores / sum(parts.values()), details=parts)
+_INPUTS_AND_OUTPUTS = {"CartPole": (4, 2), "Hopper": (11, 3)}
+# Three convolutions (positions × filters × window), a dense layer, and the heads for six actions and the value.
+_NATURE_CNN = [20**2 * 32 * (8**2 * 4), 9**2 * 64 * (4**2 * 32), 7**2 * 64 * (3**2 * 64), 3136 * 512, 512 * 7]
+_SECONDS = 0.5
 
 
-def _time_parts(work: Work, epochs: int, seconds: float, together) -> dict[str, float]:
-    import torch
+def measure_limit(job: dict) -> Sample:
+    cores = usable_cores()
+    bare = {"env_id": job["env_id"], "cores": cores, "seconds": _SECONDS}
+    with running(sys.executable, "bare_work.py", bare, {"OPENBLAS_NUM_THREADS": "1"}) as run:
+        run.wait_for(bool)
+    [report] = run.reports
+    step, arithmetic = report["step_seconds"], flop_a_step(job) / report["flops"]
+    details = {"environment_µs": 1e6 * step, "arithmetic_µs": 1e6 * arithmetic, "GFLOP/s": report["flops"] / 1e9}
+    return Sample(cores / (step + arithmetic), details=details)
 
-    from simmaster.learn.threads import prepare_thread
-    from simmaster.policy.predictor import Predictor
-    from simmaster.training.method import PolicySpec, resolve_for_spaces
-    from simmaster.training.on_policy import OnPolicy
-    from simmaster.training.rollout_buffer import RolloutBuffer
 
-    def per_row(part: Callable[[], object], rows: int) -> float:
-        part()
-        together.wait()
-        began, calls = time.monotonic(), 0
-        while time.monotonic() - began < seconds:
-            part()
-            calls += 1
-        return (time.monotonic() - began) / (calls * rows)
+def flop_a_step(job: dict) -> int:
+    """Count the floating-point operations of acting on one step, and of learning from it in every epoch."""
+    total = 0
+    for layers in _networks(job):
+        forward = 2 * sum(layers)
+        # Each layer takes one product for its weights' gradient, and all but the first take one for their inputs'.
+        backward = forward + 2 * sum(layers[1:])
+        total += forward + job["epochs"] * (forward + backward)
+    return total
 
-    prepare_thread()
-    rng = np.random.default_rng(0)
-    config = load_config(work.config, work.overrides | {"algorithm.epochs": max(1, epochs)})
-    group = config.env.count // 2
-    with freed_memory_kept(), open_builder(config.env) as builder:
-        games = builder([Context(n, n, "train") for n in range(group)], lambda: None)
-        config = resolve_for_spaces(config, games.spaces)
-        learner = OnPolicy().build_learner(PolicySpec(config, games.spaces), torch.device("cpu"), None).learner
-        predictor = Predictor(learner.policy, rng)
 
-        def play_at_random():
-            return games.step({ROOT: rng.integers(games.spaces.action.n, size=group)})
-
-        # One real batch to train on, from games that have had time to differ.
-        games.reset()
-        for _ in range(_OPENING_STEPS):
-            outcome = play_at_random()
-        batch = config.algorithm.batch_size
-        buffer, clients = RolloutBuffer(batch // group, 2 * group), np.arange(group)
-        state, nobody = np.zeros((group, 0), np.float32), np.zeros(group, bool)
-        while buffer.closed_rows < batch:
-            reply, action, log_prob, value, _ = predictor.predict(outcome.observation, state, None)
-            columns = ActionColumns(outcome.observation, nobody, None, action, log_prob, value, np.zeros(group, int))
-            buffer.record_actions(clients, columns, state)
-            outcome = games.step(reply)
-            buffer.record_outcomes(clients, OutcomeColumns(np.float32(outcome.reward), nobody, nobody, {}, value))
-        segments = buffer.take(batch)
-
-        return {
-            "emulation": per_row(play_at_random, group),
-            "inference": per_row(lambda: predictor.predict(outcome.observation, state, None), group),
-            "training": epochs and per_row(lambda: learner.update(segments), batch),
-        }
+def _networks(job: dict) -> list[Sequence[int]]:
+    """Return each network as its layers' multiplications for one row."""
+    if job["network"] == "nature_cnn":
+        return [_NATURE_CNN]
+    inputs, actions = _INPUTS_AND_OUTPUTS[job["game"]]
+    actor, critic = [inputs, *job["hidden"], actions], [inputs, *job["hidden"], 1]
+    return [[before * after for before, after in itertools.pairwise(widths)] for widths in (actor, critic)]

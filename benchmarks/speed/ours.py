@@ -1,10 +1,14 @@
 """Measuring a training run of simmaster's."""
 
+import json
+import math
+import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
 
 import zmq
@@ -14,24 +18,57 @@ from simmaster.wire.client import ClientSockets, MasterEndpoint
 from simmaster.wire.endpoints import Pipes
 
 from speed.tables import Sample
-from speed.watching import Run, running
+from speed.versions import TODAY, Version
+from speed.watching import Run, running, started
+from speed.work import Work
 
 SLOW_STEP_SECONDS = 0.1
 _ENDLESS = {"run.steps": 10**12, "run.seconds": None, "run.stop_at_return": None}
 
 
-def training(config: str, overrides: dict, **job: object) -> AbstractContextManager[Run]:
-    """It never stops by itself."""
-    job |= {"config": config, "overrides": overrides | _ENDLESS}
-    return running(sys.executable, "train_simmaster.py", job)
+def training(
+    config: str | dict, overrides: dict, version: Version = TODAY, compile_first: bool = True, **job: object
+) -> AbstractContextManager[Run]:
+    """Start a run that never stops by itself. With `compile_first` it compiles what it can before its first step."""
+    job |= {"config": config, "overrides": overrides | _ENDLESS, "compile_first": compile_first}
+    return running(sys.executable, "train_simmaster.py", job, _importing(version))
 
 
-def training_rate(config: str, overrides: dict, seconds: float, observation: object = None) -> Sample:
-    """With an `observation` to send, a slow client takes part, and times its actions."""
-    with training(config, overrides) as run, joined(run, observation) as latencies:
+def training_rate(work: Work, seconds: float, version: Version = TODAY, observation: object = None) -> Sample:
+    """Measure steps a second. With an `observation` to send, a slow client takes part, and times its actions."""
+    with training(work.config, work.overrides, version) as run, joined(run, observation) as latencies:
         sample = run.steady_rate(seconds)
     sample.latencies = latencies[1:]  # The first waits for the sockets to connect.
     return sample
+
+
+@cache
+def warm_caches(version: Version) -> None:
+    """Train to the first update, so that later runs find the kernels and Python's bytecode compiled."""
+    with training("cartpole.yaml", {"run.device": "cpu"}, version) as run:
+        run.wait_for(bool)
+
+
+def time_to_score(work: Work, score: float, version: Version, variables: Mapping[str, str] | None = None) -> Sample:
+    """Time the `train` command from its start until it has the score. That is infinite if its steps run out first."""
+    overrides = work.overrides | {"run.stop_at_return": score, "run.dir": "run"}
+    command = [sys.executable, "-m", "simmaster", "train", "--config", work.config]
+    command += [f"{key}={value}" for key, value in overrides.items()]
+    began = time.time()
+    with started(version.name, command, {**_importing(version), **(variables or {})}) as run:
+        run.wait_for_end()
+        ended, summary = time.time(), json.loads(Path(run.folder, "run", "summary.json").read_text())
+        stopped = Path(run.folder, "run", "metrics.jsonl").stat().st_mtime  # Its last line is written as it stops.
+    details = {
+        "steps": summary["steps"],
+        "steps_a_second": summary["steps_per_second"],
+        "seconds_to_exit": ended - began,
+    }
+    return Sample(stopped - began if summary["stop_reason"] == "stop_at_return" else math.inf, details=details)
+
+
+def _importing(version: Version) -> dict[str, str]:
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(version.folder), os.environ.get("PYTHONPATH")]))}
 
 
 def has_bf16(device: str) -> bool:

@@ -1,26 +1,29 @@
 """The peers: each in a virtual environment of its own, and at the settings that suit it best."""
 
+import itertools
 import json
-import os
 import platform
 import shutil
 import subprocess
 import sys
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
 from simmaster.launch.limits import usable_cores
 
-from speed.tables import Contender, note
+from speed.tables import Contender, Missing, note
+from speed.versions import CACHE
 from speed.watching import Failed, steady_rate
 
-DEFAULT_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "simmaster", "peers")
+DEFAULT_HOME = CACHE / "peers"
+_TRIAL_SECONDS = 2.5
+_DECIDE_SPEED = ("game", "environments", "network", "frame_size", "segment_steps", "minibatch_size", "epochs", "device")
 
 
-class Connection(NamedTuple):
+class Peer(NamedTuple):
     name: str
     script: str
     requirements: list[str]
@@ -45,28 +48,39 @@ class Connection(NamedTuple):
 
 
 def _as_ours(*packages: str) -> list[str]:
-    return [f"{package}=={version(package).partition('+')[0]}" for package in packages]
+    """Pin packages to the versions that simmaster runs with. One that it lacks is left out."""
+    found = [each for package in packages for each in itertools.islice(distributions(name=package), 1)]
+    return [f"{each.name.lower()}=={each.version.partition('+')[0]}" for each in found]
 
 
 _OPENCV = "opencv-python-headless"
 _OLD_ATARI = ["numpy<2", f"{_OPENCV}<4.12", "ale-py==0.8.1", "shimmy<1.0"]
-SB3 = Connection(
-    "Stable-Baselines3", "train_sb3.py", ["stable-baselines3==2.9.*", _OPENCV, *_as_ours("torch", "ale-py")]
+_SB3 = ["stable-baselines3==2.9.*", "imageio", *_as_ours("torch", "gymnasium", "mujoco")]
+SB3 = Peer("Stable-Baselines3", "train_sb3.py", [*_SB3, _OPENCV, *_as_ours("ale-py")])
+SBX = Peer("SBX", "train_sbx.py", ["sbx-rl==0.28.*", *_SB3])
+SAMPLE_FACTORY = Peer(
+    "Sample Factory",
+    "train_sample_factory.py",
+    ["sample-factory==2.1.1", *_OLD_ATARI, "imageio", *_as_ours("torch", "mujoco")],
 )
-SAMPLE_FACTORY = Connection(
-    "Sample Factory", "train_sample_factory.py", ["sample-factory==2.1.1", *_OLD_ATARI, *_as_ours("torch")]
-)
-GYMNASIUM = Connection("AsyncVectorEnv", "sample_gymnasium.py", [_OPENCV, *_as_ours("gymnasium", "ale-py")])
-ENVPOOL = Connection("EnvPool", "sample_envpool.py", ["envpool==1.2.*"])
-PEERS = (SB3, SAMPLE_FACTORY, GYMNASIUM, ENVPOOL)
+GYMNASIUM = Peer("AsyncVectorEnv", "sample_gymnasium.py", [_OPENCV, *_as_ours("gymnasium", "ale-py")])
+ENVPOOL = Peer("EnvPool", "sample_envpool.py", ["envpool==1.2.*"])
+PEERS = (SB3, SBX, SAMPLE_FACTORY, GYMNASIUM, ENVPOOL)
 
 
-def candidates(peer: Connection, job: dict) -> list[dict]:
-    """The settings that decide its speed."""
+def candidates(peer: Peer, job: dict) -> list[dict]:
+    """List the combinations of the settings that decide a peer's speed."""
     cores, count = usable_cores(), job["environments"]
     threads = sorted({1, max(1, cores // 2), cores})
+    # A CartPole's step takes less time than a message to a worker, so on no machine can workers help it.
+    vector_envs = ["DummyVecEnv"] if job["game"] == "CartPole" else ["DummyVecEnv", "SubprocVecEnv"]
     if peer is SB3:
-        return [{"vector_env": kind, "threads": n} for kind in ("DummyVecEnv", "SubprocVecEnv") for n in threads]
+        return [{"vector_env": kind, "threads": n} for kind in vector_envs for n in threads]
+    if peer is SBX:
+        modes = [(cores, True), (cores, False), (1, False)]
+        return [
+            {"vector_env": kind, "threads": n, "async_dispatch": later} for kind in vector_envs for n, later in modes
+        ]
     if peer is SAMPLE_FACTORY:
         workers = sorted({max(n for n in range(1, most + 1) if count % (2 * n) == 0) for most in threads[-2:]})
         kinds = [*((n, True) for n in workers), (workers[-1], False)]
@@ -79,35 +93,42 @@ def candidates(peer: Connection, job: dict) -> list[dict]:
     return [{"environments": size, "batch": batch, "threads": n} for size, batch in sizes for n in threads[-2:]]
 
 
-def best_settings(peer: Connection, home: Path, job: dict, seconds: float) -> dict:
-    """By a trial of each. The winner is kept beside the peer, for this job on this machine."""
-    job = job if job["game"] == "CartPole" else job | {"game": "Pong"}  # No peer's cost depends on what a screen shows.
-    python, key = peer.python(home), json.dumps([platform.node(), usable_cores(), job])
+def best_settings(peer: Peer, home: Path, job: dict) -> dict:
+    """Return the candidate that wins a trial. It is kept for this job and machine, unless the machine was busy."""
+    if job["game"] == "SpaceInvaders":  # No peer's cost depends on what a screen shows.
+        job = job | {"game": "Pong", "env_id": "ALE/Pong-v5"}
+    python, choices = peer.python(home), candidates(peer, job)
+    key = json.dumps([platform.node(), usable_cores(), [job.get(name) for name in _DECIDE_SPEED], choices])
     record = python.parents[1] / "best-settings.json"
     known = json.loads(record.read_text()) if record.exists() else {}
-    if key not in known:
-        rates, failure = [], None
-        for settings in candidates(peer, job):
-            try:
-                rates.append((steady_rate(python, peer.script, job | settings, seconds).value, settings))
-                note(f"Trial of {peer.name} with {describe(settings)}: {rates[-1][0]:,.0f}")
-            except Failed as error:
-                note(f"Trial of {peer.name} with {describe(settings)}: failed, {str(error).splitlines()[-1]}")
-                failure = error
-        if not rates:
-            raise failure
-        known[key] = max(rates, key=lambda trial: trial[0])[1]
-        record.write_text(json.dumps(known))
-    return known[key]
+    if key in known:
+        return known[key]
+    trials, failure = [], None
+    for settings in choices:
+        title = f"Trial of {peer.name} on {job['game']} with {describe(settings)}"
+        try:
+            trials.append((steady_rate(python, peer.script, job | settings, _TRIAL_SECONDS), settings))
+            note(f"{title}: {trials[-1][0].value:,.0f} steps a second")
+        except Failed as error:
+            note(f"{title}: failed, {str(error).splitlines()[-1]}")
+            failure = error
+    if not trials:
+        raise failure
+    _, best = max(trials, key=lambda trial: trial[0].value)
+    if any(sample.is_disturbed for sample, _ in trials):
+        note("Other programs were busy during these trials, so the next run will repeat them.")
+    else:
+        record.write_text(json.dumps(known | {key: best}))
+    return best
 
 
-def enter(options, job: dict, *peers: Connection) -> dict[str, Contender | None]:
-    """Those that are not installed are None. A quick run leaves them all out."""
+def enter(options, job: dict, *peers: Peer) -> dict[str, Contender | Missing]:
+    """Enter each peer at its best settings. A quick run leaves them all out."""
     contenders = {}
     for peer in () if options.quick else peers:
-        contenders[peer.name] = None
+        contenders[peer.name] = Missing("Add --install-peers.")
         if python := peer.python(options.peers):
-            settings = best_settings(peer, options.peers, job, options.seconds / 2)
+            settings = best_settings(peer, options.peers, job)
             measure = partial(steady_rate, python, peer.script, job | settings, options.seconds)
             contenders[peer.name] = Contender(measure, describe(settings))
     return contenders

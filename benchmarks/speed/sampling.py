@@ -35,7 +35,7 @@ def acting(options) -> Iterator[Table]:
     options, work = options.shortened(2), PONG.but({"env.count": 32 * usable_cores()})
     job = work.job | {"epochs": 0, "device": "cpu"}
     contenders = {OURS: _ours(work, options.seconds, with_policy=True), **peers.enter(options, job, SB3)}
-    contenders[LIMIT] = Contender(partial(measure_limit, work, 0, options.seconds / 3))
+    contenders[LIMIT] = Contender(partial(measure_limit, job))
     table = interleave("Sampling Pong with the policy", contenders, options.rounds)
     table.compare(OURS, SB3.name)
     table.compare(OURS, LIMIT)

@@ -3,15 +3,16 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
+
+import numpy as np
 
 from speed import ours
 from speed.tables import Contender, Ratio, Sample, Table, interleave
-from speed.watching import Failed
+from speed.watching import SCRIPTS, Failed
 from speed.work import CARTPOLE
 
 _CLIENTS, _GROUP = (32, 128, 512, 2048), 16
-_ENV = f"{Path(__file__).parents[1] / 'contenders' / 'instant.py'}:Instant"
+_ENV = f"{SCRIPTS / 'environments.py'}:Instant"
 
 
 def scaling(options) -> Iterator[Table]:
@@ -47,7 +48,7 @@ def _by_clients(options) -> Table:
 def _cost(count: int, seconds: float) -> Sample:
     """The groups keep their size. Larger ones would hide any cost that grows with the clients."""
     overrides = {"env.id": _ENV, "env.count": count, "simulators.groups": count // _GROUP, "run.device": "cpu"}
-    with ours.training(CARTPOLE.config, CARTPOLE.overrides | overrides) as run:
+    with ours.training(CARTPOLE.config, CARTPOLE.with_epochs(1).overrides | overrides) as run:
         sample = run.steady_rate(seconds)
     steady = [reading.mib for reading in run.readings if reading.clock >= run.reports[0]["clock"]]
     early, late = steady[: len(steady) // 2], steady[len(steady) // 2 :]
@@ -57,11 +58,11 @@ def _cost(count: int, seconds: float) -> Sample:
 
 
 def _with_a_slow_one(options) -> Table:
-    work = CARTPOLE.but({"env.count": 31, "run.device": options.device})
-    rate = partial(ours.training_rate, work.config, work.overrides, options.seconds / 2)
+    work = CARTPOLE.with_epochs(1).but({"env.count": 31, "run.device": options.device})
+    rate = partial(ours.training_rate, work, options.seconds / 2)
 
     def beside() -> Sample:
-        sample = rate(work.observation)
+        sample = rate(observation=np.zeros(4, np.float32))
         if len(sample.latencies) < options.seconds / 4 / ours.SLOW_STEP_SECONDS:
             raise Failed(f"the slow client had only {len(sample.latencies)} actions")
         sample.value -= 1 / ours.SLOW_STEP_SECONDS

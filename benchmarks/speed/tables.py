@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 OURS, LIMIT = "simmaster", "limit"
+_NOTICEABLE_CORES = 0.15
 
 
 @dataclass
@@ -18,11 +19,23 @@ class Sample:
     latencies: Sequence[float] = ()
     """Seconds from a state to its action."""
     details: dict[str, float] = field(default_factory=dict)
+    other_cores: float = 0.0
+    """The cores that other programs kept busy meanwhile, at ordinary priority."""
+
+    @property
+    def is_disturbed(self) -> bool:
+        return self.other_cores > _NOTICEABLE_CORES
 
 
 class Contender(NamedTuple):
     measure: Callable[[], Sample]
     settings: str = ""
+
+
+class Missing(NamedTuple):
+    """A contender that cannot take part, and what to do about that."""
+
+    advice: str
 
 
 class Ratio(NamedTuple):
@@ -34,12 +47,11 @@ class Ratio(NamedTuple):
     at_most: float | None = None
 
     @property
-    def verdict(self) -> str:
+    def is_met(self) -> bool | None:
+        """Whether the value meets its mark, or None if either is lacking."""
         if self.value is None or (self.at_least is None and self.at_most is None):
-            return ""
-        if self.at_least is not None:
-            return f"{'meets' if self.value >= self.at_least else 'MISSES'} the mark of at least {self.at_least:g}"
-        return f"{'meets' if self.value <= self.at_most else 'MISSES'} the mark of at most {self.at_most:g}"
+            return None
+        return self.value <= self.at_most if self.at_least is None else self.value >= self.at_least
 
 
 @dataclass
@@ -68,15 +80,18 @@ class Table:
         self.ratios.append(Ratio(f"{name} ÷ {best}", value, *marks))
 
 
-def interleave(title: str, contenders: Mapping[str, Contender | None], rounds: int, unit="steps a second") -> Table:
+def interleave(title: str, contenders: Mapping[str, Contender | Missing], rounds: int, unit="steps a second") -> Table:
     """Measure each in turn, so that a slow minute of the machine's falls on all. Odd rounds go backwards."""
     table = Table(title, unit, {name: [] for name in contenders})
-    present = [(name, each) for name, each in contenders.items() if each is not None]
+    for name, each in contenders.items():
+        table.settings[name] = each.advice if isinstance(each, Missing) else each.settings
+    present = [(name, each) for name, each in contenders.items() if isinstance(each, Contender)]
     for index in range(rounds):
         for name, contender in present[:: -1 if index % 2 else 1]:
             table.samples[name].append(sample := contender.measure())
-            table.settings[name] = contender.settings
             note(f"{title}, round {index + 1} of {rounds}: {name} {sample.value:,.0f}")
+    if disturbed := sum(sample.is_disturbed for samples in table.samples.values() for sample in samples):
+        table.remarks.append(f"Other programs were busy during {disturbed} of these measurements: do not trust them.")
     return table
 
 

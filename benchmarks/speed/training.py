@@ -1,62 +1,120 @@
-"""Whole training runs, at equal work."""
+"""Whole training runs at equal work, beside the peers and the limit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from importlib.util import find_spec
+from typing import NamedTuple
 
 from speed import peers
 from speed.limit import measure_limit
 from speed.ours import has_bf16, training_rate
-from speed.peers import SAMPLE_FACTORY, SB3
-from speed.tables import LIMIT, OURS, Contender, Table, interleave
-from speed.work import CARTPOLE, INVADERS, PONG, RECIPE, Work
+from speed.peers import SAMPLE_FACTORY, SB3, SBX, Peer
+from speed.tables import LIMIT, OURS, Contender, Table, interleave, note
+from speed.versions import Version, both
+from speed.work import CARTPOLE, HOPPER, INVADERS, PONG, RECIPE, Work
 
-_BF16 = f"{OURS}, bf16"
+_MLP_PEERS = (SB3, SBX, SAMPLE_FACTORY)
+_CNN_PEERS = (SB3, SAMPLE_FACTORY)  # SBX runs its CNN once for the actor and again for the critic: twice the work.
 _PONG_MARKS = {1: 2.3, 4: 1.7}
 
 
-def training(options) -> Iterator[Table]:
-    """PPO on Pong and on CartPole, beside Stable-Baselines3, Sample Factory and the limit."""
-    for epochs in options.epochs:
-        title = f"Training on Pong, Nature CNN, {epochs} epoch{'s' * (epochs > 1)}"
-        yield _compare(options, title, PONG.but({"algorithm.epochs": epochs}), _PONG_MARKS.get(epochs), 0.9)
-    options = options.shortened(2)
-    yield _compare(options, "Training on 64 CartPoles, 1 epoch", CARTPOLE, 2, None)
-    if not options.quick:
-        work = CARTPOLE.but({"env.count": 512, "algorithm.segment_steps": 4})  # The batch is the same.
-        yield _compare(options, "Training on 512 CartPoles, 1 epoch", work, 2, None)
+class Race(NamedTuple):
+    """Work for us and the peers, and the multiple of the fastest peer's speed that we aim for."""
+
+    title: str
+    work: Work
+    peers: Sequence[Peer]
+    mark: float | None
+
+
+def mlp(options) -> Iterator[Table]:
+    """PPO with small networks on CartPole and Hopper, beside Stable-Baselines3, SBX, Sample Factory and the limit."""
+    for race in _mlp_races(options):
+        yield _run(options.shortened(2), race)
+
+
+def pong(options) -> Iterator[Table]:
+    """PPO on Pong with the Nature CNN, beside the earlier commit, Stable-Baselines3, Sample Factory and the limit."""
+    for race in _pong_races(options):
+        yield _run(options, race, options.earlier)
 
 
 def busy_game(options) -> Iterator[Table]:
     """The same on Space Invaders, whose screens have far fewer repeats for simmaster to skip."""
-    work = INVADERS.but({"algorithm.epochs": 1})
-    yield _compare(options, "Training on Space Invaders, Nature CNN, 1 epoch", work, None, None)
+    yield _run(options, Race("Space Invaders, Nature CNN, 1 epoch", INVADERS.with_epochs(1), _CNN_PEERS, None))
+
+
+def find_peers_settings(options) -> None:
+    """Hold the trials that the `mlp` and `pong` suites would otherwise begin with."""
+    for race in (*_mlp_races(options), *_pong_races(options)):
+        peers.enter(options, _on_device(options, race.work).job, *race.peers)
+
+
+def precision(options) -> Iterator[Table]:
+    """The Nature CNN in bf16 and in fp32, where the device has instructions for bf16."""
+    if not has_bf16(options.device):
+        note("The precision suite is left out, since this device has no instructions for bf16.")
+        return
+    for work in (PONG, INVADERS):
+        modes = {name: work.with_epochs(1).but({"run.precision": name}) for name in ("bf16", "fp32")}
+        table = _modes(options, f"Precision on {work.game}, Nature CNN, 1 epoch", modes)
+        table.compare(*modes)
+        yield table
 
 
 def deterministic(options) -> Iterator[Table]:
     """Pong with run.deterministic and without."""
-    for work in (RECIPE, *(PONG.but({"algorithm.epochs": epochs}) for epochs in options.epochs)):
+    for work in (RECIPE, *map(PONG.with_epochs, options.epochs)):
         modes = {"deterministic": work.but({"run.deterministic": True}), "normal": work}
-        title = f"Deterministic {work.config}, epochs={work.job['epochs']}"
-        table = interleave(title, {mode: _ours(options, each) for mode, each in modes.items()}, options.rounds)
-        table.compare("deterministic", "normal", at_least=0.85)
+        table = _modes(options, f"Deterministic {work.config}, {_epochs(work.job['epochs'])}", modes)
+        table.compare(*modes, at_least=0.85)
         yield table
 
 
-def _compare(options, title: str, work: Work, lead: float | None, share: float | None) -> Table:
-    work = work.but({"run.device": options.device})
-    contenders = {OURS: _ours(options, work, work.observation), **peers.enter(options, work.job, SB3, SAMPLE_FACTORY)}
+def _mlp_races(options) -> Iterator[Race]:
+    yield Race("64 CartPoles, 10 epochs", CARTPOLE, _MLP_PEERS, 3.5)
+    if options.quick:
+        return
+    yield Race("64 CartPoles, 1 epoch", CARTPOLE.with_epochs(1), _MLP_PEERS, 1.7)
+    if find_spec("mujoco"):
+        yield Race("64 Hoppers, 10 epochs", HOPPER, _MLP_PEERS, 3)
+    else:
+        note("Hopper is left out, since it needs the mujoco extra.")
+
+
+def _pong_races(options) -> Iterator[Race]:
+    for epochs in options.epochs:
+        yield Race(
+            f"Pong, Nature CNN, {_epochs(epochs)}", PONG.with_epochs(epochs), _CNN_PEERS, _PONG_MARKS.get(epochs)
+        )
+
+
+def _run(options, race: Race, earlier: Version | None = None) -> Table:
+    work = _on_device(options, race.work)
+    contenders = both(earlier, partial(training_rate, work, options.seconds))
+    contenders |= peers.enter(options, work.job, *race.peers)
     if options.device == "cpu":
-        contenders[LIMIT] = Contender(partial(measure_limit, work, work.job["epochs"], options.seconds / 6))
-    if work.game != "CartPole" and not options.quick and has_bf16(options.device):
-        contenders[_BF16] = _ours(options, work.but({"run.precision": "bf16"}), work.observation)
-    table = interleave(title, contenders, options.rounds)
-    table.compare(OURS, SB3.name, SAMPLE_FACTORY.name, at_least=lead)
-    table.compare(OURS, LIMIT, at_least=share)
-    if _BF16 in contenders:
-        table.compare(_BF16, OURS)
+        contenders[LIMIT] = Contender(partial(measure_limit, work.job))
+    table = interleave(f"PPO on {race.title}", contenders, options.rounds, "steps a second at equal work")
+    table.compare(OURS, *(peer.name for peer in race.peers), at_least=race.mark)
+    if earlier:
+        table.compare(OURS, earlier.name, at_least=earlier.mark(1))
+    table.compare(OURS, LIMIT)
+    if LIMIT in contenders and race.peers is _CNN_PEERS:
+        table.remarks.append(
+            "simmaster can pass the limit here, since it convolves a repeated part of a screen only once."
+        )
     return table
 
 
-def _ours(options, work: Work, observation: object = None) -> Contender:
-    overrides = work.overrides | {"run.device": options.device}
-    return Contender(partial(training_rate, work.config, overrides, options.seconds, observation))
+def _modes(options, title: str, modes: dict[str, Work]) -> Table:
+    rates = {name: partial(training_rate, _on_device(options, work), options.seconds) for name, work in modes.items()}
+    return interleave(title, {name: Contender(rate) for name, rate in rates.items()}, options.rounds)
+
+
+def _on_device(options, work: Work) -> Work:
+    return work.but({"run.device": options.device})
+
+
+def _epochs(count: int) -> str:
+    return "1 epoch" if count == 1 else f"{count} epochs"

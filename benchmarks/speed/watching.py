@@ -1,5 +1,6 @@
 """Running one of `contenders/` in a process of its own, and watching its progress, memory and CPU time."""
 
+import getpass
 import json
 import os
 import signal
@@ -7,8 +8,8 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +17,12 @@ import psutil
 
 from speed.tables import Sample
 
-_SCRIPTS = Path(__file__).parents[1] / "contenders"
+SCRIPTS = Path(__file__).resolve().parents[1] / "contenders"
 _WARM_UP_SECONDS, _FEWEST_REPORTS = 1.5, 3
 _SILENT_SECONDS = 600
 _SHARE_FOR_READING = 0.005  # Of a core, however many processes a contender has.
+# The first two can halve OpenBLAS's speed, and the last would have a contender compile its Python at every start.
+_UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 
 
 class Failed(Exception):
@@ -29,27 +32,30 @@ class Failed(Exception):
 class Reading(NamedTuple):
     clock: float
     cpu_seconds: float
+    machine_seconds: float
+    """The CPU time of all programs but the benchmark's own and those of low priority."""
     mib: float
     """Proportional, so that pages which the processes share count once."""
 
 
 class Run:
-    """Its folder is also where it keeps temporary files."""
+    """A contender's process. Its folder is also where it keeps temporary files."""
 
-    def __init__(self, process: psutil.Popen, folder: Path, began: float) -> None:
-        self.folder, self.began = folder, began
+    def __init__(self, name: str, process: psutil.Popen, folder: Path, began: float) -> None:
+        self.name, self.folder, self.began = name, folder, began
         self.reports: list[dict] = []
         self.readings: list[Reading] = []
         self._process, self._next_reading = process, 0.0
 
     @property
     def peak_mib(self) -> float:
-        return max(reading.mib for reading in self.readings)
+        """The highest reading since its first report, so after any compilation."""
+        return max(reading.mib for reading in self.readings if reading.clock >= self.reports[0]["clock"])
 
     def wait_for(self, condition: Callable[[list[dict]], object]) -> None:
         """Until its reports meet the condition."""
         while not (self.reports and condition(self.reports)):
-            time.sleep(0.2)
+            time.sleep(0.1)
             has_ended = self._process.poll() is not None
             with suppress(FileNotFoundError):
                 lines = (self.folder / "progress.jsonl").read_text().split("\n")[len(self.reports) : -1]
@@ -58,20 +64,32 @@ class Run:
                 self._read()
             is_silent = time.monotonic() - (self.reports[-1]["clock"] if self.reports else self.began) > _SILENT_SECONDS
             if (has_ended or is_silent) and not (self.reports and condition(self.reports)):
-                output = (self.folder / "output.txt").read_text(errors="replace")[-3000:].strip()
-                raise Failed(f"{Path(self._process.args[1]).stem} {'ended' if has_ended else 'is silent'}: {output}")
+                raise self._failure("ended" if has_ended else "is silent")
+
+    def wait_for_end(self) -> None:
+        if self._process.wait():
+            raise self._failure("failed")
 
     def steady_rate(self, seconds: float) -> Sample:
         """Steps a second after a warm-up: the slope of a line through its reports, which come with whole updates."""
         self.wait_for(lambda reports: len(reports) > 1 and _span(reports) >= _WARM_UP_SECONDS)
+        return self.rate_from_now("steps", seconds, _FEWEST_REPORTS)
+
+    def rate_from_now(self, counter: str, seconds: float, fewest_reports: int) -> Sample:
+        """Measure a counter's rise from the latest report on, and forget the reports before that."""
         first, before = len(self.reports) - 1, self._read()
-        self.wait_for(lambda reports: len(reports) - first >= _FEWEST_REPORTS and _span(reports[first:]) >= seconds)
+        self.wait_for(lambda reports: len(reports) - first >= fewest_reports and _span(reports[first:]) >= seconds)
         self.reports, after = self.reports[first:], self._read()
         busy = (after.cpu_seconds - before.cpu_seconds) / (after.clock - before.clock)
-        return Sample(self.slope("steps"), self.peak_mib, details={"busy_cores": busy})
+        machine = (after.machine_seconds - before.machine_seconds) / (after.clock - before.clock)
+        return Sample(self.slope(counter), self.peak_mib, details={"busy_cores": busy}, other_cores=machine - busy)
 
     def slope(self, counter: str) -> float:
         return statistics.linear_regression(*([each[key] for each in self.reports] for key in ("clock", counter))).slope
+
+    def _failure(self, what: str) -> Failed:
+        output = (self.folder / "output.txt").read_text(errors="replace")[-3000:].strip()
+        return Failed(f"{self.name} {what}: {output}")
 
     def _read(self) -> Reading:
         cpu, memory, began = 0.0, 0, time.thread_time()
@@ -80,22 +98,33 @@ class Run:
                 with suppress(psutil.Error):
                     cpu, memory = cpu + sum(process.cpu_times()[:2]), memory + process.memory_full_info().pss
         self._next_reading = time.monotonic() + max(1, (time.thread_time() - began) / _SHARE_FOR_READING)
-        self.readings.append(Reading(time.monotonic(), cpu, memory / 2**20))
+        cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in os.sched_getaffinity(0)]
+        machine = sum(times.user + times.system for times in cores) - time.process_time()
+        self.readings.append(Reading(time.monotonic(), cpu, machine, memory / 2**20))
         return self.readings[-1]
 
 
+def running(
+    python: str | Path, script: str, job: dict, variables: Mapping[str, str] | None = None
+) -> AbstractContextManager[Run]:
+    """Start one of the contenders' scripts on a job."""
+    command = [str(python), str(SCRIPTS / script), json.dumps(job)]
+    return started(Path(script).stem, command, variables or {}, job.get("cwd"))
+
+
 @contextmanager
-def running(python: str | Path, script: str, job: dict) -> Iterator[Run]:
-    """It is killed, with its descendants, when the block ends."""
+def started(name: str, command: Sequence[str], variables: Mapping[str, str], cwd: str | None = None) -> Iterator[Run]:
+    """Start a command with these environment variables, and kill it and its descendants when the block ends."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         Path(folder, "output.txt").open("w") as output,
     ):
-        command, began = [str(python), str(_SCRIPTS / script), json.dumps(job)], time.monotonic()
-        options = {"env": os.environ | {"TMPDIR": folder}, "stdout": output, "stderr": subprocess.STDOUT}
-        process = psutil.Popen(command, cwd=job.get("cwd", folder), start_new_session=True, **options)
+        inherited = {key: value for key, value in os.environ.items() if key not in _UNSET}
+        env = {"TORCHINDUCTOR_CACHE_DIR": _share_torchs_cache(folder), **inherited, **variables, "TMPDIR": folder}
+        options, began = {"env": env, "stdout": output, "stderr": subprocess.STDOUT}, time.monotonic()
+        process = psutil.Popen(command, cwd=cwd or folder, start_new_session=True, **options)
         try:
-            yield Run(process, Path(folder), began)
+            yield Run(name, process, Path(folder), began)
         finally:
             family = [process, *process.children(recursive=True)] if process.poll() is None else []
             with suppress(ProcessLookupError):
@@ -109,6 +138,14 @@ def running(python: str | Path, script: str, job: dict) -> Iterator[Run]:
 def steady_rate(python: str | Path, script: str, job: dict, seconds: float) -> Sample:
     with running(python, script, job) as run:
         return run.steady_rate(seconds)
+
+
+def _share_torchs_cache(folder: str) -> str:
+    """Link the usual cache of torch's compiler into a contender's TMPDIR, where it would otherwise start empty."""
+    usual = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    usual.mkdir(exist_ok=True)
+    Path(folder, usual.name).symlink_to(usual)
+    return str(usual)
 
 
 def _span(reports: list[dict]) -> float:

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from simmaster.config.loading import load_config
 from simmaster.config.values import Schedule
 
+HIDDEN = [64, 64]
 _PPO_KEYS = ("segment_steps", "minibatch_size", "epochs", "clip", "gamma", "gae_lambda", "entropy_coef", "value_coef")
 
 
@@ -18,31 +17,33 @@ class Work(NamedTuple):
     def but(self, overrides: dict) -> "Work":
         return self._replace(overrides=self.overrides | overrides)
 
-    @property
-    def observation(self) -> np.ndarray:
-        """One that fits."""
-        size = load_config(self.config, self.overrides).env.atari.size
-        return np.zeros(4, np.float32) if self.game == "CartPole" else np.zeros((size, size, 4), np.uint8)
+    def with_epochs(self, epochs: int) -> "Work":
+        return self.but({"algorithm.epochs": epochs})
 
     @property
     def job(self) -> dict:
-        """The same, for a peer."""
+        """The same work, in the form that a peer's script reads."""
         config = load_config(self.config, self.overrides)
         ppo = dict(config.algorithm)
         return {
             **{key: ppo[key] for key in _PPO_KEYS},
             "lr": list(ppo["lr"]) if isinstance(ppo["lr"], Schedule) else [[0, ppo["lr"]]],
             "game": self.game,
+            "env_id": config.env.id,
             "environments": config.env.count,
             "frame_size": config.env.atari.size,
             "network": config.policy.network,
+            "hidden": HIDDEN,
             "return_window": config.run.return_window,
             "seed": config.run.seed,
             "device": config.run.device,
         }
 
 
+_SMALL = {"env.count": 64, "algorithm.segment_steps": 32, "algorithm.minibatch_size": 256, "algorithm.epochs": 10}
+_MLP = {"policy.network": "mlp", "policy.network_kwargs": {"hidden": HIDDEN}}
+CARTPOLE = Work("CartPole", "cartpole.yaml", _SMALL | _MLP)
+HOPPER = Work("Hopper", "mujoco.yaml", _SMALL | _MLP)
 PONG = Work("Pong", "atari-nature.yaml", {"run.precision": "fp32"})
 INVADERS = Work("SpaceInvaders", PONG.config, PONG.overrides | {"env.id": "ALE/SpaceInvaders-v5"})
-CARTPOLE = Work("CartPole", "cartpole.yaml", {"env.count": 64, "algorithm.epochs": 1})
 RECIPE = Work("Pong", "atari.yaml", {})

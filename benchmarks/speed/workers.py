@@ -7,6 +7,7 @@ from functools import partial
 from speed import ours
 from speed.tables import OURS, Contender, Table, interleave
 from speed.watching import steady_rate
+from speed.work import Work
 
 _CONFIG, _ENVIRONMENTS = "fd-cartpole.yaml", 256
 _SAME, _BARE = "one at a time, the same policy", "one at a time, a bare nn.Sequential"
@@ -23,7 +24,8 @@ def workers(options) -> Iterator[Table]:
         "run.device": "cpu",
     }
     overrides |= {"algorithm.batch_size": _ENVIRONMENTS, "algorithm.noise_std": 0.02}
-    contenders = {OURS: Contender(partial(ours.training_rate, _CONFIG, overrides, seconds), f"{_ENVIRONMENTS} at once")}
+    work = Work("CartPole", _CONFIG, overrides)
+    contenders = {OURS: Contender(partial(ours.training_rate, work, seconds), f"{_ENVIRONMENTS} at once")}
     for name in (_SAME, _BARE):
         contenders[name] = Contender(
             partial(steady_rate, sys.executable, "perturb_in_turn.py", {"bare": name == _BARE}, seconds)

@@ -1,0 +1,50 @@
+"""What Stable-Baselines3 and SBX have in common: vector environments, PPO's arguments and reports."""
+
+import statistics
+from functools import partial
+
+import gymnasium
+import numpy as np
+from progress import report
+from stable_baselines3.common import vec_env
+
+FOR_EVER = 10**9
+
+
+class Reporting:
+    """A mixin for PPO that reports after each update. With no epochs it only acts."""
+
+    def train(self):
+        if self.n_epochs:
+            super().train()
+        scores = [episode["r"] for episode in self.ep_info_buffer]
+        report(self.num_timesteps, episodes=len(scores), return_mean=statistics.fmean(scores) if scores else None)
+
+
+def vector_kind(job):
+    """Return the job's class of vector environment. Its workers are forks, or each would import torch."""
+    kind = getattr(vec_env, job.vector_env)
+    return partial(kind, start_method="fork") if kind is vec_env.SubprocVecEnv else kind
+
+
+def normalized_envs(job):
+    """Return environments with no images, whose observations are standardised as simmaster's are."""
+    make = partial(gymnasium.make, job.env_id, disable_env_checker=True)
+    return vec_env.VecNormalize(vec_env.VecMonitor(vector_kind(job)([make] * job.environments)), norm_reward=False)
+
+
+def ppo_arguments(job) -> dict:
+    steps, rates = zip(*job.lr, strict=True)
+    return {
+        "n_steps": job.segment_steps,
+        "batch_size": job.minibatch_size,
+        "n_epochs": job.epochs,
+        "learning_rate": lambda remaining: float(np.interp((1 - remaining) * FOR_EVER, steps, rates)),
+        "clip_range": job.clip,
+        "gamma": job.gamma,
+        "gae_lambda": job.gae_lambda,
+        "ent_coef": job.entropy_coef,
+        "vf_coef": job.value_coef,
+        "seed": job.seed,
+        "device": job.device,
+    }

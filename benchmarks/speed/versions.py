@@ -1,0 +1,67 @@
+"""simmaster's code as a contender: this checkout, or an earlier commit."""
+
+import io
+import os
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from speed.tables import OURS, Contender, Missing, Sample
+
+PROJECT = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "simmaster")
+RELEASE = "18bf19a"
+"""The last release. The marks for an earlier commit are set against this one."""
+
+
+class Version(NamedTuple):
+    """A tree with the package and its shipped configs. An earlier commit that could not be had has no folder."""
+
+    name: str
+    folder: Path | None
+
+    def mark(self, value: float) -> float | None:
+        """Return the mark, if this is the version that it was set against."""
+        return value if self.name == f"commit {RELEASE}" else None
+
+
+TODAY = Version(OURS, PROJECT)
+
+
+def git(*arguments: str) -> bytes | None:
+    """Return what git prints in this checkout, or None if it fails, is not installed or has no history here."""
+    if not (PROJECT / ".git").exists():
+        return None
+    try:
+        return subprocess.run(["git", "-C", PROJECT, *arguments], capture_output=True, check=True).stdout
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        return None
+
+
+def unpack(revision: str) -> Version:
+    """Find a git revision, and unpack it into the cache unless it is there already."""
+    if not (found := git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")):
+        return Version(f"commit {revision}", None)
+    commit = found.decode().strip()
+    if not (folder := CACHE / "commits" / commit).exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+            tarfile.open(fileobj=io.BytesIO(git("archive", commit))) as archive,
+        ):
+            archive.extractall(Path(scratch, "tree"), filter="data")
+            Path(scratch, "tree").rename(folder)  # So a folder of that name is always whole.
+    return Version(f"commit {commit[:7]}", folder)
+
+
+def both(earlier: Version | None, measure: Callable[[Version], Sample]) -> dict[str, Contender | Missing]:
+    """Enter this checkout, and the earlier commit if there is to be one."""
+    no_history = Missing("Git cannot find it here. It takes a clone with its history (git fetch --unshallow).")
+    return {
+        version.name: Contender(partial(measure, version)) if version.folder else no_history
+        for version in filter(None, [TODAY, earlier])
+    }
