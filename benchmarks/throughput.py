@@ -35,7 +35,7 @@ _OTHERS = (busy_game, precision, deterministic, codec, sampling, acting, scaling
 SUITES = {suite.__name__: suite for suite in (*_HEADLINE, *_OTHERS, workers, learning, peer_learning)}
 _PRESETS = {
     "full": {"suite": list(SUITES), "epochs": [1, 4], "rounds": 3, "seconds": 15},
-    "headline": {"suite": [suite.__name__ for suite in _HEADLINE], "epochs": [1], "rounds": 3, "seconds": 8},
+    "headline": {"suite": [suite.__name__ for suite in _HEADLINE], "epochs": [1], "rounds": 3, "seconds": 6},
     "quick": {"suite": ["mlp", "pong"], "epochs": [1], "rounds": 1, "seconds": 4},
 }
 
@@ -77,7 +77,7 @@ def parse_options() -> Options:
     add("--trials-only", action="store_true", help="find the peers' best settings for mlp and pong, and stop")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="for the suites that train (cpu)")
     add("--epochs", type=int, nargs="+", metavar="N", help="of PPO on Pong (1 4)")
-    add("--rounds", type=int, metavar="N", help="measurements of each contender, or seeds (3)")
+    add("--rounds", type=int, metavar="N", help="measurements of each contender, or seeds on Pong (3)")
     add("--seconds", type=float, help="the length of one measurement on Pong; cheaper work takes less (15)")
     add("--out", type=Path, default=Path("runs/benchmark"), metavar="DIR", help="for JSON and a chart (%(default)s)")
     options = parser.parse_args(namespace=Options())

@@ -24,8 +24,8 @@ PUBLISHED = "benchmarks/published"
 
 
 def readme_speed(results: dict) -> list[str]:
-    rows = []
-    for table in tables_of(results, "mlp", "pong", "features"):
+    rows, rates = [], tables_of(results, "mlp", "pong", "features")
+    for table in rates:
         ratio = table["ratios"][0]  # That is to the fastest peer, where there are peers.
         other = ratio["name"].partition(" ÷ ")[2]
         rows.append([table["title"], median(table, OURS), f"{other}: {median(table, other)}", f"{ratio['value']:.1f}×"])
@@ -36,7 +36,7 @@ def readme_speed(results: dict) -> list[str]:
         f"`cartpole.yaml` reaches 475 in {median(first, warm)} s from the command's start, or {median(first, cold)} s "
         f"the first time, while its kernels compile. At {earlier} it took {median(first, earlier)} s.",
         f"![Bars of training speed on CartPole, Hopper and Pong, for simmaster and its peers]({CHART})",
-        f"*Medians of {rounds(first)}, at equal work in fp32, on {machine(results)}. "
+        f"*Medians of {rounds(rates[0])}, at equal work in fp32, on {machine(results)}. "
         f"[Performance]({PERFORMANCE}) has the method and the ranges.*",
     ]
 

@@ -27,7 +27,8 @@ def first_result(options) -> Iterator[Table]:
     work, earlier = Work("CartPole", "cartpole.yaml", {}), options.earlier
     contenders = both(earlier, partial(_warm_run, work, CARTPOLE_SCORE))
     contenders = {OURS: contenders.pop(OURS), COLD: Contender(partial(_cold_run, work)), **contenders}
-    table = interleave(f"cartpole.yaml to {CARTPOLE_SCORE}", _seeded(contenders), options.rounds, _UNIT)
+    seeds = 2 * options.rounds - 1  # A seed's luck adds to the machine's noise.
+    table = interleave(f"cartpole.yaml to {CARTPOLE_SCORE}", _seeded(contenders), seeds, _UNIT)
     if earlier:
         table.compare(OURS, earlier.name, at_most=earlier.mark(0.5))
         table.compare(COLD, earlier.name, at_most=earlier.mark(1))

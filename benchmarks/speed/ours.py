@@ -78,7 +78,7 @@ def has_bf16(device: str) -> bool:
 
 
 def joined(run: Run, observation: object) -> AbstractContextManager[list[float]]:
-    """See `training_rate`."""
+    """Add a slow client that sends this observation, if there is one, and yield the times that its actions take."""
     return nullcontext([]) if observation is None else _slow_client(run, observation)
 
 

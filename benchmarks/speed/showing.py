@@ -33,11 +33,11 @@ _TERMS = {
     "commit": (r"\bcommit \w", "An earlier version of simmaster, from git. --earlier chooses it."),
     "cold cache": ("cold cache", "As in the first run after installing, when the kernels are not compiled yet."),
     "busy cores": ("busy cores", "The CPU time of all of a contender's processes, divided by the time that passed."),
-    "MiB": ("MiB", "Mebibytes of RAM (1,024 are a GiB), over all of a contender's processes."),
+    "MiB": ("MiB", "Mebibytes of RAM (1,024 are a GiB), at the highest, over all of a contender's processes."),
     "µs": ("µs", "Microseconds, or millionths of a second."),
     "ms": (r"\bms\b", "Milliseconds, or thousandths of a second."),
     "GFLOP/s": ("GFLOP/s", "Billions of multiplications and additions a second, in a matrix product on one core."),
-    "name=value": (r"\w=\w.*\]", "The settings that a contender ran with. A peer has those that won a trial."),
+    "name=value": (r"(?m)^  .*\w=\w", "The settings that a contender ran with. A peer has those that won a trial."),
 }
 
 
@@ -141,10 +141,10 @@ def _extras(row: dict) -> str:
         return row["settings"]
     extras = [f"{key.replace('_', ' ')} {number(value)}" for key, value in row["details"].items()]
     if row["peak_mib"]:
-        extras.append(f"peak RAM {row['peak_mib']:,.0f} MiB")
+        extras.append(f"peak {row['peak_mib']:,.0f} MiB")
     if row["latency_ms"]:
         extras.append("half of the actions within {median:.1f} ms, 99 % within {p99:.0f}".format(**row["latency_ms"]))
-    return " ".join(filter(None, [", ".join(extras), row["settings"] and f"[{row['settings']}]"]))
+    return "; ".join(filter(None, [", ".join(extras), row["settings"]]))
 
 
 def _wrap(text: str, head: str) -> str:

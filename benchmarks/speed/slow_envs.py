@@ -8,8 +8,9 @@ from contenders.environments import SLOW_STEP_SECONDS
 from simmaster.config.loading import load_config
 from simmaster.launch.limits import usable_cores
 
-from speed.ours import training
+from speed.ours import training, warm_caches
 from speed.tables import OURS, Contender, Sample, Table, interleave
+from speed.versions import TODAY
 from speed.watching import SCRIPTS
 
 _ALLOWED = "allowed"
@@ -33,6 +34,7 @@ def slow_envs(options) -> Iterator[Table]:
 
 def _rate(config: dict, count: int, seconds: float) -> Sample:
     """Count the steps taken between updates, which may be many seconds apart, once every simulator has started."""
+    warm_caches(TODAY)
     with training(config, {}, compile_first=False) as run:
         run.wait_for(lambda reports: reports[-1]["clients"] >= count)
         return run.rate_from_now("taken_steps", seconds, fewest_reports=2)

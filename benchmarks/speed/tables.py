@@ -20,7 +20,7 @@ class Sample:
     """Seconds from a state to its action."""
     details: dict[str, float] = field(default_factory=dict)
     other_cores: float = 0.0
-    """The cores that other programs kept busy meanwhile, at ordinary priority."""
+    """The cores that other programs kept busy meanwhile."""
 
     @property
     def is_disturbed(self) -> bool:

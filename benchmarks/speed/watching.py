@@ -1,6 +1,5 @@
 """Running one of `contenders/` in a process of its own, and watching its progress, memory and CPU time."""
 
-import getpass
 import json
 import os
 import signal
@@ -33,7 +32,7 @@ class Reading(NamedTuple):
     clock: float
     cpu_seconds: float
     machine_seconds: float
-    """The CPU time of all programs but the benchmark's own and those of low priority."""
+    """The CPU time that all programs have taken on our cores, except the benchmark's own process."""
     mib: float
     """Proportional, so that pages which the processes share count once."""
 
@@ -99,7 +98,7 @@ class Run:
                     cpu, memory = cpu + sum(process.cpu_times()[:2]), memory + process.memory_full_info().pss
         self._next_reading = time.monotonic() + max(1, (time.thread_time() - began) / _SHARE_FOR_READING)
         cores = [times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in os.sched_getaffinity(0)]
-        machine = sum(times.user + times.system for times in cores) - time.process_time()
+        machine = sum(times.user + times.nice + times.system for times in cores) - time.process_time()
         self.readings.append(Reading(time.monotonic(), cpu, machine, memory / 2**20))
         return self.readings[-1]
 
@@ -120,7 +119,7 @@ def started(name: str, command: Sequence[str], variables: Mapping[str, str], cwd
         Path(folder, "output.txt").open("w") as output,
     ):
         inherited = {key: value for key, value in os.environ.items() if key not in _UNSET}
-        env = {"TORCHINDUCTOR_CACHE_DIR": _share_torchs_cache(folder), **inherited, **variables, "TMPDIR": folder}
+        env = {**inherited, **variables, "TMPDIR": folder}
         options, began = {"env": env, "stdout": output, "stderr": subprocess.STDOUT}, time.monotonic()
         process = psutil.Popen(command, cwd=cwd or folder, start_new_session=True, **options)
         try:
@@ -138,14 +137,6 @@ def started(name: str, command: Sequence[str], variables: Mapping[str, str], cwd
 def steady_rate(python: str | Path, script: str, job: dict, seconds: float) -> Sample:
     with running(python, script, job) as run:
         return run.steady_rate(seconds)
-
-
-def _share_torchs_cache(folder: str) -> str:
-    """Link the usual cache of torch's compiler into a contender's TMPDIR, where it would otherwise start empty."""
-    usual = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-    usual.mkdir(exist_ok=True)
-    Path(folder, usual.name).symlink_to(usual)
-    return str(usual)
 
 
 def _span(reports: list[dict]) -> float:
