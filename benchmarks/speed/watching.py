@@ -48,7 +48,7 @@ class Run:
 
     @property
     def peak_mib(self) -> float:
-        """The highest reading since its first report, so after any compilation."""
+        """The highest reading since the first report that it has kept, so after any warm-up and compilation."""
         return max(reading.mib for reading in self.readings if reading.clock >= self.reports[0]["clock"])
 
     def wait_for(self, condition: Callable[[list[dict]], object]) -> None:
