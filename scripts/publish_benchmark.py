@@ -33,10 +33,11 @@ def readme_speed(results: dict) -> list[str]:
     warm, cold, earlier = first["contenders"]
     return [
         grid(["Steps a second", OURS, "The fastest peer, or an earlier version", "Ratio"], rows),
+        *remarks(rates),
         f"`cartpole.yaml` reaches 475 in {median(first, warm)} s from the command's start, or {median(first, cold)} s "
         f"the first time, while its kernels compile. At {earlier} it took {median(first, earlier)} s.",
         f"![Bars of training speed on CartPole, Hopper and Pong, for simmaster and its peers]({CHART})",
-        f"*Medians of {rounds(rates[0])}, at equal work in fp32, on {machine(results)}. "
+        f"*Medians of {rounds(rates[0])}, at equal work in fp32 and after compilation, on {machine(results)}. "
         f"[Performance]({PERFORMANCE}) has the method and the ranges.*",
     ]
 

@@ -11,7 +11,7 @@ from speed.tables import LIMIT, OURS
 _WIDTH = 120
 # Each term: a pattern that finds it on the screen, and its meaning.
 _TERMS = {
-    "step": (r"\bsteps?\b", "One action in one environment. In training, only steps that were learned from count."),
+    "step": (r"\bsteps?\b", "One action in one environment."),
     "epoch": (r"\bepochs?\b", "One pass of the learner over a batch of steps. More epochs make a step cost more."),
     "equal work": (
         "equal work",
@@ -27,7 +27,8 @@ _TERMS = {
     "limit": (
         rf"\b{LIMIT}\b",
         "The speed if every core did nothing but step the bare environment and do the network's matrix products. "
-        "Beside it is the time that one core needs for each, for one step.",
+        "Beside it is the time that each takes for one step on one core. On Atari simmaster can pass it, by skipping "
+        "the repeated parts of a screen.",
     ),
     "allowed": (r"\ballowed\b", "The speed if every environment, or for one that computes every core, never idled."),
     "commit": (r"\bcommit \w", "An earlier version of simmaster, from git. --earlier chooses it."),
@@ -107,11 +108,12 @@ def write_chart(tables: Sequence[dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
     columns = min(2, len(tables))
-    rows = math.ceil(len(tables) / columns)
-    bars = max(len(table["contenders"]) for table in tables)
-    figure = Figure(figsize=(6.2 * columns, (0.7 + 0.32 * bars) * rows), layout="constrained")
-    for index, table in enumerate(tables, 1):
-        axes, names = figure.add_subplot(rows, columns, index), list(table["contenders"])
+    counts = [len(table["contenders"]) for table in tables]
+    bars = [max(counts[first : first + columns]) for first in range(0, len(tables), columns)]  # For each row of panels.
+    figure = Figure(figsize=(6.2 * columns, 0.7 * len(bars) + 0.32 * sum(bars)), layout="constrained")
+    panels = figure.add_gridspec(len(bars), columns, height_ratios=bars)
+    for index, table in enumerate(tables):
+        axes, names = figure.add_subplot(panels[index]), list(table["contenders"])
         for place, (name, row) in enumerate(table["contenders"].items()):
             if row["median"] is None:
                 axes.text(0, place, " never" if row["values"] else " missing", va="center", color="grey")
@@ -121,7 +123,7 @@ def write_chart(tables: Sequence[dict], path: Path) -> None:
             axes.hlines(place, min(values), max(values), color="black", linewidth=1)
             axes.text(max(values), place, f"  {number(row['median'])}", va="center")
         axes.set_yticks(range(len(names)), names)
-        axes.set(xticks=[], xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(bars - 0.5, -0.5))
+        axes.set(xticks=[], xlim=(0, 1.2 * axes.get_xlim()[1]), ylim=(bars[index // columns] - 0.5, -0.5))
         axes.set_title(f"{table['title']}\n{table['unit']}", loc="left", fontsize=10, parse_math=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
         axes.spines["left"].set_bounds(-0.5, len(names) - 0.5)

@@ -100,10 +100,6 @@ def _run(options, race: Race, earlier: Version | None = None) -> Table:
     if earlier:
         table.compare(OURS, earlier.name, at_least=earlier.mark(1))
     table.compare(OURS, LIMIT)
-    if LIMIT in contenders and race.peers is _CNN_PEERS:
-        table.remarks.append(
-            "simmaster can pass the limit here, since it convolves a repeated part of a screen only once."
-        )
     return table
 
 

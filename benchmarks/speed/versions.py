@@ -1,9 +1,7 @@
 """simmaster's code as a contender: this checkout, or an earlier commit."""
 
-import io
 import os
 import subprocess
-import tarfile
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -49,11 +47,8 @@ def unpack(revision: str) -> Version:
     commit = found.decode().strip()
     if not (folder := CACHE / "commits" / commit).exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
-            tarfile.open(fileobj=io.BytesIO(git("archive", commit))) as archive,
-        ):
-            archive.extractall(Path(scratch, "tree"), filter="data")
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            subprocess.run(["tar", "-x", "-C", scratch], input=git("archive", "--prefix=tree/", commit), check=True)
             Path(scratch, "tree").rename(folder)  # So a folder of that name is always whole.
     return Version(f"commit {commit[:7]}", folder)
 
