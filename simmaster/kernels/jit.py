@@ -13,6 +13,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Fusing a multiplication with an addition is the only liberty taken, so NaNs spread as they do in torch.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 _config: Any = numba.config
+_typeof: Callable[[object], object] = numba.typeof
 
 if _config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
@@ -24,7 +25,7 @@ def kernel(function: _Function) -> _Function:
     The functions that it calls must be defined above it.
     """
     hints = get_type_hints(function, include_extras=True)
-    signature = tuple(numba.typeof(_example(hint)) for name, hint in hints.items() if name != "return")
+    signature = tuple(_typeof(_example(hint)) for name, hint in hints.items() if name != "return")
     return _compile(function, signature)
 
 

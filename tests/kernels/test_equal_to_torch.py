@@ -97,6 +97,11 @@ class PatchesAMethod(PPO):
         policy.value_head.forward = lambda features: features[:, :1] * 2
 
 
+class TiesTheTowers(PPO):
+    def setup(self, policy):
+        policy.critic = policy.actor
+
+
 class HooksALayer(PPO):
     def setup(self, policy):
         policy.actor.encoder.mlp[0].register_forward_hook(lambda layer, inputs, output: output * 2)
@@ -290,6 +295,7 @@ def test_any_loss_gets_torchs_gradients(kernels, name, kind):
         (HooksAGradient, "kernels and torch"),
         (LearnsItsEntropyCoefficient, "kernels and torch"),
         (PatchesAMethod, "torch"),
+        (TiesTheTowers, "torch"),
         (HooksALayer, "torch"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -61,10 +61,9 @@ class FusedActing:
         return *self._actions(choices, samples), log_prob, value, state
 
     def value(self, observation: Arrays, state: Floats) -> Floats:
-        value: Floats = self._act(
-            observation, state, NO_MASK, np.zeros((len(state), len(self._noise_order)), np.float32)
-        )[3]
-        return value
+        no_noise = np.zeros((len(state), len(self._noise_order)), np.float32)
+        _, _, _, value, _, _ = self._act(observation, state, NO_MASK, no_noise)
+        return cast(Floats, value)
 
     def _act(self, observation: Arrays, state: Floats, mask: NDArray[np.bool_], noise: Floats) -> tuple[Any, ...]:
         flat, rows = self.flat, len(state)

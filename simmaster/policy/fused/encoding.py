@@ -29,7 +29,7 @@ def find_windows(maps: NDArray[Any], kernel: int, stride: int) -> Windows:
     """Do what `distinct_windows` does, by a kernel if each pixel is a whole number of 32-bit words."""
     if maps.shape[3] * maps.itemsize % 4:
         return distinct_windows(maps, kernel, stride)
-    contents, ids = images.distinct_windows(np.require(maps, requirements="CW").view(np.uint8), kernel, stride)
+    contents, ids = images.distinct_windows(np.require(maps, requirements=["C", "W"]).view(np.uint8), kernel, stride)
     return Windows(contents.view(maps.dtype), ids)
 
 
@@ -40,7 +40,7 @@ def _standardized_bytes(policy: ActorCritic, observation: Tensors) -> Tensors:
         if (pixels := observation[leaf.path]).dtype == torch.uint8:
             _, centre, scale, clip = policy.inputs.encoding(leaf)
             if np.isfinite(clip):
-                rows = np.require(pixels.numpy().reshape(len(pixels), -1), requirements="CW")
+                rows = np.require(pixels.numpy().reshape(len(pixels), -1), requirements=["C", "W"])
                 scores = images.standardize(rows, np.asarray(centre), np.asarray(scale), float(clip))
                 inputs[leaf.path] = torch.from_numpy(scores.reshape(pixels.shape))
     return inputs

@@ -64,12 +64,8 @@ class FusedBatch:
         """Score these segments with the current weights. `in_torch` does the same, for a gradient that needs torch."""
         self.flat.refresh_weights()
         inputs = self.inputs(segments)
-        theirs = (
-            []
-            if self.flat.has_encoders
-            else [each for tower in self.flat.policy.towers for each in tower.encoder.parameters()]
-        )
-        outputs = _Evaluate.apply(self, segments, in_torch, inputs, *inputs, *self.flat.parameters, *theirs)  # type: ignore[no-untyped-call]
+        parameters = [*self.flat.parameters, *self.flat.other_parameters]
+        outputs = _Evaluate.apply(self, segments, in_torch, inputs, *inputs, *parameters)  # type: ignore[no-untyped-call]
         return Evaluation(*outputs)
 
     def _inputs_for(self, observation: Tensors) -> list[Tensor]:
@@ -90,13 +86,7 @@ class _Evaluate(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         flat, shape = batch.flat, (-1, len(segments))
         done = evaluate(flat.plan, flat.weights, batch.stored, segments.numpy(), *both_towers(inputs))
-        ctx.flat, ctx.done, ctx.in_torch, ctx.towers, ctx.parameters = (
-            flat,
-            done,
-            in_torch,
-            len(inputs),
-            tensors[len(inputs) :],
-        )
+        ctx.flat, ctx.done, ctx.in_torch = flat, done, in_torch
         ctx.set_materialize_grads(False)
         features = done.actor.features.reshape(*shape, flat.policy.feature_size).copy()  # A loss may write to them.
         return *(torch.from_numpy(column.reshape(shape)) for column in done.scores), torch.from_numpy(features)
@@ -104,16 +94,17 @@ class _Evaluate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: Any) -> tuple[Tensor | None, ...]:
         *d_scores, d_features = d_outputs
-        flat, unused = ctx.flat, [None] * 4
+        flat, unused, towers = ctx.flat, [None] * 4, len(ctx.flat.policy.towers)
         # Torch gives second derivatives, and gives no gradient at all to the parameters that a loss does not reach.
         if torch.is_grad_enabled() or any(each is None for each in d_scores):
-            return *unused, *[None] * ctx.towers, *_gradients_in_torch(ctx.in_torch, ctx.parameters, d_outputs)
+            parameters = [*flat.parameters, *flat.other_parameters]
+            return *unused, *[None] * towers, *_gradients_in_torch(ctx.in_torch, parameters, d_outputs)
         gradient = np.empty_like(flat.weights)
         d_now = RowScores(*(as_array(each).reshape(-1) for each in d_scores))
         d_features = _NO_GRADIENT if d_features is None else as_array(d_features).reshape(-1, d_features.shape[2])
-        d_inputs = backward(flat.plan, flat.weights, ctx.done, d_now, d_features, gradient)[: ctx.towers]
+        d_inputs = backward(flat.plan, flat.weights, ctx.done, d_now, d_features, gradient)[:towers]
         for_encoders = [None if flat.has_encoders else torch.from_numpy(each) for each in d_inputs]
-        return *unused, *for_encoders, *flat.views_of(gradient), *[None] * (len(ctx.parameters) - len(flat.parameters))
+        return *unused, *for_encoders, *flat.views_of(gradient), *[None] * len(flat.other_parameters)
 
 
 def _gradients_in_torch(

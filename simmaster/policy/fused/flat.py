@@ -60,6 +60,9 @@ class FlatPolicy:
         self.plan = PolicyPlan(towers[0], towers[-1], len(towers) == 1, self._plan_heads())
         self.spans = side_by_side(each.numel() for each in self.parameters)
         """Each parameter's place in the flat array."""
+        ours = set(self.parameters)
+        self.other_parameters = [each for each in policy.parameters() if each not in ours]
+        """The parameters of any encoders that torch runs."""
         self.weights = np.empty(self._size, np.float32)
         self._weight_views = self.views_of(self.weights)
         self.refresh()

@@ -1,5 +1,6 @@
 """Deciding whether the kernels can run a policy, without loading them."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from torch import nn
@@ -19,6 +20,7 @@ def can_fuse(policy: Policy) -> bool:
         and policy.device.type == "cpu"
         and not policy.bf16
         and all(map(is_as_built, layers_outside(policy, [tower.encoder for tower in policy.towers])))
+        and not _has_tied_weights(policy)
     )
 
 
@@ -34,3 +36,10 @@ def is_as_built(layer: nn.Module) -> bool:
         kinds = list(map(type, layer))
         is_known = kinds[::2] == [nn.Linear] * len(kinds[1::2]) and set(kinds[1::2]) <= ACTIVATIONS.keys()
     return is_known and not any(callable(getattr(type(layer), name, None)) for name in vars(layer))
+
+
+def _has_tied_weights(policy: ActorCritic) -> bool:
+    """Return whether a parameter that a kernel would use is used twice, so that its gradients must be added up."""
+    uses = Counter(parameter for _, parameter in policy.named_parameters(remove_duplicate=False))
+    in_torch = [tower.encoder for tower in policy.towers if tower.encoder.plain_mlp is None]
+    return any(uses[each] > 1 for layer in layers_outside(policy, in_torch) for each in layer.parameters(recurse=False))
