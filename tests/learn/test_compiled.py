@@ -347,6 +347,21 @@ class Spread(PPO):
         return loss - 0.01 * torch.linalg.svdvals(batch.features[0]).sum(), metrics
 
 
+SCRIPT = """
+import simmaster
+WEIGHT = 2.0
+class Weighted(simmaster.PPO):
+    def loss(self, policy, batch):
+        loss, metrics = super().loss(policy, batch)
+        return WEIGHT * loss, metrics
+"""
+
+
+def from_a_script():
+    exec(SCRIPT, script := {"__name__": "__main__"})
+    return build(script["Weighted"])
+
+
 MIXED = Spaces(
     spaces.Dict(picture=spaces.Box(0, 255, (20, 20, 2), np.uint8), side=spaces.Discrete(3), arm=VECTORS.observation),
     spaces.Dict(push=spaces.Box(-1, 1, (2,)), pick=spaces.MultiDiscrete([2, 3])),
@@ -357,6 +372,7 @@ REAL = {
     "impala": (partial(build, Impala), 8),
     "dicts": (partial(build, both=MIXED), 1),
     "gru": (partial(build, policy_keys={"recurrent": "gru", "recurrent_size": 8}), 3),
+    "script": (from_a_script, 1),
     "fallback": (partial(build, Spread), 1),
 }
 

@@ -3,6 +3,7 @@
 Torch's compiler takes seconds to import, so it is imported inside the functions, which only the child calls.
 """
 
+import gc
 import hashlib
 import os
 import pickle
@@ -10,9 +11,11 @@ import platform
 import random
 import shutil
 import stat
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -69,6 +72,7 @@ def summary(error: Exception) -> str:
 def _build(
     folder: Path, objective: Objective, batch: StepsWithTargets, index: Tensor, constants: Constants
 ) -> GraphFile:
+    _unname_copied_globals()
     traced = trace(objective, batch, index)
     if path := difference(constants, constants_of(objective, graph_inputs(objective, batch))):
         raise NotCompilable(f"it changes {path}, or that cannot be copied to the compiler's process")
@@ -79,6 +83,13 @@ def _build(
     if cached and not cached.exists():
         _store(built, cached)
     return file
+
+
+def _unname_copied_globals() -> None:
+    """Make dynamo read the globals that came with pickled functions, not this process's module of the same name."""
+    for namespace in [each.__globals__ for each in gc.get_objects() if type(each) is FunctionType]:
+        if namespace is not getattr(sys.modules.get(namespace.get("__name__", "")), "__dict__", None):
+            namespace.pop("__name__", None)
 
 
 def trace(objective: Objective, batch: StepsWithTargets, index: Tensor) -> Trace:
@@ -208,7 +219,7 @@ def _place_in_cache(traced: Trace) -> Path | None:
         if cache.stat().st_mode & 0o077 or not all(map(_is_safe_from_others, [cache, *cache.parents])):
             return None
         cpu = {line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith(("flags", "Feat"))}
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError, KeyError):  # The last two are for a user with no home or no name.
         return None
     module, inputs, *_ = traced
     constants = [getattr(module, str(node.target)) for node in module.graph.find_nodes(op="get_attr")]
@@ -220,7 +231,9 @@ def _place_in_cache(traced: Trace) -> Path | None:
 
 def _is_safe_from_others(folder: Path) -> bool:
     status = folder.stat()
-    return status.st_uid in (0, os.getuid()) and bool(not status.st_mode & 0o022 or status.st_mode & stat.S_ISVTX)
+    others_may_write = stat.S_IWOTH if folder.group() == folder.owner() else stat.S_IWOTH | stat.S_IWGRP
+    is_sticky = bool(status.st_mode & stat.S_ISVTX)
+    return status.st_uid in (0, os.getuid()) and (is_sticky or not status.st_mode & others_may_write)
 
 
 def _store(built: Path, cached: Path) -> None:
