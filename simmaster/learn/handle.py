@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -68,13 +69,15 @@ class LearnerHandle:
         self.submitted = self.updates = learner.updates
         """The number of batches submitted, and the number learned from and published, over all resumes."""
         self.busy = Stopwatch()
+        self.resources = ExitStack()
+        """What the thread closes when it ends."""
         self._choose_threads, self._device = choose_threads, learner.policy.device
         self._on_update: Callable[[], None] = lambda: None
         self._withholding = Stopwatch()
         self._jobs: queue.SimpleQueue[tuple[Any, int] | Future[Tensors] | None] = queue.SimpleQueue()
         self._weights = deque[Published](maxlen=None if keep_all_weights else 1)
         self._metrics = deque[dict[str, float]](maxlen=_MOST_UNREPORTED)
-        self._stopping, self._gradient_steps, self._dropped = False, 0, 0
+        self._stopping, self._gradient_steps, self._dropped, self._waits = False, 0, 0, 0
 
     @property
     def backlog(self) -> int:
@@ -131,7 +134,12 @@ class LearnerHandle:
 
     def heartbeat(self) -> object:
         """Return a value for the watchdog, which stays the same between calls only during one gradient step."""
-        return (self.updates, self._gradient_steps) if self.busy.running else object()
+        return (self.updates, self._gradient_steps, self._waits) if self.busy.running else object()
+
+    def keep_waiting(self) -> bool:
+        """Tell the watchdog that the learner is waiting for something, and return false if it should stop."""
+        self._waits += 1
+        return not self._stopping
 
     def stop(self, drain: bool = False) -> None:
         """Ask the thread to end after the current update, or with `drain` after all the queued batches."""
@@ -148,6 +156,7 @@ class LearnerHandle:
             try:
                 self._work()
             finally:
+                self.resources.close()
                 captures.allow()
                 wait_for_stream(self._device)  # Another thread reads the weights for the last checkpoint.
         except BaseException as error:

@@ -16,6 +16,7 @@ from simmaster.config.values import value_at
 from simmaster.errors import RunError
 from simmaster.kernels.loading import Kernels
 from simmaster.learn.collectives import Collectives, RankBatches, copy_from_first
+from simmaster.learn.compiled.objective import CompiledObjective
 from simmaster.learn.loss_checks import check_targets, describe_method
 from simmaster.learn.objective import GradientStep, Objective, approx_kl
 from simmaster.learn.optimizer import Adam, LearningRate
@@ -60,8 +61,14 @@ class Learner:
         self._kernels = kernels if kernels and can_fuse(policy) else None
         self._fused: FusedLearning | None = None
         self._ready_kernels()  # So that any compilation starts at once.
+        self._compiled: CompiledObjective | None = None
         self._first_scaled_version = 0
         """The values of earlier versions of the policy are not in the units of the rewards."""
+
+    def use_compiler(self, wait: bool, keep_waiting: Callable[[], bool]) -> CompiledObjective:
+        """Have torch compile the gradient steps that the kernels cannot take whole. The caller must close it."""
+        self._compiled = CompiledObjective(self._objective, wait, keep_waiting)
+        return self._compiled
 
     def update(
         self, segments: Segments, before_step: Callable[[], None] = lambda: None, ranks: RankBatches | None = None
@@ -202,6 +209,10 @@ class Learner:
             return [fused.take_steps(minibatches, lr, max_norm, before_step)]
         self.path = "kernels and torch" if fused else "torch"
         backward = fused.backward if fused else self._objective.backward_for(batch)
+        if self._compiled is not None:
+            backward = self._compiled.speed_up(batch, backward)
+            if self._compiled.in_use:
+                self.path = "compiled graph"
         optimizer = kernels.adam if kernels else self._optimizer
         taken: list[GradientStep] = []
         for segments in minibatches:

@@ -4,11 +4,13 @@ import inspect
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from simmaster.algorithms.algorithm import Algorithm
+from simmaster.algorithms.ppo import PPO
 from simmaster.config.algorithms import OnPolicyConfig, batch_rows, buffer_segments
 from simmaster.config.references import open_callable
 from simmaster.config.registry import ALGORITHMS, load
@@ -20,6 +22,7 @@ from simmaster.learn.core_sharing import Threads, opportunistic, planned
 from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.learner import Learner
 from simmaster.learn.rank_handle import RankLearnerHandle
+from simmaster.policy.choices import is_shipped
 from simmaster.policy.devices import uses_bf16
 from simmaster.policy.factory import build_policy
 from simmaster.policy.policy import Policy
@@ -55,9 +58,15 @@ class OnPolicy(Method):
         if not spec.entry.train:
             return LearnerHandle(learner)
         _warn_of_lag(config)
+        handle: LearnerHandle
         if collectives is not None:
-            return RankLearnerHandle(learner, _threads_for(spec, policy), collectives)
-        return LearnerHandle(learner, _threads_for(spec, policy), keep_all_weights=config.run.deterministic)
+            handle = RankLearnerHandle(learner, _threads_for(spec, policy), collectives)
+        else:
+            handle = LearnerHandle(learner, _threads_for(spec, policy), keep_all_weights=config.run.deterministic)
+        wait = config.run.compile is True and collectives is None  # The other ranks would give this one up for lost.
+        if (wait or (config.run.compile and not config.run.deterministic)) and _is_worth_compiling(policy, algorithm):
+            handle.resources.enter_context(closing(learner.use_compiler(wait, handle.keep_waiting)))
+        return handle
 
     def footprint(self, spec: PolicySpec, learner: LearnerHandle) -> dict[str, int]:
         config = spec.rank.share(spec.config)
@@ -144,6 +153,15 @@ def build_algorithm(settings: OnPolicyConfig, policy: Policy) -> Algorithm:
 def _keys(config: Config) -> OnPolicyConfig:
     assert isinstance(config.algorithm, OnPolicyConfig)
     return config.algorithm
+
+
+def _is_worth_compiling(policy: Policy, algorithm: Algorithm) -> bool:
+    """Return whether torch's compiler could beat the kernels and the CNNs' own fast paths."""
+    if policy.device.type != "cpu" or policy.bf16 or policy.state_size:
+        return False
+    if is_shipped(policy.settings) and policy.settings.network != "mlp":
+        return not algorithm.loss.__module__.startswith("simmaster.")
+    return not is_shipped(policy.settings) or type(algorithm).loss is not PPO.loss
 
 
 def _threads_for(spec: PolicySpec, policy: Policy) -> Threads:
