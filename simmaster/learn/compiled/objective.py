@@ -27,8 +27,8 @@ from simmaster.learn.objective import Backward, LossReport, Objective
 
 log = logging.getLogger("simmaster")
 
-SECONDS_BEFORE_COMPILING = 60.0
-"""The time spent on minibatches of one shape after which it is compiled, which takes about half as much."""
+SECONDS_BEFORE_COMPILING = 15.0
+"""The time spent on minibatches of one shape after which it is compiled, on a core that the learner leaves idle."""
 TRIAL_STEPS = 8
 """The number of steps in a row on which the graph must match plain torch before its results are used."""
 STEPS_BETWEEN_CHECKS = 101  # A prime, so that the checks fall on every minibatch of an update in turn.
