@@ -19,8 +19,11 @@ class Stopwatch:
         return total if began is None else total + time.monotonic() - began
 
     def set_running(self, running: bool) -> None:
-        if running != self.running:
-            self._reading = (self.seconds, time.monotonic() if running else None)
+        total, began = self._reading
+        if running and began is None:
+            self._reading = total, time.monotonic()
+        elif began is not None and not running:
+            self._reading = total + time.monotonic() - began, None
 
     def __enter__(self) -> None:
         self.set_running(True)

@@ -16,14 +16,14 @@ from simmaster.config.schema import DEFAULT_POLICY
 from simmaster.envs.base import EnvBuilder, Environments, Mode, Outcome, naming_faults
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import FatalError
-from simmaster.spaces.layout import Arrays, Layout, RowError
+from simmaster.spaces.layout import Arrays, Layout, RowError, all_true
 from simmaster.spaces.leaves import leaves
 from simmaster.spaces.masks import Flags, MaskLayout
 from simmaster.spaces.nests import map_arrays
-from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, TERMINATED, TRUNCATED, Rows
+from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, NO_MASK, TERMINATED, TRUNCATED, Rows
 
 _Rows = TypeVar("_Rows", bound=Rows)
-NO_MASK = np.ones(0, bool)
+_MAX_REWARD = np.array(MAX_REWARD)
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,11 @@ class Group:
         self.steps += 1
         if self._action_bounds:
             action = action | {path: action[path].clip(*bounds) for path, bounds in self._action_bounds.items()}
-        with naming_faults(self._numbers, self.steps):
+        try:
             return self._to_step(self._environments.step(action))
+        except Exception:
+            with naming_faults(self._numbers, self.steps):  # Entered only now, since that takes a cheap step's time.
+                raise
 
     def set_params(self, params: dict[str, Any]) -> None:
         """Pass `params`, unless empty, as the `options` of every later reset."""
@@ -146,9 +149,11 @@ class Group:
 
         flags, final, episodes = np.zeros(len(reward), np.uint8), {}, []
         if (rows := ended.nonzero()[0]).size:
-            flags[rows] = FIRST | terminated[rows] * TERMINATED | truncated[rows] * TRUNCATED
-            final = self._final_observations(outcome, rows.tolist(), game_over.tolist())
-            episodes = [self._finish_episode(row, outcome) for row in rows.tolist() if game_over[row]]
+            final = self._final_observations(outcome, rows, game_over)
+            for row in rows.tolist():
+                flags[row] = FIRST | (TERMINATED if terminated[row] else 0) | (TRUNCATED if truncated[row] else 0)
+                if game_over[row]:
+                    episodes.append(self._finish_episode(row, outcome))
         if restarted is not None:
             flags[restarted] = FIRST
         if self._resetting is not None:  # These rows' next episodes begin a step later.
@@ -163,24 +168,25 @@ class Group:
         acting = None if outcome.resetting is None else ~outcome.resetting
         self._layout.check(outcome.observation, self.size)
         self._masks.check(outcome.action_mask, outcome.observation, acting)
-        if not np.abs(reward).max() <= MAX_REWARD:
-            row = int(np.argmin(np.abs(reward) <= MAX_REWARD))
+        if not all_true(sound := np.abs(reward) <= _MAX_REWARD):
+            row = int(np.argmin(sound))
             raise RowError(row, f"the reward is not finite, or is beyond ±{MAX_REWARD:g}: {reward[row]}")
 
-    def _final_observations(self, outcome: Outcome, ended: list[int], game_over: list[bool]) -> Arrays:
+    def _final_observations(self, outcome: Outcome, ended: NDArray[np.intp], game_over: Flags) -> Arrays:
         """Stack the last observations of the `ended` rows. After a lost life, that is also the next episode's first."""
-        observation, final = outcome.observation, outcome.final_observation
-        rows = {
-            path: np.stack([(final if game_over[row] else observation)[path][row] for row in ended])
-            for path in observation
-        }
+        final = outcome.final_observation or outcome.observation
+        rows = {path: array.take(ended, axis=0) for path, array in final.items()}
+        if self._experiment.life_loss:
+            lost_life = ~game_over[ended]
+            for path, array in rows.items():
+                array[lost_life] = outcome.observation[path][ended[lost_life]]
         while True:
             try:
                 self._layout.check(rows, len(ended))
                 return rows
             except RowError as error:
                 if not outcome.terminated[ended[error.row]]:
-                    raise RowError(ended[error.row], str(error)) from None
+                    raise RowError(int(ended[error.row]), str(error)) from None
                 self._layout.clear(rows, error.row)  # Nothing is computed from a terminal observation.
 
     def _finish_episode(self, row: int, outcome: Outcome) -> ScoredEpisode:

@@ -67,6 +67,8 @@ class GymEnvironments(Environments):
             lives=np.zeros(count, np.int64),
             raw_reward=np.zeros(count) if any(self._raw_rewards) else None,
         )
+        self._write_observation = self._observations.writer(self._outcome.observation)
+        self._has_extras = bool(infos.keys) or any(self._raw_rewards)
 
     def reset(self) -> Outcome:
         """Reset each environment, first seeding its spaces and the global generators, which some draw from."""
@@ -83,28 +85,30 @@ class GymEnvironments(Environments):
         return self._outcome
 
     def step(self, action: Arrays) -> Outcome:
-        outcome, read, write = self._outcome, self._actions.read, self._observations.write
+        outcome, write_observation, pulse = self._outcome, self._write_observation, self._pulse
         outcome.action_mask, outcome.info = None, {}
-        for row, env in enumerate(self._envs):
+        outcome.terminated.fill(False)
+        outcome.truncated.fill(False)
+        for row, (env, chosen) in enumerate(zip(self._envs, self._actions.read_all(action), strict=False)):
             try:
-                result = env.step(read(action, row))
+                result = env.step(chosen)
                 if type(result) is not tuple or len(result) != 5:
                     result = modern_step(result)
                 observation, reward, terminated, truncated, info = result
-                outcome.reward[row] = reward if type(reward) is float else as_reward(reward)
-                outcome.terminated[row], outcome.truncated[row] = bool(terminated), bool(truncated)
-                self._infos.write(outcome.info, row, len(self._envs), info)
-                if outcome.raw_reward is not None:
-                    outcome.raw_reward[row] = raw.take()[0] if (raw := self._raw_rewards[row]) else outcome.reward[row]
+                outcome.reward[row] = reward if isinstance(reward, float) else as_reward(reward)
+                if self._has_extras:
+                    self._read_extras(row, info)
                 if terminated or truncated:
+                    outcome.terminated[row], outcome.truncated[row] = bool(terminated), bool(truncated)
                     write_last(self._observations, outcome, row, observation)
                     outcome.final_info[row] = numbers_in(info)
                 else:
-                    write(outcome.observation, row, observation)
-                    self._read_info(row, info)
+                    write_observation(row, observation)
+                    if type(info) is not dict or "lives" in info or MASK_KEY in info or self._mask_methods[row]:
+                        self._read_info(row, info)
             except Exception as error:
                 raise EnvironmentFault(row, "step") from error
-            self._pulse()
+            pulse()
             if terminated or truncated:
                 self.saved_states.note(row)
                 self._reset(row)
@@ -124,15 +128,23 @@ class GymEnvironments(Environments):
             arguments["options"] = copy.deepcopy(self._params)  # An environment may change them.
         try:
             observation, info = modern_reset(self._envs[row].reset(**arguments))
-            self._observations.write(self._outcome.observation, row, observation)
+            self._write_observation(row, observation)
             self._outcome.lives[row] = 0
             self._read_info(row, info)
         except Exception as error:
             raise EnvironmentFault(row, "reset") from error
         self._pulse()
 
+    def _read_extras(self, row: int, info: object) -> None:
+        """Record the entries in `env.info_keys`, and the reward before any wrapper normalised it."""
+        outcome = self._outcome
+        self._infos.write(outcome.info, row, len(self._envs), info)
+        if outcome.raw_reward is not None:
+            outcome.raw_reward[row] = raw.take()[0] if (raw := self._raw_rewards[row]) else outcome.reward[row]
+
     def _read_info(self, row: int, info: object) -> None:
-        if isinstance(info, dict | Mapping) and info:
+        """Record the lives and the action mask that go with the environment's latest observation."""
+        if isinstance(info, (dict, Mapping)) and info:
             if isinstance(lives := info.get("lives"), int | np.integer):
                 self._outcome.lives[row] = lives
             add_mask(self._masks, self._outcome, row, info.get(MASK_KEY))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from types import NoneType
 from typing import Any
 
 import gymnasium
@@ -33,7 +34,7 @@ def as_expected_by(wrapper: Any, env: Any) -> Any:
 
 def modern_reset(result: Any) -> tuple[Any, Any]:
     """Return (observation, info) from a reset's result, which may be the observation alone."""
-    if isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | None):
+    if isinstance(result, (tuple, list)) and len(result) == 2 and isinstance(result[1], (dict, Mapping, NoneType)):
         return result[0], result[1] or {}
     return result, {}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +89,7 @@ class Batch:
 
 
 _COLUMNS = [field.name for field in fields(Batch) if field.name not in ("episodes", "policy")]
+_columns_of = attrgetter(*_COLUMNS)
 
 
 # Users are handed batches, so what only the master needs is not a method.
@@ -113,9 +115,10 @@ def can_join(batch: Batch, others: Sequence[Batch]) -> bool:
 def join(batches: Sequence[Batch]) -> Batch:
     if len(batches) == 1:
         return batches[0]
-    sizes = [len(batch) for batch in batches]
-    columns = {name: _column([getattr(b, name) for b in batches], sizes, name == "action_mask") for name in _COLUMNS}
-    episodes = tuple(episode for batch in batches for episode in batch.episodes)
+    sizes = [len(batch.client) for batch in batches]
+    parts = zip(_COLUMNS, zip(*map(_columns_of, batches), strict=True), strict=True)
+    columns = {name: _column(column, sizes, name == "action_mask") for name, column in parts}
+    episodes = tuple([episode for batch in batches for episode in batch.episodes])
     return Batch(**columns, episodes=episodes, policy=batches[0].policy)
 
 
@@ -132,17 +135,16 @@ def _form(arrays: Arrays) -> dict[str, object]:
     return {path: (array.dtype, array.shape[1:]) for path, array in arrays.items()}
 
 
-def _column(parts: list[Any], sizes: list[int], filler: bool) -> Any:
+def _column(parts: Sequence[Any], sizes: list[int], filler: bool) -> Any:
     """Concatenate one column. Where some batches lack it, their rows hold `filler`."""
-    like = next((part for part in parts if part is not None), None)
-    if like is None:
+    if not (given := [part for part in parts if part is not None]):
         return None
-    if isinstance(like, dict):
-        paths = dict.fromkeys(path for part in parts for path in part or ())
+    if isinstance(like := given[0], dict):
+        paths = {path: None for part in given for path in part}
         return {path: _column([(part or {}).get(path) for part in parts], sizes, filler) for path in paths}
-    return np.concatenate(
-        [
+    if len(given) < len(parts):
+        given = [
             np.full((size, *like.shape[1:]), filler, like.dtype) if part is None else part
             for part, size in zip(parts, sizes, strict=True)
         ]
-    )
+    return np.concatenate(given)

@@ -19,7 +19,7 @@ from simmaster.master.games_connection import GamesConnection
 from simmaster.master.plain_connection import PlainConnection
 from simmaster.spaces.description import MAX_ELEMENTS, SpaceError, Spaces, elements
 from simmaster.spaces.infos import InfoColumns
-from simmaster.spaces.layout import Arrays, Layout
+from simmaster.spaces.layout import Arrays, Layout, all_true
 from simmaster.spaces.masks import MaskLayout
 from simmaster.wire import messages
 from simmaster.wire.codec import MAX_MESSAGE_BYTES, WireError
@@ -64,6 +64,7 @@ class ClientTable:
         """`env.count` if a client's number must follow from its environment and its seat alone, and otherwise 0."""
         self.most_clients = MAX_CLIENTS
         self._lost: dict[bytes, SimulatorStatus] = {}
+        self._whole_groups: dict[bytes, tuple[StatesConnection, int]] = {}  # By the bytes of their clients' serials.
         self._free: list[int] = []
         self._serials = itertools.count(1)
         # By client number: its serial (0 once lost), the number of its group's first client, and its row.
@@ -91,6 +92,7 @@ class ClientTable:
             connection: BatchedConnection = GamesConnection(name, incarnation, groups, spaces, self.infos, register)
         else:
             connection = StatesConnection(name, incarnation, groups, spaces, self.infos)
+            self._whole_groups |= {group.serials.tobytes(): (connection, index) for index, group in enumerate(groups)}
         connection.on_saved = self.env_states.note
         self.connections[name] = connection
         for group, idents in enumerate(admission.groups):
@@ -125,6 +127,8 @@ class ClientTable:
     def remove(self, connection: Connection, reason: str) -> None:
         """Remove a connection and its clients, and keep a simulator's last status for `statuses`."""
         if isinstance(connection, BatchedConnection):
+            for group in connection.groups:
+                self._whole_groups.pop(group.serials.tobytes(), None)
             self._lost[connection.name] = connection.status(reason)
             if len(self._lost) > MAX_CLIENTS:
                 del self._lost[next(iter(self._lost))]
@@ -155,11 +159,18 @@ class ClientTable:
             return connection
         raise WireError("its sender has not been welcomed by this master, or has since been given up on")
 
-    def answer(self, batch: Batch, action: Arrays) -> Iterator[tuple[bytes, bytes]]:
-        """Store a batch's actions, and yield (connection name, message) for each group that now has them all."""
+    def answer(self, batch: Batch, action: Arrays) -> Iterable[tuple[bytes, bytes]]:
+        """Store a batch's actions, and return (connection name, message) for each group that now has them all."""
+        if (whole := self._whole_groups.get(batch._serial.tobytes())) and all_true(batch.needs_action):
+            connection, group = whole
+            return [(connection.name, connection.answer_all(group, action))]
+        return self._answer_rows(batch, action)
+
+    def _answer_rows(self, batch: Batch, action: Arrays) -> Iterator[tuple[bytes, bytes]]:
+        """Answer any rows of any clients, a run of one group's at a time."""
         clients = batch.client
         leaders = np.where(batch.needs_action & (self._serial[clients] == batch._serial), self._leader[clients], -1)
-        edges = [0, *(np.flatnonzero(leaders[1:] != leaders[:-1]) + 1).tolist(), len(leaders)]
+        edges = [0, *((leaders[1:] != leaders[:-1]).nonzero()[0] + 1).tolist(), len(leaders)]
         for start, stop in itertools.pairwise(edges):
             if start < stop and leaders[start] >= 0:
                 connection, group, _ = self.places[self.idents[int(leaders[start])]]

@@ -12,13 +12,20 @@ from simmaster.errors import brief
 from simmaster.master.batch import Batch, Episode
 from simmaster.spaces.description import SpaceError, Spaces
 from simmaster.spaces.infos import InfoColumns, numbers_in
-from simmaster.spaces.layout import Arrays, Layout
+from simmaster.spaces.layout import Arrays, Layout, all_true
 from simmaster.spaces.masks import MaskLayout
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
 from simmaster.wire.remote_messages import SimulatorStatus
 
 Numbers = NDArray[np.int64]
+
+_MAX_REWARD = np.array(messages.MAX_REWARD, np.float32)
+# What each value of a row's flags means. Looking a row up is quicker than working it out.
+_FLAGS = np.arange(256).astype(np.uint8)
+_FIRST, _ENDED = _FLAGS & messages.FIRST > 0, _FLAGS & messages.ENDED > 0
+_TERMINATED, _TRUNCATED = _FLAGS & messages.TERMINATED > 0, _FLAGS & messages.TRUNCATED > 0
+_ASKS, _ONLY_BEGINS = messages.asking(_FLAGS), _FIRST & ~_ENDED
 
 
 class NotOwed(Exception):
@@ -81,7 +88,7 @@ class BatchedConnection(Connection):
 
     def __init__(self, name: bytes, incarnation: int, groups: Sequence[GroupState]) -> None:
         super().__init__(name, np.concatenate([group.clients for group in groups]))
-        self.incarnation, self._groups = incarnation, groups
+        self.incarnation, self.groups = incarnation, groups
         self.new_params: dict[str, Any] = {}
         """Reset options to send with the next actions."""
         self.on_saved: Callable[[dict[int, bytes]], None] = lambda states: None
@@ -89,11 +96,11 @@ class BatchedConnection(Connection):
 
     @property
     def awaited(self) -> bool:
-        return any(group.stepping or group.sequence < 0 for group in self._groups)
+        return any(group.stepping or group.sequence < 0 for group in self.groups)
 
     def status(self, lost: str | None = None) -> SimulatorStatus:
         """Return the simulator's step and episode counts. `lost` is the reason that it was dropped, if it was."""
-        steps = max(self._own_steps // len(self.clients), *(group.sequence for group in self._groups))
+        steps = max(self._own_steps // len(self.clients), *(group.sequence for group in self.groups))
         return SimulatorStatus(self.incarnation, steps, lost, self.episodes)
 
     def count_own_steps(self, steps: int, seconds: float) -> None:
@@ -104,7 +111,7 @@ class BatchedConnection(Connection):
 
     def newly_overdue(self, seconds: float, patience: float) -> list[int]:
         clients = []
-        for group in self._groups:  # Each has its own wait, so that another's traffic cannot hide one that is stuck.
+        for group in self.groups:  # Each has its own wait, so that another's traffic cannot hide one that is stuck.
             group.waited += seconds
             if group.waited - seconds < patience <= group.waited:
                 clients += group.clients[group.owed].tolist()
@@ -117,10 +124,10 @@ class BatchedConnection(Connection):
         if not isinstance(report, messages.Report):
             self.quiet_seconds = None
             return []
-        if not 0 <= report.group < len(self._groups):
+        if not 0 <= report.group < len(self.groups):
             raise WireError(f"there is no group {report.group}")
-        group = self._groups[report.group]
-        if report.sequence != group.sequence + 1 or group.owed.any():
+        group = self.groups[report.group]
+        if report.sequence != group.sequence + 1 or np.count_nonzero(group.owed):
             raise WireError(f"group {report.group} sent states {report.sequence} out of turn")
         batches = self._read(report)
         group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
@@ -129,14 +136,14 @@ class BatchedConnection(Connection):
         return batches
 
     def answer(self, group: int, rows: Numbers, action: Arrays) -> bytes | None:
-        if not self._groups[group].owed[rows].all():
+        if not all_true(self.groups[group].owed[rows]):
             raise NotOwed
         layout, arrays, places = self._action_slots(group, rows)
         layout.write_rows(arrays, places, action)
         return self._mark_answered(group, rows)
 
     def answer_one(self, group: int, row: int, action: object) -> bytes | None:
-        if not self._groups[group].owed[row]:
+        if not self.groups[group].owed[row]:
             raise NotOwed
         layout, arrays, place = self._action_slots(group, row)
         layout.write(arrays, place, action)
@@ -158,11 +165,13 @@ class BatchedConnection(Connection):
         self.busy_seconds += seconds if 0 < seconds < 1e9 else 0.0
 
     def _mark_answered(self, index: int, rows: Numbers | int) -> bytes | None:
-        group = self._groups[index]
+        group = self.groups[index]
         group.owed[rows] = False
-        if group.owed.any():
-            return None
-        action = self._checked_actions(index)
+        return None if np.count_nonzero(group.owed) else self._encode_actions(index, self._checked_actions(index))
+
+    def _encode_actions(self, index: int, action: dict[str, Any]) -> bytes:
+        """Return the message that sets a group stepping, and start waiting for its next report."""
+        group = self.groups[index]
         group.stepping, self.quiet_seconds = True, None
         params, self.new_params = self.new_params, {}
         return messages.encode(messages.Actions(self.incarnation, index, group.sequence, action, params))
@@ -178,22 +187,33 @@ class StatesConnection(BatchedConnection):
         self._reader, self._actions = RowReader(spaces, infos), Layout(spaces.action, "action")
         self._chosen = [self._actions.zeros(len(group.clients)) for group in groups]
 
+    def answer_all(self, group: int, action: Arrays) -> bytes:
+        """Do what `answer` does for all of a group's rows in order, whose actions need not be stored first."""
+        owed = self.groups[group].owed
+        if not all_true(owed):
+            raise NotOwed
+        action = self._actions.cast(action, len(owed))
+        owed.fill(False)
+        self._actions.check(action, len(owed))
+        return self._encode_actions(group, action)
+
     def _read(self, report: messages.Report) -> list[Batch]:
         if not isinstance(report, messages.States):
             raise WireError("a simulator whose hello has no roles must send states")
-        group = self._groups[report.group]
+        group = self.groups[report.group]
         batch = self._reader.read(report, group.clients, group.serials, group.between)
-        batch.episodes = tuple(_episode(group, record) for record in report.episodes)
-        if not batch.needs_action.any():
+        if report.episodes:
+            batch.episodes = tuple([_episode(group, record) for record in report.episodes])
+        if not np.count_nonzero(batch.needs_action):
             raise WireError("every client has ended an episode, so they must begin their next ones in the same states")
-        group.owed[:], group.between = batch.needs_action, ~batch.needs_action
+        group.owed, group.between = batch.needs_action.copy(), ~batch.needs_action
         return [batch]
 
     def _action_slots(self, group: int, rows: Any) -> tuple[Layout, Arrays, Any]:
         return self._actions, self._chosen[group], rows
 
     def _checked_actions(self, group: int) -> Arrays:
-        self._actions.check(self._chosen[group], len(self._groups[group].clients))
+        self._actions.check(self._chosen[group], len(self.groups[group].clients))
         return self._chosen[group]
 
 
@@ -207,43 +227,37 @@ class RowReader:
     def read(self, rows: messages.Rows, clients: Numbers, serials: Numbers, between: NDArray[np.bool_]) -> Batch:
         """Return these clients' rows as a batch. `between` marks the clients with no episode under way."""
         size, reward, flags = len(clients), rows.reward, rows.flags
-        if reward.shape != (size,) or reward.dtype != np.float32 or not np.abs(reward).max() <= messages.MAX_REWARD:
+        if reward.shape != (size,) or reward.dtype != np.float32 or not all_true(np.abs(reward) <= _MAX_REWARD):
             raise WireError(f"the rewards are not {size} finite float32 numbers within ±{messages.MAX_REWARD:g}")
         if flags.shape != (size,) or flags.dtype != np.uint8:
             raise WireError(f"the flags are not {size} uint8 numbers")
-        batch = Batch(
-            client=clients,
-            _serial=serials,
-            observation=rows.observation,
-            reward=reward,
-            first=flags & messages.FIRST > 0,
-            terminated=flags & messages.TERMINATED > 0,
-            truncated=flags & messages.TRUNCATED > 0,
-            needs_action=messages.asking(flags),
-            info=rows.info or None,
-        )
+        flags = flags.astype(np.intp)
+        meanings = _FIRST[flags], _TERMINATED[flags], _TRUNCATED[flags], _ASKS[flags]
+        batch = Batch(clients, serials, rows.observation, reward, *meanings)
         try:
             self._observations.check(rows.observation, size)
-            self._infos.check(rows.info, size)
+            if rows.info:
+                self._infos.check(rows.info, size)
+                batch.info = rows.info
             if (mask := rows.action_mask).size:
                 if mask.shape != (size, self._masks.width) or mask.dtype != bool:
                     raise WireError(f"the action mask is not bool{[size, self._masks.width]}")
                 batch.action_mask = mask
             self._masks.check(batch.action_mask, rows.observation, batch.needs_action)
-            if (ended := np.flatnonzero(flags & messages.ENDED)).size:
+            if (ended := _ENDED[flags].nonzero()[0]).size:
                 self._observations.check(rows.final_observation, ended.size)
                 batch.final_observation = self._observations.zeros(size)
                 for path, array in rows.final_observation.items():
                     batch.final_observation[path][ended] = array
         except SpaceError as error:
             raise WireError(str(error)) from None
-        if (batch.acted == between).any():
+        if _ONLY_BEGINS[flags].tobytes() != between.tobytes():
             raise WireError("a client with no episode under way must begin one and end none, and no other client may")
         return batch
 
 
 def is_valid_episode(score: object, length: object, shortest: int) -> bool:
-    return isinstance(score, int | float) and abs(score) < 1e30 and isinstance(length, int) and length >= shortest
+    return isinstance(score, (float, int)) and abs(score) < 1e30 and isinstance(length, int) and length >= shortest
 
 
 def _episode(group: GroupState, record: Any) -> Episode:

@@ -57,7 +57,7 @@ class GamesConnection(BatchedConnection):
             raise WireError("a simulator whose hello has roles must send games")
         if unknown := report.roles.keys() - self._readers.keys():
             raise WireError(f"its hello has no role {brief(unknown.pop())}")
-        group, seating = self._groups[report.group], self._seatings[report.group]
+        group, seating = self.groups[report.group], self._seatings[report.group]
         given = report.roles
         parts = {role: messages.build(messages.Seats, given[role]) for role in self._roles if role in given}
         new: dict[tuple[int, int], int] = {}
@@ -93,7 +93,7 @@ class GamesConnection(BatchedConnection):
         return chosen
 
     def _add_seats(self, index: int, new: dict[tuple[int, int], int]) -> None:
-        group, seating = self._groups[index], self._seatings[index]
+        group, seating = self.groups[index], self._seatings[index]
         clients, serials = self._register(index, list(new))
         self.clients = np.append(self.clients, clients)
         group.clients, group.serials = np.append(group.clients, clients), np.append(group.serials, serials)
@@ -103,7 +103,7 @@ class GamesConnection(BatchedConnection):
         seating.places = np.zeros_like(seating.roles)
 
     def _record_rows(self, index: int, batches: Mapping[str, Batch], rows: Mapping[str, Numbers]) -> None:
-        group, seating = self._groups[index], self._seatings[index]
+        group, seating = self.groups[index], self._seatings[index]
         seating.chosen = {}
         for role, batch in batches.items():
             ours, asking = rows[role], rows[role][batch.needs_action]

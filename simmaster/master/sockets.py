@@ -11,14 +11,23 @@ from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
 import zmq
-import zmq.backend
 
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief_name
 from simmaster.master.throttle import FloodGuard, ThrottledLog
 from simmaster.wire.auth import KeyAuthenticator
 from simmaster.wire.connection_limit import ConnectionLimiter
-from simmaster.wire.endpoints import ROUTE_SEPARATOR, Pipes, Socket, bind, connection_of, open_socket
+from simmaster.wire.endpoints import (
+    DONTWAIT,
+    ROUTE_SEPARATOR,
+    Pipes,
+    Socket,
+    bind,
+    connection_of,
+    has_message,
+    open_socket,
+    send_frame,
+)
 from simmaster.wire.keys import MasterKeys
 
 _HIGH_WATER_MARK = 64  # Messages for each connection. Past it, the sender's own queue fills.
@@ -28,9 +37,7 @@ _NOTICE_HOLD_SECONDS = 2.0
 _UNREACHED_WARNING_SECONDS = 3.0
 _MOST_NOTICES_HELD = 256
 _FIRST_RETRY_SECONDS = 0.002
-# As plain integers: pyzmq's flag types cost more than the calls that take them.
-_DONTWAIT, _MORE_DONTWAIT = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_send_frame = zmq.backend.Socket.send  # Without the wrapper that only serves draft socket types.
+_MORE_DONTWAIT = int(zmq.DONTWAIT | zmq.SNDMORE)
 _SHORTEST_SECRET = 16
 _IDENTITY_RULE = (
     f"with keys, a DEALER must set ZMQ_PROBE_ROUTER, and its identity must be its ident, `{ROUTE_SEPARATOR.decode()}` "
@@ -102,9 +109,10 @@ class MasterSockets:
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
             self._wake_pending = False
-        for source, read in ((self._router, self._read_router), (self._pull, self._read_pull)):
-            if source in ready:
-                yield from self._drain(read)
+        if self._router in ready:
+            yield from self._drain(self._router, self._read_router)
+        if self._pull in ready:
+            yield from self._drain(self._pull, self._read_pull)
 
     def send(self, name: bytes, message: bytes) -> None:
         """Send a reply, retrying for up to a minute: a DEALER often connects after its first state is read."""
@@ -139,7 +147,7 @@ class MasterSockets:
         """Close both sockets, after a moment for the last replies to leave."""
         self._close()
 
-    def _drain(self, read: Callable[[], Arrival | None]) -> Iterator[Arrival]:
+    def _drain(self, source: Socket, read: Callable[[], Arrival | None]) -> Iterator[Arrival]:
         self._flood_guard.begin_turn()
         for _ in range(_MOST_A_TURN):
             if self._stopped:
@@ -153,16 +161,18 @@ class MasterSockets:
                 yield arrival
             if self._flood_guard.ends_turn(self._connection, self.was_awaited):
                 break
+            if self.was_awaited and not has_message(source):  # A group's message is most often alone.
+                return
         self.drained = False
 
     def _read_pull(self) -> Arrival | None:
-        frame = self._pull.recv(_DONTWAIT, copy=False)
+        frame = self._pull.recv(DONTWAIT, copy=False)
         self._connection = connection_of(frame)
         owner = self._auth.owner_of(frame) if self._auth else b""
         return None if owner is None else Arrival(None, frame.bytes, owner)
 
     def _read_router(self) -> Arrival | None:
-        identity, *frames = self._router.recv_multipart(_DONTWAIT, copy=False)
+        identity, *frames = self._router.recv_multipart(DONTWAIT, copy=False)
         self._connection = connection_of(frames[0])
         data = b"".join(frame.buffer for frame in frames)
         if self._auth is None:
@@ -177,12 +187,12 @@ class MasterSockets:
         if (identity := self._routes.identity_of(name) if self._auth else name) is None:
             return False
         try:
-            _send_frame(self._router, identity, _MORE_DONTWAIT)
+            send_frame(self._router, identity, _MORE_DONTWAIT)
         except zmq.ZMQError as error:
             if error.errno in (zmq.EHOSTUNREACH, zmq.EAGAIN):  # Not connected, or not reading.
                 return False
             raise
-        _send_frame(self._router, message, _DONTWAIT)
+        send_frame(self._router, message, DONTWAIT)
         return True
 
     def _hold(self, name: bytes, message: bytes, seconds: float) -> None:

@@ -3,6 +3,7 @@
 It steps whichever group has its actions, so one group's emulation hides another's round trip.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -19,10 +20,11 @@ from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.bootstrap import end_if_asked
 from simmaster.wire import messages
 from simmaster.wire.client import ClientSockets, MasterEndpoint
-from simmaster.wire.codec import loads
+from simmaster.wire.codec import COMPRESS_ABOVE_BYTES, loads
 
 # Where cores are short, the one master and the one learner go first: everything else waits on them.
 NICENESS = 5
+_LOCAL_COMPRESS_ABOVE_BYTES = 64 << 10  # Within a machine, a smaller message is quicker to send than to compress.
 
 
 class BaseSimulator:
@@ -46,12 +48,15 @@ class BaseSimulator:
         context: zmq.Context[Any] = zmq.Context()
         self._resources.callback(context.destroy)
         self._sockets = ClientSockets(context, endpoint, self._identity)
+        is_local = not endpoint.pipes.c2s.startswith("tcp://")
+        self._compress_above = _LOCAL_COMPRESS_ABOVE_BYTES if is_local else COMPRESS_ABOVE_BYTES
         hello = messages.Hello(self._incarnation, list(map(list, self._numbers)), *described)
         self._sockets.greet(messages.encode(hello))
 
     def _send(self, kind: type[messages.Pulse], *fields: Any, **named: Any) -> None:
         assert self._run is not None
-        self._sockets.send(messages.encode(kind(self._identity, self._run, self._incarnation, *fields, **named)))
+        message = kind(self._identity, self._run, self._incarnation, *fields, **named)
+        self._sockets.send(messages.encode(message, self._compress_above))
 
     def _send_saved_states(self, index: int) -> None:
         if saved := self._groups[index].saved_states.take():
@@ -79,14 +84,14 @@ class Simulator(BaseSimulator):
     ) -> None:
         super().__init__(name, groups, incarnation)
         self._welcome: messages.Welcome | None = None
-        self._listening = False
+        self._pulse_due = math.inf  # Until it has connected.
         with self._resources as on_failure:
             self._build_groups(experiment, self._pulse)
             described = _describe(self._groups)
             # The time limit on one reset applies after the hello, but a vector environment's reset is many in one.
             early = [group.reset() if group.is_vector else None for group in self._groups]
             self._connect(endpoint, *described)
-            self._listening = True
+            self._pulse_due = 0.0
             self._first_steps = [step or group.reset() for step, group in zip(early, self._groups, strict=True)]
             self._resources = on_failure.pop_all()
 
@@ -102,10 +107,12 @@ class Simulator(BaseSimulator):
             return
         match messages.parse(loads(data)):
             case messages.Actions(incarnation=self._incarnation) as actions:
-                self._set_params(actions.params)
+                if actions.params:
+                    self._set_params(actions.params)
                 group = self._groups[actions.group]
                 if actions.sequence == group.steps:
-                    self._last_sent = began = time.monotonic()
+                    began = time.monotonic()
+                    self._pulse_due = began + messages.PULSE_SECONDS
                     step = group.step(actions.action)
                     self._send_step(actions.group, step, time.monotonic() - began)
             case messages.Welcome(incarnation=self._incarnation) as welcome if self._welcome is None:
@@ -135,8 +142,8 @@ class Simulator(BaseSimulator):
 
     def _pulse(self) -> None:
         """Send the master a heartbeat during a slow step. It runs on the stepping thread, so a hang silences it."""
-        if self._listening and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
-            self._last_sent = now
+        if time.monotonic() > self._pulse_due:
+            self._pulse_due = time.monotonic() + messages.PULSE_SECONDS
             if self._welcome is None:
                 self._receive(0)
             if self._welcome is not None:

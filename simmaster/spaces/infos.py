@@ -15,7 +15,8 @@ from simmaster.spaces.masks import MASK_KEY
 MAX_NUMBERS = 64
 _LONGEST_NAME = 100
 _MAX_DEPTH = 3
-_LARGEST = np.float64(1e30)
+_LARGEST = 1e30
+_MAPPINGS = (dict, Mapping)  # The first is the quicker to test for.
 
 
 class InfoColumns:
@@ -29,7 +30,7 @@ class InfoColumns:
         """Copy one info's entries into row `row` of `columns`. A new column is allocated with `rows` rows."""
         for key in self.keys:
             if isinstance(info, Mapping) and info.get(key) is not None:
-                if (value := as_numbers(info[key])) is None or not (np.abs(value) <= _LARGEST).all():
+                if (value := as_numbers(info[key])) is None or not (np.abs(value) <= np.float64(_LARGEST)).all():
                     raise RowError(
                         row, f"the info[{key!r}] is {brief(info[key])}, but env.info_keys needs finite numbers"
                     )
@@ -55,7 +56,7 @@ class InfoColumns:
 
 def numbers_in(info: object) -> dict[str, float]:
     """Return up to `MAX_NUMBERS` finite scalars from an info, as floats. Nested keys are joined: "reward.speed"."""
-    return dict(itertools.islice(_numbers(info, "", 1), MAX_NUMBERS)) if isinstance(info, Mapping) and info else {}
+    return dict(itertools.islice(_numbers(info, "", 1), MAX_NUMBERS)) if isinstance(info, _MAPPINGS) and info else {}
 
 
 def mean_infos(infos: Iterable[Mapping[str, float]]) -> dict[str, float]:
@@ -71,9 +72,9 @@ def _numbers(info: Mapping[object, object], prefix: str, depth: int) -> Iterator
     for key, value in info.items():
         if not isinstance(key, str) or key == MASK_KEY or len(name := prefix + key) > _LONGEST_NAME:
             continue
-        if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        if isinstance(value, (np.generic, np.ndarray)) and value.size == 1:
             value = value.item()
-        if isinstance(value, int | float) and abs(value) < float(_LARGEST):
+        if isinstance(value, (float, int)) and abs(value) < _LARGEST:
             yield name, float(value)
         elif isinstance(value, Mapping) and depth < _MAX_DEPTH:
             yield from _numbers(value, f"{name}.", depth + 1)

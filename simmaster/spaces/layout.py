@@ -5,6 +5,8 @@ the space, such as "/arm/angle", to an array with one row for each agent.
 """
 
 import math
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from simmaster.spaces.leaves import ROOT, Leaf, choices, leaves, nest, spell
 Arrays = dict[str, NDArray[Any]]
 
 _MOST_AXES = 32
-_LARGEST = np.finfo(np.float32).max
+_LARGEST = np.array(np.finfo(np.float32).max)
 
 
 class RowError(SpaceError):
@@ -27,6 +29,11 @@ class RowError(SpaceError):
     def __init__(self, row: int, problem: str) -> None:
         super().__init__(problem)
         self.row = row
+
+
+def all_true(flags: NDArray[np.bool_]) -> bool:
+    """Whether every flag is set. On a message's few rows, counting takes a third as long as `all` or `any`."""
+    return np.count_nonzero(flags) == flags.size
 
 
 def as_numbers(value: object) -> NDArray[Any] | None:
@@ -88,13 +95,35 @@ class Layout:
                 part = self._convert(leaf, part, leaf.shape, row)
             arrays[leaf.path][row] = part
 
+    def writer(self, arrays: Arrays) -> Callable[[int, Any], None]:
+        """Return `write` bound to the batch `arrays`, with a short cut for a value that is an array and fits as it is."""
+        write = partial(self.write, arrays)
+        if self._nested:
+            return write
+        array, dtype, shape = arrays[ROOT], self.leaves[0].dtype, self.leaves[0].shape
+
+        def write_array(row: int, value: Any) -> None:
+            if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+                array[row] = value
+            else:
+                write(row, value)
+
+        return write_array
+
     def write_rows(self, arrays: Arrays, rows: NDArray[np.int64], values: Arrays) -> None:
         """Copy the batch `values` into the given `rows` of the batch `arrays`, casting it to the space's dtypes."""
+        for path, array in self.cast(values, len(rows), int(rows[0])).items():
+            arrays[path][rows] = array
+
+    def cast(self, values: Arrays, rows: int, first_row: int = 0) -> Arrays:
+        """Return a batch of `rows` values in the space's dtypes, perhaps uncopied. `first_row` is for errors."""
+        arrays = {}
         for leaf in self.leaves:
-            array, shape = values.get(leaf.path), (len(rows), *leaf.shape)
+            array, shape = values.get(leaf.path), (rows, *leaf.shape)
             if array is None or array.dtype != leaf.dtype or array.shape != shape:
-                array = self._convert(leaf, array, shape, int(rows[0]))
-            arrays[leaf.path][rows] = array
+                array = self._convert(leaf, array, shape, first_row)
+            arrays[leaf.path] = array
+        return arrays
 
     def from_batch(self, batch: object, rows: int) -> Arrays:
         """Check a vector environment's batch of `rows` values, and return an array for each path, perhaps uncopied."""
@@ -111,6 +140,13 @@ class Layout:
         if not self._nested:
             return _read(self.leaves[0], arrays, row)
         return nest(self._space, (_read(leaf, arrays, row) for leaf in self.leaves))
+
+    def read_all(self, arrays: Arrays) -> Iterable[Any]:
+        """Return every row of the batch, as `read` gives it."""
+        leaf = self.leaves[0]
+        if not self._nested and (leaf.shape or type(leaf.space) is spaces.Discrete):
+            return arrays[ROOT]
+        return [self.read(arrays, row) for row in range(len(arrays[leaf.path]))]
 
     def pick(self, leaf: Leaf, value: Any, row: int) -> Any:
         """Index a nested value by `leaf.keys`, ignoring extra keys. A missing key raises `RowError` for `row`."""
@@ -140,13 +176,13 @@ class Layout:
 
     def _check_numbers(self, leaf: Leaf, array: NDArray[Any]) -> None:
         if leaf.dtype.kind == "f":  # Networks compute in float32, so a larger float64 counts as infinite.
-            sound = np.abs(array) <= _LARGEST
+            sound = np.isfinite(array) if leaf.dtype.itemsize <= 4 else np.abs(array) <= _LARGEST
         elif leaf.path in self._ranges:
             start, stop = self._ranges[leaf.path]
             sound = (array >= start) & (array < stop)
         else:
             return
-        if not sound.all():
+        if not all_true(sound):
             row, *index = np.argwhere(~sound)[0].tolist()
             problem = "is not finite" if leaf.dtype.kind == "f" else f"is outside {brief(leaf.space)}"
             raise RowError(row, f"the {spell(self._role, leaf.keys)}{index or ''} {problem}: {array[row, *index]}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.learn.handle import LearnerHandle
-from simmaster.master.batch import Batch, environments_of, join
+from simmaster.master.batch import Batch, join
 from simmaster.policy.policy import Floats, Prediction
 from simmaster.policy.predictor import Predictor
 from simmaster.segments import ActionColumns, OutcomeColumns, Segments
@@ -35,7 +35,7 @@ class Actor:
 
     def observe(self, batch: Batch) -> None:
         """Process the results of the clients' last actions, and queue the clients that need another action."""
-        self.steps += int(np.count_nonzero(batch.acted))
+        self._record_outcomes(batch)
         if self._state.size:
             self._state[batch.client[batch.first]] = 0
         if len(asking := batch.select(batch.needs_action)):
@@ -53,12 +53,15 @@ class Actor:
         if self._state.size:
             self._state[batch.client] = prediction.state
         self.masked |= batch.action_mask is not None
-        np.add.at(self._in_flight, environments_of(batch), 1)
+        if batch.environment is None:
+            self._in_flight[batch.client] = 1
+        else:
+            np.add.at(self._in_flight, batch.environment, 1)
         self.in_flight += len(batch)
 
     def clear_in_flight(self, environments: Clients) -> None:
         """Stop counting these environments as stepping: they have replied or been lost. List each only once."""
-        self.in_flight -= int(self._in_flight[environments].sum())
+        self.in_flight -= sum(self._in_flight[environments].tolist())
         self._in_flight[environments] = 0
 
     def forget(self, clients: Clients) -> None:
@@ -66,6 +69,9 @@ class Actor:
         self.clear_in_flight(clients)
         remaining = (batch.select(~np.isin(batch.client, clients)) for batch in self._waiting)
         self._waiting = [batch for batch in remaining if len(batch)]
+
+    def _record_outcomes(self, batch: Batch) -> None:
+        self.steps += int(np.count_nonzero(batch.acted))
 
     def _state_of(self, batch: Batch) -> Floats:
         """Return each row's recurrent state. A feed-forward policy's has no columns, so any rows will do."""
@@ -108,18 +114,6 @@ class LearningActor(Actor):
         """Whether acting must pause so that all the steps so far, even unfinished segments, go to the learner."""
         return self.pacing.is_at_barrier(self.steps + self.in_flight)
 
-    def observe(self, batch: Batch) -> None:
-        if len(acted := batch.select(batch.acted)):
-            outcomes = OutcomeColumns(
-                reward=acted.reward,
-                terminated=acted.terminated,
-                truncated=acted.truncated,
-                info=acted.info or {},
-                next_value=self._values_at_time_limits(acted),
-            )
-            self._buffer.record_outcomes(acted.client, outcomes)
-        super().observe(batch)
-
     def store(self, batch: Batch, prediction: Prediction) -> None:
         columns = ActionColumns(
             observation=batch.observation,
@@ -128,7 +122,7 @@ class LearningActor(Actor):
             action=prediction.action,
             log_prob=prediction.log_prob,
             value=prediction.value,
-            version=np.full(len(batch), self.predictor.version),
+            version=np.array(self.predictor.version),
         )
         self._buffer.record_actions(batch.client, columns, self._state_of(batch))
         super().store(batch, prediction)
@@ -153,6 +147,18 @@ class LearningActor(Actor):
         self._buffer.close(clients)
         super().forget(clients)
 
+    def _record_outcomes(self, batch: Batch) -> None:
+        if steps := len(acted := batch.select(batch.acted)):
+            outcomes = OutcomeColumns(
+                reward=acted.reward,
+                terminated=acted.terminated,
+                truncated=acted.truncated,
+                info=acted.info or {},
+                next_value=self._values_at_time_limits(acted),
+            )
+            self._buffer.record_outcomes(acted.client, outcomes)
+            self.steps += steps
+
     def _predictors_for(self, batch: Batch) -> list[tuple[Predictor, Batch]]:
         oldest_allowed = self.learner.submitted - self.pacing.max_lag  # New weights are loaded only here.
         if published := self.learner.take_weights(oldest_allowed if self._deterministic else None):
@@ -162,7 +168,7 @@ class LearningActor(Actor):
     def _values_at_time_limits(self, batch: Batch) -> Floats:
         """Return the value of each truncated episode's true final observation, and 0 for the other rows."""
         values = np.zeros(len(batch), np.float32)
-        if batch.truncated.any():
+        if np.count_nonzero(batch.truncated):
             cut = batch.select(batch.truncated)
             assert cut.final_observation is not None
             values[batch.truncated] = self.predictor.value(cut.final_observation, self._state_of(cut))

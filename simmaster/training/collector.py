@@ -67,18 +67,18 @@ class Collector(Progress):
                 self._record_episodes(batch, source, hooks)
             if self.stats.reached or self.stats.full:
                 return
-            self._cross_barriers(hooks)
-            # All the actors act, or none does: a game stands still until each of its agents has an action.
-            if not any(actor.is_behind or actor.at_barrier for actor in self._learning_actors.values()):
+            if self._may_act(hooks):
                 for actor in self._actors.values():
                     for batch, prediction in actor.predict():  # 2. Predict.
                         source.reply_batch(batch, prediction.env_action)  # 3. Reply, so that simulators can work.
                         actor.store(batch, prediction)  # 4. Store the action in the rollout buffer.
                         self.began = True
                 self._refresh_self_play()
+            is_behind = False
             for name, learning in self._learning_actors.items():
                 learning.hand_over(partial(hooks.edit_segments, name))  # 5. Hand complete batches to the learner.
-        self.withholding.set_running(any(actor.is_behind for actor in self._learning_actors.values()))
+                is_behind |= learning.is_behind
+        self.withholding.set_running(is_behind)
         is_over = self._steps >= self._budget and not self._in_flight
         self.finished = is_over and not any(learner.backlog for learner in self.learning.values())
 
@@ -107,7 +107,7 @@ class Collector(Progress):
 
     @property
     def _in_flight(self) -> int:
-        return sum(actor.in_flight for actor in self._actors.values())
+        return sum([actor.in_flight for actor in self._actors.values()])
 
     def _observe(self, batch: Batch) -> None:
         owner = self._actors[batch.policy]
@@ -122,7 +122,7 @@ class Collector(Progress):
                 actor.steps_elsewhere += taken
 
     def _record_episodes(self, batch: Batch, source: Source, hooks: Hooks) -> None:
-        if batch.first.any():
+        if np.count_nonzero(batch.first):
             self.stats.begin(environments_of(batch)[batch.first].tolist())
         for episode in batch.episodes:
             if episode.policy not in self.stats.episodes:  # A past snapshot's episodes are not its policy's.
@@ -137,17 +137,28 @@ class Collector(Progress):
             hooks.on_episode(record)
             self.stats.end(episode.client, episode.policy, record)
 
+    def _may_act(self, hooks: Hooks) -> bool:
+        """Cross any barrier that has been reached, and return whether no policy must still wait.
+
+        All the actors act, or none does: a game stands still until each of its agents has an action.
+        """
+        total, must_wait = self._steps + self._in_flight, False
+        for actor in self._learning_actors.values():
+            own = actor.steps + actor.in_flight  # Its budget is the steps that it will have if it keeps its share.
+            actor.pacing.budget = own + (self._budget - total) * ((own + 1) / (total + 1))
+            must_wait |= actor.at_barrier or actor.is_behind
+        if not must_wait:
+            return True
+        self._cross_barriers(hooks)
+        return not any(actor.at_barrier or actor.is_behind for actor in self._learning_actors.values())
+
     def _cross_barriers(self, hooks: Hooks) -> None:
         """Submit all the stored steps of each policy that has paused for its learner (see `Pacing`).
 
         This never waits: it submits nothing while an environment is still stepping. `hooks` may edit the segments.
         """
-        in_flight, actors = self._in_flight, self._learning_actors
-        total = self._steps + in_flight
-        for actor in actors.values():  # A policy's budget is the steps that it will have if it keeps its share.
-            own = actor.steps + actor.in_flight
-            actor.pacing.budget = own + (self._budget - total) * ((own + 1) / (total + 1))
-        if not in_flight and any(actor.at_barrier for actor in actors.values()):
+        actors = self._learning_actors
+        if not self._in_flight and any(actor.at_barrier for actor in actors.values()):
             for name, actor in actors.items():  # All at once, so that no learner's speed decides the order of events.
                 if actor.at_barrier:
                     actor.cross_barrier(partial(hooks.edit_segments, name))

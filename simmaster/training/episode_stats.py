@@ -3,8 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from fractions import Fraction
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from simmaster.spaces.infos import mean_infos, numbers_in
@@ -14,13 +13,14 @@ _Result = TypeVar("_Result")
 _MOST_UNLOGGED = 50_000
 _ROUNDS_BEFORE_PASSING = 4
 _RARE_SHARE = 0.02
+_FINEST = 1 << 1074  # Every float is a whole multiple of one over this.
 
 
 @dataclass(slots=True)
 class _Game(Generic[_Result]):
     number: int
     ends_left: int
-    results: list[_Result] = field(default_factory=list)
+    results: list[_Result]
     is_passed: bool = False
 
 
@@ -43,9 +43,7 @@ class StartOrder(Generic[_Result]):
         """Record that these environments have begun a game, skipping any whose game is already recorded."""
         for environment in environments:
             if environment not in self._playing:
-                self._playing[environment] = game = _Game[_Result](self._begun, self._ends_per_game)
-                self._queue.append(game)
-                self._begun += 1
+                self._begin(environment)
 
     def end(self, environment: Hashable, results: list[_Result]) -> list[_Result]:
         """Record an episode's end and its `results`. Return all the results that no earlier game now holds back."""
@@ -54,7 +52,7 @@ class StartOrder(Generic[_Result]):
         game.ends_left -= 1
         if not game.ends_left:
             del self._playing[environment]
-            self.begin([environment])
+            self._begin(environment)
         if game.is_passed:
             return results + self._release()
         game.results += results
@@ -66,6 +64,11 @@ class StartOrder(Generic[_Result]):
             if (game := self._playing.pop(environment, None)) is not None:
                 game.ends_left = 0
         return self._release()
+
+    def _begin(self, environment: Hashable) -> None:
+        self._queue.append(_Game(self._begun, self._ends_per_game, []))
+        self._playing[environment] = self._queue[-1]
+        self._begun += 1
 
     def _release(self) -> list[_Result]:
         released = []
@@ -95,7 +98,7 @@ class CountedEpisode(NamedTuple):
 
     @classmethod
     def of(cls, policy: str, record: Record) -> "CountedEpisode":
-        return cls(policy, float(record["return"]), numbers_in(record.get("info")))
+        return cls(policy, float(record["return"]), numbers_in(record["info"]) if "info" in record else {})
 
 
 class _Window:
@@ -103,7 +106,7 @@ class _Window:
 
     def __init__(self, length: int) -> None:
         self.returns, self.infos = deque[float](maxlen=length), deque[dict[str, float]](maxlen=length)
-        self._sum = Fraction()
+        self._sum = 0  # In units of 1 / `_FINEST`.
 
     @property
     def is_full(self) -> bool:
@@ -111,11 +114,16 @@ class _Window:
 
     @property
     def mean(self) -> float | None:
-        return float(self._sum) / len(self.returns) if self.returns else None
+        return self._sum / _FINEST / len(self.returns) if self.returns else None
 
     def add(self, score: float) -> None:
-        self._sum += Fraction(score) - (Fraction(self.returns[0]) if self.is_full else 0)
+        self._sum += _exactly(score) - (_exactly(self.returns[0]) if self.is_full else 0)
         self.returns.append(score)
+
+
+def _exactly(score: float) -> int:
+    numerator, denominator = score.as_integer_ratio()
+    return numerator * _FINEST >> denominator.bit_length() - 1
 
 
 class EpisodeStats:

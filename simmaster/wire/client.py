@@ -6,11 +6,9 @@ from typing import NamedTuple
 import zmq
 
 from simmaster.errors import SimmasterError
-from simmaster.wire.endpoints import ROUTE_SEPARATOR, Pipes, Socket, connect, open_socket
+from simmaster.wire.endpoints import DONTWAIT, ROUTE_SEPARATOR, Pipes, Socket, connect, open_socket, send_frame
 from simmaster.wire.handshakes import Monitor
 from simmaster.wire.keys import ClientKeys
-
-_DONTWAIT = int(zmq.DONTWAIT)
 
 
 class Disconnected(SimmasterError):
@@ -57,7 +55,7 @@ class ClientSockets:
         """Block until the message is queued. Raise if the key is rejected meanwhile, since it then never would be."""
         while True:
             try:
-                socket.send(message, _DONTWAIT)
+                send_frame(socket, message, DONTWAIT)
                 return
             except zmq.Again:
                 self._check_monitors()

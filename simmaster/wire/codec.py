@@ -3,7 +3,6 @@
 `loads` takes untrusted bytes. It allocates nothing on a sender's word alone, and never unpickles.
 """
 
-import math
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +22,8 @@ _LZ4_MAGIC = b"\x04\x22\x4d\x18"
 _LZ4_BEST_RATIO = 256
 _PICKLE_HEADERS = tuple(bytes((0x80, protocol)) for protocol in range(2, 6))
 _TOO_SMALL_TO_HARM = 512
+_SHORT_LIST = 64  # Nested as deeply as msgpack allows, false lengths up to this take half a MiB.
+_CHEAP_TO_COPY = 1 << 14
 _LIST_HEADERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _MAP_HEADERS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _DTYPES: dict[object, np.dtype[Any]] = {
@@ -31,6 +32,7 @@ _DTYPES: dict[object, np.dtype[Any]] = {
     for order in "<>|"
     for spelling in (order + code, (order + code).encode())
 }
+_SPELLINGS = {dtype: dtype.str for dtype in _DTYPES.values()}
 
 
 class WireError(SimmasterError, ValueError):
@@ -49,9 +51,9 @@ def dumps(value: Any, *, compress: bool = True) -> bytes:
     return compressed(data) if compress else data
 
 
-def compressed(data: bytes) -> bytes:
-    """Compress encoded data as an LZ4 frame if it is over 1 KiB, or else return it unchanged."""
-    return lz4.frame.compress(data) if len(data) > COMPRESS_ABOVE_BYTES else data
+def compressed(data: bytes, above: int = COMPRESS_ABOVE_BYTES) -> bytes:
+    """Compress encoded data as an LZ4 frame if it has more than `above` bytes, or else return it unchanged."""
+    return lz4.frame.compress(data) if len(data) > above else data
 
 
 def loads(data: bytes) -> Any:
@@ -61,9 +63,7 @@ def loads(data: bytes) -> Any:
     if is_compressed(data):
         data = _decompress(data)
     try:
-        if len(data) > _TOO_SMALL_TO_HARM:
-            _check_structure(data)
-        return msgpack.unpackb(data, object_hook=_unpack_array, ext_hook=_refuse_extension, strict_map_key=False)
+        return _unpack(data)
     except WireError:
         raise
     except msgpack.StackError:
@@ -118,11 +118,29 @@ def _decompress(frame: bytes) -> bytes:
     return bytes(data)
 
 
+def _unpack(data: bytes) -> Any:
+    """Decode msgpack data. The parser trusts a list's declared length, so data with long lists is scanned first."""
+    if len(data) <= MAX_VALUES:  # A value takes at least a byte.
+        try:
+            return _parse(data, _SHORT_LIST)
+        except ValueError:  # Either a list is longer, or the data is bad and will fail again.
+            pass
+    if len(data) > _TOO_SMALL_TO_HARM:
+        _check_structure(data)
+    return _parse(data, len(data))
+
+
+def _parse(data: bytes, longest_list: int) -> Any:
+    return msgpack.unpackb(
+        data, object_hook=_unpack_array, ext_hook=_refuse_extension, strict_map_key=False, max_array_len=longest_list
+    )
+
+
 def _check_structure(data: bytes) -> None:
     """Scan msgpack data without decoding it, and raise if a declared length is false or there are too many values."""
     reader = msgpack.Unpacker(max_buffer_size=len(data), max_array_len=MAX_VALUES, max_map_len=MAX_VALUES)
     reader.feed(data)
-    if len(data) <= MAX_VALUES:  # A value takes at least a byte.
+    if len(data) <= MAX_VALUES:
         reader.skip()
         return
     declared, read = 1, 0
@@ -141,9 +159,9 @@ def _check_structure(data: bytes) -> None:
 
 
 def _pack_numpy(value: object) -> object:
-    if isinstance(value, np.ndarray) and value.dtype.str in _DTYPES:
-        buffer = np.ascontiguousarray(value).data if value.size else b""
-        return {b"nd": True, b"type": value.dtype.str, b"kind": b"", b"shape": value.shape, b"data": buffer}
+    if isinstance(value, np.ndarray) and (spelling := _SPELLINGS.get(value.dtype)):
+        buffer = np.ndarray.tobytes(value) if value.nbytes <= _CHEAP_TO_COPY else np.ascontiguousarray(value).data
+        return {b"nd": True, b"type": spelling, b"kind": b"", b"shape": value.shape, b"data": buffer}
     if isinstance(value, np.generic) and value.dtype.str in _DTYPES:
         return value.item()
     if not isinstance(value, np.ndarray | np.generic) and hasattr(value, "__array__"):  # A tensor.
@@ -162,9 +180,9 @@ def _unpack_array(fields: dict[Any, Any]) -> Any:
     dtype = _DTYPES.get(name) if type(name) is str or type(name) is bytes else None
     if dtype is None or fields.get(b"kind"):
         raise WireError(f"an array has dtype {brief(name)}; only numbers and booleans are allowed")
-    if type(shape) is not list or len(shape) > 32 or not _are_sizes(shape):
+    if (elements := _count_elements(shape)) is None:
         raise WireError(f"an array has the shape {brief(shape)}, which is not a list of sizes")
-    if type(buffer) is not bytes or len(buffer) != math.prod(shape) * dtype.itemsize:
+    if type(buffer) is not bytes or len(buffer) != elements * dtype.itemsize:
         raise WireError(f"an array's data does not fill its shape {brief(shape)} of {dtype.name}")
     # Each is a copy: writable, aligned and in this machine's byte order.
     if dtype.kind == "b":
@@ -176,8 +194,16 @@ def _unpack_array(fields: dict[Any, Any]) -> Any:
     return array if fields[b"nd"] else array.reshape(())[()]
 
 
-def _are_sizes(shape: list[Any]) -> bool:
-    return not shape or (set(map(type, shape)) == {int} and min(shape) >= 0)
+def _count_elements(shape: object) -> int | None:
+    """Return the number of elements in an array of this shape, or None if it is not a list of sizes."""
+    if type(shape) is not list or len(shape) > 32:
+        return None
+    elements = 1
+    for size in shape:
+        if type(size) is not int or size < 0:
+            return None
+        elements *= size
+    return elements
 
 
 def _refuse_extension(code: int, data: bytes) -> None:

@@ -7,9 +7,10 @@ import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import zmq
+import zmq.backend
 
 from simmaster.errors import ConfigError
 from simmaster.wire.codec import MAX_MESSAGE_BYTES
@@ -19,8 +20,11 @@ Socket = zmq.Socket[bytes]
 ROUTE_SEPARATOR = b"#"
 """With keys, this separates the ident from the secret in a DEALER's identity."""
 
+DONTWAIT = int(zmq.DONTWAIT)  # A plain integer: pyzmq's flag types cost more than the calls that take them.
+send_frame = zmq.backend.Socket.send  # Without the wrapper that only serves draft socket types.
+
 _LONGEST_FOLDER = 70  # An ipc path has at most 103 bytes on macOS and 107 on Linux.
-_SRCFD = int(zmq.SRCFD)
+_SRCFD, _EVENTS, _POLLIN = int(zmq.SRCFD), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class Pipes(NamedTuple):
@@ -76,6 +80,11 @@ def host_and_port(address: str) -> tuple[str, int]:
     """Split `tcp://HOST:PORT` into (host, port) for Python's sockets. A missing port is a `ValueError`."""
     host, _, port = address.removeprefix("tcp://").rpartition(":")
     return host.strip("[]"), int(port)
+
+
+def has_message(receiver: Socket) -> bool:
+    """Whether a message waits to be read. Asking costs a third as much as a `recv` that raises."""
+    return bool(cast(int, receiver.get(_EVENTS)) & _POLLIN)
 
 
 def connection_of(frame: zmq.Frame) -> int:

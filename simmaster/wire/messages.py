@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from simmaster.errors import brief
 from simmaster.spaces.layout import Arrays
-from simmaster.wire.codec import WireError, dumps
+from simmaster.wire.codec import COMPRESS_ABOVE_BYTES, WireError, compressed, dumps
 
 VERSION = 1
 PULSE_SECONDS = 0.25
@@ -36,6 +36,9 @@ FIRST = 1
 TERMINATED = 2
 TRUNCATED = 4
 ENDED = TERMINATED | TRUNCATED
+
+NO_MASK = np.ones(0, bool)
+"""The `Rows.action_mask` that allows every action."""
 
 
 @dataclass
@@ -113,7 +116,7 @@ class Rows:
     flags: NDArray[np.uint8]
     final_observation: Arrays = field(default_factory=dict)
     """A row for each client that ended, in order."""
-    action_mask: NDArray[np.bool_] = field(default_factory=lambda: np.ones(0, bool))
+    action_mask: NDArray[np.bool_] = field(default_factory=lambda: NO_MASK)
     """A row of flags for each client; or empty, if every action is legal."""
     info: Arrays = field(default_factory=dict)
     """Float32 rows for each chosen entry of the infos that came with the rewards."""
@@ -180,9 +183,12 @@ def asking(flags: NDArray[np.uint8]) -> NDArray[np.bool_]:
     return waits
 
 
-def encode(message: object) -> bytes:
-    fields = {name: value for name, value in vars(message).items() if name not in _RARE or len(value)}
-    return dumps({"kind": type(message).__name__.lower(), "version": VERSION, **fields})
+def encode(message: object, compress_above: int = COMPRESS_ABOVE_BYTES) -> bytes:
+    fields = {"kind": type(message).__name__.lower(), "version": VERSION, **vars(message)}
+    for name in _RARE:
+        if name in fields and not len(fields[name]):
+            del fields[name]
+    return compressed(dumps(fields, compress=False), compress_above)
 
 
 def refusal_in(reply: object) -> str | None:
@@ -214,19 +220,21 @@ def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
 
 def build(kind: type[_Kind], fields: object) -> _Kind:
     """Construct the dataclass `kind` from an untrusted dict. A missing or mistyped field is a `WireError`."""
-    types, name = _field_types(cast(type, kind)), kind.__name__.lower()
+    types, given = _field_types(cast(type, kind)), {}
     if type(fields) is not dict:
-        raise WireError(f"the {name} are {brief(fields)}, not a map")
-    given = {key: item for key, item in fields.items() if key in types}
-    for key, item in given.items():
-        if type(item) is not types[key]:
-            raise WireError(f"{key!r} in a {name} message is {brief(item)}, not of type {types[key].__name__}")
+        raise WireError(f"the {kind.__name__.lower()} are {brief(fields)}, not a map")
+    for key, item in fields.items():
+        if type(item) is (expected := types.get(key)):
+            given[key] = item
+        elif expected is not None:
+            name = kind.__name__.lower()
+            raise WireError(f"{key!r} in a {name} message is {brief(item)}, not of type {expected.__name__}")
     try:
         return kind(**given)
     except TypeError:
         optional = {each.name for each in dataclasses.fields(kind) if _has_default(each)}  # type: ignore[arg-type]
         missing = next(key for key in types if key not in given and key not in optional)
-        raise WireError(f"a {name} message lacks the field {missing!r}") from None
+        raise WireError(f"a {kind.__name__.lower()} message lacks the field {missing!r}") from None
 
 
 @functools.cache

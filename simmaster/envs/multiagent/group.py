@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from simmaster.envs.base import as_fault, as_reward, naming_faults
-from simmaster.envs.group import NO_MASK, Experiment, ScoredEpisode, mask_of, select_rows
+from simmaster.envs.group import Experiment, ScoredEpisode, mask_of, select_rows
 from simmaster.envs.multiagent.pettingzoo import Game, Turn
 from simmaster.envs.multiagent.policy_mapping import Agent, PolicyMapping, SelfPlayDraw
 from simmaster.envs.old_gym import takes
@@ -26,7 +26,7 @@ from simmaster.spaces.description import Spaces
 from simmaster.spaces.infos import InfoColumns, numbers_in
 from simmaster.spaces.layout import Arrays, Layout, RowError
 from simmaster.spaces.masks import MASK_KEY, MaskLayout
-from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, TERMINATED, TRUNCATED, Seats, asking
+from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, NO_MASK, TERMINATED, TRUNCATED, Seats, asking
 
 _MOST_REMEMBERED = 4096  # Bounds what is kept by agent, since names may never repeat.
 _MOST_EMPTY_GAMES = 100
