@@ -89,13 +89,14 @@ class GymEnvironments(Environments):
         outcome.action_mask, outcome.info = None, {}
         outcome.terminated.fill(False)
         outcome.truncated.fill(False)
-        for row, (env, chosen) in enumerate(zip(self._envs, self._actions.read_all(action), strict=False)):
+        actions, rewards = self._actions.read_all(action), outcome.reward
+        for row, env in enumerate(self._envs):
             try:
-                result = env.step(chosen)
+                result = env.step(actions[row])
                 if type(result) is not tuple or len(result) != 5:
                     result = modern_step(result)
                 observation, reward, terminated, truncated, info = result
-                outcome.reward[row] = reward if isinstance(reward, float) else as_reward(reward)
+                rewards[row] = reward if type(reward) is float else as_reward(reward)
                 if self._has_extras:
                     self._read_extras(row, info)
                 if terminated or truncated:
@@ -104,7 +105,7 @@ class GymEnvironments(Environments):
                     outcome.final_info[row] = numbers_in(info)
                 else:
                     write_observation(row, observation)
-                    if type(info) is not dict or "lives" in info or MASK_KEY in info or self._mask_methods[row]:
+                    if type(info) is not dict or info or self._mask_methods[row]:
                         self._read_info(row, info)
             except Exception as error:
                 raise EnvironmentFault(row, "step") from error
@@ -145,8 +146,9 @@ class GymEnvironments(Environments):
     def _read_info(self, row: int, info: object) -> None:
         """Record the lives and the action mask that go with the environment's latest observation."""
         if isinstance(info, (dict, Mapping)) and info:
-            if isinstance(lives := info.get("lives"), int | np.integer):
+            if "lives" in info and isinstance(lives := info["lives"], (int, np.integer)):
                 self._outcome.lives[row] = lives
-            add_mask(self._masks, self._outcome, row, info.get(MASK_KEY))
+            if MASK_KEY in info:
+                add_mask(self._masks, self._outcome, row, info[MASK_KEY])
         if (method := self._mask_methods[row]) is not None:
             add_mask(self._masks, self._outcome, row, method())

@@ -12,7 +12,7 @@ from simmaster.errors import brief
 from simmaster.master.batch import Batch, Episode
 from simmaster.spaces.description import SpaceError, Spaces
 from simmaster.spaces.infos import InfoColumns, numbers_in
-from simmaster.spaces.layout import Arrays, Layout, all_true
+from simmaster.spaces.layout import Arrays, Layout, all_true, any_true
 from simmaster.spaces.masks import MaskLayout
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
@@ -127,7 +127,7 @@ class BatchedConnection(Connection):
         if not 0 <= report.group < len(self.groups):
             raise WireError(f"there is no group {report.group}")
         group = self.groups[report.group]
-        if report.sequence != group.sequence + 1 or np.count_nonzero(group.owed):
+        if report.sequence != group.sequence + 1 or any_true(group.owed):
             raise WireError(f"group {report.group} sent states {report.sequence} out of turn")
         batches = self._read(report)
         group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
@@ -167,7 +167,7 @@ class BatchedConnection(Connection):
     def _mark_answered(self, index: int, rows: Numbers | int) -> bytes | None:
         group = self.groups[index]
         group.owed[rows] = False
-        return None if np.count_nonzero(group.owed) else self._encode_actions(index, self._checked_actions(index))
+        return None if any_true(group.owed) else self._encode_actions(index, self._checked_actions(index))
 
     def _encode_actions(self, index: int, action: dict[str, Any]) -> bytes:
         """Return the message that sets a group stepping, and start waiting for its next report."""
@@ -188,7 +188,7 @@ class StatesConnection(BatchedConnection):
         self._chosen = [self._actions.zeros(len(group.clients)) for group in groups]
 
     def answer_all(self, group: int, action: Arrays) -> bytes:
-        """Do what `answer` does for all of a group's rows in order, whose actions need not be stored first."""
+        """Return the message with a whole group's actions, as `answer` would, without storing them first."""
         owed = self.groups[group].owed
         if not all_true(owed):
             raise NotOwed
@@ -204,7 +204,7 @@ class StatesConnection(BatchedConnection):
         batch = self._reader.read(report, group.clients, group.serials, group.between)
         if report.episodes:
             batch.episodes = tuple([_episode(group, record) for record in report.episodes])
-        if not np.count_nonzero(batch.needs_action):
+        if not any_true(batch.needs_action):
             raise WireError("every client has ended an episode, so they must begin their next ones in the same states")
         group.owed, group.between = batch.needs_action.copy(), ~batch.needs_action
         return [batch]
@@ -232,8 +232,8 @@ class RowReader:
         if flags.shape != (size,) or flags.dtype != np.uint8:
             raise WireError(f"the flags are not {size} uint8 numbers")
         flags = flags.astype(np.intp)
-        meanings = _FIRST[flags], _TERMINATED[flags], _TRUNCATED[flags], _ASKS[flags]
-        batch = Batch(clients, serials, rows.observation, reward, *meanings)
+        first, terminated, truncated, needs_action = _FIRST[flags], _TERMINATED[flags], _TRUNCATED[flags], _ASKS[flags]
+        batch = Batch(clients, serials, rows.observation, reward, first, terminated, truncated, needs_action)
         try:
             self._observations.check(rows.observation, size)
             if rows.info:

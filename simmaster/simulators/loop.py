@@ -3,7 +3,6 @@
 It steps whichever group has its actions, so one group's emulation hides another's round trip.
 """
 
-import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -84,14 +83,14 @@ class Simulator(BaseSimulator):
     ) -> None:
         super().__init__(name, groups, incarnation)
         self._welcome: messages.Welcome | None = None
-        self._pulse_due = math.inf  # Until it has connected.
+        self._listening = False
         with self._resources as on_failure:
             self._build_groups(experiment, self._pulse)
             described = _describe(self._groups)
             # The time limit on one reset applies after the hello, but a vector environment's reset is many in one.
             early = [group.reset() if group.is_vector else None for group in self._groups]
             self._connect(endpoint, *described)
-            self._pulse_due = 0.0
+            self._listening = True
             self._first_steps = [step or group.reset() for step, group in zip(early, self._groups, strict=True)]
             self._resources = on_failure.pop_all()
 
@@ -111,8 +110,7 @@ class Simulator(BaseSimulator):
                     self._set_params(actions.params)
                 group = self._groups[actions.group]
                 if actions.sequence == group.steps:
-                    began = time.monotonic()
-                    self._pulse_due = began + messages.PULSE_SECONDS
+                    self._last_sent = began = time.monotonic()
                     step = group.step(actions.action)
                     self._send_step(actions.group, step, time.monotonic() - began)
             case messages.Welcome(incarnation=self._incarnation) as welcome if self._welcome is None:
@@ -142,8 +140,8 @@ class Simulator(BaseSimulator):
 
     def _pulse(self) -> None:
         """Send the master a heartbeat during a slow step. It runs on the stepping thread, so a hang silences it."""
-        if time.monotonic() > self._pulse_due:
-            self._pulse_due = time.monotonic() + messages.PULSE_SECONDS
+        if self._listening and (now := time.monotonic()) - self._last_sent > messages.PULSE_SECONDS:
+            self._last_sent = now
             if self._welcome is None:
                 self._receive(0)
             if self._welcome is not None:

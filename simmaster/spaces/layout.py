@@ -5,7 +5,7 @@ the space, such as "/arm/angle", to an array with one row for each agent.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from simmaster.errors import brief
 from simmaster.spaces.description import SpaceError
-from simmaster.spaces.leaves import ROOT, Leaf, choices, leaves, nest, spell
+from simmaster.spaces.leaves import ROOT, Choices, Leaf, choices, leaves, nest, spell
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -32,8 +32,13 @@ class RowError(SpaceError):
 
 
 def all_true(flags: NDArray[np.bool_]) -> bool:
-    """Whether every flag is set. On a message's few rows, counting takes a third as long as `all` or `any`."""
-    return np.count_nonzero(flags) == flags.size
+    """Whether every flag is set. On a message's few rows, searching the bytes is ten times as quick as `all`."""
+    return 0 not in flags.tobytes()
+
+
+def any_true(flags: NDArray[np.bool_]) -> bool:
+    """Whether any flag is set, as quickly as `all_true`."""
+    return 1 in flags.tobytes()
 
 
 def as_numbers(value: object) -> NDArray[Any] | None:
@@ -62,11 +67,9 @@ class Layout:
         self.leaves = leaves(space)
         self._space, self._role = space, role
         self._nested = self.leaves[0].path != ROOT
-        self._ranges = {
-            leaf.path: (found.start, found.start + found.count)
-            for leaf in self.leaves
-            if (found := choices(leaf.space)) is not None
-        }
+        ranges = {leaf.path: found for leaf in self.leaves if (found := choices(leaf.space)) is not None}
+        self._starts = {path: found.start for path, found in ranges.items()}
+        self._tests = {leaf.path: _test_for(leaf.dtype, ranges.get(leaf.path)) for leaf in self.leaves}
 
     @property
     def row_bytes(self) -> int:
@@ -78,14 +81,14 @@ class Layout:
     def blanks(self, rows: int) -> Arrays:
         """Allocate a batch of `rows` placeholders: zeros, or a discrete space's lowest value."""
         arrays = self.zeros(rows)
-        for path, (start, _) in self._ranges.items():
+        for path, start in self._starts.items():
             arrays[path][:] = start
         return arrays
 
     def clear(self, arrays: Arrays, rows: Any) -> None:
         """Overwrite these rows with placeholders: zeros, or a discrete space's lowest value."""
         for path, array in arrays.items():
-            array[rows] = self._ranges[path][0] if path in self._ranges else 0
+            array[rows] = self._starts.get(path, 0)
 
     def write(self, arrays: Arrays, row: int, value: object) -> None:
         """Copy one value, nested as an environment gives it, into row `row` of the batch `arrays`."""
@@ -96,7 +99,7 @@ class Layout:
             arrays[leaf.path][row] = part
 
     def writer(self, arrays: Arrays) -> Callable[[int, Any], None]:
-        """Return `write` bound to the batch `arrays`, with a short cut for a value that is an array and fits as it is."""
+        """Return `write` bound to the batch `arrays`, with a short cut for an array that fits as it is."""
         write = partial(self.write, arrays)
         if self._nested:
             return write
@@ -141,7 +144,7 @@ class Layout:
             return _read(self.leaves[0], arrays, row)
         return nest(self._space, (_read(leaf, arrays, row) for leaf in self.leaves))
 
-    def read_all(self, arrays: Arrays) -> Iterable[Any]:
+    def read_all(self, arrays: Arrays) -> Sequence[Any] | NDArray[Any]:
         """Return every row of the batch, as `read` gives it."""
         leaf = self.leaves[0]
         if not self._nested and (leaf.shape or type(leaf.space) is spaces.Discrete):
@@ -165,27 +168,17 @@ class Layout:
         A Box's bounds are not enforced: many sound environments overstep theirs.
         """
         for leaf in self.leaves:
-            array = arrays.get(leaf.path)
-            if len(arrays) != len(self.leaves) or type(array) is not np.ndarray:
+            path, keys, _, shape, dtype = leaf
+            if type(array := arrays.get(path)) is not np.ndarray or len(arrays) != len(self.leaves):
                 paths = brief([leaf.path for leaf in self.leaves])
                 raise SpaceError(f"the {self._role}s are {brief(arrays)}, not one array under each path of {paths}")
-            if array.shape != (rows, *leaf.shape) or array.dtype != leaf.dtype:
-                found, expected = f"{array.dtype}{list(array.shape)}", f"{leaf.dtype}{[rows, *leaf.shape]}"
-                raise SpaceError(f"the {spell(f'{self._role}s', leaf.keys)} are {found}, not {expected}")
-            self._check_numbers(leaf, array)
-
-    def _check_numbers(self, leaf: Leaf, array: NDArray[Any]) -> None:
-        if leaf.dtype.kind == "f":  # Networks compute in float32, so a larger float64 counts as infinite.
-            sound = np.isfinite(array) if leaf.dtype.itemsize <= 4 else np.abs(array) <= _LARGEST
-        elif leaf.path in self._ranges:
-            start, stop = self._ranges[leaf.path]
-            sound = (array >= start) & (array < stop)
-        else:
-            return
-        if not all_true(sound):
-            row, *index = np.argwhere(~sound)[0].tolist()
-            problem = "is not finite" if leaf.dtype.kind == "f" else f"is outside {brief(leaf.space)}"
-            raise RowError(row, f"the {spell(self._role, leaf.keys)}{index or ''} {problem}: {array[row, *index]}")
+            if array.shape != (rows, *shape) or array.dtype != dtype:
+                found, expected = f"{array.dtype}{list(array.shape)}", f"{dtype}{[rows, *shape]}"
+                raise SpaceError(f"the {spell(f'{self._role}s', keys)} are {found}, not {expected}")
+            if (test := self._tests[path]) and not all_true(sound := test(array)):
+                row, *index = np.argwhere(~sound)[0].tolist()
+                problem = "is not finite" if dtype.kind == "f" else f"is outside {brief(leaf.space)}"
+                raise RowError(row, f"the {spell(self._role, keys)}{index or ''} {problem}: {array[row, *index]}")
 
     def _convert(self, leaf: Leaf, value: object, shape: tuple[int, ...], row: int) -> NDArray[Any]:
         def misfit(problem: str, at: int = row) -> RowError:
@@ -204,6 +197,23 @@ class Layout:
             later = int(np.argwhere(lost.reshape(shape))[0, 0]) if shape != leaf.shape else 0
             raise misfit(f"holds {given[lost][0]}, which its space's {leaf.dtype} cannot", row + later)
         return cast.reshape(shape)
+
+
+def _test_for(dtype: np.dtype[Any], allowed: Choices | None) -> Callable[[NDArray[Any]], Any] | None:
+    """Return a function that marks the sound numbers in a leaf's array, or None if every number is sound."""
+    if allowed is not None:
+        return partial(_is_within, allowed.start, np.asarray(allowed.start + allowed.count))
+    if dtype.kind != "f":
+        return None
+    return np.isfinite if dtype.itemsize <= 4 else _fits_float32
+
+
+def _is_within(start: NDArray[np.int64], stop: NDArray[np.int64], array: NDArray[Any]) -> Any:
+    return (array >= start) & (array < stop)
+
+
+def _fits_float32(array: NDArray[Any]) -> Any:
+    return np.abs(array) <= _LARGEST  # Networks compute in float32, so a larger float64 counts as infinite.
 
 
 def _read(leaf: Leaf, arrays: Arrays, row: int) -> Any:

@@ -11,6 +11,7 @@ from simmaster.master.batch import Batch, join
 from simmaster.policy.policy import Floats, Prediction
 from simmaster.policy.predictor import Predictor
 from simmaster.segments import ActionColumns, OutcomeColumns, Segments
+from simmaster.spaces.layout import any_true
 from simmaster.training.pacing import Pacing
 from simmaster.training.rollout_buffer import Clients, RolloutBuffer
 
@@ -168,7 +169,7 @@ class LearningActor(Actor):
     def _values_at_time_limits(self, batch: Batch) -> Floats:
         """Return the value of each truncated episode's true final observation, and 0 for the other rows."""
         values = np.zeros(len(batch), np.float32)
-        if np.count_nonzero(batch.truncated):
+        if any_true(batch.truncated):
             cut = batch.select(batch.truncated)
             assert cut.final_observation is not None
             values[batch.truncated] = self.predictor.value(cut.final_observation, self._state_of(cut))

@@ -10,7 +10,7 @@ from simmaster.envs.multiagent.policy_mapping import PAST
 from simmaster.master.batch import Batch, environments_of
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
-from simmaster.spaces.layout import Arrays
+from simmaster.spaces.layout import Arrays, any_true
 from simmaster.training.actor import Actor, LearningActor
 from simmaster.training.episode_stats import EpisodeStats, Record
 from simmaster.training.progress import Progress
@@ -122,7 +122,7 @@ class Collector(Progress):
                 actor.steps_elsewhere += taken
 
     def _record_episodes(self, batch: Batch, source: Source, hooks: Hooks) -> None:
-        if np.count_nonzero(batch.first):
+        if any_true(batch.first):
             self.stats.begin(environments_of(batch)[batch.first].tolist())
         for episode in batch.episodes:
             if episode.policy not in self.stats.episodes:  # A past snapshot's episodes are not its policy's.

@@ -66,8 +66,9 @@ class StartOrder(Generic[_Result]):
         return self._release()
 
     def _begin(self, environment: Hashable) -> None:
-        self._queue.append(_Game(self._begun, self._ends_per_game, []))
-        self._playing[environment] = self._queue[-1]
+        game: _Game[_Result] = _Game(self._begun, self._ends_per_game, [])
+        self._playing[environment] = game
+        self._queue.append(game)
         self._begun += 1
 
     def _release(self) -> list[_Result]:
@@ -106,7 +107,7 @@ class _Window:
 
     def __init__(self, length: int) -> None:
         self.returns, self.infos = deque[float](maxlen=length), deque[dict[str, float]](maxlen=length)
-        self._sum = 0  # In units of 1 / `_FINEST`.
+        self._sum = 0
 
     @property
     def is_full(self) -> bool:
@@ -117,13 +118,16 @@ class _Window:
         return self._sum / _FINEST / len(self.returns) if self.returns else None
 
     def add(self, score: float) -> None:
-        self._sum += _exactly(score) - (_exactly(self.returns[0]) if self.is_full else 0)
+        if self.is_full:
+            self._sum -= _exactly(self.returns[0])
+        self._sum += _exactly(score)
         self.returns.append(score)
 
 
 def _exactly(score: float) -> int:
+    """Return a score as a whole number of `1 / _FINEST`, so that sums of scores lose nothing."""
     numerator, denominator = score.as_integer_ratio()
-    return numerator * _FINEST >> denominator.bit_length() - 1
+    return numerator * _FINEST // denominator
 
 
 class EpisodeStats:

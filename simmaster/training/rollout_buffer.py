@@ -5,7 +5,7 @@ A step is written in three parts, as they become known:
 1. `record_actions` writes the observation, the action, its log-probability and the value.
 2. `record_outcomes` adds the reward, and whether the episode ended.
 3. The value to bootstrap from comes with the next `record_actions` or, if the episode ended, with the outcome.
-   `take` picks whichever applies, so that the end of an episode costs a step nothing.
+   `take` picks whichever applies, so recording a step needs no branch for an ending.
 
 Only a step with all three is valid. Every method takes an array of distinct clients, and does no Python work for
 each row. One thread uses a buffer.
@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.segments import ActionColumns, OutcomeColumns, Segments
 from simmaster.spaces.description import Spaces
-from simmaster.spaces.layout import Arrays, Layout
+from simmaster.spaces.layout import Arrays, Layout, any_true
 from simmaster.spaces.masks import MaskLayout
 from simmaster.spaces.nests import map_arrays
 
@@ -78,7 +78,7 @@ class RolloutBuffer:
         previous = self._row[clients]
         self._following[previous] = columns.value
         rows = previous + 1
-        if np.count_nonzero(opening := self._is_last[previous]):
+        if any_true(opening := self._is_last[previous]):  # These clients have filled their segments, or have none.
             self.bootstrap(clients[opening], columns.value[opening])
             rows[opening] = self._open_segments(state[opening])
         given = vars(columns)
@@ -93,13 +93,11 @@ class RolloutBuffer:
 
     def record_outcomes(self, clients: Clients, columns: OutcomeColumns[NDArray[Any]]) -> None:
         """Add the reward and done flags to each client's current step. `next_value` is used only on truncation."""
-        rows, info = self._row[clients], {}
-        if self._info_keys:
-            info = dict.fromkeys(self._columns["info"], 0)
-            info |= {key: columns.info[key] for key in self._info_keys if key in columns.info}
-        self._write(self._columns, rows, vars(columns) | {"info": info})
+        rows, missing = self._row[clients], dict.fromkeys(self._columns["info"], 0)
+        info = {key: columns.info[key] for key in self._info_keys if key in columns.info}
+        self._write(self._columns, rows, vars(columns) | {"info": missing | info})
         self._awaits[clients] = _VALUE
-        if np.count_nonzero(full := self._is_last[rows]):
+        if any_true(full := self._is_last[rows]):
             self.close(clients[full & (columns.terminated | columns.truncated)])
 
     def bootstrap(self, clients: Clients, value: NDArray[np.float32]) -> None:
@@ -114,7 +112,7 @@ class RolloutBuffer:
             return
         rows, awaits = self._row[clients], self._awaits[clients]
         is_complete = awaits == _NOTHING
-        if np.count_nonzero(lacks_value := awaits == _VALUE):  # An episode's last step needs none.
+        if any_true(lacks_value := awaits == _VALUE):  # An episode's last step needs none.
             is_complete |= lacks_value & (self._columns["terminated"][rows] | self._columns["truncated"][rows])
         segments, times = np.divmod(rows, self._steps)
         self._lengths[segments] = lengths = times + is_complete
@@ -153,11 +151,12 @@ class RolloutBuffer:
 
     def _write(self, columns: dict[str, Any], rows: NDArray[np.int64], given: Mapping[str, Any]) -> None:
         for name, values in given.items():
-            if isinstance(values, dict):
+            if type(column := columns.get(name)) is np.ndarray:
+                column[rows] = values
+            elif isinstance(values, dict):
                 self._write(columns.setdefault(name, {}), rows, values)
             elif values is not None:
-                if name not in columns:
-                    columns[name] = self._column_like(values)
+                columns[name] = self._column_like(values)
                 columns[name][rows] = values
 
     def _column_like(self, array: NDArray[Any]) -> NDArray[Any]:
@@ -173,9 +172,9 @@ class RolloutBuffer:
             self._lengths, self._first_state = _doubled(self._lengths), _doubled(self._first_state)
             self._is_last, self._following = np.tile(self._is_last, 2), _doubled(self._following)
             self._columns = map_arrays(_doubled, self._columns)
-        self._free, segments = self._free[: -len(state)], np.array(self._free[-len(state) :])
+        self._free, segments = self._free[: -len(state)], self._free[-len(state) :]
         self._first_state[segments] = state
-        return segments * self._steps
+        return self._steps * np.array(segments, np.int64)
 
 
 def _doubled(array: NDArray[Any]) -> NDArray[Any]:

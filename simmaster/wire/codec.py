@@ -22,7 +22,6 @@ _LZ4_MAGIC = b"\x04\x22\x4d\x18"
 _LZ4_BEST_RATIO = 256
 _PICKLE_HEADERS = tuple(bytes((0x80, protocol)) for protocol in range(2, 6))
 _TOO_SMALL_TO_HARM = 512
-_SHORT_LIST = 64  # Nested as deeply as msgpack allows, false lengths up to this take half a MiB.
 _CHEAP_TO_COPY = 1 << 14
 _LIST_HEADERS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 _MAP_HEADERS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
@@ -63,7 +62,9 @@ def loads(data: bytes) -> Any:
     if is_compressed(data):
         data = _decompress(data)
     try:
-        return _unpack(data)
+        if len(data) > _TOO_SMALL_TO_HARM:
+            _check_structure(data)
+        return msgpack.unpackb(data, object_hook=_unpack_array, ext_hook=_refuse_extension, strict_map_key=False)
     except WireError:
         raise
     except msgpack.StackError:
@@ -118,29 +119,11 @@ def _decompress(frame: bytes) -> bytes:
     return bytes(data)
 
 
-def _unpack(data: bytes) -> Any:
-    """Decode msgpack data. The parser trusts a list's declared length, so data with long lists is scanned first."""
-    if len(data) <= MAX_VALUES:  # A value takes at least a byte.
-        try:
-            return _parse(data, _SHORT_LIST)
-        except ValueError:  # Either a list is longer, or the data is bad and will fail again.
-            pass
-    if len(data) > _TOO_SMALL_TO_HARM:
-        _check_structure(data)
-    return _parse(data, len(data))
-
-
-def _parse(data: bytes, longest_list: int) -> Any:
-    return msgpack.unpackb(
-        data, object_hook=_unpack_array, ext_hook=_refuse_extension, strict_map_key=False, max_array_len=longest_list
-    )
-
-
 def _check_structure(data: bytes) -> None:
     """Scan msgpack data without decoding it, and raise if a declared length is false or there are too many values."""
     reader = msgpack.Unpacker(max_buffer_size=len(data), max_array_len=MAX_VALUES, max_map_len=MAX_VALUES)
     reader.feed(data)
-    if len(data) <= MAX_VALUES:
+    if len(data) <= MAX_VALUES:  # A value takes at least a byte.
         reader.skip()
         return
     declared, read = 1, 0
@@ -180,9 +163,14 @@ def _unpack_array(fields: dict[Any, Any]) -> Any:
     dtype = _DTYPES.get(name) if type(name) is str or type(name) is bytes else None
     if dtype is None or fields.get(b"kind"):
         raise WireError(f"an array has dtype {brief(name)}; only numbers and booleans are allowed")
-    if (elements := _count_elements(shape)) is None:
-        raise WireError(f"an array has the shape {brief(shape)}, which is not a list of sizes")
-    if type(buffer) is not bytes or len(buffer) != elements * dtype.itemsize:
+    if type(shape) is not list or len(shape) > 32:
+        raise _bad_shape(shape)
+    size = dtype.itemsize
+    for length in shape:
+        if type(length) is not int or length < 0:
+            raise _bad_shape(shape)
+        size *= length
+    if type(buffer) is not bytes or len(buffer) != size:
         raise WireError(f"an array's data does not fill its shape {brief(shape)} of {dtype.name}")
     # Each is a copy: writable, aligned and in this machine's byte order.
     if dtype.kind == "b":
@@ -194,16 +182,8 @@ def _unpack_array(fields: dict[Any, Any]) -> Any:
     return array if fields[b"nd"] else array.reshape(())[()]
 
 
-def _count_elements(shape: object) -> int | None:
-    """Return the number of elements in an array of this shape, or None if it is not a list of sizes."""
-    if type(shape) is not list or len(shape) > 32:
-        return None
-    elements = 1
-    for size in shape:
-        if type(size) is not int or size < 0:
-            return None
-        elements *= size
-    return elements
+def _bad_shape(shape: object) -> WireError:
+    return WireError(f"an array has the shape {brief(shape)}, which is not a list of sizes")
 
 
 def _refuse_extension(code: int, data: bytes) -> None:

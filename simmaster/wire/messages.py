@@ -220,15 +220,15 @@ def parse_as(kinds: Mapping[str, type[_Kind]], value: object) -> _Kind:
 
 def build(kind: type[_Kind], fields: object) -> _Kind:
     """Construct the dataclass `kind` from an untrusted dict. A missing or mistyped field is a `WireError`."""
-    types, given = _field_types(cast(type, kind)), {}
+    types = _field_types(cast(type, kind))
     if type(fields) is not dict:
         raise WireError(f"the {kind.__name__.lower()} are {brief(fields)}, not a map")
-    for key, item in fields.items():
-        if type(item) is (expected := types.get(key)):
-            given[key] = item
-        elif expected is not None:
-            name = kind.__name__.lower()
-            raise WireError(f"{key!r} in a {name} message is {brief(item)}, not of type {expected.__name__}")
+    given = fields.copy()
+    for unknown in fields.keys() - types:
+        del given[unknown]
+    if list(map(type, given.values())) != list(map(types.get, given)):
+        key, name = next(key for key in given if type(given[key]) is not types[key]), kind.__name__.lower()
+        raise WireError(f"{key!r} in a {name} message is {brief(given[key])}, not of type {types[key].__name__}")
     try:
         return kind(**given)
     except TypeError:

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from strategies import any_space
 
 from simmaster.spaces.description import SpaceError, build_space, describe_space
-from simmaster.spaces.layout import Layout
+from simmaster.spaces.layout import Layout, all_true, any_true
 from simmaster.spaces.leaves import ROOT
-from simmaster.spaces.nests import unflatten
+from simmaster.spaces.nests import map_arrays, unflatten
 from simmaster.wire.codec import dumps, loads
 
 BOX = spaces.Box(0, 255, (2,), np.uint8)
@@ -45,6 +45,32 @@ def test_any_value_survives_its_space_the_layout_and_the_codec(space, seed):
     assert space.contains(layout.read(rows, 0))
     np.testing.assert_equal(layout.read(rows, 0), value)
     np.testing.assert_equal(unflatten({path: array[0] for path, array in rows.items()}), value)
+
+
+@given(any_space(), st.integers(0, 99), st.sampled_from([lambda part: part, np.float64, np.ndarray.tolist]))
+def test_the_short_cuts_write_and_read_what_the_plain_methods_do(space, seed, convert):
+    space.seed(seed)
+    layout = Layout(space, "action")
+    plain, quick = layout.zeros(3), layout.zeros(3)
+    for row in range(3):
+        value = map_arrays(lambda part: convert(np.asarray(part)), space.sample())
+        layout.write(plain, row, value)
+        layout.writer(quick)(row, value)
+    np.testing.assert_equal(quick, plain)
+    assert list(map(repr, layout.read_all(quick))) == [repr(layout.read(plain, row)) for row in range(3)]
+
+
+@pytest.mark.parametrize("value", [np.uint8([1]), np.uint8([[1, 2]]), np.int64([1, 256])])
+def test_the_short_cut_neither_broadcasts_nor_wraps(value):
+    layout = Layout(BOX, "observation")
+    with pytest.raises(SpaceError):
+        layout.writer(layout.zeros(1))(0, value)
+
+
+@given(st.lists(st.booleans(), max_size=6), st.sampled_from([1, 2, -1]))
+def test_searching_the_flags_bytes_agrees_with_numpy(values, stride):
+    flags = np.array(values, bool)[::stride]
+    assert (all_true(flags), any_true(flags)) == (flags.all(), flags.any())
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simmaster.training.episode_stats import StartOrder
+from simmaster.training.episode_stats import CountedEpisode, EpisodeStats, StartOrder
 
 
 @given(st.lists(st.integers(0, 4), max_size=19))
@@ -37,6 +39,13 @@ def test_an_episode_that_does_not_end_holds_the_others_back_only_for_a_while_and
     order.begin(range(8))
     counted = [each for number in range(200) for each in order.end(1 + number % 7, [number])]
     assert (len(counted), order.end(0, ["late"])) == (200, ["late"])
+
+
+@given(st.lists(st.floats(-1e30, 1e30), min_size=1, max_size=12))
+def test_a_windows_mean_keeps_no_rounding_from_the_returns_that_have_left_it(scores):
+    stats = EpisodeStats(["default"], 3)
+    stats.count([CountedEpisode("default", score, {}) for score in scores])
+    assert stats.mean("default") == math.fsum(scores[-3:]) / len(scores[-3:])
 
 
 def test_a_game_of_several_agents_counts_when_the_last_has_ended():
