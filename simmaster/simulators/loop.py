@@ -19,10 +19,11 @@ from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.bootstrap import end_if_asked
 from simmaster.wire import messages
 from simmaster.wire.client import ClientSockets, MasterEndpoint
-from simmaster.wire.codec import loads
+from simmaster.wire.codec import COMPRESS_ABOVE_BYTES, loads
 
 # Where cores are short, the one master and the one learner go first: everything else waits on them.
 NICENESS = 5
+_LOCAL_COMPRESS_ABOVE_BYTES = 64 << 10  # Within a machine, a smaller message is quicker to send than to compress.
 
 
 class BaseSimulator:
@@ -46,12 +47,15 @@ class BaseSimulator:
         context: zmq.Context[Any] = zmq.Context()
         self._resources.callback(context.destroy)
         self._sockets = ClientSockets(context, endpoint, self._identity)
+        is_local = not endpoint.pipes.c2s.startswith("tcp://")
+        self._compress_above = _LOCAL_COMPRESS_ABOVE_BYTES if is_local else COMPRESS_ABOVE_BYTES
         hello = messages.Hello(self._incarnation, list(map(list, self._numbers)), *described)
         self._sockets.greet(messages.encode(hello))
 
     def _send(self, kind: type[messages.Pulse], *fields: Any, **named: Any) -> None:
         assert self._run is not None
-        self._sockets.send(messages.encode(kind(self._identity, self._run, self._incarnation, *fields, **named)))
+        message = kind(self._identity, self._run, self._incarnation, *fields, **named)
+        self._sockets.send(messages.encode(message, self._compress_above))
 
     def _send_saved_states(self, index: int) -> None:
         if saved := self._groups[index].saved_states.take():
@@ -102,7 +106,8 @@ class Simulator(BaseSimulator):
             return
         match messages.parse(loads(data)):
             case messages.Actions(incarnation=self._incarnation) as actions:
-                self._set_params(actions.params)
+                if actions.params:
+                    self._set_params(actions.params)
                 group = self._groups[actions.group]
                 if actions.sequence == group.steps:
                     self._last_sent = began = time.monotonic()
