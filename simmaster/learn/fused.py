@@ -1,6 +1,7 @@
 """Learning with the kernels: all of an update's gradient steps where they can, and otherwise part of each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from simmaster.policy.fused.flat import FlatPolicy
 
 _MOST_PRODUCTS = 250_000_000
 """Weights × rows. A larger gradient step is all arithmetic, which only torch can share among cores."""
-_STEPS_A_CALL = 256  # So that the watchdog hears from a very long update.
+_STEPS_A_CALL = 256  # So that a very long update can be watched and abandoned.
 
 
 class FusedUpdate:
@@ -41,28 +42,27 @@ class FusedUpdate:
         return is_ours and self._adam.steps_alike(self._flat.parameters)
 
     def take_steps(
-        self, minibatches: list[Tensor], lr: float, max_norm: float, before_call: Callable[[], None]
+        self, minibatches: Iterator[Tensor], lr: float, max_norm: float, before_call: Callable[[], None]
     ) -> GradientStep:
-        """Take a gradient step on each minibatch. Return the mean of their metrics, or the first that is not finite."""
+        """Take a gradient step on each minibatch. Return their mean as one step, or the first that is not finite."""
         assert self._ppo is not None
         assert self._fused.all_inputs is not None
         flat, adam = self._flat, self._adam.plan(lr, max_norm)
         problem = flat.plan, flat.weights, self._ppo, self._columns, *both_towers(self._fused.all_inputs)
-        order, bounds = torch.cat(minibatches).numpy(), np.cumsum([0, *map(len, minibatches)])
-        metrics, failed = np.empty((len(minibatches), len(METRICS)), np.float32), None
+        totals, count, failed = np.zeros(len(METRICS)), 0, None
         with self._adam.flattened(flat) as (averages, squares, step):
-            for start in range(0, len(minibatches), _STEPS_A_CALL):
+            while failed is None and (some := list(islice(minibatches, _STEPS_A_CALL))):
                 before_call()
-                rows = metrics[start : start + _STEPS_A_CALL]
-                taken = ppo_update(*problem, order, bounds[start:], adam, int(step[0]), averages, squares, rows)
+                order, bounds = torch.cat(some).numpy(), np.cumsum([0, *map(len, some)])
+                metrics, last = np.empty((len(some), len(METRICS)), np.float32), some[-1]
+                taken = ppo_update(*problem, order, bounds, adam, int(step[0]), averages, squares, metrics)
                 step += taken
-                if taken < len(rows):
-                    failed = rows[taken]
-                    break
-        summary = metrics.mean(0) if failed is None else failed
+                totals, count = totals + metrics[:taken].sum(0), count + taken
+                failed = metrics[taken] if taken < len(some) else None
+        summary = (totals / count).astype(np.float32) if failed is None else failed
         loss, terms, approx_kl = _report(summary)
         ours = {"approx_kl": approx_kl, "grad_norm": torch.tensor(summary[-1])}
-        return GradientStep(loss, terms, ours, not_finite=torch.tensor(failed is not None))
+        return GradientStep(last, loss, terms, ours, not_finite=torch.tensor(failed is not None))
 
     def backward(self, segments: Tensor) -> LossReport:
         """Compute the loss on these segments and set the gradients, as `Objective.backward` does."""

@@ -96,14 +96,13 @@ class Learner:
         parts = max(1, round(sum(ranks.rows) / self._settings.minibatch_size))
         parts = min(parts, *(ranks.segments if in_order else ranks.rows))
         steps = batch if in_order else rows
-        minibatches = list(self._minibatches(len(steps.state), parts))
-        taken = self._take_steps(steps, minibatches, lr, ranks, before_step)
+        taken = self._take_steps(steps, self._minibatches(len(steps.state), parts), lr, ranks, before_step)
         if taken[-1].not_finite:
             raise self._not_finite(next(step for step in taken if step.not_finite))
         self._objective.check_no_new_parameters()
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
-                last = steps.select(minibatches[-1])
+                last = steps.select(taken[-1].segments)
                 taken[-1].metrics["final_kl"] = ranks.mean(approx_kl(last, last.evaluate(self.policy)))
 
         # 3. Update the observation statistics. This comes last, so that the loss scales observations as acting did.
@@ -196,7 +195,7 @@ class Learner:
     def _take_steps(
         self,
         batch: StepsWithTargets,
-        minibatches: list[Tensor],
+        minibatches: Iterator[Tensor],
         lr: float,
         ranks: RankBatches,
         before_step: Callable[[], None],
@@ -220,7 +219,7 @@ class Learner:
             loss, terms, kl = backward(segments)
             loss = ranks.share_gradients(self._optimizer.parameters.values(), loss)
             norm, not_finite = optimizer.clip_and_step(lr, max_norm, loss, taken[-1].not_finite if taken else False)
-            taken.append(GradientStep(loss, terms, {"approx_kl": kl, "grad_norm": norm}, not_finite))
+            taken.append(GradientStep(segments, loss, terms, {"approx_kl": kl, "grad_norm": norm}, not_finite))
         return taken
 
     def _ready_kernels(self) -> "FusedLearning | None":

@@ -26,6 +26,7 @@ class LossReport(NamedTuple):
 class GradientStep(NamedTuple):
     """The loss and metrics of one gradient step, as tensors that a GPU may still be computing."""
 
+    segments: Tensor  # The minibatch's indices in the batch.
     loss: Tensor
     terms: Tensors  # The algorithm's metrics.
     metrics: Tensors  # The learner's metrics.
