@@ -51,20 +51,6 @@ class StepsWithTargets(Steps):
     advantage: Tensor
     returns: Tensor
 
-    def select(self, index: Tensor) -> "StepsWithTargets":
-        """Copy the segments at these indices."""
-        return self._map(lambda column: column.index_select(1, index), self.state.index_select(0, index))
-
-    def as_rows(self) -> "StepsWithTargets":
-        """Reshape the batch to [1, steps, ...], dropping the padding. If there is none, nothing is copied."""
-        valid = self.valid
-        no_state, padded = self.state.new_zeros(int(valid.sum()), 0), not valid.all()
-        return self._map(lambda column: (column[valid] if padded else column.flatten(0, 1)).unsqueeze(0), no_state)
-
-    def _map(self, function: Callable[[Tensor], Tensor], state: Tensor) -> "StepsWithTargets":
-        """Apply `function` to every [time, segment, ...] column, and replace the recurrent state."""
-        return StepsWithTargets(**map_arrays(function, vars(self) | {"state": None}) | {"state": state})
-
 
 @dataclass(eq=False)
 class Minibatch(StepsWithTargets):
@@ -87,3 +73,23 @@ class Minibatch(StepsWithTargets):
 def by_path(space: spaces.Space[Any], nested: Any) -> Tensors:
     """Flatten a nested observation or action into a dict of tensors, keyed by each part's path in `space`."""
     return {leaf.path: reduce(getitem, leaf.keys, nested) for leaf in leaves(space)}
+
+
+# Users are handed batches, so what only the learner needs is not a method.
+
+
+def select_segments(batch: StepsWithTargets, index: Tensor) -> StepsWithTargets:
+    """Copy a batch's segments at these indices."""
+    return _map_columns(batch, lambda column: column.index_select(1, index), batch.state.index_select(0, index))
+
+
+def as_rows(batch: StepsWithTargets) -> StepsWithTargets:
+    """Reshape a batch to [1, steps, ...], dropping the padding. If there is none, nothing is copied."""
+    valid = batch.valid
+    no_state, padded = batch.state.new_zeros(int(valid.sum()), 0), not valid.all()
+    return _map_columns(batch, lambda c: (c[valid] if padded else c.flatten(0, 1)).unsqueeze(0), no_state)
+
+
+def _map_columns(batch: StepsWithTargets, function: Callable[[Tensor], Tensor], state: Tensor) -> StepsWithTargets:
+    """Apply `function` to every [time, segment, ...] column, and replace the recurrent state."""
+    return StepsWithTargets(**map_arrays(function, vars(batch) | {"state": None}) | {"state": state})

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
-from simmaster.algorithms.minibatch import StepsWithTargets, by_path
+from simmaster.algorithms.minibatch import StepsWithTargets, by_path, select_segments
 from simmaster.algorithms.ppo import PPO
 from simmaster.kernels.plans import Vector
 from simmaster.kernels.ppo import METRICS, PPOBatch, PPOPlan, ppo_backward, ppo_update
@@ -18,8 +18,6 @@ from simmaster.learn.optimizer import Adam
 from simmaster.policy.fused.evaluation import FusedBatch, as_array, both_towers
 from simmaster.policy.fused.flat import FlatPolicy
 
-_MOST_PRODUCTS = 250_000_000
-"""Weights × rows. A larger gradient step is all arithmetic, which only torch can share among cores."""
 _STEPS_A_CALL = 256  # So that a very long update can be watched and abandoned.
 
 
@@ -67,8 +65,10 @@ class FusedUpdate:
     def backward(self, segments: Tensor) -> LossReport:
         """Compute the loss on these segments and set the gradients, as `Objective.backward` does."""
         if self._ppo is None:  # The loss is torch's.
-            now = self._fused.evaluate(segments, lambda: self._batch.select(segments).evaluate(self._flat.policy))
-            return self._objective.backward(self._batch.select(segments), now)
+            now = self._fused.evaluate(
+                segments, lambda: select_segments(self._batch, segments).evaluate(self._flat.policy)
+            )
+            return self._objective.backward(select_segments(self._batch, segments), now)
         flat, inputs = self._flat, self._fused.inputs(segments)
         gradient, metrics = np.empty_like(flat.weights), np.empty(len(METRICS), np.float32)
         flat.refresh_weights()
@@ -90,7 +90,7 @@ class FusedLearning:
     """What the kernels keep between the updates of an objective whose policy `can_fuse`."""
 
     def __init__(self, objective: Objective, optimizer: Adam, minibatch_size: int) -> None:
-        self._objective, self._flat = objective, FlatPolicy(objective.policy, _MOST_PRODUCTS / minibatch_size)
+        self._objective, self._flat = objective, FlatPolicy(objective.policy, minibatch_size)
         self.adam = FusedAdam(optimizer)
 
     def begin(self, batch: StepsWithTargets) -> FusedUpdate | None:

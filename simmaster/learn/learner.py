@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from simmaster.algorithms.algorithm import Algorithm
-from simmaster.algorithms.minibatch import Steps, StepsWithTargets, by_path
+from simmaster.algorithms.minibatch import Steps, StepsWithTargets, as_rows, by_path, select_segments
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
 from simmaster.kernels.loading import Kernels
@@ -60,7 +60,8 @@ class Learner:
         self._staging = Staging(policy.device)
         self._kernels = kernels if kernels and can_fuse(policy) else None
         self._fused: FusedLearning | None = None
-        self._ready_kernels()  # So that any compilation starts at once.
+        if self._kernels is not None:
+            self._kernels.are_ready()  # Asking now starts any compilation before the first step.
         self._compiled: CompiledObjective | None = None
         self._first_scaled_version = 0
         """The values of earlier versions of the policy are not in the units of the rewards."""
@@ -83,7 +84,7 @@ class Learner:
 
         # 1. Compute the advantages and returns, once for the whole batch.
         batch = self._with_targets(self._without_unscaled_values(segments))
-        rows = batch.as_rows()
+        rows = as_rows(batch)
         if not rows.returns.isfinite().all():  # Before they reach the statistics.
             source = f"in update {self.updates + 1}, from {describe_method(self._algorithm.targets)}"
             raise RunError(f"the returns {source}, are not finite. Scale the rewards down.")
@@ -102,7 +103,7 @@ class Learner:
         self._objective.check_no_new_parameters()
         if self._settings.kl_target is not None:  # `approx_kl` misses the last step, which may be the only one.
             with torch.no_grad():
-                last = steps.select(taken[-1].segments)
+                last = select_segments(steps, taken[-1].segments)
                 taken[-1].metrics["final_kl"] = ranks.mean(approx_kl(last, last.evaluate(self.policy)))
 
         # 3. Update the observation statistics. This comes last, so that the loss scales observations as acting did.

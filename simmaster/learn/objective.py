@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
-from simmaster.algorithms.minibatch import Minibatch, Steps, StepsWithTargets
+from simmaster.algorithms.minibatch import Minibatch, Steps, StepsWithTargets, select_segments
 from simmaster.errors import RunError
 from simmaster.learn.loss_checks import check_loss, describe_method
 from simmaster.policy.policy import Evaluation, Policy
@@ -66,7 +66,7 @@ class Objective(nn.Module):
         return report._replace(loss=report.loss.detach())
 
     def backward_for(self, batch: StepsWithTargets) -> Backward:
-        return lambda segments: self.backward(batch.select(segments))
+        return lambda segments: self.backward(select_segments(batch, segments))
 
     def clear_gradients(self) -> None:
         for parameter in self._trained:

@@ -312,7 +312,7 @@ def test_an_update_of_many_calls_is_torchs_with_schedules_and_an_adaptive_rate(k
     assert_same_updates(*twins(VECTORS, {}, PPO, kernels, epochs=4, **schedules))
 
 
-@pytest.mark.parametrize("limit", ["learn.fused._MOST_PRODUCTS", "policy.fused.evaluation._MOST_INPUTS"])
+@pytest.mark.parametrize("limit", ["policy.fused.flat._MOST_PRODUCTS", "policy.fused.evaluation._MOST_INPUTS"])
 def test_a_very_large_update_shares_its_work_with_torch(kernels, monkeypatch, limit):
     monkeypatch.setattr(f"simmaster.{limit}", 10)
     plain, fused = twins(VECTORS, {}, PPO, kernels)

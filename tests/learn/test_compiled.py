@@ -24,7 +24,7 @@ from simmaster import PPO
 from simmaster.algorithms.algorithm import Algorithm
 from simmaster.algorithms.ba3c import BA3C
 from simmaster.algorithms.impala import Impala
-from simmaster.algorithms.minibatch import StepsWithTargets
+from simmaster.algorithms.minibatch import StepsWithTargets, select_segments
 from simmaster.config.schema import PolicyConfig
 from simmaster.learn.compiled import building
 from simmaster.learn.compiled import objective as compiled
@@ -116,7 +116,7 @@ class Usual:
 
     def __call__(self, index):
         self.calls += 1
-        return self.objective.backward(self.batch.select(index))
+        return self.objective.backward(select_segments(self.batch, index))
 
 
 def pass_trial(compiler, usual):
@@ -137,7 +137,10 @@ def assert_follows_plain_torch(objective, steps=1):
             parameter.data += 0.03 * torch.randn_like(parameter)
         twin, usual = copy.deepcopy(objective), Usual(objective, random_batch(objective, steps))
         index = torch.randperm(SEGMENTS)[: len(INDEX)]
-        report, expected = compiler.speed_up(usual.batch, usual)(index), twin.backward(usual.batch.select(index))
+        report, expected = (
+            compiler.speed_up(usual.batch, usual)(index),
+            twin.backward(select_segments(usual.batch, index)),
+        )
         assert usual.calls == 0
         torch.testing.assert_close(report, expected, rtol=1e-4, atol=1e-5)
         ours, theirs = ({name: each.grad for name, each in one.named_parameters()} for one in (objective, twin))
@@ -205,7 +208,10 @@ def test_other_shapes_and_changed_constants_take_the_usual_step(in_use, caplog):
 
 def test_a_rare_mismatch_is_forgiven_and_a_lasting_one_ends_the_graphs_use(in_use, interpreted, caplog):
     compiler, usual = in_use
-    backward, expected = compiler.speed_up(usual.batch, usual), usual.objective.forward(usual.batch.select(INDEX))
+    backward, expected = (
+        compiler.speed_up(usual.batch, usual),
+        usual.objective.forward(select_segments(usual.batch, INDEX)),
+    )
     interpreted.spoil = lambda outputs: [outputs[0] * torch.nan, outputs[1] + 1, *outputs[2:]]
     assert backward(INDEX).loss == expected.loss
     interpreted.spoil = lambda outputs: outputs

@@ -13,8 +13,8 @@ def test_it_takes_torchs_steps_and_carries_on_from_its_state():
     for _ in range(5):
         adam = Adam(dict(ours.named_parameters()), 1e-5)
         adam.load_state_dict(state)
-        for optimizer, network in ((adam, ours), (reference, theirs)):
-            optimizer.zero_grad()
+        for network in (ours, theirs):
+            network.zero_grad()
             network(image).sin().sum().backward()
         adam.step(0.01, divisor=adam.gradient_norm() / 0.1, skip=torch.tensor(False))
         adam.step(0.01, divisor=torch.tensor(1.0), skip=torch.tensor(True))

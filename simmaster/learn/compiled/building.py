@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from simmaster.algorithms.minibatch import StepsWithTargets
+from simmaster.algorithms.minibatch import StepsWithTargets, select_segments
 from simmaster.learn.compiled.constants import Constants, NotCompilable, constants_of, difference, scheduled_keys
 from simmaster.learn.compiled.graph import Graph, GraphFile, graph_inputs
 from simmaster.learn.objective import Objective
@@ -107,7 +107,7 @@ def trace(objective: Objective, batch: StepsWithTargets, index: Tensor) -> Trace
 
     def step(*arguments: Tensor) -> list[Tensor]:
         with _RefusingEscapes():
-            report = objective.forward(batch.select(arguments[-1]))
+            report = objective.forward(select_segments(batch, arguments[-1]))
         found = zip(trained, torch.autograd.grad(report.loss, list(trained.values()), allow_unused=True), strict=True)
         # Adam needs each gradient laid out as its parameter is.
         gradients = {name: torch.empty_like(trained[name]).copy_(each) for name, each in found if each is not None}
@@ -115,7 +115,7 @@ def trace(objective: Objective, batch: StepsWithTargets, index: Tensor) -> Trace
         total = torch.stack([gradient.sum().float() for gradient in gradients.values()]).sum()
         return [total, report.loss.detach(), report.approx_kl, *report.terms.values(), *gradients.values()]
 
-    _check_python(objective, batch.select(index))
+    _check_python(objective, select_segments(batch, index))
     generators, tensors = _generator_states(), _contents(inputs)
     module = make_fx(step)(*inputs)
     if _generator_states() != generators:

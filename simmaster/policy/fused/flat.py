@@ -1,6 +1,5 @@
 """`FlatPolicy`: the built-in policy as the kernels see it, with plans for its layers and one array for its weights."""
 
-import math
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -33,21 +32,23 @@ from simmaster.policy.tensors import Tensors
 from simmaster.spaces.leaves import leaves
 
 NO_MASK = np.empty((0, 0), bool)
+_MOST_PRODUCTS = 250_000_000
+"""Weights × rows. A larger gradient step is all arithmetic, which only torch can share among cores."""
 
 
 class FlatPolicy:
     """A copy of a policy's weights for the kernels, which `refresh` brings up to date. The policy must `can_fuse`.
 
     The kernels run the recurrent cells and the heads. They run the encoders too, which `has_encoders` then says,
-    if those are built-in MLPs with no more than `most_weights` between them. Otherwise torch does.
+    if those are built-in MLPs that are not too large for minibatches of `rows` rows. Otherwise torch does.
     """
 
-    def __init__(self, policy: Policy, most_weights: float = math.inf) -> None:
+    def __init__(self, policy: Policy, rows: int = 256) -> None:
         assert isinstance(policy, ActorCritic)
         self.policy, encoders = policy, [tower.encoder for tower in policy.towers]
         self.has_encoders = (
             all(encoder.plain_mlp is not None and all(map(is_as_built, encoder.modules())) for encoder in encoders)
-            and sum(each.numel() for encoder in encoders for each in encoder.parameters()) <= most_weights
+            and sum(each.numel() for encoder in encoders for each in encoder.parameters()) * rows <= _MOST_PRODUCTS
         )
         self._replaced = layers_outside(policy, [] if self.has_encoders else encoders)
         heads = policy.heads.by_path.items()
