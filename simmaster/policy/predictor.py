@@ -89,7 +89,7 @@ class Predictor:
             from simmaster.policy.fused.acting import FusedActing
 
             self._fused = FusedActing(self._packed.policy)
-        return None if self._fused is None or self._fused.flat.is_hooked else self._fused
+        return self._fused if self._fused is not None and self._fused.is_usable else None
 
     def _compute(self, *arguments: Any) -> Any:
         if fused := self._usable_kernels():

@@ -23,6 +23,7 @@ from simmaster.wire.codec import COMPRESS_ABOVE_BYTES, loads
 
 # Where cores are short, the one master and the one learner go first: everything else waits on them.
 NICENESS = 5
+_QUICK_STEP_SECONDS = 0.003
 _LOCAL_COMPRESS_ABOVE_BYTES = 64 << 10  # Within a machine, a smaller message is quicker to send than to compress.
 
 
@@ -84,6 +85,7 @@ class Simulator(BaseSimulator):
         super().__init__(name, groups, incarnation)
         self._welcome: messages.Welcome | None = None
         self._listening = False
+        self._awake_until = 0.0
         with self._resources as on_failure:
             self._build_groups(experiment, self._pulse)
             described = _describe(self._groups)
@@ -102,7 +104,7 @@ class Simulator(BaseSimulator):
             self._send_first_steps(self._welcome)
 
     def _receive(self, seconds: float) -> None:
-        if (data := self._sockets.receive(seconds)) is None:
+        if (data := self._wait_for_message(seconds)) is None:
             return
         match messages.parse(loads(data)):
             case messages.Actions(incarnation=self._incarnation) as actions:
@@ -112,11 +114,23 @@ class Simulator(BaseSimulator):
                 if actions.sequence == group.steps:
                     self._last_sent = began = time.monotonic()
                     step = group.step(actions.action)
-                    self._send_step(actions.group, step, time.monotonic() - began)
+                    self._send_step(actions.group, step, took := time.monotonic() - began)
+                    self._awake_until = time.monotonic() + took if took < _QUICK_STEP_SECONDS else 0.0
             case messages.Welcome(incarnation=self._incarnation) as welcome if self._welcome is None:
                 self._welcome, self._run = welcome, welcome.run
             case messages.Refusal(error):
                 raise SimmasterError(f"the master refused it: {error}")
+
+    def _wait_for_message(self, seconds: float) -> bytes | None:
+        """Return the master's next message. After a quick step, poll for as long as that took before sleeping.
+
+        In a virtual machine, waking an idle core can take longer than the step. Other processes still go first.
+        """
+        while seconds and time.monotonic() < self._awake_until:
+            if (data := self._sockets.receive(0)) is not None:
+                return data
+            os.sched_yield()
+        return self._sockets.receive(seconds)
 
     def _send_first_steps(self, welcome: messages.Welcome) -> None:
         if welcome.params or welcome.saved:  # A late joiner must start its first episodes again with these.

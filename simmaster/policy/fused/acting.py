@@ -12,6 +12,7 @@ from simmaster.kernels.acting import act
 from simmaster.kernels.plans import DoubleMatrix, InputPlan, IntMatrix, Matrix, table
 from simmaster.policy.distributions import CategoricalHead
 from simmaster.policy.fused.flat import NO_MASK, FlatPolicy, side_by_side
+from simmaster.policy.layers import has_hooks
 from simmaster.policy.policy import Floats, Policy
 from simmaster.policy.tensors import to_device
 from simmaster.spaces.layout import Arrays
@@ -43,8 +44,14 @@ class FusedActing:
         self._every_input = np.asarray(table(InputPlan, (InputPlan(i, 0, 0, 1, math.inf) for i in range(width))))
         self.refresh()
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether no hook needs torch to call it. The layers' own hooks are looked for only at a `refresh`."""
+        return not (self._is_hooked or has_hooks(()))
+
     def refresh(self) -> None:
         self.flat.refresh()
+        self._is_hooked = self.flat.is_hooked
         for leaf in self._leaves if self.flat.has_encoders else ():
             for name, values in self._policy.inputs.encoding(leaf)._asdict().items():
                 self._every_input[name][self._columns[leaf.path]] = values
