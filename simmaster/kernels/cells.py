@@ -2,6 +2,9 @@
 
 Rows are ordered by time and then by segment. The product with the inputs, and the weights' gradients, are each one
 matrix product for all the rows. Only the product with the hidden state is made a step at a time.
+
+`seen` is the gates' sums from the input, and `recalled` is those from the hidden state. The gates are named for what
+they do: a GRU's update gate is `keep`, and an LSTM's input, forget and output gates are `write`, `keep` and `show`.
 """
 
 from collections.abc import Sequence

@@ -18,6 +18,7 @@ from pathlib import Path
 import filelock
 from threadpoolctl import ThreadpoolController
 
+from simmaster.errors import SimmasterError
 from simmaster.launch.process import Process
 
 _MODULES = [f"simmaster.kernels.{name}" for name in ("acting", "ppo", "images")]  # These import all the others.
@@ -38,7 +39,8 @@ class Kernels:
 
     def __init__(self) -> None:
         self._compiler: Process | None = None
-        self._answer: bool | None = None
+        self._is_awaited = False
+        self._answer: bool | None = None  # None until they have been loaded, or have failed to be.
 
     @property
     def are_compiling(self) -> bool:
@@ -52,6 +54,10 @@ class Kernels:
 
     def wait(self, check: Callable[[], None] = lambda: None) -> None:
         """Wait until any compilation that is under way has ended. `check` is called often, and may raise."""
+        with _lock:
+            if self._compiler is not None and not self._is_awaited and not self._compiler.wait():
+                self._compiler.kill()  # A process cannot be given its priority back. The next takes up its work.
+                self._is_awaited, self._compiler = True, _start_compiler(niceness=0)
         while self.are_compiling and not self.are_ready():
             check()
             time.sleep(_POLL_SECONDS)
@@ -69,15 +75,10 @@ class Kernels:
     def _load(self) -> bool | None:
         """Import the kernels and return True, or return None while they are compiled, or False if they cannot be."""
         if self._compiler is None and not (cache_folder() / _COMPLETE).exists():
-            self._compiler = Process("the kernels' compiler", partial(_compile, cache_folder().parent))
+            self._compiler = _start_compiler(_NICENESS)
         if self._compiler is not None and not self._compiler.wait():
             return None
-        failure = self._compiler and self._compiler.failure
-        try:
-            for module in () if failure else _MODULES:
-                importlib.import_module(module)
-        except Exception as error:
-            failure = str(error)
+        failure = (self._compiler and self._compiler.failure) or _import_kernels()
         if failure:
             logging.getLogger("simmaster").warning("using plain torch, since the kernels failed to load: %s", failure)
             return False
@@ -99,23 +100,37 @@ def cache_folder() -> Path:
     machine = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     sources = [(file, file.read_bytes()) for file in sorted(package.glob("*.py"))]
     name = hashlib.sha256(repr([sources, machine, sys.version, version("numba")]).encode()).hexdigest()[:16]
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or caches / "simmaster" / "kernels").absolute() / name
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "simmaster", "kernels")
     try:
+        folder = Path(os.environ.get("NUMBA_CACHE_DIR") or caches).expanduser().absolute() / name
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
+    except (OSError, RuntimeError):  # The second is for a user with no home.
         temporary = tempfile.mkdtemp(prefix="simmaster-kernels-")
         atexit.register(shutil.rmtree, temporary, ignore_errors=True)
         (folder := Path(temporary, name)).mkdir()
     return folder
 
 
-def _compile(caches: Path) -> None:
+def _start_compiler(niceness: int) -> Process:
+    return Process("the kernels' compiler", partial(_compile, cache_folder().parent, niceness))
+
+
+def _compile(caches: Path, niceness: int) -> None:
     """Fill the cache under `caches`. Of several runs that start together, one compiles and the others wait for it."""
     os.environ["NUMBA_CACHE_DIR"] = str(caches)
-    os.nice(_NICENESS)
+    os.nice(niceness)
     with filelock.FileLock(cache_folder() / "lock"):
-        for module in () if (cache_folder() / _COMPLETE).exists() else _MODULES:
-            importlib.import_module(module)
+        if not (cache_folder() / _COMPLETE).exists() and (failure := _import_kernels()):
+            raise SimmasterError(failure)
         (cache_folder() / _COMPLETE).touch()
+
+
+def _import_kernels() -> str | None:
+    """Import every module of kernels, which compiles those that are not cached. Return the cause of any failure."""
+    try:
+        for module in _MODULES:
+            importlib.import_module(module)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None

@@ -18,23 +18,24 @@ from simmaster.learn.optimizer import Adam
 from simmaster.policy.fused.evaluation import FusedBatch, as_array, both_towers
 from simmaster.policy.fused.flat import FlatPolicy
 
-_STEPS_A_CALL = 256  # So that a very long update can be watched and abandoned.
+# One call's limits, so that a very long update can be watched and abandoned. The second is on weights × rows.
+_STEPS_A_CALL, _PRODUCTS_A_CALL = 256, 5_000_000_000
 
 
 class FusedUpdate:
-    """One update by the kernels: all its steps by `take_steps` if it `is_whole`, or else each one's `backward`."""
+    """One update by the kernels: all its steps at once if it `can_take_steps`, or else each one's `backward`."""
 
     def __init__(self, objective: Objective, flat: FlatPolicy, adam: FusedAdam, batch: StepsWithTargets) -> None:
         self._objective, self._flat, self._adam, self._batch = objective, flat, adam, batch
         flat.refresh()
         observation, action = map(by_path, flat.policy.spaces, (batch.observation, batch.action))
         self._fused = FusedBatch(flat, observation, batch.state, batch.first, batch.action_mask, action)
-        self._ppo = _ppo_plan(objective.algorithm) if all(map(_is_plain, flat.parameters)) else None
+        self._ppo = _ppo_plan(objective.algorithm) if all(each.requires_grad for each in flat.parameters) else None
         numbers = (as_array(column).reshape(-1) for column in (batch.log_prob, batch.advantage, batch.returns))
         self._columns = PPOBatch(self._fused.stored, as_array(batch.valid, bool).reshape(-1), *numbers)
 
     @property
-    def is_whole(self) -> bool:
+    def can_take_steps(self) -> bool:
         """Whether the kernels can do everything: the encoders, the loss, and Adam on every parameter alike."""
         is_ours = self._ppo is not None and self._fused.all_inputs is not None
         return is_ours and self._adam.steps_alike(self._flat.parameters)
@@ -46,17 +47,19 @@ class FusedUpdate:
         assert self._ppo is not None
         assert self._fused.all_inputs is not None
         flat, adam = self._flat, self._adam.plan(lr, max_norm)
-        problem = flat.plan, flat.weights, self._ppo, self._columns, *both_towers(self._fused.all_inputs)
+        loss_and_batch = flat.plan, flat.weights, self._ppo, self._columns, *both_towers(self._fused.all_inputs)
+        products = flat.weights.size * self._objective.algorithm._settings.minibatch_size
+        steps_a_call = max(1, min(_STEPS_A_CALL, _PRODUCTS_A_CALL // products))
         totals, count, failed = np.zeros(len(METRICS)), 0, None
         with self._adam.flattened(flat) as (averages, squares, step):
-            while failed is None and (some := list(islice(minibatches, _STEPS_A_CALL))):
+            while failed is None and (chunk := list(islice(minibatches, steps_a_call))):
                 before_call()
-                order, bounds = torch.cat(some).numpy(), np.cumsum([0, *map(len, some)])
-                metrics, last = np.empty((len(some), len(METRICS)), np.float32), some[-1]
-                taken = ppo_update(*problem, order, bounds, adam, int(step[0]), averages, squares, metrics)
+                order, bounds = torch.cat(chunk).numpy(), np.cumsum([0, *map(len, chunk)])
+                metrics, last = np.empty((len(chunk), len(METRICS)), np.float32), chunk[-1]
+                taken = ppo_update(*loss_and_batch, order, bounds, adam, int(step[0]), averages, squares, metrics)
                 step += taken
                 totals, count = totals + metrics[:taken].sum(0), count + taken
-                failed = metrics[taken] if taken < len(some) else None
+                failed = metrics[taken] if taken < len(chunk) else None
         summary = (totals / count).astype(np.float32) if failed is None else failed
         loss, terms, approx_kl = _report(summary)
         ours = {"approx_kl": approx_kl, "grad_norm": torch.tensor(summary[-1])}
@@ -65,10 +68,7 @@ class FusedUpdate:
     def backward(self, segments: Tensor) -> LossReport:
         """Compute the loss on these segments and set the gradients, as `Objective.backward` does."""
         if self._ppo is None:  # The loss is torch's.
-            now = self._fused.evaluate(
-                segments, lambda: select_segments(self._batch, segments).evaluate(self._flat.policy)
-            )
-            return self._objective.backward(select_segments(self._batch, segments), now)
+            return self._objective.backward(select_segments(self._batch, segments), self._fused.evaluate(segments))
         flat, inputs = self._flat, self._fused.inputs(segments)
         gradient, metrics = np.empty_like(flat.weights), np.empty(len(METRICS), np.float32)
         flat.refresh_weights()
@@ -94,8 +94,12 @@ class FusedLearning:
         self.adam = FusedAdam(optimizer)
 
     def begin(self, batch: StepsWithTargets) -> FusedUpdate | None:
-        """Prepare an update from this batch, or return None if a layer has a hook that only torch would call."""
-        return None if self._flat.is_hooked else FusedUpdate(self._objective, self._flat, self.adam, batch)
+        """Prepare an update from this batch, or return None if torch must do it: to call a hook, or to share cores."""
+        flat = self._flat
+        has_gradient_hooks = any(each._backward_hooks or each._post_accumulate_grad_hooks for each in flat.parameters)
+        if flat.is_hooked or has_gradient_hooks or flat.is_too_large:
+            return None
+        return FusedUpdate(self._objective, flat, self.adam, batch)
 
 
 def _ppo_plan(algorithm: Algorithm) -> PPOPlan | None:
@@ -107,11 +111,6 @@ def _ppo_plan(algorithm: Algorithm) -> PPOPlan | None:
     if not all(isinstance(each, int | float) for each in coefficients):
         return None
     return PPOPlan._make([*map(float, coefficients), LARGEST_LOG_RATIO])
-
-
-def _is_plain(parameter: Tensor) -> bool:
-    """Return whether a parameter is trained, and has no hook that would need torch to deliver its gradient."""
-    return parameter.requires_grad and not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def _report(metrics: Vector) -> LossReport:

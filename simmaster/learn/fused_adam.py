@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,14 @@ from simmaster.learn.optimizer import BETAS, Adam
 from simmaster.policy.fused.flat import FlatPolicy
 
 
+class _State(NamedTuple):
+    """Flat views of Adam's two moments for some weights, and of their one step count."""
+
+    averages: Vector
+    squares: Vector
+    step: Vector
+
+
 class FusedAdam:
     """Steps an `Adam` whose parameters are on the CPU."""
 
@@ -21,7 +30,7 @@ class FusedAdam:
         self._optimizer = optimizer
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in optimizer.parameters.items()}
         self._is_possible = all(each.dtype == torch.float32 and each.is_contiguous() for each in self._names)
-        self._states: dict[Tensor, list[Vector]] = {}
+        self._states: dict[Tensor, _State] = {}
 
     def plan(self, lr: float, max_norm: float) -> AdamPlan:
         return AdamPlan(float(lr), *BETAS, float(self._optimizer.epsilon), float(max_norm))
@@ -42,24 +51,22 @@ class FusedAdam:
     def steps_alike(self, parameters: Sequence[Tensor]) -> bool:
         """Return whether these parameters are all trained, and have all had the same number of steps."""
         is_trained = self._is_possible and all(each in self._names for each in parameters)
-        return is_trained and len({self._state_of(each)[2][0] for each in parameters}) == 1
+        return is_trained and len({self._state_of(each).step.item() for each in parameters}) == 1
 
     @contextmanager
-    def flattened(self, flat: FlatPolicy) -> Iterator[tuple[Vector, Vector, Vector]]:
-        """Lend the two moments, laid out as `flat.weights` are, and their one step count. Then keep all four."""
+    def flattened(self, flat: FlatPolicy) -> Iterator[_State]:
+        """Yield a copy of the state, laid out as `flat.weights` are. On exit, copy it and those weights back."""
         states = [self._state_of(each) for each in flat.parameters]
-        averages, squares = (np.concatenate([state[part] for state in states]) for part in range(2))
-        yield averages, squares, (step := states[0][2].copy())
+        averages, squares, steps = map(np.concatenate, zip(*states, strict=True))
+        yield _State(averages, squares, steps[:1])
         for parameter, span, state in zip(flat.parameters, flat.spans, states, strict=True):
             _as_vector(parameter)[:] = flat.weights[span]
-            state[0][:], state[1][:], state[2][:] = averages[span], squares[span], step
+            state.averages[:], state.squares[:], state.step[:] = averages[span], squares[span], steps[0]
 
-    def _state_of(self, parameter: Tensor) -> list[Vector]:
-        """Return views of a parameter's two moments and its step count."""
+    def _state_of(self, parameter: Tensor) -> _State:
         if parameter not in self._states:
-            self._states[parameter] = [
-                _as_vector(part) for [part] in self._optimizer.states_of([self._names[parameter]])
-            ]
+            parts = self._optimizer.states_of([self._names[parameter]])
+            self._states[parameter] = _State._make(_as_vector(part) for [part] in parts)
         return self._states[parameter]
 
 

@@ -204,7 +204,7 @@ class Learner:
         """Take a gradient step on each minibatch: back-propagate the loss, share and clip the gradient, apply Adam."""
         max_norm, kernels = value_at(self._settings.max_grad_norm, self.position), self._ready_kernels()
         fused = kernels.begin(batch) if kernels else None
-        if fused and fused.is_whole and ranks.collectives is None:
+        if fused and fused.can_take_steps and ranks.collectives is None:
             self.path = "kernels"
             return [fused.take_steps(minibatches, lr, max_norm, before_step)]
         self.path = "kernels and torch" if fused else "torch"

@@ -13,7 +13,7 @@ from simmaster.policy.choices import actor_space, resolve_policy
 from simmaster.policy.distributions import Heads
 from simmaster.policy.encoders import Encoder, build_encoder
 from simmaster.policy.inputs import Inputs
-from simmaster.policy.layers import in_training_mode
+from simmaster.policy.layers import in_training_mode, outline
 from simmaster.policy.networks import orthogonal
 from simmaster.policy.normalizers import AddUp
 from simmaster.policy.policy import Evaluation, Floats, Policy, Step
@@ -60,6 +60,8 @@ class ActorCritic(Policy):
         self.value_head = orthogonal(nn.Linear((self.critic or self.actor).features, 1), gain=1.0)
         self.feature_size, self.noise_size = self.actor.features, self.heads.noise_size
         self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
+        self.outline_as_built = outline(self)
+        """The structure that the kernels assume. An algorithm's `setup` may change it."""
 
     @property
     def towers(self) -> list[Tower]:

@@ -26,6 +26,18 @@ def has_hooks(layers: Iterable[nn.Module]) -> bool:
     )
 
 
+def outline(network: nn.Module) -> str:
+    """Describe a network's structure, with a line for each layer and parameter that begins with its name.
+
+    It changes if a layer or one of its methods is replaced, or if a parameter is reshaped or tied to another.
+    """
+    lines = [f"{name} {list(each.shape)} {each.dtype}" for name, each in network.named_parameters()]
+    for name, layer in network.named_modules():
+        replaced_methods = [each for each in vars(layer) if callable(getattr(type(layer), each, None))]
+        lines.append(f"{name} {type(layer)} {replaced_methods}")
+    return "\n".join(lines)
+
+
 def find_stateful_layers(network: nn.Module) -> list[nn.Module]:
     """List the layers that have buffers, except those that the network's author keeps in evaluation mode."""
     built_to_train = [layer for layer in network.modules() if layer.training]

@@ -37,7 +37,7 @@ class JobConfig(PPOConfig):
     device: Device = "auto"
     """The service's device, as `run.device` names it."""
     threads: Annotated[Count, Field(le=256)] = 1
-    """The cores that a gradient step uses. The last bits of the weights depend on it."""
+    """The cores that torch's part of a gradient step uses. The last bits of the weights depend on it."""
     compile: bool = True
     """Whether to use the fused kernels on the CPU, where they pay. The last bits of the weights depend on it."""
 

@@ -64,7 +64,8 @@ class OnPolicy(Method):
         else:
             handle = LearnerHandle(learner, _threads_for(spec, policy), keep_all_weights=config.run.deterministic)
         wait = config.run.compile is True and collectives is None  # The other ranks would give this one up for lost.
-        if (wait or (config.run.compile and not config.run.deterministic)) and _is_worth_compiling(policy, algorithm):
+        may_switch = config.run.compile and not config.run.deterministic  # The moment of a switch follows the clock.
+        if (wait or may_switch) and _is_worth_compiling(policy, algorithm):
             handle.resources.enter_context(closing(learner.use_compiler(wait, handle.keep_waiting)))
         return handle
 
@@ -157,11 +158,13 @@ def _keys(config: Config) -> OnPolicyConfig:
 
 def _is_worth_compiling(policy: Policy, algorithm: Algorithm) -> bool:
     """Return whether torch's compiler could beat the kernels and the CNNs' own fast paths."""
-    if policy.device.type != "cpu" or policy.bf16 or policy.state_size:
+    if policy.device.type != "cpu" or policy.bf16 or policy.state_size:  # An unrolled recurrence takes far too long.
         return False
-    if is_shipped(policy.settings) and policy.settings.network != "mlp":
-        return not algorithm.loss.__module__.startswith("simmaster.")
-    return not is_shipped(policy.settings) or type(algorithm).loss is not PPO.loss
+    if not is_shipped(policy.settings):
+        return True
+    if policy.settings.network == "mlp":  # The kernels do PPO's own loss.
+        return type(algorithm).loss is not PPO.loss
+    return not algorithm.loss.__module__.startswith("simmaster.")  # A built-in loss is a small part of a CNN's step.
 
 
 def _threads_for(spec: PolicySpec, policy: Policy) -> Threads:

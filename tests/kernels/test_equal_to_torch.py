@@ -69,6 +69,31 @@ class NoCritic(PPO):
         return -batch.mean(batch.now.log_prob * batch.advantage), {}
 
 
+class NoEntropy(PPO):
+    def loss(self, policy, batch):
+        return batch.mean((batch.now.value - batch.returns).square() - batch.now.log_prob * batch.advantage), {}
+
+
+class BatchedGradients(PPO):
+    def loss(self, policy, batch):
+        now = (batch.now.value + batch.now.log_prob).flatten()
+        [rows] = torch.autograd.grad(now, policy.value_head.weight, torch.eye(len(now)), True, is_grads_batched=True)
+        return super().loss(policy, batch)[0], {"jacobian": rows.norm()}
+
+
+class PenalisesTheEncodersGradient(PPO):
+    def setup(self, policy):
+        def keep(layer, inputs, output):
+            vars(self)["encoded"] = output
+            output.register_hook(lambda gradient: None if gradient is None else gradient / 2)
+
+        policy.actor.encoder.module[0].register_forward_hook(keep)
+
+    def loss(self, policy, batch):
+        [gradient] = torch.autograd.grad(batch.now.value.sum(), self.encoded, create_graph=True)
+        return super().loss(policy, batch)[0] + gradient.square().mean(), {}
+
+
 class WritesToItsBatch(PPO):
     def loss(self, policy, batch):
         loss, metrics = super().loss(policy, batch)
@@ -100,6 +125,21 @@ class PatchesAMethod(PPO):
 class TiesTheTowers(PPO):
     def setup(self, policy):
         policy.critic = policy.actor
+
+
+class WrapsAHead(PPO):
+    def setup(self, policy):
+        policy.heads[0].mean = nn.Sequential(policy.heads[0].mean, nn.Tanh())
+
+
+class SharesOneDeviation(PPO):
+    def setup(self, policy):
+        policy.heads[0].log_std = nn.Parameter(torch.zeros(1))
+
+
+class DropsABias(PPO):
+    def setup(self, policy):
+        policy.actor.encoder.mlp[0].bias = None
 
 
 class HooksALayer(PPO):
@@ -242,7 +282,7 @@ mlps = st.fixed_dictionaries(
 @given(any_space(), any_space(), mlps, st.booleans())
 def test_acting_is_torchs_for_any_spaces_and_widths(kernels, observation, action, keys, masked):
     predictor = assert_same_acting(trained_policy(Spaces(observation, action), keys), kernels, masked)
-    assert predictor._fused.flat.has_encoders
+    assert predictor._fused.flat.fuses_encoders
 
 
 # With hundreds of numbers in an action, or raw bytes as inputs, a ratio would turn rounding into a large difference.
@@ -275,10 +315,12 @@ POLICIES = {
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_acting_is_torchs_whoever_runs_the_encoder(kernels, name):
     predictor = assert_same_acting(trained_policy(*POLICIES[name]), kernels, masked=True)
-    assert predictor._fused.flat.has_encoders == (name in ("mlp", "lstm", "privileged"))
+    assert predictor._fused.flat.fuses_encoders == (name in ("mlp", "lstm", "privileged"))
 
 
-@pytest.mark.parametrize("kind", [PPO, Impala, Auxiliary, GradientPenalty, NoCritic, WritesToItsBatch])
+@pytest.mark.parametrize(
+    "kind", [PPO, Impala, Auxiliary, GradientPenalty, NoCritic, NoEntropy, BatchedGradients, WritesToItsBatch]
+)
 @pytest.mark.parametrize("name", POLICIES)
 def test_any_loss_gets_torchs_gradients(kernels, name, kind):
     plain, fused = twins(*POLICIES[name], kind, kernels)
@@ -292,7 +334,10 @@ def test_any_loss_gets_torchs_gradients(kernels, name, kind):
         (OwnTargets, "kernels"),
         (FrozenCritic, "kernels and torch"),
         (SwapsAnActivation, "kernels and torch"),
-        (HooksAGradient, "kernels and torch"),
+        (HooksAGradient, "torch"),
+        (WrapsAHead, "torch"),
+        (SharesOneDeviation, "torch"),
+        (DropsABias, "kernels and torch"),
         (LearnsItsEntropyCoefficient, "kernels and torch"),
         (PatchesAMethod, "torch"),
         (TiesTheTowers, "torch"),
@@ -306,18 +351,34 @@ def test_what_an_algorithm_changes_is_obeyed(kernels, kind, path):
     assert fused.path == path
 
 
+def test_a_loss_can_differentiate_by_an_activation_of_the_users_network(kernels):
+    policy = trained_policy(*POLICIES["own gru"])
+    learners = twins(*POLICIES["own gru"], PenalisesTheEncodersGradient, kernels)
+    batch = play(policy, np.random.default_rng(0), masked=True)
+    expected, found = (learner.update(copy.deepcopy(batch)) for learner in learners)
+    assert found == pytest.approx(expected, rel=2e-3, abs=2e-4)
+    assert learners[1].path == "kernels and torch"
+
+
 def test_an_update_of_many_calls_is_torchs_with_schedules_and_an_adaptive_rate(kernels, monkeypatch):
     monkeypatch.setattr("simmaster.learn.fused._STEPS_A_CALL", 3)
     schedules = {"clip": [[0, 0.3], [30, 0.1]], "max_grad_norm": [[0, 100], [30, 0.1]], "kl_target": 1e-4}
     assert_same_updates(*twins(VECTORS, {}, PPO, kernels, epochs=4, **schedules))
 
 
-@pytest.mark.parametrize("limit", ["policy.fused.flat._MOST_PRODUCTS", "policy.fused.evaluation._MOST_INPUTS"])
-def test_a_very_large_update_shares_its_work_with_torch(kernels, monkeypatch, limit):
-    monkeypatch.setattr(f"simmaster.{limit}", 10)
+@pytest.mark.parametrize(
+    ("limit", "value", "path"),
+    [
+        ("flat._MOST_PRODUCTS", 10_000, "kernels and torch"),
+        ("flat._MOST_PRODUCTS", 10, "torch"),
+        ("evaluation._MOST_INPUTS", 10, "kernels and torch"),
+    ],
+)
+def test_a_very_large_update_is_left_to_torch_in_part_or_whole(kernels, monkeypatch, limit, value, path):
+    monkeypatch.setattr(f"simmaster.policy.fused.{limit}", value)
     plain, fused = twins(VECTORS, {}, PPO, kernels)
     assert_same_updates(plain, fused)
-    assert fused.path == "kernels and torch"
+    assert fused.path == path
 
 
 def test_each_path_goes_on_from_the_others_checkpoint(kernels):

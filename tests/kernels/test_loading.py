@@ -30,7 +30,7 @@ def compiling_until(cold, tmp_path, monkeypatch):
     """Stands in for a compilation that lasts until the returned file exists."""
     done = tmp_path / "done"
 
-    def compile_slowly(caches):
+    def compile_slowly(caches, niceness):
         import time
 
         while not done.exists():

@@ -33,7 +33,8 @@ class FusedActing:
             for path, head in flat.gaussians.items()
         }
         # The kernel reads one matrix: of an observation's arrays or, if torch runs the encoders, of their outputs.
-        if flat.has_encoders:
+        # `_every_input` says how to preprocess each of its columns, and `_sources` which of them each tower sees.
+        if flat.fuses_encoders:
             columns = _spans({leaf.path: math.prod(leaf.shape) for leaf in self._leaves})
             seen = [[leaf.path for leaf in leaves(space)] for space in (policy.actor_space, policy.spaces.observation)]
         else:
@@ -52,7 +53,7 @@ class FusedActing:
     def refresh(self) -> None:
         self.flat.refresh()
         self._is_hooked = self.flat.is_hooked
-        for leaf in self._leaves if self.flat.has_encoders else ():
+        for leaf in self._leaves if self.flat.fuses_encoders else ():
             for name, values in self._policy.inputs.encoding(leaf)._asdict().items():
                 self._every_input[name][self._columns[leaf.path]] = values
         self._inputs: Sequence[Any] = [self._every_input[self._sources[tower]] for tower in (0, -1)]
@@ -74,7 +75,7 @@ class FusedActing:
 
     def _act(self, observation: Arrays, state: Floats, mask: NDArray[np.bool_], noise: Floats) -> tuple[Any, ...]:
         flat, rows = self.flat, len(state)
-        if flat.has_encoders:
+        if flat.fuses_encoders:
             parts = [observation[leaf.path].reshape(rows, -1) for leaf in self._leaves]
         else:
             with torch.inference_mode():

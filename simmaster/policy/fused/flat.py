@@ -14,6 +14,8 @@ from simmaster.kernels.plans import (
     LINEAR,
     LSTM,
     NO_CELL,
+    RELU,
+    TANH,
     HeadsPlan,
     LayerPlan,
     Matrix,
@@ -25,7 +27,7 @@ from simmaster.kernels.plans import (
 from simmaster.policy.actor_critic import ActorCritic, Tower
 from simmaster.policy.distributions import CategoricalHead, GaussianHead
 from simmaster.policy.fused.encoding import encode
-from simmaster.policy.fused.support import ACTIVATIONS, is_as_built, layers_outside
+from simmaster.policy.fused.support import changes_to
 from simmaster.policy.layers import has_hooks
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
@@ -39,18 +41,20 @@ _MOST_PRODUCTS = 250_000_000
 class FlatPolicy:
     """A copy of a policy's weights for the kernels, which `refresh` brings up to date. The policy must `can_fuse`.
 
-    The kernels run the recurrent cells and the heads. They run the encoders too, which `has_encoders` then says,
+    The kernels run the recurrent cells and the heads. They run the encoders too, which `fuses_encoders` then says,
     if those are built-in MLPs that are not too large for minibatches of `rows` rows. Otherwise torch does.
     """
 
     def __init__(self, policy: Policy, rows: int = 256) -> None:
         assert isinstance(policy, ActorCritic)
         self.policy, encoders = policy, [tower.encoder for tower in policy.towers]
-        self.has_encoders = (
-            all(encoder.plain_mlp is not None and all(map(is_as_built, encoder.modules())) for encoder in encoders)
-            and sum(each.numel() for encoder in encoders for each in encoder.parameters()) * rows <= _MOST_PRODUCTS
+        self.fuses_encoders = (
+            all(encoder.plain_mlp is not None for encoder in encoders)
+            and not changes_to(policy)
+            and sum(each.numel() for each in policy.parameters()) * rows <= _MOST_PRODUCTS
         )
-        self._replaced = layers_outside(policy, [] if self.has_encoders else encoders)
+        in_torch = set() if self.fuses_encoders else {layer for encoder in encoders for layer in encoder.modules()}
+        self._replaced = [layer for layer in policy.modules() if layer not in in_torch]
         heads = policy.heads.by_path.items()
         self.categoricals = {path: head for path, head in heads if isinstance(head, CategoricalHead)}
         self.gaussians = {path: head for path, head in heads if isinstance(head, GaussianHead)}
@@ -61,9 +65,8 @@ class FlatPolicy:
         self.plan = PolicyPlan(towers[0], towers[-1], len(towers) == 1, self._plan_heads())
         self.spans = side_by_side(each.numel() for each in self.parameters)
         """Each parameter's place in the flat array."""
-        ours = set(self.parameters)
-        self.other_parameters = [each for each in policy.parameters() if each not in ours]
-        """The parameters of any encoders that torch runs."""
+        self.is_too_large = self._size * rows > _MOST_PRODUCTS
+        """Whether even the cells and the heads are so large that torch should learn them."""
         self.weights = np.empty(self._size, np.float32)
         self._weight_views = self.views_of(self.weights)
         self.refresh()
@@ -93,7 +96,7 @@ class FlatPolicy:
     def tower_inputs(self, observation: Tensors) -> list[Tensor]:
         """Return each tower's inputs for the kernels: preprocessed observations, or else its encoder's outputs."""
         policy = self.policy
-        if not self.has_encoders:
+        if not self.fuses_encoders:
             return encode(policy, observation)
         inputs = policy.inputs(observation)
         seen = (leaves(space) for space in (policy.actor_space, policy.spaces.observation)[: len(policy.towers)])
@@ -105,9 +108,9 @@ class FlatPolicy:
         return state[:, :size].copy(), state[:, size:].copy()
 
     def _plan_tower(self, tower: Tower) -> TowerPlan:
-        mlp = list(tower.encoder.plain_mlp or ()) if self.has_encoders else []
+        mlp = list(tower.encoder.plain_mlp or ()) if self.fuses_encoders else []
         layers = [
-            self._plan_layer([linear.weight], [linear.bias], ACTIVATIONS[type(activation)])
+            self._plan_layer([linear.weight], [linear.bias], TANH if isinstance(activation, nn.Tanh) else RELU)
             for linear, activation in zip(mlp[::2], mlp[1::2], strict=True)
         ]
         kind, gates = NO_CELL, []
