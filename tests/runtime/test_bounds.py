@@ -113,7 +113,8 @@ def test_acting_waits_for_a_caller_who_does_not_log_the_episodes(monkeypatch):
     ],
 )
 def test_a_run_that_cannot_fit_is_refused_with_the_figure(monkeypatch, changes, message):
-    monkeypatch.setattr(capacity, "free_ram", lambda: 1 << 30)
+    for module in ("capacity", "policies"):  # The second refuses huge weights before they are initialised.
+        monkeypatch.setattr(f"simmaster.runtime.{module}.free_ram", lambda: 1 << 30)
     with pytest.raises(ConfigError, match=message):
         run_toy("Pictures", 100, changes, shape=[84, 84, 4])
     assert not Path("runs").exists()
