@@ -33,17 +33,20 @@ def normalized_envs(job):
     return vec_env.VecNormalize(vec_env.VecMonitor(vector_kind(job)([make] * job.environments)), norm_reward=False)
 
 
+def value_at(schedule, step) -> float:
+    return float(np.interp(step, *zip(*schedule, strict=True)))
+
+
 def ppo_arguments(job) -> dict:
-    steps, rates = zip(*job.lr, strict=True)
     return {
         "n_steps": job.segment_steps,
         "batch_size": job.minibatch_size,
         "n_epochs": job.epochs,
-        "learning_rate": lambda remaining: float(np.interp((1 - remaining) * FOR_EVER, steps, rates)),
+        "learning_rate": lambda remaining: value_at(job.lr, (1 - remaining) * FOR_EVER),
         "clip_range": job.clip,
         "gamma": job.gamma,
-        "gae_lambda": job.gae_lambda,
-        "ent_coef": job.entropy_coef,
+        "gae_lambda": value_at(job.gae_lambda, 0),
+        "ent_coef": value_at(job.entropy_coef, 0),
         "vf_coef": job.value_coef,
         "seed": job.seed,
         "device": job.device,

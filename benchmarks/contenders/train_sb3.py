@@ -4,7 +4,7 @@ import ale_py  # noqa: F401 (registers the games, in worker processes too)
 import stable_baselines3
 import torch
 from progress import read_job
-from sb3_shared import FOR_EVER, Reporting, normalized_envs, ppo_arguments, vector_kind
+from sb3_shared import FOR_EVER, Reporting, normalized_envs, ppo_arguments, value_at, vector_kind
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -12,7 +12,11 @@ from torch import nn
 
 
 class PPO(Reporting, stable_baselines3.PPO):
-    pass
+    def train(self):
+        """Follow the job's schedules. Stable-Baselines3 takes one only for the learning rate."""
+        self.ent_coef = value_at(job.entropy_coef, self.num_timesteps)
+        self.rollout_buffer.gae_lambda = value_at(job.gae_lambda, self.num_timesteps)
+        super().train()
 
 
 class QuickCNN(BaseFeaturesExtractor):

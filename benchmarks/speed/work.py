@@ -6,7 +6,8 @@ from simmaster.config.loading import load_config
 from simmaster.config.values import Schedule
 
 HIDDEN = [64, 64]
-_PPO_KEYS = ("segment_steps", "minibatch_size", "epochs", "clip", "gamma", "gae_lambda", "entropy_coef", "value_coef")
+_PPO_KEYS = ("segment_steps", "minibatch_size", "epochs", "clip", "gamma", "value_coef")
+_SCHEDULED_KEYS = ("lr", "entropy_coef", "gae_lambda")
 
 
 class Work(NamedTuple):
@@ -27,7 +28,7 @@ class Work(NamedTuple):
         ppo = dict(config.algorithm)
         return {
             **{key: ppo[key] for key in _PPO_KEYS},
-            "lr": list(ppo["lr"]) if isinstance(ppo["lr"], Schedule) else [[0, ppo["lr"]]],
+            **{key: ppo[key] if isinstance(ppo[key], Schedule) else [[0, ppo[key]]] for key in _SCHEDULED_KEYS},
             "game": self.game,
             "env_id": config.env.id,
             "environments": config.env.count,
