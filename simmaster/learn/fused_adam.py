@@ -15,7 +15,7 @@ from simmaster.learn.optimizer import BETAS, Adam
 from simmaster.policy.fused.flat import FlatPolicy
 
 
-class _State(NamedTuple):
+class _AdamState(NamedTuple):
     """Flat views of Adam's two moments for some weights, and of their one step count."""
 
     averages: Vector
@@ -30,7 +30,7 @@ class FusedAdam:
         self._optimizer = optimizer
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in optimizer.parameters.items()}
         self._is_possible = all(each.dtype == torch.float32 and each.is_contiguous() for each in self._names)
-        self._states: dict[Tensor, _State] = {}
+        self._states: dict[Tensor, _AdamState] = {}
 
     def plan(self, lr: float, max_norm: float) -> AdamPlan:
         return AdamPlan(float(lr), *BETAS, float(self._optimizer.epsilon), float(max_norm))
@@ -54,19 +54,19 @@ class FusedAdam:
         return is_trained and len({self._state_of(each).step.item() for each in parameters}) == 1
 
     @contextmanager
-    def flattened(self, flat: FlatPolicy) -> Iterator[_State]:
+    def flattened(self, flat: FlatPolicy) -> Iterator[_AdamState]:
         """Yield a copy of the state, laid out as `flat.weights` are. On exit, copy it and those weights back."""
         states = [self._state_of(each) for each in flat.parameters]
         averages, squares, steps = map(np.concatenate, zip(*states, strict=True))
-        yield _State(averages, squares, steps[:1])
+        yield _AdamState(averages, squares, steps[:1])
         for parameter, span, state in zip(flat.parameters, flat.spans, states, strict=True):
             _as_vector(parameter)[:] = flat.weights[span]
             state.averages[:], state.squares[:], state.step[:] = averages[span], squares[span], steps[0]
 
-    def _state_of(self, parameter: Tensor) -> _State:
+    def _state_of(self, parameter: Tensor) -> _AdamState:
         if parameter not in self._states:
             parts = self._optimizer.states_of([self._names[parameter]])
-            self._states[parameter] = _State._make(_as_vector(part) for [part] in parts)
+            self._states[parameter] = _AdamState._make(_as_vector(part) for [part] in parts)
         return self._states[parameter]
 
 

@@ -17,7 +17,6 @@ from simmaster import ConfigError, SimulatorMaster, TrainingMaster, dumps, train
 from simmaster.launch import limits
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.learn.learner import Learner
-from simmaster.runtime import capacity
 from simmaster.training import episode_stats
 
 

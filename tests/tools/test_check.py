@@ -22,7 +22,7 @@ def test_json_has_the_resolved_config_and_nothing_is_written():
     result = command("check", "--config", "cartpole.yaml", "run.seed=4", "--json")
     found = json.loads(result.stdout)
     config = load_config(found["config"])
-    assert (config.run.seed, config.policy.network, config.algorithm.batch_size) == (4, "mlp", 512)
+    assert (config.run.seed, config.policy.network, config.algorithm.batch_size) == (4, "mlp", 1024)
     assert found["network"]["parameters"] == 2 * (4 * 64 + 64 + 64 * 64 + 64) + 65 * 3
     assert found["environment"]["repeatable"] is found["environment"]["seeds_matter"] is True
     assert (result.returncode, found["warnings"], list(Path().iterdir())) == (0, [], [])
