@@ -20,7 +20,6 @@ from simmaster.wire.codec import MAX_MESSAGE_BYTES
 
 PROCESS_BYTES = 40 << 20
 """The RAM that a simulator process shares with no other, before it builds an environment."""
-_CORES_TO_OVERLAP = 3  # For a simulator, the master and the learner.
 
 
 class Placement(NamedTuple):
@@ -49,13 +48,7 @@ def placement_for(
         return NO_SIMULATORS
     check_counts(share)
     choice = _processes_for(share, timing, rank, ray_cpus)
-    groups, largest = settings.groups, _largest_group(share, mapping)
-    # A second group keeps a simulator stepping while the master answers the first, but it doubles the messages.
-    # That does not pay where the master and the learner need the simulator's core meanwhile.
-    is_crowded = settings.launcher == "local" and rank.cores < _CORES_TO_OVERLAP
-    if groups == "auto" and timing and is_crowded and count <= choice.processes * largest:
-        groups = choice.processes
-    simulators = place(count, choice.processes, groups, largest)
+    simulators = place(count, choice.processes, settings.groups, _largest_group(share, mapping))
     if settings.groups == "auto":
         simulators = list(map(kind.regroup, simulators))
     numbered = [[[rank.number * count + number for number in group] for group in groups] for groups in simulators]

@@ -34,31 +34,6 @@ def test_each_simulator_has_two_groups_if_it_has_two_environments():
     assert place(4, 1, "auto") == [[[0, 1], [2, 3]]]
 
 
-@pytest.mark.parametrize(
-    ("cores", "settings", "groups"),
-    [
-        (2, {}, 1),
-        (3, {}, 2),
-        (2, {"run.deterministic": True}, 2),
-        (2, {"simulators.processes": 1}, 2),
-        (2, {"simulators.groups": 4}, 4),
-    ],
-)
-def test_a_timed_simulator_has_one_group_if_the_master_and_the_learner_need_its_core(
-    monkeypatch, cores, settings, groups
-):
-    monkeypatch.setattr("simmaster.launch.ranks.usable_cores", lambda: cores)
-    assert [len(simulator) for simulator in placed(StepTime(5e-6), settings).simulators] == [groups]
-
-
-def test_one_group_is_split_on_two_cores_too_if_it_would_not_fit_a_message(monkeypatch):
-    monkeypatch.setattr("simmaster.launch.ranks.usable_cores", lambda: 2)
-    monkeypatch.setattr("simmaster.simulators.placement.MAX_MESSAGE_BYTES", 1000)
-    sizes = [len(group) for simulator in placed(CHEAP).simulators for group in simulator]
-    assert sum(sizes) == 32
-    assert max(sizes) <= 1000 // 80  # Each environment may send two observations of 8 bytes, and 64 bytes more.
-
-
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(1, 200))
 def test_automatic_groups_hold_each_environment_once_fit_a_message_and_keep_to_one_team(count, processes, largest):
     simulators = place(count, processes := min(count, processes), "auto", largest)
@@ -104,7 +79,7 @@ def test_a_placement_obeys_the_config_and_says_why(step, settings, groups, busy_
 
 def test_a_rank_fills_its_share_of_the_cores_with_its_share_of_the_environments():
     placement = placed(COMPUTES, {"env.count": 8}, Rank(1, 2, 1, 2))
-    assert (placement.simulators, placement.busy_cores) == ([[[4, 5]], [[6, 7]]], 2)
+    assert (placement.simulators, placement.busy_cores) == ([[[4], [6]], [[5], [7]]], 2)
 
 
 @pytest.mark.parametrize(("step", "simulators"), [(CHEAP, 2), (COMPUTES, 12), (SLEEPS, 12)])
