@@ -4,7 +4,7 @@ env:
   count: 16
 algorithm:
   lr: [[0, 2e-3], [1e5, 2e-4]]
-  # With shorter segments, about one seed in five learns to balance the pole but lets the cart drift off the track.
+  # With segments of 32 steps and 8 epochs, about one seed in five has not reached 475 when the run ends.
   segment_steps: 64
   gae_lambda: 0.98
   epochs: 6
