@@ -1,5 +1,6 @@
 """`train`: the public function that runs a config from start to finish, and returns its summary."""
 
+import gc
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -33,18 +34,26 @@ def train(
     """
     given = [callbacks] if callable(callbacks) else list(callbacks or ())
     try:
-        with (
-            working_folder_kept(),
-            output_unblocked(),
-            open_context(open_config(config, overrides, trust), config_name(config), given, progress, trust) as context,
-        ):
-            # This imports torch, which takes seconds. By now the config is checked and the simulators are starting.
-            from simmaster.runtime.build import build_run
-
-            with build_run(context) as run:
-                return run()
+        with working_folder_kept(), output_unblocked():
+            return _run(config, overrides, given, progress, trust)
     except CallbackFailure as failure:
         if failure.__cause__ is None or not any(failure.callback is callback for callback in given):
             raise
         error = failure.__cause__
+    finally:
+        # A run's parts refer to one another, so its networks and stored steps would stay until Python's next full
+        # collection. Among torch's many objects, that can be dozens of runs away.
+        gc.collect()
     raise error  # Out here, so that its traceback is the user's alone.
+
+
+def _run(
+    config: Source, overrides: Mapping[str, Any] | None, callbacks: list[Callback], progress: bool, trust: bool
+) -> dict[str, Any]:
+    settings = open_config(config, overrides, trust)
+    with open_context(settings, config_name(config), callbacks, progress, trust) as context:
+        # This imports torch, which takes seconds. By now the config is checked and the simulators are starting.
+        from simmaster.runtime.build import build_run
+
+        with build_run(context) as run:
+            return run()

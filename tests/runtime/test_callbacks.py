@@ -2,6 +2,7 @@ import gc
 import random
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from support import checkpoint, lines, summary
 from toys import Toy, toy
 
 from simmaster import PPO, ConfigError, RunError, load_policy, train
+from simmaster.learn.learner import Learner
 from simmaster.policy.actor_critic import ActorCritic
 
 SMALL = {
@@ -167,6 +169,18 @@ def test_params_that_cannot_arrive_are_an_error_and_bring_no_restart(processes, 
     with pytest.raises(RunError, match=r"resets itself\. Use AutoresetMode\.DISABLED"):
         train(SMALL, overrides, lambda run, _: run.set_env_params({"a": 1}))
     assert "restarted" not in caplog.text
+
+
+def test_a_finished_run_frees_its_networks_without_waiting_for_the_garbage_collector(monkeypatch):
+    policies, update = weakref.WeakSet(), Learner.update
+    monkeypatch.setattr(Learner, "update", lambda self, *rest: policies.add(self.policy) or update(self, *rest))
+    alive_at_reports = []
+    gc.disable()
+    try:
+        train(SMALL, {"run.steps": 100}, lambda run, metrics: alive_at_reports.append(len(policies)))
+        assert (alive_at_reports[-1], len(policies)) == (1, 0)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow
