@@ -78,11 +78,11 @@ class FusedUpdate:
         self._objective.clear_gradients()
         for parameter, view in zip(flat.parameters, flat.views_of(gradient), strict=True):
             parameter.grad = view
-        if learning := [tower for tower, encoded in enumerate(inputs) if encoded.requires_grad]:
+        # Passing the gradients to `backward` would do the same, but it imports SymPy, which takes 35 MiB.
+        pairs = zip(inputs, d_inputs, strict=False)  # A shared tower has one input.
+        if products := [(x * torch.from_numpy(d_x)).sum() for x, d_x in pairs if x.requires_grad]:
             with self._objective.explaining_backward():
-                torch.autograd.backward(
-                    [inputs[i] for i in learning], [torch.from_numpy(d_inputs[i]) for i in learning]
-                )
+                torch.autograd.backward(products)
         return _report(metrics)
 
 
