@@ -1,8 +1,5 @@
 """For `test_ray.py`, which runs it where no outside address can be reached: two nodes, one of which is removed."""
 
-import json
-import sys
-
 from ray.cluster_utils import Cluster
 from support import lines
 
@@ -17,11 +14,12 @@ if __name__ == "__main__":
     def remove_a_node(run, metrics):
         if doomed and len({line["client"].partition("/")[0] for line in lines("out", "episodes")}) == 2:
             cluster.remove_node(doomed.pop(), allow_graceful=False)
-        if metrics["restarts"] and metrics["clients"] == 8 and run.config["run"]["stop_at_return"] is None:
+        if metrics["restarts"] and metrics["clients"] == 8 and (metrics["return_mean"] or 0) >= 475:
             run.stop()
 
     try:
-        settings = {"simulators": {"launcher": "ray", "ray_address": cluster.address}, "run.dir": "out"}
-        train("cartpole.yaml", settings | json.loads(sys.argv[1]), remove_a_node, progress=True)
+        simulators = {"launcher": "ray", "ray_address": cluster.address, "processes": 2, "timeout_seconds": 30}
+        settings = {"simulators": simulators, "run.dir": "out", "run.steps": 1e9}
+        train("cartpole.yaml", settings, remove_a_node, progress=True)
     finally:
         cluster.shutdown()

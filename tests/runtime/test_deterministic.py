@@ -11,6 +11,7 @@ from toys import Erratic
 
 from simmaster import ConfigError, TrainingMaster, train
 from simmaster.launch.limits import usable_cores
+from simmaster.learn.fused import FusedUpdate
 from simmaster.learn.learner import Learner
 
 EXACT = {"run.deterministic": True, "env.count": 6, "algorithm.epochs": 2, "algorithm.minibatch_size": 32}
@@ -50,8 +51,8 @@ def test_the_weights_follow_from_the_seed_and_not_from_timing_or_processes(monke
 def test_pong_repeats_with_a_learner_on_several_threads(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(2))
     settings = {"run.deterministic": True, "run.steps": 768, "env.count": 2, "algorithm.segment_steps": 128}
-    settings["algorithm.epochs"], threads, take_step = 8, set(), Learner._step
-    monkeypatch.setattr(Learner, "_step", lambda *given: threads.add(torch.get_num_threads()) or take_step(*given))
+    settings["algorithm.epochs"], threads, backward = 8, set(), FusedUpdate.backward
+    monkeypatch.setattr(FusedUpdate, "backward", lambda *args: threads.add(torch.get_num_threads()) or backward(*args))
     digests = {train("atari.yaml", {**settings, "simulators.processes": n})["weights_sha256"] for n in (0, 2)}
     assert (len(digests), max(threads)) == (1, min(2, usable_cores()))
 

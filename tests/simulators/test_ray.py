@@ -1,6 +1,5 @@
 """Ray may call outside addresses, so it runs only in a network namespace with no way out."""
 
-import json
 import os
 import subprocess
 import tempfile
@@ -29,14 +28,12 @@ def sealed():
         yield {"host": host, "env": os.environ | ours}
 
 
-@pytest.mark.parametrize("target", [None, 475])
 @pytest.mark.slow
-def test_cartpole_goes_on_when_one_of_two_nodes_is_removed(sealed, target):
-    settings = {"run.stop_at_return": target, "run.steps": 4e5, "simulators.timeout_seconds": 30}
-    with started(json.dumps(settings), module="on_ray", **sealed) as process:
+def test_cartpole_is_learned_though_one_of_two_nodes_is_removed(sealed):
+    with started(module="on_ray", **sealed) as process:
         assert process.wait(230) == 0
     restarts, result = lines("out", "restarts"), summary("out")
-    assert result["stop_reason"] == ("stop_at_return" if target else "callback")
+    assert result["stop_reason"] == "callback"
     assert len(restarts) in (1, 2)  # Until Ray notices the loss, it may place the replacement on that node.
     assert {restart["cause"].partition(":")[0] for restart in restarts} == {"Ray lost it"}
     assert lines("out", "metrics")[-1]["clients"] == 8
