@@ -114,8 +114,8 @@ class SimulatorsConfig(Section):
     """`auto` [follows from the time that a step takes](environments.md#processes), and from whether it computes or
     waits. 0 steps the environments on the caller's thread, for a debugger, with no time limits or restarts."""
     groups: Annotated[int | Auto, auto_or(Count)] = "auto"
-    """Groups of environments, in all. One steps while another waits for actions. `auto` is two a process, or
-    more if a group's observations would not fit in one message."""
+    """Groups of environments, in all. One steps while another waits for actions. `auto` is [usually two a
+    process](environments.md#processes), and more if a group's observations would not fit in a message."""
     timeout_seconds: Positive = 60.0
     """The limit on one environment's step or reset. Past it, its simulator is restarted."""
     startup_seconds: Positive = 300.0

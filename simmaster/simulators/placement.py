@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from simmaster.config.algorithms import OnPolicyConfig
 from simmaster.config.schema import MAX_CLIENTS, Config
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.timing import Timing
@@ -20,6 +21,7 @@ from simmaster.wire.codec import MAX_MESSAGE_BYTES
 
 PROCESS_BYTES = 40 << 20
 """The RAM that a simulator process shares with no other, before it builds an environment."""
+_EPOCHS_THAT_FILL_A_CORE = 4  # For about half of the time, with a small MLP and steps as cheap as CartPole's.
 
 
 class Placement(NamedTuple):
@@ -48,7 +50,9 @@ def placement_for(
         return NO_SIMULATORS
     check_counts(share)
     choice = _processes_for(share, timing, rank, ray_cpus)
-    simulators = place(count, choice.processes, settings.groups, _largest_group(share, mapping))
+    largest = _largest_group(share, mapping)
+    is_one_group = timing and choice.processes == 1 and count <= largest and _second_group_would_wait(share, rank)
+    simulators = place(count, choice.processes, 1 if is_one_group else settings.groups, largest)
     if settings.groups == "auto":
         simulators = list(map(kind.regroup, simulators))
     numbered = [[[rank.number * count + number for number in group] for group in groups] for groups in simulators]
@@ -56,6 +60,16 @@ def placement_for(
     local = choice.processes if settings.launcher == "local" else 0
     load = timing.step.computing / timing.step.seconds if timing and timing.step.waiting else 1
     return Placement(numbered, description, local, min(rank.cores, round(local * load)))
+
+
+def _second_group_would_wait(config: Config, rank: Rank) -> bool:
+    """Return whether a lone simulator should have one group, since the learner leaves it and the master one core.
+
+    A second group steps while the master answers the first. With no core for that, it only doubles the messages.
+    """
+    settings, algorithm = config.simulators, config.algorithm
+    is_learner_busy = isinstance(algorithm, OnPolicyConfig) and algorithm.epochs >= _EPOCHS_THAT_FILL_A_CORE
+    return settings.groups == "auto" and settings.launcher == "local" and rank.cores <= 2 and is_learner_busy
 
 
 def _describe(config: Config, choice: Choice) -> str:

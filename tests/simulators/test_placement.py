@@ -34,6 +34,37 @@ def test_each_simulator_has_two_groups_if_it_has_two_environments():
     assert place(4, 1, "auto") == [[[0, 1], [2, 3]]]
 
 
+@pytest.mark.parametrize(
+    ("cores", "settings", "groups"),
+    [
+        (2, {}, 1),
+        (3, {}, 2),
+        (2, {"algorithm.epochs": 1}, 2),
+        (2, {"run.deterministic": True}, 2),
+        (2, {"simulators.processes": 1}, 2),
+        (2, {"simulators.groups": 4}, 4),
+    ],
+)
+def test_a_lone_timed_simulator_has_one_group_if_the_learner_needs_the_other_core(monkeypatch, cores, settings, groups):
+    monkeypatch.setattr("simmaster.launch.ranks.usable_cores", lambda: cores)
+    assert [len(simulator) for simulator in placed(StepTime(5e-6), {"algorithm.epochs": 4} | settings).simulators] == [
+        groups
+    ]
+
+
+def test_simulators_that_fill_two_cores_keep_two_groups_each(monkeypatch):
+    monkeypatch.setattr("simmaster.launch.ranks.usable_cores", lambda: 2)
+    assert [len(simulator) for simulator in placed(COMPUTES, {"algorithm.epochs": 4}).simulators] == [2, 2]
+
+
+def test_one_group_is_split_on_two_cores_too_if_it_would_not_fit_a_message(monkeypatch):
+    monkeypatch.setattr("simmaster.launch.ranks.usable_cores", lambda: 2)
+    monkeypatch.setattr("simmaster.simulators.placement.MAX_MESSAGE_BYTES", 1000)
+    sizes = [len(group) for simulator in placed(CHEAP, {"algorithm.epochs": 4}).simulators for group in simulator]
+    assert sum(sizes) == 32
+    assert max(sizes) <= 1000 // 80  # Each environment may send two observations of 8 bytes, and 64 bytes more.
+
+
 @given(st.integers(1, 200), st.integers(1, 200), st.integers(1, 200))
 def test_automatic_groups_hold_each_environment_once_fit_a_message_and_keep_to_one_team(count, processes, largest):
     simulators = place(count, processes := min(count, processes), "auto", largest)
