@@ -14,7 +14,7 @@ policy:
 algorithm:
   # Until it wins most points, the policy explores and leans on its value function. The schedules then make it
   # sure-footed. Lowering the entropy bonus much sooner leaves it winning only half of the points.
-  lr: [[2.5e5, 1e-3], [4e5, 3e-4], [1e6, 1e-4]]
+  lr: [[2.5e5, 1e-3], [5e5, 3e-4], [1e6, 1e-4]]
   entropy_coef: [[2.25e5, 0.02], [3.25e5, 0.004]]
   gae_lambda: [[2.25e5, 0.8], [3e5, 0.9]]
   value_coef: 5
