@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeGuard
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
 from simmaster.errors import brief, suggest
 
@@ -42,7 +42,7 @@ OR_NULL = BeforeValidator(lambda value: None if isinstance(value, Unquoted) and 
 
 
 def auto_or(kind: Any) -> PlainValidator:
-    """Make a validator for "auto" or a value of `kind`, with one error where a union would give two."""
+    """Make a validator for "auto" or a bool or an integer of `kind`, with one error where a union would give two."""
     adapter = TypeAdapter(kind)
 
     def validate(value: Any) -> Any:
@@ -50,7 +50,13 @@ def auto_or(kind: Any) -> PlainValidator:
             return "auto"
         if isinstance(value, str) and (hint := suggest(value, ["auto"])).startswith("Did"):
             raise ValueError(f"cannot be {brief(str(value))}. {hint}")
-        return adapter.validate_python(value)
+        try:
+            return adapter.validate_python(value)
+        except ValidationError:
+            if isinstance(value, int | float) and kind is not bool:  # The adapter's error names the bound.
+                raise
+            wanted = "auto, true or false" if kind is bool else "auto or a whole number"
+            raise ValueError(f"must be {wanted}, not {'empty' if value is None else brief(value)}") from None
 
     return PlainValidator(validate, json_schema_input_type=kind | Auto)
 

@@ -88,6 +88,8 @@ def test_a_file_as_people_save_it_gives_the_clean_result(variant):
         ("algorithm: impala", "Did you mean algorithm.name: impala?"),
         ("run: 5", "run must be a section"),
         ("simulators:\n  processes: atuo", "Did you mean 'auto'?"),
+        ("simulators:\n  processes:", "simulators.processes must be auto or a whole number, not empty"),
+        ("run:\n  compile: eager", "run.compile must be auto, true or false, not 'eager'"),
         ("simulators:\n  processes: -1", "simulators.processes must be greater than or equal to 0, not -1"),
         ("policy:\n  network: nature", "Did you mean 'nature_cnn'?"),
         ("env.kwargs: {slippery: no}", "ambiguous slippery: no. Write false, or 'no' in quotes"),
