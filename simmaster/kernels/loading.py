@@ -117,10 +117,13 @@ def _start_compiler(niceness: int) -> Process:
 
 
 def _compile(caches: Path, niceness: int) -> None:
-    """Fill the cache under `caches`. Of several runs that start together, one compiles and the others wait for it."""
+    """Fill the cache under `caches`. Of several runs that start together, one compiles and the others wait for it.
+
+    None waits for a compiler of lower priority, which a busy machine may starve for many minutes.
+    """
     os.environ["NUMBA_CACHE_DIR"] = str(caches)
     os.nice(niceness)
-    with filelock.FileLock(cache_folder() / "lock"):
+    with filelock.FileLock(cache_folder() / f"lock-{niceness}"):
         if not (cache_folder() / _COMPLETE).exists() and (failure := _import_kernels()):
             raise SimmasterError(failure)
         (cache_folder() / _COMPLETE).touch()

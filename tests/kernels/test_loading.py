@@ -118,11 +118,15 @@ def test_blas_has_one_thread_until_the_last_of_overlapping_runs_ends():
 
 
 @pytest.mark.slow
-def test_a_deterministic_run_is_the_same_with_the_cache_cold_and_warm(cold):
-    for name in ("cold", "warm"):
-        ran = command(
-            "train", "--config", "cartpole.yaml", "run.deterministic=true", "run.steps=3000", f"run.dir={name}"
-        )
-        assert ("compiling" in ran.stderr) == (name == "cold")
+def test_a_deterministic_run_is_the_same_with_the_cache_cold_and_warm_and_waits_for_no_starved_compiler(cold):
+    with closing(Kernels()) as of_another_run:
+        assert not of_another_run.are_ready()
+        wait_for(lambda: list(cold.rglob("*.nbi")), 60)
+        psutil.Process(of_another_run._compiler.pid).suspend()
+        for name in ("cold", "warm"):
+            ran = command(
+                "train", "--config", "cartpole.yaml", "run.deterministic=true", "run.steps=3000", f"run.dir={name}"
+            )
+            assert ("compiling" in ran.stderr) == (name == "cold")
     assert summary("cold")["weights_sha256"] == summary("warm")["weights_sha256"]
     assert paths_of("cold") == paths_of("warm") == ["kernels"]
