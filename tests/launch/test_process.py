@@ -13,7 +13,7 @@ from support import alive, wait_for
 from simmaster import ConfigError
 from simmaster.errors import FatalError
 from simmaster.launch.process import Process, stop_all
-from simmaster.launch.reaper import reaped_pipes
+from simmaster.launch.reaper import reaped_pipes, start_reaper
 
 
 def outcome(entry):
@@ -100,3 +100,10 @@ def test_a_killed_process_leaves_no_folder_of_sockets():
 
     assert "signal 9" in outcome(die)[1]
     wait_for(lambda: not Path(Path("file").read_text()).parent.exists(), 5)
+
+
+def test_a_reaper_outlives_a_ctrl_c_that_comes_as_it_starts():
+    for _ in range(20):
+        with start_reaper("exit 7") as reaper:
+            reaper.send_signal(signal.SIGINT)
+        assert reaper.returncode == 7
