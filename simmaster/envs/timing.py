@@ -17,8 +17,8 @@ from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.random_play import RandomPlay, random_action
 from simmaster.launch.usage import Usage
 
-PATIENCE_SECONDS = 1.0
-"""A timing is interrupted after this long, even in the middle of a step."""
+FIRST_STEP_SECONDS, PATIENCE_SECONDS = 5.0, 1.0
+"""The first step, and then the timing of the others, are interrupted after this long, even in the middle of a step."""
 _STEPS, _SHORTEST_SECONDS, _LONGEST_SECONDS = 4, 0.05, 0.25
 _NOISE = 0.25  # A wait that is a smaller share than this of the computing may be an error of measurement.
 
@@ -88,9 +88,11 @@ class TimedProbe:
     def time_steps(self) -> Timing | None:
         """Take a few random legal actions, and return what they cost, or None if the environment fails."""
         with suppress(Exception):
-            step = self._play(1, 0)  # A first step may load or compile code, so it counts only if no more can be timed.
-            if not step.is_cut_short and not (later := self._play(_STEPS, _SHORTEST_SECONDS)).is_cut_short:
-                step = later
+            # A first step may connect, load or compile, so it counts only if no more can be timed.
+            step = self._play(1, 0, FIRST_STEP_SECONDS)
+            if not step.is_cut_short:
+                later = self._play(_STEPS, _SHORTEST_SECONDS, PATIENCE_SECONDS)
+                step = step if later.is_cut_short else later
             memory, is_resizable = psutil.Process().memory_info(), self._group.is_vector and not self._group.fixed_size
             own_bytes = memory.rss - getattr(memory, "shared", 0)
             return Timing(step, self._build_seconds, self._start_seconds, own_bytes, is_resizable)
@@ -99,12 +101,12 @@ class TimedProbe:
     def close(self) -> None:
         self._resources.close()
 
-    def _play(self, steps: int, seconds: float) -> StepTime:
+    def _play(self, steps: int, seconds: float, patience: float) -> StepTime:
         """Play for at least that many steps and seconds, or fewer steps if they are slow, and return the mean step."""
         taken, computing, is_cut_short = 0, 0.0, False
         before = Usage.now()
         try:
-            with _interrupted_after(PATIENCE_SECONDS):
+            with _interrupted_after(patience):
                 while True:
                     computing += self._take_step()
                     taken, elapsed = taken + 1, time.perf_counter() - before.wall_seconds

@@ -11,7 +11,7 @@ from simmaster.envs.building import ProbeResult, probe
 from simmaster.envs.group import Experiment
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping, single_agent_mapping
 from simmaster.envs.seeding import global_generators_kept
-from simmaster.envs.timing import PATIENCE_SECONDS, TimedProbe, Timing
+from simmaster.envs.timing import FIRST_STEP_SECONDS, PATIENCE_SECONDS, TimedProbe, Timing
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.child import ChildError, ChildTimeout, SupervisedChild
 from simmaster.simulators.placement import follows_timing
@@ -74,7 +74,7 @@ def probe_and_time(
         mapping = replace(probed.policy_mapping(config), self_play={})
         with suppress(ChildError):
             if child.call("reset", mapping, timeout=_RESET_SECONDS, check=check):
-                timing = child.call("time_steps", timeout=2.5 * PATIENCE_SECONDS, check=check)  # It times twice.
+                timing = child.call("time_steps", timeout=FIRST_STEP_SECONDS + 1.5 * PATIENCE_SECONDS, check=check)
     return probed, timing
 
 

@@ -44,6 +44,18 @@ def test_work_in_a_child_process_is_computing_and_the_actions_are_legal():
     assert timing_of(Client).step.computing > 0.015
 
 
+def test_a_slow_first_step_is_not_taken_for_the_usual_one():
+    class Lazy(Toy):
+        loading_seconds = 1.2
+
+        def pay(self, action):
+            time.sleep(self.loading_seconds)
+            self.loading_seconds = 0
+            return super().pay(action)
+
+    assert timing_of(Lazy).step.seconds < 0.1
+
+
 def test_a_game_with_several_agents_is_timed():
     assert timing_of(game("Duel")).step.computing > 0
 
