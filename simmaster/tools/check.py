@@ -17,6 +17,7 @@ from simmaster.evaluation.environments import open_eval_envs
 from simmaster.files import working_folder_kept
 from simmaster.launch.limits import free_ram
 from simmaster.launch.ranks import Rank
+from simmaster.report.text import duration
 from simmaster.rundir.lock import check_writable
 from simmaster.rundir.resume import StartingPoint, compare, with_trained_encoding
 from simmaster.rundir.trust import open_config
@@ -89,10 +90,10 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
     warnings = list(trial.warnings.values()) if trial else []
     if trial is not None and trial.step_seconds > _SLOW_STEP_SECONDS:
         processes = max(1, simulators)
-        hours = config.run.steps * trial.step_seconds / processes / 3600
+        least = duration(config.run.steps * trial.step_seconds / processes)
         advice = " More processes will help if there are cores for them, or if the environment mostly waits."
         warnings.append(
-            f"at this step time, run.steps takes at least {hours:.2g} hours with simulators.processes={processes}."
+            f"at this step time, run.steps takes at least {least} with simulators.processes={processes}."
             + ("" if timing else advice)
         )
     total, available = sum(ram.values()), free_ram() + ram["master"]

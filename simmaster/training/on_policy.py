@@ -64,8 +64,8 @@ class OnPolicy(Method):
         else:
             handle = LearnerHandle(learner, _threads_for(spec, policy), keep_all_weights=config.run.deterministic)
         wait = config.run.compile is True and collectives is None  # The other ranks would give this one up for lost.
-        may_switch = config.run.compile and not config.run.deterministic  # The moment of a switch follows the clock.
-        if (wait or may_switch) and _is_worth_compiling(policy, algorithm):
+        may_switch = not config.run.deterministic  # The moment of a switch follows the clock.
+        if spec.kernels is not None and (wait or may_switch) and _is_worth_compiling(policy, algorithm):
             handle.resources.enter_context(closing(learner.use_compiler(wait, handle.keep_waiting)))
         return handle
 

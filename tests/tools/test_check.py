@@ -56,6 +56,12 @@ def test_a_doubt_is_a_warning(env, warning):
     assert warning in found
 
 
+def test_a_check_compiles_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    check("cartpole-impala.yaml", {"run.compile": True})
+    assert not (tmp_path / "cache").exists()
+
+
 def test_random_play_keeps_to_the_masks_and_the_spaces():
     assert findings(lambda: FewLegal("info"))["environment"]["action_masks"] == "info"
     text = describe_findings(findings(Mixed))
