@@ -74,7 +74,7 @@ class Kernels:
 
     def _load(self) -> bool | None:
         """Import the kernels and return True, or return None while they are compiled, or False if they cannot be."""
-        if self._compiler is None and not (cache_folder() / _COMPLETE).exists():
+        if self._compiler is None and not _is_cached():
             self._compiler = _start_compiler(_NICENESS)
         if self._compiler is not None and not self._compiler.wait():
             return None
@@ -124,9 +124,28 @@ def _compile(caches: Path, niceness: int) -> None:
     os.environ["NUMBA_CACHE_DIR"] = str(caches)
     os.nice(niceness)
     with filelock.FileLock(cache_folder() / f"lock-{niceness}"):
-        if not (cache_folder() / _COMPLETE).exists() and (failure := _import_kernels()):
-            raise SimmasterError(failure)
-        (cache_folder() / _COMPLETE).touch()
+        if not _is_cached() and _import_kernels():  # A file may be damaged, so compile all of them anew.
+            for file in _cached_files():
+                file.unlink(missing_ok=True)
+            if failure := _import_kernels():
+                raise SimmasterError(failure)
+        (cache_folder() / _COMPLETE).write_text(_listing())
+
+
+def _cached_files() -> list[Path]:
+    return sorted(cache_folder().glob("*/*.nb[ci]"))
+
+
+def _listing() -> str:
+    return "".join(f"{file.name} {file.stat().st_size}\n" for file in _cached_files())
+
+
+def _is_cached() -> bool:
+    """Return whether a compilation has finished, and none of its files has been deleted or cut short since."""
+    try:
+        return (cache_folder() / _COMPLETE).read_text() == _listing()
+    except OSError:
+        return False
 
 
 def _import_kernels() -> str | None:

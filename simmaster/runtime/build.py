@@ -81,8 +81,10 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
         saved_states = checkpoint.user_states() if checkpoint else {}
         engine = enter(_open_engine(context, policies, device, env_states_in(saved_states)))
         if kernels.are_compiling and (config.run.compile is True or config.run.deterministic):
-            logging.getLogger("simmaster").info("compiling the kernels, which takes about half a minute, only once.")
+            logging.getLogger("simmaster").info("compiling the kernels, which takes about half a minute.")
             kernels.wait(context.signals.check)
+        elif kernels.are_compiling:
+            logging.getLogger("simmaster").info("training starts in torch, while the faster kernels are compiled.")
         user_states = UserStates(context.callbacks, engine, saved_states)
         evaluator = None
         if config.eval is not None and context.eval_envs is not None:

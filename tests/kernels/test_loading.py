@@ -98,6 +98,20 @@ def test_the_cache_follows_every_file_of_the_kernels_and_is_not_beside_them(cold
     assert cache_folder().parent == before.parent == cold
 
 
+@pytest.mark.parametrize("damage", [lambda file: file.write_bytes(file.read_bytes()[:100]), loading.Path.unlink])
+def test_a_damaged_cache_is_mended_by_the_compiler_and_not_by_the_run(damage, request):
+    whole = cache_folder()
+    request.getfixturevalue("cold")
+    shutil.copytree(whole, cache_folder(), dirs_exist_ok=True)
+    assert loading._is_cached()
+    damage(next(cache_folder().glob("*/images.*.nbc")))
+    with closing(Kernels()) as kernels:
+        assert not kernels.are_ready()
+        kernels.wait()
+        assert kernels.are_ready()
+    assert loading._is_cached()
+
+
 def test_a_cache_that_cannot_be_written_is_replaced_by_a_private_one(cold):
     cold.write_text("a file, where the folder should be")
     assert cache_folder().is_dir()
