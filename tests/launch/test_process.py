@@ -103,7 +103,7 @@ def test_a_killed_process_leaves_no_folder_of_sockets():
 
 
 def test_a_reaper_outlives_a_ctrl_c_that_comes_as_it_starts():
-    for _ in range(20):
+    for _ in range(200):
         with start_reaper("exit 7") as reaper:
             reaper.send_signal(signal.SIGINT)
         assert reaper.returncode == 7
