@@ -1,4 +1,4 @@
-# IMPALA on Pong, for a CPU. It passes +15, as a mean over 32 games, in about 500k steps.
+# IMPALA on Pong, for a CPU. It passes +15, as a mean over 32 games, in 500k to 800k steps.
 # With three epochs and a quarter of this entropy bonus, its policy collapsed.
 #
 # Protocol: as in atari.yaml, so no sticky actions and 42×42 frames.

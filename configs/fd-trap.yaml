@@ -1,5 +1,5 @@
 # Novelty search on the trap, where walking right earns 203 and the way round the wall up to 497.
-# It passes 300 in 1.3M to 3.5M steps. With `algorithm.novelty=false` it stays at 203.
+# It passes 300 in 1.3M to 5M steps. With `algorithm.novelty=false` it stays at 203.
 # Watch it with `simmaster eval RUN --video trap.gif`.
 env:
   id: simmaster/Trap-v0
