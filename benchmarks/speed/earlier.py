@@ -39,7 +39,7 @@ def features(options) -> Iterator[Table]:
         table = interleave(title, both(earlier, measure), options.rounds)
         if earlier:
             table.compare(OURS, earlier.name, at_least=earlier.mark(mark))
-            table.remarks += config_changes(work.config, earlier)
+            table.remarks += config_changes(work, earlier)
         yield table
 
 
@@ -55,13 +55,14 @@ def ram(options) -> Iterator[Table]:
         yield table
 
 
-def config_changes(config: str, earlier: Version) -> list[str]:
-    """Return a remark that names the keys in which the two versions of a shipped config differ, if there are any."""
+def config_changes(work: Work, earlier: Version) -> list[str]:
+    """Return a remark that names the keys in which the two versions' runs of some work differ, if there are any."""
     if earlier.folder is None:
         return []
-    now, then = (_settings(version, config) for version in (TODAY, earlier))
-    changed = sorted(key for key in now.keys() | then.keys() if now.get(key) != then.get(key))
-    return [f"Each has its own {config}, and they differ in {', '.join(changed)}."] if changed else []
+    now, then = (_settings(version, work.config) | work.overrides for version in (TODAY, earlier))
+    keys = (now.keys() | then.keys()) - {"run.steps"}  # It changes nothing before a run's end.
+    changed = sorted(key for key in keys if now.get(key) != then.get(key))
+    return [f"Each has its own {work.config}, and they differ in {', '.join(changed)}."] if changed else []
 
 
 def _settings(version: Version, config: str) -> dict[str, object]:

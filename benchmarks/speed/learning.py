@@ -32,7 +32,7 @@ def first_result(options) -> Iterator[Table]:
     if earlier:
         table.compare(OURS, earlier.name, at_most=earlier.mark(0.5))
         table.compare(COLD, earlier.name, at_most=earlier.mark(1))
-        table.remarks += config_changes(work.config, earlier)
+        table.remarks += config_changes(work, earlier)
     yield table
 
 
@@ -43,7 +43,7 @@ def learning(options) -> Iterator[Table]:
     table = interleave(f"atari.yaml to +{PONG_SCORE} on Pong", contenders, options.rounds, _UNIT)
     if earlier:
         table.compare(OURS, earlier.name, at_most=earlier.mark(0.6))
-        table.remarks += config_changes(work.config, earlier)
+        table.remarks += config_changes(work, earlier)
     yield table
 
 
