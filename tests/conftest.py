@@ -40,9 +40,24 @@ def in_an_empty_folder_leaving_no_process(tmp_path, monkeypatch):
     wait_for(lambda: not alive(psutil.Process().children(recursive=True)), 10)
 
 
+class KeepingContext(zmq.Context):
+    """Keeps its sockets open until it is destroyed, as simmaster's own code does.
+
+    The garbage collector would drop what a socket has not yet sent. It may also close a monitor before the socket
+    that it watches, and ZeroMQ's one I/O thread then waits for ever to report that socket's next event.
+    """
+
+    kept: list
+
+    def socket(self, *arguments, **options):
+        self.kept.append(super().socket(*arguments, **options))
+        return self.kept[-1]
+
+
 @pytest.fixture
 def context():
-    context = zmq.Context()
+    context = KeepingContext()
+    context.kept = []
     yield context
     context.destroy(linger=0)
 

@@ -57,12 +57,9 @@ def free_port():
 class PlainClient:
     """A simulator of the plain forms, played by hand."""
 
-    open = []  # Until their context is destroyed: a collected socket would drop what it has not yet sent.
-
     def __init__(self, context, pipes, ident=b"plain", connect_dealer=True):
         self.ident, self.push, self.dealer = ident, context.socket(zmq.PUSH), context.socket(zmq.DEALER)
         self.push.linger = self.dealer.linger = 0
-        PlainClient.open[:] = [self, *(c for c in self.open if not c.push.closed)]
         self.dealer.identity = ident
         self.push.connect(pipes[0])
         if connect_dealer:
