@@ -47,6 +47,8 @@ class OutcomeColumns(Generic[Column]):
     """The entries in `env.info_keys`, from the info that came with the reward. They are 0 where it lacked them."""
     next_value: Column
     """The value to bootstrap from: the next observation's, which after a time limit is the true final one."""
+    next_observation: Any = dataclasses.field(default=None, kw_only=True)
+    """What the action led to, which is an ended episode's last observation. None unless the algorithm asks for it."""
 
 
 @dataclass(eq=False)

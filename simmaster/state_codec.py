@@ -29,19 +29,19 @@ def save_states(holders: Iterable[Any]) -> bytes:
     states = {}
     for name, holder in _named(holders):
         try:
-            states[name] = _pack(holder.state_dict())
+            states[name] = pack(holder.state_dict())
         except Exception as error:
             raise FatalError(f"{type(holder).__name__}.state_dict() cannot be saved: {explain(error)}") from error
-    return _pack(states)
+    return pack(states)
 
 
 def load_states(holders: Sequence[Any], data: bytes) -> None:
     """Restore each object's state from the output of `save_states`, skipping objects that have none there."""
-    states = _unpack(data)
+    states = unpack(data)
     for name, holder in _named(holders):
         try:
             if name in states:
-                holder.load_state_dict(_unpack(states[name]))
+                holder.load_state_dict(unpack(states[name]))
         except Exception as error:
             raise FatalError(f"{type(holder).__name__}.load_state_dict() failed:\n{explain(error)}") from error
 
@@ -54,22 +54,23 @@ def _named(holders: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         yield f"{name}.{seen.count(name)}", holder
 
 
-def _pack(value: Any) -> bytes:
+def pack(value: Any) -> bytes:
+    """Serialise plain data, arrays and tensors. Anything else is a `FatalError`."""
     return bytes(msgpack.packb(value, default=_extension, strict_types=True))
 
 
-def _unpack(data: bytes) -> Any:
+def unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False)
 
 
 def _extension(value: Any) -> Any:
     if type(value) in _CONTAINERS:
         items = dict(value) if isinstance(value, dict) else list(value)
-        return msgpack.ExtType(_CONTAINERS.index(type(value)), _pack(items))
+        return msgpack.ExtType(_CONTAINERS.index(type(value)), pack(items))
     if type(value) is deque:
-        return msgpack.ExtType(_DEQUE, _pack([list(value), value.maxlen]))
+        return msgpack.ExtType(_DEQUE, pack([list(value), value.maxlen]))
     if type(value) is defaultdict and value.default_factory in _DEFAULTS:
-        return msgpack.ExtType(_DEFAULT_DICT, _pack([_DEFAULTS.index(value.default_factory), dict(value)]))
+        return msgpack.ExtType(_DEFAULT_DICT, pack([_DEFAULTS.index(value.default_factory), dict(value)]))
     if type(value) is int:  # Beyond 64 bits, as in the state of NumPy's generators.
         return msgpack.ExtType(_LARGE_INT, hex(value).encode())
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
@@ -96,11 +97,11 @@ def _from_extension(code: int, data: bytes) -> Any:
 
         return safetensors.torch.load(data)[""]
     if code == _DEQUE:
-        return deque(*_unpack(data))
+        return deque(*unpack(data))
     if code == _DEFAULT_DICT:
-        default, items = _unpack(data)
+        default, items = unpack(data)
         return defaultdict(_DEFAULTS[default], items)
-    return _CONTAINERS[code](_unpack(data))
+    return _CONTAINERS[code](unpack(data))
 
 
 def states_for(numbers: Iterable[int], saved: Mapping[int, bytes]) -> dict[int, bytes]:

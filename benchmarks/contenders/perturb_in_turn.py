@@ -18,8 +18,8 @@ def same_policy():
 
     def act(observation):
         features, _ = policy.actor(policy.inputs({ROOT: torch.from_numpy(observation[None])}), state)
-        action, _ = policy.heads.sample(features, None, torch.from_numpy(policy.heads.noise(rng, 1)))
-        policy.heads.score(features, None, action)
+        action, _ = policy.sample_by_path(features, None, torch.from_numpy(policy.action_layout.noise(rng, 1)))
+        policy.score_by_path(features, None, action)
         return int(action[ROOT])
 
     return [*policy.actor.parameters(), *policy.heads.parameters()], act

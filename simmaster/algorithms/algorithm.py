@@ -15,6 +15,7 @@ from simmaster.config.values import Schedule, value_at
 from simmaster.policy.policy import Policy
 
 LARGEST_LOG_RATIO = 20.0  # Beyond this, only overflow is left to gain.
+_FLAGS = ("whole_segments", "needs_next_observation")
 Loss = tuple[Tensor, Mapping[str, Tensor | float]]
 
 
@@ -27,6 +28,8 @@ class Algorithm(nn.Module, ABC):
 
     whole_segments: ClassVar[bool] = False
     """Whether the loss needs consecutive steps."""
+    needs_next_observation: ClassVar[bool] = False
+    """Whether batches must have `next_observation`, which doubles the RAM that their observations take."""
     _keys: ClassVar[type[OnPolicyConfig]] = OnPolicyConfig
 
     gamma: float
@@ -85,7 +88,7 @@ def _declared_keys(kind: type[Algorithm]) -> dict[str, Any]:
         is_state = any(
             isinstance(part, type) and issubclass(part, nn.Module | Tensor) for part in (hint, *get_args(hint))
         )
-        if name[0] != "_" and name != "whole_segments" and get_origin(hint) is not ClassVar and not is_state:
+        if name[0] != "_" and name not in _FLAGS and get_origin(hint) is not ClassVar and not is_state:
             if name in ("name", "training") or hasattr(Algorithm, name):
                 raise TypeError(f"{kind.__name__} cannot have the key {name!r}, which every algorithm uses already")
             keys[name] = hint

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
 from typing import Any
 
-from gymnasium import spaces
 from torch import Tensor
 
 from simmaster.policy.policy import Evaluation, Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import SegmentColumns
-from simmaster.spaces.leaves import leaves
+from simmaster.spaces.leaves import by_path
 from simmaster.spaces.nests import map_arrays
 
 
@@ -65,14 +62,9 @@ class Minibatch(StepsWithTargets):
     now: Evaluation
 
     @property
-    def features(self) -> Tensor:
+    def features(self) -> Any:
         """The input of the action heads, with its gradient."""
         return self.now.features
-
-
-def by_path(space: spaces.Space[Any], nested: Any) -> Tensors:
-    """Flatten a nested observation or action into a dict of tensors, keyed by each part's path in `space`."""
-    return {leaf.path: reduce(getitem, leaf.keys, nested) for leaf in leaves(space)}
 
 
 # Users are handed batches, so what only the learner needs is not a method.

@@ -11,8 +11,8 @@ from simmaster.errors import ConfigError, misspelt, suggest
 _COMMANDS = {
     "train": "train a policy",
     "check": "validate a config and try its environment",
-    "eval": "play a run's policy, for a score or a video",
-    "export": "write a run's greedy policy as an ONNX file",
+    "eval": "play a run's policy, for a score, a video or a dataset",
+    "export": "write a run's policy as an ONNX file",
     "compare": "plot several runs' learning curves",
     "simulate": "run simulators here for a master elsewhere",
     "serve-trainer": "optimise policies for programs that do their own sampling",
@@ -25,7 +25,11 @@ _EXAMPLES = {
         "env.id=my_env.py:MyEnv run.steps=1e6",
     ],
     "check": ["env.id=my_env.py:MyEnv", "--config my.yaml --json"],
-    "eval": ["runs/my-run --episodes 100 --greedy", "runs/my-run --best --video best.gif env.kwargs.size=9"],
+    "eval": [
+        "runs/my-run --episodes 100 --greedy",
+        "runs/my-run --best --video best.gif env.kwargs.size=9",
+        "runs/my-run --episodes 50 --record demos",
+    ],
     "export": ["runs/my-run --onnx policy.onnx"],
     "compare": ["runs/* --out curves.png"],
     "simulate": [
@@ -114,7 +118,7 @@ def _parser_for(command: str) -> _Parser:
     if command in ("train", "check"):
         add("--config", metavar="FILE", help="a YAML file, or the name of a shipped one")
     else:
-        add("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+        add("run", metavar="RUN", help="a run folder, one of its checkpoints, or a file from policy.save")
         add("--best", action="store_true", help="take the best checkpoint, not the latest")
     add("overrides", nargs="*", default=[], metavar="key=value", help="a dotted config key and its value")
     add("--trust", action="store_true", help="run the code that someone else's run names, now and from now on")
@@ -123,11 +127,13 @@ def _parser_for(command: str) -> _Parser:
         add("--greedy", action="store_true", help="take the likeliest action, not a sample")
         add("--seed", type=_whole(0), default=0, metavar="S", help="for the environments and the sampling (0)")
         add("--video", metavar="FILE", help="record the first episode, as a .gif or .mp4")
+        add("--record", metavar="DIR_OR_ID", help="write the episodes as a new Minari dataset")
         add("--random", action="append", metavar="AGENTS", help="a pattern of agents that take random legal actions")
     if command in ("eval", "export"):
         add("--policy", metavar="NAME", help="one of the run's policies, if it has several")
     if command == "export":
         add("--onnx", required=True, metavar="FILE", help="the file to write")
+        add("--sample", action="store_true", help="make the graph sample its actions, not take the greedy ones")
     if command in ("check", "eval"):
         add("--json", action="store_true", help="print one JSON object")
     return parser

@@ -69,13 +69,14 @@ def evaluate(options: Namespace) -> None:
     _say(f"Checkpoint {result['checkpoint']}, at {result['steps']:,} steps")
     if options.video:
         _say(f"Video {options.video}")
+    if options.record:
+        _say(f"Dataset {result['dataset']}")
 
 
 def export(options: Namespace) -> None:
     overrides = _overrides(options)
-    from simmaster.tools.export import export_onnx
-
-    ports = export_onnx(options.run, options.onnx, overrides, options.best, options.policy, options.trust)
+    chosen = {name: getattr(options, name) for name in ("best", "policy", "sample", "trust")}
+    ports = simmaster.export(options.run, options.onnx, overrides, **chosen)
     _say(f"Wrote {options.onnx}")
     for role, lines in ports.items():
         _say(f"  {role:<8}" + "\n          ".join(lines))

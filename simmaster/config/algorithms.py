@@ -4,19 +4,22 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, get_args, get_origin
 
-from pydantic import BeforeValidator, PlainValidator, create_model
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, create_model
 
 from simmaster.config.needs import Needs
 from simmaster.config.references import open_callable
 from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.section import Section
 from simmaster.config.values import (
+    AS_LIST,
     OR_NULL,
     Auto,
     Count,
     Fraction,
+    Kwargs,
     Natural,
     NonNegative,
+    Patterns,
     Positive,
     Real,
     Scheduled,
@@ -30,7 +33,9 @@ from simmaster.errors import ConfigError, brief
 Coefficient = Annotated[Scheduled, scheduled(NonNegative)]
 _Fraction = Annotated[Scheduled, scheduled(Fraction)]
 _Limit = Annotated[Scheduled, scheduled(Positive)]
-
+_OPTIMIZERS = ("adam", "adamw", "rmsprop", "sgd", "muon")
+ALGORITHM_CODE_KEYS = {"name": "", "optimizer": "optimizer_kwargs"}
+"""The keys of `algorithm:` that may name the user's code, each with the key that holds its arguments."""
 
 AlgorithmName = Annotated[str | Callable[..., Any], shipped_or_reference(*ALGORITHMS)]
 
@@ -48,6 +53,7 @@ class OnPolicyNeeds(Needs["OnPolicyConfig"]):
     """The needs of an algorithm that learns from batches of segments, out of a rollout buffer."""
 
     method = "training.on_policy:OnPolicy"
+    fixed_keys = ("gamma", "normalize_returns", "optimizer")
 
     def __init__(self, keys: "OnPolicyConfig", chosen: frozenset[str]) -> None:
         super().__init__(keys, chosen)
@@ -69,6 +75,23 @@ class OnPolicyNeeds(Needs["OnPolicyConfig"]):
         return {**super()._preset(kind, clipped_rewards), "normalize_returns": not clipped_rewards}
 
 
+def _without_lr(kwargs: dict[str, Any]) -> dict[str, Any]:
+    if "lr" in kwargs:
+        raise ValueError("cannot have lr. Set algorithm.lr, which also takes a schedule")
+    return kwargs
+
+
+class ParameterGroup(Section):
+    """Some of the parameters, with any of the optimiser's arguments as further keys, such as `weight_decay`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    params: Annotated[Patterns, Field(min_length=1)]
+    """Patterns of the parameters' names."""
+    lr: Annotated[Coefficient | None, OR_NULL] = None
+    """Their learning rate or its schedule, in place of `algorithm.lr`."""
+
+
 class OnPolicyConfig(AlgorithmConfig):
     """The keys of every algorithm that learns from segments. The learning rate and coefficients take schedules."""
 
@@ -76,12 +99,18 @@ class OnPolicyConfig(AlgorithmConfig):
 
     name: AlgorithmName = "ppo"
     lr: Coefficient = 5e-4
-    """Adam's learning rate."""
+    """The learning rate."""
     kl_target: Annotated[_Limit | None, OR_NULL] = None
     """After an update whose `final_kl` is over twice this, the learning rate is divided by 1.5, and after one under
     half it is multiplied, never further outside 1e-6 to 1e-2. The factor multiplies any schedule. 0.01 is usual."""
+    optimizer: Annotated[str | Callable[..., Any], shipped_or_reference(*_OPTIMIZERS)] = "adam"
+    """[`adam`, `adamw`, `rmsprop`, `sgd`, `muon`, or a reference](own-policy.md#optimisers) to any torch optimiser."""
+    optimizer_kwargs: Annotated[Kwargs, AfterValidator(_without_lr)] = {}
+    """The optimiser's arguments, as torch names them, such as `{weight_decay: 0.01}`."""
+    parameter_groups: Annotated[list[ParameterGroup], AS_LIST] = []
+    """[Parameters with options of their own](own-policy.md#parameter-groups). Each joins the first group that fits."""
     adam_epsilon: Positive = 1e-5
-    """Added to the denominator of Adam's step."""
+    """Added to the denominator of Adam's and AdamW's step."""
     gamma: _Fraction = 0.99
     """The discount."""
     segment_steps: Count = 32

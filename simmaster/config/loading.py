@@ -12,23 +12,32 @@ import webencodings
 from pydantic import ValidationError
 
 from simmaster.config import yaml_text
-from simmaster.config.algorithms import section_for
+from simmaster.config.algorithms import ALGORITHM_CODE_KEYS, section_for
 from simmaster.config.policies import algorithm_for, algorithm_section, as_shared
 from simmaster.config.problems import describe
 from simmaster.config.references import anchor
-from simmaster.config.schema import Config, EnvConfig, NamedPolicyConfig
+from simmaster.config.schema import POLICY_CODE_KEYS, Config, EnvConfig, NamedPolicyConfig
 from simmaster.config.secrets import NOT_SAVED, as_saved, expand_variables, map_text, register_secrets
-from simmaster.config.section import Section
+from simmaster.config.section import Section, key_of
 from simmaster.config.values import Schedule, own_copy
 from simmaster.config.yaml_text import Document, Key
 from simmaster.errors import ConfigError, brief, nearest, suggest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-_REFERENCES = [("env", "id"), ("eval", "env", "id"), ("policy", "network"), ("algorithm", "name"), ("master", "class")]
+_REFERENCES = [("env", "id"), ("eval", "env", "id"), ("master", "class")]
+_REFERENCES += [*(("policy", key) for key in POLICY_CODE_KEYS), *(("algorithm", key) for key in ALGORITHM_CODE_KEYS)]
 _LISTS_OF_REFERENCES = [("env", "wrappers"), ("eval", "env", "wrappers"), ("run", "callbacks")]
-_VERBATIM = [*_REFERENCES, ("run", "dir"), ("policy", "load"), ("policy", "load_name"), ("simulators", "keys")]
-_PATTERNS = [("policy", "agents"), ("policy", "self_play", "teams"), ("eval", "random")]
+_DATASET = ("demonstrations", "dataset")
+_VERBATIM = [
+    *_REFERENCES,
+    ("run", "dir"),
+    ("policy", "load"),
+    ("policy", "load_name"),
+    ("simulators", "keys"),
+    _DATASET,
+]
+_PATTERNS = [("policy", "freeze"), ("policy", "agents"), ("policy", "self_play", "teams"), ("eval", "random")]
 _PARAMS = [("env", "params"), ("eval", "env", "params")]
 _LARGEST_FILE = 1 << 20
 _SECTION = object()  # Stands for a section's heading, which changes none of its keys.
@@ -154,7 +163,7 @@ def config_tree(value: Any) -> Any:
     if isinstance(value, Section):
         is_sparse = isinstance(value, NamedPolicyConfig)  # The keys that it leaves out take the shared values.
         items = [(name, item) for name, item in value if not is_sparse or name in value.model_fields_set]
-        tree = {type(value).model_fields[name].alias or name: config_tree(item) for name, item in items}
+        tree = {key_of(type(value), name): config_tree(item) for name, item in items}
         if isinstance(value, Config):
             tree["policies"] = {name: config_tree(entry) for name, entry in value.policies.items()}
         if isinstance(value, NamedPolicyConfig) and "algorithm" in tree:
@@ -244,6 +253,8 @@ def _with_absolute_paths(key: Key, value: Any, base: Path) -> Any:
         return _anchored(expand_variables(value, key) if isinstance(value, str) else value, base)
     if as_shared(key) in (("policy", "load"), ("simulators", "keys"), ("run", "dir")):
         return _located(expand_variables(value, key), Path.cwd() if key == ("run", "dir") else base)
+    if key == _DATASET and os.path.isdir(str(folder := _located(expand_variables(value, key), base))):  # noqa: PTH112
+        return folder  # Otherwise it is an id.
     return value
 
 

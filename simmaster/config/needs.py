@@ -10,6 +10,8 @@ Keys = TypeVar("Keys", bound=Section)
 Feature = Literal[
     "policies",
     "master",
+    "policy.class",
+    "demonstrations",
     "run.deterministic",
     "run.precision=bf16",
     "simulators that are programs of your own",
@@ -27,6 +29,8 @@ class Needs(Generic[Keys]):
     """A reference to the class that describes the processes which step its environments."""
     unsupported: ClassVar[Mapping[Feature, str]] = {}
     """The features that it cannot be used with, each with a sentence of advice for the user, or with ''."""
+    fixed_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys that a resume cannot change, since they say what the saved values or the optimiser's state mean."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Its defaults for environments with `images`, and otherwise for `discrete` or `continuous` actions."""
     ram_parts: ClassVar[Mapping[str, tuple[str, str]]] = {

@@ -4,26 +4,32 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from simmaster.config.algorithms import AlgorithmConfig, section_for
+from simmaster.config.algorithms import ALGORITHM_CODE_KEYS, AlgorithmConfig, section_for
 from simmaster.config.references import importable
 from simmaster.config.schema import Config, NamedPolicyConfig, PolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
+
+_ARGUMENTS = {"network": "network_kwargs", "class_": "kwargs"}
 
 
 def for_policy(config: Config, name: str, agents: int = 1) -> Config:
     """Return a single-policy config for `name`. `env.count` is multiplied by `agents`, its agents per environment."""
     entry = entry_for(config, name)
     own = {key: value for key, value in given(entry).items() if key in PolicyConfig.model_fields}
-    if own.get("network", config.policy.network) != config.policy.network:
-        own.setdefault("network_kwargs", {})
     return config.model_copy(
         update={
             "env": config.env.model_copy(update={"count": config.env.count * agents}),
-            "policy": config.policy.model_copy(update=own),
+            "policy": overlaid(config.policy, own),
             "algorithm": algorithm_for(config, name),
         }
     )
+
+
+def overlaid(base: PolicyConfig, own: Mapping[str, Any]) -> PolicyConfig:
+    """Return `base` with the values in `own`. Naming another network or class drops the arguments of the old one."""
+    replaced = [key for key in _ARGUMENTS if own.get(key, getattr(base, key)) != getattr(base, key)]
+    return base.model_copy(update={**{_ARGUMENTS[key]: {} for key in replaced}, **own})
 
 
 def entry_for(config: Config, name: str) -> NamedPolicyConfig:
@@ -54,8 +60,9 @@ def with_resolved(config: Config, shared: Config, resolved: Mapping[str, Config]
     for name, own in resolved.items():
         entry = entry_for(config, name)
         changes = _differences(own.policy, shared.policy, given(entry))
-        if "network" in changes:
-            changes["network_kwargs"] = own.policy.network_kwargs
+        changes |= {
+            arguments: getattr(own.policy, arguments) for key, arguments in _ARGUMENTS.items() if key in changes
+        }
         if algorithm := _differences(own.algorithm, shared.algorithm, entry.algorithm):
             changes["algorithm"] = algorithm
         if changes or name in config.policies:
@@ -66,11 +73,12 @@ def with_resolved(config: Config, shared: Config, resolved: Mapping[str, Config]
 
 @contextmanager
 def policies_importable(config: Config) -> Iterator[None]:
-    """Put the folders of custom networks and algorithms on `sys.path` for the block, without importing them."""
-    named = {"policy.network": config.policy.network, "algorithm.name": config.algorithm.name}
-    for name, entry in config.policies.items():
-        named[f"policies.{name}.network"] = entry.network
-        named[f"policies.{name}.algorithm.name"] = entry.algorithm.get("name", "")
+    """Put the folders of the user's policies and algorithms on `sys.path` for the block, without importing them."""
+    sections = {"policy": config.policy, **{f"policies.{name}": entry for name, entry in config.policies.items()}}
+    named = {f"{section}.{key}": code for section, keys in sections.items() for key, code in keys.code.items()}
+    algorithms = {f"policies.{name}.algorithm": entry.algorithm for name, entry in config.policies.items()}
+    for section, keys in {"algorithm": dict(config.algorithm), **algorithms}.items():
+        named |= {f"{section}.{key}": keys.get(key, "") for key in ALGORITHM_CODE_KEYS}
     with ExitStack() as paths:
         for key, code in named.items():
             paths.enter_context(importable(code, key))

@@ -14,7 +14,7 @@ from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
 from simmaster.errors import brief, misspelt, nearest
 
-_MAIN_KEYS = {"algorithm": "name", "env": "id", "master": "class", "policy": "network"}
+_MAIN_KEYS = {"algorithm": "name", "demonstrations": "dataset", "env": "id", "master": "class", "policy": "network"}
 _OTHER_NAMES = {  # What other frameworks call our keys.
     "clip_param": "clip",
     "clip_range": "clip",
@@ -32,12 +32,16 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
     "num_sgd_iter": "epochs",
     "num_steps": "segment_steps",
     "num_workers": "processes",
+    "optimiser": "optimizer",
+    "optimizer_class": "optimizer",
+    "param_groups": "parameter_groups",
     "policy_kwargs": "network_kwargs",
     "total_timesteps": "steps",
     "trainable": "train",
     "update_epochs": "epochs",
     "vf_coef": "value_coef",
     "vf_loss_coeff": "value_coef",
+    "weight_decay": "optimizer_kwargs",
 }
 
 

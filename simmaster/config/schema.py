@@ -29,10 +29,11 @@ from simmaster.config.values import (
     Real,
     Text,
     auto_or,
+    is_reference,
     one_of,
     shipped_or_reference,
 )
-from simmaster.errors import brief, name_of, suggest
+from simmaster.errors import ConfigError, brief, name_of, suggest
 
 MAX_CLIENTS = 1 << 16
 """The most clients that one master serves."""
@@ -140,15 +141,34 @@ class SimulatorsConfig(Section):
 _NETWORKS = ("auto", "mlp", "quick_cnn", "nature_cnn", "impala_resnet")
 
 
-class PolicyConfig(Section):
-    """The policy's network and its inputs."""
+_DISTRIBUTIONS = ("auto", "gaussian", "squashed_gaussian", "beta")
+POLICY_CODE_KEYS = {"class": "kwargs", "network": "network_kwargs", "distribution": ""}
+"""The keys of `policy:` that may name the user's code, each with the key that holds its arguments."""
+STARTING_KEYS = ("load", "load_name", "load_strict", "freeze")
+"""The keys of `policy:` that say how a run starts and what it trains, and not what the policy computes."""
 
+
+class PolicyConfig(Section):
+    """The policy's network, its inputs, its actions and its first weights."""
+
+    class_: Annotated[NameOrCallable | None, OR_NULL] = Field(default=None, alias="class")
+    """A reference to [a whole policy of your own](own-policy.md#a-whole-policy), a subclass of `simmaster.Policy`."""
+    kwargs: Kwargs = {}
+    """Arguments for that class's `setup`."""
     network: Annotated[str | Callable[..., Any], shipped_or_reference(*_NETWORKS)] = "auto"
     """[A shipped network or a reference](policies.md#networks). `auto` takes `nature_cnn` for images from 64 pixels a
     side, `quick_cnn` from 16, and otherwise `mlp`."""
     network_kwargs: Kwargs = {}
-    """For an MLP, `hidden` ([64, 64], and at most 256 layers) and `activation` (`tanh` or `relu`). For a CNN,
-    `features` too. For your own, its arguments."""
+    """[A shipped network's](policies.md#networks) `hidden`, `activation`, `layer_norm`, `features` and
+    `cnn_activation`, or the arguments of your own."""
+    share_network: Annotated[bool | Auto, auto_or(bool)] = "auto"
+    """Whether the actor and the critic share one network. With `auto` they do, unless it is `mlp` or `critic_only` is
+    set."""
+    distribution: Annotated[str | Callable[..., Any], shipped_or_reference(*_DISTRIBUTIONS)] = "auto"
+    """[The distribution of `Box` actions](policies.md#distributions): `gaussian`, which `auto` means,
+    `squashed_gaussian`, `beta` or a reference."""
+    log_std_init: Annotated[Real, Field(ge=-20, le=5)] = 0.0
+    """The logarithm of a Gaussian's first standard deviation, in units where −1 to 1 spans an action's bounds."""
     recurrent: Annotated[str, one_of("none", "gru", "lstm")] = "none"
     """[A recurrent layer](policies.md#recurrence) after the network."""
     recurrent_size: Count = 64
@@ -167,9 +187,52 @@ class PolicyConfig(Section):
     """The rules by which spaces become the network's inputs and actions. Leave it out: weights that are resumed or
     loaded bring [the rules that they were trained under](run-folder.md#format-1)."""
     load: Annotated[Text | None, OR_NULL] = None
-    """A run folder or a checkpoint, whose weights [a new run starts from](reliability.md#starting-from-old-weights)."""
+    """A run folder, a checkpoint, a file from `policy.save` or a plain safetensors file, whose weights [a new run
+    starts from](weights.md#starting-from-weights)."""
     load_name: Annotated[Text | None, OR_NULL] = None
     """Which of that run's policies. By default its only one, or the one with this policy's name."""
+    load_strict: bool = True
+    """With `false`, `load` takes the tensors that fit and lists the others, and the spaces may differ."""
+    freeze: Patterns = []
+    """Patterns of [the parameters that are not trained](weights.md#freezing), such as `actor.encoder`."""
+
+    @property
+    def code(self) -> dict[str, str | Callable[..., Any]]:
+        """The user's code that these settings name, by key."""
+        named = {"network": self.network, "distribution": self.distribution}
+        return ({"class": self.class_} if self.class_ else {}) | {k: v for k, v in named.items() if is_reference(v)}
+
+    def chosen(self, *keys: str) -> list[str]:
+        """Return those of the keys whose values are not the defaults."""
+        return [key for key in keys if getattr(self, key) != PolicyConfig.model_fields[key].default]
+
+    def check_consistent(self) -> None:
+        """Raise a `ConfigError` for a key that another makes meaningless. Any shared keys must be merged in first."""
+        built_in = "network", "network_kwargs", "share_network", "recurrent", "recurrent_size", "critic_only"
+        if self.class_ is not None and (unused := self.chosen(*built_in)):
+            problem = f"{unused[0]} is for the built-in policy, which `class` replaces. Its arguments go in `kwargs`"
+        elif self.share_network is True and self.critic_only:
+            problem = "share_network cannot be true with critic_only, which the actor must not see"
+        elif self.distribution == "beta" and self.log_std_init:
+            problem = "log_std_init is for a Gaussian, but the distribution is beta"
+        elif self.class_ is None and self.kwargs:
+            problem = "kwargs is for `class`, which is not set. A network's arguments go in network_kwargs"
+        elif self.load is None and self.load_name is not None:
+            problem = "load_name is set, but no `load` says which run has that policy"
+        else:
+            return
+        raise ConfigError(f"policy.{problem}.")
+
+
+class DemonstrationsConfig(Section):
+    """With this section, a new run [clones the behaviour in a dataset](weights.md#demonstrations) before RL begins."""
+
+    dataset: Text
+    """The id of a local Minari dataset, or its folder. Nothing is downloaded."""
+    clone_epochs: Annotated[int | Auto, auto_or(Count)] = "auto"
+    """Passes over the dataset. `auto` is 5, or as many as make 2,000 gradient steps."""
+    clone_lr: Positive = 1e-3
+    """Adam's first learning rate while cloning. It falls to 0."""
 
 
 class SelfPlayConfig(Section):
@@ -253,8 +316,8 @@ class RunConfig(Section):
     [resumed](reliability.md#resuming)."""
     seed: Natural = 0
     """Seeds the environments, the first weights and the sampling."""
-    steps: Count = 1_000_000
-    """Stop after this many agent steps, those before a resume included."""
+    steps: Natural = 1_000_000
+    """Stop after this many agent steps, those before a resume included. With `demonstrations`, 0 only clones them."""
     seconds: Annotated[Positive | None, OR_NULL] = None
     """Stop after training for this long. Neither start-up nor the time before a resume is counted."""
     stop_at_return: Annotated[Real | None, OR_NULL] = None
@@ -289,6 +352,7 @@ class Config(Section):
     policy: PolicyConfig = PolicyConfig()
     policies: dict[str, NamedPolicyConfig] = {}
     algorithm: AnyAlgorithm = PPOConfig()
+    demonstrations: Annotated[DemonstrationsConfig | None, OR_NULL] = None
     master: Annotated[MasterConfig | None, OR_NULL] = None
     eval: Annotated[EvalConfig | None, OR_NULL] = None
     run: RunConfig = RunConfig()
@@ -305,9 +369,13 @@ class Config(Section):
 
 
 def _check_algorithm(config: Config) -> None:
+    if not config.run.steps and config.demonstrations is None:
+        raise ValueError("run.steps must be at least 1, unless there are demonstrations to clone")
     used: dict[Feature, object] = {
         "policies": config.policies,
         "master": config.master,
+        "policy.class": config.policy.class_,
+        "demonstrations": config.demonstrations,
         "run.deterministic": config.run.deterministic,
         "run.precision=bf16": config.run.precision == "bf16",
         "simulators that are programs of your own": config.env.id is None,

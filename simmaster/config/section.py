@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 class Section(BaseModel):
     """A group of keys. Unknown keys are refused."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, serialize_by_alias=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -22,6 +22,11 @@ class Section(BaseModel):
 
 
 _Section = TypeVar("_Section", bound=Section)
+
+
+def key_of(section: type[Section], name: str) -> str:
+    """Return the config key for one of a section's attributes. They differ only where the key is `class`."""
+    return getattr(section.model_fields.get(name), "alias", None) or name
 
 
 def with_defaults(section: _Section, defaults: Mapping[str, Any]) -> _Section:

@@ -110,7 +110,7 @@ def _pattern(value: Any) -> Any:
 
 
 Patterns = Annotated[list[Annotated[str, BeforeValidator(_pattern)]], AS_LIST]
-"""Agents' names, in which `*` stands for any text, `?` for any character and `[01]` for one of those."""
+"""Names of agents or parameters, in which `*` is any text, `?` any character and `[01]` one of those."""
 
 
 def _name_or_callable(value: Any) -> Any:

@@ -93,7 +93,7 @@ def check_playable(probed: ProbeResult, mapping: PolicyMapping) -> None:
         ours, theirs = ("several agents", "one") if mapping.several else ("one agent", "several")
         raise ConfigError(f"the run was made for {ours}, but the environment has {theirs}.")
     if isinstance(probed.found, Spaces):
-        check_fit(probed.found, mapping.spaces[mapping.lead])
+        probed.found.check_fit(mapping.spaces[mapping.lead])
     else:
         for agent in probed.found:
             mapping.policy_of(agent.name, agent.spaces)
@@ -111,9 +111,3 @@ def check_random(probed: ProbeResult, mapping: PolicyMapping, policy: str, key: 
     ):
         hint = " Score another with --policy." if key == "random" and len(mapping.spaces) > 1 else ""
         raise ConfigError(f"{key} matches every agent of the policy {policy}, so that would have no score.{hint}")
-
-
-def check_fit(found: Spaces, trained: Spaces) -> None:
-    """Raise `ConfigError` if the spaces differ from the `trained` ones in anything but the observations' bounds."""
-    if not found.fit(trained):
-        raise ConfigError(f"the environment's spaces are {tuple(found)}, but the policy's are {tuple(trained)}.")

@@ -3,13 +3,13 @@
 import logging
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from simmaster.envs.building import AnyGroup
-from simmaster.envs.group import Group, ScoredEpisode, mask_of
+from simmaster.envs.group import Group, GroupStep, ScoredEpisode, mask_of
 from simmaster.envs.multiagent.group import GamesGroup, GamesStep, rows_that_ask
 from simmaster.envs.multiagent.policy_mapping import RANDOM, PolicyMapping
 from simmaster.envs.random_play import RandomPlay
@@ -20,6 +20,7 @@ from simmaster.wire.messages import FIRST, Rows
 
 EVAL_INCARNATION = 1 << 32
 """No simulator has this incarnation, so no training episode shares an evaluation's seeds."""
+OnStep = Callable[[Arrays, GroupStep], None]
 _SUSPICIOUS_STEPS = 100_000
 _log = logging.getLogger("simmaster")
 
@@ -69,15 +70,17 @@ def play(
     seed: int,
     greedy: bool,
     max_steps: int | None = None,
+    on_step: OnStep | None = None,
 ) -> Iterator[Played]:
     """Play `episodes` games in the environments of `group`, and yield each game's scores as it ends.
 
     Of n environments, the i-th plays games i, i + n, i + 2n… Taking whichever games ended first would favour
     short ones. A game that reaches `max_steps` is scored as it stands, and is its environment's last.
+    With one agent, `on_step` is given each step's actions and results. The first are a reset's, with no actions.
     """
     rng = np.random.default_rng(seed)
     players = {name: _Player(policy, None if greedy else rng) for name, policy in policies.items()}
-    games = _MultiAgent(group, players, rng) if isinstance(group, GamesGroup) else _SingleAgent(group, players)
+    games = _MultiAgent(group, players, rng) if isinstance(group, GamesGroup) else _SingleAgent(group, players, on_step)
     numbers, waited = np.arange(group.size), 0
     while (numbers < episodes).any():
         waited += 1
@@ -119,12 +122,16 @@ class _Player:
 class _SingleAgent:
     """Plays a `Group` with one policy. `step` returns (environment index, episodes) for each game that ended."""
 
-    def __init__(self, group: Group, players: Mapping[str, _Player]) -> None:
+    def __init__(self, group: Group, players: Mapping[str, _Player], on_step: OnStep | None) -> None:
         [(self._name, self._player)] = players.items()
-        self._group, self._rows = group, group.reset().rows
+        self._group, self._on_step = group, on_step or (lambda action, step: None)
+        self._on_step({}, first := group.reset())
+        self._rows = first.rows
 
     def step(self) -> list[tuple[int, list[ScoredEpisode]]]:
-        self._rows, episodes = self._group.step(self._player.act(self._rows, np.arange(self._group.size)))
+        action = self._player.act(self._rows, np.arange(self._group.size))
+        self._on_step(action, step := self._group.step(action))
+        self._rows, episodes = step
         return [(episode.place, [episode._replace(role=self._name)]) for episode in episodes]
 
     def under_way(self, place: int) -> tuple[int, list[ScoredEpisode]]:

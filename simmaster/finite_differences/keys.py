@@ -16,12 +16,15 @@ class FiniteDifferencesNeeds(Needs["FiniteDifferencesConfig"]):
     unsupported = {
         "policies": "",
         "master": "",
+        "policy.class": "It perturbs the actor alone, so it must know which weights those are. Use policy.network.",
+        "demonstrations": "Clone them in a run of ppo with run.steps=0, and start from that with policy.load.",
         "run.deterministic": "",
         "run.precision=bf16": "",
         "simulators that are programs of your own": "",
         "several agents": "",
         "several ranks": "It has one learner, so start one process, and add remote hosts or use Ray.",
     }
+    fixed_keys = ("episode_timestep_limit",)
     presets = {"images": {"noise": "table", "max_strategy_history_size": 20, "zeta_size": 32}}
     ram_parts = {
         **Needs.ram_parts,

@@ -96,7 +96,7 @@ class FiniteDifferenceLearner:
             self._omega.adapt()
         for name, moments in batch.moments.items():
             self.population.normalizers()[name].merge(Moments(*(each.to(device) for each in moments)))
-        if batch.probes and self.policy.has_layer_statistics and settings.zeta_size > 1:
+        if batch.probes and self.policy.stateful_layers and settings.zeta_size > 1:
             self.policy.update_layer_statistics(to_device(batch.probes, device))
 
         lag = self.epoch - sum(each.epoch for each in returns) / len(returns)

@@ -27,13 +27,14 @@ class _Actor(nn.Module):
     def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
         self.actor, self.heads = policy.actor, policy.heads
+        self._sample, self._score = policy.sample_by_path, policy.score_by_path
 
     def forward(self, inputs: Tensors, state: Tensor, mask: Tensor | None = None, noise: Tensor | None = None) -> Any:
         features, state = self.actor(inputs, state)
         if noise is None:
             return self.heads.describe(features)
-        action, _ = self.heads.sample(features, mask, noise)
-        return action, self.heads.score(features, mask, action)[1], state
+        action, _ = self._sample(features, mask, noise)
+        return action, self._score(features, mask, action)[1], state
 
 
 class Population:

@@ -118,14 +118,16 @@ class PerturbedPlayer:
         observation, mask = self._rows.observation, mask_of(self._rows)
         policy = self._population.policy
         self._sample(observation, centre, unsent)
-        noise = policy.noise(self._rng, self._group.size)
+        noise = policy.action_layout.noise(self._rng, self._group.size)
         if self._settings.deterministic_evals:
             noise[self._unperturbed] = 0
         seen, legal = to_device((observation, mask), _CPU)
         action, entropy, self._state = self._population.act(self._weights, seen, self._state, legal, as_tensor(noise))
         self._entropy += entropy.numpy()
 
-        self._rows, episodes = self._group.step(policy.cast_actions(to_numpy(policy.decode(action))))
+        self._rows, episodes = self._group.step(
+            policy.action_layout.cast(to_numpy(policy.action_layout.decode(action)))
+        )
         unsent.steps += self._group.size
         unsent.masked |= mask is not None
         for row, reward, length, info, *_ in episodes:
@@ -147,7 +149,7 @@ class PerturbedPlayer:
         draws = self._rng.random(self._group.size)
         wanted = [(unsent.samples, draws < self._chance_to_sample)]
         for_novelty = self._settings.novelty and (self._settings.collect_zeta or not centre.has_probes)
-        if for_novelty or self._population.policy.has_layer_statistics:
+        if for_novelty or self._population.policy.stateful_layers:
             wanted.append((unsent.probes, (draws > 1 - _PROBE_CHANCE) & (self._unperturbed | (not centre.has_probes))))
         for kept, rows in wanted:
             if rows.any():

@@ -1,4 +1,4 @@
-"""The kernel for one step of Adam on flat arrays. `learn/optimizer.py` defines what it computes."""
+"""The kernel for one step of Adam or AdamW on flat arrays. `learn/optimizer.py` defines what it computes."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ class AdamPlan(NamedTuple):
     beta1: float
     beta2: float
     epsilon: float
+    weight_decay: float
     max_grad_norm: float
 
 
@@ -27,8 +28,9 @@ def adam_step(
     rate1, rate2, epsilon = np.float32(1 - adam.beta1), np.float32(1 - adam.beta2), np.float32(adam.epsilon)
     size = np.float32(adam.lr / (1 - adam.beta1 ** float(step)))
     correction = np.float32((1 - adam.beta2 ** float(step)) ** -0.5)
+    kept = np.float32(1 - adam.lr * adam.weight_decay)
     for i in range(len(weights)):
         clipped = gradient[i] * clipping
         averages[i] += rate1 * (clipped - averages[i])
         squares[i] += rate2 * (clipped * clipped - squares[i])
-        weights[i] -= size * averages[i] / (np.sqrt(squares[i]) * correction + epsilon)
+        weights[i] = kept * weights[i] - size * averages[i] / (np.sqrt(squares[i]) * correction + epsilon)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from simmaster.kernels.jit import helper
-from simmaster.kernels.plans import RELU, TANH, LayerPlan, Matrix, Vector
+from simmaster.kernels.plans import ELU, RELU, TANH, LayerPlan, Matrix, Vector
 
 ZERO, HALF, ONE = map(np.float32, [0, 0.5, 1])
 # tanh(x) ≈ x·P(x²)/Q(x²), fitted for the least relative error up to where float32's tanh is 1. It is within 3e-7.
@@ -26,6 +26,12 @@ def tanh(x: np.float32) -> np.float32:
 @helper
 def sigmoid(x: np.float32) -> np.float32:
     return HALF + HALF * tanh(HALF * x)
+
+
+@helper
+def elu(x: np.float32) -> np.float32:
+    half = tanh(HALF * (x if x < ZERO else ZERO))
+    return x if not x < ZERO else (half + half) / (ONE - half)  # That is exp(x) − 1.
 
 
 @helper
@@ -56,6 +62,9 @@ def dense(layer: LayerPlan, weights: Vector, inputs: Matrix, outputs: Matrix) ->
     elif layer.activation == RELU:
         for i in range(len(numbers)):
             numbers[i] = ZERO if numbers[i] < ZERO else numbers[i]
+    elif layer.activation == ELU:
+        for i in range(len(numbers)):
+            numbers[i] = elu(numbers[i])
 
 
 @helper
@@ -100,7 +109,7 @@ def mlp_backward(
     d_outputs: Matrix,
     gradient: Vector,
 ) -> None:
-    """Write the gradients of an MLP's parameters. Each of its layers must have tanh or ReLU as its activation."""
+    """Write the gradients of an MLP's parameters. Each of its layers must have an activation."""
     rows, end = len(inputs), len(activations)
     for index in range(len(layers) - 1, -1, -1):
         layer, start = layers[index], end - d_outputs.size
@@ -109,6 +118,9 @@ def mlp_backward(
         if layer.activation == TANH:
             for i in range(len(y)):
                 d_x[i] = d_y[i] * (ONE - y[i] * y[i])
+        elif layer.activation == ELU:
+            for i in range(len(y)):
+                d_x[i] = d_y[i] * (y[i] + ONE if y[i] < ZERO else ONE)
         else:
             for i in range(len(y)):
                 d_x[i] = ZERO if y[i] <= ZERO else d_y[i]

@@ -124,7 +124,9 @@ def _compile(caches: Path, niceness: int) -> None:
     os.environ["NUMBA_CACHE_DIR"] = str(caches)
     os.nice(niceness)
     with filelock.FileLock(cache_folder() / f"lock-{niceness}"):
-        if not _is_cached() and _import_kernels():  # A file may be damaged, so compile all of them anew.
+        if _is_cached():
+            return
+        if _import_kernels():  # A file may be damaged, so compile all of them anew.
             for file in _cached_files():
                 file.unlink(missing_ok=True)
             if failure := _import_kernels():

@@ -18,7 +18,7 @@ IntMatrix = Annotated[NDArray[np.int64], np.int64, 2]
 BoolVector = Annotated[NDArray[np.bool_], np.bool_, 1]
 BoolMatrix = Annotated[NDArray[np.bool_], np.bool_, 2]
 
-LINEAR, TANH, RELU = range(3)
+LINEAR, TANH, RELU, ELU = range(4)
 NO_CELL, GRU, LSTM = range(3)
 
 _Row = TypeVar("_Row", bound=tuple[Any, ...])

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from simmaster.algorithms.algorithm import LARGEST_LOG_RATIO, Algorithm
-from simmaster.algorithms.minibatch import StepsWithTargets, by_path, select_segments
+from simmaster.algorithms.minibatch import StepsWithTargets, select_segments
 from simmaster.algorithms.ppo import PPO
 from simmaster.kernels.plans import Vector
 from simmaster.kernels.ppo import METRICS, PPOBatch, PPOPlan, ppo_backward, ppo_update
 from simmaster.learn.fused_adam import FusedAdam
 from simmaster.learn.objective import GradientStep, LossReport, Objective
-from simmaster.learn.optimizer import Adam
+from simmaster.learn.optimizer import Adam, Optimizer
 from simmaster.policy.fused.evaluation import FusedBatch, as_array, both_towers
 from simmaster.policy.fused.flat import FlatPolicy
+from simmaster.spaces.leaves import by_path
 
 # One call's limits, so that a very long update can be watched and abandoned. The second is on weights × rows.
 _STEPS_A_CALL, _PRODUCTS_A_CALL = 256, 5_000_000_000
@@ -25,7 +26,7 @@ _STEPS_A_CALL, _PRODUCTS_A_CALL = 256, 5_000_000_000
 class FusedUpdate:
     """One update by the kernels: all its steps at once if it `can_take_steps`, or else each one's `backward`."""
 
-    def __init__(self, objective: Objective, flat: FlatPolicy, adam: FusedAdam, batch: StepsWithTargets) -> None:
+    def __init__(self, objective: Objective, flat: FlatPolicy, adam: FusedAdam | None, batch: StepsWithTargets) -> None:
         self._objective, self._flat, self._adam, self._batch = objective, flat, adam, batch
         flat.refresh()
         observation, action = map(by_path, flat.policy.spaces, (batch.observation, batch.action))
@@ -38,13 +39,14 @@ class FusedUpdate:
     def can_take_steps(self) -> bool:
         """Whether the kernels can do everything: the encoders, the loss, and Adam on every parameter alike."""
         is_ours = self._ppo is not None and self._fused.all_inputs is not None
-        return is_ours and self._adam.steps_alike(self._flat.parameters)
+        return is_ours and self._adam is not None and self._adam.steps_alike(self._flat.parameters)
 
     def take_steps(
         self, minibatches: Iterator[Tensor], lr: float, max_norm: float, before_call: Callable[[], None]
     ) -> GradientStep:
         """Take a gradient step on each minibatch. Return their mean as one step, or the first that is not finite."""
         assert self._ppo is not None
+        assert self._adam is not None
         assert self._fused.all_inputs is not None
         flat, adam = self._flat, self._adam.plan(lr, max_norm)
         loss_and_batch = flat.plan, flat.weights, self._ppo, self._columns, *both_towers(self._fused.all_inputs)
@@ -89,9 +91,9 @@ class FusedUpdate:
 class FusedLearning:
     """What the kernels keep between the updates of an objective whose policy `can_fuse`."""
 
-    def __init__(self, objective: Objective, optimizer: Adam, minibatch_size: int) -> None:
+    def __init__(self, objective: Objective, optimizer: Optimizer, minibatch_size: int) -> None:
         self._objective, self._flat = objective, FlatPolicy(objective.policy, minibatch_size)
-        self.adam = FusedAdam(optimizer)
+        self.adam = FusedAdam(optimizer) if isinstance(optimizer, Adam) else None
 
     def begin(self, batch: StepsWithTargets) -> FusedUpdate | None:
         """Prepare an update from this batch, or return None if torch must do it: to call a hook, or to share cores."""

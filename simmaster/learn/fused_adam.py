@@ -11,7 +11,7 @@ from torch import Tensor
 
 from simmaster.kernels.adam import AdamPlan, adam_step
 from simmaster.kernels.plans import Vector
-from simmaster.learn.optimizer import BETAS, Adam
+from simmaster.learn.optimizer import Adam
 from simmaster.policy.fused.flat import FlatPolicy
 
 
@@ -33,7 +33,8 @@ class FusedAdam:
         self._states: dict[Tensor, _AdamState] = {}
 
     def plan(self, lr: float, max_norm: float) -> AdamPlan:
-        return AdamPlan(float(lr), *BETAS, float(self._optimizer.epsilon), float(max_norm))
+        adam = self._optimizer
+        return AdamPlan._make(map(float, (lr, *adam.betas, adam.epsilon, adam.weight_decay, max_norm)))
 
     def clip_and_step(self, lr: float, max_norm: float, loss: Tensor, skip: Tensor | bool) -> tuple[Tensor, Tensor]:
         """Do what `Adam.clip_and_step` does."""

@@ -1,4 +1,4 @@
-"""`Learner`: one update from a batch of segments, by computing targets and taking Adam steps on minibatches."""
+"""`Learner`: one update from a batch of segments, by computing targets and taking gradient steps on minibatches."""
 
 import dataclasses
 from collections import defaultdict
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from simmaster.algorithms.algorithm import Algorithm
-from simmaster.algorithms.minibatch import Steps, StepsWithTargets, as_rows, by_path, select_segments
+from simmaster.algorithms.minibatch import Steps, StepsWithTargets, as_rows, select_segments
 from simmaster.config.values import value_at
 from simmaster.errors import RunError
 from simmaster.kernels.loading import Kernels
@@ -19,14 +19,15 @@ from simmaster.learn.collectives import Collectives, RankBatches, copy_from_firs
 from simmaster.learn.compiled.objective import CompiledObjective
 from simmaster.learn.loss_checks import check_targets, describe_method
 from simmaster.learn.objective import GradientStep, Objective, approx_kl
-from simmaster.learn.optimizer import Adam, LearningRate
+from simmaster.learn.optimizer import LearningRate
+from simmaster.learn.torch_optimizer import build_optimizer
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.normalizers import Moments
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, cpu_copy
 from simmaster.segments import Segments
-from simmaster.spaces.leaves import leaves, nest
+from simmaster.spaces.leaves import by_path, leaves, nest
 from simmaster.spaces.nests import map_arrays
 
 _OUR_METRICS = {"approx_kl", "final_kl", "grad_norm", "explained_variance", "policy_lag", "lr"}
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 
 
 class Learner:
-    """Trains `policy` in place, by Adam on the algorithm's loss. No gradient step waits for the device.
+    """Trains `policy` in place, on the algorithm's loss. With Adam, no gradient step waits for the device.
 
     Given `kernels`, it moves to them once they are ready, for as much of an update as they can do.
     """
@@ -55,8 +56,7 @@ class Learner:
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
         self._learning_rate = LearningRate(self._settings.lr, self._settings.kl_target)
         self._objective = Objective(policy, algorithm)
-        trained = {name: parameter for name, parameter in self._objective.named_parameters() if parameter.requires_grad}
-        self._optimizer = Adam(trained, self._settings.adam_epsilon)
+        self._optimizer = build_optimizer(self._objective, self._settings)
         self._staging = Staging(policy.device)
         self._kernels = kernels if kernels and can_fuse(policy) else None
         self._fused: FusedLearning | None = None
@@ -81,6 +81,7 @@ class Learner:
         ranks = ranks or RankBatches([segments.rows], [len(segments.state)])
         self._algorithm._advance_to(self.position)
         lr = self._learning_rate.at(self.position)
+        self._optimizer.advance_to(self.position, self._learning_rate.factor)
 
         # 1. Compute the advantages and returns, once for the whole batch.
         batch = self._with_targets(self._without_unscaled_values(segments))
@@ -109,7 +110,7 @@ class Learner:
         # 3. Update the observation statistics. This comes last, so that the loss scales observations as acting did.
         seen = by_path(self.policy.spaces.observation, map_arrays(lambda column: column[0], rows.observation))
         self.policy.observe(seen, ranks.add_up)
-        if self.policy.has_layer_statistics:
+        if self.policy.stateful_layers:
             self._update_layer_statistics(seen, len(rows.state))
         if ranks.collectives is not None:
             self.match_first_rank(ranks.collectives)
@@ -144,10 +145,15 @@ class Learner:
     def load_state_dict(self, state: Tensors) -> None:
         """Restore a `state_dict`. Weights that do not fit raise a `RuntimeError`."""
         self._objective.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
-        self._optimizer.load_state_dict({name.removeprefix("optimizer."): value for name, value in state.items()})
+        own = {name.removeprefix("optimizer."): value for name, value in state.items() if name.startswith("optimizer.")}
+        self._optimizer.load_state_dict(own)
         self.updates, self.steps = int(state["updates"]), int(state["steps"])
         if self._settings.kl_target is not None:
             self._learning_rate.factor = float(state["lr_factor"])
+
+    @property
+    def needs_next_observation(self) -> bool:
+        return self._algorithm.needs_next_observation
 
     @property
     def position(self) -> int:
@@ -159,8 +165,7 @@ class Learner:
 
         They are of about unit size whatever the rewards are, and would drown small ones in the running statistics.
         """
-        is_untrained = not (self.policy.returns.count or self.policy.value_head.bias.any())
-        if self._settings.normalize_returns and is_untrained:
+        if self._settings.normalize_returns and self.policy.has_untrained_value:
             self._first_scaled_version = self.updates + 1
         scaled = segments.version >= self._first_scaled_version
         return dataclasses.replace(segments, value=segments.value * scaled, next_value=segments.next_value * scaled)
@@ -170,7 +175,7 @@ class Learner:
         if self.policy.returns.count or moments.mean or moments.variance:
             self.policy.returns.merge(moments)
         else:
-            torch.nn.init.zeros_(self.policy.value_head.weight)
+            self.policy.zero_value()
 
     def _update_layer_statistics(self, observation: Tensors, rows: int) -> None:
         """Update batch norm and similar statistics in one pass over shuffled minibatches of at least two rows."""
@@ -180,10 +185,12 @@ class Learner:
                 self.policy.update_layer_statistics({path: column[index] for path, column in observation.items()})
 
     def _with_targets(self, segments: Segments) -> StepsWithTargets:
-        observation = map_arrays(widen_uint16, segments.observation)
-        columns = self._staging.upload(vars(segments) | {"observation": observation})
-        for role, space in self.policy.spaces._asdict().items():
-            columns[role] = nest(space, iter([columns[role][leaf.path] for leaf in leaves(space)]))
+        observed, acted = self.policy.spaces
+        seen = map_arrays(widen_uint16, {name: getattr(segments, name) for name in ("observation", "next_observation")})
+        columns = self._staging.upload(vars(segments) | seen)
+        for name, space in {"observation": observed, "next_observation": observed, "action": acted}.items():
+            if columns[name] is not None:
+                columns[name] = nest(space, iter([columns[name][leaf.path] for leaf in leaves(space)]))
         with torch.no_grad():
             targets = self._algorithm.targets(Steps(**columns))
         advantage, returns = check_targets(targets, columns["valid"].shape, self._algorithm.targets)
@@ -201,7 +208,7 @@ class Learner:
         ranks: RankBatches,
         before_step: Callable[[], None],
     ) -> list[GradientStep]:
-        """Take a gradient step on each minibatch: back-propagate the loss, share and clip the gradient, apply Adam."""
+        """Take a gradient step on each minibatch: back-propagate the loss, then share, clip and apply the gradient."""
         max_norm, kernels = value_at(self._settings.max_grad_norm, self.position), self._ready_kernels()
         fused = kernels.begin(batch) if kernels else None
         if fused and fused.can_take_steps and ranks.collectives is None:
@@ -213,7 +220,7 @@ class Learner:
             backward = self._compiled.speed_up(batch, backward)
             if self._compiled.in_use:
                 self.path = "compiled graph"
-        optimizer = kernels.adam if kernels else self._optimizer
+        optimizer = kernels.adam if kernels and kernels.adam else self._optimizer
         taken: list[GradientStep] = []
         for segments in minibatches:
             before_step()

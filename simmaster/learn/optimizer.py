@@ -1,5 +1,6 @@
-"""The Adam optimiser, and a learning rate that follows a schedule and adapts to the KL divergence."""
+"""The `Optimizer` interface, Adam and AdamW, and a learning rate that follows a schedule and adapts to the KL."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ from torch.optim.adam import adam
 from simmaster.config.values import Scheduled, value_at
 from simmaster.policy.tensors import Tensors
 
-BETAS = 0.9, 0.999
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LR_STEP, _LOWEST_LR, _HIGHEST_LR = 1.5, 1e-6, 1e-2
 
@@ -23,16 +23,26 @@ class AdamState(NamedTuple):
     steps: list[Tensor]
 
 
-class Adam:
-    """Adam (Kingma and Ba 2015) by torch's fused step. A parameter with no gradient is left alone.
+class Optimizer(ABC):
+    """Applies clipped gradients to named parameters. A parameter with no gradient is left alone."""
 
-    Building a `torch.optim.Adam` would import the compiler, which takes seconds.
-    """
-
-    def __init__(self, parameters: Mapping[str, torch.nn.Parameter], epsilon: float) -> None:
+    def __init__(self, parameters: Mapping[str, torch.nn.Parameter]) -> None:
         self.parameters = dict(parameters)
-        self.epsilon = epsilon
-        self._state: dict[str, Tensors] = {}
+
+    @abstractmethod
+    def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
+        """Step on the gradients divided by `divisor`, unless `skip`, which a GPU may still be computing."""
+
+    @abstractmethod
+    def state_dict(self) -> Tensors:
+        """Return the state. A parameter's own tensors are named `<parameter>.<key>`, with torch's keys."""
+
+    @abstractmethod
+    def load_state_dict(self, saved: Tensors) -> None:
+        """Restore a `state_dict`. A parameter that it lacks starts afresh."""
+
+    def advance_to(self, steps: int, lr_factor: float) -> None:  # noqa: B027
+        """Set any learning rates that parameter groups have of their own, for the run's step count."""
 
     def clip_and_step(self, lr: float, max_norm: float, loss: Tensor, skip: Tensor | bool) -> tuple[Tensor, Tensor]:
         """Step on the gradient, scaled down to `max_norm`. Return its norm, and whether the step was skipped.
@@ -48,9 +58,30 @@ class Adam:
     def gradient_norm(self) -> Tensor:
         return torch.nn.utils.get_total_norm(self._gradients().values(), foreach=True).float()
 
+    def _gradients(self) -> Tensors:
+        return {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba 2015), or with `weight_decay` AdamW (Loshchilov and Hutter 2019), by torch's fused step.
+
+    It never waits for a GPU, and the kernels can take its steps. Building a `torch.optim.Adam` would also import the
+    compiler, which takes seconds.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, torch.nn.Parameter],
+        eps: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(parameters)
+        self.epsilon, self.betas, self.weight_decay = eps, betas, weight_decay
+        self._state: dict[str, Tensors] = {}
+
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
-        """Apply Adam to the gradients divided by `divisor`, unless `skip`, a tensor that avoids a GPU sync."""
         gradients = self._gradients()
         averages, squares, steps = self.states_of(gradients)
         adam(
@@ -64,16 +95,16 @@ class Adam:
             grad_scale=divisor,
             found_inf=skip.float(),
             amsgrad=False,
-            beta1=BETAS[0],
-            beta2=BETAS[1],
+            beta1=self.betas[0],
+            beta2=self.betas[1],
             lr=lr,
-            weight_decay=0.0,
+            weight_decay=self.weight_decay,
+            decoupled_weight_decay=True,
             eps=self.epsilon,
             maximize=False,
         )
 
     def state_dict(self) -> Tensors:
-        """Return the state, as `<parameter>.exp_avg`, `.exp_avg_sq` and `.step`."""
         return {f"{name}.{key}": value for name, state in self._state.items() for key, value in state.items()}
 
     def load_state_dict(self, saved: Tensors) -> None:
@@ -81,9 +112,6 @@ class Adam:
             if f"{name}.step" in saved:
                 for key, value in self._state_of(name).items():
                     value.copy_(saved[f"{name}.{key}"])
-
-    def _gradients(self) -> Tensors:
-        return {name: each.grad for name, each in self.parameters.items() if each.grad is not None}
 
     def states_of(self, names: Iterable[str]) -> AdamState:
         """Return the named parameters' state, which starts at zero for one that has had no step."""

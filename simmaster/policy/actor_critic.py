@@ -1,25 +1,22 @@
-"""`ActorCritic`, the built-in policy: normalised inputs, an encoder, optional recurrence, action and value heads."""
+"""`ActorCritic`, the built-in policy: an encoder, optional recurrence, a head for each part of the action, a value."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
 from simmaster.config.schema import PolicyConfig
 from simmaster.errors import ConfigError
-from simmaster.policy.choices import actor_space, resolve_policy
-from simmaster.policy.distributions import Heads
+from simmaster.policy.choices import actor_space, shares_network
 from simmaster.policy.encoders import Encoder, build_encoder
-from simmaster.policy.inputs import Inputs
-from simmaster.policy.layers import in_training_mode, outline
+from simmaster.policy.heads import Heads
+from simmaster.policy.layers import outline
 from simmaster.policy.networks import orthogonal
-from simmaster.policy.normalizers import AddUp
-from simmaster.policy.policy import Evaluation, Floats, Policy, Step
+from simmaster.policy.policy import Policy
 from simmaster.policy.recurrence import Recurrence
 from simmaster.policy.tensors import Tensors
-from simmaster.spaces.description import Spaces
+from simmaster.spaces.leaves import by_path
 
 
 class Tower(nn.Module):
@@ -43,52 +40,50 @@ class Tower(nn.Module):
 
 
 class ActorCritic(Policy):
-    """An actor and a critic, which share a network unless it is an MLP or they see different observations.
+    """An actor and a critic, with one network between them or one each.
 
     The actor's part of the recurrent state comes first. With `bf16` the encoders compute in bfloat16, but their
     weights and all else stay in float32.
     """
 
-    def __init__(self, spaces: Spaces, settings: PolicyConfig, bf16: bool = False) -> None:
-        super().__init__(spaces, settings := resolve_policy(settings, spaces.observation), bf16)
-        self.inputs = Inputs(spaces.observation, settings)
-        self.actor_space = actor_space(spaces.observation, settings)
+    def setup(self) -> None:
+        self.actor_space = actor_space(self.observation_space, self.settings)
         self.actor = self._build_tower(self.actor_space)
-        has_own_critic = settings.network == "mlp" or settings.critic_only
-        self.critic = self._build_tower(spaces.observation) if has_own_critic else None
-        self.heads = Heads(self.actor.features, spaces.action, settings.encoding_version)
+        self.critic = None if shares_network(self.settings) else self._build_tower(self.observation_space)
+        self.feature_size, parts = self.actor.features, self.action_layout.by_path.items()
+        self.heads = Heads({path: self.build_distribution(self.feature_size, *part.leaf.keys) for path, part in parts})
         self.value_head = orthogonal(nn.Linear((self.critic or self.actor).features, 1), gain=1.0)
-        self.feature_size, self.noise_size = self.actor.features, self.heads.noise_size
-        self.state_size = self.actor.state_size + (self.critic.state_size if self.critic else 0)
+        self.state_size = sum(tower.state_size for tower in self.towers)
         self.outline_as_built = outline(self)
         """The structure that the kernels assume. An algorithm's `setup` may change it."""
+
+    def encode(self, observation: Any, state: Tensor, first: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        inputs = by_path(self.observation_space, observation)
+        if self.critic is None:
+            features, state = self.actor(inputs, state, first)
+            critic_features = features
+        else:
+            states = state.chunk(2, 1) if self.state_size else (state, state)
+            features, actor_state = self.actor(inputs, states[0], first)
+            critic_features, critic_state = self.critic(inputs, states[1], first)
+            state = torch.cat([actor_state, critic_state], 1) if self.state_size else state
+        return features, self.value_head(critic_features).squeeze(1), state
+
+    def sample(self, features: Tensor, noise: Any, mask: Any) -> tuple[Any, Tensor]:
+        action, log_prob = self.heads.sample(features, *(by_path(self.action_space, each) for each in (noise, mask)))
+        return self.action_layout.nest(action.values()), log_prob
+
+    def score(self, features: Tensor, action: Any, mask: Any) -> tuple[Tensor, Tensor]:
+        return self.heads.score(features, *(by_path(self.action_space, each) for each in (action, mask)))
+
+    def encode_segments(self, observation: Any, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the encoders on all the steps at once, and only the recurrent layers step by step."""
+        return self.encode(observation, state, first)[:2]
 
     @property
     def towers(self) -> list[Tower]:
         """The actor's tower, and the critic's if it has its own."""
         return [self.actor, self.critic] if self.critic else [self.actor]
-
-    def noise(self, rng: np.random.Generator, rows: int) -> Floats:
-        return self.heads.noise(rng, rows)
-
-    def step(self, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor) -> Step:
-        features, value, state = self._encode(observation, state)
-        return Step(*self.heads.sample(features, self.legal(observation, action_mask), noise), value, state)
-
-    def decode(self, action: Tensors) -> Tensors:
-        return self.heads.decode(action)
-
-    def value(self, observation: Tensors, state: Tensor) -> Tensor:
-        return self._encode(observation, state)[1]
-
-    def evaluate(
-        self, observation: Tensors, state: Tensor, first: Tensor, action_mask: Tensor | None, action: Tensors
-    ) -> Evaluation:
-        observation = _merge_time(observation)
-        features, value, _ = self._encode(observation, state, first)
-        mask = self.legal(observation, None if action_mask is None else action_mask.flatten(0, 1))
-        log_prob, entropy = self.heads.score(features, mask, _merge_time(action))
-        return Evaluation(*(torch.unflatten(column, 0, first.shape) for column in (log_prob, entropy, value, features)))
 
     @property
     def actor_state_size(self) -> int:
@@ -98,24 +93,15 @@ class ActorCritic(Policy):
         self, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor
     ) -> tuple[Tensors, Tensor]:
         features, state = self.actor(self.inputs(observation), state)
-        return self.heads.sample(features, self.legal(observation, action_mask), noise)[0], state
-
-    def observe(self, observation: Tensors, add_up: AddUp = lambda tensor: tensor) -> None:
-        self.inputs.observe(observation, add_up)
+        return self.sample_by_path(features, self.legal(observation, action_mask), noise)[0], state
 
     @property
-    def has_layer_statistics(self) -> bool:
-        return any(tower.encoder.stateful_layers for tower in self.towers)
+    def has_untrained_value(self) -> bool:
+        return not (self.returns.count or self.value_head.bias.any())
 
-    @torch.no_grad()
-    def update_layer_statistics(self, observation: Tensors) -> None:
-        inputs = self.inputs(observation)
-        for tower in self.towers:
-            with in_training_mode(tower.encoder.stateful_layers):
-                tower.encoder(inputs)
-
-    def check_learnable(self) -> None:
-        self.actor.encoder.check_learnable()
+    def zero_value(self) -> None:
+        if self.value_head.weight.requires_grad:
+            nn.init.zeros_(self.value_head.weight)
 
     def named_parts(self) -> dict[str, nn.Module]:
         towers = {"actor": self.actor, "critic": self.critic} if self.critic else {"shared": self.actor}
@@ -129,21 +115,3 @@ class ActorCritic(Policy):
             raise ConfigError(
                 f"cannot build the policy. Is a size in policy.network_kwargs or recurrent_size too large? ({cause})"
             ) from None
-
-    def _encode(
-        self, observation: Tensors, state: Tensor, first: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        inputs = self.inputs(observation)
-        if self.critic is None:
-            features, state = self.actor(inputs, state, first)
-            critic_features = features
-        else:
-            states = state.chunk(2, 1) if self.state_size else (state, state)
-            features, actor_state = self.actor(inputs, states[0], first)
-            critic_features, critic_state = self.critic(inputs, states[1], first)
-            state = torch.cat([actor_state, critic_state], 1) if self.state_size else state
-        return features, self.returns.invert(self.value_head(critic_features).squeeze(1)), state
-
-
-def _merge_time(columns: Tensors) -> Tensors:
-    return {path: column.flatten(0, 1) for path, column in columns.items()}

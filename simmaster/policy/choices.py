@@ -17,7 +17,7 @@ _QUICK_SIDE, _NATURE_SIDE = 16, 64
 def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyConfig:
     """Return the settings with each `auto` resolved, except where parts of the space need different values."""
     images, network = images_in(space, settings).values(), settings.network
-    if network == "auto":
+    if network == "auto" and settings.class_ is None:
         side = min((image.side for image in images if image.side >= _QUICK_SIDE), default=0)
         network = "nature_cnn" if side >= _NATURE_SIDE else "quick_cnn" if side else "mlp"
     settings = settings.model_copy(update={"network": network})
@@ -34,6 +34,13 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
 def is_shipped(settings: PolicyConfig) -> bool:
     """Return whether `settings.network` is a built-in network, not the user's. `auto` must be resolved first."""
     return settings.network in ("mlp", *FEATURES)
+
+
+def shares_network(settings: PolicyConfig) -> bool:
+    """Return whether the actor and the critic share a network. `policy.network` must be resolved first."""
+    if settings.share_network != "auto":
+        return settings.share_network
+    return settings.network != "mlp" and not settings.critic_only
 
 
 def actor_space(space: spaces.Space[Any], settings: PolicyConfig) -> spaces.Space[Any]:

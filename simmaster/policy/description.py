@@ -25,7 +25,9 @@ def describe_policy(config: Config, space: spaces.Space[Any], device: object) ->
     more = f" and {len(parts) - _MOST_SHOWN} more" if len(parts) > _MOST_SHOWN else ""
     recurrence = "" if config.policy.recurrent == "none" else f" + {config.policy.recurrent}"
     where = f"on {device} in bf16" if uses_bf16(config) else f"on {device}"
-    return f"{name_of(config.policy.network)}{recurrence} {where}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
+    network = name_of(config.policy.class_ or config.policy.network)
+    actions = "" if config.policy.distribution == "auto" else f" + {name_of(config.policy.distribution)}"
+    return f"{network}{recurrence}{actions} {where}, observing {', '.join(parts[:_MOST_SHOWN])}{more}"
 
 
 def list_layers(policy: Policy) -> dict[str, list[str]]:

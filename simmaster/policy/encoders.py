@@ -1,24 +1,23 @@
 """Encoders: the built-in networks, or the user's, wrapped to map preprocessed observations to a feature vector."""
 
-import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
 
 import torch
 from gymnasium import spaces
-from pydantic import AfterValidator, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ValidationError
 from torch import Tensor, nn
 
 from simmaster.config.problems import describe
 from simmaster.config.references import open_callable
 from simmaster.config.schema import PolicyConfig
 from simmaster.config.section import Section
-from simmaster.config.values import Count, Kwargs, one_of, own_copy
-from simmaster.errors import ConfigError, brief, explain, explain_call, name_of
+from simmaster.config.values import Count, Kwargs, own_copy
+from simmaster.errors import ConfigError, brief, explain, explain_call, name_of, suggest
 from simmaster.policy.choices import images_in, is_shipped
-from simmaster.policy.layers import estimate_spectral_norms, find_stateful_layers, has_unsaved_arrays
-from simmaster.policy.networks import FEATURES, cnn, mlp, smallest_side
+from simmaster.policy.layers import in_evaluation_mode
+from simmaster.policy.networks import ACTIVATIONS, FEATURES, cnn, mlp, smallest_side
 from simmaster.policy.tensors import Tensors
 from simmaster.spaces.leaves import leaves, nest
 
@@ -32,15 +31,10 @@ class Encoder(nn.Module):
     """Turns an observation's prepared [rows, ...] tensors into [rows, `features`]."""
 
     features: int
-    stateful_layers: Sequence[nn.Module] = ()
-    """The layers that may update their buffers when they are called in training mode."""
-
-    def check_learnable(self) -> None:
-        """Raise a `ConfigError` if the encoder would give different outputs when acting and when learning."""
 
     @property
     def plain_mlp(self) -> nn.Sequential | None:
-        """The MLP, if all that the encoder does is apply one to its inputs, flattened and joined."""
+        """The MLP, if the encoder is only that: dense layers with tanh, ReLU or ELU, on flat inputs."""
         return None
 
 
@@ -50,7 +44,7 @@ def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConf
     if is_shipped(settings):
         return _ShippedEncoder(space, shapes, settings, whole)
     with open_callable(settings.network, _KEY) as make:
-        return _UserEncoder(space, shapes, make, settings.network_kwargs)
+        return UserEncoder(space, shapes, make, settings.network_kwargs)
 
 
 def _not_too_deep(hidden: list[int]) -> list[int]:
@@ -59,13 +53,26 @@ def _not_too_deep(hidden: list[int]) -> list[int]:
     return hidden
 
 
+def _activation(value: Any) -> str:
+    """Accept an activation's name as torch's class has it, as its function has it, or the class itself."""
+    name = name_of(value) if isinstance(value, str | type) else brief(value)
+    if (key := name.rpartition(".")[2].replace("_", "").lower()) not in ACTIVATIONS:
+        raise ValueError(f"cannot be {brief(value)}. {suggest(key, ACTIVATIONS)}")
+    return key
+
+
+_Activation = Annotated[str, BeforeValidator(_activation)]
+
+
 class _MLPKwargs(Section):
     hidden: Annotated[list[Count], AfterValidator(_not_too_deep)] = [64, 64]
-    activation: Annotated[str, one_of("tanh", "relu")] = "tanh"
+    activation: _Activation = "tanh"
+    layer_norm: bool = False
 
 
 class _CNNKwargs(_MLPKwargs):
     features: Count | None = None
+    cnn_activation: _Activation = "relu"
 
 
 class _ShippedEncoder(Encoder):
@@ -90,20 +97,23 @@ class _ShippedEncoder(Encoder):
             )
         self._images = list(images)
         self._vectors = {path: math.prod(shape) for path, shape in shapes.items() if path not in images}
-        if whole and not self._vectors and (unused := kwargs.model_fields_set & _MLPKwargs.model_fields.keys()):
-            raise ConfigError(f"{_KEY}_kwargs.{unused.pop()} is for an MLP, but {name} sees only images here.")
+        if whole and not self._vectors and (unused := kwargs.model_fields_set & {"hidden", "activation"}):
+            hint = " A CNN's is cnn_activation." if (key := min(unused)) == "activation" else ""
+            raise ConfigError(f"{_KEY}_kwargs.{key} is for an MLP, but {name} sees only images here.{hint}")
         width = getattr(kwargs, "features", None) or FEATURES.get(name, 0)
-        self.cnns = nn.ModuleList(cnn(name, image, width) for image in images.values())
+        activation, norm = getattr(kwargs, "cnn_activation", "relu"), kwargs.layer_norm
+        self.cnns = nn.ModuleList(cnn(name, image, width, activation, norm) for image in images.values())
         sizes = [width] * len(images)
         if self._vectors:
-            self.mlp = mlp(numbers := sum(self._vectors.values()), kwargs.hidden, kwargs.activation)
+            self.mlp = mlp(numbers := sum(self._vectors.values()), kwargs.hidden, kwargs.activation, norm)
             sizes.append([numbers, *kwargs.hidden][-1])
-        self.join = mlp(sum(sizes), [width], "relu") if len(sizes) > 1 else None
+        self.join = mlp(sum(sizes), [width], activation, norm) if len(sizes) > 1 else None
+        self._is_plain_mlp = not images and not norm and kwargs.activation in ("tanh", "relu", "elu")
         self.features = sizes[0]
 
     @property
     def plain_mlp(self) -> nn.Sequential | None:
-        return None if self._images else self.mlp
+        return self.mlp if self._is_plain_mlp else None
 
     def forward(self, inputs: Tensors) -> Tensor:
         parts = [network(inputs[path]) for path, network in zip(self._images, self.cnns, strict=True)]
@@ -114,22 +124,14 @@ class _ShippedEncoder(Encoder):
         return features
 
 
-class _UserEncoder(Encoder):
-    """Wraps the user's module, passing it batches nested like the space. A trial call finds its output size.
-
-    The module stays in evaluation mode, so that a loss sees the very function that acted.
-    """
+class UserEncoder(Encoder):
+    """Wraps the user's module, passing it batches nested like the space. A trial call finds its output size."""
 
     def __init__(self, space: spaces.Space[Any], shapes: Shapes, make: Callable[..., Any], kwargs: Kwargs) -> None:
         super().__init__()
-        self._space, self._paths = space, list(shapes)
-        self._name = name = name_of(make)
-
-        def build() -> Any:
-            return make(space, **own_copy(kwargs))
-
+        self._space, self._paths, name = space, list(shapes), name_of(make)
         try:
-            self.module = build()
+            self.module = make(space, **own_copy(kwargs))
         except Exception as error:
             raise ConfigError(
                 f"{_KEY}: {name}(observation_space, **network_kwargs) failed for {space}.\n{explain_call(error)}"
@@ -138,12 +140,9 @@ class _UserEncoder(Encoder):
             raise ConfigError(f"{_KEY}: {name} returned {brief(self.module)}, not a torch.nn.Module.")
         trial = {path: torch.zeros(_TRIAL_ROWS, *shape) for path, shape in shapes.items()}
         given = nest(space, ([_TRIAL_ROWS, *shape] for shape in shapes.values()))
-        self.stateful_layers = find_stateful_layers(self.module)
-        estimate_spectral_norms(self.module)
-        self.train()
         try:
-            with torch.no_grad():
-                output, again = (self(copy.deepcopy(trial)) for _ in range(2))
+            with torch.no_grad(), in_evaluation_mode(self.module):
+                output = self(trial)
         except Exception as error:
             hint = " An image's axes are in the environment's order." if max(map(len, shapes.values())) > 2 else ""
             problem = f"{_KEY}: {name} failed on float32 batches of shape {given}, rows first.{hint}"
@@ -154,55 +153,6 @@ class _UserEncoder(Encoder):
                 f"{_KEY}: for {_TRIAL_ROWS} rows, {name} gave {found}, not a tensor of [{_TRIAL_ROWS}, features]."
             )
         self.features = output.shape[1]
-        self._is_repeatable = torch.allclose(output, again, rtol=1e-3, atol=1e-6, equal_nan=True)
-        self._is_reloadable = not has_unsaved_arrays(self.module) or self._is_like(build, trial)
-
-    def check_learnable(self) -> None:
-        problem = f"{_KEY}: the loss could not reproduce the policy that acted, since {self._name}"
-        if not self._is_repeatable:
-            raise ConfigError(
-                f"{problem} gives different outputs for the same input, even in evaluation mode. "
-                "Use nn.Dropout, or draw noise only if self.training."
-            )
-        if not self._is_reloadable:
-            raise ConfigError(
-                f"{_KEY}: {self._name} holds random numbers that are neither parameters nor persistent buffers, so a "
-                "checkpoint could not bring it back. Keep them with self.register_buffer."
-            )
-        for layer in self.module.modules():
-            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.running_mean is None:
-                raise ConfigError(
-                    f"{problem} has a {type(layer).__name__} whose output depends on the other rows of its batch. "
-                    "Give it track_running_stats=True, or use nn.LayerNorm."
-                )
-
-    @torch.no_grad()
-    def _is_like(self, build: Callable[[], nn.Module], trial: Tensors) -> bool:
-        """Return whether a newly built module gives the same outputs once it has loaded this one's `state_dict`."""
-        with torch.random.fork_rng(devices=[]):
-            twin = build().eval()
-            twin.load_state_dict(self.module.state_dict())
-            inputs = [torch.rand_like(trial[path]) for path in self._paths]
-            ours, theirs = (each(nest(self._space, map(torch.clone, inputs))) for each in (self.module, twin))
-        return torch.allclose(ours, theirs, rtol=1e-3, atol=1e-6, equal_nan=True)
-
-    def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        self.module.eval()
-        for layer in self.module.modules():
-            if isinstance(layer, nn.RNNBase):  # cuDNN can differentiate these only in training mode.
-                layer.training, layer.dropout = mode, 0.0
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Copy the encoder, detaching computed tensors such as `spectral_norm`'s weight, which torch will not copy."""
-        for layer in self.modules():
-            for value in vars(layer).values():
-                if isinstance(value, Tensor) and not value.is_leaf:
-                    memo[id(value)] = value.detach().clone()
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
 
     def forward(self, inputs: Tensors) -> Any:
         output = self.module(nest(self._space, (inputs[path] for path in self._paths)))

@@ -1,7 +1,9 @@
 """Helpers for torch layers that need special care: forward and backward hooks, batch norm, spectral norm."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+_Network = TypeVar("_Network", bound=nn.Module)
 _POWER_ITERATIONS = 15  # As many as torch's own parametrization starts with.
 
 
@@ -39,19 +42,54 @@ def outline(network: nn.Module) -> str:
 
 
 def find_stateful_layers(network: nn.Module) -> list[nn.Module]:
-    """List the layers that have buffers, except those that the network's author keeps in evaluation mode."""
-    built_to_train = [layer for layer in network.modules() if layer.training]
-    network.train()  # A network may override this method to keep some layers frozen.
+    """List the user's layers that have buffers, except those that their author keeps in evaluation mode."""
+    built_to_train = [layer for layer in _users_layers(network) if layer.training]
+    nn.Module.train(network)  # A part may override its `train` to keep some layers frozen.
     return [layer for layer in built_to_train if layer.training and list(layer.buffers(recurse=False))]
 
 
 def has_unsaved_arrays(network: nn.Module) -> bool:
-    """Return whether some layer holds a tensor or an array that its `state_dict` leaves out."""
+    """Return whether one of the user's layers holds a tensor or an array that its `state_dict` leaves out."""
     return any(
         layer._non_persistent_buffers_set
         or any(isinstance(each, torch.Tensor | np.ndarray) for each in vars(layer).values())
-        for layer in network.modules()
+        for layer in _users_layers(network)
     )
+
+
+def _users_layers(network: nn.Module) -> list[nn.Module]:
+    return [layer for layer in network.modules() if not type(layer).__module__.startswith("simmaster.")]
+
+
+def set_mode(network: nn.Module, needs_gradients: bool) -> None:
+    """Put a network in evaluation mode, except for RNNs that need gradients: cuDNN gives none in that mode."""
+    nn.Module.train(network, False)
+    for layer in network.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.training, layer.dropout = needs_gradients, 0.0
+
+
+def copy_network(network: _Network, memo: dict[int, Any]) -> _Network:
+    """Deep-copy a network, detaching computed tensors such as `spectral_norm`'s weight, which torch will not copy."""
+    for layer in network.modules():
+        for value in vars(layer).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    twin = memo[id(network)] = object.__new__(type(network))
+    vars(twin).update(copy.deepcopy(vars(network), memo))
+    return twin
+
+
+@contextmanager
+def in_evaluation_mode(network: nn.Module) -> Iterator[None]:
+    """Put a network in evaluation mode for the block, and then give each layer back the mode that it had."""
+    modes = {layer: layer.training for layer in network.modules()}
+    network.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode
 
 
 @contextmanager

@@ -22,6 +22,11 @@ _CONVOLUTIONS = {
 _RESNET_FILTERS = (16, 32, 32)  # Espeholt et al. 2018
 FEATURES = {"quick_cnn": 256, "nature_cnn": 512, "impala_resnet": 256}
 """The usual width of each CNN's dense layer."""
+_UNSUITABLE = ("GLU", "LogSoftmax", "MultiheadAttention", "Softmax", "Softmax2d", "Softmin", "Threshold")
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    name.lower(): getattr(nn, name) for name in nn.modules.activation.__all__ if name not in _UNSUITABLE
+}
+"""Torch's activations that apply to each number alone and need no argument, by lower-case name."""
 _IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 _DENSE_AS_CONVOLUTION = torch.backends.cpu.get_cpu_capability() == "AVX512" and not _IS_INTEL
 
@@ -34,12 +39,16 @@ def orthogonal(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
     return layer
 
 
-def mlp(inputs: int, hidden: Sequence[int], activation: str) -> nn.Sequential:
+def mlp(inputs: int, hidden: Sequence[int], activation: str, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for size in hidden:
-        layers += [orthogonal(nn.Linear(inputs, size)), nn.Tanh() if activation == "tanh" else nn.ReLU()]
+        layers += [orthogonal(nn.Linear(inputs, size)), *_after_dense(size, activation, layer_norm)]
         inputs = size
     return nn.Sequential(*layers)
+
+
+def _after_dense(size: int, activation: str, layer_norm: bool) -> list[nn.Module]:
+    return [nn.LayerNorm(size), ACTIVATIONS[activation]()] if layer_norm else [ACTIVATIONS[activation]()]
 
 
 def smallest_side(name: str) -> int:
@@ -55,26 +64,40 @@ def takes_bytes(name: object, image: Image) -> bool:
     return name in list(_CONVOLUTIONS) and image.side >= smallest_side(str(name))
 
 
-def cnn(name: str, image: Image, features: int) -> nn.Sequential:
+def cnn(name: str, image: Image, features: int, activation: str = "relu", layer_norm: bool = False) -> nn.Sequential:
     """Build the named CNN, which maps a batch of images in their space's own layout to [rows, features]."""
     layers: list[nn.Module] = [ForConvolution(image)]
-    channels, size = image.channels, [image.height, image.width]
+    channels, size, activate = image.channels, [image.height, image.width], ACTIVATIONS[activation]
     if name == "impala_resnet":
         for filters in _RESNET_FILTERS:
             layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)]
-            layers += [_Residual(filters), _Residual(filters)]
+            layers += [_Residual(filters, activate), _Residual(filters, activate)]
             channels, size = filters, [(side + 1) // 2 for side in size]
-        layers.append(nn.ReLU())
+        layers.append(activate())
     else:
         for filters, kernel, stride in _CONVOLUTIONS[name]:
-            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), nn.ReLU()]
+            layers += [orthogonal(nn.Conv2d(channels, filters, kernel, stride)), activate()]
             channels, size = filters, [(side - kernel) // stride + 1 for side in size]
-    layers += [orthogonal(Dense(channels, features, (size[0], size[1]))), nn.ReLU()]
-    kind = PlainCNN if name in _CONVOLUTIONS else nn.Sequential
+    layers += [
+        orthogonal(Dense(channels, features, (size[0], size[1]))),
+        *_after_dense(features, activation, layer_norm),
+    ]
+    kind = PlainCNN if name in _CONVOLUTIONS and activation == "relu" and not layer_norm else _CNN
     return kind(*layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
-class PlainCNN(nn.Sequential):
+class _CNN(nn.Sequential):
+    """`ForConvolution`, and then any layers, which get bytes scaled to floats."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        arrange, *layers = self
+        maps = as_floats(arrange(input))
+        for layer in layers:
+            maps = layer(maps)
+        return maps
+
+
+class PlainCNN(_CNN):
     """A CNN of `ForConvolution`, and then only convolutions and a `Dense`, each with a ReLU.
 
     Its fast path skips layers and overwrites their outputs, so it calls each layer in turn if any has a hook.
@@ -89,17 +112,14 @@ class PlainCNN(nn.Sequential):
         return convolve_once(self[0](pixels), self.weighted[:-1])
 
     def forward(self, input: Tensor) -> Tensor:
-        arrange, *layers = self
         if has_hooks(self):
-            maps = as_floats(arrange(input))
-        else:
-            maps, done = self.begin(input)
-            for convolution in self.weighted[done:-1]:
-                maps = convolution(maps).relu_()
-            layers = layers[-2:]
-        for layer in layers:
-            maps = layer(maps)
-        return maps
+            return super().forward(input)
+        maps, done = self.begin(input)
+        *_, dense, activate = self
+        for convolution in self.weighted[done:-1]:
+            maps = convolution(maps).relu_()
+        features: Tensor = activate(dense(maps))
+        return features
 
 
 class Dense(nn.Conv2d):
@@ -124,9 +144,9 @@ def flatten_channels_last(tensor: Tensor) -> Tensor:
 class _Residual(nn.Sequential):
     """A residual block, with torch's small default initialisation: orthogonal weights would double the variance."""
 
-    def __init__(self, filters: int) -> None:
+    def __init__(self, filters: int, activation: type[nn.Module]) -> None:
         first, second = (nn.Conv2d(filters, filters, 3, padding=1) for _ in range(2))
-        super().__init__(nn.ReLU(), first, nn.ReLU(), second)
+        super().__init__(activation(), first, activation(), second)
 
     def forward(self, input: Tensor) -> Tensor:
         change: Tensor = super().forward(input)  # type: ignore[no-untyped-call]

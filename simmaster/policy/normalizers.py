@@ -17,6 +17,7 @@ AddUp = Callable[[Tensor], Tensor]
 
 _FINER_THAN_FLOAT32 = (torch.float64, torch.int64, torch.int32)
 _NUMBERS_AT_ONCE = 1 << 20
+_ANCHORING_ROWS = 1_000_000
 _LEAST_VARIANCE = 1e-70  # Its inverse square root still fits in float32.
 
 
@@ -68,6 +69,8 @@ class Normalizer(nn.Module):
     def __init__(self, shape: tuple[int, ...], floor: Floor, scale: float = 1.0) -> None:
         super().__init__()
         self._floor = floor
+        self.is_frozen = False
+        """Whether the statistics stay as they are once they have seen any rows."""
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
@@ -94,8 +97,20 @@ class Normalizer(nn.Module):
         self.merge(Moments.of(values, add_up))
 
     @torch.no_grad()
+    def anchor(self) -> None:
+        """If it has seen no rows, pretend that many gave its present scaling, so that real ones change that slowly.
+
+        Weights that were trained without statistics would otherwise have their inputs rescaled by the first batch.
+        """
+        if not self.count:
+            self.count.fill_(_ANCHORING_ROWS)
+            self.variance.copy_(self.scale.double() ** -2)
+
+    @torch.no_grad()
     def merge(self, more: Moments) -> None:
         """Add more rows to the statistics, given only their moments."""
+        if self.is_frozen and self.count:
+            return
         ours = Moments(self.count, self.mean, self.variance)
         for buffer, value in zip(ours, ours.merged(more), strict=True):
             buffer.copy_(value)

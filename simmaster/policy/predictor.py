@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from simmaster.kernels.loading import Kernels
-from simmaster.policy.choices import is_shipped
 from simmaster.policy.cpu.packing import Packed
 from simmaster.policy.cuda.graphs import Graphs
 from simmaster.policy.cuda.staging import Staging
@@ -41,8 +40,8 @@ class Predictor:
         self._packed = Packed(self._policy)
         self._rng = rng
         self._staging = Staging(policy.device)
-        # The user's network may branch on its input, or mix its rows, so it cannot be replayed from a graph.
-        is_recordable = policy.device.type == "cuda" and is_shipped(policy.settings)
+        # The user's code may branch on its input, or mix its rows, so it cannot be replayed from a graph.
+        is_recordable = policy.device.type == "cuda" and not policy.settings.code
         self._graphs = Graphs(self._packed.policy.decoded_step, self._staging) if is_recordable else None
         self._kernels = kernels if kernels and can_fuse(policy) else None
         self._fused: FusedActing | None = None
@@ -55,7 +54,7 @@ class Predictor:
         if fused := self._usable_kernels():
             return fused.value(observation, state)
         with torch.inference_mode():
-            value = self._packed.policy.value(*self._staging.upload((observation, state)))
+            value = self._packed.policy.estimate_value(*self._staging.upload((observation, state)))
             return cast(Floats, self._staging.download(value))
 
     def load(self, version: int, weights: Sequence[torch.Tensor]) -> None:

@@ -23,7 +23,7 @@ from simmaster.config.references import Reference, anchor
 from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.schema import Config, EnvConfig, PolicyConfig, SelfPlayConfig
 from simmaster.config.secrets import register_secrets
-from simmaster.config.values import Auto, Count, Natural, Positive, is_reference
+from simmaster.config.values import Auto, Count, Natural, Positive
 from simmaster.envs.building import ProbeResult, probe
 from simmaster.envs.from_config import open_experiment
 from simmaster.envs.group import Experiment
@@ -62,7 +62,7 @@ class _SentWorkers(BaseModel):
 
 
 class RemoteExperiment(BaseModel):
-    """The run's settings as sent to a remote host. Only `env.id`, `env.wrappers` and the network can name code."""
+    """The run's settings as sent to a remote host. Only `env.id`, `env.wrappers` and the policy can name code."""
 
     env: EnvConfig
     policies: dict[str, _SentPolicy]
@@ -92,8 +92,8 @@ class RemoteExperiment(BaseModel):
             raise ConfigError("two of the references that are allowed differ only in their folders. Rename one file.")
         named = [str(self.env.id), *(str(wrapper.id) for wrapper in self.env.wrappers)]
         references = named if ":" in named[0] else named[1:]
-        if self.workers and is_reference(network := self.workers.policy.network):
-            references = [*references, str(network)]
+        if self.workers:
+            references = [*references, *map(str, self.workers.policy.code.values())]
         if missing := [text for text in dict.fromkeys(references) if text not in ours]:
             flags = " ".join(f"--allow {shlex.quote(text[:200])}" for text in missing)
             raise ConfigError(
@@ -106,8 +106,8 @@ class RemoteExperiment(BaseModel):
         rest = self.model_dump(include={"policies", "simulators"})
         rest["policy"] = {"encoding_version": self.encoding_version}
         if self.workers is not None:
-            network = ours.get(str(network), network)
-            rest["policy"] = self.workers.policy.model_copy(update={"network": network, "load": None})
+            code = {key: ours[str(text)] for key, text in self.workers.policy.code.items()}
+            rest["policy"] = config_tree(self.workers.policy) | code | {"load": None}
             rest["algorithm"] = self.workers.algorithm
         try:
             return Config.model_validate({"env": env, "run": {"seed": self.seed}, **rest})
@@ -145,7 +145,7 @@ def experiment_for_remote_hosts(
     policy = config_tree(config.policy) | {"load": None}
     needs_policy = simulator_kind(config).needs_policy
     names = [(entry, "id") for entry in (env, *env["wrappers"])]
-    for entry, key in [*names, (policy, "network")] if needs_policy else names:
+    for entry, key in [*names, *((policy, key) for key in config.policy.code)] if needs_policy else names:
         if not isinstance(entry[key], str):
             return f"{name_of(entry[key])} was given to the master as a Python object. Name it, as in file.py:name"
         entry[key] = _without_folder(entry[key])
@@ -183,8 +183,8 @@ def origins(config: Config) -> dict[str, str]:
     """Return fingerprints of the code that a config names: Gymnasium specs, and package versions or file hashes."""
     found, env = {}, config.env
     named = [env.id, *(wrapper.id for wrapper in env.wrappers)]
-    if simulator_kind(config).needs_policy and is_reference(config.policy.network):
-        named.append(config.policy.network)
+    if simulator_kind(config).needs_policy:
+        named += config.policy.code.values()
     for text in map(str, named):
         name, label = Reference.parse(text, "env") if ":" in text else text, _without_folder(text)
         source = look_up(name, "env")

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     def share_done(self, steps: int, seconds: float) -> float:
         """Return the fraction of the run that is done, by steps or by time, whichever is greater."""
         _, spent = self.since_resume(steps, seconds)
-        return min(1.0, max(steps / self.steps, spent / self.seconds if self.seconds else 0.0))
+        return min(1.0, max(steps / self.steps if self.steps else 1.0, spent / self.seconds if self.seconds else 0.0))
 
     def seconds_left(self, steps: int, seconds: float) -> float | None:
         """Estimate the time until the steps or the seconds run out, at the mean throughput so far."""
@@ -49,6 +49,9 @@ class Display:
 
     def placed(self, where: str) -> None:
         """Show how many processes the simulators are starting in, and why. A run that has none skips this."""
+
+    def cloning(self, epoch: int, epochs: int, share_done: float, log_prob: float) -> None:
+        """Show how far the cloning of demonstrations has come. It is called after each of its gradient steps."""
 
     def training(self, plan: Plan) -> None:
         """Show that the policy is built, and training begins."""

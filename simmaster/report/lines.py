@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from simmaster.report.display import Display, Plan
 from simmaster.report.text import counted, duration, number, printable
 
-_LINE_SECONDS = 5.0
+_LINE_SECONDS, _CLONING_SECONDS = 5.0, 2.0
 _LOSSES = ("policy_loss", "value_loss", "entropy")
 _POLICY_RETURN = re.compile(r"policies/[^/]+/return_mean")
 _REASONS = {
@@ -25,7 +26,7 @@ _REASONS = {
 
 class Lines(Display):
     def __init__(self) -> None:
-        self._next_line = self._next_sign = 0.0
+        self._next_line = self._next_sign = self._next_cloning = 0.0
         self._compute_path: str | None = None
 
     def starting(self, env: str, what: str) -> None:
@@ -33,6 +34,11 @@ class Lines(Display):
 
     def placed(self, where: str) -> None:
         self._print(f"Simulating in {where}")
+
+    def cloning(self, epoch: int, epochs: int, share_done: float, log_prob: float) -> None:
+        if (now := time.monotonic()) >= self._next_cloning or share_done == 1:
+            self._next_cloning = now + _CLONING_SECONDS
+            self._print(f"Cloning  epoch {epoch:,} of {epochs:,} ({share_done:.0%})  log-probability {log_prob:.3g}")
 
     def training(self, plan: Plan) -> None:
         self._plan = plan
@@ -72,6 +78,8 @@ class Lines(Display):
 
     def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
         if not summary["steps"]:
+            if summary["status"] == "finished" and checkpoint is not None:  # It only cloned demonstrations.
+                self._print(f"Checkpoint {_short(checkpoint)}")
             return
         outcome = {"interrupted": "Stopped", "failed": "Failed"}.get(summary["status"])
         outcome = outcome or f"Finished ({_REASONS[summary['stop_reason']]})"

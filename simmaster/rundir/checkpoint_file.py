@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import safetensors
 
+from simmaster.config.loading import config_tree
 from simmaster.config.policies import saved_settings
+from simmaster.config.schema import Config, EnvConfig, PolicyConfig
 from simmaster.config.yaml_text import Document, dump
 from simmaster.errors import ConfigError
 from simmaster.files import FilePath, write_atomically
@@ -34,6 +36,9 @@ _CRC, _BLANK = re.compile(rb'(?<="crc32":")[0-9a-f]{8}'), "00000000"
 _FACTS = {"steps", "seconds", "episodes", "restarts", "resumes", "returns", "return_mean", "best_return_mean"}
 _FACTS |= {"spaces", "masked", "env_params", "environments", "config", "log_bytes"}
 _SINCE_FORMAT_2 = {"provenance", "rotation"}
+POLICY_ONLY = "policy_only"
+"""The fact that marks a file from `policy.save`, whose tensors have their names in the policy's `state_dict`."""
+_POLICY_FACTS = {"steps", "environments", "spaces", "masked", "config", "provenance"}
 _DTYPE_KINDS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "complex": "C", "bool": "BOOL"}
 _USER_STATE = "user.state/"  # No policy's name has a dot.
 _LONGEST_HEADER = 100_000_000  # As safetensors has it.
@@ -43,9 +48,16 @@ class Damaged(ConfigError):
     """A checkpoint file is truncated or corrupt. An earlier checkpoint may still be usable."""
 
 
+class PlainWeights(Damaged):
+    """A file is in the safetensors format, but has none of simmaster's metadata."""
+
+
 @dataclass
 class Checkpoint:
-    """A checkpoint file, read fully into RAM since a live run may delete it. `facts` is its JSON metadata."""
+    """A checkpoint file, read fully into RAM since a live run may delete it. `facts` is its JSON metadata.
+
+    A file from `policy.save` reads as the checkpoint of a run that has taken no steps and names no environment.
+    """
 
     path: Path
     facts: dict[str, Any]
@@ -63,7 +75,10 @@ class Checkpoint:
             raise ConfigError(f"{path} has format {version}, but this simmaster reads up to {FORMAT}. Upgrade it.")
         if "crc32" in metadata and metadata["crc32"] != _checksum(data):
             raise Damaged(f"{path} is damaged: its contents do not match its checksum.")
-        if missing := (_FACTS if version == 1 else _FACTS | _SINCE_FORMAT_2) - metadata["run"].keys():
+        required = (
+            _FACTS if version == 1 else _POLICY_FACTS if POLICY_ONLY in metadata["run"] else _FACTS | _SINCE_FORMAT_2
+        )
+        if missing := required - metadata["run"].keys():
             raise Damaged(f"{path} is damaged: its metadata lacks {', '.join(sorted(missing))}.")
         try:
             safetensors.deserialize(data)  # type: ignore[no-untyped-call]
@@ -78,7 +93,12 @@ class Checkpoint:
 
     @cached_property
     def _config(self) -> dict[str, Any]:
-        return dict(Document(self.facts["config"], str(self.path)).value)
+        """The saved config, with the defaults of any later keys that say what its tensors mean."""
+        saved = dict(Document(self.facts["config"], str(self.path)).value)
+        if POLICY_ONLY in self.facts:
+            return dict(config_tree(Config.model_construct(env=EnvConfig())) | saved)
+        later = {"policy": config_tree(PolicyConfig()), "algorithm": {"optimizer": "adam"}}
+        return saved | {key: keys | saved[key] for key, keys in later.items() if isinstance(saved.get(key), dict)}
 
     def settings_of(self, name: str) -> dict[str, Any]:
         """Return one policy's saved settings, merged with the shared `policy:` and `algorithm:` sections."""
@@ -94,6 +114,10 @@ class Checkpoint:
 
         found = safetensors.torch.load(self.data)
         return {name.removeprefix(prefix): tensor for name, tensor in found.items() if name.startswith(prefix)}
+
+    def weights(self, name: str) -> "Tensors":
+        """Load one policy's weights and statistics, named as in its `state_dict`."""
+        return self.tensors("" if POLICY_ONLY in self.facts else f"{name}/policy.")
 
     def user_states(self) -> dict[str, bytes]:
         """Return the saved states of the user's objects."""
@@ -161,10 +185,17 @@ def _checksum(data: bytes) -> str:
 def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
     try:
         length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
-        metadata = json.loads(file.read(length))["__metadata__"]
-        return dict(metadata, format=int(metadata["format"]), run=dict(json.loads(metadata.get("run", "{}"))))
-    except (KeyError, TypeError, ValueError):
-        raise Damaged(f"{path} is damaged, or is not a checkpoint of simmaster's.") from None
+        metadata = json.loads(file.read(length)).get("__metadata__", {})
+        if "run" in metadata or str(metadata.get("format")).isdecimal():
+            return dict(metadata, format=int(metadata["format"]), run=dict(json.loads(metadata.get("run", "{}"))))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        is_pickle = path.suffix in (".pt", ".pth", ".pkl", ".ckpt", ".zip")
+        hint = " Pickles are never read: save its state_dict with safetensors.torch.save_file." if is_pickle else ""
+        raise Damaged(f"{path} is damaged, or is not a checkpoint of simmaster's.{hint}") from None
+    raise PlainWeights(
+        f"{path} is not a checkpoint of simmaster's, so it does not say what network its tensors are for. "
+        "Give it as policy.load, or pass them to a policy's set_weights."
+    )
 
 
 def newest_first(folder: Path) -> list[Path]:

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import gymnasium
 
 import simmaster
+from simmaster.config.algorithms import ALGORITHM_CODE_KEYS
 from simmaster.config.imported import is_installed
 from simmaster.config.loading import value_in
 from simmaster.config.references import Reference
+from simmaster.config.schema import POLICY_CODE_KEYS
 from simmaster.config.yaml_text import UNSAVED, Key
 from simmaster.errors import ConfigError
 
@@ -53,9 +55,11 @@ def code_keys(tree: Mapping[str, Any]) -> Iterator[CodeKey]:
         yield from _one(section_at(tree, key), key, "id", "kwargs")
         yield from _listed(section_at(tree, key), key, "wrappers")
     for key in (("policy",), *policies):
-        yield from _one(section_at(tree, key), key, "network", "network_kwargs")
+        for name, arguments in POLICY_CODE_KEYS.items():
+            yield from _one(section_at(tree, key), key, name, arguments)
     for key in (("algorithm",), *((*policy, "algorithm") for policy in policies)):
-        yield from _one(section_at(tree, key), key, "name", "")
+        for name, arguments in ALGORITHM_CODE_KEYS.items():
+            yield from _one(section_at(tree, key), key, name, arguments)
     yield from _one(section_at(tree, ("master",)), ("master",), "class", "kwargs")
     yield from _listed(section_at(tree, ("run",)), ("run",), "callbacks")
 

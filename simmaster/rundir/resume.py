@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from simmaster.config.loading import dump_config
 from simmaster.config.policies import as_shared, saved_settings
-from simmaster.config.schema import Config, PolicyConfig
+from simmaster.config.schema import STARTING_KEYS, Config, PolicyConfig
 from simmaster.config.secrets import NOT_SAVED, as_saved, without_secrets
 from simmaster.config.values import params_from_json
 from simmaster.config.yaml_text import UNSAVED, Document, contents
@@ -21,9 +21,13 @@ from simmaster.rundir.logs import LOGS
 _OURS = ("config.yaml", *LOGS, "summary.json", "report.html", "checkpoints")
 # These keys, and all beneath them, say what the weights, the values or the scores mean. The rest may change.
 _FIXED = ("env", "policy", "master", "run.seed")
-_FIXED_IN_ALGORITHM = ("name", "gamma", "normalize_returns", "episode_timestep_limit")
-_FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play")
-_USERS = ("kwargs", "network_kwargs", "params")  # What lies beneath these is the user's, not the schema's.
+_FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play", "policy.freeze")
+_USERS = (
+    "kwargs",
+    "network_kwargs",
+    "optimizer_kwargs",
+    "params",
+)  # What lies beneath these is the user's, not the schema's.
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,9 @@ def _never_trained(folder: Path, checkpoint: Checkpoint | None) -> bool:
     if not all((log := folder / name).is_file() and log.stat().st_size == 0 for name in LOGS[:2]):
         return False
     return checkpoint is None or (
-        checkpoint.facts["steps"] == 0 and checkpoint.path == newest_first(folder / "checkpoints")[0]
+        checkpoint.facts["steps"] == 0
+        and not checkpoint.config.get("demonstrations")
+        and checkpoint.path == newest_first(folder / "checkpoints")[0]
     )
 
 
@@ -109,7 +115,7 @@ class Change(NamedTuple):
 def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
     """List the keys that differ from the checkpoint's config. Raise `ConfigError` if a resume forbids any change."""
     changes = _changes(config, checkpoint)
-    fixed = (*_FIXED, *(f"algorithm.{key}" for key in _FIXED_IN_ALGORITHM))
+    fixed = (*_FIXED, *(f"algorithm.{key}" for key in ("name", *config.needs.fixed_keys)))
     if refused := [change for change in changes if change.is_under(*fixed) and not change.is_under(*_FREE)]:
         folder = checkpoint.path.parents[1]
         raise ConfigError(
@@ -143,7 +149,7 @@ def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:
 def policy_changes(config: Config, checkpoint: Checkpoint, name: str) -> list[Change]:
     """List the `policy:` keys that differ between a resolved config and the checkpoint's policy `name`."""
     was, now = without_secrets(checkpoint.settings_of(name)), _as_saved(config)["policy"]
-    return [each for each in differences(was, now, ("policy",)) if not each.key.startswith("policy.load")]
+    return [each for each in differences(was, now, ("policy",)) if each.key.split(".")[1] not in STARTING_KEYS]
 
 
 def _as_saved(config: Config) -> dict[str, Any]:

@@ -1,21 +1,29 @@
-"""`load_policy`, and reading the policies and the config of a saved run."""
+"""Reading the policies and the config of a saved run, and saving one policy in a file of its own."""
 
-from collections.abc import Callable, Mapping
+import secrets
+from collections.abc import Mapping
 from typing import Any
 
-from simmaster.config.loading import changed_env, config_tree, value_in
+import simmaster
+from simmaster.config.loading import changed_env, config_tree, read_draft, value_in
 from simmaster.config.policies import as_shared, saved_settings
-from simmaster.config.schema import Config, PolicyConfig
+from simmaster.config.schema import DEFAULT_POLICY, POLICY_CODE_KEYS, STARTING_KEYS, Config, PolicyConfig
+from simmaster.config.secrets import as_saved
+from simmaster.config.section import key_of
+from simmaster.config.yaml_text import Document, dump
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
-from simmaster.errors import ConfigError, suggest
-from simmaster.files import FilePath
+from simmaster.errors import ConfigError, RunError, suggest
+from simmaster.files import FilePath, check_output
 from simmaster.policy.factory import build_for_loading
 from simmaster.policy.policy import Policy
-from simmaster.policy.standalone import StandalonePolicy
-from simmaster.rundir.checkpoint_file import Checkpoint, read_checkpoint
+from simmaster.policy.tensors import cpu_copy
+from simmaster.policy.weights import Fit
+from simmaster.rundir.checkpoint_file import POLICY_ONLY, Checkpoint, read_checkpoint, write_checkpoint
 from simmaster.rundir.provenance import code_digests, warn_of_changed_code
-from simmaster.rundir.trust import SavedConfig
+from simmaster.rundir.trust import SavedConfig, remember
 from simmaster.spaces.description import Spaces
+
+_DESIGN_KEYS = {key_of(PolicyConfig, name) for name in PolicyConfig.model_fields}.difference(STARTING_KEYS)
 
 
 class SavedRun:
@@ -23,7 +31,8 @@ class SavedRun:
 
     def __init__(self, checkpoint: Checkpoint, trust: bool = False) -> None:
         self.checkpoint, self.path, self.facts = checkpoint, checkpoint.path, checkpoint.facts
-        place = self.path.parents[1] if self.path.parent.name == "checkpoints" else self.path
+        is_in_run = self.path.parent.name == "checkpoints" and POLICY_ONLY not in self.facts
+        place = self.path.parents[1] if is_in_run else self.path
         self._config = SavedConfig(checkpoint.config, place, self.facts["provenance"], trust)
 
     @classmethod
@@ -66,44 +75,51 @@ class SavedRun:
 
     def settings(self, name: str, changes: Mapping[str, Any]) -> PolicyConfig:
         """Return one policy's saved network settings, with `changes` to keys of `policy:`."""
-        saved = {k: v for k, v in saved_settings(self._config.tree, name).items() if k in PolicyConfig.model_fields}
+        saved = {k: v for k, v in saved_settings(self._config.tree, name).items() if k in _DESIGN_KEYS}
         overrides = {f"policy.{key}": value for key, value in changes.items()}
         config = self._config.load(overrides, {"env.id": "unused", "policy": saved})
         warn_of_changed_code(self.facts["provenance"]["code"], code_digests(config_tree(config)))
         return config.policy
 
     def policy(self, name: str, overrides: Mapping[str, Any]) -> Policy:
-        """Load one policy onto the CPU. `overrides` may replace its `network` and `network_kwargs`."""
+        """Load one policy onto the CPU. `overrides` may replace the code that it names, and that code's arguments."""
         prefixes = ("policy.", f"policies.{name}.")
         changes = {k.removeprefix(p): v for p in prefixes for k, v in overrides.items() if k.startswith(p)}
         policy = build_for_loading(Spaces.build(self.facts["spaces"][name]), self.settings(name, changes))
-        try:
-            policy.load_state_dict(self.checkpoint.tensors(f"{name}/policy."))
-        except RuntimeError as error:
-            raise ConfigError(f"the weights in {self.path} do not fit the network as it is now. {error}") from None
-        return policy.requires_grad_(False).eval()
+        weights, problems = Fit.of(policy, self.checkpoint.weights(name))
+        if problems:
+            raise ConfigError(
+                "\n".join([f"the weights in {self.path} do not fit the network as it is now.", *problems])
+            )
+        policy.load_state_dict(weights)
+        return policy.eval()
 
 
-def is_network_key(key: str) -> bool:
-    """Return whether an override's key names a network or its arguments, for one policy or for all."""
-    return as_shared(tuple(key.split(".")))[:2] in (("policy", "network"), ("policy", "network_kwargs"))
+def save_policy(policy: Policy, masked: bool, file: FilePath) -> None:
+    """Write one policy as a file that `SavedRun.open` reads, and mark it as this user's, who needs no `trust`."""
+    path = check_output(file).resolve()
+    saved = config_tree(policy.settings.model_copy(update={key: getattr(PolicyConfig(), key) for key in STARTING_KEYS}))
+    tree = read_draft({"policy": saved}).tree  # This makes its references absolute.
+    provenance = {"id": secrets.token_hex(16), "folder": str(path), "code": code_digests(tree)}
+    facts = {
+        POLICY_ONLY: True,
+        "steps": 0,
+        "environments": 0,
+        "spaces": {DEFAULT_POLICY: policy.spaces.describe()},
+        "masked": {DEFAULT_POLICY: masked},
+        "config": (text := dump(as_saved(tree))),
+        "provenance": provenance,
+        "simmaster": simmaster.__version__,
+    }
+    remember(Document(text, "the config").value, provenance)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_checkpoint(path, facts, {name: cpu_copy(each) for name, each in policy.state_dict().items()}, {})
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}.") from None
 
 
-def load_policy(
-    run_dir: FilePath,
-    name: str | None = None,
-    *,
-    best: bool = False,
-    network: str | Callable[..., Any] | None = None,
-    trust: bool = False,
-) -> StandalonePolicy:
-    """Load the policy in a run's latest or `best` checkpoint, on the CPU. It never needs the environment.
-
-    `name` chooses among several. `run_dir` may also be one checkpoint's path. A network of the user's is imported
-    from where the run found it; give it as `network` if it has moved, or was a Python object. If someone else made
-    the run, its network is imported only with `trust`.
-    """
-    saved = SavedRun.open(run_dir, best, trust)
-    name = saved.choose(name, "Set `name`")
-    policy = saved.policy(name, {} if network is None else {"policy.network": network})
-    return StandalonePolicy(policy, expects_mask=saved.facts["masked"][name])
+def is_policy_code_key(key: str) -> bool:
+    """Return whether an override's key names a policy's code or its arguments, for one policy or for all."""
+    section, name, *_ = (*as_shared(tuple(key.split("."))), "")
+    return section == "policy" and name in filter(None, (*POLICY_CODE_KEYS, *POLICY_CODE_KEYS.values()))

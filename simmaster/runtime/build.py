@@ -35,6 +35,7 @@ from simmaster.runtime.listening import pipes_at
 from simmaster.runtime.loop import RunLoop, follow_first_rank
 from simmaster.runtime.policies import (
     build_learners,
+    clone_demonstrations,
     describe_policies,
     device_of,
     ram_needed,
@@ -138,6 +139,9 @@ def _open_engine(
         needs = ram_needed(policies, learners)
         spare_bytes = check_room(config, needs if device.type == "cpu" else {"steps": needs.get("steps", 0)})
         restore_learners(policies, learners)
+    for cloned in clone_demonstrations(policies, learners, context.signals.check):
+        context.display.cloning(*cloned)
+    with _explaining_out_of_memory(device):
         progress = method.build_progress(policies, learners, _episode_stats(context), context.collectives)
     timeout = math.inf if isinstance(launcher, InlineLauncher) else config.simulators.timeout_seconds  # For a debugger.
     limits = method.client_limits(policies, spare_bytes)

@@ -42,7 +42,8 @@ class RunLoop:
         """Train and return the summary. On an error or interruption, save what can be saved and then raise."""
         try:
             if self._context.start.checkpoint is None:
-                self._checkpointer.save_now()
+                has_cloned = self._config.demonstrations is not None
+                self._checkpointer.save_now(keep=has_cloned, evaluate=has_cloned)
             if (reason := self._engine.start(self._rule_met())) is None:  # A resumed run may have finished already.
                 self._await_first_step()
                 while (reason := self._tick()) is None:
@@ -50,7 +51,7 @@ class RunLoop:
             self._engine.halt(reason)
             self._engine.check()
             self._refuse_empty_success(reason)
-            if reason == "steps" and not self._engine.progress.updates:
+            if reason == "steps" and self._config.run.steps and not self._engine.progress.updates:
                 _log.warning("the run has made no update: its steps filled no batch, or _on_segment dropped them all.")
             self._recorder.stop_clock()
             self._report(with_callbacks=not self._requests.stopping, last=True)

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,23 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
 from simmaster.config.policies import entry_for, for_policy, given, with_resolved
-from simmaster.config.schema import Config
+from simmaster.config.schema import STARTING_KEYS, Config, PolicyConfig
+from simmaster.config.section import key_of
+from simmaster.envs.datasets import read_demonstrations
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, name_of
-from simmaster.evaluation.environments import check_fit
 from simmaster.launch.limits import free_ram
 from simmaster.launch.ranks import Rank
+from simmaster.learn.cloning import CloningProgress
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.description import describe_policy
 from simmaster.policy.devices import device_for
-from simmaster.policy.policy import Policy
+from simmaster.policy.heads import check_has_box
 from simmaster.rundir.checkpoint_file import Checkpoint
-from simmaster.rundir.resume import check_same_policies, policy_changes
+from simmaster.rundir.resume import check_same_policies
 from simmaster.rundir.saved_run import SavedRun
+from simmaster.rundir.starting_weights import inherited_settings, load_starting_weights, loaded_settings
 from simmaster.runtime.capacity import check_room
 from simmaster.simulators.placement import NO_SIMULATORS, Placement
 from simmaster.spaces.description import Spaces
@@ -46,14 +49,18 @@ def resolve_policies(
     configs, resumes = {}, checkpoint.facts["resumes"] + 1 if checkpoint else 0
     if checkpoint is not None:
         check_same_policies(mapping.spaces, checkpoint)
+    check_has_box(config.policy, mapping.spaces.values())
+    if config.demonstrations is not None and len(mapping.spaces) > 1:
+        raise ConfigError(
+            f"demonstrations are for one policy, but the run has {', '.join(mapping.spaces)}. "
+            "Clone them in a run of their own, with run.steps=0, and give that as one policy's `load`."
+        )
     for name, spaces in mapping.spaces.items():
         with _naming(name, mapping):
             own, entry = for_policy(config, name, mapping.seats(name)), entry_for(config, name)
-            if own.policy.load is None and own.policy.load_name is not None:
-                raise ConfigError("policy.load_name is set, but no `load` says which run has that policy.")
-            if own.policy.load is not None and mapping.several:
-                shared_keys = given(config.policy) if entry.load is None else {}
-                own = _as_loaded(own, name, shared_keys | given(entry), checkpoint, trust)
+            check_has_box(entry, [spaces])
+            chosen = given(entry) | (given(config.policy) if entry.load is None else {})
+            own = own.model_copy(update={"policy": _with_loaded_settings(own.policy, name, chosen, checkpoint, trust)})
             configs[name] = resolve_for_spaces(_with_saved_batch_size(own, name, checkpoint), spaces)
     specs = {
         name: PolicySpec(own, mapping.spaces[name], name, resumes, rank, placement) for name, own in configs.items()
@@ -116,16 +123,29 @@ def restore_learners(policies: RunPolicies, learners: Mapping[str, LearnerHandle
             if policies.checkpoint is not None:
                 _resume(learners[name], name, policies.checkpoint)
             elif spec.config.policy.load is not None:
-                with _run_to_load(spec.config, name) as (saved, theirs):
-                    _load_weights(learners[name].policy, spec.config, saved, theirs)
+                load_starting_weights(learners[name].policy, spec.config, name)
+
+
+def clone_demonstrations(
+    policies: RunPolicies, learners: Mapping[str, LearnerHandle], check_signals: Callable[[], None]
+) -> Iterator[CloningProgress]:
+    """In a new run with `demonstrations`, read them and fit the policy to them, yielding after each gradient step."""
+    if policies.config.demonstrations is not None and policies.checkpoint is None:
+        [(name, spec)] = policies.specs.items()
+        data = read_demonstrations(policies.config.demonstrations.dataset, spec.spaces, check_signals)
+        for progress in method_for(spec.config).clone(spec, learners[name], data):
+            check_signals()
+            yield progress
 
 
 def _resume(learner: LearnerHandle, name: str, checkpoint: Checkpoint) -> None:
     try:
-        check_fit(learner.policy.spaces, Spaces.build(checkpoint.facts["spaces"][name]))
+        learner.policy.spaces.check_fit(Spaces.build(checkpoint.facts["spaces"][name]))
         learner.restore(checkpoint.tensors(f"{name}/"), checkpoint.facts["steps"])
     except (ConfigError, RuntimeError) as error:
-        raise ConfigError(f"{checkpoint.path} cannot be resumed, since your code has changed: {error}") from None
+        raise ConfigError(
+            f"{checkpoint.path} cannot be resumed, since your code or its arguments have changed: {error}"
+        ) from None
 
 
 def _with_saved_batch_size(config: Config, name: str, checkpoint: Checkpoint | None) -> Config:
@@ -149,36 +169,16 @@ def _naming(name: str, mapping: PolicyMapping) -> Iterator[None]:
         raise ConfigError(own if renamed else f"{key}: {text}") from error.__cause__
 
 
-def _as_loaded(
-    config: Config, name: str, entry: Mapping[str, Any], checkpoint: Checkpoint | None, trust: bool
-) -> Config:
-    """Return the config with the network settings of the policy that it loads, except for the keys in `entry`."""
-    own = {key: value for key, value in config.policy if key in entry or key.startswith("load")}
-    if checkpoint is not None:  # The run that it first loaded may be gone.
-        return config.model_copy(update={"policy": SavedRun(checkpoint, trust).settings(name, own)})
-    with _run_to_load(config, name, trust) as (saved, theirs):
-        return config.model_copy(update={"policy": saved.settings(theirs, own)})
-
-
-@contextmanager
-def _run_to_load(config: Config, name: str, trust: bool = False) -> Iterator[tuple[SavedRun, str]]:
-    assert config.policy.load is not None
-    try:
-        saved = SavedRun.open(config.policy.load, trust=trust)
-        wanted = config.policy.load_name or (name if name in saved.names else None)
-        yield saved, saved.choose(wanted, "Set load_name")
-    except ConfigError as error:
-        raise ConfigError(f"policy.load: {error}") from None
-
-
-def _load_weights(policy: Policy, config: Config, saved: SavedRun, name: str) -> None:
-    check_fit(policy.spaces, Spaces.build(saved.facts["spaces"][name]))
-    try:
-        policy.load_state_dict(saved.checkpoint.tensors(f"{name}/policy."))
-    except RuntimeError as error:
-        changes = "; ".join(map(str, policy_changes(config, saved.checkpoint, name)))
-        cause = f"This config changes {changes}." if changes else str(error)
-        raise ConfigError(f"the weights in {saved.path} do not fit this network. {cause}") from None
+def _with_loaded_settings(
+    settings: PolicyConfig, name: str, chosen: Collection[str], checkpoint: Checkpoint | None, trust: bool
+) -> PolicyConfig:
+    """Return the settings of any policy that `settings` load, except for the keys that the user has `chosen`."""
+    if settings.load is None:
+        return settings
+    own = {key_of(PolicyConfig, key): value for key, value in settings if key in chosen or key in STARTING_KEYS}
+    if checkpoint is not None:  # The weights that it first loaded may be gone.
+        return inherited_settings(SavedRun(checkpoint, trust), name, settings, own)
+    return loaded_settings(settings, name, own, trust)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError
 
 from simmaster.config.algorithms import PPOConfig
 from simmaster.config.problems import describe
@@ -17,10 +17,11 @@ SPACE_KEYS = ("observation_space", "action_space")
 _FOR_RUNS = ("segment_steps", "batch_size", "max_lag")
 
 
-def _shipped(given: Any) -> Any:
-    if isinstance(given, Mapping) and is_reference(network := given.get("network")):
-        raise ValueError(f"has the network {brief(name_of(network))}, but the service builds only the shipped ones")
-    return given
+def _shipped(policy: PolicyConfig) -> PolicyConfig:
+    if policy.code:
+        key, code = next(iter(policy.code.items()))
+        raise ValueError(f"has the {key} {brief(name_of(code))}, but the service builds only the shipped ones")
+    return policy
 
 
 class JobConfig(PPOConfig):
@@ -30,7 +31,7 @@ class JobConfig(PPOConfig):
     observation_space: Any
     action_space: Any
     """Each space is a Gymnasium space, or its description."""
-    policy: Annotated[PolicyConfig, BeforeValidator(_shipped)] = PolicyConfig()
+    policy: Annotated[PolicyConfig, AfterValidator(_shipped)] = PolicyConfig()
     """The network that the weights are for."""
     seed: Natural = 0
     """The seed for the order of a new trainer's minibatches."""
@@ -52,6 +53,10 @@ def read_settings(config: object) -> tuple[JobConfig, Spaces]:
         raise BadJob(describe(error, {}, JobConfig, ("config",))) from None
     if unusable := settings.model_fields_set.intersection(_FOR_RUNS):
         raise BadJob(f"config.{unusable.pop()} has no meaning here: each job is one batch. Remove it.")
+    if is_reference(settings.optimizer):
+        raise BadJob(
+            f"config.optimizer is {brief(name_of(settings.optimizer))}, but the service has only the named ones."
+        )
     if settings.policy.load or settings.policy.load_name:
         raise BadJob("config.policy cannot `load`: the weights come with the job.")
     if settings.policy.recurrent != "none":

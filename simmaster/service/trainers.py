@@ -17,9 +17,9 @@ from simmaster.errors import ConfigError, RunError, brief
 from simmaster.kernels.loading import Kernels
 from simmaster.learn.learner import Learner
 from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
+from simmaster.policy.actions import is_continuous
 from simmaster.policy.choices import resolve_policy, sees_images
 from simmaster.policy.devices import choose_device, device_for
-from simmaster.policy.distributions import is_continuous
 from simmaster.policy.factory import build_policy, build_shapes_only
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, to_device, to_numpy
@@ -189,5 +189,7 @@ def _checked_weights(weights: object, policy: Policy) -> Tensors:
 def _values(policy: Policy, observation: Arrays) -> NDArray[np.float32]:
     no_state = np.zeros((len(next(iter(observation.values()))), 0), np.float32)
     with torch.no_grad():
-        values: NDArray[np.float32] = to_numpy(policy.value(*to_device((observation, no_state), policy.device)))
+        values: NDArray[np.float32] = to_numpy(
+            policy.estimate_value(*to_device((observation, no_state), policy.device))
+        )
     return values

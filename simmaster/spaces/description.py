@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from simmaster.errors import SimmasterError, brief, suggest
+from simmaster.errors import ConfigError, SimmasterError, brief, suggest
 from simmaster.spaces.leaves import Keys, children, leaves, spell
 
 MAX_ELEMENTS = 1 << 24
@@ -45,6 +45,11 @@ class Spaces(NamedTuple):
     def fit(self, trained: "Spaces") -> bool:
         """Whether a policy for the `trained` spaces can act in these. Only the observations' bounds may differ."""
         return _unbounded(self.observation) == _unbounded(trained.observation) and self.action == trained.action
+
+    def check_fit(self, trained: "Spaces") -> None:
+        """Raise a `ConfigError` that shows both, unless a policy for the `trained` spaces can act in these."""
+        if not self.fit(trained):
+            raise ConfigError(f"the environment's spaces are {tuple(self)}, but the policy's are {tuple(trained)}.")
 
     def is_like(self, other: "Spaces") -> bool:
         """Whether the two differ in nothing but their boxes' bounds, as those of two copies of an environment may."""

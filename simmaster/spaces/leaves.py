@@ -5,6 +5,8 @@ key has a `#` in front: `value[0]` is at "/#0". A value that is not nested is at
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +78,11 @@ def nest(space: spaces.Space[Any], parts: Iterator[Any]) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(nest(part, parts) for part in space.spaces)
     return next(parts)
+
+
+def by_path(space: spaces.Space[Any], nested: Any) -> dict[str, Any]:
+    """Flatten a value that is nested as `space` is into a dict of its parts, by path: the inverse of `nest`."""
+    return {to_path(keys): reduce(getitem, keys, nested) for keys, _ in _walk(space, ())}
 
 
 def children(space: object) -> Mapping[Any, Any] | None:

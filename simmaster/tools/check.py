@@ -64,7 +64,14 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         check_room_to_launch(config, mapping, placement)
         resources.enter_context(open_eval_envs(config, mapping, lambda: None))
 
-        from simmaster.runtime.policies import build_learners, device_of, ram_needed, resolve_policies, restore_learners
+        from simmaster.runtime.policies import (
+            build_learners,
+            clone_demonstrations,
+            device_of,
+            ram_needed,
+            resolve_policies,
+            restore_learners,
+        )
         from simmaster.training.master import open_master_factory
 
         resources.enter_context(open_master_factory(config.master))
@@ -79,6 +86,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         if device.type == "cpu":
             check_room(config, needs)
         restore_learners(resolved, learners)
+        next(clone_demonstrations(resolved, learners, lambda: None), None)  # It reads them all, and takes one step.
         _rehearse(resolved, learners, trial)
         if config.eval is not None and config.simulators.processes:
             ram["evaluation"] = ram["master"]

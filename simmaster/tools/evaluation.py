@@ -1,4 +1,4 @@
-"""`simmaster eval`: scoring a saved policy, and recording a video of it."""
+"""`simmaster eval`: scoring a saved policy, and recording a video or a dataset of it."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from simmaster.config.schema import Config
 from simmaster.config.values import Count, Natural
 from simmaster.envs.building import build_group, load_states, probe_group
+from simmaster.envs.datasets import Recording
 from simmaster.envs.from_config import can_take, open_experiment
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.seeding import global_generators_kept
@@ -23,7 +24,7 @@ from simmaster.learn.threads import torch_for_run
 from simmaster.policy.devices import device_for
 from simmaster.report.video import Video
 from simmaster.rundir.checkpoint_file import env_states_in
-from simmaster.rundir.saved_run import SavedRun, is_network_key
+from simmaster.rundir.saved_run import SavedRun, is_policy_code_key
 from simmaster.state_codec import states_for
 
 
@@ -36,6 +37,7 @@ def evaluate(
     best: bool = False,
     seed: int = 0,
     video: FilePath | None = None,
+    record: FilePath | None = None,
     policy: str | None = None,
     random: str | Sequence[str] | None = None,
     trust: bool = False,
@@ -43,13 +45,14 @@ def evaluate(
     """Play whole games with a run's latest or `best` checkpoint, in this process. Nothing in the run folder changes.
 
     `overrides` changes the environment, as in `{"env.kwargs.size": 9}`. `video` is a GIF or MP4 file for the
-    first episode. The result has `return_mean`, `return_std`, `returns`, `lengths` and the means of `info`.
+    first episode, and `record` a new Minari dataset for them all, by its folder or id. The result has `return_mean`,
+    `return_std`, `returns`, `lengths` and the means of `info`.
 
     With several agents those are `policy`'s, by default the leading one's, and `policies` and `agents` have the
     rest. Agents that match a pattern in `random` take random legal actions. If someone else made the run, the
     code that it names is imported only with `trust`.
     """
-    request = EvalOptions(episodes, greedy, best, seed, video, policy, random, trust)
+    request = EvalOptions(episodes, greedy, best, seed, video, record, policy, random, trust)
     return play_saved(run_dir, dict(overrides or {}), request, lambda game: None)
 
 
@@ -59,6 +62,7 @@ class EvalOptions(NamedTuple):
     best: bool
     seed: int
     video: FilePath | None
+    record: FilePath | None
     policy: str | None
     random: str | Sequence[str] | None
     trust: bool
@@ -72,8 +76,11 @@ def play_saved(
     with ExitStack() as resources:
         resources.enter_context(working_folder_kept())
         video = resources.enter_context(Video(request.video)) if request.video is not None else None
+        recording = resources.enter_context(closing(Recording(request.record))) if request.record is not None else None
         saved = SavedRun.open(run_dir, request.best, request.trust)
         config, mapping = _eval_config(saved, overrides), _mapping(saved, request.random)
+        if recording and mapping.several:
+            raise ConfigError("a Minari dataset holds one agent's episodes, so a game of several cannot be recorded.")
         fresh = reconfigured(config.env, saved.checkpoint.config["env"])
         config = config if video is None else _with_video(config, video)
         chosen = saved.choose(request.policy or mapping.lead, "")
@@ -91,7 +98,7 @@ def play_saved(
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
             numbers = range(first, first + eval_env_count(config, episodes))
-            experiment = replace(experiment, seed=seed, mode="eval", mapping=mapping)
+            experiment = replace(experiment, seed=seed, mode="eval", mapping=mapping, clip_rewards=False)
             group = resources.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
             resources.enter_context(global_generators_kept(*group.shared_spaces))
             check_playable(found := probe_group(group), mapping)
@@ -106,13 +113,22 @@ def play_saved(
         except SimmasterError as error:
             raise ConfigError(str(error)) from error.__cause__
         played = []
+        if recording:
+            recording.begin(mapping.spaces[chosen], f"A policy's episodes in {config.env.name}, recorded by simmaster.")
         try:
-            for game in play(policies, group, episodes, seed, request.greedy):
+            for game in play(
+                policies, group, episodes, seed, request.greedy, on_step=recording.add if recording else None
+            ):
+                if recording:
+                    recording.keep(game.number % group.size)
                 played.append(game)
                 on_game(game)
         except SimmasterError as error:
             raise (RunError if group.steps else ConfigError)(str(error)) from error.__cause__
-    return {**summarise_scores(played, mapping, chosen), "checkpoint": str(saved.path), "steps": saved.facts["steps"]}
+    source = {"checkpoint": str(saved.path), "steps": saved.facts["steps"]}
+    return (
+        summarise_scores(played, mapping, chosen) | source | ({"dataset": str(recording.folder)} if recording else {})
+    )
 
 
 def _episodes_and_seed(request: EvalOptions) -> tuple[int, int]:
@@ -135,10 +151,14 @@ def _mapping(saved: SavedRun, random: str | Sequence[str] | None) -> PolicyMappi
 
 def _eval_config(saved: SavedRun, overrides: dict[str, Any]) -> Config:
     for key in overrides:
-        if not key.startswith(("env", "run.device")) and not is_network_key(key):
-            hint = "Use --seed." if key == "run.seed" else "Give keys of env, or policy.network or run.device."
+        if not key.startswith(("env", "run.device")) and not is_policy_code_key(key):
+            hint = (
+                "Use --seed."
+                if key == "run.seed"
+                else "Give keys of env or run.device, or policy.network or policy.class if that has moved."
+            )
             raise ConfigError(f"{key} has no effect here. {hint}")
-    changes = {"run.device": "cpu"} | {key: value for key, value in overrides.items() if not is_network_key(key)}
+    changes = {"run.device": "cpu"} | {key: value for key, value in overrides.items() if not is_policy_code_key(key)}
     if "env.id" in changes:
         changes |= {"env.observation_space": None, "env.action_space": None}
     config = saved.eval_config(changes)

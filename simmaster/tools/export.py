@@ -1,6 +1,7 @@
-"""`simmaster export`: writing a saved policy's greedy actions as one ONNX file."""
+"""`simmaster export`: writing a policy's greedy or sampled actions as one ONNX file."""
 
 import contextlib
+import copy
 import io
 import json
 import logging
@@ -16,20 +17,20 @@ from torch import Tensor, nn
 from simmaster.errors import ConfigError, require
 from simmaster.files import FilePath, check_output, write_output
 from simmaster.policy.policy import Policy
-from simmaster.rundir.saved_run import SavedRun, is_network_key
 from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.leaves import leaves
+from simmaster.tools.standalone import StandalonePolicy, open_policy
 
 _OPSET = 18
 _EXAMPLE_ROWS = 2  # The exporter takes a size of 1 for a constant.
 
 
-class _Greedy(nn.Module):
-    """The module to export: it maps observation arrays, any action mask and any recurrent state to greedy actions."""
+class _Actor(nn.Module):
+    """The module to export: it maps observation arrays, any action mask and any recurrent state to actions."""
 
-    def __init__(self, policy: Policy, masked: bool) -> None:
+    def __init__(self, policy: Policy, masked: bool, sample: bool) -> None:
         super().__init__()
-        self.policy, self._masked = policy, masked
+        self.policy, self._masked, self._sample = policy, masked, sample
         self._paths = [leaf.path for leaf in leaves(policy.actor_space)]
 
     def forward(self, *arrays: Tensor) -> tuple[Tensor, ...]:
@@ -38,36 +39,49 @@ class _Greedy(nn.Module):
         mask = next(given) if self._masked else None
         state = next(given, None)
         noise = torch.zeros(arrays[0].shape[0], policy.noise_size)
-        action, state = policy.actor_step(observation, noise[:, :0] if state is None else state, mask, noise)
-        dtypes = {path: getattr(torch, dtype.name) for path, dtype in policy.action_dtypes.items()}
-        outputs = [values.to(dtypes[path]) for path, values in policy.decode(action).items()]
+        layout = policy.action_layout
+        state = noise[:, :0] if state is None else state
+        action, state = policy.actor_step(observation, state, mask, layout.noise_like(noise) if self._sample else noise)
+        dtypes = {path: getattr(torch, part.leaf.dtype.name) for path, part in layout.by_path.items()}
+        outputs = [values.to(dtypes[path]) for path, values in layout.decode(action).items()]
         return (*outputs, state) if policy.actor_state_size else tuple(outputs)
 
 
-def export_onnx(
-    run: FilePath,
-    file: FilePath,
-    overrides: Mapping[str, Any],
+def export(
+    run_dir: FilePath | StandalonePolicy,
+    onnx: FilePath,
+    overrides: Mapping[str, Any] | None = None,
+    *,
     best: bool = False,
-    name: str | None = None,
+    policy: str | None = None,
+    sample: bool = False,
     trust: bool = False,
 ) -> dict[str, list[str]]:
-    """Write the policy `name` as ONNX, and return its inputs' and outputs' shapes. `trust` is as in `load_policy`."""
+    """Write a policy to the file `onnx`, and return its `inputs` and `outputs` with their dtypes and shapes.
+
+    `run_dir` is anything that `load_policy` takes, or a policy that is loaded already. `policy` names one of several.
+    The graph gives greedy actions or, with `sample`, draws its own noise and samples them. `overrides`, `best` and
+    `trust` are as in `load_policy`.
+    """
     require("Exporting to ONNX", "onnx", {"onnx": "onnx", "onnxscript": "onnxscript"})
-    if useless := [key for key in overrides if not is_network_key(key)]:
-        raise ConfigError(f"{useless[0]} has no effect on an export. Only policy.network may be given again.")
-    if Path(file).suffix == ".safetensors":
-        raise ConfigError(f"{file} is named like a checkpoint, but --onnx names the file to write. Use .onnx.")
-    path, saved = check_output(file), SavedRun.open(run, best, trust)
-    name = saved.choose(name, "Set --policy")
-    policy, masked = saved.policy(name, overrides), saved.facts["masked"][name]
+    if Path(onnx).suffix == ".safetensors":
+        raise ConfigError(f"{onnx} is named like a checkpoint, but --onnx names the file to write. Use .onnx.")
+    path = check_output(onnx)
+    if not isinstance(loaded := run_dir, StandalonePolicy):
+        loaded = open_policy(loaded, policy, best, overrides or {}, trust, "Set --policy")
+    elif overrides or best or policy:
+        raise ConfigError("overrides, best and policy choose what to load, but this policy is loaded already.")
+    return _write(copy.deepcopy(loaded.module).cpu().requires_grad_(False), loaded.expects_mask, sample, path)
+
+
+def _write(policy: Policy, masked: bool, sample: bool, path: Path) -> dict[str, list[str]]:
     inputs, outputs = _example_rows(policy.actor_space, "observation"), _example_rows(policy.spaces.action, "action")
     if masked:
-        inputs["action_mask"] = np.ones((_EXAMPLE_ROWS, policy.masks.width), bool)
+        inputs["action_mask"] = np.ones((_EXAMPLE_ROWS, policy.mask_layout.width), bool)
     if policy.actor_state_size:
         inputs["state"] = outputs["next_state"] = np.zeros((_EXAMPLE_ROWS, policy.actor_state_size), np.float32)
-    model = _trace(_Greedy(policy, masked).eval(), inputs, list(outputs))
-    model.metadata_props.add(key="spaces", value=json.dumps(saved.facts["spaces"][name]))
+    model = _trace(_Actor(policy, masked, sample).eval(), inputs, list(outputs))
+    model.metadata_props.add(key="spaces", value=json.dumps(policy.spaces.describe()))
     write_output(path, model.SerializeToString())
     return {
         role: [

@@ -11,7 +11,7 @@ from simmaster.master.batch import Batch, join
 from simmaster.policy.policy import Floats, Prediction
 from simmaster.policy.predictor import Predictor
 from simmaster.segments import ActionColumns, OutcomeColumns, Segments
-from simmaster.spaces.layout import any_true
+from simmaster.spaces.layout import Arrays, any_true
 from simmaster.training.pacing import Pacing
 from simmaster.training.rollout_buffer import Clients, RolloutBuffer
 
@@ -97,13 +97,14 @@ class LearningActor(Actor):
         pacing: Pacing,
         deterministic: bool = False,
         masked: bool = False,
+        keeps_next_observation: bool = False,
     ) -> None:
         super().__init__(predictor, pacing.handed_over, masked)
         self.learner, self.pacing = learner, pacing
         self.steps_elsewhere = 0
         """The steps since the last batch that other actors took, or that were dropped. Schedules count them too."""
         self._buffer, self._deterministic = buffer, deterministic
-        self._is_first_batch = True
+        self._keeps_next_observation, self._is_first_batch = keeps_next_observation, True
 
     @property
     def is_behind(self) -> bool:
@@ -156,6 +157,7 @@ class LearningActor(Actor):
                 truncated=acted.truncated,
                 info=acted.info or {},
                 next_value=self._values_at_time_limits(acted),
+                next_observation=_next_observations(acted) if self._keeps_next_observation else None,
             )
             self._buffer.record_outcomes(acted.client, outcomes)
             self.steps += steps
@@ -187,3 +189,13 @@ class LearningActor(Actor):
         if segments.rows:
             self.learner.submit(segments, self.steps_elsewhere)
             self.steps_elsewhere = 0
+
+
+def _next_observations(batch: Batch) -> Arrays:
+    """Return what each row's action led to. Where an episode has ended, `observation` is already the next one's."""
+    if batch.final_observation is None:
+        return batch.observation
+    ended, observation = batch.ended, {path: array.copy() for path, array in batch.observation.items()}
+    for path, array in observation.items():
+        array[ended] = batch.final_observation[path][ended]
+    return observation

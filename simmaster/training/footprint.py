@@ -2,25 +2,25 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor
 
 from simmaster.config.algorithms import OnPolicyConfig, batch_rows
 from simmaster.config.schema import Config, NamedPolicyConfig
-from simmaster.learn.learner import widen_uint16
+from simmaster.learn.learner import Learner, widen_uint16
 from simmaster.policy.cpu.repeats import FEWEST_ROWS
 from simmaster.policy.networks import PlainCNN
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import as_tensor, to_device
+from simmaster.policy.tensors import as_tensor
+from simmaster.policy.trial import made_up_observations
 from simmaster.spaces.layout import Layout
 from simmaster.training.rollout_buffer import step_bytes
 
 WEIGHT_COPIES = 9
 """The learner's, the gradient, Adam's two moments, the predictor's, one in transit, and a checkpoint's three."""
 
-_TRIAL_ROWS = FEWEST_ROWS // 4  # Even twice as many are too few to be searched for repeats, as blanks would be.
+_TRIAL_ROWS = FEWEST_ROWS // 4  # Even twice as many are too few to be searched for repeats.
 _STATISTICS_COPIES = 4  # The learner's, the predictor's, one in transit and a checkpoint's.
 _FROZEN_COPIES = 2  # A predictor's and a checkpoint's.
 _EVALUATION_COPIES = 4  # The evaluator's, and those on their way to it as a snapshot, a message and arrays.
@@ -29,8 +29,9 @@ _REORDER_COPIES = 2  # On the CPU, a gradient step rearranges a convolution's we
 _KERNEL_BYTES = 64 << 20  # Torch's code and scratch space, which take no RAM until the first gradient step.
 
 
-def footprint(config: Config, keys: OnPolicyConfig, policy: Policy, entry: NamedPolicyConfig) -> dict[str, int]:
+def footprint(config: Config, keys: OnPolicyConfig, learner: Learner, entry: NamedPolicyConfig) -> dict[str, int]:
     """Estimate the bytes that one policy needs for its stored steps, its weights and one gradient step."""
+    policy, has_next = learner.policy, learner.needs_next_observation
     trained = sum(each.nbytes for each in policy.parameters() if each.requires_grad and entry.train)
     whole = sum(tensor.nbytes for tensor in policy.state_dict().values())
     packed = sum(each.nbytes for cnn in policy.modules() if isinstance(cnn, PlainCNN) for each in cnn.parameters())
@@ -40,10 +41,10 @@ def footprint(config: Config, keys: OnPolicyConfig, policy: Policy, entry: Named
         return {"weights": whole + frozen + evaluation}
     pool = entry.self_play.pool * frozen if entry.self_play else 0
     rows = batch_rows(keys, config.env.count)
-    batch = rows * _bytes_as_learned(policy.spaces.observation)
+    batch = rows * _bytes_as_learned(policy.spaces.observation) * (2 if has_next else 1)
     layers = min(keys.minibatch_size, rows) * gradient_row_bytes(policy)
     return {
-        "steps": config.needs.buffered_steps(config.env.count) * step_bytes(policy.spaces),
+        "steps": config.needs.buffered_steps(config.env.count) * step_bytes(policy.spaces, has_next),
         "weights": WEIGHT_COPIES * trained + _STATISTICS_COPIES * (whole - trained) + packed + pool + evaluation,
         "gradient_step": batch + layers + _REORDER_COPIES * packed + _KERNEL_BYTES,
     }
@@ -70,8 +71,8 @@ def _saved_for_backward(policy: Policy, rows: int) -> int:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()  # With its history it would make a cycle that is never freed.
 
-    observation = Layout(policy.spaces.observation, "observation").blanks(rows)
-    state, noise = (np.zeros((rows, n), np.float32) for n in (policy.state_size, policy.noise_size))
+    observation = made_up_observations(policy, rows)
+    state, noise = (torch.zeros(rows, n, device=policy.device) for n in (policy.state_size, policy.noise_size))
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        policy.step(*to_device((observation, state, None, noise), policy.device))
+        policy.step(observation, state, None, noise)
     return sum(storages.values())

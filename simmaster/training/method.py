@@ -14,13 +14,15 @@ from simmaster.config.algorithms import needs_of
 from simmaster.config.policies import entry_for
 from simmaster.config.registry import load
 from simmaster.config.schema import DEFAULT_POLICY, Config, NamedPolicyConfig
+from simmaster.envs.datasets import Demonstrations
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.kernels.loading import Kernels
 from simmaster.launch.ranks import Rank
+from simmaster.learn.cloning import CloningProgress
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
+from simmaster.policy.actions import is_continuous, is_discrete
 from simmaster.policy.choices import resolve_policy, sees_images
-from simmaster.policy.distributions import is_continuous
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.simulators.placement import NO_SIMULATORS, Placement
 from simmaster.spaces.description import Spaces
@@ -57,6 +59,10 @@ class PolicySpec:
     def learning_rng(self) -> np.random.Generator:
         """Make the generator with which this rank shuffles the policy's batches."""
         return np.random.default_rng(self._seeds(self.rank.number)[2])
+
+    def cloning_rng(self) -> np.random.Generator:
+        """Make the generator with which demonstrations are shuffled, which is the same on every rank."""
+        return np.random.default_rng(self._seeds(0)[0].spawn(1)[0])
 
     @contextmanager
     def first_weights_seeded(self) -> Iterator[None]:
@@ -111,6 +117,10 @@ class Method(ABC):
         """Say how many clients the master can serve, given the RAM that is left over."""
         return ClientLimits()
 
+    def clone(self, spec: PolicySpec, learner: LearnerHandle, data: Demonstrations) -> Iterator[CloningProgress]:
+        """Fit the policy to demonstrations, yielding after each gradient step. `Needs` says whether a method can."""
+        raise NotImplementedError
+
     def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:  # noqa: B027
         """Make one update from a few of the environment's steps, so that `simmaster check` finds a broken loss."""
 
@@ -123,6 +133,8 @@ def method_for(config: Config) -> Method:
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     """Return the config with every `auto` and default resolved that depends on the observation or action space."""
     policy = resolve_policy(config.policy, spaces.observation)
+    if is_discrete(spaces.action):  # Another policy's, or those that came with loaded weights, mean nothing here.
+        policy = policy.model_copy(update={"distribution": "auto", "log_std_init": 0.0})
     algorithm = config.needs.with_presets(
         images=sees_images(spaces.observation, policy),
         continuous=is_continuous(spaces.action),

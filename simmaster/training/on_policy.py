@@ -3,9 +3,11 @@
 import inspect
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 
+import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
@@ -15,18 +17,23 @@ from simmaster.config.algorithms import OnPolicyConfig, batch_rows, buffer_segme
 from simmaster.config.references import open_callable
 from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.schema import MAX_CLIENTS, Config
+from simmaster.envs.datasets import Demonstrations
 from simmaster.envs.multiagent.policy_mapping import PAST
 from simmaster.errors import ConfigError, explain_call, name_of
+from simmaster.learn.cloning import Cloning, CloningProgress
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.core_sharing import Threads, opportunistic, planned
 from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.learner import Learner
 from simmaster.learn.rank_handle import RankLearnerHandle
+from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.choices import is_shipped
 from simmaster.policy.devices import uses_bf16
 from simmaster.policy.factory import build_policy
+from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.policy import Policy
 from simmaster.policy.predictor import Predictor
+from simmaster.policy.trial import check_learnable
 from simmaster.training.actor import Actor, LearningActor
 from simmaster.training.collector import Collector
 from simmaster.training.episode_stats import EpisodeStats
@@ -52,11 +59,13 @@ class OnPolicy(Method):
         with spec.first_weights_seeded():
             policy = build_policy(spec.spaces, config.policy, uses_bf16(config)).to(device)
             if spec.entry.train and config.policy.encoding_version > 1:  # An older run must still resume.
-                policy.check_learnable()
+                check_learnable(policy, partial(build_policy, spec.spaces, config.policy, policy.bf16))
             algorithm = build_algorithm(_keys(config), policy).to(device)
         learner = Learner(policy, algorithm, spec.learning_rng(), spec.kernels)
         if not spec.entry.train:
             return LearnerHandle(learner)
+        if not any(each.requires_grad for each in (*policy.parameters(), *algorithm.parameters())):
+            raise ConfigError("policy.freeze leaves no parameter to train.")
         _warn_of_lag(config)
         handle: LearnerHandle
         if collectives is not None:
@@ -71,7 +80,7 @@ class OnPolicy(Method):
 
     def footprint(self, spec: PolicySpec, learner: LearnerHandle) -> dict[str, int]:
         config = spec.rank.share(spec.config)
-        return footprint(config, _keys(config), learner.policy, spec.entry)
+        return footprint(config, _keys(config), _learner(learner), spec.entry)
 
     def build_progress(
         self,
@@ -84,8 +93,7 @@ class OnPolicy(Method):
         actors, idle_pools = {}, {}
         for name, handle in learners.items():
             if collectives is not None:  # Each rank has drawn or loaded its own weights.
-                assert isinstance(handle.learner, Learner)
-                handle.learner.match_first_rank(collectives)
+                _learner(handle).match_first_rank(collectives)
             steps = checkpoint.facts_of(name)["steps"] if checkpoint else 0
             masked = checkpoint is not None and checkpoint.facts["masked"][name]
             actors[name] = build_actor(specs[name], handle, steps, masked)
@@ -109,8 +117,15 @@ class OnPolicy(Method):
             return ClientLimits(most, within_lag * agents / mapping.seats(mapping.lead))
         return ClientLimits(most)
 
+    def clone(self, spec: PolicySpec, learner: LearnerHandle, data: Demonstrations) -> Iterator[CloningProgress]:
+        config = spec.config
+        assert config.demonstrations is not None
+        if config.env.atari.clip_rewards:
+            data = data._replace(reward=np.sign(data.reward))
+        return Cloning(learner.policy, data, _keys(config), spec.cloning_rng()).run(config.demonstrations)
+
     def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:
-        learner.learner.update(rehearsal_batch(spec.config.env, _keys(spec.config), learner.policy, samples))
+        learner.learner.update(rehearsal_batch(spec.config.env, _keys(spec.config), _learner(learner), samples))
 
 
 def build_actor(spec: PolicySpec, learner: LearnerHandle, steps: int = 0, masked: bool = False) -> Actor:
@@ -122,7 +137,8 @@ def build_actor(spec: PolicySpec, learner: LearnerHandle, steps: int = 0, masked
     keys, environments = _keys(config), config.env.count
     buffer = RolloutBuffer(keys.segment_steps, buffer_segments(keys, environments), config.env.info_keys)
     pacing = Pacing(batch_rows(keys, environments), keys.max_lag, steps)
-    return LearningActor(predictor, buffer, learner, pacing, config.run.deterministic, masked)
+    keeps_next = _learner(learner).needs_next_observation
+    return LearningActor(predictor, buffer, learner, pacing, config.run.deterministic, masked, keeps_next)
 
 
 def build_algorithm(settings: OnPolicyConfig, policy: Policy) -> Algorithm:
@@ -151,6 +167,11 @@ def build_algorithm(settings: OnPolicyConfig, policy: Policy) -> Algorithm:
     return algorithm
 
 
+def _learner(handle: LearnerHandle) -> Learner:
+    assert isinstance(handle.learner, Learner)
+    return handle.learner
+
+
 def _keys(config: Config) -> OnPolicyConfig:
     assert isinstance(config.algorithm, OnPolicyConfig)
     return config.algorithm
@@ -162,8 +183,9 @@ def _is_worth_compiling(policy: Policy, algorithm: Algorithm) -> bool:
         return False
     if not is_shipped(policy.settings):
         return True
-    if policy.settings.network == "mlp":  # The kernels do PPO's own loss.
-        return type(algorithm).loss is not PPO.loss
+    if policy.settings.network == "mlp":  # The kernels do PPO's own loss on a plain MLP.
+        is_plain = isinstance(policy, ActorCritic) and policy.actor.encoder.plain_mlp is not None and can_fuse(policy)
+        return not is_plain or type(algorithm).loss is not PPO.loss
     return not algorithm.loss.__module__.startswith("simmaster.")  # A built-in loss is a small part of a CNN's step.
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from simmaster.config.algorithms import OnPolicyConfig, batch_rows
 from simmaster.config.schema import EnvConfig
 from simmaster.envs.group import mask_of
-from simmaster.policy.policy import Policy
+from simmaster.learn.learner import Learner
 from simmaster.segments import Segments
 from simmaster.spaces.layout import Layout
 from simmaster.spaces.nests import map_arrays
@@ -17,8 +17,9 @@ from simmaster.wire.messages import Rows
 _MOST_ROWS = 256
 
 
-def rehearsal_batch(env: EnvConfig, keys: OnPolicyConfig, policy: Policy, samples: Sequence[Rows]) -> Segments:
+def rehearsal_batch(env: EnvConfig, keys: OnPolicyConfig, learner: Learner, samples: Sequence[Rows]) -> Segments:
     """Build about one minibatch by cycling through `samples`, or blank observations, with the policy's actions."""
+    policy = learner.policy
     blank = Layout(policy.spaces.observation, "observation").blanks(1)
     samples = samples or [Rows(blank, np.zeros(1, np.float32), np.zeros(1, np.uint8))]
     steps = keys.segment_steps
@@ -43,6 +44,8 @@ def rehearsal_batch(env: EnvConfig, keys: OnPolicyConfig, policy: Policy, sample
         "value": value,
         "next_value": np.roll(value, -count),
     }
+    if learner.needs_next_observation:
+        columns["next_observation"] = {path: np.roll(array, -count, axis=0) for path, array in observation.items()}
     first, terminated, truncated = np.zeros((3, *shape), bool)
     first[0] = terminated[-1, 0] = truncated[-1, 1] = True
     return Segments(

@@ -31,8 +31,9 @@ _NOTHING, _OUTCOME, _VALUE = range(3)  # The part of its latest step that a clie
 _SCALAR_BYTES = 32  # A step's reward, values, flags and version.
 
 
-def step_bytes(spaces: Spaces) -> int:
-    return sum(Layout(space, "").row_bytes for space in spaces) + MaskLayout(spaces).width + _SCALAR_BYTES
+def step_bytes(spaces: Spaces, with_next_observation: bool = False) -> int:
+    stored = [*spaces, spaces.observation] if with_next_observation else spaces
+    return sum(Layout(space, "").row_bytes for space in stored) + MaskLayout(spaces).width + _SCALAR_BYTES
 
 
 class RolloutBuffer:

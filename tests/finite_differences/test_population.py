@@ -41,7 +41,7 @@ def test_one_batched_pass_acts_as_each_perturbed_policy_would_alone(observation,
     seen = layout.blanks(3)
     for row in range(3):
         layout.write(seen, row, observation.sample())
-    seen, noise = to_device((seen, policy.heads.noise(rng, 3)), policy.device)
+    seen, noise = to_device((seen, policy.action_layout.noise(rng, 3)), policy.device)
     state, mask = (
         torch.rand(3, population.state_size),
         torch.tensor([[True, False, True]] * 3) if action is THREE else None,

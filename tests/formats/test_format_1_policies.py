@@ -13,8 +13,7 @@ import pytest
 from format_toys import observation_at
 from support import checkpoint, slow, summary
 
-from simmaster import evaluate, load_policy, make_policy, train
-from simmaster.tools.export import export_onnx
+from simmaster import evaluate, export, load_policy, make_policy, train
 
 FOLDERS = Path(__file__).with_name("1-policies")
 EXPECTED = json.loads((FOLDERS / "expected.json").read_text())
@@ -51,7 +50,7 @@ def test_it_loads_and_evaluates_with_the_actions_that_it_had(name, code):
 def test_its_export_gives_the_actions_that_it_had(name, code):
     import onnxruntime
 
-    export_onnx("old", "policy.onnx", {key: value for key, value in code.items() if key != "env.id"})
+    export("old", "policy.onnx", {key: value for key, value in code.items() if key != "env.id"})
     session = onnxruntime.InferenceSession("policy.onnx")
     space = load_policy("old", network=NETWORKS.get(name)).observation_space
     state = {"state": np.zeros((1, 4), np.float32)} if name == "recurrent" else {}

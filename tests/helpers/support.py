@@ -132,9 +132,9 @@ def onnx_runner(run_dir):
     """Export a run, and give a function from named inputs to named outputs."""
     import onnxruntime
 
-    from simmaster.tools.export import export_onnx
+    from simmaster import export
 
-    export_onnx(run_dir, "policy.onnx", {})
+    export(run_dir, "policy.onnx")
     session = onnxruntime.InferenceSession("policy.onnx")
     names = [output.name for output in session.get_outputs()]
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))

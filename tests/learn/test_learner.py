@@ -78,7 +78,7 @@ def test_the_predictor_changes_only_when_given_weights_and_keeps_its_own():
     first = predictor.value(*rows)
     learner.update(play(predictor))
     assert predictor.value(*rows) == first
-    published = learner.policy.value(*map_arrays(torch.from_numpy, rows)).item()
+    published = learner.policy.estimate_value(*map_arrays(torch.from_numpy, rows)).item()
     weights = learner.acting_weights()
     learner.policy.value_head.bias.data += 100
     assert predictor.value(*rows) == first

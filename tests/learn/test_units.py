@@ -13,8 +13,8 @@ from toys import Toy
 
 from simmaster import load_policy, make_policy, train
 from simmaster.config.schema import PolicyConfig
+from simmaster.policy.actions import ActionLayout
 from simmaster.policy.actor_critic import ActorCritic
-from simmaster.policy.distributions import Heads
 from simmaster.service.store import TrainerStore
 from simmaster.service.trainers import Trainers
 from simmaster.spaces.description import Spaces
@@ -173,7 +173,7 @@ def test_the_best_action_is_found_in_a_wide_box():
     ],
 )
 def test_only_bounds_near_the_limits_of_a_dtype_mean_unbounded(low, high, dtype, expected):
-    action = Heads(4, spaces.Box(low, high, (1,), dtype)).decode({ROOT: torch.ones(1, 1)})[ROOT]
+    action = ActionLayout(spaces.Box(low, high, (1,), dtype), 2).decode({ROOT: torch.ones(1, 1)})[ROOT]
     assert action.item() == pytest.approx(expected)
 
 
@@ -234,7 +234,7 @@ def test_stacked_colour_frames_get_a_cnn_in_any_order_of_axes(order, dtype):
     assert policy.settings.network == "nature_cnn"
     seen, convolution = [], next(layer for layer in policy.modules() if isinstance(layer, nn.Conv2d))
     convolution.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0]))
-    policy.value({ROOT: torch.from_numpy(frames[None])}, torch.zeros(1, 0))
+    policy.estimate_value({ROOT: torch.from_numpy(frames[None])}, torch.zeros(1, 0))
     assert seen[0].shape == (1, 12, 84, 70)
     assert seen[0][0, :, 5, 9].sum() == seen[0].sum() == pytest.approx(12)
 

@@ -14,10 +14,9 @@ from gymnasium import spaces
 from PIL import Image
 from support import checkpoint, command, lines, run_toy
 
-from simmaster import ConfigError, evaluate, load_policy, train
+from simmaster import ConfigError, evaluate, export, load_policy, train
 from simmaster.learn.learner import Learner
 from simmaster.tools.check import check
-from simmaster.tools.export import export_onnx
 
 TWO = {"policies.one.agents": "small_*", "policies.two.agents": "large_*"}
 OWN = {"policies.two.network_kwargs.hidden": [5], "policies.two.algorithm": {"name": "impala", "lr": 0.02}}
@@ -52,7 +51,7 @@ def test_the_tools_take_a_policys_name(run):
     assert 1 < result["agents"]["small_0"] < 3
     with Image.open("a.gif") as film:
         assert film.n_frames == 5
-    export_onnx(run, "two.onnx", {}, name="two")
+    export(run, "two.onnx", policy="two")
     assert onnxruntime.InferenceSession("two.onnx").run(None, {"observation": np.ones((1, 2), "f4")})[0] == [2]
     assert "Mean return of two 4" in command("eval", run, "--greedy").stdout
 
@@ -62,7 +61,7 @@ def test_the_tools_take_a_policys_name(run):
     [
         (load_policy, "several policies. Set `name` to one of: one, two"),
         (lambda run: load_policy(run, "tow"), "Did you mean 'two'"),
-        (lambda run: export_onnx(run, "a.onnx", {}), "--policy"),
+        (lambda run: export(run, "a.onnx"), "--policy"),
         (lambda run: evaluate(run, random="nobody"), "'nobody' matches none"),
         (lambda run: evaluate(run, random="small_0"), "every agent of the policy one"),
         (lambda run: evaluate(run, {"env.id": "CartPole-v1"}), "made for several agents"),

@@ -117,7 +117,7 @@ def test_spectral_norm_is_right_from_the_first_step_and_a_policy_with_it_can_be_
     assert torch.linalg.matrix_norm(policy.actor.encoder.module[1].weight, 2).item() == pytest.approx(1, abs=0.15)
     twin = copy.deepcopy(policy)
     policy.actor.encoder.module[1].weight_orig.data[0].zero_()
-    assert twin.value(*arguments) == value != policy.value(*arguments)
+    assert twin.estimate_value(*arguments) == value != policy.estimate_value(*arguments)
 
 
 METHODS = {
@@ -174,9 +174,9 @@ def registrar(layer, kind, is_global):
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
 def test_acting_calls_a_hook_on_a_convolution(pong, kind, is_global):
     (policy, convolution, rows), called = pong, []
-    expected = Predictor(policy, None).value(*rows)
+    expected = Predictor(policy, None).estimate_value(*rows)
     with registrar(convolution, kind, is_global)(lambda layer, *_: called.append(repr(layer))):
-        np.testing.assert_allclose(Predictor(policy, None).value(*rows), expected, atol=1e-5)
+        np.testing.assert_allclose(Predictor(policy, None).estimate_value(*rows), expected, atol=1e-5)
     assert called.count(repr(convolution)) == 1
 
 
@@ -185,7 +185,7 @@ def test_acting_calls_a_hook_on_a_convolution(pong, kind, is_global):
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
 def test_learning_calls_a_hook_on_a_convolution_and_finds_the_same_gradient(pong, kind, is_global, monkeypatch):
     def gradient():
-        value = policy.value({ROOT: torch.from_numpy(frames[ROOT])}, torch.from_numpy(state))
+        value = policy.estimate_value({ROOT: torch.from_numpy(frames[ROOT])}, torch.from_numpy(state))
         return torch.autograd.grad(value.mean(), convolution.weight)[0]
 
     monkeypatch.setattr(every_module, "_global_is_full_backward_hook", None)  # Torch would remember it for good.
@@ -199,7 +199,7 @@ def test_learning_calls_a_hook_on_a_convolution_and_finds_the_same_gradient(pong
 def test_the_output_that_a_hook_keeps_is_not_overwritten(pong):
     (policy, convolution, rows), outputs = pong, []
     convolution.register_forward_hook(lambda layer, inputs, output: outputs.append(output))
-    Predictor(policy, None).value(*rows)
+    Predictor(policy, None).estimate_value(*rows)
     assert outputs[0].min() < 0
 
 

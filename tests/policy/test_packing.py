@@ -22,7 +22,7 @@ def test_acting_computes_what_learning_does_with_each_new_set_of_weights(shape, 
         policy, pixels = ActorCritic(both, PolicyConfig(), bf16), rng.integers(256, size=(rows, *shape), dtype=np.uint8)
         policy.observe({"": torch.from_numpy(rng.permuted(np.repeat(pixels, 4, 0)))})
         predictor.load(version, list(policy.state_dict().values()))
-        expected = policy.value({"": torch.from_numpy(pixels)}, torch.zeros(rows, 0)).detach()
+        expected = policy.estimate_value({"": torch.from_numpy(pixels)}, torch.zeros(rows, 0)).detach()
         for each in (predictor, predictor.frozen(predictor.weights())):
             found = each.value({"": pixels}, np.zeros((rows, 0), np.float32))
             np.testing.assert_allclose(found, expected, atol=0.03 if bf16 else 1e-4)

@@ -8,9 +8,9 @@ from torch.distributions import Categorical, Normal
 
 from simmaster import ConfigError, make_policy
 from simmaster.config.schema import PolicyConfig
+from simmaster.policy.actions import ActionLayout
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.choices import resolve_policy
-from simmaster.policy.distributions import Heads
 from simmaster.policy.images import ForConvolution, as_image
 from simmaster.policy.networks import Dense
 from simmaster.policy.normalizers import Normalizer
@@ -69,7 +69,7 @@ def test_continuous_samples_are_gaussian():
     ],
 )
 def test_samples_decode_into_the_box(space, expected):
-    [action] = Heads(4, space).decode({ROOT: torch.tensor([[-9, 0, 0.5]])})[ROOT].numpy().astype(space.dtype)
+    [action] = ActionLayout(space, 2).decode({ROOT: torch.tensor([[-9, 0, 0.5]])})[ROOT].numpy().astype(space.dtype)
     assert space.contains(action)
     np.testing.assert_allclose(action, expected)
 

@@ -35,7 +35,7 @@ def policy_for(shape, **settings):
 
 
 def values(policy, pixels):
-    return policy.value({"": torch.as_tensor(pixels)}, torch.zeros(len(pixels), 0))
+    return policy.estimate_value({"": torch.as_tensor(pixels)}, torch.zeros(len(pixels), 0))
 
 
 def assert_complete(found, maps, kernel, stride):

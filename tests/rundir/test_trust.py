@@ -9,9 +9,8 @@ import safetensors.torch
 from support import checkpoint, command, run_toy
 from toys import toy
 
-from simmaster import ConfigError, evaluate, load_policy, train
+from simmaster import ConfigError, evaluate, export, load_policy, train
 from simmaster.tools.check import check
-from simmaster.tools.export import export_onnx
 
 NETWORK = "import pathlib, torch\npathlib.Path('imported').touch()\nmake = lambda space: torch.nn.Flatten()\n"
 
@@ -48,7 +47,7 @@ def resume(run):
         (
             "network: mlp",
             "network: {trap}:make",
-            [evaluate, resume, load_policy, lambda run: export_onnx(run, "a", {})],
+            [evaluate, resume, load_policy, lambda run: export(run, "a")],
         ),
         ("name: ppo", "name: {trap}:make", [resume, lambda run: check(f"{run}/config.yaml", {})]),
         ("master: null", "master: {class: '{trap}:make'}", [resume]),

@@ -16,9 +16,9 @@ from simmaster.envs.base import Context
 from simmaster.finite_differences import messages as workers
 from simmaster.master.batch import Batch, Episode
 from simmaster.master.hooks import ClientState
-from simmaster.policy.standalone import StandalonePolicy
 from simmaster.runtime.callbacks import Run
 from simmaster.service import protocol
+from simmaster.tools.standalone import StandalonePolicy
 from simmaster.training.segment_hook import Segment
 from simmaster.wire import messages, remote_messages
 

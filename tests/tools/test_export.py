@@ -12,10 +12,9 @@ from gymnasium import spaces
 from support import checkpoint, command, run_toy
 from toys import Anything
 
-from simmaster import ConfigError, load_policy
+from simmaster import ConfigError, export, load_policy
 from simmaster.spaces.leaves import to_keys
 from simmaster.spaces.nests import flatten
-from simmaster.tools.export import export_onnx
 
 ELSEWHERE = """
 import pickle, sys, numpy, onnxruntime
@@ -64,7 +63,7 @@ def test_onnx_runtime_alone_picks_the_loaded_policys_greedy_actions(observations
     for name in (name for name in tensors if name.startswith("default/policy.heads") and name.endswith("weight")):
         tensors[name] = torch.randn_like(tensors[name])  # So short a run would leave one action for every observation.
     safetensors.torch.save_file(tensors, run_dir := "checkpoint", {"format": "1", "run": json.dumps(facts)})
-    export_onnx(run_dir, "out/policy.onnx", {})
+    export(run_dir, "out/policy.onnx")
     assert [path.name for path in Path("out").iterdir()] == ["policy.onnx"]
     assert str(Path(sys.prefix)).encode() not in Path("out/policy.onnx").read_bytes()
     observations.seed(0)
@@ -96,4 +95,4 @@ def test_the_command_lists_the_files_inputs_and_outputs():
 def test_a_missing_extra_is_named_with_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ConfigError, match="pip install onnx onnxscript"):
-        export_onnx("anywhere", "p.onnx", {})
+        export("anywhere", "p.onnx")

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from simmaster.kernels.acting import act
 from simmaster.kernels.plans import DoubleMatrix, InputPlan, IntMatrix, Matrix, table
-from simmaster.policy.distributions import CategoricalHead
 from simmaster.policy.fused.flat import NO_MASK, FlatPolicy, side_by_side
 from simmaster.policy.layers import has_hooks
 from simmaster.policy.policy import Floats, Policy
@@ -20,17 +19,17 @@ from simmaster.spaces.leaves import leaves
 
 
 class FusedActing:
-    """Computes what a policy's `decoded_step` and `value` do, from arrays to arrays. Call `refresh` when it changes."""
+    """Does a policy's `decoded_step` and `estimate_value`, from arrays to arrays. Call `refresh` when it changes."""
 
     def __init__(self, policy: Policy) -> None:
         self.flat = flat = FlatPolicy(policy)
         self._policy, self._leaves = flat.policy, leaves(policy.spaces.observation)
         self._noise_order = _noise_order(flat)
-        self._choices = _spans({path: head.choices.count.size for path, head in flat.categoricals.items()})
-        self._samples = _spans({path: head.noise_size for path, head in flat.gaussians.items()})
+        self._choices = _spans({path: part.choices.count.size for path, part in flat.discrete_parts.items()})
+        self._samples = _spans({path: part.size for path, part in flat.box_parts.items()})
         self._ranges = {
-            path: [each.numpy() for each in (head.centre, head.radius, head.low, head.high)]
-            for path, head in flat.gaussians.items()
+            path: [each.numpy() for each in (part.centre, part.radius, part.low, part.high)]
+            for path, part in flat.box_parts.items()
         }
         # The kernel reads one matrix: of an observation's arrays or, if torch runs the encoders, of their outputs.
         # `_every_input` says how to preprocess each of its columns, and `_sources` which of them each tower sees.
@@ -61,7 +60,7 @@ class FusedActing:
     def decoded_step(
         self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None, noise: Floats
     ) -> tuple[Any, ...]:
-        mask = self._policy.masks.combine(action_mask, observation)
+        mask = self._policy.mask_layout.combine(action_mask, observation)
         mask, noise = NO_MASK if mask is None else mask.copy(), noise.take(self._noise_order, 1)
         choices, samples, log_prob, value, *states = self._act(observation, state, mask, noise)
         if state.size:
@@ -88,14 +87,14 @@ class FusedActing:
         """Split the kernel's actions among the parts of the space, and return them decoded and as sampled."""
         decoded: Arrays = {}
         sampled: Arrays = {}
-        for path, head in self.flat.categoricals.items():
-            sampled[path] = choices[:, self._choices[path]].reshape(-1, *head.choices.count.shape)
-            decoded[path] = sampled[path] + head.choices.start
-        for path, gaussian in self.flat.gaussians.items():
+        for path, part in self.flat.discrete_parts.items():
+            sampled[path] = choices[:, self._choices[path]].reshape(-1, *part.sample_shape)
+            decoded[path] = sampled[path] + part.choices.start
+        for path, box in self.flat.box_parts.items():
             centre, radius, low, high = self._ranges[path]
             sampled[path] = samples[:, self._samples[path]]
             values = np.minimum(np.maximum(centre + radius * sampled[path], low), high)
-            decoded[path] = (values.round() if gaussian.whole_numbers else values).reshape(-1, *gaussian.shape)
+            decoded[path] = (values.round() if box.whole_numbers else values).reshape(-1, *box.leaf.shape)
         return decoded, sampled
 
 
@@ -105,9 +104,6 @@ def _spans(sizes: dict[str, int]) -> dict[str, slice]:
 
 
 def _noise_order(flat: FlatPolicy) -> NDArray[np.int64]:
-    """Return the column of the policy's noise for each logit and mean. The policy pads its choices to equal sizes."""
-    heads = flat.policy.heads.by_path.values()
-    columns = {}
-    for head, span in zip(heads, side_by_side(head.noise_size for head in heads), strict=True):
-        columns[head] = np.r_[span][~head.padding.numpy()] if isinstance(head, CategoricalHead) else np.r_[span]
-    return np.concatenate([columns[head] for head in (*flat.categoricals.values(), *flat.gaussians.values())])
+    """Return the column of the policy's noise for each logit, and then for each mean."""
+    columns = _spans({path: part.noise_size for path, part in flat.policy.action_layout.by_path.items()})
+    return np.concatenate([np.r_[columns[path]] for path in (*flat.discrete_parts, *flat.box_parts)])

@@ -35,7 +35,7 @@ class FusedBatch:
         self.flat, rows = flat, first.numel()
         self._observation, self._state, self._first, self._action = observation, state, first, action
         self._mask = mask = flat.policy.legal(
-            {path: observation[path].flatten(0, 1) for path in flat.policy.masks.observed},
+            {path: observation[path].flatten(0, 1) for path in flat.policy.mask_layout.observed},
             None if action_mask is None else action_mask.flatten(0, 1),
         )
 
@@ -47,7 +47,7 @@ class FusedBatch:
             *flat.split_state(as_array(state)),
             first=as_array(first.flatten(), bool),
             mask=NO_MASK if mask is None else as_array(mask, bool),
-            actions=ActionRows(joined(list(flat.categoricals), np.int64), joined(list(flat.gaussians), np.float32)),
+            actions=ActionRows(joined(list(flat.discrete_parts), np.int64), joined(list(flat.box_parts), np.float32)),
         )
 
         width = sum(map(math.prod, flat.policy.inputs.shapes.values()))
@@ -78,7 +78,7 @@ class FusedBatch:
                 encoded = tower.encoder.get_submodule("mlp")(encoded)
             features.append(encoded if tower.memory is None else tower.memory(encoded, state, first)[0])
         action = {path: each.flatten(0, 1)[rows] for path, each in self._action.items()}
-        log_prob, entropy = policy.heads.score(features[0], None if self._mask is None else self._mask[rows], action)
+        log_prob, entropy = policy.score_by_path(features[0], None if self._mask is None else self._mask[rows], action)
         value = policy.returns.invert(policy.value_head(features[-1]).squeeze(1))
         return [torch.unflatten(each, 0, first.shape) for each in (log_prob, entropy, value, features[0])]
 

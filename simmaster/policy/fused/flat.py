@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from simmaster.kernels.plans import (
+    ELU,
     GRU,
     LINEAR,
     LSTM,
@@ -24,8 +25,9 @@ from simmaster.kernels.plans import (
     Vector,
     table,
 )
+from simmaster.policy.actions import BoxPart, DiscretePart
 from simmaster.policy.actor_critic import ActorCritic, Tower
-from simmaster.policy.distributions import CategoricalHead, GaussianHead
+from simmaster.policy.distributions import Categorical, Gaussian
 from simmaster.policy.fused.encoding import encode
 from simmaster.policy.fused.support import changes_to
 from simmaster.policy.layers import has_hooks
@@ -34,6 +36,7 @@ from simmaster.policy.tensors import Tensors
 from simmaster.spaces.leaves import leaves
 
 NO_MASK = np.empty((0, 0), bool)
+_ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU, nn.ELU: ELU}
 _MOST_PRODUCTS = 250_000_000
 """Weights × rows. A larger gradient step is all arithmetic, which only torch can share among cores."""
 
@@ -55,9 +58,9 @@ class FlatPolicy:
         )
         in_torch = set() if self.fuses_encoders else {layer for encoder in encoders for layer in encoder.modules()}
         self._replaced = [layer for layer in policy.modules() if layer not in in_torch]
-        heads = policy.heads.by_path.items()
-        self.categoricals = {path: head for path, head in heads if isinstance(head, CategoricalHead)}
-        self.gaussians = {path: head for path, head in heads if isinstance(head, GaussianHead)}
+        parts = policy.action_layout.by_path.items()
+        self.discrete_parts = {path: part for path, part in parts if isinstance(part, DiscretePart)}
+        self.box_parts = {path: part for path, part in parts if isinstance(part, BoxPart)}
         self.parameters: list[Tensor] = []
         """The parameters that the kernels use, in the order of the flat array."""
         self._size = 0
@@ -110,7 +113,7 @@ class FlatPolicy:
     def _plan_tower(self, tower: Tower) -> TowerPlan:
         mlp = list(tower.encoder.plain_mlp or ()) if self.fuses_encoders else []
         layers = [
-            self._plan_layer([linear.weight], [linear.bias], TANH if isinstance(activation, nn.Tanh) else RELU)
+            self._plan_layer([linear.weight], [linear.bias], _ACTIVATIONS[type(activation)])
             for linear, activation in zip(mlp[::2], mlp[1::2], strict=True)
         ]
         kind, gates = NO_CELL, []
@@ -124,14 +127,13 @@ class FlatPolicy:
         return TowerPlan(table(LayerPlan, layers), kind, table(LayerPlan, gates))
 
     def _plan_heads(self) -> HeadsPlan:
-        linears = [
-            *(head.logits for head in self.categoricals.values()),
-            *(head.mean for head in self.gaussians.values()),
-        ]
+        categoricals = [head for head in self.policy.heads if isinstance(head, Categorical)]
+        gaussians = [head for head in self.policy.heads if isinstance(head, Gaussian)]
+        linears = [*(head.logits for head in categoricals), *(head.mean for head in gaussians)]
         action = self._plan_layer([each.weight for each in linears], [each.bias for each in linears])
         value = self._plan_layer([self.policy.value_head.weight], [self.policy.value_head.bias])
-        counts = [count for head in self.categoricals.values() for count in head.choices.count.ravel().tolist()]
-        log_std = self._place([head.log_std for head in self.gaussians.values()])
+        counts = [count for part in self.discrete_parts.values() for count in part.choices.count.ravel().tolist()]
+        log_std = self._place([head.log_std for head in gaussians])
         return HeadsPlan(table(LayerPlan, [action, value]), np.cumsum([0, *counts]), log_std, 0.0, 1.0)
 
     def _plan_layer(self, weights: Sequence[Any], biases: Sequence[Any], activation: int = LINEAR) -> LayerPlan:

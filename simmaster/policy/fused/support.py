@@ -1,6 +1,7 @@
 """Deciding whether the kernels can run a policy, without loading them."""
 
 from simmaster.policy.actor_critic import ActorCritic
+from simmaster.policy.distributions import Categorical, Gaussian
 from simmaster.policy.layers import outline
 from simmaster.policy.policy import Policy
 
@@ -11,6 +12,7 @@ def can_fuse(policy: Policy) -> bool:
         type(policy) is ActorCritic
         and policy.device.type == "cpu"
         and not policy.bf16
+        and all(type(head) in (Categorical, Gaussian) for head in policy.heads)
         and all(change.startswith(("actor.encoder", "critic.encoder")) for change in changes_to(policy))
     )
 
