@@ -11,7 +11,6 @@ import sys
 
 import gymnasium
 import numpy as np
-import torch
 from torch import nn
 
 import simmaster

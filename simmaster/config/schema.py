@@ -230,9 +230,9 @@ class DemonstrationsConfig(Section):
     dataset: Text
     """The id of a local Minari dataset, or its folder. Nothing is downloaded."""
     clone_epochs: Annotated[int | Auto, auto_or(Count)] = "auto"
-    """Passes over the dataset. `auto` is 5, or as many as make 2,000 gradient steps."""
-    clone_lr: Positive = 1e-3
-    """Adam's first learning rate while cloning. It falls to 0."""
+    """Passes over the dataset. `auto` is 10 with images, and otherwise from 5 to 200, for 10,000 gradient steps."""
+    clone_lr: Annotated[Positive | None, OR_NULL] = None
+    """Adam's first learning rate while cloning, which falls to 0. By default 3e-3, or 5e-4 with images."""
 
 
 class SelfPlayConfig(Section):

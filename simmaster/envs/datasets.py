@@ -31,13 +31,8 @@ class Demonstrations(NamedTuple):
 
     observation: Arrays
     action: Arrays
-    reward: NDArray[np.float64]
     lengths: NDArray[np.int64]
     """The steps in each episode."""
-    final_observation: Arrays
-    """The observation after each episode's last step."""
-    terminated: NDArray[np.bool_]
-    """Whether each episode ended for good, and was not cut short."""
 
 
 def read_demonstrations(dataset: str, spaces: Spaces, check_signals: Callable[[], None]) -> Demonstrations:
@@ -109,27 +104,16 @@ def _values(space: Space[Any]) -> list[Any]:
 
 def _checked(episode: dict[str, Any], spaces: Spaces, observations: Layout, actions: Layout) -> Demonstrations:
     """Check one of Minari's episodes, which has one more observation than it has steps."""
-    reward = np.asarray(episode["rewards"], np.float64).reshape(-1)
-    terminated, steps = np.asarray(episode["terminations"], bool).reshape(-1)[-1:], len(reward)
+    steps = len(episode["rewards"])
     try:
-        seen, action = (
-            observations.from_batch(episode["observations"], steps + 1),
-            actions.from_batch(episode["actions"], steps),
-        )
+        seen = observations.from_batch(episode["observations"], steps + 1)
         observation = {path: array[:-1] for path, array in seen.items()}
-        final = observations.blanks(1) if terminated[0] else {path: array[-1:] for path, array in seen.items()}
-        for layout, arrays, rows in (
-            (observations, observation, steps),
-            (observations, final, 1),
-            (actions, action, steps),
-        ):
-            layout.check(arrays, rows)
+        observations.check(observation, steps)
+        actions.check(action := actions.from_batch(episode["actions"], steps), steps)
         _check_legal(MaskLayout(spaces).combine(None, observation), action, spaces)
-        if not np.isfinite(reward).all():
-            raise SpaceError("a reward is not finite")
     except SpaceError as error:
         raise ConfigError(f"in episode {episode['id']} {error}.") from None
-    return Demonstrations(observation, action, reward, np.array([steps]), final, terminated)
+    return Demonstrations(observation, action, np.array([steps]))
 
 
 def _check_legal(mask: NDArray[np.bool_] | None, action: Arrays, spaces: Spaces) -> None:

@@ -54,7 +54,7 @@ class Learner:
         self.skipped = 0
         """The run's steps that were not learned from: those lost when it last stopped, and other policies'."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
-        self._learning_rate = LearningRate(self._settings.lr, self._settings.kl_target)
+        self.learning_rate = LearningRate(self._settings.lr, self._settings.kl_target)
         self._objective = Objective(policy, algorithm)
         self._optimizer = build_optimizer(self._objective, self._settings)
         self._staging = Staging(policy.device)
@@ -80,8 +80,8 @@ class Learner:
         """
         ranks = ranks or RankBatches([segments.rows], [len(segments.state)])
         self._algorithm._advance_to(self.position)
-        lr = self._learning_rate.at(self.position)
-        self._optimizer.advance_to(self.position, self._learning_rate.factor)
+        lr = self.learning_rate.at(self.position)
+        self._optimizer.advance_to(self.position)
 
         # 1. Compute the advantages and returns, once for the whole batch.
         batch = self._with_targets(self._without_unscaled_values(segments))
@@ -122,7 +122,7 @@ class Learner:
             "lr": lr,
             "learned_steps": self.steps + sum(ranks.rows),
         }
-        self._learning_rate.adapt(metrics.get("final_kl", 0.0), self.position)
+        self.learning_rate.adapt(metrics.get("final_kl", 0.0), self.position)
         self.updates += 1
         self.steps += sum(ranks.rows)
         return metrics
@@ -139,7 +139,7 @@ class Learner:
         state = dict(self._objective.state_dict())
         state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
         state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
-        state["lr_factor"] = torch.tensor(self._learning_rate.factor, dtype=torch.float64)
+        state["lr_factor"] = torch.tensor(self.learning_rate.factor, dtype=torch.float64)
         return {name: cpu_copy(value) for name, value in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
@@ -149,7 +149,7 @@ class Learner:
         self._optimizer.load_state_dict(own)
         self.updates, self.steps = int(state["updates"]), int(state["steps"])
         if self._settings.kl_target is not None:
-            self._learning_rate.factor = float(state["lr_factor"])
+            self.learning_rate.factor = float(state["lr_factor"])
 
     @property
     def needs_next_observation(self) -> bool:

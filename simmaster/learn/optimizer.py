@@ -13,6 +13,7 @@ from simmaster.policy.tensors import Tensors
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LR_STEP, _LOWEST_LR, _HIGHEST_LR = 1.5, 1e-6, 1e-2
+_CAUTIOUS_LR = 1e-5
 
 
 class AdamState(NamedTuple):
@@ -41,7 +42,7 @@ class Optimizer(ABC):
     def load_state_dict(self, saved: Tensors) -> None:
         """Restore a `state_dict`. A parameter that it lacks starts afresh."""
 
-    def advance_to(self, steps: int, lr_factor: float) -> None:  # noqa: B027
+    def advance_to(self, steps: int) -> None:  # noqa: B027
         """Set any learning rates that parameter groups have of their own, for the run's step count."""
 
     def clip_and_step(self, lr: float, max_norm: float, loss: Tensor, skip: Tensor | bool) -> tuple[Tensor, Tensor]:
@@ -135,6 +136,11 @@ class LearningRate:
 
     def at(self, steps: int) -> float:
         return float(self.factor * value_at(self._schedule, steps))
+
+    def start_low(self) -> None:
+        """If the rate adapts, begin at 1e-5 at most, from which it climbs as far as the KL allows."""
+        if self._kl_target is not None:
+            self.factor = _CAUTIOUS_LR / max(self.at(0), _CAUTIOUS_LR)
 
     def adapt(self, kl: float, steps: int) -> None:
         """Lower or raise the rate by up to 1.5× for an update's `kl`, but not down past 1e-6 or up past 1e-2."""

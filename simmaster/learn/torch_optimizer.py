@@ -79,9 +79,9 @@ class TorchOptimizer(Optimizer):
         self._options_as_built = [copy.deepcopy(_options(group)) for group in self._groups]
         self._own_rates: dict[int, float] = {}
 
-    def advance_to(self, steps: int, lr_factor: float) -> None:
+    def advance_to(self, steps: int) -> None:
         groups = enumerate(self._settings.parameter_groups)
-        self._own_rates = {index: lr_factor * value_at(each.lr, steps) for index, each in groups if each.lr is not None}
+        self._own_rates = {index: value_at(each.lr, steps) for index, each in groups if each.lr is not None}
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:

@@ -129,10 +129,13 @@ class Beta(Distribution):
         concentrations = self._concentrations(features)
         upper, lower = _sample_gamma(concentrations, noise).chunk(2, 1)
         action = (upper - lower) / (upper + lower)
-        return action, self._score(concentrations, action)[0]
+        return action, self._log_prob(*concentrations.double().chunk(2, 1), action)
 
     def score(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        return self._score(self._concentrations(features), action)
+        alpha, beta = self._concentrations(features).double().chunk(2, 1)
+        total = alpha + beta
+        spread = (total - 2) * total.digamma() - (alpha - 1) * alpha.digamma() - (beta - 1) * beta.digamma()
+        return self._log_prob(alpha, beta, action), (_log_norm(alpha, beta) + spread).sum(1).float()
 
     def describe(self, features: Tensor) -> Tensor:
         alpha, beta = self._concentrations(features).chunk(2, 1)
@@ -143,13 +146,15 @@ class Beta(Distribution):
         return 1 + softplus(self.concentrations(features))
 
     @staticmethod
-    def _score(concentrations: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        alpha, beta = concentrations.double().chunk(2, 1)  # A sharp Beta's density is a difference of large terms.
-        x, total = (1 + action.double().clamp(-_EDGE, _EDGE)) / 2, alpha + beta
-        log_norm = alpha.lgamma() + beta.lgamma() - total.lgamma() + _LOG_2
-        log_prob = (alpha - 1) * x.log() + (beta - 1) * (-x).log1p() - log_norm
-        entropy = log_norm - (alpha - 1) * alpha.digamma() - (beta - 1) * beta.digamma() + (total - 2) * total.digamma()
-        return log_prob.sum(1).float(), entropy.sum(1).float()
+    def _log_prob(alpha: Tensor, beta: Tensor, action: Tensor) -> Tensor:
+        """Compute in float64, since a sharp Beta's log-density is a small difference of large terms."""
+        x = (1 + action.double().clamp(-_EDGE, _EDGE)) / 2
+        return ((alpha - 1) * x.log() + (beta - 1) * (-x).log1p() - _log_norm(alpha, beta)).sum(1).float()
+
+
+def _log_norm(alpha: Tensor, beta: Tensor) -> Tensor:
+    """Return the logarithm of the Beta function, times the width of the interval."""
+    return alpha.lgamma() + beta.lgamma() - (alpha + beta).lgamma() + _LOG_2
 
 
 def _sample_gamma(shape: Tensor, noise: Tensor) -> Tensor:

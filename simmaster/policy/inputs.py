@@ -53,6 +53,10 @@ class Inputs(nn.ModuleList):
         for path, part in self._parts.items():
             part.observe(observation[path], add_up)
 
+    @property
+    def normalizers(self) -> list[Normalizer]:
+        return [layer for layer in self.modules() if isinstance(layer, Normalizer)]
+
     def encoding(self, leaf: Leaf) -> Encoding:
         """Describe how one array of an observation is preprocessed, with the statistics as they are now."""
         return self._parts[leaf.path].encoding(leaf.dtype)

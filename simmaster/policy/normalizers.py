@@ -17,7 +17,7 @@ AddUp = Callable[[Tensor], Tensor]
 
 _FINER_THAN_FLOAT32 = (torch.float64, torch.int64, torch.int32)
 _NUMBERS_AT_ONCE = 1 << 20
-_ANCHORING_ROWS = 1_000_000
+_SETTLED = 1e15  # A count of rows that no run reaches.
 _LEAST_VARIANCE = 1e-70  # Its inverse square root still fits in float32.
 
 
@@ -97,19 +97,19 @@ class Normalizer(nn.Module):
         self.merge(Moments.of(values, add_up))
 
     @torch.no_grad()
-    def anchor(self) -> None:
-        """If it has seen no rows, pretend that many gave its present scaling, so that real ones change that slowly.
+    def settle(self) -> None:
+        """Keep the present scaling for good, also in any run that loads these statistics.
 
-        Weights that were trained without statistics would otherwise have their inputs rescaled by the first batch.
+        Weights that were fitted to one scaling outside RL have not been learning to follow its drift.
         """
         if not self.count:
-            self.count.fill_(_ANCHORING_ROWS)
             self.variance.copy_(self.scale.double() ** -2)
+        self.count.fill_(_SETTLED)
 
     @torch.no_grad()
     def merge(self, more: Moments) -> None:
         """Add more rows to the statistics, given only their moments."""
-        if self.is_frozen and self.count:
+        if self.count >= (1 if self.is_frozen else _SETTLED):
             return
         ours = Moments(self.count, self.mean, self.variance)
         for buffer, value in zip(ours, ours.merged(more), strict=True):

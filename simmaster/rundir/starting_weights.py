@@ -11,7 +11,6 @@ import safetensors.torch
 from simmaster.config.schema import Config, PolicyConfig
 from simmaster.errors import ConfigError, name_of
 from simmaster.policy.encoders import UserEncoder
-from simmaster.policy.normalizers import Normalizer
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
 from simmaster.policy.weights import Fit, first_layer, listed
@@ -68,9 +67,9 @@ def load_starting_weights(policy: Policy, config: Config, name: str) -> None:
             raise ConfigError(f"{source} has numbers that are not finite, in {listed(broken)}.")
     policy.load_state_dict(fit.taken, strict=False)
     if first_layer(policy) in fit.taken:
-        for layer in policy.inputs.modules():
-            if isinstance(layer, Normalizer):
-                layer.anchor()
+        for normalizer in policy.inputs.normalizers:
+            if not normalizer.count:  # The weights were trained on unscaled observations.
+                normalizer.settle()
     if fit.problems:
         summary = f"policy.load took {len(fit.taken)} of the policy's {len(policy.state_dict())} tensors from {source}."
         logging.getLogger("simmaster").warning("%s", "\n".join([summary, *fit.problems]))

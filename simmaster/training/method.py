@@ -117,6 +117,10 @@ class Method(ABC):
         """Say how many clients the master can serve, given the RAM that is left over."""
         return ClientLimits()
 
+    def with_cloning_presets(self, config: Config, spaces: Spaces) -> Config:
+        """Return a resolved config with the defaults that suit a policy which has been cloned from demonstrations."""
+        return config
+
     def clone(self, spec: PolicySpec, learner: LearnerHandle, data: Demonstrations) -> Iterator[CloningProgress]:
         """Fit the policy to demonstrations, yielding after each gradient step. `Needs` says whether a method can."""
         raise NotImplementedError
@@ -140,4 +144,5 @@ def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
         continuous=is_continuous(spaces.action),
         clipped_rewards=config.env.atari.clip_rewards,
     )
-    return config.model_copy(update={"policy": policy, "algorithm": needs_of(algorithm).sized_for(config.env.count)})
+    config = config.model_copy(update={"policy": policy, "algorithm": needs_of(algorithm).sized_for(config.env.count)})
+    return config if config.demonstrations is None else method_for(config).with_cloning_presets(config, spaces)

@@ -6,17 +6,18 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
 from simmaster.algorithms.algorithm import Algorithm
 from simmaster.algorithms.ppo import PPO
-from simmaster.config.algorithms import OnPolicyConfig, batch_rows, buffer_segments
+from simmaster.config.algorithms import OnPolicyConfig, ParameterGroup, batch_rows, buffer_segments
 from simmaster.config.references import open_callable
 from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.schema import MAX_CLIENTS, Config
+from simmaster.config.section import with_defaults
 from simmaster.envs.datasets import Demonstrations
 from simmaster.envs.multiagent.policy_mapping import PAST
 from simmaster.errors import ConfigError, explain_call, name_of
@@ -26,14 +27,16 @@ from simmaster.learn.core_sharing import Threads, opportunistic, planned
 from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.learner import Learner
 from simmaster.learn.rank_handle import RankLearnerHandle
+from simmaster.policy.actions import is_discrete
 from simmaster.policy.actor_critic import ActorCritic
-from simmaster.policy.choices import is_shipped
+from simmaster.policy.choices import is_shipped, shares_network
 from simmaster.policy.devices import uses_bf16
 from simmaster.policy.factory import build_policy
 from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.policy import Policy
 from simmaster.policy.predictor import Predictor
 from simmaster.policy.trial import check_learnable
+from simmaster.spaces.description import Spaces
 from simmaster.training.actor import Actor, LearningActor
 from simmaster.training.collector import Collector
 from simmaster.training.episode_stats import EpisodeStats
@@ -46,6 +49,7 @@ from simmaster.training.rollout_buffer import RolloutBuffer, step_bytes
 from simmaster.training.self_play import SelfPlayActor, pool_in
 from simmaster.wire.messages import Rows
 
+_KL_AFTER_CLONING = 0.01
 _GROWTH = 6  # A client's segment in a buffer that has doubled, in the one that it replaces, and in the batches.
 
 
@@ -117,11 +121,23 @@ class OnPolicy(Method):
             return ClientLimits(most, within_lag * agents / mapping.seats(mapping.lead))
         return ClientLimits(most)
 
+    def with_cloning_presets(self, config: Config, spaces: Spaces) -> Config:
+        """Slow a cloned Box's learning to what `kl_target` allows, and leave its critic at the full learning rate.
+
+        A clone's actions have little spread, so at the usual rate one update would move them by many deviations.
+        """
+        if is_discrete(spaces.action):
+            return config
+        presets: dict[str, Any] = {"kl_target": _KL_AFTER_CLONING}
+        if config.policy.class_ is None:
+            critic = ["value_head"] if shares_network(config.policy) else ["critic", "value_head"]
+            presets["parameter_groups"] = [ParameterGroup(params=critic, lr=_keys(config).lr)]
+        return config.model_copy(update={"algorithm": with_defaults(config.algorithm, presets)})
+
     def clone(self, spec: PolicySpec, learner: LearnerHandle, data: Demonstrations) -> Iterator[CloningProgress]:
         config = spec.config
         assert config.demonstrations is not None
-        if config.env.atari.clip_rewards:
-            data = data._replace(reward=np.sign(data.reward))
+        _learner(learner).learning_rate.start_low()
         return Cloning(learner.policy, data, _keys(config), spec.cloning_rng()).run(config.demonstrations)
 
     def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:
