@@ -160,7 +160,7 @@ def _section_schema(section: type[Section]) -> dict:
         "type": ["object", "null", *kinds],
         "properties": properties,
         "patternProperties": {r"\.": True},
-        "additionalProperties": False,
+        "additionalProperties": section.model_config["extra"] == "allow",
     }
 
 

@@ -42,6 +42,17 @@ def test_the_lock_is_learned_only_with_the_curriculum(flags, outcome):
 
 
 @pytest.mark.slow
+def test_the_attention_policy_finds_the_treasures():
+    assert float(run(EXAMPLES / "attention_policy.py")[-1].split()[-1]) >= 0.95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "share"), [([], "0.90"), (["--without"], "0.00")])
+def test_the_corridors_end_is_found_only_with_rnd(flags, share):
+    assert run(EXAMPLES / "rnd.py", *flags)[-1].endswith(share)
+
+
+@pytest.mark.slow
 def test_two_policies_learn_through_the_service(serve):
     rounds = run(EXAMPLES / "service_pettingzoo.py", "--address", serve("--serial").address, "--rounds", "12")
     returns = [float(line.split()[3].rstrip(",")) for line in rounds]

@@ -371,6 +371,8 @@ class Config(Section):
 def _check_algorithm(config: Config) -> None:
     if not config.run.steps and config.demonstrations is None:
         raise ValueError("run.steps must be at least 1, unless there are demonstrations to clone")
+    if config.run.precision == "bf16" and any(each.class_ for each in (config.policy, *config.policies.values())):
+        raise ValueError("run.precision=bf16 is for the built-in policy. In a policy.class, use torch.autocast")
     used: dict[Feature, object] = {
         "policies": config.policies,
         "master": config.master,

@@ -110,24 +110,12 @@ def _checked(episode: dict[str, Any], spaces: Spaces, observations: Layout, acti
         observation = {path: array[:-1] for path, array in seen.items()}
         observations.check(observation, steps)
         actions.check(action := actions.from_batch(episode["actions"], steps), steps)
-        _check_legal(MaskLayout(spaces).combine(None, observation), action, spaces)
+        masks = MaskLayout(spaces)
+        if (mask := masks.combine(None, observation)) is not None and not (legal := masks.allows(mask, action)).all():
+            raise SpaceError(f"the action of step {legal.argmin()} is one that its mask forbids")
     except SpaceError as error:
         raise ConfigError(f"in episode {episode['id']} {error}.") from None
     return Demonstrations(observation, action, np.array([steps]))
-
-
-def _check_legal(mask: NDArray[np.bool_] | None, action: Arrays, spaces: Spaces) -> None:
-    """Raise a `SpaceError` for an action that its own observation's mask forbids, which no policy could clone."""
-    column = 0
-    for leaf in leaves(spaces.action):
-        if mask is not None and (found := choices(leaf.space)) is not None:
-            counts = found.count.ravel()
-            chosen = (action[leaf.path] - found.start).reshape(len(mask), -1) + column + counts.cumsum() - counts
-            if not (legal := np.take_along_axis(mask, chosen, 1).all(1)).all():
-                raise SpaceError(
-                    f"the {spell('action', leaf.keys)} of step {legal.argmin()} is one that its mask forbids"
-                )
-            column += counts.sum()
 
 
 def _joined(parts: Any) -> Any:

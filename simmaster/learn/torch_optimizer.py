@@ -16,7 +16,7 @@ from simmaster.config.problems import describe
 from simmaster.config.references import open_callable
 from simmaster.config.section import Section
 from simmaster.config.values import NonNegative, own_copy, value_at
-from simmaster.errors import ConfigError, explain_call, name_of, suggest
+from simmaster.errors import ConfigError, FatalError, explain_call, name_of, suggest
 from simmaster.learn.objective import Objective
 from simmaster.learn.optimizer import Adam, Optimizer
 from simmaster.policy.distributions import Distribution
@@ -108,11 +108,7 @@ class TorchOptimizer(Optimizer):
         for group, as_built in zip(self._groups, self._options_as_built, strict=True):
             changed = {key: value for key, value in _options(group).items() if not _is_same(value, as_built.get(key))}
             rest["groups"][group["param_names"][0]] = changed
-        try:
-            data = state_codec.pack(rest)
-        except Exception as error:
-            raise ConfigError(f"algorithm.optimizer: its state cannot be saved without pickle, since {error}") from None
-        return tensors | {_NOT_TENSORS: torch.frombuffer(bytearray(data), dtype=torch.uint8)}
+        return tensors | {_NOT_TENSORS: torch.frombuffer(bytearray(_packed(rest)), dtype=torch.uint8)}
 
     def load_state_dict(self, saved: Tensors) -> None:
         rest = state_codec.unpack(saved[_NOT_TENSORS].numpy().tobytes()) if _NOT_TENSORS in saved else {}
@@ -158,6 +154,7 @@ class TorchOptimizer(Optimizer):
             except Exception as error:
                 problem = f"{type(optimizer).__name__}.step() failed. It is called with no closure, on dense gradients."
                 raise ConfigError(f"algorithm.optimizer: {problem}\n{explain_call(error)}") from error
+            _packed([dict(state) for state in optimizer.state.values()])
             keys |= {name: set(optimizer.state[each]) for name, each in tensors.items() if each in optimizer.state}
         return keys
 
@@ -224,6 +221,13 @@ def _assign_groups(names: list[str], settings: OnPolicyConfig) -> dict[str, int]
             )
         group_of |= dict.fromkeys(free, index)
     return group_of
+
+
+def _packed(state: object) -> bytes:
+    try:
+        return state_codec.pack(state)
+    except FatalError as error:
+        raise ConfigError(f"algorithm.optimizer: its state cannot be saved without pickle, since {error}") from None
 
 
 def _options(group: Mapping[str, Any]) -> dict[str, Any]:

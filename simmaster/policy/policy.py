@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from simmaster.config.schema import PolicyConfig
 from simmaster.config.values import own_copy
-from simmaster.errors import ConfigError, brief
+from simmaster.errors import ConfigError, RunError, brief
 from simmaster.policy.actions import ActionLayout
 from simmaster.policy.choices import resolve_policy
 from simmaster.policy.distributions import Distribution
@@ -220,7 +220,10 @@ class Policy(nn.Module, ABC):
         rows = len(state)
         noise = np.zeros((rows, self.noise_size), np.float32) if rng is None else self.action_layout.noise(rng, rows)
         decoded, *step = (compute or self._compute)(observation, state, action_mask, noise)
-        return Prediction(self.action_layout.cast(decoded), *step)
+        prediction = Prediction(self.action_layout.cast(decoded), *step)
+        if self.settings.class_ is not None:
+            self._check_legal(prediction, self.mask_layout.combine(action_mask, observation))
+        return prediction
 
     def decoded_step(self, *arguments: Any) -> tuple[Any, ...]:
         """Call `step`, and return the action in the action space's units, followed by the step's fields."""
@@ -272,6 +275,14 @@ class Policy(nn.Module, ABC):
         if name in vars(self).get("_reserved", ()):
             raise ConfigError(f"self.{name} is one of simmaster.Policy's own. Give {brief(value)} another name.")
         super().__setattr__(name, value)
+
+    def _check_legal(self, prediction: Prediction, mask: NDArray[np.bool_] | None) -> None:
+        """Stop an action that the user's `sample` should have masked. No trial could: only real masks show it."""
+        if mask is not None and not self.mask_layout.allows(mask, prediction.env_action).all():
+            raise RunError(
+                f"policy.class: {type(self).__name__} chose an action that its mask forbids. "
+                "Apply `mask` in both `sample` and `score`."
+            )
 
     @torch.inference_mode()
     def _compute(self, *arguments: Any) -> Any:

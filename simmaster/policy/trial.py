@@ -23,7 +23,7 @@ from simmaster.policy.tensors import Tensors, to_device
 from simmaster.spaces.leaves import by_path, choices, leaves
 from simmaster.spaces.nests import map_arrays
 
-_ROWS, _STEPS, _SEGMENTS = 11, 4, 16  # No layer is likely to have 11 outputs, so a transposed result shows.
+_ROWS, _STEPS, _SEGMENTS = 11, 8, 4  # No layer is likely to have 11 outputs, so a transposed result shows.
 _LOG_PROB_TOLERANCE = 5e-3
 
 
@@ -237,9 +237,7 @@ def _with_jittered_weights(policy: Policy) -> Policy:
     twin = copy.deepcopy(policy)
     for weights in twin.parameters():
         if weights.dim() > 1 and weights.is_floating_point():
-            weights.add_(
-                torch.randn(weights.shape).to(weights), alpha=0.5 / max(1, math.prod(weights.shape[1:])) ** 0.5
-            )
+            weights.add_(torch.randn(weights.shape).to(weights), alpha=1 / max(1, math.prod(weights.shape[1:])) ** 0.5)
     return twin
 
 

@@ -92,7 +92,7 @@ def _record_of(tree: dict[str, Any], subject: object) -> Path | None:
     inheriting: list[Key] = [("eval", "env", "kwargs"), ("algorithm", "parameter_groups")]
     own = [("kwargs",), ("network_kwargs",), ("algorithm", "optimizer_kwargs"), ("algorithm", "parameter_groups")]
     inheriting += [("policies", name, *key) for name in section_at(tree, ("policies",)) for key in own]
-    arguments = [value_in(tree, key) for key in inheriting]  # These reach code that another section names.
+    arguments = [value_in(tree, key) or None for key in inheriting]  # These reach code that another section names.
     digest = hashlib.sha256(ascii([subject, risky, arguments]).encode()).hexdigest()
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "simmaster/trusted", digest)  # noqa: PTH111
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from jobs import changed, make_job, same
+from own import own
 from support import checkpoint, run_toy
 from torch import nn
 from toys import toy
@@ -42,6 +43,12 @@ FAMILIES = {
     "ppo, cnn and nested spaces": ("Mixed", BRIEF),
     "ppo, lstm and masks": ("Cue", BRIEF | {"policy.recurrent": "lstm"}),
     "ppo, the user's network and loss": ("Constant", USERS_OWN),
+    "ppo, the user's policy": ("Cue", BRIEF | {"policy.class": own("Remembering")}),
+    "ppo, beta and adamw": ("Mixed", BRIEF | {"policy.distribution": "beta", "algorithm.optimizer": "adamw"}),
+    "ppo, squashed and rmsprop": (
+        "Mixed",
+        BRIEF | {"policy.distribution": "squashed_gaussian", "algorithm.optimizer": "rmsprop"},
+    ),
     "impala, gru": ("Constant", BRIEF | {"algorithm.name": "impala", "policy.recurrent": "gru"}),
     "impala, resnet": ("Mixed", BRIEF | {"algorithm.name": "impala", "policy.network": "impala_resnet"}),
     "ba3c": ("Constant", BRIEF | {"algorithm.name": "ba3c"}),

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from games import game
+from own import own
 from toys import toy
 
 from simmaster import train
@@ -26,6 +27,9 @@ def config_for(features, folder):
         config["algorithm"] = {"name": "finite_differences", "lr": 0.3, "noise_std": 0.5, "batch_size": 100}
     if "recurrence" in features:
         config["policy.recurrent"] = "gru"
+    if "own_policy" in features:  # It is recurrent.
+        config = {key: value for key, value in config.items() if not key.startswith("policy.")}
+        config["policy.class"] = own("Remembering")
     if "policies" in features:
         second = {"agents": "B", "train": "ranks" not in features}
         config |= {"env.id": game("Cues"), "policies": {"a": {"agents": "A"}, "b": second}}

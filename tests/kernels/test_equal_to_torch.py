@@ -267,9 +267,10 @@ mlps = st.fixed_dictionaries(
         "network_kwargs": st.fixed_dictionaries(
             {
                 "hidden": st.lists(st.sampled_from([1, 3, 16, 37]), max_size=3),
-                "activation": st.sampled_from(["tanh", "relu"]),
+                "activation": st.sampled_from(["tanh", "relu", "elu"]),
             }
         ),
+        "share_network": st.booleans(),
         "normalize_observations": st.booleans(),
         "observation_clip_range": st.sampled_from([0.5, 10.0]),
         "recurrent": st.sampled_from(["none", "gru", "lstm"]),
@@ -391,7 +392,7 @@ def test_each_path_goes_on_from_the_others_checkpoint(kernels):
         assert_same_updates(plain, fused)
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
+@pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
 def test_a_nan_stops_the_update_before_it_reaches_a_weight(kernels, activation):
     for learner in twins(VECTORS, {"network_kwargs": {"activation": activation}}, PPO, kernels, minibatch_size=99):
         batch, before = play(learner.policy, np.random.default_rng(0), False), copy.deepcopy(learner.policy.actor)

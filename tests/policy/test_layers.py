@@ -113,7 +113,7 @@ def test_spectral_norm_is_right_from_the_first_step_and_a_policy_with_it_can_be_
     settings = PolicyConfig(network=network, network_kwargs={"layers": ["spectral_norm"]})
     policy = ActorCritic(Spaces(spaces.Box(-1, 1, (3,)), spaces.Discrete(2)), settings)
     arguments = {ROOT: torch.ones(1, 3)}, torch.zeros(1, 0)
-    value = policy.eval().value(*arguments)
+    value = policy.eval().estimate_value(*arguments)
     assert torch.linalg.matrix_norm(policy.actor.encoder.module[1].weight, 2).item() == pytest.approx(1, abs=0.15)
     twin = copy.deepcopy(policy)
     policy.actor.encoder.module[1].weight_orig.data[0].zero_()
@@ -174,9 +174,9 @@ def registrar(layer, kind, is_global):
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook"])
 def test_acting_calls_a_hook_on_a_convolution(pong, kind, is_global):
     (policy, convolution, rows), called = pong, []
-    expected = Predictor(policy, None).estimate_value(*rows)
+    expected = Predictor(policy, None).value(*rows)
     with registrar(convolution, kind, is_global)(lambda layer, *_: called.append(repr(layer))):
-        np.testing.assert_allclose(Predictor(policy, None).estimate_value(*rows), expected, atol=1e-5)
+        np.testing.assert_allclose(Predictor(policy, None).value(*rows), expected, atol=1e-5)
     assert called.count(repr(convolution)) == 1
 
 
@@ -199,7 +199,7 @@ def test_learning_calls_a_hook_on_a_convolution_and_finds_the_same_gradient(pong
 def test_the_output_that_a_hook_keeps_is_not_overwritten(pong):
     (policy, convolution, rows), outputs = pong, []
     convolution.register_forward_hook(lambda layer, inputs, output: outputs.append(output))
-    Predictor(policy, None).estimate_value(*rows)
+    Predictor(policy, None).value(*rows)
     assert outputs[0].min() < 0
 
 

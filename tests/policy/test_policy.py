@@ -4,7 +4,6 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributions import Categorical, Normal
 
 from simmaster import ConfigError, make_policy
 from simmaster.config.schema import PolicyConfig
@@ -12,50 +11,11 @@ from simmaster.policy.actions import ActionLayout
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.choices import resolve_policy
 from simmaster.policy.images import ForConvolution, as_image
-from simmaster.policy.networks import Dense
+from simmaster.policy.networks import ACTIVATIONS, Dense
 from simmaster.policy.normalizers import Normalizer
+from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import ROOT
-
-
-def sample(head, rows, mask=None):
-    torch.manual_seed(0)
-    features = 100 * torch.randn(1, 4).expand(rows, 4)
-    action, log_prob = head.sample(features, mask, torch.from_numpy(head.noise(np.random.default_rng(0), rows)))
-    again, entropy = head.score(features, mask, action)
-    torch.testing.assert_close(again, log_prob, atol=1e-4, rtol=0)
-    return features, action[ROOT], log_prob, entropy
-
-
-@pytest.mark.parametrize("legal", [[1, 1, 1, 1], [0, 1, 0, 1]])
-def test_discrete_samples_follow_their_probabilities_and_the_mask(legal):
-    head, mask = Heads(4, spaces.Discrete(4)), torch.tensor(legal).bool()
-    features, action, log_prob, entropy = sample(head, 20_000, mask.expand(20_000, 4))
-    reference = Categorical(head[0].logits(features[0]).softmax(0) * mask)
-    assert mask[action].all()
-    torch.testing.assert_close(action.bincount(minlength=4) / 20_000, reference.probs, atol=0.015, rtol=0)
-    torch.testing.assert_close(log_prob, reference.log_prob(action))
-    torch.testing.assert_close(entropy[0], reference.entropy())
-
-
-def test_each_of_several_choices_follows_its_own_logits_and_flags():
-    head, mask = Heads(4, spaces.MultiDiscrete([2, 4, 3])), torch.tensor([1, 1, 0, 1, 1, 1, 0, 0, 1]).bool()
-    features, action, log_prob, entropy = sample(head, 20_000, mask.expand(20_000, 9))
-    parts = [Categorical(logits=x) for x in head[0].logits(features[0]).masked_fill(~mask, -np.inf).split([2, 4, 3])]
-    for part, values in zip(parts, action.T, strict=True):
-        torch.testing.assert_close(values.bincount(minlength=len(part.probs)) / 20_000, part.probs, atol=0.015, rtol=0)
-    torch.testing.assert_close(log_prob, sum(map(Categorical.log_prob, parts, action.T)))
-    torch.testing.assert_close(entropy[0], sum(part.entropy() for part in parts))
-
-
-def test_continuous_samples_are_gaussian():
-    head = Heads(4, spaces.Box(-1, 1, (2,)))
-    head[0].log_std.data = torch.tensor([-1.0, 0.5])
-    features, action, log_prob, entropy = sample(head, 20_000)
-    reference = Normal(head[0].mean(features[0]), head[0].log_std.exp())
-    torch.testing.assert_close(action.std(0), reference.stddev, atol=0, rtol=0.03)
-    torch.testing.assert_close(log_prob, reference.log_prob(action).sum(1), atol=1e-4, rtol=0)
-    torch.testing.assert_close(entropy[0], reference.entropy().sum())
 
 
 @pytest.mark.parametrize(
@@ -170,7 +130,9 @@ def test_every_box_gets_a_network_that_runs_and_leaves_its_input_alone(shape, dt
     settings = resolve_policy(PolicyConfig(), space)
     assert (settings.network, settings.image_layout) == (network, layout)
     observation = torch.from_numpy(np.full((2, *shape), 7, dtype))
-    assert ActorCritic(Spaces(space, spaces.Discrete(2)), settings).value({ROOT: observation}, None).shape == (2,)
+    assert ActorCritic(Spaces(space, spaces.Discrete(2)), settings).estimate_value({ROOT: observation}, None).shape == (
+        2,
+    )
     assert (observation.numpy() == 7).all()
 
 
@@ -195,3 +157,42 @@ def test_every_box_gets_a_network_that_runs_and_leaves_its_input_alone(shape, dt
 def test_a_network_that_cannot_be_built_is_refused(shape, settings, message):
     with pytest.raises(ConfigError, match=message):
         ActorCritic(Spaces(spaces.Box(0, 1, shape), spaces.Discrete(2)), PolicyConfig(**settings))
+
+
+@pytest.mark.parametrize("name", ["leaky_relu", "nn.SiLU", torch.nn.Mish, *ACTIVATIONS])
+def test_any_of_torchs_activations_follows_each_layer_norm(name):
+    kwargs = {"activation": name, "layer_norm": True, "hidden": [5]}
+    policy = make_policy(spaces.Box(-1, 1, (2,)), spaces.Discrete(2), network_kwargs=kwargs)
+    kinds = [type(layer).__name__.lower() for layer in policy.module.actor.encoder.mlp]
+    assert kinds == [
+        "linear",
+        "layernorm",
+        getattr(name, "__name__", name).lower().replace("_", "").removeprefix("nn."),
+    ]
+    assert policy.value([0.5, 0.1]) == policy.value([0.5, 0.1])
+
+
+@pytest.mark.parametrize("network", ["quick_cnn", "nature_cnn", "impala_resnet"])
+def test_a_cnn_with_another_activation_sees_scaled_pixels_and_has_no_relu(network):
+    keys = {"network": network, "network_kwargs": {"cnn_activation": "elu", "layer_norm": True}, "share_network": False}
+    space, keys = spaces.Box(0, 255, (36, 36, 1), np.uint8), keys | {"normalize_observations": False}
+    policy, pixels = make_policy(space, spaces.Discrete(2), **keys), np.full((1, 36, 36, 1), 255, np.uint8)
+    assert not any(isinstance(layer, torch.nn.ReLU) for layer in policy.module.modules())
+    expected = policy.module.value_head(
+        torch.nn.Sequential(*policy.module.critic.encoder.cnns[0])(torch.ones(1, 36, 36, 1))
+    )
+    value = Predictor(policy.module, None).value({ROOT: pixels}, np.zeros((1, 0), np.float32))
+    assert value.item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("network", ["mlp", "quick_cnn", lambda space: torch.nn.Flatten()], ids=["mlp", "cnn", "own"])
+@pytest.mark.parametrize("share", [True, False, "auto"])
+def test_the_critic_has_a_network_of_its_own_as_asked(network, share):
+    policy = make_policy(spaces.Box(0, 1, (16, 16, 1)), spaces.Discrete(2), network=network, share_network=share)
+    assert (policy.module.critic is None) == (network != "mlp" if share == "auto" else share)
+
+
+def test_a_shared_network_cannot_keep_a_secret_from_the_actor():
+    seen = spaces.Dict(seen=spaces.Discrete(2), secret=spaces.Discrete(2))
+    with pytest.raises(ConfigError, match="share_network cannot be true with critic_only"):
+        make_policy(seen, spaces.Discrete(2), share_network=True, critic_only=["secret"])

@@ -37,6 +37,8 @@ GIVEN = {
 }
 """Users get these as arguments or results, and never name their classes."""
 HOOKS = set(re.findall(r"`(_[a-z]\w+)", (PROJECT / "docs" / "subclassing.md").read_text()))
+OWN_POLICY = set(re.findall(r"`(?:self\.)?(\w+)", (PROJECT / "docs" / "own-policy.md").read_text()))
+"""A policy's other members are simmaster's own."""
 
 
 def signature(function):
@@ -59,6 +61,8 @@ def members(prefix, kind, listed=()):
     ours = [base for base in kind.__mro__ if base.__module__.startswith("simmaster")]
     inherited = {base for other in listed if other is not kind and issubclass(kind, other) for base in other.__mro__}
     for name in {name for base in ours if base not in inherited for name in own_names(base)}:
+        if kind in (simmaster.Policy, simmaster.Distribution) and name not in OWN_POLICY:
+            continue
         if name in HOOKS or not name.startswith("_"):
             member = getattr(kind, name, None)
             yield f"{prefix}.{name}{signature(member) if inspect.isroutine(member) else ''}"

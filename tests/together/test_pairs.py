@@ -18,12 +18,16 @@ pytestmark = pytest.mark.usefixtures("frequent_reports")
 
 ALGORITHMS = [*GRADIENTS, "finite_differences"]
 ALWAYS = ["recurrence", "masks", "dict", "resume"]
-FEATURES = [*ALGORITHMS, *ALWAYS, "policies", "deterministic", "remote", "ranks"]
+FEATURES = [*ALGORITHMS, *ALWAYS, "policies", "deterministic", "remote", "ranks", "own_policy"]
 
 DETERMINISTIC = [[name, *ALWAYS, "policies", "deterministic"] for name in GRADIENTS]
+DETERMINISTIC += [[*case, "own_policy"] for case in DETERMINISTIC]
 REMOTE = [[name, *ALWAYS, "remote", *["policies"] * (name in GRADIENTS)] for name in ALGORITHMS]
+REMOTE += [["own_policy", "ppo", "remote"]]
 RANKS = {name: [name, *ALWAYS, "policies", "ranks", *["remote"] * (name == "ppo")] for name in GRADIENTS}
+RANKS["own"] = ["ppo", "ranks", "own_policy"]
 REFUSED = {
+    ("finite_differences", "own_policy"): "finite_differences cannot be used with policy.class",
     ("finite_differences", "policies"): "finite_differences cannot be used with policies",
     ("finite_differences", "deterministic"): "finite_differences cannot be used with run.deterministic",
     ("finite_differences", "ranks"): "several ranks. It has one learner",
@@ -43,7 +47,7 @@ def assert_resumed_and_learned(first, second, folder):
     assert len(lines(folder, "episodes")) == second["episodes"] > first["episodes"] > 0
 
 
-@pytest.mark.parametrize("case", DETERMINISTIC, ids=GRADIENTS)
+@pytest.mark.parametrize("case", DETERMINISTIC, ids=lambda case: f"{case[0]}, {case[-1]}")
 def test_a_deterministic_run_learns_and_repeats(case):
     one, other = begin_and_resume(case, "one"), begin_and_resume(case, "other")
     assert_resumed_and_learned(*one, "one")

@@ -1,8 +1,13 @@
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
+from hypothesis import given, settings
+from strategies import any_space
 
 from simmaster import ConfigError, make_policy
+from simmaster.spaces.leaves import by_path
+from simmaster.spaces.nests import stack
 
 SEEN = spaces.Dict(arm=spaces.Box(-1, 1, (2,)))
 ARM = {"arm": [0.5, -0.5]}
@@ -105,3 +110,71 @@ def test_a_batch_is_named_as_one_and_another_misfit_gets_no_hint():
         policy.act(np.zeros((8, 4)))
     with pytest.raises(ValueError, match=r"\(4,\)\.$"):
         policy.act(np.zeros(5))
+
+
+@pytest.mark.parametrize("keys", [{}, {"recurrent": "lstm"}, {"recurrent": "gru", "critic_only": ["secret"]}], ids=str)
+@settings(max_examples=15)
+@given(any_space(), any_space())
+def test_a_batch_acts_as_its_rows_would_alone(keys, seen, actions):
+    seen = spaces.Dict(seen=seen, secret=spaces.Discrete(3), seed=0)
+    policy = make_policy(seen, actions, **keys)
+    for each in policy.module.heads.parameters():
+        each.data.normal_()
+    games = [[seen.sample() for _ in range(3)] for _ in range(2)]
+    for step in (step for game in games for step in game) if "critic_only" in keys else ():
+        del step["secret"]
+    alone = []
+    for game in games:
+        for time, step in enumerate(game):
+            if time in (0, 2):
+                policy.reset()
+            alone.append(policy.act(step, greedy=True))
+    for time, steps in enumerate(zip(*games, strict=True)):
+        batch = policy.act_batch(stack(steps) if time else list(steps), greedy=True, first=[time == 2] * 2)
+        for path, column in by_path(actions, batch).items():
+            expected = np.array([by_path(actions, each)[path] for each in alone[time::3]])
+            np.testing.assert_allclose(column, expected, rtol=1e-3, atol=1e-3)
+            assert column.dtype == expected.dtype
+
+
+def test_probabilities_are_those_that_actions_are_sampled_with():
+    parts = {"one": spaces.Discrete(3, start=4), "many": spaces.MultiDiscrete([2, 3]), "bits": spaces.MultiBinary(2)}
+    policy, rows = make_policy(SEEN, spaces.Dict(parts | {"push": spaces.Box(-1, 1)})), 20_000
+    for each in policy.module.heads.parameters():
+        each.data.normal_(0, 0.2)
+    policy.reset(seed=0)
+    found = policy.probabilities(ARM, {"one": [1, 0, 1]})
+    sampled = policy.act_batch({"arm": np.tile(ARM["arm"], (rows, 1))}, action_mask={"one": [[1, 0, 1]] * rows})
+    assert (found["push"], found["one"][1]) == (None, 0)
+    np.testing.assert_allclose(np.bincount(sampled["one"] - 4) / rows, found["one"], atol=0.015)
+    np.testing.assert_allclose(np.bincount(sampled["many"][:, 1]) / rows, found["many"][1], atol=0.015)
+    np.testing.assert_allclose(sampled["bits"].mean(0), found["bits"], atol=0.015)
+
+
+def test_the_module_scores_the_environments_actions_and_changing_it_changes_the_policy():
+    policy = make_policy(SEEN, spaces.Discrete(3, start=4))
+    now = policy.module({"arm": np.float32([ARM["arm"]] * 3)}, np.arange(4, 7))
+    np.testing.assert_allclose(now.log_prob.exp().detach(), policy.probabilities(ARM), rtol=1e-6)
+    (-now.log_prob[2]).backward()
+    torch.optim.SGD(policy.module.parameters(), 1).step()
+    assert policy.act(ARM, greedy=True) == 6
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda policy: policy.act_batch(ARM), "one observation, not a batch"),
+        (lambda policy: policy.act_batch([]), "no observations"),
+        (
+            lambda policy: policy.act_batch([ARM, {"arm": [0, np.nan]}]),
+            r"in row 1, the observation\['arm'\]\[1\] is not",
+        ),
+        (lambda policy: policy.act_batch([ARM] * 2, action_mask=[[1, 1]]), "action_mask has 1 rows, but there are 2"),
+        (lambda policy: policy.act_batch([ARM] * 2, first=[True]), r"first has shape \(1,\)"),
+        (lambda policy: [policy.act_batch([ARM] * rows) for rows in (2, 3)], "remembers 2 rows, not 3. Call reset"),
+        (lambda policy: make_policy(SEEN, spaces.Box(-1, 1)).probabilities(ARM), "is for discrete actions"),
+    ],
+)
+def test_a_bad_batch_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(make_policy(SEEN, spaces.Discrete(2), recurrent="gru"))
