@@ -24,6 +24,11 @@ USES = {
         CARTPOLE,
         "compare out --out out.png",
     ],
+    "minari": [
+        CARTPOLE,
+        "eval out --record demos",
+        "train env.id=CartPole-v1 demonstrations.dataset=demos demonstrations.clone_epochs=1 run.steps=0",
+    ],
     "mujoco": [f"train --config mujoco.yaml {SHORT}"],
     "multi-agent": [f"train --config cooperative.yaml {SHORT}", "train --config tictactoe.yaml run.steps=2000"],
     "onnx": [CARTPOLE, "export out --onnx out.onnx"],

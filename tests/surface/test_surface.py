@@ -37,7 +37,7 @@ GIVEN = {
 }
 """Users get these as arguments or results, and never name their classes."""
 HOOKS = set(re.findall(r"`(_[a-z]\w+)", (PROJECT / "docs" / "subclassing.md").read_text()))
-OWN_POLICY = set(re.findall(r"`(?:self\.)?(\w+)", (PROJECT / "docs" / "own-policy.md").read_text()))
+OWN_POLICY = set(re.findall(r"`(?:self\.)?(\w+)", (PROJECT / "docs" / "own-policy.md").read_text())) - {"step", "train"}
 """A policy's other members are simmaster's own."""
 
 
