@@ -37,6 +37,8 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _environment(environment) if environment else ()
         yield from _network(findings)
         yield _algorithm(config["algorithm"], config)
+    if config["demonstrations"]:
+        yield "Cloning", config["demonstrations"]["dataset"]
     if findings["simulators"]:
         yield "Simulators", findings["simulators"]["summary"]
     names = needs_of_saved(config["algorithm"]).ram_parts
@@ -51,7 +53,8 @@ def _spaces(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _network(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     network = found["network"]
-    yield "Network", f"{network['summary']}; {network['parameters']:,} parameters"
+    frozen = f", of which {network['frozen']:,} are frozen" if network["frozen"] else ""
+    yield "Network", f"{network['summary']}; {network['parameters']:,} parameters{frozen}"
     for part, layers in network["layers"].items():
         yield "", f"{part}: {', '.join(layers)}"
 
@@ -59,6 +62,11 @@ def _network(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def _algorithm(settings: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[str, str]:
     keys = ("lr", "gamma", "batch_size", "minibatch_size", "epochs", "noise_std", "novelty")
     shown = ", ".join(f"{key} {settings[key]}" for key in keys if key in settings)
+    if settings.get("optimizer", "adam") != "adam" or settings.get("parameter_groups"):
+        groups = len(settings.get("parameter_groups", ()))
+        shown += f", optimizer {name_of(settings['optimizer'])}" + (
+            f" with {counted(groups, 'parameter group')}" if groups else ""
+        )
     return "Algorithm", f"{name_of(settings['name'])} on {config['env']['count']} environments: {shown}"
 
 

@@ -89,7 +89,9 @@ class ParameterGroup(Section):
     params: Annotated[Patterns, Field(min_length=1)]
     """Patterns of the parameters' names."""
     lr: Annotated[Coefficient | None, OR_NULL] = None
-    """Their learning rate or its schedule, in place of `algorithm.lr`. `kl_target` does not change it."""
+    """Their learning rate or its schedule, in place of `algorithm.lr`."""
+    adapt_lr: bool = True
+    """Whether `kl_target` changes their learning rate."""
 
 
 class OnPolicyConfig(AlgorithmConfig):

@@ -10,7 +10,7 @@ from simmaster.config.schema import Config, NamedPolicyConfig, PolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.yaml_text import Key
 
-_ARGUMENTS = {"network": "network_kwargs", "class_": "kwargs"}
+_ARGUMENTS = {"network": "network_kwargs", "class_": "kwargs", "distribution": "distribution_kwargs"}
 
 
 def for_policy(config: Config, name: str, agents: int = 1) -> Config:
@@ -27,7 +27,7 @@ def for_policy(config: Config, name: str, agents: int = 1) -> Config:
 
 
 def overlaid(base: PolicyConfig, own: Mapping[str, Any]) -> PolicyConfig:
-    """Return `base` with the values in `own`. Naming another network or class drops the arguments of the old one."""
+    """Return `base` with the values in `own`. Naming other code, such as a network, drops the old arguments."""
     replaced = [key for key in _ARGUMENTS if own.get(key, getattr(base, key)) != getattr(base, key)]
     return base.model_copy(update={**{_ARGUMENTS[key]: {} for key in replaced}, **own})
 

@@ -142,7 +142,7 @@ _NETWORKS = ("auto", "mlp", "quick_cnn", "nature_cnn", "impala_resnet")
 
 
 _DISTRIBUTIONS = ("auto", "gaussian", "squashed_gaussian", "beta")
-POLICY_CODE_KEYS = {"class": "kwargs", "network": "network_kwargs", "distribution": ""}
+POLICY_CODE_KEYS = {"class": "kwargs", "network": "network_kwargs", "distribution": "distribution_kwargs"}
 """The keys of `policy:` that may name the user's code, each with the key that holds its arguments."""
 STARTING_KEYS = ("load", "load_name", "load_strict", "freeze")
 """The keys of `policy:` that say how a run starts and what it trains, and not what the policy computes."""
@@ -167,6 +167,8 @@ class PolicyConfig(Section):
     distribution: Annotated[str | Callable[..., Any], shipped_or_reference(*_DISTRIBUTIONS)] = "auto"
     """[The distribution of `Box` actions](policies.md#distributions): `gaussian`, which `auto` means,
     `squashed_gaussian`, `beta` or a reference."""
+    distribution_kwargs: Kwargs = {}
+    """Arguments for the `setup` of a distribution of your own."""
     log_std_init: Annotated[Real, Field(ge=-20, le=5)] = 0.0
     """The logarithm of a Gaussian's first standard deviation, in units where −1 to 1 spans an action's bounds."""
     recurrent: Annotated[str, one_of("none", "gru", "lstm")] = "none"
@@ -215,6 +217,8 @@ class PolicyConfig(Section):
             problem = "share_network cannot be true with critic_only, which the actor must not see"
         elif self.distribution == "beta" and self.log_std_init:
             problem = "log_std_init is for a Gaussian, but the distribution is beta"
+        elif self.distribution_kwargs and not is_reference(self.distribution):
+            problem = "distribution_kwargs is for a distribution of your own"
         elif self.class_ is None and self.kwargs:
             problem = "kwargs is for `class`, which is not set. A network's arguments go in network_kwargs"
         elif self.load is None and self.load_name is not None:
@@ -371,8 +375,6 @@ class Config(Section):
 def _check_algorithm(config: Config) -> None:
     if not config.run.steps and config.demonstrations is None:
         raise ValueError("run.steps must be at least 1, unless there are demonstrations to clone")
-    if config.run.precision == "bf16" and any(each.class_ for each in (config.policy, *config.policies.values())):
-        raise ValueError("run.precision=bf16 is for the built-in policy. In a policy.class, use torch.autocast")
     used: dict[Feature, object] = {
         "policies": config.policies,
         "master": config.master,

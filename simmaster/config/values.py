@@ -80,7 +80,9 @@ def shipped_or_reference(*names: str) -> PlainValidator:
 
     def validate(value: Any) -> Any:
         if not is_reference(value) and str(value).lower() not in names:
-            raise ValueError(f"cannot be {brief(value)}. {suggest(str(value), names)} Your own is file.py:name")
+            if "." in (text := str(value)) and not text.endswith(".py"):
+                raise ValueError(f"cannot be {brief(value)}. Did you mean {brief(':'.join(text.rsplit('.', 1)))}?")
+            raise ValueError(f"cannot be {brief(value)}. {suggest(text, names)} Your own is file.py:name")
         return value if is_reference(value) else str(value).lower()
 
     return PlainValidator(validate, json_schema_input_type=Literal[names] | Annotated[str, Field(pattern=":")])

@@ -81,7 +81,7 @@ class Learner:
         ranks = ranks or RankBatches([segments.rows], [len(segments.state)])
         self._algorithm._advance_to(self.position)
         lr = self.learning_rate.at(self.position)
-        self._optimizer.advance_to(self.position)
+        self._optimizer.advance_to(self.position, self.learning_rate.factor)
 
         # 1. Compute the advantages and returns, once for the whole batch.
         batch = self._with_targets(self._without_unscaled_values(segments))

@@ -42,8 +42,8 @@ class Optimizer(ABC):
     def load_state_dict(self, saved: Tensors) -> None:
         """Restore a `state_dict`. A parameter that it lacks starts afresh."""
 
-    def advance_to(self, steps: int) -> None:  # noqa: B027
-        """Set any learning rates that parameter groups have of their own, for the run's step count."""
+    def advance_to(self, steps: int, lr_factor: float) -> None:  # noqa: B027
+        """Set the parameter groups' learning rates, for the run's step count and the KL's `lr_factor`."""
 
     def clip_and_step(self, lr: float, max_norm: float, loss: Tensor, skip: Tensor | bool) -> tuple[Tensor, Tensor]:
         """Step on the gradient, scaled down to `max_norm`. Return its norm, and whether the step was skipped.

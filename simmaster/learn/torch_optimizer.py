@@ -44,7 +44,7 @@ def build_optimizer(objective: Objective, settings: OnPolicyConfig) -> Optimizer
     name, kwargs = settings.optimizer, settings.optimizer_kwargs
     plain_keys = {"adam": {"betas", "eps"}, "adamw": {"betas", "eps", "weight_decay"}}.get(str(name))
     if trained and (plain_keys is None or kwargs.keys() - plain_keys or settings.parameter_groups):
-        return TorchOptimizer(trained, settings, _hidden_weights(objective))
+        return TorchOptimizer(dict(objective.named_parameters()), settings, _hidden_weights(objective))
     defaults = {"eps": settings.adam_epsilon, "weight_decay": _ADAMW_DECAY if name == "adamw" else 0.0}
     try:
         return Adam(trained, **dict(_AdamKwargs.model_validate(defaults | kwargs if trained else defaults)))
@@ -69,19 +69,20 @@ class TorchOptimizer(Optimizer):
     def __init__(
         self, parameters: Mapping[str, nn.Parameter], settings: OnPolicyConfig, hidden: Collection[str] = ()
     ) -> None:
-        super().__init__(parameters)
+        super().__init__({name: each for name, each in parameters.items() if each.requires_grad})
         self._settings, self._hidden = settings, set(hidden) if settings.optimizer == "muon" else set()
         self._group_of = _assign_groups(list(parameters), settings)
-        self._tensors = {name: self._as_stepped(name, each) for name, each in parameters.items()}
+        self._tensors = {name: self._as_stepped(name, each) for name, each in self.parameters.items()}
         self._state_keys = self._try_a_step()
         self._optimizers = self._build(self._tensors)
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         self._options_as_built = [copy.deepcopy(_options(group)) for group in self._groups]
         self._own_rates: dict[int, float] = {}
 
-    def advance_to(self, steps: int) -> None:
-        groups = enumerate(self._settings.parameter_groups)
-        self._own_rates = {index: value_at(each.lr, steps) for index, each in groups if each.lr is not None}
+    def advance_to(self, steps: int, lr_factor: float) -> None:
+        for index, group in enumerate(self._settings.parameter_groups):
+            scheduled = value_at(self._settings.lr if group.lr is None else group.lr, steps)
+            self._own_rates[index] = scheduled * lr_factor if group.adapt_lr else scheduled
 
     @torch.no_grad()
     def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
@@ -199,8 +200,9 @@ class TorchOptimizer(Optimizer):
             unknown = [key for key in given if key not in known and repr(key) in str(error)]
             hint = f" {suggest(unknown[0], known.keys() - {'params', 'lr'})}" if unknown else ""
             cause = f"{error}." if kind.__module__.startswith("torch.") else explain_call(error)
-            keys = "optimizer_kwargs or parameter_groups" if self._settings.parameter_groups else "optimizer_kwargs"
-            raise ConfigError(f"algorithm.{keys}: building {name_of(kind)} failed: {cause}{hint}") from error
+            if kind is torch.optim.Muon and self._settings.optimizer != "muon":
+                hint = " Write `muon`, which leaves to AdamW what Muon cannot train."
+            raise ConfigError(f"algorithm.optimizer: building {name_of(kind)} failed: {cause}{hint}") from error
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise ConfigError(f"algorithm.optimizer: {name_of(kind)} is not a torch.optim.Optimizer.")
         return optimizer
@@ -214,7 +216,7 @@ def _assign_groups(names: list[str], settings: OnPolicyConfig) -> dict[str, int]
     by_short_name = {name.removeprefix("policy."): name for name in names}
     group_of = dict.fromkeys(names, -1)
     for index, group in enumerate(settings.parameter_groups):
-        matched = matching(by_short_name, group.params, "algorithm.parameter_groups", "trained parameter")
+        matched = matching(by_short_name, group.params, "algorithm.parameter_groups")
         if not (free := [by_short_name[name] for name in matched if group_of[by_short_name[name]] < 0]):
             raise ConfigError(
                 f"algorithm.parameter_groups: earlier groups have taken all of {group.params}. Put it first."

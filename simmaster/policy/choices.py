@@ -21,6 +21,11 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
         side = min((image.side for image in images if image.side >= _QUICK_SIDE), default=0)
         network = "nature_cnn" if side >= _NATURE_SIDE else "quick_cnn" if side else "mlp"
     settings = settings.model_copy(update={"network": network})
+    if is_shipped(settings):  # An activation that is given as a class is saved as its name.
+        kwargs = {
+            key: each.__name__ if isinstance(each, type) else each for key, each in settings.network_kwargs.items()
+        }
+        settings = settings.model_copy(update={"network_kwargs": kwargs})
     boxes = [leaf.space for leaf in leaves(space) if isinstance(leaf.space, spaces.Box)]
     choices: dict[str, set[Any]] = {
         "image_layout": {image.layout for image in images},

@@ -74,6 +74,8 @@ def uses_bf16(config: Config) -> bool:
     On the CPU only the ResNet uses it: the other CNNs stay in fp32, where they can skip repeated windows.
     """
     precision, network = config.run.precision, config.policy.network
+    if precision == "bf16" and config.policy.class_ is not None:
+        raise ConfigError("run.precision=bf16 is for the built-in policy. In a policy.class, use torch.autocast.")
     gains = network in list(FEATURES) and "run.precision=bf16" not in config.needs.unsupported
     if precision == "fp32" or (precision == "auto" and not gains):
         return False

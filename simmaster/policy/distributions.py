@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,14 +31,19 @@ class Distribution(nn.Module, ABC):
     log_std_init: float
     """The config's `policy.log_std_init`."""
 
-    def __init__(self, features: int, size: int, log_std_init: float = 0.0) -> None:
+    def __init__(
+        self, features: int, size: int, log_std_init: float = 0.0, kwargs: dict[str, Any] | None = None
+    ) -> None:
         super().__init__()
         self.noise_size, self.log_std_init = size, log_std_init
-        self.setup(features, size)
+        self.setup(features, size, **kwargs or {})
 
     @abstractmethod
     def setup(self, features: int, size: int) -> None:
-        """Create the layers and parameters that turn `features` numbers into a distribution over `size` numbers."""
+        """Create the layers that turn `features` numbers into a distribution over `size` numbers.
+
+        It also gets `policy.distribution_kwargs`.
+        """
 
     @abstractmethod
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,7 +135,8 @@ class Beta(Distribution):
         concentrations = self._concentrations(features)
         upper, lower = _sample_gamma(concentrations, noise).chunk(2, 1)
         action = (upper - lower) / (upper + lower)
-        return action, self._log_prob(*concentrations.double().chunk(2, 1), action)
+        alpha, beta = concentrations.double().chunk(2, 1)
+        return action, self._log_prob(alpha, beta, action)
 
     def score(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         alpha, beta = self._concentrations(features).double().chunk(2, 1)

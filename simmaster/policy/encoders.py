@@ -54,9 +54,8 @@ def _not_too_deep(hidden: list[int]) -> list[int]:
 
 
 def _activation(value: Any) -> str:
-    """Accept an activation's name as torch's class has it, as its function has it, or the class itself."""
-    name = name_of(value) if isinstance(value, str | type) else brief(value)
-    if (key := name.rpartition(".")[2].replace("_", "").lower()) not in ACTIVATIONS:
+    """Accept an activation's name as torch's class has it, or as its function has it."""
+    if (key := str(value).rpartition(".")[2].replace("_", "").lower()) not in ACTIVATIONS:
         raise ValueError(f"cannot be {brief(value)}. {suggest(key, ACTIVATIONS)}")
     return key
 

@@ -2,12 +2,11 @@
 
 import torch
 
-from simmaster.config.references import open_callable
 from simmaster.config.schema import PolicyConfig
-from simmaster.errors import ConfigError, explain_call, name_of
+from simmaster.errors import ConfigError, name_of
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.distributions import Categorical, Distribution
-from simmaster.policy.heads import check_subclass
+from simmaster.policy.heads import build_subclass
 from simmaster.policy.policy import Policy
 from simmaster.policy.trial import check_shapes
 from simmaster.policy.weights import freeze
@@ -36,16 +35,10 @@ def build_shapes_only(spaces: Spaces, settings: PolicyConfig) -> Policy:
 
 
 def _build_users(spaces: Spaces, settings: PolicyConfig) -> Policy:
-    assert settings.class_ is not None
-    with open_callable(settings.class_, "policy.class") as kind:
-        check_subclass(kind, Policy, "policy.class")
-        try:
-            policy: Policy = kind(spaces, settings)
-        except Exception as error:
-            hint = " It needs no __init__: layers go in setup." if "__init__" in vars(kind) else ""
-            problem = f"{name_of(kind)}.setup(**policy.kwargs) failed.{hint}"
-            raise ConfigError(f"policy.class: {problem}\n{explain_call(error)}") from error
+    policy = build_subclass(Policy, settings, "class", spaces, settings)  # type: ignore[type-abstract]
     has_box = any(isinstance(each, Distribution) and not isinstance(each, Categorical) for each in policy.modules())
     if not has_box and (unused := settings.chosen("distribution", "log_std_init")):
-        raise ConfigError(f"policy.{unused[0]} has no effect, since {name_of(kind)} builds no distribution for a Box.")
+        raise ConfigError(
+            f"policy.{unused[0]} has no effect, since {name_of(type(policy))} builds no distribution for a Box."
+        )
     return policy

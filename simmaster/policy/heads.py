@@ -3,19 +3,21 @@
 import inspect
 from collections.abc import Iterable
 from functools import reduce
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from simmaster.config.references import open_callable
-from simmaster.config.schema import PolicyConfig
-from simmaster.errors import ConfigError, brief, explain_call, name_of
+from simmaster.config.schema import POLICY_CODE_KEYS, PolicyConfig
+from simmaster.config.values import own_copy
+from simmaster.errors import ConfigError, brief, explain_call, name_of, suggest
 from simmaster.policy.actions import ActionPart, BoxPart, DiscretePart, is_discrete
 from simmaster.policy.distributions import Beta, Categorical, Distribution, Gaussian, SquashedGaussian
 from simmaster.policy.tensors import Tensors
 from simmaster.spaces.description import Spaces
 
-_KEY = "policy.distribution"
+_Module = TypeVar("_Module", bound=nn.Module)
 _SHIPPED: dict[object, type[Distribution]] = {
     "auto": Gaussian,
     "gaussian": Gaussian,
@@ -31,21 +33,13 @@ def build_distribution(features: int, part: ActionPart, settings: PolicyConfig) 
     assert isinstance(part, BoxPart)
     if (shipped := _SHIPPED.get(settings.distribution)) in (SquashedGaussian, Beta) and not part.is_bounded:
         raise ConfigError(
-            f"{_KEY}: {settings.distribution} needs finite bounds, but the {part.name} is {brief(part.leaf.space)}. "
-            "Bound the space, or use gaussian."
+            f"policy.distribution: {settings.distribution} needs finite bounds, but the {part.name} is "
+            f"{brief(part.leaf.space)}. Bound the space, or use gaussian."
         )
     if shipped is not None:
         return shipped(features, part.size, settings.log_std_init)
-    with open_callable(settings.distribution, _KEY) as kind:
-        check_subclass(kind, Distribution, _KEY)
-        try:
-            distribution: Distribution = kind(features, part.size, settings.log_std_init)
-        except Exception as error:
-            hint = (
-                " It needs no __init__: layers go in setup(self, features, size)." if "__init__" in vars(kind) else ""
-            )
-            raise ConfigError(f"{_KEY}: building {name_of(kind)} failed.{hint}\n{explain_call(error)}") from error
-    return distribution
+    arguments = features, part.size, settings.log_std_init, own_copy(settings.distribution_kwargs)
+    return build_subclass(Distribution, settings, "distribution", *arguments)  # type: ignore[type-abstract]
 
 
 def check_has_box(settings: PolicyConfig, spaces: Iterable[Spaces]) -> None:
@@ -56,13 +50,26 @@ def check_has_box(settings: PolicyConfig, spaces: Iterable[Spaces]) -> None:
         )
 
 
-def check_subclass(kind: object, base: type, key: str) -> None:
-    """Raise a `ConfigError` that names the config `key`, unless `kind` is a subclass of `base` with all its methods."""
-    if not (isinstance(kind, type) and issubclass(kind, base)):
-        raise ConfigError(f"{key}: {name_of(kind)} is not a subclass of simmaster.{base.__name__}.")
-    if missing := [getattr(base, name) for name in sorted(getattr(kind, "__abstractmethods__", ()))]:
-        methods = (f"{each.__name__}({', '.join(inspect.signature(each).parameters)})" for each in missing)
-        raise ConfigError(f"{key}: {name_of(kind)} must define {' and '.join(methods)}.")
+def build_subclass(base: type[_Module], settings: PolicyConfig, key: str, *arguments: Any) -> _Module:
+    """Import and construct the user's subclass of `base` that this key of `policy:` names, or raise a `ConfigError`."""
+    with open_callable(settings.code[key], f"policy.{key}") as kind:
+        subject, kwargs_key = f"policy.{key}: {name_of(kind)}", POLICY_CODE_KEYS[key]
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise ConfigError(f"{subject} is not a subclass of simmaster.{base.__name__}.")
+        if missing := [getattr(base, name) for name in sorted(getattr(kind, "__abstractmethods__", ()))]:
+            methods = (f"{each.__name__}({', '.join(inspect.signature(each).parameters)})" for each in missing)
+            raise ConfigError(f"{subject} must define {' and '.join(methods)}.")
+        try:
+            return kind(*arguments)
+        except Exception as error:
+            known = inspect.signature(kind.setup).parameters.keys() - {"self"}  # type: ignore[attr-defined]
+            problem = f"{subject}.setup(**policy.{kwargs_key}) failed."
+            if unknown := [each for each in getattr(settings, kwargs_key).keys() - known if repr(each) in str(error)]:
+                raise ConfigError(
+                    f"{problem} It takes no {unknown[0]!r}. {suggest(unknown[0], known)}".strip()
+                ) from None
+            hint = " It needs no __init__: layers go in setup." if "__init__" in vars(kind) else ""
+            raise ConfigError(f"{problem}{hint}\n{explain_call(error)}") from error
 
 
 class Heads(nn.ModuleList):

@@ -12,6 +12,7 @@ from torch.nn.modules import module as torch_module
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 _Network = TypeVar("_Network", bound=nn.Module)
+_SAVED_ELSEWHERE = {*vars(nn.Module()), "_flat_weights", "stateful_layers"}
 _POWER_ITERATIONS = 15  # As many as torch's own parametrization starts with.
 
 
@@ -49,12 +50,19 @@ def find_stateful_layers(network: nn.Module) -> list[nn.Module]:
 
 
 def has_unsaved_arrays(network: nn.Module) -> bool:
-    """Return whether one of the user's layers holds a tensor or an array that its `state_dict` leaves out."""
+    """Return whether one of the user's layers may hold a tensor, an array or a layer that `state_dict` leaves out."""
     return any(
         layer._non_persistent_buffers_set
-        or any(isinstance(each, torch.Tensor | np.ndarray) for each in vars(layer).values())
+        or any(_holds_numbers(each) for name, each in vars(layer).items() if name not in _SAVED_ELSEWHERE)
         for layer in _users_layers(network)
     )
+
+
+def _holds_numbers(value: object, depth: int = 3) -> bool:
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and any(_holds_numbers(item, depth - 1) for item in items)
+    return isinstance(value, torch.Tensor | np.ndarray | nn.Module)
 
 
 def _users_layers(network: nn.Module) -> list[nn.Module]:

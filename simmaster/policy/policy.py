@@ -29,7 +29,7 @@ from simmaster.policy.normalizers import AddUp, Normalizer, rounding_floor
 from simmaster.policy.tensors import Tensors, to_device, to_numpy
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays
-from simmaster.spaces.leaves import by_path, nest, spell, to_path
+from simmaster.spaces.leaves import by_path, choices, leaves, nest, spell, to_path
 from simmaster.spaces.masks import MaskLayout
 from simmaster.spaces.nests import map_arrays
 
@@ -159,14 +159,14 @@ class Policy(nn.Module, ABC):
         features, value = _concatenate(steps)
         return features, value
 
-    def forward(self, observation: Any, action: Any, action_mask: Any = None, state: Any = None) -> Evaluation:
+    def forward(self, observations: Any, actions: Any, action_mask: Any = None, state: Any = None) -> Evaluation:
         """Score a batch of observations and actions as the environment has them, with gradients, to train by hand.
 
         Each is nested as its space is, with a row for each step. `action_mask` is [rows, flags].
         """
         as_tensor = partial(torch.as_tensor, device=self.device)
-        seen, taken = (map_arrays(as_tensor, each) for each in map(by_path, self.spaces, (observation, action)))
-        rows = len(next(iter(seen.values())))
+        seen, taken = (map_arrays(as_tensor, each) for each in map(by_path, self.spaces, (observations, actions)))
+        rows = _count_rows(self.spaces, seen, taken)
         state = torch.zeros(rows, self.state_size, device=self.device) if state is None else as_tensor(state)
         features, value, _ = self.encode(self.preprocess(seen), state)
         legal = self.legal(seen, None if action_mask is None else as_tensor(action_mask).bool())
@@ -313,6 +313,19 @@ class Policy(nn.Module, ABC):
     def named_parts(self) -> dict[str, nn.Module]:
         """Return the policy's main modules, under the names by which `simmaster check` lists their layers."""
         return {name: part for name, part in self.named_children() if list(part.parameters())}
+
+
+def _count_rows(spaces: Spaces, observation: Tensors, action: Tensors) -> int:
+    """Return a batch's number of rows, or raise a `ValueError` if its tensors do not fit the spaces or each other."""
+    rows = next(iter(observation.values())).shape[:1].numel()
+    for role, space, tensors in zip(spaces._fields, spaces, (observation, action), strict=True):
+        for leaf in leaves(space):
+            name, tensor = spell(f"{role}s", leaf.keys), tensors[leaf.path]
+            if tensor.shape != (rows, *leaf.shape):
+                raise ValueError(f"the {name} have shape {list(tensor.shape)}, not {[rows, *leaf.shape]}.")
+            if choices(leaf.space) is not None and tensor.is_floating_point() and tensor.frac().any():
+                raise ValueError(f"the {name} must be whole numbers, for {brief(leaf.space)}.")
+    return rows
 
 
 def _concatenate(nests: list[Any]) -> Any:

@@ -62,7 +62,8 @@ def check_shapes(policy: Policy) -> None:
         return
     methods, state = _Methods(policy, "class"), noise.new_zeros(_ROWS, policy.state_size)
     observation = policy.preprocess(made_up_observations(policy, _ROWS))
-    features, value, next_state = methods.call("encode", ("features", "value", "state"), observation, state)
+    hint = "" if policy.state_size else " If it is recurrent, set self.state_size."
+    features, value, next_state = methods.call("encode", ("features", "value", "state"), observation, state, hint=hint)
     map_arrays(
         lambda each: methods.expect("encode", "features", each, (_ROWS, *getattr(each, "shape", ())[1:])), features
     )
@@ -88,11 +89,11 @@ class _Methods:
     def __init__(self, owner: nn.Module, key: str) -> None:
         self._owner, self._key = owner, key
 
-    def call(self, method: str, results: Sequence[str], *arguments: Any) -> Sequence[Any]:
+    def call(self, method: str, results: Sequence[str], *arguments: Any, hint: str = "") -> Sequence[Any]:
         try:
             returned = getattr(self._owner, method)(*arguments)
         except Exception as error:
-            raise self.fault(method, f"failed on {_ROWS} made-up rows.\n{explain(error)}") from error
+            raise self.fault(method, f"failed on {_ROWS} made-up rows.{hint}\n{explain(error)}") from error
         if not isinstance(returned, tuple | list) or len(returned) != len(results):
             found = f"{len(returned)} values" if isinstance(returned, tuple | list) else _describe(returned)
             raise self.fault(method, f"returned {found}, not ({', '.join(results)}).")
@@ -102,6 +103,7 @@ class _Methods:
         self, method: str, name: str, value: Any, shape: Sequence[int], dtype: torch.dtype | None = None, hint: str = ""
     ) -> None:
         if not isinstance(value, Tensor) or value.shape != tuple(shape) or dtype not in (None, value.dtype):
+            hint = hint if isinstance(value, Tensor) and value.dim() > 1 else ""
             wanted = f"{str(dtype or 'a tensor ').removeprefix('torch.')}{list(shape)}"
             raise self.fault(method, f"gave the {name} of {_ROWS} rows as {_describe(value)}, not {wanted}.{hint}")
 
@@ -148,10 +150,11 @@ def check_learnable(policy: Policy, build_another: Callable[[], Policy]) -> None
             if not _are_close(_greedy_outputs(policy, observation), _greedy_outputs(twin, observation)):
                 raise fault(
                     "holds random numbers that are neither parameters nor persistent buffers, so a checkpoint could "
-                    "not bring it back. Keep them with self.register_buffer."
+                    "not bring it back. Keep them with self.register_buffer, and a list of layers in an nn.ModuleList."
                 )
     if samplers := [key for key in whole if key != "network"]:
         with torch.random.fork_rng(devices=[]), _blaming(policy, samplers[0]) as fault:
+            _check_explores(policy, fault)
             _check_sampling(_with_jittered_weights(policy), fault)
 
 
@@ -185,6 +188,18 @@ def _check_encoding(policy: Policy, observation: Tensors, fault: Callable[[str],
                 f"has a {type(layer).__name__} whose output depends on the other rows of its batch, {unlearnable}. "
                 "Give it track_running_stats=True, or use nn.LayerNorm."
             )
+
+
+@torch.no_grad()
+def _check_explores(policy: Policy, fault: Callable[[str], ConfigError]) -> None:
+    """Raise unless exaggerated noise changes some action."""
+    rows = _STEPS * _SEGMENTS
+    observation, state = made_up_observations(policy, rows), torch.zeros(rows, policy.state_size, device=policy.device)
+    noise = to_device(policy.action_layout.noise(np.random.default_rng(0), rows), policy.device)
+    greedy, noisy = (policy.step(observation, state.clone(), None, scale * noise).action for scale in (0, 10))
+    has_choice = any(part.mask_size != math.prod(part.sample_shape) for part in policy.action_layout.by_path.values())
+    if has_choice and all(torch.equal(greedy[path], noisy[path]) for path in greedy):
+        raise fault("samples the same actions whatever the noise, so it would never explore. Use `noise` in `sample`.")
 
 
 def _check_sampling(policy: Policy, fault: Callable[[str], ConfigError]) -> None:

@@ -13,6 +13,8 @@ from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors, to_numpy
 from simmaster.spaces.layout import Arrays, as_numbers
 
+STATISTICS = ("inputs.", "returns.")
+"""How the names of a policy's running statistics begin."""
 _MOST_LISTED = 12
 
 
@@ -61,10 +63,11 @@ class Fit(NamedTuple):
         taken = {name: saved[name] for name in ours if name in saved and saved[name].shape == ours[name].shape}
         tied = {ours[name]: tensor for name, tensor in taken.items()}  # A file may hold tied weights only once.
         taken |= {name: tied[tensor] for name, tensor in ours.items() if name not in saved and tensor in tied}
+        missing = [name for name in ours if name not in saved and name not in taken]
         misshapen = [name for name in ours if name in saved and name not in taken]
         kinds = {
             "Of another shape": [f"{n} ({list(saved[n].shape)} there, {list(ours[n].shape)} here)" for n in misshapen],
-            "Not in the file": [name for name in ours if name not in saved and name not in taken],
+            "Not in the file": sorted(missing, key=lambda name: name.startswith(STATISTICS)),
             "Not in the policy": [name for name in saved if name not in ours],
         }
         return cls(taken, [f"  {kind}: {listed(names)}." for kind, names in kinds.items() if names])
@@ -76,7 +79,7 @@ def listed(names: Collection[str]) -> str:
     return ", ".join(list(names)[:_MOST_LISTED]) + more
 
 
-def matching(names: Collection[str], patterns: Iterable[str], key: str, noun: str = "parameter") -> list[str]:
+def matching(names: Collection[str], patterns: Iterable[str], key: str) -> list[str]:
     """Return the names that fit a pattern, or lie in a module that does. Raise a `ConfigError` if one finds none."""
     found: dict[str, None] = {}
     for pattern in patterns:
@@ -85,12 +88,12 @@ def matching(names: Collection[str], patterns: Iterable[str], key: str, noun: st
             inside = f"*{pattern}*" if any(pattern in name for name in names) and pattern[0] != "*" else None
             match = nearest(pattern, [*modules, *names], 0.8) or inside
             hint = f"Did you mean {match!r}?" if match else f"There are {listed(modules)}."
-            raise ConfigError(f"{key}: no {noun} has a name like {brief(pattern)}. {hint}")
+            raise ConfigError(f"{key}: no parameter has a name like {brief(pattern)}. {hint}")
         found |= dict.fromkeys(hits)
     return list(found)
 
 
-def first_layer(policy: Policy) -> str | None:
+def _first_layer(policy: Policy) -> str | None:
     """Return the name of the policy's first weight matrix, which is taken to be the one that reads the observation."""
     return next((name for name, each in policy.named_parameters() if each.dim() > 1), None)
 
@@ -109,6 +112,6 @@ def freeze(policy: Policy, patterns: Sequence[str]) -> None:
     for prefix, layer in policy.named_modules():
         is_named = any(name in frozen for name, _ in layer.named_buffers(prefix, recurse=False))
         if isinstance(layer, Normalizer):
-            layer.is_frozen = is_named or (layer is not policy.returns and first_layer(policy) in frozen)
+            layer.is_frozen = is_named or (layer is not policy.returns and _first_layer(policy) in frozen)
         elif is_named and layer in policy.stateful_layers:
             policy.stateful_layers.remove(layer)

@@ -79,7 +79,7 @@ class Lines(Display):
     def ended(self, summary: Mapping[str, Any], checkpoint: Path | None) -> None:
         if not summary["steps"]:
             if summary["status"] == "finished" and checkpoint is not None:  # It only cloned demonstrations.
-                self._print(f"Checkpoint {_short(checkpoint)}")
+                self._print(f"Finished cloning, with run.steps=0\nCheckpoint {_short(checkpoint)}")
             return
         outcome = {"interrupted": "Stopped", "failed": "Failed"}.get(summary["status"])
         outcome = outcome or f"Finished ({_REASONS[summary['stop_reason']]})"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from simmaster.config.loading import dump_config
 from simmaster.config.policies import as_shared, saved_settings
-from simmaster.config.schema import STARTING_KEYS, Config, PolicyConfig
+from simmaster.config.schema import POLICY_CODE_KEYS, STARTING_KEYS, Config, PolicyConfig
 from simmaster.config.secrets import NOT_SAVED, as_saved, without_secrets
 from simmaster.config.values import params_from_json
 from simmaster.config.yaml_text import UNSAVED, Document, contents
@@ -22,12 +22,8 @@ _OURS = ("config.yaml", *LOGS, "summary.json", "report.html", "checkpoints")
 # These keys, and all beneath them, say what the weights, the values or the scores mean. The rest may change.
 _FIXED = ("env", "policy", "master", "run.seed")
 _FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play", "policy.freeze")
-_USERS = (
-    "kwargs",
-    "network_kwargs",
-    "optimizer_kwargs",
-    "params",
-)  # What lies beneath these is the user's, not the schema's.
+# What lies beneath these keys is the user's, not the schema's.
+_USERS = (*POLICY_CODE_KEYS.values(), "optimizer_kwargs", "params")
 
 
 @dataclass(frozen=True)

@@ -122,4 +122,4 @@ def save_policy(policy: Policy, masked: bool, file: FilePath) -> None:
 def is_policy_code_key(key: str) -> bool:
     """Return whether an override's key names a policy's code or its arguments, for one policy or for all."""
     section, name, *_ = (*as_shared(tuple(key.split("."))), "")
-    return section == "policy" and name in filter(None, (*POLICY_CODE_KEYS, *POLICY_CODE_KEYS.values()))
+    return section == "policy" and name in (*POLICY_CODE_KEYS, *POLICY_CODE_KEYS.values())

@@ -1,78 +1,106 @@
 """`policy.load`: starting a policy from a run, a checkpoint, a saved policy or a plain safetensors file."""
 
 import logging
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import safetensors.torch
 
-from simmaster.config.schema import Config, PolicyConfig
+from simmaster.config.schema import POLICY_CODE_KEYS, STARTING_KEYS, Config, PolicyConfig
+from simmaster.config.section import key_of
 from simmaster.errors import ConfigError, name_of
 from simmaster.policy.encoders import UserEncoder
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
-from simmaster.policy.weights import Fit, first_layer, listed
-from simmaster.rundir.checkpoint_file import PlainWeights
+from simmaster.policy.weights import STATISTICS, Fit, listed
+from simmaster.rundir.checkpoint_file import Checkpoint, PlainWeights
 from simmaster.rundir.resume import policy_changes
 from simmaster.rundir.saved_run import SavedRun
 from simmaster.spaces.description import Spaces
 
 _VALUE = ("returns.", "value_head.")
 _NOT_STRICT = "To take only the tensors that fit, set policy.load_strict=false."
+_NOT_INHERITED = (*STARTING_KEYS, "log_std_init")
 
 
-def loaded_settings(settings: PolicyConfig, name: str, given: Mapping[str, Any], trust: bool) -> PolicyConfig:
-    """Return the settings of the policy that `settings.load` names, except for the keys that the user has `given`.
+class _Source(NamedTuple):
+    """A file of weights, and how they fit a policy."""
+
+    path: Path
+    fit: Fit
+    is_whole: bool
+    """Whether all of the file fits, and it lacks nothing that it should have."""
+    hint: str
+
+
+def with_loaded_settings(
+    config: Config, name: str, chosen: Collection[str], resumed: Checkpoint | None, trust: bool
+) -> Config:
+    """Give the config the settings of the policy that it loads, if any, except for the keys that the user has `chosen`.
 
     The same tensors compute something else under another activation or distribution, so those must come with them.
     """
-    with _opened(settings, name, trust) as found:
-        return settings if isinstance(found, Path) else inherited_settings(*found, settings, given)
+    if config.policy.load is None:
+        return config
+    if resumed is not None:  # The weights that it first loaded may be gone.
+        settings = _inherited(SavedRun(resumed, trust), name, config.policy, chosen)
+    else:
+        with _opened(config.policy, name, trust) as found:
+            settings = config.policy if isinstance(found, Path) else _inherited(*found, config.policy, chosen)
+    if settings.class_ is not None:
+        config.needs.check_supports("policy.class", ", which comes with policy.load")
+    return config.model_copy(update={"policy": settings})
 
 
-def inherited_settings(saved: SavedRun, name: str, settings: PolicyConfig, given: Mapping[str, Any]) -> PolicyConfig:
-    """Return a saved policy's settings with the `given` ones, or just `settings` if those name another design."""
+def _inherited(saved: SavedRun, name: str, settings: PolicyConfig, chosen: Collection[str]) -> PolicyConfig:
+    """Return a saved policy's settings with the `chosen` ones, or just `settings` if those name another design."""
     theirs = saved.checkpoint.settings_of(name)
-    design = ("class",) if settings.load_strict else ("class", "network")
-    if any(
-        key in given and given[key] != "auto" and _base_name(given[key]) != _base_name(theirs[key]) for key in design
-    ):
+    given = {key_of(PolicyConfig, key): value for key, value in settings if key in (*chosen, *_NOT_INHERITED)}
+    replaced = {
+        key for key in POLICY_CODE_KEYS if given.get(key, "auto") != "auto" and not _is_same(given[key], theirs[key])
+    }
+    if "class" in replaced or ("network" in replaced and not settings.load_strict):
         return settings
+    for key, arguments in POLICY_CODE_KEYS.items():
+        if key in replaced and key != "network":
+            given.setdefault(arguments, {})
+        elif key not in replaced and all("." not in each for each in given.get(arguments, ())):
+            given |= {f"{arguments}.{each}": value for each, value in given.pop(arguments, {}).items()}
     return saved.settings(name, given)
 
 
-def _base_name(code: object) -> str:
-    """Return the name of a class or a network, however it was given and wherever it lies."""
-    return name_of(code).rpartition(":")[2]
+def _is_same(code: object, saved: object) -> bool:
+    """Return whether a class or a function has the name of a saved reference, or of a saved object's placeholder."""
+    ours, theirs = (re.findall(r"\w+", name_of(each).partition(",")[0]) for each in (code, saved))
+    return ours[-1:] == theirs[-1:]
 
 
 def load_starting_weights(policy: Policy, config: Config, name: str) -> None:
     """Copy in the weights that `config.policy.load` names. If strict, any that do not fit are a `ConfigError`."""
-    settings = config.policy
-    with _opened(settings, name, trust=False) as found:
-        if isinstance(found, Path):
-            source, (fit, is_whole) = found, _fit_plain(policy, _read_plain(found))
-            hint = "Its names must be those of `policy.module.state_dict()`, or of your own network's."
-        else:
-            saved, theirs = found
-            source, (fit, is_whole) = saved.path, (_fit_saved(policy, saved, theirs), False)
-            changes = "; ".join(map(str, policy_changes(config, saved.checkpoint, theirs)))
-            hint = f"This config changes {changes}." if changes else ""
-        if not fit.taken or (settings.load_strict and fit.problems and not is_whole):
-            advice = " ".join(filter(None, [hint, _NOT_STRICT if fit.taken else ""]))
-            raise ConfigError("\n".join([f"the weights in {source} do not fit this network.", *fit.problems, advice]))
-        if broken := [key for key, tensor in fit.taken.items() if not tensor.double().isfinite().all()]:
-            raise ConfigError(f"{source} has numbers that are not finite, in {listed(broken)}.")
-    policy.load_state_dict(fit.taken, strict=False)
-    if first_layer(policy) in fit.taken:
-        for normalizer in policy.inputs.normalizers:
-            if not normalizer.count:  # The weights were trained on unscaled observations.
-                normalizer.settle()
-    if fit.problems:
-        summary = f"policy.load took {len(fit.taken)} of the policy's {len(policy.state_dict())} tensors from {source}."
-        logging.getLogger("simmaster").warning("%s", "\n".join([summary, *fit.problems]))
+    with _opened(config.policy, name, trust=False) as found:
+        source = _from_plain_file(policy, found) if isinstance(found, Path) else _from_saved(policy, config, *found)
+        taken, problems = source.fit
+        parameters = dict(policy.named_parameters())
+        has_any = bool(taken.keys() & parameters.keys())
+        if not has_any or (config.policy.load_strict and not source.is_whole):
+            advice = " ".join(filter(None, [source.hint, _NOT_STRICT if has_any else ""]))
+            raise ConfigError("\n".join([f"the weights in {source.path} do not fit this network.", *problems, advice]))
+        if broken := [key for key, tensor in taken.items() if not tensor.double().isfinite().all()]:
+            raise ConfigError(f"{source.path} has numbers that are not finite, in {listed(broken)}.")
+    policy.load_state_dict(taken, strict=False)
+    for normalizer in policy.inputs.normalizers:
+        if source.is_whole and not normalizer.count:
+            normalizer.settle()  # The weights were trained on unscaled observations.
+    if stuck := [key for key, each in parameters.items() if not each.requires_grad and key not in taken]:
+        problems = [*problems, f"  Frozen but not loaded, so they stay as they were first drawn: {listed(stuck)}."]
+    if problems:
+        summary = (
+            f"policy.load took {len(taken)} of the policy's {len(policy.state_dict())} tensors from {source.path}."
+        )
+        logging.getLogger("simmaster").warning("%s", "\n".join([summary, *problems]))
 
 
 @contextmanager
@@ -92,37 +120,34 @@ def _opened(settings: PolicyConfig, name: str, trust: bool) -> Iterator[tuple[Sa
         raise ConfigError(f"policy.load: {error}".rstrip()) from None
 
 
-def _fit_saved(policy: Policy, saved: SavedRun, name: str) -> Fit:
-    weights, trained_on = saved.checkpoint.weights(name), Spaces.build(saved.facts["spaces"][name])
+def _from_saved(policy: Policy, config: Config, saved: SavedRun, name: str) -> _Source:
+    taken, problems = Fit.of(policy, saved.checkpoint.weights(name))
+    changes = "; ".join(map(str, policy_changes(config, saved.checkpoint, name)))
+    is_whole, trained_on = not problems, Spaces.build(saved.facts["spaces"][name])
     try:
         policy.spaces.check_fit(trained_on)
-        return Fit.of(policy, weights)
     except ConfigError as misfit:
-        if policy.settings.load_strict:
+        if config.policy.load_strict:
             raise ConfigError(f"{misfit} {_NOT_STRICT}") from None
-    # Another task's returns have another scale, and their statistics would take as long again to wash out.
-    fit = Fit.of(policy, weights)
-    values = [key for key in fit.taken if key.startswith(_VALUE)]
-    problems = (
-        [*fit.problems, f"  Fresh, since they valued another task: {listed(values)}."] if values else fit.problems
-    )
-    return Fit({key: tensor for key, tensor in fit.taken.items() if key not in values}, problems)
+        # Another task's returns have another scale, and their statistics would take as long again to wash out.
+        if values := [key for key in taken if key.startswith(_VALUE)]:
+            taken = {key: tensor for key, tensor in taken.items() if key not in values}
+            problems = [*problems, f"  Fresh, since they valued another task: {listed(values)}."]
+    return _Source(saved.path, Fit(taken, problems), is_whole, f"This config changes {changes}." if changes else "")
 
 
-def _fit_plain(policy: Policy, weights: Tensors) -> tuple[Fit, bool]:
-    """Fit a plain file to the policy, or else to the user's network. Also return whether all that it should has fitted.
-
-    Such a file need not have the running statistics, which a network that was trained elsewhere lacks.
-    """
+def _from_plain_file(policy: Policy, path: Path) -> _Source:
+    """Fit a plain file to the policy, or else to the user's network. It need not have the running statistics."""
+    weights, state = _read_plain(path), policy.state_dict()
     networks = [f"{name}.module." for name, each in policy.named_modules() if isinstance(each, UserEncoder)]
-    state = policy.state_dict()
     if networks and not weights.keys() & state.keys():
         weights = {prefix + key: tensor for prefix in networks for key, tensor in weights.items()}
         needed = [key for key in state if key.startswith(tuple(networks))]
     else:
-        needed = [key for key in state if not key.startswith(("inputs.", "returns."))]
+        needed = [key for key in state if not key.startswith(STATISTICS)]
     fit = Fit.of(policy, weights)
-    return fit, fit.taken.keys() >= {*needed, *weights}
+    hint = "Its names must be those of `policy.module.state_dict()`, or of your own network's."
+    return _Source(path, fit, fit.taken.keys() >= {*needed, *weights}, hint)
 
 
 def _read_plain(path: Path) -> Tensors:

@@ -13,7 +13,7 @@ from typing import Any
 
 from simmaster.config.addresses import is_private
 from simmaster.config.loading import Source, load_config, overridden_keys, read_draft, value_in
-from simmaster.config.schema import Config
+from simmaster.config.schema import POLICY_CODE_KEYS, Config
 from simmaster.config.secrets import variables_in
 from simmaster.config.yaml_text import Key
 from simmaster.errors import ConfigError, brief
@@ -90,7 +90,8 @@ def _record_of(tree: dict[str, Any], subject: object) -> Path | None:
     if not (risky := list(_risky_settings(tree))):
         return None
     inheriting: list[Key] = [("eval", "env", "kwargs"), ("algorithm", "parameter_groups")]
-    own = [("kwargs",), ("network_kwargs",), ("algorithm", "optimizer_kwargs"), ("algorithm", "parameter_groups")]
+    own: list[Key] = [(key,) for key in POLICY_CODE_KEYS.values()]
+    own += [("algorithm", "optimizer_kwargs"), ("algorithm", "parameter_groups")]
     inheriting += [("policies", name, *key) for name in section_at(tree, ("policies",)) for key in own]
     arguments = [value_in(tree, key) or None for key in inheriting]  # These reach code that another section names.
     digest = hashlib.sha256(ascii([subject, risky, arguments]).encode()).hexdigest()

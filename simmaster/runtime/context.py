@@ -24,6 +24,7 @@ from simmaster.runtime.capacity import check_room_to_launch
 from simmaster.runtime.listening import keys_for
 from simmaster.runtime.ranks.startup import check_one_learner, meet, share_starting_point
 from simmaster.runtime.signals import Signals
+from simmaster.simulators.kind import simulator_kind
 from simmaster.simulators.launcher import Launcher
 from simmaster.simulators.placement import Placement, check_counts, placement_for
 from simmaster.simulators.probing import probe_environment
@@ -107,6 +108,10 @@ def open_context(
         display.starting(config.env.name, describe_environments(config, rank))
         config, mapping, timing = probe_environment(config, experiment, signals.check)
         check_one_learner(config, mapping, rank)
+        if config.policy.load is not None and simulator_kind(config).needs_policy:  # Its simulators must match it.
+            from simmaster.rundir.starting_weights import with_loaded_settings
+
+            config = with_loaded_settings(config, mapping.lead, config.policy.model_fields_set, start.checkpoint, trust)
         eval_envs = None if rank.number else enter(open_eval_envs(config, mapping, signals.check))
 
         share = rank.share(config)

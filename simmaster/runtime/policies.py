@@ -1,9 +1,10 @@
 """Setting up each policy of a run: resolving its settings, building its learner, and loading any saved weights."""
 
+import logging
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
 from simmaster.config.policies import entry_for, for_policy, given, with_resolved
-from simmaster.config.schema import STARTING_KEYS, Config, PolicyConfig
-from simmaster.config.section import key_of
+from simmaster.config.schema import Config, DemonstrationsConfig
 from simmaster.envs.datasets import read_demonstrations
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, name_of
@@ -26,10 +26,10 @@ from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.description import describe_policy
 from simmaster.policy.devices import device_for
 from simmaster.policy.heads import check_has_box
+from simmaster.report.text import counted
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.rundir.resume import check_same_policies
-from simmaster.rundir.saved_run import SavedRun
-from simmaster.rundir.starting_weights import inherited_settings, load_starting_weights, loaded_settings
+from simmaster.rundir.starting_weights import load_starting_weights, with_loaded_settings
 from simmaster.runtime.capacity import check_room
 from simmaster.simulators.placement import NO_SIMULATORS, Placement
 from simmaster.spaces.description import Spaces
@@ -49,6 +49,7 @@ def resolve_policies(
     configs, resumes = {}, checkpoint.facts["resumes"] + 1 if checkpoint else 0
     if checkpoint is not None:
         check_same_policies(mapping.spaces, checkpoint)
+    config = _with_first_demonstrations(config, checkpoint)
     check_has_box(config.policy, mapping.spaces.values())
     if config.demonstrations is not None and len(mapping.spaces) > 1:
         raise ConfigError(
@@ -60,7 +61,7 @@ def resolve_policies(
             own, entry = for_policy(config, name, mapping.seats(name)), entry_for(config, name)
             check_has_box(entry, [spaces])
             chosen = given(entry) | (given(config.policy) if entry.load is None else {})
-            own = own.model_copy(update={"policy": _with_loaded_settings(own.policy, name, chosen, checkpoint, trust)})
+            own = with_loaded_settings(own, name, chosen, checkpoint, trust)
             configs[name] = resolve_for_spaces(_with_saved_batch_size(own, name, checkpoint), spaces)
     specs = {
         name: PolicySpec(own, mapping.spaces[name], name, resumes, rank, placement) for name, own in configs.items()
@@ -133,6 +134,8 @@ def clone_demonstrations(
     if policies.config.demonstrations is not None and policies.checkpoint is None:
         [(name, spec)] = policies.specs.items()
         data = read_demonstrations(policies.config.demonstrations.dataset, spec.spaces, check_signals)
+        episodes, steps = counted(len(data.lengths), "episode"), counted(int(data.lengths.sum()), "step")
+        logging.getLogger("simmaster").info("the demonstrations have %s, in %s.", steps, episodes)
         for progress in method_for(spec.config).clone(spec, learners[name], data):
             check_signals()
             yield progress
@@ -169,16 +172,17 @@ def _naming(name: str, mapping: PolicyMapping) -> Iterator[None]:
         raise ConfigError(own if renamed else f"{key}: {text}") from error.__cause__
 
 
-def _with_loaded_settings(
-    settings: PolicyConfig, name: str, chosen: Collection[str], checkpoint: Checkpoint | None, trust: bool
-) -> PolicyConfig:
-    """Return the settings of any policy that `settings` load, except for the keys that the user has `chosen`."""
-    if settings.load is None:
-        return settings
-    own = {key_of(PolicyConfig, key): value for key, value in settings if key in chosen or key in STARTING_KEYS}
-    if checkpoint is not None:  # The weights that it first loaded may be gone.
-        return inherited_settings(SavedRun(checkpoint, trust), name, settings, own)
-    return loaded_settings(settings, name, own, trust)
+def _with_first_demonstrations(config: Config, checkpoint: Checkpoint | None) -> Config:
+    """Keep a resumed run's `demonstrations` even if the config now leaves them out, since defaults follow from them."""
+    if checkpoint is None:
+        return config
+    if (cloned := checkpoint.config.get("demonstrations")) is None and config.demonstrations is not None:
+        raise ConfigError(
+            f"demonstrations are cloned only when a run begins, but {checkpoint.path.parents[1]} holds one already. "
+            "Choose another run.dir. There, policy.load can start from this run's weights."
+        )
+    kept = config.demonstrations or (cloned and DemonstrationsConfig.model_validate(cloned))
+    return config.model_copy(update={"demonstrations": kept})
 
 
 @contextmanager

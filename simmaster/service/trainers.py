@@ -44,7 +44,7 @@ class _Trainer(NamedTuple):
     """The optimiser and random state that persist between the jobs with one `uid`."""
 
     network: str
-    """A digest of the spaces and the policy's settings. Adam's moments mean nothing to another network."""
+    """A digest of the spaces, the policy's settings and the optimiser. Its state means nothing to another."""
     rng: np.random.Generator
     state: Tensors
     """The learner's state, which is empty before the first job."""
@@ -107,7 +107,7 @@ class Trainers:
     def _policy_for(self, settings: JobConfig, spaces: Spaces, weights: object) -> tuple[str, Policy]:
         """Return a hash of the job's architecture, and a cached or new policy of it. `weights` are not loaded."""
         resolved = resolve_policy(settings.policy, spaces.observation)
-        network = hashlib.sha256(dumps([spaces.describe(), resolved.model_dump_json()])).hexdigest()
+        network = hashlib.sha256(dumps([spaces.describe(), resolved.model_dump_json(), settings.optimizer])).hexdigest()
         if (policy := self._policies.pop(network, None)) is None:
             _checked_weights(weights, build_shapes_only(spaces, resolved))  # First, since the network may be huge.
             policy = build_policy(spaces, resolved)

@@ -55,8 +55,7 @@ class MaskLayout:
         """Return whether each row's action, as the environment takes it, is legal under that row's mask."""
         values = [(action[leaf.path] - found.start).reshape(len(mask), -1) for leaf, found in self._leaves]
         columns = np.concatenate(values, axis=1).astype(np.int64) + self._starts
-        legal: Flags = np.take_along_axis(mask, columns, axis=1).all(axis=1)
-        return legal
+        return np.asarray(np.take_along_axis(mask, columns, axis=1).all(axis=1))
 
     def check(self, given: Flags | None, observation: Arrays, live: Flags | None = None) -> None:
         """Raise `RowError` if a row's masks leave a discrete action no legal value. Only `live` rows count."""

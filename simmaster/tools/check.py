@@ -148,6 +148,7 @@ def _policy(
         "network": {
             "summary": describe_policy(own, policy.spaces.observation, device),
             "parameters": sum(parameter.numel() for parameter in policy.parameters()),
+            "frozen": sum(parameter.numel() for parameter in policy.parameters() if not parameter.requires_grad),
             "layers": list_layers(policy),
         },
         "algorithm": plain_config(own)["algorithm"],

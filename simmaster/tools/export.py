@@ -108,7 +108,7 @@ def _computable(tensor: Tensor) -> Tensor:
 def _trace(module: nn.Module, inputs: Arrays, outputs: list[str]) -> Any:
     batch = torch.export.Dim("batch")
     try:
-        with _quietly():
+        with _quietly(), _distributions_unchecked():
             program = torch.onnx.export(
                 module,
                 tuple(map(torch.from_numpy, inputs.values())),
@@ -126,6 +126,17 @@ def _trace(module: nn.Module, inputs: Arrays, outputs: list[str]) -> Any:
     for node in model.graph.node:  # The exporter's notes hold stack traces, with this machine's paths.
         del node.metadata_props[:]
     return model
+
+
+@contextlib.contextmanager
+def _distributions_unchecked() -> Iterator[None]:
+    """Stop `torch.distributions` from checking its arguments, which branches on their values and cannot be traced."""
+    before = torch.distributions.Distribution._validate_args
+    torch.distributions.Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(before)
 
 
 @contextlib.contextmanager

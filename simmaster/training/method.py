@@ -138,7 +138,7 @@ def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     """Return the config with every `auto` and default resolved that depends on the observation or action space."""
     policy = resolve_policy(config.policy, spaces.observation)
     if is_discrete(spaces.action):  # Another policy's, or those that came with loaded weights, mean nothing here.
-        policy = policy.model_copy(update={"distribution": "auto", "log_std_init": 0.0})
+        policy = policy.model_copy(update={"distribution": "auto", "distribution_kwargs": {}, "log_std_init": 0.0})
     algorithm = config.needs.with_presets(
         images=sees_images(spaces.observation, policy),
         continuous=is_continuous(spaces.action),

@@ -131,7 +131,7 @@ class OnPolicy(Method):
         presets: dict[str, Any] = {"kl_target": _KL_AFTER_CLONING}
         if config.policy.class_ is None:
             critic = ["value_head"] if shares_network(config.policy) else ["critic", "value_head"]
-            presets["parameter_groups"] = [ParameterGroup(params=critic, lr=_keys(config).lr)]
+            presets["parameter_groups"] = [ParameterGroup(params=critic, adapt_lr=False)]
         return config.model_copy(update={"algorithm": with_defaults(config.algorithm, presets)})
 
     def clone(self, spec: PolicySpec, learner: LearnerHandle, data: Demonstrations) -> Iterator[CloningProgress]:

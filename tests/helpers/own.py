@@ -23,7 +23,7 @@ class Laplace(simmaster.Distribution):
         return action, self.score(features, action)[0]
 
     def score(self, features, action):
-        laplace = torch.distributions.Laplace(self.mean(features), self.log_scale.exp(), validate_args=False)
+        laplace = torch.distributions.Laplace(self.mean(features), self.log_scale.exp())
         return laplace.log_prob(action).sum(1), laplace.entropy().sum(1)
 
 

@@ -112,7 +112,8 @@ def test_actions_at_their_bounds_are_cloned_and_rl_then_takes_small_steps(freque
     np.testing.assert_allclose(before.act_batch([[0], [1], [2]], greedy=True).ravel(), [10, 30, 25], atol=1.5)
     assert before.act_batch([[2]] * 100).std() > 0.1
 
-    after = cloned(env, "gone by now", steps=128, **settings)
+    run_toy(env, 128, settings | {"run.dir": "out"})  # It is resumed without its demonstrations.
+    after = load_policy("out")
     assert lines("out", "metrics")[0]["lr"] == pytest.approx(1e-5)
     change = {key: abs(each - before.get_weights()[key]).max() for key, each in after.get_weights().items()}
     assert change["actor.encoder.mlp.2.weight"] < 1e-4 < 1e-3 < change["critic.encoder.mlp.2.weight"]
@@ -185,3 +186,17 @@ def test_a_cartpole_clone_scores_400_before_any_step_and_ppo_goes_on_without_a_c
     assert evaluate("out/checkpoints/kept-000000000000.safetensors", episodes=32)["return_mean"] >= 400
     returns = [episode["return"] for episode in lines("out", "episodes")]
     assert np.convolve(returns, np.ones(32) / 32, "valid").min() >= 400
+
+
+def test_a_clone_may_have_a_frozen_critic_but_a_run_that_has_begun_cannot_clone():
+    actions = spaces.Box(-1, 1, (1,))
+    env, name = (
+        type("Steering", (Toy,), {"action_space": actions}),
+        dataset(Toy.observation_space, actions, [(SEEN, SEEN[1:])]),
+    )
+    assert (
+        cloned(env, name, 1, 128, **{"policy.freeze": ["critic", "value_head"]}).get_weights()["value_head.bias"] == 0
+    )
+    run_toy(env, 128, {"run.dir": "begun"})
+    with pytest.raises(ConfigError, match="cloned only when a run begins"):
+        cloned(env, name, 1, 256, **{"run.dir": "begun"})

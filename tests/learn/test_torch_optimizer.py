@@ -37,7 +37,7 @@ def step_and_reload(objective, settings, steps=4):
     for seed in range(steps):
         optimizer = build_optimizer(objective, settings)
         optimizer.load_state_dict(state)
-        optimizer.advance_to(50)
+        optimizer.advance_to(50, 1.0)
         set_gradients(objective, seed)
         assert optimizer.clip_and_step(0.01, 2.0, torch.tensor(torch.nan), False)[1]
         assert not optimizer.clip_and_step(0.01, 2.0, torch.tensor(1.0), False)[1]
@@ -171,6 +171,8 @@ class KeepsAnObject(Counting):
     ("keys", "message"),
     [
         ({"optimizer": "adamv"}, "Did you mean 'adamw?'"),
+        ({"optimizer": "torch.optim.NAdam"}, "Did you mean 'torch.optim:NAdam'"),
+        ({"optimizer": "torch.optim:Muon"}, "Write `muon`"),
         ({"weight_decay": 0.1}, "Did you mean 'algorithm.optimizer_kwargs'"),
         ({"optimizer_kwargs": {"lr": 1}}, "Set algorithm.lr"),
         ({"optimizer_kwargs": {"weight_decy": 1}}, "building Adam failed: .*Did you mean 'weight_decay'"),
@@ -179,7 +181,7 @@ class KeepsAnObject(Counting):
         ({"optimizer": "torch.optim:LBFGS"}, r"LBFGS.step\(\) failed. It is called with no closure"),
         ({"optimizer": "builtins:dict"}, "building dict failed|not a torch.optim.Optimizer"),
         ({"optimizer": KeepsAnObject}, "its state cannot be saved without pickle"),
-        ({"parameter_groups": [{"params": "critik"}]}, "no trained parameter has a name like 'critik'. Did you mean"),
+        ({"parameter_groups": [{"params": "critik"}]}, "no parameter has a name like 'critik'. Did you mean"),
         ({"parameter_groups": [{"params": "critic", "wieght_decay": 0}]}, "Did you mean 'weight_decay'"),
         ({"parameter_groups": [{"params": "critic", "weight_decay": -1}]}, "Invalid weight_decay"),
         ({"parameter_groups": [{"params": "*"}, {"params": "critic"}]}, "earlier groups have taken all of"),

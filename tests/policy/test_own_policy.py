@@ -145,6 +145,20 @@ class HoldsRandomNumbers(Plain):
         return super().encode(observation + self.offset, state)
 
 
+class KeepsLayersInAList(Plain):
+    def setup(self):
+        super().setup()
+        self.layers = [nn.Linear(1, 1)]
+
+    def encode(self, observation, state):
+        return super().encode(self.layers[0](observation), state)
+
+
+class IgnoresItsNoise(Laplace):
+    def sample(self, features, noise):
+        return super().sample(features, noise * 0)
+
+
 class Unfinished(simmaster.Policy):
     def setup(self): ...
     def encode(self, observation, state): ...
@@ -167,6 +181,7 @@ MISTAKES = {
         (MixesRows, "MixesRows gives its own sample the log-probability"),
         (TakesOurName, r"(?s)TakesOurName.setup.*self\.score is one of simmaster\.Policy's own"),
         (HoldsRandomNumbers, "HoldsRandomNumbers holds random numbers"),
+        (KeepsLayersInAList, r"KeepsLayersInAList holds random numbers .*nn\.ModuleList"),
         (Unfinished, r"Unfinished must define sample\(self, features, noise, mask\) and score"),
         (nn.Linear, "Linear is not a subclass of simmaster.Policy"),
     ],
@@ -174,6 +189,7 @@ MISTAKES = {
         (changing(Laplace, "score", lambda p, e: (p[:, None], e)), r"Mine.sample gave the log_prob .*Sum over"),
         (changing(Laplace, "sample", lambda a, p: (a[:, 0], p)), r"Mine.sample gave the action .*not float32\[11, 1\]"),
         (changing(Laplace, "sample", lambda a, p: (a.tanh(), p)), "Mine gives its own sample the log-probability"),
+        (IgnoresItsNoise, "IgnoresItsNoise samples the same actions whatever the noise"),
         (SamplesByItself, "SamplesByItself samples different actions from the same noise"),
     ],
 }
@@ -221,3 +237,16 @@ def test_an_illegal_action_is_named_and_never_reaches_the_environment():
 def test_a_key_that_the_policy_would_ignore_is_refused(keys, message):
     with pytest.raises(ConfigError, match=message):
         make_policy(SEEN, spaces.Discrete(2), **keys)
+
+
+def test_a_distribution_gets_its_arguments():
+    class Wide(Laplace):
+        def setup(self, features, size, spread):
+            super().setup(features, size)
+            self.log_scale.data.fill_(spread)
+
+    assert (
+        make_policy(SEEN, SEEN, distribution=Wide, distribution_kwargs={"spread": 2}).module.heads[0].log_scale[0] == 2
+    )
+    with pytest.raises(ConfigError, match=r"It takes no 'spred'\. Did you mean 'spread'"):
+        make_policy(SEEN, SEEN, distribution=Wide, distribution_kwargs={"spred": 2})

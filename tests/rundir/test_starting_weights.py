@@ -9,12 +9,12 @@ import pytest
 import safetensors.torch
 import torch
 from gymnasium import spaces
-from own import own
+from own import Plain, own
 from support import run_toy
 from torch import nn
 from toys import Toy
 
-from simmaster import ConfigError, evaluate, load_policy, make_policy
+from simmaster import ConfigError, evaluate, load_policy, make_policy, train
 
 CARTPOLE = gymnasium.make("CartPole-v1")
 SPACES = CARTPOLE.observation_space, CARTPOLE.action_space
@@ -140,8 +140,6 @@ def test_a_frozen_encoder_is_unchanged_to_the_bit_while_a_new_head_learns_anothe
 
 @pytest.mark.parametrize("algorithm", [{"name": "ppo"}, {"name": "finite_differences", "batch_size": 4}], ids=str)
 def test_only_what_is_named_is_frozen(algorithm):
-    from simmaster import train
-
     torch.manual_seed(0)
     make_policy(*SPACES).save("first.safetensors")
     policy = {"load": "first.safetensors", "freeze": ["*.mlp.0", "heads.*.bias"]}
@@ -196,3 +194,45 @@ def test_a_mistaken_key_says_what_to_do(keys, message):
     torch.save({}, "weights.pt")
     with pytest.raises(ConfigError, match=message):
         run_toy("Toy", 128, {"policy": keys})
+
+
+def test_each_argument_that_is_not_given_comes_with_the_weights():
+    make_policy(*SPACES, network_kwargs={"activation": nn.ELU, "hidden": [7]}).save("elu.safetensors")
+    run_toy("CartPole-v1", 128, {"policy": {"load": "elu.safetensors", "network_kwargs.hidden": [7]}, "run.dir": "out"})
+    assert load_policy("out").policy_keys["network_kwargs"] == {"activation": "ELU", "hidden": [7]}
+
+
+def test_settings_come_with_the_weights_of_a_class_that_was_a_python_object():
+    mine = type("Mine", (Plain,), {})
+    keys = {"class": mine, "kwargs": {"width": 3}, "distribution": "squashed_gaussian"}
+    run_toy("Pendulum-v1", 128, {"policy": keys, "run.dir": "old"})
+    run_toy("Pendulum-v1", 128, {"policy": {"class": mine, "load": "old"}, "run.dir": "new"})
+    assert load_policy("new", overrides={"policy.class": mine}).policy_keys.items() >= keys.items()
+
+
+def test_finite_difference_workers_play_the_policy_that_was_loaded():
+    """The Beta's head has another size than the Gaussian's, so the wrong one could not take the weights."""
+    env = gymnasium.make("Pendulum-v1")
+    make_policy(env.observation_space, env.action_space, distribution="beta").save("beta.safetensors")
+    make_policy(env.observation_space, env.action_space, class_=own("Plain")).save("class.safetensors")
+    config = {"env": {"id": "Pendulum-v1", "count": 4}, "algorithm": {"name": "finite_differences", "batch_size": 4}}
+    config |= {"simulators.processes": 0, "run.steps": 2000}
+    assert train(config, {"policy.load": "beta.safetensors"})["updates"] > 0
+    with pytest.raises(ConfigError, match=r"cannot be used with policy\.class, which comes with policy\.load"):
+        train(config, {"policy.load": "class.safetensors"})
+
+
+def test_a_new_input_gets_statistics_and_a_frozen_layer_that_was_not_loaded_is_named(caplog):
+    class Seeing(Toy):
+        observation_space = spaces.Dict(eye=spaces.Box(0, 1, (16, 16, 1)))
+
+        def observe(self):
+            return self.observation_space.sample()
+
+    class Feeling(Seeing):
+        observation_space = spaces.Dict(**Seeing.observation_space, touch=spaces.Box(400, 600, (2,)))
+
+    run_toy(Seeing, 128, {"run.dir": "old"})
+    run_toy(Feeling, 128, {"policy": {"load": "old", "load_strict": False, "freeze": "*.join"}, "run.dir": "new"})
+    np.testing.assert_allclose(load_policy("new").get_weights()["inputs.1.normalizer.shift"], 500, atol=30)
+    assert "Frozen but not loaded, so they stay as they were first drawn: actor.encoder.join.0.weight" in caplog.text

@@ -76,6 +76,11 @@ def test_another_network_gets_a_new_trainer():
     assert same(run(job, trainers)["weights"], run(job)["weights"])
 
 
+def test_another_optimiser_gets_a_new_trainer():
+    run(changed(JOB, "config", optimizer="rmsprop"), trainers := new_trainers())
+    assert same(run(JOB, trainers)["weights"], run(JOB)["weights"])
+
+
 def test_a_trainer_that_was_dropped_for_room_fails_one_job_and_says_so(monkeypatch):
     monkeypatch.setattr("simmaster.service.store._MOST_BYTES", 1)
     trainers = new_trainers()

@@ -164,6 +164,8 @@ def test_the_module_scores_the_environments_actions_and_changing_it_changes_the_
     ("call", "message"),
     [
         (lambda policy: policy.act_batch(ARM), "one observation, not a batch"),
+        (lambda policy: policy.module({"arm": torch.zeros(3, 2)}, [0]), r"actions have shape \[1\], not \[3\]"),
+        (lambda policy: policy.module({"arm": torch.zeros(2, 2)}, [0.7, 1]), "actions must be whole numbers"),
         (lambda policy: policy.act_batch([]), "no observations"),
         (
             lambda policy: policy.act_batch([ARM, {"arm": [0, np.nan]}]),
