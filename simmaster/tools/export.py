@@ -25,7 +25,7 @@ _OPSET = 18
 _EXAMPLE_ROWS = 2  # The exporter takes a size of 1 for a constant.
 
 
-class _Actor(nn.Module):
+class _Exported(nn.Module):
     """The module to export: it maps observation arrays, any action mask and any recurrent state to actions."""
 
     def __init__(self, policy: Policy, masked: bool, sample: bool) -> None:
@@ -80,7 +80,7 @@ def _write(policy: Policy, masked: bool, sample: bool, path: Path) -> dict[str, 
         inputs["action_mask"] = np.ones((_EXAMPLE_ROWS, policy.mask_layout.width), bool)
     if policy.actor_state_size:
         inputs["state"] = outputs["next_state"] = np.zeros((_EXAMPLE_ROWS, policy.actor_state_size), np.float32)
-    model = _trace(_Actor(policy, masked, sample).eval(), inputs, list(outputs))
+    model = _trace(_Exported(policy, masked, sample).eval(), inputs, list(outputs))
     model.metadata_props.add(key="spaces", value=json.dumps(policy.spaces.describe()))
     write_output(path, model.SerializeToString())
     return {

@@ -31,6 +31,7 @@ TAG = {"env.id": "mpe/simple_tag-v4", "policies": {"hunter": {"agents": "adv*"},
 EARLIER_RUNS = {
     "multi-agent.md": {"runs/tag": TAG},
     "after-a-run.md": {"runs/my-run": "cartpole.yaml"},
+    "weights.md": {"runs/pong": "atari.yaml", "runs/expert": "cartpole.yaml"},
     "policies.md": {"runs/my-run": "cartpole.yaml"},
 }
 

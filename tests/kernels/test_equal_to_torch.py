@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from strategies import any_space
 from torch import nn
@@ -23,7 +23,7 @@ from simmaster.policy.cpu.repeats import distinct_windows
 from simmaster.policy.predictor import Predictor
 from simmaster.policy.tensors import to_device
 from simmaster.segments import Segments
-from simmaster.spaces.description import Spaces
+from simmaster.spaces.description import Spaces, elements
 from simmaster.spaces.layout import Layout
 from simmaster.spaces.leaves import ROOT, choices, leaves
 from simmaster.spaces.nests import map_arrays
@@ -282,6 +282,7 @@ mlps = st.fixed_dictionaries(
 @settings(max_examples=60)
 @given(any_space(), any_space(), mlps, st.booleans())
 def test_acting_is_torchs_for_any_spaces_and_widths(kernels, observation, action, keys, masked):
+    assume(elements(action) < 100)  # A larger head is left to torch, and some whole number would be rounded at a tie.
     predictor = assert_same_acting(trained_policy(Spaces(observation, action), keys), kernels, masked)
     assert predictor._fused.flat.fuses_encoders
 

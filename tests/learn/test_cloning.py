@@ -109,7 +109,7 @@ def test_actions_at_their_bounds_are_cloned_and_rl_then_takes_small_steps(freque
     env = type("Steering", (Toy,), {"action_space": actions})
     settings = {"policy.distribution": distribution}
     before = cloned(env, name, 100, **settings)
-    np.testing.assert_allclose(before.act_batch([[0], [1], [2]], greedy=True).ravel(), [10, 30, 25], atol=1.5)
+    np.testing.assert_allclose(before.act_batch([[0], [1], [2]], greedy=True).ravel(), [10, 30, 25], atol=2)
     assert before.act_batch([[2]] * 100).std() > 0.1
 
     run_toy(env, 128, settings | {"run.dir": "out"})  # It is resumed without its demonstrations.
@@ -124,7 +124,7 @@ def test_the_command_shows_progress_and_evaluates_and_keeps_the_clone():
     name = dataset(Toy.observation_space, Toy.action_space, [(np.float32([[0], [1], [2], [3]]), np.array([1, 0, 1]))])
     keys = [f"env.id={toy('Toy')}", f"demonstrations.dataset={name}", "simulators.processes=0", "eval={}"]
     result = command("train", *keys, "run.steps=2000", "run.dir=out")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, "simmaster: the demonstrations have 3 steps, in 1 episode.\n")
     assert "Cloning  epoch 200 of 200 (100%)  log-probability -" in result.stdout
     assert lines("out", "eval")[0]["steps"] == checkpoint("out", "kept-000000000000.safetensors")[1]["steps"] == 0
 

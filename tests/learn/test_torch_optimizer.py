@@ -79,7 +79,7 @@ def test_it_takes_torchs_steps_through_saves_and_skipped_steps(name, kwargs, kin
 
 
 def test_each_parameter_takes_the_options_and_the_schedule_of_the_first_group_that_names_it():
-    objective, settings = objective_for(optimizer="adamw", optimizer_kwargs=ADAMW, parameter_groups=GROUPS)
+    objective, settings = objective_for(lr=0.01, optimizer="adamw", optimizer_kwargs=ADAMW, parameter_groups=GROUPS)
     twin = copy.deepcopy(objective)
     step_and_reload(objective, settings)
     groups = [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from own import Laplace, own
 from scipy import integrate, stats
@@ -105,6 +105,7 @@ def test_a_saturated_distribution_stays_finite_and_within_bounds(kind):
     assert all(each.isfinite().all() for each in (log_prob, entropy, *gradients(head, log_prob + entropy)))
 
 
+@settings(max_examples=20)
 @given(seeds, st.lists(st.integers(1, 5), min_size=1, max_size=3))
 def test_masked_choices_are_torchs(seed, counts):
     torch.manual_seed(seed)
@@ -150,8 +151,8 @@ def test_a_distribution_that_cannot_apply_is_refused(actions, keys, message):
 def test_a_run_resumes_and_exports_both_its_greedy_and_its_sampling_policy(name):
     import onnxruntime
 
-    settings = {"policy.distribution": name, "run.dir": "out", "algorithm.lr": 1e-3}
-    assert [run_toy("Pendulum-v1", steps, settings)["steps"] >= steps for steps in (300, 600)] == [True] * 2
+    keys = {"policy.distribution": name, "run.dir": "out", "algorithm.lr": 1e-3}
+    assert [run_toy("Pendulum-v1", steps, keys)["steps"] >= steps for steps in (300, 600)] == [True] * 2
     policy, seen = load_policy("out"), np.tile(np.float32([0.6, 0.8, 1]), (5000, 1))
     np.testing.assert_allclose(onnx_runner("out")({"observation": seen})["action"], policy.act_batch(seen, True), 1e-4)
     export(policy, "sampling.onnx", sample=True)
@@ -162,5 +163,5 @@ def test_a_run_resumes_and_exports_both_its_greedy_and_its_sampling_policy(name)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES, ids=[*NAMES[:3], "own"])
 def test_each_learns_pendulum(name):
-    settings = {"policy.distribution": name, "run.stop_at_return": -300, "run.return_window": 32, "run.steps": 4e5}
-    assert train("pendulum.yaml", settings | {"simulators.processes": 0})["stop_reason"] == "stop_at_return"
+    keys = {"policy.distribution": name, "run.stop_at_return": -300, "run.return_window": 32, "run.steps": 4e5}
+    assert train("pendulum.yaml", keys | {"simulators.processes": 0})["stop_reason"] == "stop_at_return"

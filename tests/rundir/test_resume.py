@@ -267,7 +267,7 @@ def test_policy_load_starts_a_new_run_from_old_weights_once(states):
     [
         ({"policy.load": "olf"}, "policy.load: .*olf does not exist. Did you mean .*old"),
         ({"env.id": "CartPole-v1"}, "policy.load: .*spaces"),
-        ({"policy.recurrent": "gru"}, "policy.load: .*policy.recurrent from 'none' to 'gru'"),
+        ({"policy.recurrent": "gru"}, "(?s)policy.load: .*actor.memory.*policy.recurrent from 'none' to 'gru'"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused(change, message):
