@@ -2,9 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PlainValidator, create_model
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    create_model,
+    model_validator,
+)
 
 from simmaster.config.needs import Needs
 from simmaster.config.references import open_callable
@@ -92,6 +101,11 @@ class ParameterGroup(Section):
     """Their learning rate or its schedule, in place of `algorithm.lr`."""
     adapt_lr: bool = True
     """Whether `kl_target` changes their learning rate."""
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        TypeAdapter(Kwargs).validate_python(self.model_extra)  # Torch would take the text `no` for true.
+        return self
 
 
 class OnPolicyConfig(AlgorithmConfig):

@@ -1,6 +1,7 @@
 """Each optimiser takes the steps that torch's own would, and carries on from its checkpoint."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import checkpoint, run_toy
 
 from simmaster import PPO, ConfigError, load_policy, make_policy
 from simmaster.config.algorithms import PPOConfig
+from simmaster.config.loading import load_config
 from simmaster.learn.objective import Objective
 from simmaster.learn.optimizer import Adam
 from simmaster.learn.torch_optimizer import build_optimizer
@@ -191,3 +193,9 @@ class KeepsAnObject(Counting):
 def test_a_bad_optimiser_is_refused_before_training(keys, message):
     with pytest.raises(ConfigError, match=message):
         run_toy("Toy", 128, {"algorithm": keys})
+
+
+def test_a_groups_option_that_yaml_leaves_ambiguous_is_refused():
+    Path("mine.yaml").write_text("env.id: CartPole-v1\nalgorithm.parameter_groups: [{params: critic, amsgrad: no}]")
+    with pytest.raises(ConfigError, match=r"ambiguous amsgrad: no\. Write false"):
+        load_config("mine.yaml")
