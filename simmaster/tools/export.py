@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._export.utils import _disable_aten_to_metadata_assertions
 
 from simmaster.errors import ConfigError, require
 from simmaster.files import FilePath, check_output, write_output
@@ -108,7 +109,8 @@ def _computable(tensor: Tensor) -> Tensor:
 def _trace(module: nn.Module, inputs: Arrays, outputs: list[str]) -> Any:
     batch = torch.export.Dim("batch")
     try:
-        with _quietly(), _distributions_unchecked():
+        # An assertion on a cast would keep unused log-probabilities in the graph, and ONNX has no lgamma for those.
+        with _quietly(), _distributions_unchecked(), _disable_aten_to_metadata_assertions():
             program = torch.onnx.export(
                 module,
                 tuple(map(torch.from_numpy, inputs.values())),
