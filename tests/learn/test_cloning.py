@@ -57,6 +57,7 @@ def test_a_recording_has_each_whole_episode_with_its_last_observation(env):
         assert endings[:: 1 if isinstance(env, str) else -1] == [[False, False, True], [False] * 3]
 
 
+@pytest.mark.slow
 def test_nested_spaces_and_pictures_are_recorded_exactly_and_cloned():
     run_toy("Mixed", 30_000, {"run.dir": "expert", "run.stop_at_return": 2.7})
     scores = evaluate("expert", episodes=200, greedy=True, record="my demos")["returns"]
@@ -91,6 +92,7 @@ def test_recording_overwrites_nothing_and_a_failure_leaves_nothing():
     assert evaluate("out", record="demos")["dataset"] == str(Path("demos").absolute())
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_clones_what_must_be_remembered():
     cues = np.random.default_rng(0).integers(2, size=100)
     episodes = [({"cue": np.float32([[2 * cue - 1], [0], [0]]), "turn": np.arange(3)}, np.full(2, cue)) for cue in cues]
@@ -101,6 +103,7 @@ def test_a_recurrent_policy_clones_what_must_be_remembered():
     assert evaluate("out", episodes=30)["return_mean"] > 1.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distribution", ["gaussian", "squashed_gaussian", "beta"])
 def test_actions_at_their_bounds_are_cloned_and_rl_then_takes_small_steps(frequent_reports, distribution):
     actions = spaces.Box(10, 30, (1,))
@@ -120,6 +123,7 @@ def test_actions_at_their_bounds_are_cloned_and_rl_then_takes_small_steps(freque
     assert change["inputs.0.normalizer.shift"] == change["inputs.0.normalizer.scale"] == 0
 
 
+@pytest.mark.slow
 def test_the_command_shows_progress_and_evaluates_and_keeps_the_clone():
     name = dataset(Toy.observation_space, Toy.action_space, [(np.float32([[0], [1], [2], [3]]), np.array([1, 0, 1]))])
     keys = [f"env.id={toy('Toy')}", f"demonstrations.dataset={name}", "simulators.processes=0", "eval={}"]

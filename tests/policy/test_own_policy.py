@@ -20,6 +20,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "attention_policy.py"
 SEEN = spaces.Box(-1, 1, (3,))
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_with_masks_learns_resumes_and_plays_as_it_trained(learned):
     settings = {"policy.class": own("Remembering"), "policy.kwargs.width": 12, "algorithm.gamma": 0.5, "run.dir": "out"}
     first = run_toy("Cue", 300, settings)

@@ -87,6 +87,7 @@ def test_a_saved_policy_is_checked_and_its_code_needs_trust(monkeypatch):
         load_policy("copy.safetensors")
 
 
+@pytest.mark.slow
 def test_weights_that_were_trained_by_hand_keep_the_scaling_that_they_were_trained_under():
     policy, seen = make_policy(*SPACES), torch.randn(256, 4) * 0.1
     optimizer = torch.optim.Adam(policy.module.parameters(), 0.01)

@@ -9,7 +9,7 @@ import pytest
 from features import GRADIENTS, TARGET, begin_and_resume, config_for
 from games import game
 from hosts import started, two_ranks
-from support import lines
+from support import lines, slow
 from toys import toy
 
 from simmaster import ConfigError, train
@@ -47,7 +47,9 @@ def assert_resumed_and_learned(first, second, folder):
     assert len(lines(folder, "episodes")) == second["episodes"] > first["episodes"] > 0
 
 
-@pytest.mark.parametrize("case", DETERMINISTIC, ids=lambda case: f"{case[0]}, {case[-1]}")
+@pytest.mark.parametrize(
+    "case", [*DETERMINISTIC[:3], *slow(*DETERMINISTIC[3:])], ids=lambda case: f"{case[0]}, {case[-1]}"
+)
 def test_a_deterministic_run_learns_and_repeats(case):
     one, other = begin_and_resume(case, "one"), begin_and_resume(case, "other")
     assert_resumed_and_learned(*one, "one")

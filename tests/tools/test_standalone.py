@@ -112,6 +112,7 @@ def test_a_batch_is_named_as_one_and_another_misfit_gets_no_hint():
         policy.act(np.zeros(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"recurrent": "lstm"}, {"recurrent": "gru", "critic_only": ["secret"]}], ids=str)
 @settings(max_examples=15)
 @given(any_space(), any_space())

@@ -48,6 +48,7 @@ def test_it_is_nested_as_observations_are_and_is_not_the_next_games_first(learne
     assert learned[0].next_observation["/turn"].max() == 2
 
 
+@pytest.mark.slow
 def test_an_atari_games_is_its_last_stack_of_frames(learned):
     class Asking(PPO):
         needs_next_observation = True
@@ -59,6 +60,7 @@ def test_an_atari_games_is_its_last_stack_of_frames(learned):
         np.testing.assert_array_equal(batch.next_observation[""][..., :-1], batch.observation[""][..., 1:])
 
 
+@pytest.mark.slow
 def test_it_is_kept_and_counted_only_if_asked_for(learned):
     run_toy("Toy", 128)
     assert learned[0].next_observation is None
