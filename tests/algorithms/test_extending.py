@@ -81,6 +81,7 @@ def test_schedules_reach_the_loss_and_its_parameters_are_trained_and_saved():
     assert last["default/optimizer.algorithm.head.weight.exp_avg"].any()
 
 
+@pytest.mark.slow
 def test_a_file_names_it_and_the_policy_outlives_that_file():
     Path("lab").mkdir()
     Path("lab/mine.py").write_text(

@@ -54,6 +54,7 @@ def test_a_mistake_gets_status_2_and_one_message_before_any_process_starts(argum
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_does_not_end_the_run():
     with running("run.steps=1000") as process:
         process.stdout.close()

@@ -17,6 +17,7 @@ AGAIN = {"env": {"id": toy("Parent"), "kwargs.folder": ".", "count": 4}, "run.di
 """What `running` runs."""
 
 
+@pytest.mark.slow
 def test_a_simulator_that_keeps_failing_gets_status_1_a_checkpoint_and_the_users_traceback_alone():
     with running(
         f"env.id={toy('Faulty')}", "env.kwargs={fault: raise, at: 5}", "simulators={processes: 1, max_restarts: 2}"
@@ -43,6 +44,7 @@ def test_a_signal_leaves_one_message_a_checkpoint_and_no_process(number):
     assert output.endswith("run.dir=out\n")
 
 
+@pytest.mark.slow
 def test_a_run_folder_alone_is_enough_to_carry_on():
     train({"env.id": "CartPole-v1", "env.count": 2, "simulators.processes": 0, "run.steps": 64, "run.dir": "out"})
     assert command("train", "run.dir=out", "run.steps=200").returncode == 0

@@ -66,6 +66,7 @@ def test_copies_whose_bounds_differ_train_and_get_actions_within_their_own():
     assert (result["return_mean"], result["restarts"], evaluate("out")["return_mean"]) == (3, 0, 3)
 
 
+@pytest.mark.slow
 def test_a_folder_named_simulators_is_not_hidden_by_our_package():
     Path("simulators").mkdir()
     Path("simulators/wage.py").write_text("WAGE = 4\n")

@@ -139,6 +139,7 @@ def test_a_deterministic_run_with_adamw_equals_torchs_updates_across_a_resume(mo
     torch.testing.assert_close(ours, weights("torch", False), atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", "rmsprop", own("Counting")], ids=["muon", "rmsprop", "own"])
 def test_a_run_resumes_with_the_state_that_it_saved(states, name):
     settings = {"algorithm.optimizer": name, "algorithm.parameter_groups": GROUPS[1], "run.dir": "out"}

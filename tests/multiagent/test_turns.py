@@ -147,6 +147,7 @@ def test_any_master_serves_each_agent_as_a_client(pipes):
 lag = st.fixed_dictionaries({"max_lag": st.integers(0, 2), "batch_size": st.integers(1, 40)})
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.sampled_from([Shifts, partial(Duel, rounds=3)]), lag, lag | st.none(), st.booleans(), st.integers(1, 120))
 def test_any_two_paces_end_on_budget_having_learned_each_step_once(env, first, second, exact, budget):

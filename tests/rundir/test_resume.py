@@ -219,6 +219,7 @@ def test_a_run_with_no_sound_checkpoint_never_starts_from_zero(harm, message):
     assert contents() == before
 
 
+@pytest.mark.slow
 @pytest.mark.faults
 def test_a_full_disk_fails_the_run_and_the_previous_checkpoint_carries_it_on(monkeypatch, caplog, states):
     first, write = run_toy("Toy", 300, OUT), checkpoint_file.write_atomically

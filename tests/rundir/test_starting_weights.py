@@ -139,6 +139,7 @@ def test_a_frozen_encoder_is_unchanged_to_the_bit_while_a_new_head_learns_anothe
     assert all(old[name].tobytes() == new[name].tobytes() for name in frozen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [{"name": "ppo"}, {"name": "finite_differences", "batch_size": 4}], ids=str)
 def test_only_what_is_named_is_frozen(algorithm):
     torch.manual_seed(0)
@@ -211,6 +212,7 @@ def test_settings_come_with_the_weights_of_a_class_that_was_a_python_object():
     assert load_policy("new", overrides={"policy.class": mine}).policy_keys.items() >= keys.items()
 
 
+@pytest.mark.slow
 def test_finite_difference_workers_play_the_policy_that_was_loaded():
     """The Beta's head has another size than the Gaussian's, so the wrong one could not take the weights."""
     env = gymnasium.make("Pendulum-v1")

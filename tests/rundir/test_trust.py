@@ -81,6 +81,7 @@ def test_shipped_networks_and_registered_ids_need_no_trust(become_someone_else):
     assert (len(evaluate("out")["returns"]), load_policy("out").act([0, 0, 0, 0]) in (0, 1)) == (10, True)
 
 
+@pytest.mark.slow
 def test_someone_elses_run_opens_when_its_code_is_named_again_or_once_it_is_trusted(become_someone_else):
     Path("net.py").write_text(NETWORK)
     run_toy("Toy", 20, {"run.dir": "out", "policy.network": "net.py:make"})

@@ -119,6 +119,7 @@ def test_a_wrapper_that_only_rearranges_normalised_numbers_is_taken_and_one_that
         run_toy(make(lambda env: wrappers.TransformObservation(env, np.tanh, spaces.Box(-1, 1, (1,)))), 50)
 
 
+@pytest.mark.slow
 def test_a_copied_project_uses_its_own_files_and_says_that_they_have_changed():
     Path("first").mkdir()
     Path("first/wage.py").write_text("WAGE = 1\n")

@@ -11,6 +11,7 @@ from toys import Anything
 from simmaster import ConfigError, evaluate, load_policy
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(any_space(), any_space(), st.sampled_from(["ppo", "impala", "ba3c"]), st.sampled_from(["none", "gru", "lstm"]))
 def test_any_spaces_train_and_their_policy_loads_and_acts(observations, actions, name, recurrent):
