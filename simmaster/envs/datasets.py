@@ -52,11 +52,11 @@ def read_demonstrations(dataset: str, spaces: Spaces, check_signals: Callable[[]
             raise ConfigError("it has no steps.")
         if (needed := 2 * steps * sum(layout.row_bytes for layout in layouts)) > (free := free_ram()):
             raise ConfigError(f"its {steps:,} steps need {needed / 2**30:.1f} GiB of RAM, of {free / 2**30:.1f} free.")
-        episodes = []
+        episodes, masks = [], MaskLayout(spaces)
         for episode in data.get_episodes(range(data.total_episodes)):
             check_signals()
             if len(episode["rewards"]):
-                episodes.append(_checked(episode, spaces, *layouts))
+                episodes.append(_checked(episode, masks, *layouts))
     return Demonstrations(*map(_joined, zip(*episodes, strict=True)))
 
 
@@ -102,7 +102,7 @@ def _values(space: Space[Any]) -> list[Any]:
     return [each.tolist() for each in choices(space) or ()]
 
 
-def _checked(episode: dict[str, Any], spaces: Spaces, observations: Layout, actions: Layout) -> Demonstrations:
+def _checked(episode: dict[str, Any], masks: MaskLayout, observations: Layout, actions: Layout) -> Demonstrations:
     """Check one of Minari's episodes, which has one more observation than it has steps."""
     steps = len(episode["rewards"])
     try:
@@ -110,7 +110,6 @@ def _checked(episode: dict[str, Any], spaces: Spaces, observations: Layout, acti
         observation = {path: array[:-1] for path, array in seen.items()}
         observations.check(observation, steps)
         actions.check(action := actions.from_batch(episode["actions"], steps), steps)
-        masks = MaskLayout(spaces)
         if (mask := masks.combine(None, observation)) is not None and not (legal := masks.allows(mask, action)).all():
             raise SpaceError(f"the action of step {legal.argmin()} is one that its mask forbids")
     except SpaceError as error:

@@ -75,7 +75,6 @@ class TorchOptimizer(Optimizer):
         self._tensors = {name: self._as_stepped(name, each) for name, each in self.parameters.items()}
         self._state_keys = self._try_a_step()
         self._optimizers = self._build(self._tensors)
-        self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         self._options_as_built = [copy.deepcopy(_options(group)) for group in self._groups]
         self._own_rates: dict[int, float] = {}
 
@@ -130,7 +129,10 @@ class TorchOptimizer(Optimizer):
                 named = zip(group["params"], group["param_names"], strict=True)
                 whole["state"] |= {index: states[name] for index, name in named if states.get(name)}
             optimizer.load_state_dict(whole)
-        self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
     def _states(self) -> dict[str, dict[str, Any]]:
         states = {tensor: state for optimizer in self._optimizers for tensor, state in optimizer.state.items()}

@@ -12,7 +12,6 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from simmaster.config.values import is_reference
 from simmaster.errors import ConfigError, brief, explain, name_of
 from simmaster.policy.actions import ActionPart, DiscretePart
 from simmaster.policy.actor_critic import ActorCritic
@@ -52,11 +51,13 @@ def made_up_observations(policy: Policy, rows: int) -> Tensors:
 @torch.no_grad()
 def check_shapes(policy: Policy) -> None:
     """Raise a `ConfigError` if a method of the user's policy or distribution fails, or returns the wrong shapes."""
+    if policy.settings.code.keys() <= {"network"}:  # A network has had its own trial.
+        return
     layout, rng = policy.action_layout, np.random.default_rng(0)
     noise, parts = to_device(layout.noise(rng, _ROWS), policy.device), list(layout.by_path.values())
     if isinstance(policy, ActorCritic):
         for part, head, own in zip(parts, policy.heads, layout.split_noise(noise), strict=True):
-            if is_reference(policy.settings.distribution) and not isinstance(head, Categorical):
+            if not isinstance(head, Categorical):
                 features = noise.new_zeros(_ROWS, policy.feature_size)
                 _check_sample_and_score(_Methods(head, "distribution"), features, own, [part], lambda action: [action])
         return
@@ -137,11 +138,9 @@ def _check_sample_and_score(
 
 def check_learnable(policy: Policy, build_another: Callable[[], Policy]) -> None:
     """Raise a `ConfigError` if the user's code would compute one thing when acting and another when learning."""
-    code = policy.settings.code
-    if not code:
+    if not (keys := list(policy.settings.code)):
         return
-    whole = [key for key in ("class", "network", "distribution") if key in code]
-    with torch.random.fork_rng(devices=[]), _blaming(policy, whole[0]) as fault:
+    with torch.random.fork_rng(devices=[]), _blaming(policy, keys[0]) as fault:
         observation = made_up_observations(policy, _ROWS)
         _check_encoding(policy, observation, fault)
         if has_unsaved_arrays(policy):
@@ -152,7 +151,7 @@ def check_learnable(policy: Policy, build_another: Callable[[], Policy]) -> None
                     "holds random numbers that are neither parameters nor persistent buffers, so a checkpoint could "
                     "not bring it back. Keep them with self.register_buffer, and a list of layers in an nn.ModuleList."
                 )
-    if samplers := [key for key in whole if key != "network"]:
+    if samplers := [key for key in keys if key != "network"]:
         with torch.random.fork_rng(devices=[]), _blaming(policy, samplers[0]) as fault:
             _check_explores(policy, fault)
             _check_sampling(_with_jittered_weights(policy), fault)
