@@ -142,7 +142,7 @@ def experiment_for_remote_hosts(
     if config.env.id is None:
         return "this run has no env.id to send: its simulators are programs of the user's"
     env = config_tree(config.env) | {"params": params}
-    policy = config_tree(config.policy) | {"load": None}
+    policy = config_tree(config.policy) | {"load": None, "load_name": None}
     needs_policy = simulator_kind(config).needs_policy
     names = [(entry, "id") for entry in (env, *env["wrappers"])]
     for entry, key in [*names, *((policy, key) for key in config.policy.code)] if needs_policy else names:
