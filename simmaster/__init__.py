@@ -15,6 +15,7 @@ _HOMES = {
     "ConfigError": "errors",
     "Distribution": "policy.distributions",
     "MultiprocessingEnv": "envs.multiprocessing.env",
+    "OffPolicyAlgorithm": "algorithms.off_policy",
     "PPO": "algorithms.ppo",
     "Policy": "policy.policy",
     "RunError": "errors",

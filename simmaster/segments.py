@@ -34,6 +34,8 @@ class ActionColumns(Generic[Column, Nest]):
     """That policy's value of the observation, in units of the return."""
     version: Column
     """The number of updates that policy had had."""
+    origin: Any = dataclasses.field(default=None, kw_only=True)
+    """The client, and how many steps it had begun. None unless the step is for a replay buffer."""
 
 
 @dataclass(eq=False)
@@ -49,6 +51,8 @@ class OutcomeColumns(Generic[Column]):
     """The value to bootstrap from: the next observation's, which after a time limit is the true final one."""
     next_observation: Any = dataclasses.field(default=None, kw_only=True)
     """What the action led to, which is an ended episode's last observation. None unless the algorithm asks for it."""
+    next_action_mask: Any = dataclasses.field(default=None, kw_only=True)
+    """The mask that came with the reward. None unless the step is for a replay buffer, and there are masks."""
 
 
 @dataclass(eq=False)

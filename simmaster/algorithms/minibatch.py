@@ -13,7 +13,9 @@ from simmaster.spaces.leaves import by_path
 from simmaster.spaces.nests import map_arrays
 
 
-class _Info(Tensors):
+class InfoEntries(Tensors):
+    """A batch's `info`, which explains a missing key."""
+
     def __missing__(self, key: str) -> Tensor:
         raise KeyError(f"{key!r} is not in env.info_keys, which is {list(self)}")
 
@@ -23,7 +25,7 @@ class Steps(SegmentColumns[Tensor, Any]):
     """A batch of segments as tensors, [time, segment, ...]. Observations and actions are nested as their spaces are."""
 
     def __post_init__(self) -> None:
-        self.info = _Info(self.info)
+        self.info = InfoEntries(self.info)
 
     def evaluate(self, policy: Policy, observation: Any = None) -> Evaluation:
         """Return `policy`'s log-probabilities, entropies and values here. `observation` replaces the stored ones."""

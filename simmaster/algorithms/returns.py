@@ -1,7 +1,7 @@
-"""GAE (generalised advantage estimation) and V-trace, as pure functions. All tensors are [time, segment].
+"""Return estimators, as pure functions: GAE (generalised advantage estimation), V-trace and categorical targets.
 
-`discounts` is 0 where the episode terminated. A truncated step keeps its discount, so it bootstraps
-from its `next_values`, but `continues` is false there, so the trace stops.
+For the first two, all tensors are [time, segment]. `discounts` is 0 where the episode terminated. A truncated step
+keeps its discount, so it bootstraps from its `next_values`, but `continues` is false there, so the trace stops.
 """
 
 from typing import NamedTuple
@@ -51,3 +51,14 @@ def _accumulate(terms: Tensor, decays: Tensor) -> Tensor:
     for term, decay in zip(terms.unbind()[-2::-1], decays.unbind()[-2::-1], strict=True):
         sums.append(torch.addcmul(term, decay, sums[-1]))
     return torch.stack(sums[::-1])
+
+
+def project_onto_atoms(returns: Tensor, probabilities: Tensor, atoms: Tensor) -> Tensor:
+    """Move distributions over `returns`, both [rows, atoms], onto evenly spaced atoms (Bellemare et al. 2017).
+
+    Each return is clipped to the atoms' range, and shares its probability between its two neighbours.
+    """
+    places = ((returns - atoms[0]) / (atoms[1] - atoms[0])).clamp(0, len(atoms) - 1)
+    below = places.nan_to_num().long().clamp(max=len(atoms) - 2)
+    upper = probabilities * (places - below)
+    return torch.zeros_like(upper).scatter_add_(1, below, probabilities - upper).scatter_add_(1, below + 1, upper)

@@ -1,4 +1,4 @@
-"""The settings under `algorithm:` for PPO, IMPALA, BA3C and the user's own, with their presets and buffer sizes."""
+"""The settings under `algorithm:` that all algorithms share, and those of PPO, IMPALA, BA3C and the user's own."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -40,8 +40,8 @@ from simmaster.config.values import (
 from simmaster.errors import ConfigError, brief
 
 Coefficient = Annotated[Scheduled, scheduled(NonNegative)]
-_Fraction = Annotated[Scheduled, scheduled(Fraction)]
-_Limit = Annotated[Scheduled, scheduled(Positive)]
+ScheduledFraction = Annotated[Scheduled, scheduled(Fraction)]
+Limit = Annotated[Scheduled, scheduled(Positive)]
 _OPTIMIZERS = ("adam", "adamw", "rmsprop", "sgd", "muon")
 ALGORITHM_CODE_KEYS = {"name": "", "optimizer": "optimizer_kwargs"}
 """The keys of `algorithm:` that may name the user's code, each with the key that holds its arguments."""
@@ -63,6 +63,7 @@ class OnPolicyNeeds(Needs["OnPolicyConfig"]):
 
     method = "training.on_policy:OnPolicy"
     fixed_keys = ("gamma", "normalize_returns", "optimizer")
+    resolved_once = ("batch_size",)
 
     def __init__(self, keys: "OnPolicyConfig", chosen: frozenset[str]) -> None:
         super().__init__(keys, chosen)
@@ -75,6 +76,9 @@ class OnPolicyNeeds(Needs["OnPolicyConfig"]):
         keys = self.keys
         waiting = (keys.max_lag + 1) * batch_rows(keys, environments)  # Complete batches are copied out of the buffer.
         return buffer_segments(keys, environments) * keys.segment_steps + waiting
+
+    def updates_in(self, steps: int, environments: int) -> int:
+        return max(1, round(steps / batch_rows(self.keys, environments))) if steps else 0
 
     def speed_remedies(self) -> dict[str, list[str]]:
         fewer_epochs = ["fewer algorithm.epochs"] if self.keys.epochs > 1 else []
@@ -108,17 +112,11 @@ class ParameterGroup(Section):
         return self
 
 
-class OnPolicyConfig(AlgorithmConfig):
-    """The keys of every algorithm that learns from segments. The learning rate and coefficients take schedules."""
+class GradientConfig(AlgorithmConfig):
+    """The keys of every algorithm that descends a loss. The learning rate and coefficients take schedules."""
 
-    _needs: ClassVar = OnPolicyNeeds
-
-    name: AlgorithmName = "ppo"
     lr: Coefficient = 5e-4
     """The learning rate."""
-    kl_target: Annotated[_Limit | None, OR_NULL] = None
-    """After an update whose `final_kl` is over twice this, the learning rate is divided by 1.5, and after one under
-    half it is multiplied, never further outside 1e-6 to 1e-2. The factor multiplies any schedule. 0.01 is usual."""
     optimizer: Annotated[str | Callable[..., Any], shipped_or_reference(*_OPTIMIZERS)] = "adam"
     """[`adam`, `adamw`, `rmsprop`, `sgd`, `muon`, or a reference](own-policy.md#optimisers) to any torch optimiser."""
     optimizer_kwargs: Annotated[Kwargs, AfterValidator(_without_lr)] = {}
@@ -127,8 +125,19 @@ class OnPolicyConfig(AlgorithmConfig):
     """[Parameters with options of their own](own-policy.md#parameter-groups). Each joins the first group that fits."""
     adam_epsilon: Positive = 1e-5
     """Added to the denominator of Adam's and AdamW's step."""
-    gamma: _Fraction = 0.99
+    gamma: ScheduledFraction = 0.99
     """The discount."""
+
+
+class OnPolicyConfig(GradientConfig):
+    """The keys of every algorithm that learns from each batch of segments once."""
+
+    _needs: ClassVar = OnPolicyNeeds
+
+    name: AlgorithmName = "ppo"
+    kl_target: Annotated[Limit | None, OR_NULL] = None
+    """After an update whose `final_kl` is over twice this, the learning rate is divided by 1.5, and after one under
+    half it is multiplied, never further outside 1e-6 to 1e-2. The factor multiplies any schedule. 0.01 is usual."""
     segment_steps: Count = 32
     """Consecutive steps of one client that are learned from together."""
     batch_size: Annotated[int | Auto, auto_or(Count)] = "auto"
@@ -144,7 +153,7 @@ class OnPolicyConfig(AlgorithmConfig):
     """The weight of the entropy bonus."""
     value_coef: Coefficient = 0.5
     """The weight of the value's squared error."""
-    max_grad_norm: _Limit = 0.5
+    max_grad_norm: Limit = 0.5
     """The whole gradient is scaled down to this norm."""
     normalize_returns: bool = True
     """Learn values in units of the returns' running deviation. Off by default when rewards are clipped."""
@@ -173,7 +182,7 @@ class PPOConfig(OnPolicyConfig):
     _needs: ClassVar = PPONeeds
 
     epochs: Count = 3
-    gae_lambda: _Fraction = 0.95
+    gae_lambda: ScheduledFraction = 0.95
     """GAE's λ: 0 trusts the value function fully, 1 not at all."""
     clip: Coefficient = 0.2
     """The probability ratio gains nothing beyond 1 ± this."""
@@ -184,9 +193,9 @@ class ImpalaConfig(OnPolicyConfig):
 
     lr: Coefficient = 1e-3
     segment_steps: Count = 16
-    rho_clip: _Limit = 1.0
+    rho_clip: Limit = 1.0
     """The largest importance weight on a step."""
-    c_clip: _Limit = 1.0
+    c_clip: Limit = 1.0
     """The largest importance weight on the trace."""
 
 
@@ -197,7 +206,7 @@ class BA3CConfig(OnPolicyConfig):
     adam_epsilon: Positive = 1e-3
     segment_steps: Count = 5
     minibatch_size: Count = 128
-    rho_clip: _Limit = 10.0
+    rho_clip: Limit = 10.0
     """The largest importance weight on a step."""
 
 
@@ -228,8 +237,11 @@ def section_for(given: Any, key: str = "algorithm.name") -> type[AlgorithmConfig
         return shipped_keys(name)
     with open_callable(name, key) as found:
         keys = getattr(found, "_keys", None)
-    if not (isinstance(found, type) and isinstance(keys, type) and issubclass(keys, OnPolicyConfig)):
-        raise ConfigError(f"{key}: {brief(found)} is not a subclass of simmaster.PPO or simmaster.Algorithm.")
+    if not (isinstance(found, type) and isinstance(keys, type) and issubclass(keys, GradientConfig)):
+        raise ConfigError(
+            f"{key}: {brief(found)} is not a subclass of simmaster.PPO, simmaster.Algorithm or "
+            "simmaster.OffPolicyAlgorithm."
+        )
     return keys
 
 
@@ -237,8 +249,8 @@ AnyAlgorithm = Annotated[AlgorithmConfig, BeforeValidator(lambda given: section_
 
 
 def extend_keys(
-    bases: tuple[type[OnPolicyConfig], ...], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> type[OnPolicyConfig]:
+    bases: tuple[type[GradientConfig], ...], name: str, hints: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> type[GradientConfig]:
     """Create a custom algorithm's config class: the fields of `bases`, one more per type hint, and new `defaults`."""
     fields: dict[str, Any] = {key: (_user_type(hint), defaults.get(key, ...)) for key, hint in hints.items()}
     inherited = {key: field for base in reversed(bases) for key, field in base.model_fields.items()}

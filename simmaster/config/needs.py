@@ -31,6 +31,14 @@ class Needs(Generic[Keys]):
     """The features that it cannot be used with, each with a sentence of advice for the user, or with ''."""
     fixed_keys: ClassVar[tuple[str, ...]] = ()
     """The keys that a resume cannot change, since they say what the saved values or the optimiser's state mean."""
+    resolved_once: ClassVar[tuple[str, ...]] = ()
+    """The keys whose `auto` keeps, over any resumes, the value that it had at the run's first start."""
+    environments: ClassVar[int | None] = None
+    """Its default for `env.count`, if that is not the usual one."""
+    extra_environments: ClassVar[int] = 0
+    """How many instances of the environment its learner may build for itself."""
+    is_scored_greedily: ClassVar[bool] = False
+    """Whether its samples only serve to explore, so that evaluation takes the greedy action unless told otherwise."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Its defaults for environments with `images`, and otherwise for `discrete` or `continuous` actions."""
     ram_parts: ClassVar[Mapping[str, tuple[str, str]]] = {
@@ -39,6 +47,7 @@ class Needs(Generic[Keys]):
             "stored steps",
             "Lower algorithm.batch_size, env.count, algorithm.segment_steps or algorithm.max_lag.",
         ),
+        "replay": ("the replay buffer", "Lower algorithm.replay_size."),
         "weights": ("weights", "Choose a smaller network."),
         "gradient_step": ("a gradient step", "Lower algorithm.minibatch_size."),
         "simulators": ("simulators", "Lower simulators.processes."),
@@ -63,6 +72,10 @@ class Needs(Generic[Keys]):
     def buffered_steps(self, environments: int) -> int:
         """Return the most steps that the master keeps in RAM at once."""
         return 0
+
+    def updates_in(self, steps: int, environments: int) -> int | None:
+        """Return about how many updates a new run makes in this many steps, if its resolved keys tell."""
+        return None
 
     def check_supports(self, feature: Feature, detail: str = "") -> None:
         """Raise a `ConfigError` if the algorithm cannot be used with a feature. `detail` follows the feature's name."""

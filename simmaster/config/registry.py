@@ -17,6 +17,8 @@ ALGORITHMS = {
     "ppo": Shipped("config.algorithms:PPOConfig", "algorithms.ppo:PPO"),
     "impala": Shipped("config.algorithms:ImpalaConfig", "algorithms.impala:Impala"),
     "ba3c": Shipped("config.algorithms:BA3CConfig", "algorithms.ba3c:BA3C"),
+    "sac": Shipped("config.off_policy:SACConfig", "algorithms.sac:SAC"),
+    "dqn": Shipped("config.off_policy:DQNConfig", "algorithms.dqn:DQN"),
     "finite_differences": Shipped(
         "finite_differences.keys:FiniteDifferencesConfig", "finite_differences.learner:FiniteDifferenceLearner"
     ),

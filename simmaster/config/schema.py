@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from simmaster.config.addresses import Address, is_private
 from simmaster.config.algorithms import AnyAlgorithm, PPOConfig, needs_of, needs_of_saved
 from simmaster.config.needs import Feature, Needs
-from simmaster.config.section import Section
+from simmaster.config.section import Section, key_of, with_other_defaults
 from simmaster.config.values import (
     AS_LIST,
     OR_NULL,
@@ -88,7 +88,7 @@ class EnvConfig(Section):
     wrappers: Annotated[list[CallConfig], AS_LIST] = []
     """[Wrappers](environments.md#wrappers), innermost first. Each has an `id`, which is a reference, and `kwargs`."""
     count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
-    """The number of environments, over all simulators."""
+    """The number of environments, over all simulators. The default is 4 for `sac` and 8 for `dqn`."""
     atari: AtariConfig = AtariConfig()
     params: Params = {}
     """Plain data for each `reset(options=)`, until [a callback](extending.md#callbacks) changes it."""
@@ -141,16 +141,38 @@ class SimulatorsConfig(Section):
 _NETWORKS = ("auto", "mlp", "quick_cnn", "nature_cnn", "impala_resnet")
 
 
-_DISTRIBUTIONS = ("auto", "gaussian", "squashed_gaussian", "beta")
+_DISTRIBUTIONS = ("auto", "gaussian", "squashed_gaussian", "beta", "deterministic")
+_UNUSED_BY_KIND = {
+    "actor_critic": ("critics",),
+    "actor_and_q": ("class_", "share_network", "recurrent"),
+    "q_network": ("class_", "share_network", "critics", "critic_only"),
+}
 POLICY_CODE_KEYS = {"class": "kwargs", "network": "network_kwargs", "distribution": "distribution_kwargs"}
 """The keys of `policy:` that may name the user's code, each with the key that holds its arguments."""
 STARTING_KEYS = ("load", "load_name", "load_strict", "freeze")
 """The keys of `policy:` that say how a run starts and what it trains, and not what the policy computes."""
 
 
+class CriticsConfig(Section):
+    """The Q-functions of [an actor with critics](off-policy.md#sac). `algorithm.variant` changes the defaults."""
+
+    count: Annotated[Count, Field(le=64)] = 2
+    """How many there are. The lowest of their values is used."""
+    hidden: Annotated[list[Count], Field(min_length=1, max_length=256)] = [256, 256]
+    """The widths of each one's layers."""
+    normalization: Annotated[str, one_of("none", "layer", "batch")] = "none"
+    """`layer` puts layer norm before each ReLU. `batch` is XQC's normalised trunk: batch norm there and on the input,
+    and each unit's weights kept at length 1."""
+    atoms: Count = 1
+    """With more than 1, each critic gives a categorical distribution over this many returns."""
+
+
 class PolicyConfig(Section):
     """The policy's network, its inputs, its actions and its first weights."""
 
+    kind: Annotated[str, one_of("auto", "actor_critic", "actor_and_q", "q_network")] = "auto"
+    """What the built-in policy computes. It follows from the algorithm: `actor_critic` is an actor and a value,
+    `actor_and_q` is SAC's actor and Q-functions, and `q_network` is DQN's."""
     class_: Annotated[NameOrCallable | None, OR_NULL] = Field(default=None, alias="class")
     """A reference to [a whole policy of your own](own-policy.md#a-whole-policy), a subclass of `simmaster.Policy`."""
     kwargs: Kwargs = {}
@@ -166,11 +188,12 @@ class PolicyConfig(Section):
     set."""
     distribution: Annotated[str | Callable[..., Any], shipped_or_reference(*_DISTRIBUTIONS)] = "auto"
     """[The distribution of `Box` actions](policies.md#distributions): `gaussian`, which `auto` means,
-    `squashed_gaussian`, `beta` or a reference."""
+    `squashed_gaussian`, `beta` or a reference. Off-policy, `auto` is squashed, and there is also `deterministic`."""
     distribution_kwargs: Kwargs = {}
     """Arguments for the `setup` of a distribution of your own."""
     log_std_init: Annotated[Real, Field(ge=-20, le=5)] = 0.0
     """The logarithm of a Gaussian's first standard deviation, in units where −1 to 1 spans an action's bounds."""
+    critics: Annotated[CriticsConfig | None, OR_NULL] = None
     recurrent: Annotated[str, one_of("none", "gru", "lstm")] = "none"
     """[A recurrent layer](policies.md#recurrence) after the network."""
     recurrent_size: Count = 64
@@ -213,6 +236,9 @@ class PolicyConfig(Section):
         built_in = "network", "network_kwargs", "share_network", "recurrent", "recurrent_size", "critic_only"
         if self.class_ is not None and (unused := self.chosen(*built_in)):
             problem = f"{unused[0]} is for the built-in policy, which `class` replaces. Its arguments go in `kwargs`"
+        elif unused := self.chosen(*_UNUSED_BY_KIND.get(self.kind, ())):
+            key = key_of(PolicyConfig, unused[0])
+            problem = f"{key} has no meaning for the policy that this algorithm trains, whose kind is {self.kind}"
         elif self.share_network is True and self.critic_only:
             problem = "share_network cannot be true with critic_only, which the actor must not see"
         elif self.distribution == "beta" and self.log_std_init:
@@ -233,8 +259,9 @@ class DemonstrationsConfig(Section):
 
     dataset: Text
     """The id of a local Minari dataset, or its folder. Nothing is downloaded."""
-    clone_epochs: Annotated[int | Auto, auto_or(Count)] = "auto"
-    """Passes over the dataset. `auto` is 10 with images, and otherwise from 5 to 200, for 10,000 gradient steps."""
+    clone_epochs: Annotated[int | Auto, auto_or(Natural)] = "auto"
+    """Passes over the dataset. `auto` is 10 with images, and otherwise from 5 to 200, for 10,000 gradient steps. With
+    0, the dataset only fills a replay buffer."""
     clone_lr: Annotated[Positive | None, OR_NULL] = None
     """Adam's first learning rate while cloning, which falls to 0. By default 3e-3, or 5e-4 with images."""
 
@@ -293,7 +320,7 @@ class EvalConfig(Section):
     episodes: Count = 10
     """Whole games in each evaluation."""
     greedy: bool = False
-    """Take the likeliest action, not a sample."""
+    """Take the likeliest action, not a sample. It is true by default for off-policy algorithms."""
     max_steps: Count = 100_000
     """An episode that lasts this long is scored as it stands, and is its environment's last."""
     env: dict[str, Any] = {}
@@ -369,6 +396,15 @@ class Config(Section):
     def _refuse_conflicts(self) -> Self:
         for check in (_check_algorithm, _check_policies, _check_sources, _check_reach):
             check(self)
+        return self
+
+    @model_validator(mode="after")
+    def _follow_the_algorithm(self) -> Self:
+        """Give other sections the algorithm's defaults, for the keys that the user has not set."""
+        if self.needs.environments is not None:
+            vars(self)["env"] = with_other_defaults(self.env, {"count": self.needs.environments})
+        if self.eval is not None and self.needs.is_scored_greedily:
+            vars(self)["eval"] = with_other_defaults(self.eval, {"greedy": True})
         return self
 
 

@@ -32,3 +32,8 @@ def key_of(section: type[Section], name: str) -> str:
 def with_defaults(section: _Section, defaults: Mapping[str, Any]) -> _Section:
     """Return a copy of a section that has these values for whichever of their keys the user has not set."""
     return section.model_copy(update={k: v for k, v in defaults.items() if k not in section.model_fields_set})
+
+
+def with_other_defaults(section: _Section, defaults: Mapping[str, Any]) -> _Section:
+    """Do as `with_defaults` does, but leave those keys counted as not set."""
+    return section.model_construct(set(section.model_fields_set), **dict(with_defaults(section, defaults)))

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeGuard
+from typing import Annotated, Any, Literal, TypeGuard, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
@@ -42,7 +42,7 @@ OR_NULL = BeforeValidator(lambda value: None if isinstance(value, Unquoted) and 
 
 
 def auto_or(kind: Any) -> PlainValidator:
-    """Make a validator for "auto" or a bool or an integer of `kind`, with one error where a union would give two."""
+    """Make a validator for "auto" or a bool or a number of `kind`, with one error where a union would give two."""
     adapter = TypeAdapter(kind)
 
     def validate(value: Any) -> Any:
@@ -55,7 +55,8 @@ def auto_or(kind: Any) -> PlainValidator:
         except ValidationError:
             if isinstance(value, int | float) and kind is not bool:  # The adapter's error names the bound.
                 raise
-            wanted = "auto, true or false" if kind is bool else "auto or a whole number"
+            number = "a number" if get_args(kind)[:1] == (float,) else "a whole number"
+            wanted = "auto, true or false" if kind is bool else f"auto or {number}"
             raise ValueError(f"must be {wanted}, not {'empty' if value is None else brief(value)}") from None
 
     return PlainValidator(validate, json_schema_input_type=kind | Auto)

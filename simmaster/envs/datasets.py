@@ -20,6 +20,7 @@ from simmaster.spaces.description import SpaceError, Spaces
 from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.leaves import choices, leaves, spell
 from simmaster.spaces.masks import MaskLayout
+from simmaster.spaces.nests import concatenate
 from simmaster.wire.messages import ENDED, FIRST, TERMINATED, TRUNCATED
 
 _ID = re.compile(r"[-\w]+(/[-\w]+)*-v\d+")
@@ -31,8 +32,11 @@ class Demonstrations(NamedTuple):
 
     observation: Arrays
     action: Arrays
+    reward: NDArray[np.float64]
     lengths: NDArray[np.int64]
-    """The steps in each episode."""
+    """The steps in each episode. The other two fields also have a row for each episode."""
+    terminated: NDArray[np.bool_]
+    last_observation: Arrays
 
 
 def read_demonstrations(dataset: str, spaces: Spaces, check_signals: Callable[[], None]) -> Demonstrations:
@@ -57,7 +61,7 @@ def read_demonstrations(dataset: str, spaces: Spaces, check_signals: Callable[[]
             check_signals()
             if len(episode["rewards"]):
                 episodes.append(_checked(episode, masks, *layouts))
-    return Demonstrations(*map(_joined, zip(*episodes, strict=True)))
+    return Demonstrations(*concatenate(episodes))
 
 
 def _find(dataset: str) -> Path:
@@ -112,16 +116,15 @@ def _checked(episode: dict[str, Any], masks: MaskLayout, observations: Layout, a
         actions.check(action := actions.from_batch(episode["actions"], steps), steps)
         if (mask := masks.combine(None, observation)) is not None and not (legal := masks.allows(mask, action)).all():
             raise SpaceError(f"the action of step {legal.argmin()} is one that its mask forbids")
+        if not np.isfinite(reward := np.asarray(episode["rewards"], np.float64).reshape(steps)).all():
+            raise SpaceError(f"the reward of step {np.isfinite(reward).argmin()} is not finite")
+        terminated, last = np.array(episode["terminations"][-1:], bool), _row(seen, steps)
+        if terminated.item() and not all(np.isfinite(array).all() for array in last.values()):
+            last = _row(seen, steps - 1)  # No value is taken of it, so it may be anything.
+        observations.check(last, 1)
     except SpaceError as error:
         raise ConfigError(f"in episode {episode['id']} {error}.") from None
-    return Demonstrations(observation, action, np.array([steps]))
-
-
-def _joined(parts: Any) -> Any:
-    """Concatenate arrays, or dicts of arrays."""
-    if isinstance(parts[0], dict):
-        return {path: np.concatenate([part[path] for part in parts]) for path in parts[0]}
-    return np.concatenate(parts)
+    return Demonstrations(observation, action, reward, np.array([steps]), terminated, last)
 
 
 @dataclass
@@ -195,8 +198,8 @@ class Recording:
         episode = self._finished.pop(place)
         is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
         buffer = EpisodeBuffer(
-            observations=self._observations.to_batch(_joined(episode.observations)),
-            actions=self._actions.to_batch(_joined(episode.actions)),
+            observations=self._observations.to_batch(concatenate(episode.observations)),
+            actions=self._actions.to_batch(concatenate(episode.actions)),
             rewards=episode.rewards,
             terminations=(is_last & bool(episode.ending & TERMINATED)).tolist(),
             truncations=(is_last & bool(episode.ending & TRUNCATED)).tolist(),

@@ -20,6 +20,7 @@ _PETTINGZOO = {"classic": "pettingzoo", "butterfly": "pettingzoo", "sisl": "pett
 """The namespaces of PettingZoo's ids, and the module that registers each."""
 
 gymnasium.register_envs(ale_py)
+gymnasium.register("simmaster/Reach-v0", "simmaster.envs.toys.reach:Reach")
 gymnasium.register("simmaster/Recall-v0", "simmaster.envs.toys.recall:Recall")
 gymnasium.register("simmaster/Trap-v0", "simmaster.envs.toys.trap:Trap", max_episode_steps=200)
 

@@ -1,4 +1,4 @@
-"""Fused CPU kernels, in Numba, for the built-in MLP, GRU, LSTM, action heads, PPO's loss, Adam and images.
+"""Fused CPU kernels, in Numba, for the built-in MLP, GRU, LSTM, heads and critics, PPO's loss, Adam and images.
 
 With a small network, torch spends its time on the cost of each operation and not on arithmetic. A kernel does all the
 operations in one call, for any shapes, and does not hold the interpreter lock. The torch code is the definition, and

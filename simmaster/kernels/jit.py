@@ -34,10 +34,15 @@ def helper(function: _Function) -> _Function:
     return _compile(function, None, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
+def summing_helper(function: _Function) -> _Function:
+    """Do as `helper` does, and let the function add in any order, so that a sum along a row is vectorised."""
+    return _compile(function, None, no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath={"contract", "reassoc"})
+
+
 def _compile(function: _Function, signature: Any, **options: Any) -> _Function:
     theirs, _config.CACHE_DIR = _config.CACHE_DIR, str(cache_folder())  # A function keeps the folder that it finds.
     try:
-        return cast(_Function, numba.njit(signature, cache=True, **_OPTIONS, **options)(function))
+        return cast(_Function, numba.njit(signature, cache=True, **_OPTIONS | options)(function))
     finally:
         _config.CACHE_DIR = theirs
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -21,8 +21,8 @@ from threadpoolctl import ThreadpoolController
 from simmaster.errors import SimmasterError
 from simmaster.launch.process import Process
 
-_MODULES = [f"simmaster.kernels.{name}" for name in ("acting", "ppo", "images")]  # These import all the others.
-_COMPLETE = "complete"
+FAMILIES = {"on_policy": ("acting", "ppo", "images"), "off_policy": ("adam", "blocks")}
+"""The modules that each family of algorithms needs, which import all the others. A run compiles only its own."""
 _POLL_SECONDS = 0.1
 _NICENESS = 10  # Below the simulators, so that training goes first.
 _lock = threading.Lock()
@@ -37,7 +37,8 @@ class Kernels:
     Any thread may ask. From a true answer until `close`, BLAS has one thread, as torch has during a run.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, families: Iterable[str] = ("on_policy",)) -> None:
+        self._modules = sorted({module for family in families for module in FAMILIES[family]})
         self._compiler: Process | None = None
         self._is_awaited = False
         self._answer: bool | None = None  # None until they have been loaded, or have failed to be.
@@ -57,7 +58,7 @@ class Kernels:
         with _lock:
             if self._compiler is not None and not self._is_awaited and not self._compiler.wait():
                 self._compiler.kill()  # A process cannot be given its priority back. The next takes up its work.
-                self._is_awaited, self._compiler = True, _start_compiler(niceness=0)
+                self._is_awaited, self._compiler = True, _start_compiler(self._modules, niceness=0)
         while self.are_compiling and not self.are_ready():
             check()
             time.sleep(_POLL_SECONDS)
@@ -74,11 +75,11 @@ class Kernels:
 
     def _load(self) -> bool | None:
         """Import the kernels and return True, or return None while they are compiled, or False if they cannot be."""
-        if self._compiler is None and not _is_cached():
-            self._compiler = _start_compiler(_NICENESS)
+        if self._compiler is None and not _is_cached(self._modules):
+            self._compiler = _start_compiler(self._modules, _NICENESS)
         if self._compiler is not None and not self._compiler.wait():
             return None
-        failure = (self._compiler and self._compiler.failure) or _import_kernels()
+        failure = (self._compiler and self._compiler.failure) or _import_kernels(self._modules)
         if failure:
             logging.getLogger("simmaster").warning("using plain torch, since the kernels failed to load: %s", failure)
             return False
@@ -112,11 +113,11 @@ def cache_folder() -> Path:
     return folder
 
 
-def _start_compiler(niceness: int) -> Process:
-    return Process("the kernels' compiler", partial(_compile, cache_folder().parent, niceness))
+def _start_compiler(modules: Sequence[str], niceness: int) -> Process:
+    return Process("the kernels' compiler", partial(_compile, modules, cache_folder().parent, niceness))
 
 
-def _compile(caches: Path, niceness: int) -> None:
+def _compile(modules: Sequence[str], caches: Path, niceness: int) -> None:
     """Fill the cache under `caches`. Of several runs that start together, one compiles and the others wait for it.
 
     None waits for a compiler of lower priority, which a busy machine may starve for many minutes.
@@ -124,37 +125,42 @@ def _compile(caches: Path, niceness: int) -> None:
     os.environ["NUMBA_CACHE_DIR"] = str(caches)
     os.nice(niceness)
     with filelock.FileLock(cache_folder() / f"lock-{niceness}"):
-        if _is_cached():
+        if _is_cached(modules):
             return
-        if _import_kernels():  # A file may be damaged, so compile all of them anew.
+        if _import_kernels(modules):  # A file may be damaged, so compile all of them anew.
             for file in _cached_files():
                 file.unlink(missing_ok=True)
-            if failure := _import_kernels():
+            if failure := _import_kernels(modules):
                 raise SimmasterError(failure)
-        (cache_folder() / _COMPLETE).write_text(_listing())
+        _receipt(modules).write_text("\n".join(_listing()))
 
 
 def _cached_files() -> list[Path]:
     return sorted(cache_folder().glob("*/*.nb[ci]"))
 
 
-def _listing() -> str:
-    return "".join(f"{file.name} {file.stat().st_size}\n" for file in _cached_files())
+def _receipt(modules: Sequence[str]) -> Path:
+    """Return the file that lists what the cache held when these modules had been compiled."""
+    return cache_folder() / "-".join(["complete", *modules])
 
 
-def _is_cached() -> bool:
+def _listing() -> list[str]:
+    return [f"{file.name} {file.stat().st_size}" for file in _cached_files()]
+
+
+def _is_cached(modules: Sequence[str]) -> bool:
     """Return whether a compilation has finished, and none of its files has been deleted or cut short since."""
     try:
-        return (cache_folder() / _COMPLETE).read_text() == _listing()
+        return set(_receipt(modules).read_text().split("\n")) <= set(_listing())
     except OSError:
         return False
 
 
-def _import_kernels() -> str | None:
-    """Import every module of kernels, which compiles those that are not cached. Return the cause of any failure."""
+def _import_kernels(modules: Sequence[str]) -> str | None:
+    """Import these modules of kernels, which compiles those that are not cached. Return the cause of any failure."""
     try:
-        for module in _MODULES:
-            importlib.import_module(module)
+        for module in modules:
+            importlib.import_module(f"simmaster.kernels.{module}")
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return None

@@ -20,6 +20,8 @@ BoolMatrix = Annotated[NDArray[np.bool_], np.bool_, 2]
 
 LINEAR, TANH, RELU, ELU = range(4)
 NO_CELL, GRU, LSTM = range(3)
+NO_NORM, BATCH_NORM, LAYER_NORM = range(3)
+ABSENT = -1
 
 _Row = TypeVar("_Row", bound=tuple[Any, ...])
 
@@ -44,6 +46,23 @@ class LayerPlan(NamedTuple):
     inputs: int
     outputs: int
     activation: int
+
+
+class BlockPlan(NamedTuple):
+    """A dense layer, a norm and a ReLU, any of which may be absent. Its parameters are given by where they begin."""
+
+    inputs: int
+    outputs: int
+    weight: int = ABSENT
+    bias: int = ABSENT
+    norm: int = NO_NORM
+    gain: int = ABSENT
+    """The norm's gains, which its shifts follow."""
+    statistics: int = ABSENT
+    """Batch norm's running means, which its variances follow, in a flat array of their own."""
+    momentum: float = 0.0
+    epsilon: float = 0.0
+    relu: bool = False
 
 
 class TowerPlan(NamedTuple):

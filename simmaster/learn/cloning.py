@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from simmaster.config.algorithms import OnPolicyConfig
 from simmaster.config.schema import DemonstrationsConfig
 from simmaster.envs.datasets import Demonstrations
 from simmaster.errors import ConfigError
@@ -47,25 +46,27 @@ class Cloning:
     of a value that was fitted to such episodes until the policy had lost half of its score.
     """
 
-    def __init__(self, policy: Policy, data: Demonstrations, keys: OnPolicyConfig, rng: np.random.Generator) -> None:
-        self._policy, self._data, self._keys, self._rng = policy, data, keys, rng
+    def __init__(
+        self, policy: Policy, data: Demonstrations, minibatch_size: int, segment_steps: int, rng: np.random.Generator
+    ) -> None:
+        self._policy, self._data, self._minibatch_size, self._rng = policy, data, minibatch_size, rng
         self._rows, self._starts = int(data.lengths.sum()), np.cumsum(data.lengths) - data.lengths
         self._first = np.isin(np.arange(self._rows), self._starts)
         self._action: Tensors = policy.action_layout.encode(to_device(data.action, policy.device))
         boxes = {path: part for path, part in policy.action_layout.by_path.items() if isinstance(part, BoxPart)}
         self._jitter = {path: _JITTER * self._action[path].std(0, correction=0) for path in boxes}
         # A bounded distribution has no density at its bounds, where an expert's actions often lie.
-        is_gaussian = policy.settings.distribution in ("auto", "gaussian")
+        is_gaussian = policy.settings.kind == "actor_critic" and policy.settings.distribution in ("auto", "gaussian")
         self._reflected = [path for path, part in boxes.items() if part.is_bounded and not is_gaussian]
         for path in self._reflected:
             self._jitter[path].clamp_(min=_LEAST_BOUNDED_JITTER)
         # A recurrent policy learns from consecutive steps, as in RL, starting from the state that led up to them.
-        self._length = min(keys.segment_steps, self._rows) if policy.state_size else 1
+        self._length = min(segment_steps, self._rows) if policy.state_size else 1
         self._states = np.zeros((self._rows, policy.state_size), np.float32)
 
     def run(self, settings: DemonstrationsConfig) -> Iterator[CloningProgress]:
         """Clone, yielding after each gradient step."""
-        policy, parts = self._policy, max(1, round(self._rows / self._keys.minibatch_size))
+        policy, parts = self._policy, max(1, round(self._rows / self._minibatch_size))
         segments = np.minimum(np.arange(0, self._rows, self._length), self._rows - self._length)
         parts, epochs = min(parts, len(segments)), settings.clone_epochs
         has_images = sees_images(policy.observation_space, policy.settings)
@@ -95,6 +96,7 @@ class Cloning:
                 total -= loss.item()
                 yield CloningProgress(epoch + 1, epochs, (epoch + (part + 1) / parts) / epochs, total / (part + 1))
         policy.zero_grad()
+        self._update_layer_statistics()
 
     def _log_prob(self, starts: NDArray[np.int64]) -> Tensor:
         """Return the mean log-probability of the actions in the segments that begin at these rows."""

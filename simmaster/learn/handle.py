@@ -48,7 +48,7 @@ class AnyLearner(Protocol):
 
 
 class Published(NamedTuple):
-    """A learner's `acting_weights` after `version` updates."""
+    """A learner's `acting_weights` after `version` batches."""
 
     version: int
     weights: Any
@@ -66,8 +66,10 @@ class LearnerHandle:
         self.learner, self.policy = learner, learner.policy
         self.thread = threading.Thread(target=self._run, name="simmaster-learner", daemon=True)
         self.error: BaseException | None = None
-        self.submitted = self.updates = learner.updates
-        """The number of batches submitted, and the number learned from and published, over all resumes."""
+        self.updates = learner.updates
+        """The number of updates in the published weights, over all resumes. A replay buffer gives many for a batch."""
+        self.submitted = self.batches = learner.updates
+        """Running counts of the batches submitted, and of those learned from and published."""
         self.busy = Stopwatch()
         self.resources = ExitStack()
         """What the thread closes when it ends."""
@@ -82,7 +84,7 @@ class LearnerHandle:
     @property
     def backlog(self) -> int:
         """The number of batches that have been submitted and not yet learned from."""
-        return self.submitted - self.updates - self._dropped
+        return self.submitted - self.batches - self._dropped
 
     @property
     def learned_steps(self) -> int:
@@ -96,7 +98,7 @@ class LearnerHandle:
         """Load a learner state that was saved after `run_steps` environment steps. Call this before `start`."""
         self.learner.load_state_dict(state)
         self.learner.skipped = max(0, run_steps - self.learner.steps)
-        self.submitted = self.updates = self.learner.updates
+        self.submitted = self.batches = self.updates = self.learner.updates
 
     def start(self, on_update: Callable[[], None], withholding: Stopwatch) -> None:
         """Start the thread. It calls `on_update` after each batch. `withholding` times the actors' waits for it."""
@@ -134,7 +136,7 @@ class LearnerHandle:
 
     def heartbeat(self) -> object:
         """Return a value for the watchdog, which stays the same between calls only during one gradient step."""
-        return (self.updates, self._gradient_steps, self._waits) if self.busy.running else object()
+        return (self.batches, self._gradient_steps, self._waits) if self.busy.running else object()
 
     def keep_waiting(self) -> bool:
         """Tell the watchdog that the learner is waiting for something, and return false if it should stop."""
@@ -178,13 +180,14 @@ class LearnerHandle:
             self._metrics.append(metrics | {"updates": self.learner.updates})
             self._publish()
         self.learner.skipped += steps_elsewhere
-        self.updates += 1  # This comes after the weights, so that the clients whom it releases get them.
+        self.updates = self.learner.updates
+        self.batches += 1  # This comes after the weights, so that the clients whom it releases get them.
         self._on_update()
 
     def _publish(self) -> None:
         weights = self.learner.acting_weights()
         wait_for_stream(self._device)  # On a GPU, the thread that acts has a stream of its own.
-        self._weights.append(Published(self.learner.updates, weights))
+        self._weights.append(Published(self.batches + 1, weights))
 
     def _hold_off_captures(self) -> None:
         if self._device.type == "cuda":

@@ -21,11 +21,12 @@ from simmaster.learn.loss_checks import check_targets, describe_method
 from simmaster.learn.objective import GradientStep, Objective, approx_kl
 from simmaster.learn.optimizer import LearningRate
 from simmaster.learn.torch_optimizer import build_optimizer
+from simmaster.learn.trained_state import load_trained_state, trained_state
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.normalizers import Moments
 from simmaster.policy.policy import Policy
-from simmaster.policy.tensors import Tensors, cpu_copy
+from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
 from simmaster.spaces.leaves import by_path, leaves, nest
 from simmaster.spaces.nests import map_arrays
@@ -136,17 +137,13 @@ class Learner:
         copy_from_first(collectives, self._objective)
 
     def state_dict(self) -> Tensors:
-        state = dict(self._objective.state_dict())
-        state |= {f"optimizer.{name}": value for name, value in self._optimizer.state_dict().items()}
-        state |= {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
-        state["lr_factor"] = torch.tensor(self.learning_rate.factor, dtype=torch.float64)
-        return {name: cpu_copy(value) for name, value in state.items()}
+        counts = {"updates": torch.tensor(self.updates), "steps": torch.tensor(self.steps)}
+        factor = torch.tensor(self.learning_rate.factor, dtype=torch.float64)
+        return trained_state(self._objective, self._optimizer) | counts | {"lr_factor": factor}
 
     def load_state_dict(self, state: Tensors) -> None:
         """Restore a `state_dict`. Weights that do not fit raise a `RuntimeError`."""
-        self._objective.load_state_dict({k: t for k, t in state.items() if k.startswith(("policy.", "algorithm."))})
-        own = {name.removeprefix("optimizer."): value for name, value in state.items() if name.startswith("optimizer.")}
-        self._optimizer.load_state_dict(own)
+        load_trained_state(self._objective, self._optimizer, state)
         self.updates, self.steps = int(state["updates"]), int(state["steps"])
         if self._settings.kl_target is not None:
             self.learning_rate.factor = float(state["lr_factor"])

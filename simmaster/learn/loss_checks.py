@@ -21,25 +21,33 @@ def describe_method(method: Callable[..., Any]) -> str:
 
 def check_loss(result: Any, method: Callable[..., Any]) -> tuple[Tensor, dict[str, Tensor]]:
     """Validate what an algorithm's `loss` returned, and detach its metrics."""
-
-    def fault(problem: str) -> RunError:
-        return RunError(f"{describe_method(method)} {problem}")
-
     if not isinstance(result, tuple | list) or len(result) != 2 or not isinstance(result[1], Mapping):
-        raise fault(f"returned {_kind(result)}, not (loss, a dict of metrics).")
-    loss, metrics = result
+        raise RunError(f"{describe_method(method)} returned {_kind(result)}, not (loss, a dict of metrics).")
+    if not (loss := check_scalar_loss(result[0], method)).requires_grad:
+        problem = "gave a loss with no gradient. batch.now has one; the other columns do not."
+        raise RunError(f"{describe_method(method)} {problem}")
+    return loss, check_metrics(result[1], loss, method)
+
+
+def check_scalar_loss(loss: Any, method: Callable[..., Any]) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise fault(f"gave a loss that is {_kind(loss)}, not a scalar tensor. Use batch.mean.")
-    if not loss.requires_grad:
-        raise fault("gave a loss with no gradient. batch.now has one; the other columns do not.")
+        problem = f"gave a loss that is {_kind(loss)}, not a scalar tensor. Use batch.mean."
+        raise RunError(f"{describe_method(method)} {problem}")
+    return loss.reshape(())
+
+
+def check_metrics(metrics: Mapping[Any, Any], like: Tensor, method: Callable[..., Any]) -> dict[str, Tensor]:
+    """Return a method's metrics as detached scalars, on the device of `like`."""
     scalars = {}
     for name, value in metrics.items():
         try:
-            scalar = value.detach() if isinstance(value, Tensor) else loss.new_full((), float(value))
-            scalars[str(name)] = scalar.reshape(()).to(loss.device, torch.float32)
+            scalar = value.detach() if isinstance(value, Tensor) else like.new_full((), float(value))
+            scalars[str(name)] = scalar.reshape(()).to(like.device, torch.float32)
         except (TypeError, ValueError, RuntimeError):
-            raise fault(f"gave the metric {name!r} as {_kind(value)}, not a scalar.") from None
-    return loss.reshape(()), scalars
+            raise RunError(
+                f"{describe_method(method)} gave the metric {name!r} as {_kind(value)}, not a scalar."
+            ) from None
+    return scalars
 
 
 def check_targets(result: Any, shape: torch.Size, method: Callable[..., Any]) -> tuple[Tensor, Tensor]:

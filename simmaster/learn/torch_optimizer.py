@@ -11,13 +11,12 @@ from pydantic import Field, ValidationError
 from torch import Tensor, nn
 
 from simmaster import state_codec
-from simmaster.config.algorithms import OnPolicyConfig
+from simmaster.config.algorithms import GradientConfig
 from simmaster.config.problems import describe
 from simmaster.config.references import open_callable
 from simmaster.config.section import Section
 from simmaster.config.values import NonNegative, own_copy, value_at
 from simmaster.errors import ConfigError, FatalError, explain_call, name_of, suggest
-from simmaster.learn.objective import Objective
 from simmaster.learn.optimizer import Adam, Optimizer
 from simmaster.policy.distributions import Distribution
 from simmaster.policy.tensors import Tensors
@@ -38,7 +37,7 @@ class _AdamKwargs(Section):
     weight_decay: NonNegative
 
 
-def build_optimizer(objective: Objective, settings: OnPolicyConfig) -> Optimizer:
+def build_optimizer(objective: nn.Module, settings: GradientConfig) -> Optimizer:
     """Build the optimiser that `settings` name, for a policy's and its algorithm's parameters, unless frozen."""
     trained = {name: parameter for name, parameter in objective.named_parameters() if parameter.requires_grad}
     name, kwargs = settings.optimizer, settings.optimizer_kwargs
@@ -52,7 +51,7 @@ def build_optimizer(objective: Objective, settings: OnPolicyConfig) -> Optimizer
         raise ConfigError(describe(error, {}, _AdamKwargs, ("algorithm", "optimizer_kwargs"))) from None
 
 
-def _hidden_weights(objective: Objective) -> list[str]:
+def _hidden_weights(objective: nn.Module) -> list[str]:
     """Name the weight matrices and filters, except those of embeddings, distributions and layers with one output."""
     outer = (layer for layer in objective.modules() if isinstance(layer, Distribution | nn.Embedding))
     excluded = {parameter for layer in outer for parameter in layer.parameters()}
@@ -67,7 +66,7 @@ class TorchOptimizer(Optimizer):
     """
 
     def __init__(
-        self, parameters: Mapping[str, nn.Parameter], settings: OnPolicyConfig, hidden: Collection[str] = ()
+        self, parameters: Mapping[str, nn.Parameter], settings: GradientConfig, hidden: Collection[str] = ()
     ) -> None:
         super().__init__({name: each for name, each in parameters.items() if each.requires_grad})
         self._settings, self._hidden = settings, set(hidden) if settings.optimizer == "muon" else set()
@@ -213,7 +212,7 @@ class TorchOptimizer(Optimizer):
         return {} if index < 0 else self._settings.parameter_groups[index].model_extra or {}
 
 
-def _assign_groups(names: list[str], settings: OnPolicyConfig) -> dict[str, int]:
+def _assign_groups(names: list[str], settings: GradientConfig) -> dict[str, int]:
     """Return each parameter's index in `parameter_groups`, or −1. Patterns leave the `policy.` off a name."""
     by_short_name = {name.removeprefix("policy."): name for name in names}
     group_of = dict.fromkeys(names, -1)

@@ -1,5 +1,8 @@
 """`ActorCritic`, the built-in policy: an encoder, optional recurrence, a head for each part of the action, a value."""
 
+from abc import ABC
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,7 +42,57 @@ class Tower(nn.Module):
         return (features, state) if self.memory is None else self.memory(features, state, first)
 
 
-class ActorCritic(Policy):
+def build_tower(space: Space[Any], policy: Policy) -> Tower:
+    """Build the network that a policy's settings name, for all or part of its observation space."""
+    with explaining_size():
+        return Tower(build_encoder(space, policy.inputs.shapes, policy.settings), policy.settings, policy.bf16)
+
+
+@contextmanager
+def explaining_size() -> Iterator[None]:
+    """Turn torch's errors for too many bytes, and for a size beyond 64 bits, into a `ConfigError`."""
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(
+            f"cannot build the policy. Is a size in policy.network_kwargs or recurrent_size too large? ({cause})"
+        ) from None
+
+
+class TowerActor(Policy, ABC):
+    """A policy whose actions come from one tower, and a distribution on its features for each part of the action."""
+
+    actor: Tower
+    heads: Heads
+
+    def sample(self, features: Tensor, noise: Any, mask: Any) -> tuple[Any, Tensor]:
+        action, log_prob = self.heads.sample(features, *(by_path(self.action_space, each) for each in (noise, mask)))
+        return self.action_layout.nest(action.values()), log_prob
+
+    def score(self, features: Tensor, action: Any, mask: Any) -> tuple[Tensor, Tensor]:
+        return self.heads.score(features, *(by_path(self.action_space, each) for each in (action, mask)))
+
+    @property
+    def actor_state_size(self) -> int:
+        return self.actor.state_size
+
+    def actor_step(
+        self, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor
+    ) -> tuple[Tensors, Tensor]:
+        features, state = self.actor(self.inputs(observation), state)
+        return self.sample_by_path(features, self.legal(observation, action_mask), noise)[0], state
+
+    def _build_actor(self) -> Tower:
+        self.actor_space = actor_space(self.observation_space, self.settings)
+        return build_tower(self.actor_space, self)
+
+    def _build_heads(self) -> Heads:
+        self.feature_size, parts = self.actor.features, self.action_layout.by_path.items()
+        return Heads({path: self.build_distribution(self.feature_size, *part.leaf.keys) for path, part in parts})
+
+
+class ActorCritic(TowerActor):
     """An actor and a critic, with one network between them or one each.
 
     The actor's part of the recurrent state comes first. With `bf16` the encoders compute in bfloat16, but their
@@ -47,11 +100,9 @@ class ActorCritic(Policy):
     """
 
     def setup(self) -> None:
-        self.actor_space = actor_space(self.observation_space, self.settings)
-        self.actor = self._build_tower(self.actor_space)
-        self.critic = None if shares_network(self.settings) else self._build_tower(self.observation_space)
-        self.feature_size, parts = self.actor.features, self.action_layout.by_path.items()
-        self.heads = Heads({path: self.build_distribution(self.feature_size, *part.leaf.keys) for path, part in parts})
+        self.actor = self._build_actor()
+        self.critic = None if shares_network(self.settings) else build_tower(self.observation_space, self)
+        self.heads = self._build_heads()
         self.value_head = orthogonal(nn.Linear((self.critic or self.actor).features, 1), gain=1.0)
         self.state_size = sum(tower.state_size for tower in self.towers)
         self.outline_as_built = outline(self)
@@ -69,13 +120,6 @@ class ActorCritic(Policy):
             state = torch.cat([actor_state, critic_state], 1) if self.state_size else state
         return features, self.value_head(critic_features).squeeze(1), state
 
-    def sample(self, features: Tensor, noise: Any, mask: Any) -> tuple[Any, Tensor]:
-        action, log_prob = self.heads.sample(features, *(by_path(self.action_space, each) for each in (noise, mask)))
-        return self.action_layout.nest(action.values()), log_prob
-
-    def score(self, features: Tensor, action: Any, mask: Any) -> tuple[Tensor, Tensor]:
-        return self.heads.score(features, *(by_path(self.action_space, each) for each in (action, mask)))
-
     def encode_segments(self, observation: Any, state: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """Run the encoders on all the steps at once, and only the recurrent layers step by step."""
         return self.encode(observation, state, first)[:2]
@@ -84,16 +128,6 @@ class ActorCritic(Policy):
     def towers(self) -> list[Tower]:
         """The actor's tower, and the critic's if it has its own."""
         return [self.actor, self.critic] if self.critic else [self.actor]
-
-    @property
-    def actor_state_size(self) -> int:
-        return self.actor.state_size
-
-    def actor_step(
-        self, observation: Tensors, state: Tensor, action_mask: Tensor | None, noise: Tensor
-    ) -> tuple[Tensors, Tensor]:
-        features, state = self.actor(self.inputs(observation), state)
-        return self.sample_by_path(features, self.legal(observation, action_mask), noise)[0], state
 
     @property
     def has_untrained_value(self) -> bool:
@@ -106,12 +140,3 @@ class ActorCritic(Policy):
     def named_parts(self) -> dict[str, nn.Module]:
         towers = {"actor": self.actor, "critic": self.critic} if self.critic else {"shared": self.actor}
         return {**towers, "action": self.heads, "value": self.value_head}
-
-    def _build_tower(self, space: Space[Any]) -> Tower:
-        try:
-            return Tower(build_encoder(space, self.inputs.shapes, self.settings), self.settings, self.bf16)
-        except (RuntimeError, TypeError) as error:  # Torch's, for too many bytes and for a size beyond 64 bits.
-            cause = str(error).partition("\n")[0]
-            raise ConfigError(
-                f"cannot build the policy. Is a size in policy.network_kwargs or recurrent_size too large? ({cause})"
-            ) from None

@@ -20,7 +20,7 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
     if network == "auto" and settings.class_ is None:
         side = min((image.side for image in images if image.side >= _QUICK_SIDE), default=0)
         network = "nature_cnn" if side >= _NATURE_SIDE else "quick_cnn" if side else "mlp"
-    settings = settings.model_copy(update={"network": network})
+    settings = settings.model_copy(update={"network": network, "kind": kind_of(settings)})
     if is_shipped(settings):  # An activation that is given as a class is saved as its name.
         kwargs = {
             key: each.__name__ if isinstance(each, type) else each for key, each in settings.network_kwargs.items()
@@ -34,6 +34,11 @@ def resolve_policy(settings: PolicyConfig, space: spaces.Space[Any]) -> PolicyCo
     if _false_means_raw(settings) and False in choices["normalize_observations"]:
         del choices["normalize_observations"]  # `auto` scales these images, which `false` would not.
     return settings.model_copy(update={key: found.pop() for key, found in choices.items() if len(found) == 1})
+
+
+def kind_of(settings: PolicyConfig) -> str:
+    """Return `settings.kind`. It is still `auto` only where no algorithm has chosen another kind."""
+    return "actor_critic" if settings.kind == "auto" else settings.kind
 
 
 def is_shipped(settings: PolicyConfig) -> bool:

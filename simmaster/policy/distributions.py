@@ -1,4 +1,4 @@
-"""Action distributions: `Distribution`, and the categorical, Gaussian, squashed Gaussian and Beta that implement it."""
+"""Action distributions: `Distribution`, and the categorical, the Gaussians and the Beta that implement it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
@@ -16,6 +17,7 @@ _ILLEGAL_LOGIT = -1e9  # Finite, so that 0 × log 0 is 0.
 _LOG_SQRT_TAU, _LOG_2 = 0.5 * math.log(math.tau), math.log(2)
 _EDGE = 1 - 1e-6  # A bounded distribution's samples stay within ± this, where its density is finite.
 _QUADRATURE_NODES = 32
+LOG_STD_RANGE = (-20.0, 2.0)
 _GAMMA_TRIES = 5  # Each is accepted at least 95 % of the time, so all fail in under one sample of three million.
 
 
@@ -89,17 +91,29 @@ class Gaussian(Distribution):
         return (self.log_std + 0.5 + _LOG_SQRT_TAU).sum()
 
 
-class SquashedGaussian(Gaussian):
-    """The tanh of a Gaussian (Haarnoja et al. 2018). Its entropy has no closed form, and is found by quadrature."""
+class _TanhEntropy(nn.Module):
+    """The entropy that tanh adds to independent Gaussians. It has no closed form, and is found by quadrature."""
 
     nodes: Tensor
     node_weights: Tensor
 
-    def setup(self, features: int, size: int) -> None:
-        super().setup(features, size)
+    def __init__(self) -> None:
+        super().__init__()
         nodes, weights = np.polynomial.hermite_e.hermegauss(_QUADRATURE_NODES)
         for name, array in {"nodes": nodes, "node_weights": weights / weights.sum()}.items():
             self.register_buffer(name, torch.from_numpy(array).float(), persistent=False)
+
+    def forward(self, mean: Tensor, log_std: Tensor) -> Tensor:
+        points = mean.unsqueeze(2) + log_std.exp().unsqueeze(-1) * self.nodes
+        return (_log_tanh_slope(points) @ self.node_weights).sum(1)
+
+
+class SquashedGaussian(Gaussian):
+    """The tanh of a Gaussian (Haarnoja et al. 2018), whose deviations do not depend on the state."""
+
+    def setup(self, features: int, size: int) -> None:
+        super().setup(features, size)
+        self.tanh_entropy = _TanhEntropy()
 
     def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.mean(features)
@@ -108,12 +122,51 @@ class SquashedGaussian(Gaussian):
 
     def score(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         mean = self.mean(features)
-        points = mean.unsqueeze(2) + self.log_std.exp().unsqueeze(1) * self.nodes
-        return self._log_prob(mean, action), self._entropy() + (_log_tanh_slope(points) @ self.node_weights).sum(1)
+        return self._log_prob(mean, action), self._entropy() + self.tanh_entropy(mean, self.log_std)
 
     def _log_prob(self, mean: Tensor, action: Tensor) -> Tensor:
         unsquashed = action.clamp(-_EDGE, _EDGE).atanh()
         return self._log_density((unsquashed - mean) / self.log_std.exp()) - _log_tanh_slope(unsquashed).sum(1)
+
+
+class StateDependentGaussian(Distribution):
+    """SAC's squashed Gaussian, whose deviations depend on the state. Gradients pass through its samples."""
+
+    def setup(self, features: int, size: int) -> None:
+        self.outputs = orthogonal(nn.Linear(features, 2 * size), gain=0.01)
+        nn.init.constant_(self.outputs.bias[size:], self.log_std_init)
+        self.tanh_entropy = _TanhEntropy()
+
+    def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self._mean_and_log_std(features)
+        unsquashed = torch.addcmul(mean, log_std.exp(), noise)
+        return unsquashed.tanh(), self._log_prob(noise, log_std, unsquashed)
+
+    def score(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        (mean, log_std), unsquashed = self._mean_and_log_std(features), action.clamp(-_EDGE, _EDGE).atanh()
+        entropy = (log_std + 0.5 + _LOG_SQRT_TAU).sum(1) + self.tanh_entropy(mean, log_std)
+        return self._log_prob((unsquashed - mean) / log_std.exp(), log_std, unsquashed), entropy
+
+    def _mean_and_log_std(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.outputs(features).chunk(2, 1)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
+
+    @staticmethod
+    def _log_prob(deviations: Tensor, log_std: Tensor, unsquashed: Tensor) -> Tensor:
+        return -(0.5 * deviations.square() + log_std + _LOG_SQRT_TAU + _log_tanh_slope(unsquashed)).sum(1)
+
+
+class Deterministic(Distribution):
+    """The tanh of a layer's outputs, whatever the noise. An action's score is minus its squared distance from that."""
+
+    def setup(self, features: int, size: int) -> None:
+        self.mean = orthogonal(nn.Linear(features, size), gain=0.01)
+
+    def sample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return self.mean(features).tanh(), torch.zeros_like(noise[:, 0])
+
+    def score(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        return -(action - self.mean(features).tanh()).square().sum(1), torch.zeros_like(action[:, 0])
 
 
 def _log_tanh_slope(x: Tensor) -> Tensor:
@@ -177,6 +230,34 @@ def _sample_gamma(shape: Tensor, noise: Tensor) -> Tensor:
     return (d * v).gather(1, accepted.float().argmax(1, keepdim=True)).squeeze(1)
 
 
+class ChoiceGrid(nn.Module):
+    """Arranges a number for each value of some discrete choices as [rows, choice, value], to handle all at once.
+
+    `counts` are the choices' numbers of values. Illegal values, and the padding of shorter choices, are very negative.
+    """
+
+    columns: Tensor
+    padding: Tensor
+
+    def __init__(self, counts: NDArray[np.int64]) -> None:
+        super().__init__()
+        counts, values = counts.reshape(-1, 1), np.arange(counts.max())
+        self._shape, self._ragged = (len(counts), len(values)), bool((counts < len(values)).any())
+        columns = np.where(values < counts, counts.cumsum(0) - counts + values, 0).ravel()
+        for name, array in {"columns": columns, "padding": (values >= counts).ravel()}.items():
+            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+
+    def forward(self, values: Tensor, mask: Tensor | None = None, filler: float = _ILLEGAL_LOGIT) -> Tensor:
+        values = values if mask is None else values.masked_fill(~mask, filler)
+        if self._ragged:
+            values = values.index_select(1, self.columns).masked_fill(self.padding, filler)
+        return values.reshape(-1, *self._shape)
+
+    def flatten(self, grid: Tensor) -> Tensor:
+        """Lay a grid's numbers out as a mask is, without the padding."""
+        return grid.flatten(1)[:, ~self.padding] if self._ragged else grid.flatten(1)
+
+
 class Categorical(Distribution):
     """Independent choices with a logit for each value, for a Discrete, MultiDiscrete or MultiBinary space.
 
@@ -184,26 +265,16 @@ class Categorical(Distribution):
     Values that `mask` forbids are never sampled, and add nothing to the entropy.
     """
 
-    columns: Tensor
-    padding: Tensor
-
     def __init__(self, features: int, choices: Choices) -> None:
-        counts = choices.count.reshape(-1, 1)
-        super().__init__(features, int(counts.sum()))
-        values = np.arange(counts.max())
-        self._shape, self._grid = choices.count.shape, (len(counts), len(values))
-        self._ragged = bool((counts < len(values)).any())
-        # Choices with fewer values are padded with illegal ones, so that all are handled at once.
-        columns = np.where(values < counts, counts.cumsum(0) - counts + values, 0).ravel()
-        for name, array in {"columns": columns, "padding": (values >= counts).ravel()}.items():
-            self.register_buffer(name, torch.from_numpy(array), persistent=False)
+        super().__init__(features, int(choices.count.sum()))
+        self._shape, self.grid = choices.count.shape, ChoiceGrid(choices.count)
 
     def setup(self, features: int, size: int) -> None:
         self.logits = orthogonal(nn.Linear(features, size), gain=0.01)
 
     def sample(self, features: Tensor, noise: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         log_probs = self._log_probs(features, mask)
-        index = (log_probs + self._padded(noise)).argmax(2, keepdim=True)
+        index = (log_probs + self.grid(noise)).argmax(2, keepdim=True)
         return index.reshape(-1, *self._shape), log_probs.gather(2, index).sum((1, 2))
 
     def score(self, features: Tensor, action: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -213,15 +284,8 @@ class Categorical(Distribution):
 
     def describe(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         """Return each value's probability, laid out as a mask is."""
-        probabilities = self._log_probs(features, mask).exp().flatten(1)
-        return probabilities[:, ~self.padding] if self._ragged else probabilities
+        return self.grid.flatten(self._log_probs(features, mask).exp())
 
     def _log_probs(self, features: Tensor, mask: Tensor | None) -> Tensor:
-        logits: Tensor = self.logits(features)
-        return self._padded(logits if mask is None else logits.masked_fill(~mask, _ILLEGAL_LOGIT)).log_softmax(2)
-
-    def _padded(self, values: Tensor) -> Tensor:
-        """Arrange a number for each value as [rows, choice, value]."""
-        if self._ragged:
-            values = values.index_select(1, self.columns).masked_fill(self.padding, _ILLEGAL_LOGIT)
-        return values.reshape(-1, *self._grid)
+        logits: Tensor = self.grid(self.logits(features), mask)
+        return logits.log_softmax(2)

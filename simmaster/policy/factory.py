@@ -4,19 +4,27 @@ import torch
 
 from simmaster.config.schema import PolicyConfig
 from simmaster.errors import ConfigError, name_of
+from simmaster.policy.actor_and_q import ActorAndQ
 from simmaster.policy.actor_critic import ActorCritic
+from simmaster.policy.choices import kind_of
 from simmaster.policy.distributions import Categorical, Distribution
 from simmaster.policy.heads import build_subclass
 from simmaster.policy.policy import Policy
+from simmaster.policy.q_network import QNetwork
 from simmaster.policy.trial import check_shapes
 from simmaster.policy.weights import freeze
 from simmaster.spaces.description import Spaces
 
+_KINDS: dict[str, type[Policy]] = {"actor_critic": ActorCritic, "actor_and_q": ActorAndQ, "q_network": QNetwork}
+
 
 def build_policy(spaces: Spaces, settings: PolicyConfig, bf16: bool = False) -> Policy:
     """Build a policy, drawing its first weights from torch's global generator."""
+    settings = settings.model_copy(update={"kind": kind_of(settings)})
     settings.check_consistent()
-    policy = ActorCritic(spaces, settings, bf16) if settings.class_ is None else _build_users(spaces, settings)
+    policy = (
+        _KINDS[settings.kind](spaces, settings, bf16) if settings.class_ is None else _build_users(spaces, settings)
+    )
     check_shapes(policy)
     freeze(policy, settings.freeze)
     return policy
@@ -31,7 +39,7 @@ def build_for_loading(spaces: Spaces, settings: PolicyConfig) -> Policy:
 def build_shapes_only(spaces: Spaces, settings: PolicyConfig) -> Policy:
     """Build the built-in policy on torch's meta device, where its weights have shapes but take no RAM."""
     with torch.device("meta"):
-        return ActorCritic(spaces, settings)
+        return _KINDS[kind_of(settings)](spaces, settings)
 
 
 def _build_users(spaces: Spaces, settings: PolicyConfig) -> Policy:

@@ -10,19 +10,32 @@ from torch import Tensor, nn
 
 from simmaster.config.references import open_callable
 from simmaster.config.schema import POLICY_CODE_KEYS, PolicyConfig
-from simmaster.config.values import own_copy
+from simmaster.config.values import is_reference, own_copy
 from simmaster.errors import ConfigError, brief, explain_call, name_of, suggest
 from simmaster.policy.actions import ActionPart, BoxPart, DiscretePart, is_discrete
-from simmaster.policy.distributions import Beta, Categorical, Distribution, Gaussian, SquashedGaussian
+from simmaster.policy.distributions import (
+    Beta,
+    Categorical,
+    Deterministic,
+    Distribution,
+    Gaussian,
+    SquashedGaussian,
+    StateDependentGaussian,
+)
 from simmaster.policy.tensors import Tensors
 from simmaster.spaces.description import Spaces
 
 _Module = TypeVar("_Module", bound=nn.Module)
-_SHIPPED: dict[object, type[Distribution]] = {
+_ON_POLICY: dict[object, type[Distribution]] = {
     "auto": Gaussian,
     "gaussian": Gaussian,
     "squashed_gaussian": SquashedGaussian,
     "beta": Beta,
+}
+_OFF_POLICY: dict[object, type[Distribution]] = {
+    "auto": StateDependentGaussian,
+    "squashed_gaussian": StateDependentGaussian,
+    "deterministic": Deterministic,
 }
 
 
@@ -31,7 +44,13 @@ def build_distribution(features: int, part: ActionPart, settings: PolicyConfig) 
     if isinstance(part, DiscretePart):
         return Categorical(features, part.choices)
     assert isinstance(part, BoxPart)
-    if (shipped := _SHIPPED.get(settings.distribution)) in (SquashedGaussian, Beta) and not part.is_bounded:
+    known = _OFF_POLICY if settings.kind == "actor_and_q" else _ON_POLICY
+    if (shipped := known.get(settings.distribution)) is None and not is_reference(settings.distribution):
+        raise ConfigError(
+            f"policy.distribution: this algorithm cannot train {settings.distribution}. "
+            f"Use {', '.join(map(str, known))} or one of your own."
+        )
+    if shipped in (SquashedGaussian, Beta) and not part.is_bounded:
         raise ConfigError(
             f"policy.distribution: {settings.distribution} needs finite bounds, but the {part.name} is "
             f"{brief(part.leaf.space)}. Bound the space, or use gaussian."

@@ -107,6 +107,19 @@ class Normalizer(nn.Module):
         self.count.fill_(_SETTLED)
 
     @torch.no_grad()
+    def cover(self, largest: float, score: float) -> Tensor:
+        """Scale, with no shift, so that the largest size given so far has this `score`. Return the scale's change.
+
+        This takes the place of `merge`, and keeps that size's square in `variance`. The first size is no change.
+        """
+        before = self.scale.clone()
+        self.variance.clamp_(min=largest**2)
+        self.scale.copy_(score * self.variance.rsqrt())
+        change = torch.where(self.count > 0, self.scale / before, 1)
+        self.count.fill_(1)
+        return change
+
+    @torch.no_grad()
     def merge(self, more: Moments) -> None:
         """Add more rows to the statistics, given only their moments."""
         if self.count >= (1 if self.is_frozen else _SETTLED):

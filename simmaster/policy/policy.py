@@ -31,7 +31,7 @@ from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays
 from simmaster.spaces.leaves import by_path, choices, leaves, nest, spell, to_path
 from simmaster.spaces.masks import MaskLayout
-from simmaster.spaces.nests import map_arrays
+from simmaster.spaces.nests import concatenate, map_arrays
 
 Floats = NDArray[np.float32]
 
@@ -156,7 +156,7 @@ class Policy(nn.Module, ABC):
             rows = map_arrays(partial(torch.narrow, dim=0, start=time * segments, length=segments), observation)
             features, value, state = self.encode(rows, state.masked_fill(begins.unsqueeze(1), 0))
             steps.append((features, value))
-        features, value = _concatenate(steps)
+        features, value = concatenate(steps, torch.cat)
         return features, value
 
     def forward(self, observations: Any, actions: Any, action_mask: Any = None, state: Any = None) -> Evaluation:
@@ -310,6 +310,9 @@ class Policy(nn.Module, ABC):
     def zero_value(self) -> None:
         """Make the value 0 for every observation, if the policy knows how."""
 
+    def cover_returns(self, largest: float) -> None:
+        """Widen the scale of any Q-values, if need be, for discounted returns of up to ± `largest`."""
+
     def named_parts(self) -> dict[str, nn.Module]:
         """Return the policy's main modules, under the names by which `simmaster check` lists their layers."""
         return {name: part for name, part in self.named_children() if list(part.parameters())}
@@ -326,12 +329,3 @@ def _count_rows(spaces: Spaces, observation: Tensors, action: Tensors) -> int:
             if choices(leaf.space) is not None and tensor.is_floating_point() and tensor.frac().any():
                 raise ValueError(f"the {name} must be whole numbers, for {brief(leaf.space)}.")
     return rows
-
-
-def _concatenate(nests: list[Any]) -> Any:
-    """Join the rows of tensors that are nested alike in dicts and tuples."""
-    if isinstance(nests[0], dict):
-        return {key: _concatenate([each[key] for each in nests]) for key in nests[0]}
-    if isinstance(nests[0], tuple):
-        return tuple(_concatenate(list(parts)) for parts in zip(*nests, strict=True))
-    return torch.cat(nests)

@@ -11,6 +11,7 @@ from simmaster.policy.actions import DiscretePart
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.distributions import Categorical
 from simmaster.policy.policy import Policy
+from simmaster.policy.q_network import QNetwork
 from simmaster.policy.tensors import Tensors, to_device
 from simmaster.spaces.nests import map_arrays
 
@@ -20,6 +21,8 @@ _MOST_ACTIONS, _ACTIONS_AT_ONCE = 1 << 16, 512
 def probabilities(policy: Policy, observation: Tensors, state: Tensor, action_mask: Tensor | None) -> Tensors:
     """Return each discrete part's probabilities for one row, by path, and laid out as that part's mask is."""
     features, legal = policy.encode(policy.preprocess(observation), state)[0], policy.legal(observation, action_mask)
+    if isinstance(policy, QNetwork):
+        return dict(zip(policy.action_layout.by_path, policy.greedy_flags(features, legal), strict=True))
     if not isinstance(policy, ActorCritic):
         return _marginals(policy, features, legal)
     heads = zip(policy.heads.by_path.items(), policy.action_layout.split_mask(legal, state), strict=True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from simmaster.errors import ConfigError, brief, explain, name_of
 from simmaster.policy.actions import ActionPart, DiscretePart
-from simmaster.policy.actor_critic import ActorCritic
+from simmaster.policy.actor_critic import TowerActor
 from simmaster.policy.distributions import Categorical
 from simmaster.policy.layers import has_unsaved_arrays
 from simmaster.policy.policy import Policy
@@ -55,7 +55,7 @@ def check_shapes(policy: Policy) -> None:
         return
     layout, rng = policy.action_layout, np.random.default_rng(0)
     noise, parts = to_device(layout.noise(rng, _ROWS), policy.device), list(layout.by_path.values())
-    if isinstance(policy, ActorCritic):
+    if isinstance(policy, TowerActor):
         for part, head, own in zip(parts, policy.heads, layout.split_noise(noise), strict=True):
             if not isinstance(head, Categorical):
                 features = noise.new_zeros(_ROWS, policy.feature_size)

@@ -16,12 +16,13 @@ from rich.text import Text
 from simmaster.report.bottleneck import PARTS
 from simmaster.report.chart import Samples
 from simmaster.report.display import Plan
-from simmaster.report.lines import Lines, describe_evaluation, describe_returns
+from simmaster.report.lines import Lines, describe_data, describe_evaluation, describe_returns
 from simmaster.report.text import duration, number, printable, sparkline
 
 _REFRESH_SECONDS = 0.5
 _WIDEST = 100
 _LOSSES = {"policy": "policy_loss", "value": "value_loss", "entropy": "entropy", "KL": "approx_kl"}
+_LOSSES |= {"critic": "critic_loss", "TD": "q_loss", "mean Q": "q_mean", "temperature": "temperature"}
 _LOSSES |= {"ω": "omega", "novelty": "novelty"}
 
 
@@ -94,7 +95,7 @@ class Dashboard(Lines):
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"
             score = f"{describe_returns(m)}   {m['episodes']:,} episodes{target}"
         busy = ", ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in PARTS)
-        learning = f"update {m['updates']:,}   lag {m['policy_lag']:.1f}   lr {m['lr']:.2g}"
+        learning = f"update {m['updates']:,}   {describe_data(m)}   lr {m['lr']:.2g}"
         return [
             *rows,
             ("return", Text(score, style="bold")),

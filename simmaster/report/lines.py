@@ -13,7 +13,7 @@ from simmaster.report.display import Display, Plan
 from simmaster.report.text import counted, duration, number, printable
 
 _LINE_SECONDS, _CLONING_SECONDS = 5.0, 2.0
-_LOSSES = ("policy_loss", "value_loss", "entropy")
+_LOSSES = ("policy_loss", "value_loss", "critic_loss", "q_loss", "q_mean", "entropy")
 _POLICY_RETURN = re.compile(r"policies/[^/]+/return_mean")
 _REASONS = {
     "steps": "run.steps reached",
@@ -70,7 +70,7 @@ class Lines(Display):
         self._print(
             f"{self._position(metrics['steps'], seconds)}  {metrics['steps_per_second']:,.0f}/s"
             f"  return {describe_returns(metrics)}{losses}"
-            f"  lag {metrics['policy_lag']:.1f}  bottleneck {metrics['bottleneck']}"
+            f"  {describe_data(metrics)}  bottleneck {metrics['bottleneck']}"
         )
 
     def evaluated(self, record: Mapping[str, Any]) -> None:
@@ -112,6 +112,11 @@ class Lines(Display):
 
 def describe_evaluation(record: Mapping[str, Any]) -> str:
     return f"return {describe_returns(record)} over {len(record['returns']):,} episodes"
+
+
+def describe_data(metrics: Mapping[str, Any]) -> str:
+    """Say what the learner learns from: how full its replay buffer is, or else how far behind the policy lags."""
+    return f"replay {metrics['replay_steps']:,}" if "replay_steps" in metrics else f"lag {metrics['policy_lag']:.1f}"
 
 
 def describe_returns(report: Mapping[str, Any]) -> str:

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
@@ -97,7 +97,7 @@ class Checkpoint:
         saved = dict(Document(self.facts["config"], str(self.path)).value)
         if POLICY_ONLY in self.facts:
             return dict(config_tree(Config.model_construct(env=EnvConfig())) | saved)
-        later = {"policy": config_tree(PolicyConfig()), "algorithm": {"optimizer": "adam"}}
+        later = {"policy": config_tree(PolicyConfig(kind="actor_critic")), "algorithm": {"optimizer": "adam"}}
         return saved | {key: keys | saved[key] for key, keys in later.items() if isinstance(saved.get(key), dict)}
 
     def settings_of(self, name: str) -> dict[str, Any]:
@@ -244,6 +244,13 @@ def newest_provenance(run: Path) -> dict[str, Any]:
         with suppress(OSError, Damaged, KeyError), path.open("rb") as file:
             return dict(_migrated(_read_header(path, file), path)["provenance"])
     return {}
+
+
+def facts_of_latest(run: Path) -> Iterator[dict[str, Any]]:
+    """Yield the metadata of each of the run's `step-*` checkpoints that is readable."""
+    for path in (run / "checkpoints").glob("step-*"):
+        with suppress(OSError, Damaged), path.open("rb") as file:
+            yield _read_header(path, file)["run"]
 
 
 def env_states_in(saved: Mapping[str, bytes]) -> dict[int, bytes]:

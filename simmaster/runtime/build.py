@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,6 +18,7 @@ from simmaster.evaluation.evaluator import EvaluationPlan, Evaluator
 from simmaster.kernels.loading import Kernels
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.learn.collectives import RankLost
+from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.threads import repeatable_on_gpu, torch_for_run
 from simmaster.master.controls import Controls
 from simmaster.remote.experiment import experiment_for_remote_hosts
@@ -27,7 +28,7 @@ from simmaster.rundir.checkpoint_file import env_states_in
 from simmaster.rundir.folder import RunFolder
 from simmaster.rundir.lock import LockedFolder
 from simmaster.rundir.resume import Change, compare, scores_are_comparable
-from simmaster.runtime.capacity import check_room
+from simmaster.runtime.capacity import check_room_to_train
 from simmaster.runtime.checkpointer import Checkpointer, TrainedConfig
 from simmaster.runtime.context import RunContext
 from simmaster.runtime.engine import Engine
@@ -36,6 +37,7 @@ from simmaster.runtime.loop import RunLoop, follow_first_rank
 from simmaster.runtime.policies import (
     build_learners,
     clone_demonstrations,
+    closing_learners,
     describe_policies,
     device_of,
     ram_needed,
@@ -62,7 +64,8 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
     """
     context.signals.check()
     start, rank, checkpoint = context.start, context.rank, context.start.checkpoint
-    policies = resolve_policies(context.config, context.mapping, checkpoint, rank, context.trust, context.placement)
+    placement, spare = context.placement, context.spare_environment
+    policies = resolve_policies(context.config, context.mapping, checkpoint, rank, context.trust, placement, spare)
     config = policies.config
     context = replace(context, config=config)
     device = device_of(policies, rank.local_number if context.collectives else None)
@@ -76,11 +79,14 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
             if config.run.deterministic:
                 enter(repeatable_on_gpu())
 
-        kernels = enter(closing(Kernels()))
+        kernels = enter(closing(Kernels(method_for(spec.config).kernels for spec in policies.specs.values())))
         if config.run.compile:
             policies = policies.with_kernels(kernels)
         saved_states = checkpoint.user_states() if checkpoint else {}
-        engine = enter(_open_engine(context, policies, device, env_states_in(saved_states)))
+        with _explaining_out_of_memory(device):
+            learners = build_learners(policies, device, context.collectives)
+        enter(closing_learners(learners))
+        engine = enter(_open_engine(context, policies, learners, device, env_states_in(saved_states)))
         if kernels.are_compiling and (config.run.compile is True or config.run.deterministic):
             logging.getLogger("simmaster").info("compiling the kernels, which takes about half a minute.")
             kernels.wait(context.signals.check)
@@ -130,14 +136,16 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
 
 @contextmanager
 def _open_engine(
-    context: RunContext, policies: RunPolicies, device: torch.device, env_states: dict[int, bytes]
+    context: RunContext,
+    policies: RunPolicies,
+    learners: Mapping[str, LearnerHandle],
+    device: torch.device,
+    env_states: dict[int, bytes],
 ) -> Iterator[Engine]:
-    """Build the learners and the master, start any simulators that needed its address, and yield the `Engine`."""
+    """Load the learners, build the master, start any simulators that needed its address, and yield the `Engine`."""
     config, launcher, method = context.config, context.launcher, method_for(context.config)
     with _explaining_out_of_memory(device):
-        learners = build_learners(policies, device, context.collectives)
-        needs = ram_needed(policies, learners)
-        spare_bytes = check_room(config, needs if device.type == "cpu" else {"steps": needs.get("steps", 0)})
+        spare_bytes = check_room_to_train(config, ram_needed(policies, learners), device.type, context.start.folder)
         restore_learners(policies, learners)
     for cloned in clone_demonstrations(policies, learners, context.signals.check):
         context.display.cloning(*cloned)

@@ -1,6 +1,8 @@
-"""Checking a run's estimated RAM against what is free, to refuse the run before it allocates too much."""
+"""Checking a run's estimated RAM and disk space against what is free, before it allocates too much."""
 
+import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 from simmaster.config.policies import entry_for, for_policy
 from simmaster.config.schema import Config
@@ -8,6 +10,7 @@ from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError
 from simmaster.launch.limits import free_ram
 from simmaster.report.text import size
+from simmaster.rundir.replay_files import bytes_on_disk
 from simmaster.simulators.placement import PROCESS_BYTES, Placement
 from simmaster.training.rollout_buffer import step_bytes
 
@@ -23,6 +26,18 @@ def check_room(config: Config, needs: Mapping[str, int]) -> int:
             f"but {size(free)} is available. {advice}"
         )
     return free - total
+
+
+def check_room_to_train(config: Config, needs: Mapping[str, int], device: str, folder: Path) -> int:
+    """Do as `check_room` does for what is not on a GPU, and check that `folder` has room for any replay buffer."""
+    spare = check_room(config, needs if device == "cpu" else {part: needs.get(part, 0) for part in ("steps", "replay")})
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    if (replay := needs.get("replay")) and replay > (free := shutil.disk_usage(existing).free + bytes_on_disk(folder)):
+        raise ConfigError(
+            f"the replay buffer needs {size(replay)} in {folder}, to survive a resume, but the disk has {size(free)} "
+            "free. Lower algorithm.replay_size, or choose a run.dir on a larger disk."
+        )
+    return spare
 
 
 def check_room_to_launch(config: Config, mapping: PolicyMapping, placement: Placement) -> None:

@@ -3,7 +3,7 @@
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +15,13 @@ from simmaster.config.secrets import as_saved
 from simmaster.config.values import params_to_json
 from simmaster.config.yaml_text import Document, dump
 from simmaster.evaluation.evaluator import Evaluator
+from simmaster.learn.replayed.handle import ReplayLearnerHandle
 from simmaster.policy.tensors import Tensors
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.rundir.checkpoints import Checkpoints, Digests, Snapshot
 from simmaster.rundir.folder import RunFolder
 from simmaster.rundir.provenance import code_digests, warn_of_changed_code
+from simmaster.rundir.replay_files import ReplayFiles
 from simmaster.rundir.trust import remember
 from simmaster.runtime.best import BestTracker
 from simmaster.runtime.context import RunContext
@@ -99,6 +101,8 @@ class Checkpointer:
         config, progress = context.config, engine.progress
         self.checkpoints = Checkpoints(folder.locked)
         self.digests = Digests()
+        self._replay_files = ReplayFiles(folder.locked.pinned, context.start.checkpoint)
+        self._replayed = {name: each for name, each in engine.learners.items() if isinstance(each, ReplayLearnerHandle)}
         self._context, self._engine, self._progress, self._folder = context, engine, progress, folder
         self._flush_logs, self._user_states, self._trained = flush_logs, user_states, trained
         self._evaluator = evaluator
@@ -108,10 +112,10 @@ class Checkpointer:
         self._best = None if config.eval else BestTracker(self.checkpoints, progress.stats, episodes)
         self._pending: _Pending | None = None
         self._last_save = time.monotonic()
-        self._last_evaluated = self._updates_at_resume = self._last_proposed = -1
+        self._last_evaluated = self._batches_at_resume = self._last_proposed = -1
         if (resumed := context.start.checkpoint) is not None:
             self.checkpoints.resume_from(resumed, keeps_scores)
-            self._updates_at_resume = progress.updates
+            self._batches_at_resume = progress.batches
             self._last_save = -math.inf  # This puts a new config on record as soon as it has been used.
             self._note_digests(Snapshot(0, {name: each.snapshot_now() for name, each in engine.learners.items()}, {}))
             if keeps_scores and config.eval and (last := folder.last_evaluation()):
@@ -119,8 +123,8 @@ class Checkpointer:
 
     @property
     def worth_saving(self) -> bool:
-        """False from a resume until the next update, so that a job that keeps failing deletes no old checkpoint."""
-        return self._progress.updates > self._updates_at_resume
+        """False from a resume until the next batch, so that a job that keeps failing deletes no old checkpoint."""
+        return self._progress.batches > self._batches_at_resume
 
     def tick(self) -> bool:
         """Request a snapshot if one is due and process any that is ready. Return True after a periodic save."""
@@ -128,6 +132,8 @@ class Checkpointer:
         if self._best is not None:
             self._best.review(updates)
         if self._pending is None and self.worth_saving:
+            for name in self._replayed:
+                self._write_replay(name, math.inf)
             save = time.monotonic() - self._last_save >= self._context.config.run.checkpoint_seconds
             propose = self._best is not None and updates > self._last_proposed and self._best.wants_candidate
             if any(uses := _Uses(save, self._keeping.is_due(steps), self._evaluating.is_due(steps), propose)):
@@ -158,12 +164,14 @@ class Checkpointer:
     def _complete(self, pending: _Pending) -> Path | None:
         """Wait for a snapshot, then save or evaluate it as requested. Return the kept or latest path, if written."""
         states = {name: self._await(name, each) | pending.pools.get(name, {}) for name, each in pending.states.items()}
-        snapshot, uses, path = Snapshot(pending.steps, states, pending.facts, pending.user_states), pending.uses, None
+        facts = pending.facts | self._replay_facts(states)
+        snapshot, uses, path = Snapshot(pending.steps, states, facts, pending.user_states), pending.uses, None
         self._folder.sync_logs()
         if uses.save:
             self.checkpoints.save(snapshot, self._last_score(snapshot) if uses.is_last else None)
             path, self._last_save = self.checkpoints.latest, time.monotonic()
             self._note_digests(snapshot)
+            self._replay_files.delete_unneeded()
             self._folder.write_config(pending.facts["config"])
         if uses.propose and self._best is not None:
             self._last_proposed = snapshot.updates
@@ -172,6 +180,18 @@ class Checkpointer:
             self._last_evaluated = snapshot.updates
             self._evaluator.submit(snapshot)
         return self.checkpoints.keep(snapshot) if uses.keep else path
+
+    def _replay_facts(self, states: Mapping[str, Tensors]) -> dict[str, Any]:
+        """Write what is unsaved of the replay buffers as they were in these states, and list the files of each."""
+        listings = {}
+        for name in self._replayed:
+            self._write_replay(name, int(states[name]["replay.end"]))
+            listings[name] = self._replay_files.listing(name, int(states[name]["replay.size"]))
+        return {"replay": listings} if listings else {}
+
+    def _write_replay(self, name: str, end: float) -> None:
+        while part := self._replayed[name].take_part(end):
+            self._replay_files.write(name, part)
 
     def _await(self, name: str, future: Future[Tensors]) -> Tensors:
         """Wait for one learner's state and return it. If its thread has ended or is stuck, copy it directly."""

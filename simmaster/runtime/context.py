@@ -67,9 +67,14 @@ class RunContext:
     """Whether a run that a policy loads may name code, whoever made it."""
 
     @property
-    def environments(self) -> int:
-        """The number of environments in training and in periodic evaluation together."""
+    def spare_environment(self) -> int:
+        """The first environment number after those of training and periodic evaluation."""
         return self.eval_envs.numbers.stop if self.eval_envs else self.config.env.count
+
+    @property
+    def environments(self) -> int:
+        """The number of environments in training, in periodic evaluation and in the learner together."""
+        return self.spare_environment + self.config.needs.extra_environments
 
 
 @contextmanager

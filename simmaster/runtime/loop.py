@@ -52,7 +52,7 @@ class RunLoop:
             self._engine.check()
             self._refuse_empty_success(reason)
             if reason == "steps" and self._config.run.steps and not self._engine.progress.updates:
-                _log.warning("the run has made no update: its steps filled no batch, or _on_segment dropped them all.")
+                _log.warning("the run has made no update: its steps were too few for one, or _on_segment dropped them.")
             self._recorder.stop_clock()
             self._report(with_callbacks=not self._requests.stopping, last=True)
             self._conclude()

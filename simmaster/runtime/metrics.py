@@ -12,7 +12,7 @@ from simmaster.report.bottleneck import PARTS
 from simmaster.training.progress import Progress
 
 _RATE_SECONDS = 5.0
-_LATEST = ("lr", "learned_steps", "updates")
+_LATEST = ("lr", "learned_steps", "updates", "replay_steps")
 _Updates = Sequence[Mapping[str, float]]
 
 
@@ -123,8 +123,8 @@ class MetricsMeter:
 
 
 def _with_losses(metrics: dict[str, Any], updates: _Updates) -> dict[str, Any]:
-    """Return `metrics` plus the last update's learning rate, and each loss or statistic averaged over `updates`."""
-    metrics = metrics | {"lr": updates[-1]["lr"]} if updates else metrics
+    """Return `metrics` plus the latest learning rate and replay size, and each loss averaged over `updates`."""
+    metrics = metrics | {name: last[name] for last in updates[-1:] for name in ("lr", "replay_steps") if name in last}
     for name in dict.fromkeys(name for update in updates for name in update if name not in _LATEST):
         values = [update[name] for update in updates if name in update]
         # The run's own metrics keep their names.

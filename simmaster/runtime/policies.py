@@ -23,11 +23,13 @@ from simmaster.launch.ranks import Rank
 from simmaster.learn.cloning import CloningProgress
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
+from simmaster.learn.replayed.handle import ReplayLearnerHandle
 from simmaster.policy.description import describe_policy
 from simmaster.policy.devices import device_for
 from simmaster.policy.heads import check_has_box
 from simmaster.report.text import counted
 from simmaster.rundir.checkpoint_file import Checkpoint
+from simmaster.rundir.replay_files import saved_parts
 from simmaster.rundir.resume import check_same_policies
 from simmaster.rundir.starting_weights import load_starting_weights, with_loaded_settings
 from simmaster.runtime.capacity import check_room
@@ -44,6 +46,7 @@ def resolve_policies(
     rank: Rank,
     trust: bool = False,
     placement: Placement = NO_SIMULATORS,
+    spare_environment: int = 0,
 ) -> RunPolicies:
     """Resolve each policy's settings from its spaces, any run that it loads weights from, and the checkpoint."""
     configs, resumes = {}, checkpoint.facts["resumes"] + 1 if checkpoint else 0
@@ -62,14 +65,15 @@ def resolve_policies(
             check_has_box(entry, [spaces])
             chosen = given(entry) | (given(config.policy) if entry.load is None else {})
             own = with_loaded_settings(own, name, chosen, checkpoint, trust)
-            configs[name] = resolve_for_spaces(_with_saved_batch_size(own, name, checkpoint), spaces)
+            configs[name] = resolve_for_spaces(_as_first_resolved(own, name, checkpoint), spaces)
     specs = {
-        name: PolicySpec(own, mapping.spaces[name], name, resumes, rank, placement) for name, own in configs.items()
+        name: PolicySpec(own, mapping.spaces[name], name, resumes, rank, placement, spare_environment, mapping.several)
+        for name, own in configs.items()
     }
     if not mapping.several:
         return RunPolicies(configs[mapping.lead], mapping, specs, checkpoint)
     model = min(mapping.spaces)  # This is not the leading policy, which a resume may change.
-    shared = _with_saved_batch_size(for_policy(config, "", mapping.seats(model)), "", checkpoint)
+    shared = _as_first_resolved(for_policy(config, "", mapping.seats(model)), "", checkpoint)
     shared = resolve_for_spaces(shared, mapping.spaces[model])
     return RunPolicies(with_resolved(config, shared, configs), mapping, specs, checkpoint)
 
@@ -109,6 +113,17 @@ def build_learners(
     return learners
 
 
+@contextmanager
+def closing_learners(learners: Mapping[str, LearnerHandle]) -> Iterator[None]:
+    """After the block, close what the learners hold, unless a learner's thread is running and will do so itself."""
+    try:
+        yield
+    finally:
+        for learner in learners.values():
+            if not learner.thread.is_alive():
+                learner.resources.close()
+
+
 def ram_needed(policies: RunPolicies, learners: Mapping[str, LearnerHandle]) -> dict[str, int]:
     """Estimate the bytes that training all the policies will take, by part."""
     total: Counter[str] = Counter()
@@ -144,19 +159,22 @@ def clone_demonstrations(
 def _resume(learner: LearnerHandle, name: str, checkpoint: Checkpoint) -> None:
     try:
         learner.policy.spaces.check_fit(Spaces.build(checkpoint.facts["spaces"][name]))
-        learner.restore(checkpoint.tensors(f"{name}/"), checkpoint.facts["steps"])
+        learner.restore(state := checkpoint.tensors(f"{name}/"), checkpoint.facts["steps"])
     except (ConfigError, RuntimeError) as error:
         raise ConfigError(
             f"{checkpoint.path} cannot be resumed, since your code or its arguments have changed: {error}"
         ) from None
+    if isinstance(learner, ReplayLearnerHandle):
+        learner.restore_replay(state, saved_parts(checkpoint, name))
 
 
-def _with_saved_batch_size(config: Config, name: str, checkpoint: Checkpoint | None) -> Config:
-    """Give `batch_size: auto` the value that it had at the run's first start, even if `env.count` has changed."""
-    if checkpoint is None or getattr(config.algorithm, "batch_size", None) != "auto":
+def _as_first_resolved(config: Config, name: str, checkpoint: Checkpoint | None) -> Config:
+    """Give keys such as `batch_size: auto` their values from the run's first start, even if `env.count` has changed."""
+    if checkpoint is None:
         return config
-    size = checkpoint.settings_of(name)["algorithm"]["batch_size"]
-    return config.model_copy(update={"algorithm": config.algorithm.model_copy(update={"batch_size": size})})
+    saved, keys = checkpoint.settings_of(name)["algorithm"], config.algorithm
+    first = {key: saved[key] for key in config.needs.resolved_once if getattr(keys, key) == "auto" and key in saved}
+    return config.model_copy(update={"algorithm": keys.model_copy(update=first)})
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class Recorder:
         self._context, self._engine, self.folder = context, engine, folder
         self._progress, self._display, self._restarts = engine.progress, context.display, context.restarts
         self._meter: MetricsMeter | None = None
-        self._updates = self._progress.updates
+        self._batches = self._progress.batches
         self._has_reported, self._next_page = False, 0.0
         self._ended_at: float | None = None
         self._eval_score: dict[str, float | None] = {}
@@ -61,8 +61,8 @@ class Recorder:
         assert self._meter is not None
         seconds, steps = self._meter.since_report()
         is_late = seconds >= _REPORT_SECONDS or steps >= self._context.config.run.steps / _FEWEST_REPORTS
-        before, self._updates = self._updates, self._progress.updates
-        return (is_late or not self._has_reported) and self._updates > before
+        before, self._batches = self._batches, self._progress.batches
+        return (is_late or not self._has_reported) and self._batches > before
 
     def measure(self, last: bool = False) -> dict[str, Any] | None:
         """Return the next line of `metrics.jsonl`, or None if there is nothing new."""

@@ -20,13 +20,18 @@ def map_arrays(function: Callable[..., Any], nest: Any) -> Any:
     return None if nest is None else function(nest)
 
 
+def concatenate(nests: Sequence[Any], join: Callable[[list[Any]], Any] = np.concatenate) -> Any:
+    """Join the rows of arrays that are nested alike in dicts and tuples. For tensors, `join` is `torch.cat`."""
+    if isinstance(nests[0], dict):
+        return {key: concatenate([each[key] for each in nests], join) for key in nests[0]}
+    if isinstance(nests[0], tuple):
+        return tuple(concatenate(parts, join) for parts in zip(*nests, strict=True))
+    return join(list(nests))
+
+
 def stack(rows: Sequence[Any]) -> Any:
     """Stack nested values of the same structure along a new first axis, keeping their dicts and tuples."""
-    if isinstance(rows[0], dict):
-        return {key: stack([row[key] for row in rows]) for key in rows[0]}
-    if isinstance(rows[0], tuple):
-        return tuple(map(stack, zip(*rows, strict=True)))
-    return np.array(rows)
+    return concatenate(rows, np.array)
 
 
 def flatten(nest: Any, path: str = ROOT) -> Arrays:

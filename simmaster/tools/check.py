@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import psutil
@@ -22,7 +23,7 @@ from simmaster.rundir.lock import check_writable
 from simmaster.rundir.resume import StartingPoint, compare, with_trained_encoding
 from simmaster.rundir.trust import open_config
 from simmaster.runtime.callbacks import open_callbacks
-from simmaster.runtime.capacity import check_room, check_room_to_launch
+from simmaster.runtime.capacity import check_room_to_launch, check_room_to_train
 from simmaster.runtime.listening import keys_for
 from simmaster.simulators.placement import Placement, check_counts, follows_timing, placement_for
 from simmaster.simulators.probing import call_in_child, find_policy_mapping, fit_config, probe_environment
@@ -67,6 +68,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         from simmaster.runtime.policies import (
             build_learners,
             clone_demonstrations,
+            closing_learners,
             device_of,
             ram_needed,
             resolve_policies,
@@ -82,9 +84,9 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         if earlier is not None:
             compare(config, earlier)
         learners = build_learners(resolved, device)
+        resources.enter_context(closing_learners(learners))
         ram |= (needs := ram_needed(resolved, learners))
-        if device.type == "cpu":
-            check_room(config, needs)
+        check_room_to_train(config, needs, device.type, Path(config.run.dir or "runs/new").absolute())
         restore_learners(resolved, learners)
         next(clone_demonstrations(resolved, learners, lambda: None), None)  # It reads them all, and takes one step.
         _rehearse(resolved, learners, trial)

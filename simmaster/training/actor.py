@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -117,16 +118,7 @@ class LearningActor(Actor):
         return self.pacing.is_at_barrier(self.steps + self.in_flight)
 
     def store(self, batch: Batch, prediction: Prediction) -> None:
-        columns = ActionColumns(
-            observation=batch.observation,
-            first=batch.first,
-            action_mask=batch.action_mask,
-            action=prediction.action,
-            log_prob=prediction.log_prob,
-            value=prediction.value,
-            version=np.array(self.predictor.version),
-        )
-        self._buffer.record_actions(batch.client, columns, self._state_of(batch))
+        self._buffer.record_actions(batch.client, self._action_columns(batch, prediction), self._state_of(batch))
         super().store(batch, prediction)
 
     def hand_over(self, edit: Edit) -> None:
@@ -138,7 +130,7 @@ class LearningActor(Actor):
         """Close all segments and submit their steps, through `edit`. No environment may still be stepping."""
         if self._waiting and self.pacing.handed_over < self.steps:
             batch = join(self._waiting)
-            self._buffer.bootstrap(batch.client, self.predictor.value(batch.observation, self._state_of(batch)))
+            self._buffer.bootstrap(batch.client, self._value(batch.observation, batch))
         self._buffer.close_all()
         for parts in range(self.pacing.batches_at_barrier(self._buffer.closed_rows), 0, -1):
             if rows := self._buffer.closed_rows // parts:
@@ -151,16 +143,36 @@ class LearningActor(Actor):
 
     def _record_outcomes(self, batch: Batch) -> None:
         if steps := len(acted := batch.select(batch.acted)):
-            outcomes = OutcomeColumns(
-                reward=acted.reward,
-                terminated=acted.terminated,
-                truncated=acted.truncated,
-                info=acted.info or {},
-                next_value=self._values_at_time_limits(acted),
-                next_observation=_next_observations(acted) if self._keeps_next_observation else None,
-            )
-            self._buffer.record_outcomes(acted.client, outcomes)
+            self._buffer.record_outcomes(acted.client, self._outcome_columns(acted))
             self.steps += steps
+
+    def _action_columns(self, batch: Batch, prediction: Prediction) -> ActionColumns[Any, Any]:
+        return ActionColumns(
+            observation=batch.observation,
+            first=batch.first,
+            action_mask=batch.action_mask,
+            action=prediction.action,
+            log_prob=prediction.log_prob,
+            value=prediction.value,
+            version=np.array(self.predictor.version),
+        )
+
+    def _outcome_columns(self, batch: Batch) -> OutcomeColumns[Any]:
+        return OutcomeColumns(
+            reward=batch.reward,
+            terminated=batch.terminated,
+            truncated=batch.truncated,
+            info=batch.info or {},
+            next_value=self._values_at_time_limits(batch),
+            next_observation=_next_observations(batch) if self._keeps_next_observation else None,
+        )
+
+    def _value(self, observation: Arrays, batch: Batch) -> Floats:
+        """Return the value to bootstrap from, for an observation by each of a batch's clients."""
+        return self.predictor.value(observation, self._state_of(batch))
+
+    def _for_learner(self, segments: Segments) -> object:
+        return segments
 
     def _predictors_for(self, batch: Batch) -> list[tuple[Predictor, Batch]]:
         oldest_allowed = self.learner.submitted - self.pacing.max_lag  # New weights are loaded only here.
@@ -174,7 +186,7 @@ class LearningActor(Actor):
         if any_true(batch.truncated):
             cut = batch.select(batch.truncated)
             assert cut.final_observation is not None
-            values[batch.truncated] = self.predictor.value(cut.final_observation, self._state_of(cut))
+            values[batch.truncated] = self._value(cut.final_observation, cut)
         return values
 
     def _submit(self, rows: int, edit: Edit) -> None:
@@ -187,7 +199,7 @@ class LearningActor(Actor):
         segments = edit(taken)
         self.steps_elsewhere += taken.rows - segments.rows
         if segments.rows:
-            self.learner.submit(segments, self.steps_elsewhere)
+            self.learner.submit(self._for_learner(segments), self.steps_elsewhere)
             self.steps_elsewhere = 0
 
 

@@ -1,4 +1,4 @@
-"""`Method`: how a family of algorithms (on-policy, finite differences) builds its learners and its master."""
+"""`Method`: how a family of algorithms (on-policy, off-policy, finite differences) builds its learners and master."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -44,6 +44,9 @@ class PolicySpec:
     resumes: int = 0
     rank: Rank = field(default_factory=Rank)
     placement: Placement = NO_SIMULATORS
+    spare_environment: int = 0
+    """A run-wide number that no simulator's environment has, for one that the learner builds."""
+    has_several_agents: bool = False
     kernels: Kernels | None = None
     """The run's fused kernels, or None to compute with plain torch."""
 
@@ -94,6 +97,12 @@ class Method(ABC):
     """Builds the learners, the collector and the master for one family of algorithms."""
 
     master: MasterFactory
+    kernels = "on_policy"
+    """Its family of kernels, in `kernels.loading.FAMILIES`."""
+
+    def with_own_defaults(self, config: Config, spaces: Spaces) -> Config:
+        """Return the config with any defaults of the policy and the algorithm that only this method can work out."""
+        return config
 
     @abstractmethod
     def build_learner(self, spec: PolicySpec, device: torch.device, collectives: Collectives | None) -> LearnerHandle:
@@ -136,6 +145,7 @@ def method_for(config: Config) -> Method:
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:
     """Return the config with every `auto` and default resolved that depends on the observation or action space."""
+    config = method_for(config).with_own_defaults(config, spaces)
     policy = resolve_policy(config.policy, spaces.observation)
     if is_discrete(spaces.action):  # Another policy's, or those that came with loaded weights, mean nothing here.
         policy = policy.model_copy(update={"distribution": "auto", "distribution_kwargs": {}, "log_std_init": 0.0})

@@ -1,26 +1,20 @@
 """The on-policy method, which PPO, IMPALA and BA3C share: a collector, rollout buffers and gradient learners."""
 
-import inspect
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from simmaster.algorithms.algorithm import Algorithm
 from simmaster.algorithms.ppo import PPO
 from simmaster.config.algorithms import OnPolicyConfig, ParameterGroup, batch_rows, buffer_segments
-from simmaster.config.references import open_callable
-from simmaster.config.registry import ALGORITHMS, load
 from simmaster.config.schema import MAX_CLIENTS, Config
 from simmaster.config.section import with_defaults
 from simmaster.envs.datasets import Demonstrations
-from simmaster.envs.multiagent.policy_mapping import PAST
-from simmaster.errors import ConfigError, explain_call, name_of
+from simmaster.errors import ConfigError
 from simmaster.learn.cloning import Cloning, CloningProgress
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.core_sharing import Threads, opportunistic, planned
@@ -30,46 +24,48 @@ from simmaster.learn.rank_handle import RankLearnerHandle
 from simmaster.policy.actions import is_discrete
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.choices import is_shipped, shares_network
-from simmaster.policy.devices import uses_bf16
-from simmaster.policy.factory import build_policy
 from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.policy import Policy
 from simmaster.policy.predictor import Predictor
-from simmaster.policy.trial import check_learnable
 from simmaster.spaces.description import Spaces
 from simmaster.training.actor import Actor, LearningActor
+from simmaster.training.collecting import (
+    CollectingMethod,
+    build_algorithm,
+    build_checked_policy,
+    check_kind,
+    check_some_trained,
+    open_algorithm_class,
+)
 from simmaster.training.collector import Collector
 from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.footprint import footprint, gradient_row_bytes
-from simmaster.training.master import ClientLimits, TrainingMaster
-from simmaster.training.method import Method, PolicySpec, RunPolicies
+from simmaster.training.master import ClientLimits
+from simmaster.training.method import PolicySpec, RunPolicies
 from simmaster.training.pacing import Pacing
 from simmaster.training.rehearsal import rehearsal_batch
 from simmaster.training.rollout_buffer import RolloutBuffer, step_bytes
-from simmaster.training.self_play import SelfPlayActor, pool_in
 from simmaster.wire.messages import Rows
 
 _KL_AFTER_CLONING = 0.01
 _GROWTH = 6  # A client's segment in a buffer that has doubled, in the one that it replaces, and in the batches.
 
 
-class OnPolicy(Method):
+class OnPolicy(CollectingMethod):
     """Learns from each batch of segments once, and keeps acting within `max_lag` batches of the learner."""
-
-    master = TrainingMaster
 
     def build_learner(self, spec: PolicySpec, device: torch.device, collectives: Collectives | None) -> LearnerHandle:
         config = spec.config
+        check_kind(spec, "actor_critic")
+        if config.demonstrations is not None and config.demonstrations.clone_epochs == 0:
+            raise ConfigError("demonstrations.clone_epochs is 0, but this algorithm has no replay buffer to fill.")
         with spec.first_weights_seeded():
-            policy = build_policy(spec.spaces, config.policy, uses_bf16(config)).to(device)
-            if spec.entry.train and config.policy.encoding_version > 1:  # An older run must still resume.
-                check_learnable(policy, partial(build_policy, spec.spaces, config.policy, policy.bf16))
-            algorithm = build_algorithm(_keys(config), policy).to(device)
+            policy = build_checked_policy(spec, device)
+            algorithm: Algorithm = build_algorithm(_keys(config), policy)
         learner = Learner(policy, algorithm, spec.learning_rng(), spec.kernels)
         if not spec.entry.train:
             return LearnerHandle(learner)
-        if not any(each.requires_grad for each in (*policy.parameters(), *algorithm.parameters())):
-            raise ConfigError("policy.freeze leaves no parameter to train.")
+        check_some_trained(policy, algorithm)
         _warn_of_lag(config)
         handle: LearnerHandle
         if collectives is not None:
@@ -93,26 +89,26 @@ class OnPolicy(Method):
         stats: EpisodeStats,
         collectives: Collectives | None,
     ) -> Collector:
-        config, mapping, specs, checkpoint = policies
-        actors, idle_pools = {}, {}
-        for name, handle in learners.items():
-            if collectives is not None:  # Each rank has drawn or loaded its own weights.
+        if collectives is not None:
+            for handle in learners.values():  # Each rank has drawn or loaded its own weights.
                 _learner(handle).match_first_rank(collectives)
-            steps = checkpoint.facts_of(name)["steps"] if checkpoint else 0
-            masked = checkpoint is not None and checkpoint.facts["masked"][name]
-            actors[name] = build_actor(specs[name], handle, steps, masked)
-            pool = pool_in(checkpoint.tensors(f"{name}/")) if checkpoint and mapping.several else {}
-            if name in mapping.self_play:
-                actors[name + PAST] = SelfPlayActor(actors[name].predictor, mapping.self_play[name], pool)
-            else:
-                idle_pools[name] = pool
-        steps = checkpoint.facts["steps"] if checkpoint else 0
-        share = math.ceil((config.run.steps - steps) / specs[mapping.lead].rank.of)  # Of the steps that are left.
-        return Collector(actors, stats, steps, steps + share, idle_pools)
+        return super().build_progress(policies, learners, stats, collectives)
+
+    def build_learning_actor(
+        self, spec: PolicySpec, learner: LearnerHandle, predictor: Predictor, steps: int, masked: bool
+    ) -> Actor:
+        config = spec.rank.share(spec.config)
+        keys, environments = _keys(config), config.env.count
+        buffer = RolloutBuffer(keys.segment_steps, buffer_segments(keys, environments), config.env.info_keys)
+        pacing = Pacing(batch_rows(keys, environments), keys.max_lag, steps)
+        keeps_next = _learner(learner).needs_next_observation
+        return LearningActor(predictor, buffer, learner, pacing, config.run.deterministic, masked, keeps_next)
 
     def client_limits(self, policies: RunPolicies, spare_bytes: int) -> ClientLimits:
         mapping, lead = policies.mapping, policies.specs[policies.mapping.lead]
-        client_bytes = _GROWTH * _keys(lead.config).segment_steps * step_bytes(lead.spaces)
+        with open_algorithm_class(_keys(lead.config)) as kind:
+            stored = step_bytes(lead.spaces, kind.needs_next_observation)
+        client_bytes = _GROWTH * _keys(lead.config).segment_steps * stored
         most = min(MAX_CLIENTS, lead.config.env.count + spare_bytes // lead.rank.local_of // client_bytes)
         share = lead.rank.share(lead.config)
         # Only the leading policy's agents count. `_warn_of_lag` has dealt with the run's own clients.
@@ -138,49 +134,12 @@ class OnPolicy(Method):
         config = spec.config
         assert config.demonstrations is not None
         _learner(learner).learning_rate.start_low()
-        return Cloning(learner.policy, data, _keys(config), spec.cloning_rng()).run(config.demonstrations)
+        keys = _keys(config)
+        cloning = Cloning(learner.policy, data, keys.minibatch_size, keys.segment_steps, spec.cloning_rng())
+        return cloning.run(config.demonstrations)
 
     def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:
         learner.learner.update(rehearsal_batch(spec.config.env, _keys(spec.config), _learner(learner), samples))
-
-
-def build_actor(spec: PolicySpec, learner: LearnerHandle, steps: int = 0, masked: bool = False) -> Actor:
-    """Build the actor of a policy that has taken `steps` steps so far, with a rollout buffer unless it is frozen."""
-    predictor = Predictor(learner.policy, spec.acting_rng(), learner.updates, spec.kernels)
-    if not spec.entry.train:
-        return Actor(predictor, steps, masked)
-    config = spec.rank.share(spec.config)
-    keys, environments = _keys(config), config.env.count
-    buffer = RolloutBuffer(keys.segment_steps, buffer_segments(keys, environments), config.env.info_keys)
-    pacing = Pacing(batch_rows(keys, environments), keys.max_lag, steps)
-    keeps_next = _learner(learner).needs_next_observation
-    return LearningActor(predictor, buffer, learner, pacing, config.run.deterministic, masked, keeps_next)
-
-
-def build_algorithm(settings: OnPolicyConfig, policy: Policy) -> Algorithm:
-    """Construct the algorithm that `settings` name, set it up for this policy, and refuse one that could not work."""
-    names = policy.state_dict().keys()
-    shipped = ALGORITHMS.get(str(settings.name))
-    with open_callable(load(shipped.implementation) if shipped else settings.name, "algorithm.name") as kind:
-        subject = f"algorithm.name: {name_of(kind)}"
-        if inspect.isabstract(kind):
-            raise ConfigError(f"{subject} needs the method loss(self, policy, batch).")
-        try:
-            algorithm: Algorithm = kind(settings)
-            if "_settings" not in vars(algorithm):
-                raise TypeError("its __init__ must call super().__init__(*args)")
-            algorithm.setup(policy)
-        except Exception as error:
-            has_init = "__init__" in vars(kind)
-            hint = " It needs no __init__: keys are annotated, and modules go in setup." if has_init else ""
-            raise ConfigError(
-                f"algorithm.name: building {name_of(kind)} failed.{hint}\n{explain_call(error)}"
-            ) from error
-    if policy.state_dict().keys() != names:
-        raise ConfigError(f"{subject} changed the policy, which could then not be loaded. Add to self.")
-    if any(map(is_lazy, algorithm.parameters())):
-        raise ConfigError(f"{subject} has a lazy module. Size it in setup, by policy.feature_size.")
-    return algorithm
 
 
 def _learner(handle: LearnerHandle) -> Learner:

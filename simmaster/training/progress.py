@@ -39,6 +39,11 @@ class Progress(ABC):
     def updates(self) -> int:
         return sum(learner.updates for learner in self.learning.values())
 
+    @property
+    def batches(self) -> int:
+        """A count that rises whenever a learner has taken in a batch, even if that brought no update."""
+        return sum(learner.batches for learner in self.learning.values())
+
     def steps_of(self, role: str) -> int:
         """Return the steps taken on all ranks by `role`, which names a policy or its self-play opponents."""
         return self.steps_here()[role] + self.other_ranks.steps.get(role, 0)

@@ -9,22 +9,38 @@ from simmaster.config.algorithms import OnPolicyConfig, batch_rows
 from simmaster.config.schema import EnvConfig
 from simmaster.envs.group import mask_of
 from simmaster.learn.learner import Learner
+from simmaster.policy.policy import Policy
+from simmaster.replay.buffer import Transitions
 from simmaster.segments import Segments
 from simmaster.spaces.layout import Layout
 from simmaster.spaces.nests import map_arrays
+from simmaster.training.replay_actor import as_transitions
 from simmaster.wire.messages import Rows
 
-_MOST_ROWS = 256
+_MOST_ROWS, _STEPS_TO_REPLAY = 256, 16
 
 
 def rehearsal_batch(env: EnvConfig, keys: OnPolicyConfig, learner: Learner, samples: Sequence[Rows]) -> Segments:
     """Build about one minibatch by cycling through `samples`, or blank observations, with the policy's actions."""
-    policy = learner.policy
-    blank = Layout(policy.spaces.observation, "observation").blanks(1)
-    samples = samples or [Rows(blank, np.zeros(1, np.float32), np.zeros(1, np.uint8))]
     steps = keys.segment_steps
     count = max(2, min(keys.minibatch_size, batch_rows(keys, env.count), _MOST_ROWS) // steps)
-    shape, rows = (steps, count), [samples[row % len(samples)] for row in range(steps * count)]
+    return _segments(env, learner.policy, samples, (steps, count), learner.needs_next_observation)
+
+
+def rehearsal_steps(env: EnvConfig, policy: Policy, samples: Sequence[Rows]) -> Transitions:
+    """Build a few steps for a replay buffer in the same way, as if each were by a client of its own."""
+    segments = _segments(env, policy, samples, (1, _STEPS_TO_REPLAY), has_next=True)
+    segments.origin = np.arange(_STEPS_TO_REPLAY).repeat(2).reshape(1, -1, 2)
+    return as_transitions(segments)
+
+
+def _segments(
+    env: EnvConfig, policy: Policy, samples: Sequence[Rows], shape: tuple[int, int], has_next: bool
+) -> Segments:
+    blank = Layout(policy.spaces.observation, "observation").blanks(1)
+    samples = samples or [Rows(blank, np.zeros(1, np.float32), np.zeros(1, np.uint8))]
+    steps, count = shape
+    rows = [samples[row % len(samples)] for row in range(steps * count)]
 
     def stacked(parts: Sequence[Any], filler: float) -> Any:
         like = next((part for part in parts if part is not None), None)
@@ -44,7 +60,7 @@ def rehearsal_batch(env: EnvConfig, keys: OnPolicyConfig, learner: Learner, samp
         "value": value,
         "next_value": np.roll(value, -count),
     }
-    if learner.needs_next_observation:
+    if has_next:
         columns["next_observation"] = {path: np.roll(array, -count, axis=0) for path, array in observation.items()}
     first, terminated, truncated = np.zeros((3, *shape), bool)
     first[0] = terminated[-1, 0] = truncated[-1, 1] = True

@@ -1,0 +1,1 @@
+"""Learning from a replay buffer: the learner, and the fused updates of SAC and DQN."""

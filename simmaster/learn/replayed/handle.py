@@ -1,0 +1,22 @@
+"""`ReplayLearnerHandle`: the learner's thread for a replay buffer, through which that is saved and restored."""
+
+from collections.abc import Sequence
+
+from simmaster.learn.handle import LearnerHandle
+from simmaster.learn.replayed.learner import ReplayLearner
+from simmaster.policy.tensors import Tensors
+from simmaster.replay.buffer import SavedPart
+from simmaster.replay.parts import Part
+
+
+class ReplayLearnerHandle(LearnerHandle):
+    """Its snapshots leave the replay buffer's steps out. Those come a part at a time, from `take_part`."""
+
+    learner: ReplayLearner
+
+    def take_part(self, end: float) -> Part | None:
+        """Return the oldest part of the buffer that has yet to be saved, unless it goes beyond the step `end`."""
+        return self.learner.parts.take(end)
+
+    def restore_replay(self, state: Tensors, parts: Sequence[SavedPart]) -> None:
+        self.learner.restore_replay(state, parts)
