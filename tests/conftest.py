@@ -8,7 +8,7 @@ import zmq
 from hypothesis import HealthCheck, settings
 from support import alive, wait_for
 
-from simmaster.kernels.loading import Kernels
+from simmaster.kernels.loading import FAMILIES, Kernels
 from simmaster.wire.endpoints import private_pipes
 
 settings.register_profile(
@@ -27,10 +27,11 @@ def trusting_no_run_of_the_real_users(tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def kernels_in_the_cache():
     """So that every run takes the path that a user's second run would, whichever test comes first."""
-    with closing(Kernels()) as kernels:
-        kernels.are_ready()
-        kernels.wait()
-        assert kernels.are_ready()
+    for family in FAMILIES:
+        with closing(Kernels([family])) as kernels:
+            kernels.are_ready()
+            kernels.wait()
+            assert kernels.are_ready()
 
 
 @pytest.fixture(autouse=True)

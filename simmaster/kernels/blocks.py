@@ -169,7 +169,7 @@ def backward(
         if block.relu:
             for row in range(rows):
                 for unit in range(block.outputs):
-                    d[row, unit] = _ZERO if outputs[row, unit] <= _ZERO else d[row, unit]
+                    d[row, unit] *= np.float32(outputs[row, unit] > _ZERO)  # A branch here would not be vectorised.
         if block.norm != NO_NORM:
             _norm_backward(block, weights, scores, inverse, training, d, gradient)
         if block.weight == ABSENT:

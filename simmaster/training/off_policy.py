@@ -1,7 +1,6 @@
 """The off-policy method, which SAC and DQN share: a collector, and a learner that owns a replay buffer."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
@@ -24,7 +23,7 @@ from simmaster.learn.core_sharing import opportunistic, planned
 from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.replayed.handle import ReplayLearnerHandle
 from simmaster.learn.replayed.learner import ReplayLearner
-from simmaster.learn.threads import prepare_thread
+from simmaster.learn.replayed.second_core import SecondCore
 from simmaster.policy.actions import is_continuous, is_discrete
 from simmaster.policy.choices import resolve_policy
 from simmaster.policy.predictor import Predictor
@@ -93,17 +92,17 @@ class OffPolicy(CollectingMethod):
         if any(target not in list(algorithm.modules()) for target, _ in algorithm._targets):
             raise ConfigError(f"algorithm.name: {name_of(keys.name)} must keep each target network as an attribute.")
         with ExitStack() as resources:
-            hindsight = helper = None
+            hindsight = second_core = None
             if keys.hindsight:
                 judge = resources.enter_context(
                     closing(JudgeProcess(_environment_alone(config), spec.spare_environment))
                 )
                 hindsight = Hindsight(spec.spaces.observation, judge, keys.hindsight_share)
             if spec.rank.cores > 1:
-                helper = resources.enter_context(ThreadPoolExecutor(1, "simmaster-critic", prepare_thread))
+                second_core = resources.enter_context(closing(SecondCore()))
             buffer, rng = ReplayBuffer(spec.spaces, int(keys.replay_size), _stacks(spec)), spec.learning_rng()
             sampler = Sampler(buffer, keys, rng, hindsight)
-            learner = ReplayLearner(policy, algorithm, sampler, rng, config.run.steps, spec.kernels, helper)
+            learner = ReplayLearner(policy, algorithm, sampler, rng, config.run.steps, spec.kernels, second_core)
             threads = opportunistic(spec.rank.cores, spec.placement.busy_cores)
             if config.run.deterministic:
                 rows = keys.minibatch_size

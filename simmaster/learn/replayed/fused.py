@@ -5,7 +5,6 @@ Throughout, `d_x` is the loss's gradient with respect to `x`.
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +18,7 @@ from simmaster.kernels.blocks import project_onto_atoms
 from simmaster.kernels.plans import Matrix, Vector
 from simmaster.learn.optimizer import Adam
 from simmaster.learn.replayed.flat import HEAD, TRUNK, FlatNetwork, FlatParameters, Pass
+from simmaster.learn.replayed.second_core import SecondCore
 from simmaster.policy.actor_and_q import ActorAndQ
 from simmaster.policy.distributions import LOG_STD_RANGE
 from simmaster.policy.q_network import QNetwork
@@ -49,15 +49,15 @@ class _Values(NamedTuple):
 
 
 class FusedSAC:
-    """SAC's update. With a `helper`, the critics work side by side on two cores, which changes no result."""
+    """SAC's update. With a `second_core`, the critics work side by side, which changes no result."""
 
-    def __init__(self, policy: ActorAndQ, sac: SAC, adam: Adam, rows: int, helper: Executor | None) -> None:
+    def __init__(self, policy: ActorAndQ, sac: SAC, adam: Adam, rows: int, second_core: SecondCore | None) -> None:
         self._policy, self._sac, self._atoms = policy, sac, policy.critics.atoms.numpy()
         self._actor = FlatNetwork([*_mlp_of(policy.actor), policy.heads[0].get_submodule("outputs")], adam)
         self._critics = [FlatNetwork(each.children(), adam) for each in policy.critics.networks]
         self._targets = [FlatNetwork(each.children()) for each in sac.target_critics.networks]
         self._log_temperature = FlatParameters([sac.log_temperature], adam)
-        self._helper = helper if self._critics[0].weights.size * rows >= _WORTH_A_THREAD else None
+        self.second_core = second_core if self._critics[0].weights.size * rows >= _WORTH_A_THREAD else None
         spaces = policy.actor_space, policy.observation_space
         self._actor_paths, self._paths = ([leaf.path for leaf in leaves(space)] for space in spaces)
 
@@ -173,16 +173,13 @@ class FusedSAC:
         return self._side_by_side([partial(function, index, *arguments) for index in range(len(self._critics))])
 
     def _side_by_side(self, tasks: Sequence[Callable[[], _Result]]) -> list[_Result]:
-        """Run the tasks, the later half of them on the helper's thread."""
-        if self._helper is None:
-            return [task() for task in tasks]
-        half = (len(tasks) + 1) // 2
-        theirs = [self._helper.submit(task) for task in tasks[half:]]
-        return [*(task() for task in tasks[:half]), *(each.result() for each in theirs)]
+        return self.second_core.side_by_side(tasks) if self.second_core else [task() for task in tasks]
 
 
 class FusedDQN:
     """DQN's update, for an action that is one choice."""
+
+    second_core = None
 
     def __init__(self, policy: QNetwork, dqn: DQN, adam: Adam) -> None:
         self._policy = policy

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from simmaster.kernels.loading import Kernels
 from simmaster.learn.learner import widen_uint16
 from simmaster.learn.loss_checks import check_metrics, check_scalar_loss, describe_method
 from simmaster.learn.optimizer import Adam
+from simmaster.learn.replayed.second_core import SecondCore
 from simmaster.learn.replayed.support import can_fuse_updates
 from simmaster.learn.torch_optimizer import build_optimizer
 from simmaster.learn.trained_state import load_trained_state, trained_state
@@ -45,7 +46,7 @@ class ReplayLearner:
     """Trains `policy` in place, by `updates_per_step` of the algorithm's updates for each step that it is given.
 
     `budget` is the run's steps, over which some settings change. Given `kernels`, it moves to them once they are
-    ready, if they can make these updates, and a `helper` then lends it a second core.
+    ready, if they can make these updates, and they may use a `second_core`.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class ReplayLearner:
         rng: np.random.Generator,
         budget: int,
         kernels: Kernels | None = None,
-        helper: Executor | None = None,
+        second_core: SecondCore | None = None,
     ) -> None:
         self.policy, self.sampler, self.keys = policy, sampler, algorithm._settings
         self.updates = self.steps = self.skipped = 0
@@ -78,7 +79,7 @@ class ReplayLearner:
         ]
         self._kernels = kernels if kernels and can_fuse_updates(policy, algorithm, self._optimizer) else None
         self._fused: FusedSAC | FusedDQN | None = None
-        self._helper = helper
+        self._second_core = second_core
         if self._kernels is not None:
             self._kernels.are_ready()  # Asking now starts any compilation before the first step.
         algorithm._trainer = self
@@ -248,7 +249,7 @@ class ReplayLearner:
             metrics = check_metrics(result, batch.reward, self._algorithm.update)
         else:
             try:
-                with np.errstate(all="ignore"):
+                with np.errstate(all="ignore"), fused.second_core.kept_apart() if fused.second_core else nullcontext():
                     metrics, errors = fused.update(batch, self._lr, self._max_norm, self._rng)
             except FloatingPointError:
                 raise self._not_finite_error() from None
@@ -285,7 +286,7 @@ class ReplayLearner:
             policy, algorithm, adam = self.policy, self._algorithm, self._optimizer
             assert isinstance(adam, Adam)
             if isinstance(policy, ActorAndQ) and isinstance(algorithm, SAC):
-                self._fused = FusedSAC(policy, algorithm, adam, self.keys.minibatch_size, self._helper)
+                self._fused = FusedSAC(policy, algorithm, adam, self.keys.minibatch_size, self._second_core)
             elif isinstance(policy, QNetwork) and isinstance(algorithm, DQN):
                 self._fused = FusedDQN(policy, algorithm, adam)
             self.path = "kernels"
