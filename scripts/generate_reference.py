@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
 from simmaster.config import registry
-from simmaster.config.algorithms import AlgorithmConfig, OnPolicyConfig, shipped_keys
+from simmaster.config.algorithms import AlgorithmConfig, shipped_keys
 from simmaster.config.schema import (
     ATARI_PRESET,
     AtariConfig,
@@ -63,10 +63,8 @@ def _chapters() -> Iterator[str]:
         if name == "algorithm":
             names = [(f"`{name}`", _one_line(section.__doc__)) for name, section in ALGORITHMS.items()]
             yield _ALGORITHMS.format(names=_table(("`name`", "Is"), names).rstrip())
-            for is_on_policy in (True, False):
-                yield _algorithms(
-                    {k: v for k, v in ALGORITHMS.items() if issubclass(v, OnPolicyConfig) == is_on_policy}
-                )
+            for family in dict.fromkeys(section._needs.method for section in ALGORITHMS.values()):
+                yield _algorithms({name: each for name, each in ALGORITHMS.items() if each._needs.method == family})
         else:
             section = _section_in(field.annotation)
             yield f"{_one_line(section.__doc__)}\n"

@@ -9,6 +9,8 @@ from simmaster.errors import name_of
 from simmaster.report.text import counted, number, size
 
 _INDENT, _WIDTH = 16, 116
+_SHOWN_KEYS = ["variant", "lr", "gamma", "batch_size", "minibatch_size", "epochs", "noise_std", "novelty"]
+_SHOWN_KEYS += ["updates_per_step", "replay_size", "learning_starts", "n_step", "prioritized", "hindsight"]
 
 
 def describe_findings(findings: Mapping[str, Any]) -> str:
@@ -37,8 +39,10 @@ def _rows(findings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _environment(environment) if environment else ()
         yield from _network(findings)
         yield _algorithm(config["algorithm"], config)
+    if findings["updates"] is not None:
+        yield "Budget", f"{counted(config['run']['steps'], 'step')} buy about {counted(findings['updates'], 'update')}"
     if config["demonstrations"]:
-        yield "Cloning", config["demonstrations"]["dataset"]
+        yield "Demonstrations", config["demonstrations"]["dataset"]
     if findings["simulators"]:
         yield "Simulators", findings["simulators"]["summary"]
     names = needs_of_saved(config["algorithm"]).ram_parts
@@ -60,8 +64,7 @@ def _network(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _algorithm(settings: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[str, str]:
-    keys = ("lr", "gamma", "batch_size", "minibatch_size", "epochs", "noise_std", "novelty")
-    shown = ", ".join(f"{key} {settings[key]}" for key in keys if key in settings)
+    shown = ", ".join(f"{key} {str(settings[key]).lower()}" for key in _SHOWN_KEYS if key in settings)
     if settings.get("optimizer", "adam") != "adam" or settings.get("parameter_groups"):
         groups = len(settings.get("parameter_groups", ()))
         shown += f", optimizer {name_of(settings['optimizer'])}" + (

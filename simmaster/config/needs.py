@@ -38,7 +38,7 @@ class Needs(Generic[Keys]):
     extra_environments: ClassVar[int] = 0
     """How many instances of the environment its learner may build for itself."""
     is_scored_greedily: ClassVar[bool] = False
-    """Whether its samples only serve to explore, so that evaluation takes the greedy action unless told otherwise."""
+    """Whether its samples only serve to explore, so that `eval.greedy` is true by default."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Its defaults for environments with `images`, and otherwise for `discrete` or `continuous` actions."""
     ram_parts: ClassVar[Mapping[str, tuple[str, str]]] = {
@@ -76,6 +76,12 @@ class Needs(Generic[Keys]):
     def updates_in(self, steps: int, environments: int) -> int | None:
         """Return about how many updates a new run makes in this many steps, if its resolved keys tell."""
         return None
+
+    def for_more_updates(self, off_policy: str | None) -> str:
+        """Advise a run with few updates. `off_policy` names the algorithm of that family that suits its actions."""
+        if off_policy is None:
+            return "Raise it, or lower env.count."
+        return f"Raise it or, if steps are dear, use algorithm.name={off_policy}, which learns from each many times."
 
     def check_supports(self, feature: Feature, detail: str = "") -> None:
         """Raise a `ConfigError` if the algorithm cannot be used with a feature. `detail` follows the feature's name."""

@@ -22,6 +22,7 @@ from simmaster.config.values import (
 )
 
 _Keys = TypeVar("_Keys", bound="OffPolicyConfig")
+_Share = Annotated[Positive, Field(le=1)]
 _UPDATES_AT_ONCE = 16  # Enough that handing steps over and publishing weights cost little beside them.
 
 
@@ -55,6 +56,9 @@ class OffPolicyNeeds(Needs[_Keys]):
     def updates_in(self, steps: int, environments: int) -> int:
         return math.floor(max(0, steps - int(self.keys.learning_starts)) * float(self.keys.updates_per_step))
 
+    def for_more_updates(self, off_policy: str | None) -> str:
+        return "Raise it or algorithm.updates_per_step, or lower algorithm.learning_starts."
+
     def speed_remedies(self) -> dict[str, list[str]]:
         return {"learner": ["fewer algorithm.updates_per_step", "a smaller algorithm.minibatch_size"]}
 
@@ -72,11 +76,9 @@ class OffPolicyConfig(GradientConfig):
     _needs: ClassVar = OffPolicyNeeds
 
     lr: Coefficient = 3e-4
-    """The learning rate."""
     final_lr_share: Fraction = 1.0
     """Unless `lr` is a schedule, the learning rate falls linearly to this share of it at `run.steps`."""
     adam_epsilon: Positive = 1e-8
-    """Added to the denominator of Adam's and AdamW's step."""
     replay_size: Annotated[int | Auto, auto_or(Count)] = "auto"
     """The steps that the replay buffer holds. `auto` is a million, or as many whole observations as take 4 GiB."""
     updates_per_step: Annotated[float | Auto, auto_or(Positive)] = "auto"
@@ -107,13 +109,13 @@ class OffPolicyConfig(GradientConfig):
     """With a recurrent policy, the consecutive steps that are replayed together."""
     burn_in: Natural = 8
     """The steps before those that only bring the recurrent state up to date."""
-    target_tau: Annotated[Positive, Field(le=1)] = 0.005
+    target_tau: _Share = 0.005
     """The share of the way that target networks move towards their sources. 1 is a copy."""
     target_every: Count = 1
     """The updates between those moves."""
     epsilon: ScheduledFraction = 0.0
     """The highest chance, among the clients, that an action is replaced by a random legal one."""
-    epsilon_spread: NonNegative = 7.0
+    epsilon_spread: NonNegative = 2.0
     """Each client's chance is `epsilon` to a power between 1 and 1 plus this (Horgan et al. 2018)."""
     action_noise: Coefficient = 0.0
     """The deviation of Gaussian noise that is added to `Box` actions, in units where −1 to 1 spans the bounds."""
@@ -121,12 +123,16 @@ class OffPolicyConfig(GradientConfig):
     """Each loss's gradient is scaled down to this norm."""
 
 
+PLAIN_SAC = {"lr": 3e-4, "final_lr_share": 1.0, "minibatch_size": 256, "target_tau": 0.005}
+PLAIN_SAC |= {"temperature": 1.0, "entropy_per_dimension": -1.0, "actor_every": 1}
+"""The defaults of `variant: plain`, which are the paper's."""
+
+
 class SACNeeds(OffPolicyNeeds["SACConfig"]):
     fixed_keys = (*OffPolicyNeeds.fixed_keys, "variant")
 
     def _preset(self, kind: str, clipped_rewards: bool) -> Mapping[str, Any]:
-        plain = {"temperature": 1.0, "entropy_per_dimension": -1.0, "actor_every": 1, "final_lr_share": 1.0}
-        return plain if self.keys.variant == "plain" else {}
+        return PLAIN_SAC if self.keys.variant == "plain" else {}
 
 
 class SACConfig(OffPolicyConfig):
@@ -135,10 +141,12 @@ class SACConfig(OffPolicyConfig):
     _needs: ClassVar = SACNeeds
 
     variant: Annotated[str, one_of("xqc", "plain")] = "xqc"
-    """[The defaults](off-policy.md#sac) of the keys below and of `policy.critics`: a small form of XQC, or SAC as it
-    was published."""
+    """[The defaults](off-policy.md#sac) of the other keys and of the networks: a small form of XQC, or SAC as it was
+    published."""
+    lr: Coefficient = 1e-3
     final_lr_share: Fraction = 0.1
-    """Unless `lr` is a schedule, the learning rate falls linearly to this share of it at `run.steps`."""
+    minibatch_size: Count = 128
+    target_tau: _Share = 0.01
     temperature: Positive = 0.01
     """The first weight of the entropy bonus."""
     entropy_per_dimension: Annotated[Real | None, OR_NULL] = -0.5
@@ -149,8 +157,8 @@ class SACConfig(OffPolicyConfig):
 
 class DQNNeeds(OffPolicyNeeds["DQNConfig"]):
     environments = 8
-    automatic = {"updates_per_step": 0.5, "n_step": 3, "prioritized": True}
-    presets = {"images": {"lr": 2.5e-4, "updates_per_step": 0.125, "minibatch_size": 64, "adam_epsilon": 1e-4}}
+    automatic = {"updates_per_step": 0.25, "n_step": 5, "prioritized": True}
+    presets = {"images": {"lr": 2.5e-4, "updates_per_step": 0.125, "minibatch_size": 64, "epsilon_spread": 7.0}}
 
 
 class DQNConfig(OffPolicyConfig):
@@ -161,12 +169,12 @@ class DQNConfig(OffPolicyConfig):
     lr: Coefficient = 1e-3
     final_lr_share: Fraction = 0.05
     updates_per_step: Annotated[float | Auto, auto_or(Positive)] = "auto"
-    """Updates for each step. `auto` is 0.5, or with images 0.125."""
+    """Updates for each step. `auto` is 0.25, or with images 0.125."""
     minibatch_size: Count = 128
     n_step: Annotated[int | Auto, auto_or(Annotated[Count, Field(le=1000)])] = "auto"
-    """The rewards that a target sums before it bootstraps. `auto` is 3, or with `hindsight` 1."""
+    """The rewards that a target sums before it bootstraps. `auto` is 5, or with `hindsight` 1."""
     prioritized: Annotated[bool | Auto, auto_or(bool)] = "auto"
     """Replay steps with large errors more often. `auto` is true."""
-    target_tau: Annotated[Positive, Field(le=1)] = 0.01
+    target_tau: _Share = 0.01
     epsilon: ScheduledFraction = 0.4
     max_grad_norm: Annotated[Limit | None, OR_NULL] = 10.0

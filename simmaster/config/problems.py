@@ -16,12 +16,15 @@ from simmaster.errors import brief, misspelt, nearest
 
 _MAIN_KEYS = {"algorithm": "name", "demonstrations": "dataset", "env": "id", "master": "class", "policy": "network"}
 _OTHER_NAMES = {  # What other frameworks call our keys.
+    "batch_size": "minibatch_size",
+    "buffer_size": "replay_size",
     "clip_param": "clip",
     "clip_range": "clip",
     "desired_kl": "kl_target",
     "ent_coef": "entropy_coef",
     "frozen": "train",
     "grad_clip": "max_grad_norm",
+    "gradient_steps": "updates_per_step",
     "lambda": "gae_lambda",
     "learning_rate": "lr",
     "max_steps": "steps",
@@ -36,7 +39,10 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
     "optimizer_class": "optimizer",
     "param_groups": "parameter_groups",
     "policy_kwargs": "network_kwargs",
+    "target_update_interval": "target_every",
+    "tau": "target_tau",
     "total_timesteps": "steps",
+    "train_freq": "update_every",
     "trainable": "train",
     "update_epochs": "epochs",
     "vf_coef": "value_coef",
@@ -103,7 +109,12 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
             return f"unknown key {'.'.join(key)!r}. Did you mean '{'.'.join(key[:2])}.algorithm.{key[-1]}'?"
         section, above = NamedPolicyConfig, key[:2]
     of_algorithm = key[-2:-1] == ("algorithm",)
-    if of_algorithm and (owners := [name for name in ALGORITHMS if key[-1] in shipped_keys(name).model_fields]):
+    is_renamed = _OTHER_NAMES.get(key[-1]) in algorithm.model_fields
+    if (
+        of_algorithm
+        and not is_renamed
+        and (owners := [name for name in ALGORITHMS if key[-1] in shipped_keys(name).model_fields])
+    ):
         return f"{'.'.join(key)} is a key of {' and '.join(owners)} only. Remove it, or change algorithm.name."
     known = list(_keys(section, above, algorithm))
     # Every item of a list has the same keys.

@@ -13,12 +13,13 @@ from simmaster.config.loading import Source, plain_config
 from simmaster.config.policies import entry_for, policies_importable
 from simmaster.config.schema import Config, PolicyConfig, RunConfig
 from simmaster.envs.from_config import open_experiment
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, explain
 from simmaster.evaluation.environments import open_eval_envs
 from simmaster.files import working_folder_kept
 from simmaster.launch.limits import free_ram
 from simmaster.launch.ranks import Rank
-from simmaster.report.text import duration
+from simmaster.report.text import counted, duration
 from simmaster.rundir.lock import check_writable
 from simmaster.rundir.resume import StartingPoint, compare, with_trained_encoding
 from simmaster.rundir.trust import open_config
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from simmaster.training.method import RunPolicies
 
 _SLOW_STEP_SECONDS = 0.02
+_FEW_UPDATES = 50
 
 
 def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> dict[str, Any]:
@@ -106,6 +108,11 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
             f"at this step time, run.steps takes at least {least} with simulators.processes={processes}."
             + ("" if timing else advice)
         )
+    lead = resolved.specs[mapping.lead].config
+    share = mapping.seats(mapping.lead) / sum(map(mapping.seats, mapping.spaces))
+    updates = lead.needs.updates_in(round(share * config.run.steps), lead.env.count)
+    if updates is not None and updates < _FEW_UPDATES and config.run.steps and resolved.specs[mapping.lead].entry.train:
+        warnings.append(f"run.steps buys only {counted(updates, 'update')}. {_for_more_updates(lead, mapping)}")
     total, available = sum(ram.values()), free_ram() + ram["master"]
     if total > available:
         warnings.append("the run may not fit in RAM. Lower env.count, or the algorithm's batch or minibatch size.")
@@ -114,10 +121,18 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         **{key: policies[mapping.lead][key] for key in ("observation_space", "action_space", "network")},
         "environment": _findings(trial, mapping.lead) if trial else None,
         **({"policies": policies} if mapping.several else {}),
+        "updates": updates,
         "simulators": _simulators(config, placement) if simulators else None,
         "memory_bytes": {**ram, "total": total, "available": available},
         "warnings": warnings,
     }
+
+
+def _for_more_updates(lead: Config, mapping: PolicyMapping) -> str:
+    from simmaster.policy.actions import is_continuous, is_discrete
+
+    acted = mapping.spaces[mapping.lead].action
+    return lead.needs.for_more_updates("sac" if is_continuous(acted) else "dqn" if is_discrete(acted) else None)
 
 
 def _rehearse(resolved: "RunPolicies", learners: Mapping[str, "LearnerHandle"], trial: Trial | None) -> None:

@@ -1,5 +1,6 @@
 """Steps for a replay buffer, toys with known Q-values, and small off-policy runs."""
 
+import os
 from contextlib import closing, contextmanager, nullcontext
 
 import numpy as np
@@ -18,7 +19,12 @@ from simmaster.spaces.nests import concatenate
 from simmaster.training.method import PolicySpec, method_for, resolve_for_spaces
 
 SMALL = {
-    "dqn": {"policy.network_kwargs.hidden": [32], "algorithm.minibatch_size": 32, "algorithm.lr": 5e-3},
+    "dqn": {
+        "policy.network_kwargs.hidden": [32],
+        "algorithm.updates_per_step": 0.5,
+        "algorithm.minibatch_size": 32,
+        "algorithm.lr": 5e-3,
+    },
     "sac": {
         "policy.network_kwargs.hidden": [32],
         "policy.critics.hidden": [32],
@@ -90,7 +96,7 @@ def random_steps(policy, count, rng, masked=False):
 
 
 class Corridor(Toy):
-    """Each of four steps pays `wage`, whatever the action. A time limit shows the start again, so it goes on for ever."""
+    """Each of four steps pays `wage`, whatever the action. After a time limit it shows the start again."""
 
     observation_space = spaces.Discrete(4)
     length = 4
@@ -108,7 +114,7 @@ class Corridor(Toy):
 
 
 class Cliff(Corridor):
-    """A time limit cuts each episode after one unpaid step, to the true last observation 1. Others start there and pay."""
+    """Episodes from 0 meet a time limit at 1, unpaid. Others start there, are paid and end."""
 
     length = 1
 
@@ -149,3 +155,16 @@ class Film(Toy):
 
     def observe(self):
         return self.np_random.integers(256, size=(24, 24), dtype=np.uint8)
+
+
+class Mortal(Toy):
+    """Counts from a number of its own, for 60 steps. Its process dies in the second episode."""
+
+    length = 60
+
+    def observe(self):
+        if self.t == 0:
+            self.start = self.np_random.integers(10**6)
+        if self.total == 80:
+            os._exit(1)
+        return np.float32([self.start + self.t])
