@@ -19,6 +19,7 @@ from speed.diagnosis import diagnose
 from speed.earlier import features, ram
 from speed.learning import first_result, learning, peer_learning
 from speed.network import network
+from speed.off_policy import replay_ram, sac
 from speed.requests_served import requests
 from speed.results import Results
 from speed.sampling import acting, capacity, sampling
@@ -32,7 +33,7 @@ from speed.workers import workers
 
 _HEADLINE = (mlp, pong, features, first_result, slow_envs, ram)
 _OTHERS = (busy_game, precision, deterministic, codec, sampling, acting, scaling, capacity, network, requests, vector)
-SUITES = {suite.__name__: suite for suite in (*_HEADLINE, *_OTHERS, workers, learning, peer_learning)}
+SUITES = {suite.__name__: suite for suite in (*_HEADLINE, *_OTHERS, sac, replay_ram, workers, learning, peer_learning)}
 _PRESETS = {
     "full": {"suite": list(SUITES), "epochs": [1, 4], "rounds": 3, "seconds": 15},
     "headline": {"suite": [suite.__name__ for suite in _HEADLINE], "epochs": [1], "rounds": 3, "seconds": 6},

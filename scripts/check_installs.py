@@ -24,6 +24,7 @@ USES = {
         CARTPOLE,
         "compare out --out out.png",
     ],
+    "box2d": [f"train --config dqn-lunarlander.yaml {SHORT}"],
     "minari": [
         CARTPOLE,
         "eval out --record demos",

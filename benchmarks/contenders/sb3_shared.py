@@ -1,4 +1,4 @@
-"""What Stable-Baselines3 and SBX have in common: vector environments, PPO's arguments and reports."""
+"""What Stable-Baselines3 and SBX have in common: vector environments, the algorithms' arguments and reports."""
 
 import statistics
 from functools import partial
@@ -21,6 +21,14 @@ class Reporting:
         report(self.num_timesteps, episodes=len(scores), return_mean=statistics.fmean(scores) if scores else None)
 
 
+class ReportingSAC:
+    """A mixin for SAC that reports after each round of updates."""
+
+    def train(self, *arguments, **keywords):
+        super().train(*arguments, **keywords)
+        report(self.num_timesteps)
+
+
 def vector_kind(job):
     """Return the job's class of vector environment. Its workers are forks, or each would import torch."""
     kind = getattr(vec_env, job.vector_env)
@@ -29,8 +37,12 @@ def vector_kind(job):
 
 def normalized_envs(job):
     """Return environments with no images, whose observations are standardised as simmaster's are."""
+    return vec_env.VecNormalize(raw_envs(job), norm_reward=False)
+
+
+def raw_envs(job):
     make = partial(gymnasium.make, job.env_id, disable_env_checker=True)
-    return vec_env.VecNormalize(vec_env.VecMonitor(vector_kind(job)([make] * job.environments)), norm_reward=False)
+    return vec_env.VecMonitor(vector_kind(job)([make] * job.environments))
 
 
 def value_at(schedule, step) -> float:
@@ -48,6 +60,19 @@ def ppo_arguments(job) -> dict:
         "gae_lambda": value_at(job.gae_lambda, 0),
         "ent_coef": value_at(job.entropy_coef, 0),
         "vf_coef": job.value_coef,
+        "seed": job.seed,
+        "device": job.device,
+    }
+
+
+def sac_arguments(job) -> dict:
+    """One update for each step, in rounds as long as simmaster's."""
+    return {
+        "policy_kwargs": {"net_arch": job.hidden},
+        "batch_size": job.minibatch_size,
+        "train_freq": job.update_every // job.environments,
+        "gradient_steps": job.update_every,
+        "learning_starts": job.learning_starts,
         "seed": job.seed,
         "device": job.device,
     }

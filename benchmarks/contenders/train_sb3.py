@@ -1,10 +1,20 @@
-"""Stable-Baselines3's PPO: with MLPs, on Atari with its standard wrappers and CNN, or with those of `atari.yaml`."""
+"""Stable-Baselines3's SAC, or its PPO: with MLPs, on Atari with its usual wrappers and CNN, or as in `atari.yaml`."""
 
 import ale_py  # noqa: F401 (registers the games, in worker processes too)
 import stable_baselines3
 import torch
 from progress import read_job
-from sb3_shared import FOR_EVER, Reporting, normalized_envs, ppo_arguments, value_at, vector_kind
+from sb3_shared import (
+    FOR_EVER,
+    Reporting,
+    ReportingSAC,
+    normalized_envs,
+    ppo_arguments,
+    raw_envs,
+    sac_arguments,
+    value_at,
+    vector_kind,
+)
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -17,6 +27,10 @@ class PPO(Reporting, stable_baselines3.PPO):
         self.ent_coef = value_at(job.entropy_coef, self.num_timesteps)
         self.rollout_buffer.gae_lambda = value_at(job.gae_lambda, self.num_timesteps)
         super().train()
+
+
+class SAC(ReportingSAC, stable_baselines3.SAC):
+    pass
 
 
 class QuickCNN(BaseFeaturesExtractor):
@@ -47,5 +61,7 @@ if __name__ == "__main__":
     job = read_job()
     torch.set_num_threads(job.threads)
     torch.distributions.Distribution.set_default_validate_args(False)  # These checks only cost it time.
+    if job.algorithm == "sac":
+        SAC("MlpPolicy", raw_envs(job), **sac_arguments(job)).learn(FOR_EVER)
     envs, policy, network = build(job)
     PPO(policy, envs, policy_kwargs=network, stats_window_size=job.return_window, **ppo_arguments(job)).learn(FOR_EVER)

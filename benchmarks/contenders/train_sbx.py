@@ -1,4 +1,4 @@
-"""SBX's PPO, which is Stable-Baselines3's on JAX, with an MLP for the actor and one for the critic."""
+"""SBX's PPO or SAC, which are Stable-Baselines3's on JAX, with an MLP for the actor and one for each critic."""
 
 import os
 import sys
@@ -8,10 +8,14 @@ import jax
 import sbx
 import torch
 from progress import read_job
-from sb3_shared import FOR_EVER, Reporting, normalized_envs, ppo_arguments
+from sb3_shared import FOR_EVER, Reporting, ReportingSAC, normalized_envs, ppo_arguments, raw_envs, sac_arguments
 
 
 class PPO(Reporting, sbx.PPO):
+    pass
+
+
+class SAC(ReportingSAC, sbx.SAC):
     pass
 
 
@@ -22,6 +26,8 @@ if __name__ == "__main__":
     jax.config.update("jax_cpu_enable_async_dispatch", job.async_dispatch)
     jax.config.update("jax_compilation_cache_dir", str(Path(sys.prefix, "compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if job.algorithm == "sac":
+        SAC("MlpPolicy", raw_envs(job), **sac_arguments(job)).learn(FOR_EVER)
     envs = normalized_envs(job)
     model = PPO("MlpPolicy", envs, policy_kwargs={"net_arch": job.hidden}, **ppo_arguments(job))
     # This shape would otherwise be compiled when an episode first meets its time limit, which is in the timed part.

@@ -29,6 +29,7 @@ class Work(NamedTuple):
         return {
             **{key: ppo[key] for key in _PPO_KEYS},
             **{key: ppo[key] if isinstance(ppo[key], Schedule) else [[0, ppo[key]]] for key in _SCHEDULED_KEYS},
+            "algorithm": "ppo",
             "game": self.game,
             "env_id": config.env.id,
             "environments": config.env.count,

@@ -43,6 +43,7 @@ Coefficient = Annotated[Scheduled, scheduled(NonNegative)]
 ScheduledFraction = Annotated[Scheduled, scheduled(Fraction)]
 Limit = Annotated[Scheduled, scheduled(Positive)]
 _OPTIMIZERS = ("adam", "adamw", "rmsprop", "sgd", "muon")
+_EPOCHS_THAT_FILL_A_CORE = 4
 ALGORITHM_CODE_KEYS = {"name": "", "optimizer": "optimizer_kwargs"}
 """The keys of `algorithm:` that may name the user's code, each with the key that holds its arguments."""
 
@@ -67,7 +68,7 @@ class OnPolicyNeeds(Needs["OnPolicyConfig"]):
 
     def __init__(self, keys: "OnPolicyConfig", chosen: frozenset[str]) -> None:
         super().__init__(keys, chosen)
-        self.steps_for_progress = keys.segment_steps
+        self.steps_for_progress, self.keeps_a_core_busy = keys.segment_steps, keys.epochs >= _EPOCHS_THAT_FILL_A_CORE
 
     def sized_for(self, environments: int) -> "OnPolicyConfig":
         return self.keys.model_copy(update={"batch_size": batch_rows(self.keys, environments)})

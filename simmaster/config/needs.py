@@ -59,6 +59,10 @@ class Needs(Generic[Keys]):
         self.keys, self._chosen = keys, chosen
         self.steps_for_progress = 32
         """The steps that a simulator must complete for a later crash not to count as a failure to start."""
+        self.learning_seconds = 50e-6
+        """About the learner's CPU time for each step, with a small MLP. It errs high, as a lone environment's does."""
+        self.keeps_a_core_busy = False
+        """Whether the learner works for half of the time or more, even with a small MLP and steps like CartPole's."""
 
     def with_presets(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> Keys:
         """Return the keys, with presets for this kind of environment where the user and their class have set none."""

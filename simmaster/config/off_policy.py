@@ -23,6 +23,7 @@ from simmaster.config.values import (
 
 _Keys = TypeVar("_Keys", bound="OffPolicyConfig")
 _Share = Annotated[Positive, Field(le=1)]
+_ROW_SECONDS = 8e-6  # To replay one row of a small MLP.
 _UPDATES_AT_ONCE = 16  # Enough that handing steps over and publishing weights cost little beside them.
 
 
@@ -41,6 +42,12 @@ class OffPolicyNeeds(Needs[_Keys]):
     is_scored_greedily = True
     automatic: ClassVar[Mapping[str, Any]] = {"updates_per_step": 1.0, "n_step": 1, "prioritized": False}
     """What `auto` means for these keys, unless a preset says otherwise."""
+
+    def __init__(self, keys: _Keys, chosen: frozenset[str]) -> None:
+        super().__init__(keys, chosen)
+        updates = self.automatic["updates_per_step"] if keys.updates_per_step == "auto" else keys.updates_per_step
+        self.learning_seconds += updates * keys.minibatch_size * _ROW_SECONDS
+        self.keeps_a_core_busy = True
 
     def with_presets(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> _Keys:
         keys = super().with_presets(images=images, continuous=continuous)

@@ -11,7 +11,7 @@ from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.factory import build_policy
 from simmaster.training.episode_stats import EpisodeStats
-from simmaster.training.method import Method, PolicySpec, RunPolicies
+from simmaster.training.method import Method, PolicySpec, RunPolicies, check_kind
 
 
 class FiniteDifferences(Method):
@@ -21,6 +21,7 @@ class FiniteDifferences(Method):
 
     def build_learner(self, spec: PolicySpec, device: torch.device, collectives: Collectives | None) -> LearnerHandle:
         config, learner_class = spec.config, load(ALGORITHMS[str(spec.config.algorithm.name)].implementation)
+        check_kind(spec, "actor_critic")
         with spec.first_weights_seeded():
             policy = build_policy(spec.spaces, config.policy).to(device)
             return LearnerHandle(learner_class(policy, config.algorithm, config.run.seed))

@@ -152,7 +152,7 @@ def _open_engine(
     with _explaining_out_of_memory(device):
         progress = method.build_progress(policies, learners, _episode_stats(context), context.collectives)
     timeout = math.inf if isinstance(launcher, InlineLauncher) else config.simulators.timeout_seconds  # For a debugger.
-    limits = method.client_limits(policies, spare_bytes)
+    limits = method_for(policies.specs[context.mapping.lead].config).client_limits(policies, spare_bytes)
     setup = MasterSetup(config, context.mapping, progress, limits, context.keys, timeout)
     pipes = pipes_at(context.listen, context.rank) if context.listen else context.private_pipes
     master = (context.master_factory or method.master)(*pipes, setup)

@@ -13,6 +13,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
+from simmaster.config.algorithms import PPOConfig
 from simmaster.config.policies import entry_for, for_policy, given, with_resolved
 from simmaster.config.schema import Config, DemonstrationsConfig
 from simmaster.envs.datasets import read_demonstrations
@@ -65,6 +66,8 @@ def resolve_policies(
             check_has_box(entry, [spaces])
             chosen = given(entry) | (given(config.policy) if entry.load is None else {})
             own = with_loaded_settings(own, name, chosen, checkpoint, trust)
+            if not entry.train and not method_for(own).can_train(own, spaces):
+                own = own.model_copy(update={"algorithm": PPOConfig(name="ppo")})  # It can hold any policy.
             configs[name] = resolve_for_spaces(_as_first_resolved(own, name, checkpoint), spaces)
     specs = {
         name: PolicySpec(own, mapping.spaces[name], name, resumes, rank, placement, spare_environment, mapping.several)

@@ -21,6 +21,8 @@ def _shipped(policy: PolicyConfig) -> PolicyConfig:
     if policy.code:
         key, code = next(iter(policy.code.items()))
         raise ValueError(f"has the {key} {brief(name_of(code))}, but the service builds only the shipped ones")
+    if policy.kind not in ("auto", "actor_critic"):
+        raise ValueError(f"has the kind {policy.kind}, but the service's PPO trains only an actor_critic")
     return policy
 
 

@@ -37,7 +37,7 @@ class SimulatorKind:
 
     def overheads(self, config: Config) -> Overheads:
         """Return what the run spends apart from its environments, for `simulators.processes: auto` to weigh."""
-        return Overheads()
+        return Overheads(learning_seconds=config.needs.learning_seconds)
 
     def regroup(self, groups: Groups) -> Groups:
         """Adjust one process's automatically chosen groups of environments. By default, return them unchanged."""

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from simmaster.config.algorithms import OnPolicyConfig
 from simmaster.config.schema import MAX_CLIENTS, Config
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.timing import Timing
@@ -21,7 +20,6 @@ from simmaster.wire.codec import MAX_MESSAGE_BYTES
 
 PROCESS_BYTES = 40 << 20
 """The RAM that a simulator process shares with no other, before it builds an environment."""
-_EPOCHS_THAT_FILL_A_CORE = 4  # For about half of the time, with a small MLP and steps as cheap as CartPole's.
 
 
 class Placement(NamedTuple):
@@ -67,8 +65,7 @@ def _second_group_would_wait(config: Config, rank: Rank) -> bool:
 
     A second group steps while the master answers the first. With no core for that, it only doubles the messages.
     """
-    settings, algorithm = config.simulators, config.algorithm
-    is_learner_busy = isinstance(algorithm, OnPolicyConfig) and algorithm.epochs >= _EPOCHS_THAT_FILL_A_CORE
+    settings, is_learner_busy = config.simulators, config.needs.keeps_a_core_busy
     return settings.groups == "auto" and settings.launcher == "local" and rank.cores <= 2 and is_learner_busy
 
 

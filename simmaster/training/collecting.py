@@ -17,7 +17,6 @@ from simmaster.envs.multiagent.policy_mapping import PAST
 from simmaster.errors import ConfigError, explain_call, name_of
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
-from simmaster.policy.choices import kind_of
 from simmaster.policy.devices import uses_bf16
 from simmaster.policy.factory import build_policy
 from simmaster.policy.policy import Policy
@@ -82,15 +81,6 @@ def build_checked_policy(spec: PolicySpec, device: torch.device) -> Policy:
     if spec.entry.train and config.policy.encoding_version > 1:  # An older run must still resume.
         check_learnable(policy, partial(build_policy, spec.spaces, config.policy, policy.bf16))
     return policy
-
-
-def check_kind(spec: PolicySpec, wanted: str) -> None:
-    """Refuse to train a policy of another kind than the algorithm needs, as `policy.load` may bring."""
-    if spec.entry.train and (kind := kind_of(spec.config.policy)) != wanted:
-        raise ConfigError(
-            f"policy.kind is {kind}, but {name_of(spec.config.algorithm.name)} trains one of the kind {wanted}. "
-            f"To start from the weights that fit, set policy.kind={wanted} and policy.load_strict=false."
-        )
 
 
 def check_some_trained(*modules: torch.nn.Module) -> None:

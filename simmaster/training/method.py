@@ -16,13 +16,14 @@ from simmaster.config.registry import load
 from simmaster.config.schema import DEFAULT_POLICY, Config, NamedPolicyConfig
 from simmaster.envs.datasets import Demonstrations
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.errors import ConfigError, name_of
 from simmaster.kernels.loading import Kernels
 from simmaster.launch.ranks import Rank
 from simmaster.learn.cloning import CloningProgress
 from simmaster.learn.collectives import Collectives
 from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.actions import is_continuous, is_discrete
-from simmaster.policy.choices import resolve_policy, sees_images
+from simmaster.policy.choices import kind_of, resolve_policy, sees_images
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.simulators.placement import NO_SIMULATORS, Placement
 from simmaster.spaces.description import Spaces
@@ -104,6 +105,10 @@ class Method(ABC):
         """Return the config with any defaults of the policy and the algorithm that only this method can work out."""
         return config
 
+    def can_train(self, config: Config, spaces: Spaces) -> bool:
+        """Return whether its algorithm could be set up for this policy, which a frozen policy does not need."""
+        return True
+
     @abstractmethod
     def build_learner(self, spec: PolicySpec, device: torch.device, collectives: Collectives | None) -> LearnerHandle:
         """Build a policy with fresh weights, and its learner."""
@@ -141,6 +146,15 @@ class Method(ABC):
 def method_for(config: Config) -> Method:
     method: Method = load(config.needs.method)()
     return method
+
+
+def check_kind(spec: PolicySpec, wanted: str) -> None:
+    """Refuse to train a policy of another kind than the algorithm needs, as `policy.load` may bring."""
+    if spec.entry.train and (kind := kind_of(spec.config.policy)) != wanted:
+        raise ConfigError(
+            f"policy.kind is {kind}, but {name_of(spec.config.algorithm.name)} trains one of the kind {wanted}. "
+            f"To start from the weights that fit, set policy.kind={wanted} and policy.load_strict=false."
+        )
 
 
 def resolve_for_spaces(config: Config, spaces: Spaces) -> Config:

@@ -39,7 +39,6 @@ from simmaster.training.collecting import (
     CollectingMethod,
     build_algorithm,
     build_checked_policy,
-    check_kind,
     check_some_trained,
     open_algorithm_class,
 )
@@ -47,7 +46,7 @@ from simmaster.training.demonstrated import demonstrated_steps
 from simmaster.training.exploration import Exploration
 from simmaster.training.footprint import gradient_row_bytes, off_policy_footprint
 from simmaster.training.master import ClientLimits
-from simmaster.training.method import PolicySpec, RunPolicies
+from simmaster.training.method import PolicySpec, RunPolicies, check_kind
 from simmaster.training.pacing import Pacing
 from simmaster.training.rehearsal import rehearsal_steps
 from simmaster.training.replay_actor import ReplayActor
@@ -79,6 +78,10 @@ class OffPolicy(CollectingMethod):
         return config.model_copy(
             update={"algorithm": keys, "policy": _with_policy_defaults(config.policy, keys, spaces)}
         )
+
+    def can_train(self, config: Config, spaces: Spaces) -> bool:
+        with open_algorithm_class(_keys(config)) as kind:
+            return _suits(kind, spaces) and config.policy.kind in ("auto", _kind_for(spaces))
 
     def build_learner(self, spec: PolicySpec, device: torch.device, collectives: Collectives | None) -> LearnerHandle:
         config, keys = spec.config, _keys(spec.config)
@@ -160,21 +163,28 @@ def _learner(handle: LearnerHandle) -> ReplayLearner:
     return handle.learner
 
 
+def _actions_of(spaces: Spaces) -> str | None:
+    return "continuous" if is_continuous(spaces.action) else "discrete" if is_discrete(spaces.action) else None
+
+
+def _suits(algorithm: type[OffPolicyAlgorithm], spaces: Spaces) -> bool:
+    return (found := _actions_of(spaces)) is not None and algorithm.actions in (None, found)
+
+
 def _kind_for(spaces: Spaces) -> str:
     return "q_network" if is_discrete(spaces.action) else "actor_and_q"
 
 
 def _with_policy_defaults(settings: PolicyConfig, keys: OffPolicyConfig, spaces: Spaces) -> PolicyConfig:
     """Give a policy the kind that suits its actions, and the algorithm's defaults. A loaded one has its own."""
-    if settings.kind != "auto" and settings.load is not None and settings.critics is not None:
-        return settings
+    is_inherited = settings.load is not None and settings.kind != "auto"
     with open_algorithm_class(keys) as kind:
         defaults = dict(kind.policy_defaults(keys))
     settings = settings.model_copy(update={"kind": _kind_for(spaces) if settings.kind == "auto" else settings.kind})
     network, critics = {**_MLP, **defaults.pop("network_kwargs", {})}, defaults.pop("critics", {})
     settings = with_defaults(settings, given(PolicyConfig.model_validate(defaults)))
     changes: dict[str, Any] = {}
-    if resolve_policy(settings, spaces.observation).network == "mlp" and settings.load is None:
+    if resolve_policy(settings, spaces.observation).network == "mlp" and not is_inherited:
         changes["network_kwargs"] = network | settings.network_kwargs
     if settings.kind == "actor_and_q":
         changes["critics"] = CriticsConfig.model_validate(critics | given(settings.critics or CriticsConfig()))
@@ -184,9 +194,9 @@ def _with_policy_defaults(settings: PolicyConfig, keys: OffPolicyConfig, spaces:
 def _check_fits(spec: PolicySpec) -> None:
     """Refuse an algorithm, or one of its settings, that does not suit the spaces or the rest of the config."""
     config, keys, (observed, acted) = spec.config, _keys(spec.config), spec.spaces
-    found = "continuous" if is_continuous(acted) else "discrete" if is_discrete(acted) else None
+    found = _actions_of(spec.spaces)
     with open_algorithm_class(keys) as kind:
-        if found is None or kind.actions not in (None, found):
+        if not _suits(kind, spec.spaces):
             other = {"continuous": "sac or ppo", "discrete": "dqn or ppo", None: "ppo"}[found]
             raise ConfigError(
                 f"algorithm.name: {name_of(keys.name)} needs {kind.actions or 'all continuous or all discrete'} "

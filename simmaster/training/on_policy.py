@@ -33,7 +33,6 @@ from simmaster.training.collecting import (
     CollectingMethod,
     build_algorithm,
     build_checked_policy,
-    check_kind,
     check_some_trained,
     open_algorithm_class,
 )
@@ -41,7 +40,7 @@ from simmaster.training.collector import Collector
 from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.footprint import footprint, gradient_row_bytes
 from simmaster.training.master import ClientLimits
-from simmaster.training.method import PolicySpec, RunPolicies
+from simmaster.training.method import PolicySpec, RunPolicies, check_kind
 from simmaster.training.pacing import Pacing
 from simmaster.training.rehearsal import rehearsal_batch
 from simmaster.training.rollout_buffer import RolloutBuffer, step_bytes

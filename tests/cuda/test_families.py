@@ -18,6 +18,7 @@ from simmaster.service.trainers import Trainers
 
 ON_GPU = {"run.device": "cuda", "env.count": 4, "run.dir": "out"}
 BRIEF = {"algorithm.segment_steps": 4, "algorithm.epochs": 2}
+REPLAYED = {"algorithm.minibatch_size": 16, "algorithm.updates_per_step": 0.1, "algorithm.update_every": 16}
 FINITE_DIFFERENCES = {"algorithm.name": "finite_differences", "algorithm.batch_size": 4}
 
 
@@ -52,6 +53,8 @@ FAMILIES = {
     "impala, gru": ("Constant", BRIEF | {"algorithm.name": "impala", "policy.recurrent": "gru"}),
     "impala, resnet": ("Mixed", BRIEF | {"algorithm.name": "impala", "policy.network": "impala_resnet"}),
     "ba3c": ("Constant", BRIEF | {"algorithm.name": "ba3c"}),
+    "sac": ("Aim", REPLAYED | {"algorithm.name": "sac", "policy.critics.hidden": [8], "algorithm.prioritized": True}),
+    "dqn, gru and masks": ("Cue", REPLAYED | {"algorithm.name": "dqn", "policy.recurrent": "gru"}),
     "finite differences": ("FarFromZero", FINITE_DIFFERENCES | {"algorithm.optimizer": "adam"}),
     "finite differences, novelty": ("Cue", FINITE_DIFFERENCES | {"algorithm.novelty": True, "algorithm.zeta_size": 4}),
 }

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.utils import AgentSelector
-from toys import Cue
+from toys import Aim, Cue
 
 
 def game(name):
@@ -148,15 +148,17 @@ class Duel(AECEnv):
 class Cues(Shifts):
     """Two agents, each with a `Cue` of its own."""
 
+    task = Cue
+
     def __init__(self):
-        self.cues = {"A": Cue(), "B": Cue()}
+        self.cues = {"A": self.task(), "B": self.task()}
         self.possible_agents = list(self.cues)
 
     def observation_space(self, agent):
-        return Cue.observation_space
+        return self.task.observation_space
 
     def action_space(self, agent):
-        return Cue.action_space
+        return self.task.action_space
 
     def reset(self, seed=None, options=None):
         self.agents = list(self.cues)
@@ -169,3 +171,7 @@ class Cues(Shifts):
 
     def by_agent(self, results):
         return tuple(dict(zip(self.cues, field, strict=True)) for field in zip(*results, strict=True))
+
+
+class Aims(Cues):
+    task = Aim

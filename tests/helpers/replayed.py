@@ -128,25 +128,6 @@ class Cliff(Corridor):
         return self.t, float(self.t == 2), self.t == 2, self.t == 1, {}
 
 
-class Aim(Toy):
-    """Pays up to 1 in each of two steps, for an action that is near what it shows."""
-
-    observation_space = spaces.Dict(cue=spaces.Box(-1, 1, (1,)), turn=spaces.Discrete(3))
-    action_space = spaces.Box(0, 4, (1,))
-    length = 2
-
-    def observe(self):
-        self.cue = self.np_random.uniform(-1, 1)
-        return {"cue": np.float32([self.cue]), "turn": self.t}
-
-    def step(self, action):
-        self.wanted = 2 + 2 * self.cue
-        return super().step(action)
-
-    def pay(self, action):
-        return 1 - abs(float(action[0]) - self.wanted) / 3
-
-
 class Film(Toy):
     """Shows a grey frame of noise, which a stacking wrapper can then repeat."""
 

@@ -118,9 +118,9 @@ def test_an_action_of_several_choices_is_learned_valued_and_exported():
     assert (exported["action.a"].tolist(), exported["action.b"].tolist()) == ([6], [[2, 0]])
 
 
-@pytest.mark.parametrize("variant", ["xqc", *slow("plain")])
+@pytest.mark.parametrize("variant", slow("xqc", "plain"))
 def test_sac_aims_within_bounds_of_its_own_and_its_export_agrees(variant):
-    run("sac", replayed("Aim"), 2500, {"algorithm.variant": variant, "algorithm.actor_every": 1})
+    run("sac", toy("Aim"), 2500, {"algorithm.variant": variant, "algorithm.actor_every": 1})
     assert evaluate("out", episodes=20, greedy=True)["return_mean"] > 1.85  # The middle alone earns 1.33.
     exported = onnx_runner("out")({"observation.cue": np.float32([[0.5]]), "observation.turn": np.array([1])})
     assert exported["action"][0] == pytest.approx(

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,10 +15,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from games import game
 from gymnasium import spaces
-from replayed import Aim, Corridor, Film, replayed, run
-from support import checkpoint, lines, slow, wait_for
-from toys import Toy, toy
+from replayed import Corridor, Film, replayed, run
+from support import PlainClient, checkpoint, free_port, lines, slow, wait_for
+from toys import Aim, Toy, toy
 
 import simmaster
 from simmaster import ConfigError, RunError, evaluate, load_policy
@@ -115,7 +117,7 @@ class Numbered(Toy):
 
 
 @pytest.mark.faults
-@pytest.mark.parametrize("moment", [1500, *slow(300, 3000, 6000)])
+@pytest.mark.parametrize("moment", [1000, *slow(300, 3000, 6000)])
 def test_after_sigkill_the_buffer_is_the_checkpoints(buffers, moment):
     settings = {"algorithm.name": "dqn", "env.id": f"{__file__}:Numbered", "run.dir": "out", "simulators.processes": 0}
     settings |= {"algorithm.updates_per_step": 0.1, "algorithm.learning_starts": 100, "run.checkpoint_seconds": 0.1}
@@ -394,7 +396,7 @@ def test_a_mistake_in_the_users_algorithm_is_named_and_spoils_no_weight(mistake,
 def test_the_td3_example_trains_only_what_each_loss_names_and_its_targets_follow(steps):
     name = f"{Path(__file__).parents[2]}/examples/td3.py:TD3"
     settings = {"policy.network_kwargs.hidden": [32], "policy.critics.hidden": [32], "algorithm.minibatch_size": 32}
-    summary = run(name, replayed("Aim"), steps, settings | {"algorithm.lr": 5e-3, "algorithm.target_tau": 1})
+    summary = run(name, toy("Aim"), steps, settings | {"algorithm.lr": 5e-3, "algorithm.target_tau": 1})
     saved, updates = checkpoint("out")[0], summary["updates"]
     counts = [
         saved[f"default/optimizer.policy.{part}.weight.step"] for part in ("critics.networks.0.0", "heads.0.mean")
@@ -403,3 +405,35 @@ def test_the_td3_example_trains_only_what_each_loss_names_and_its_targets_follow
     weights = (saved[f"default/{owner}.heads.0.mean.weight"] for owner in ("policy", "algorithm.target"))
     assert torch.equal(*weights) == (updates % 2 == 0)
     assert steps < 2500 or evaluate("out", episodes=20)["return_mean"] > 1.85
+
+
+def test_the_policies_of_one_run_may_learn_on_and_off_policy_and_any_kind_may_be_frozen():
+    config = {"env.id": game("Cues"), "env.count": 4, "simulators.processes": 0, "run.steps": 300}
+    policies = {"a": {"agents": "A", "algorithm": {"name": "dqn"}}, "b": {"agents": "B"}}
+    first = simmaster.train(config | {"policies": policies, "run.dir": "out"})["policies"]
+    assert first["a"]["updates"] > 10 > first["b"]["updates"] > 0
+    again = simmaster.train("out/config.yaml", {"run.dir": "out", "run.steps": 400})["policies"]
+    assert again["a"]["updates"] > first["a"]["updates"]
+    for algorithm, frozen, trained in [("dqn", "b", "a"), ("ppo", "a", "b")]:
+        entries = {
+            frozen: {"agents": frozen.upper(), "load": "out", "train": False},
+            trained: {"agents": trained.upper()},
+        }
+        later = simmaster.train(config | {"policies": entries, "algorithm.name": algorithm, "run.dir": algorithm})
+        assert later["policies"][frozen]["weights_sha256"] == again[frozen]["weights_sha256"]
+
+
+@pytest.mark.slow
+def test_dqn_learns_from_an_outside_simulator_in_the_plain_form(context):
+    port, results = free_port(), []
+    config = OUTSIDE | {"simulators.listen": f"tcp://127.0.0.1:{port}", "algorithm.name": "dqn", "run.dir": "out"}
+    config |= {"env.observation_space": GOAL, "env.action_space": GOAL, "run.steps": 1000, "env.count": 1}
+    trainer = threading.Thread(target=lambda: results.append(simmaster.train(config)))
+    trainer.start()
+    client, reward = PlainClient(context, [f"tcp://127.0.0.1:{port + each}" for each in (0, 1)]), 0.0
+    for step in range(1000):
+        reward = float(client.ask(step % 3, reward, step > 0) == step % 3)
+    client.send(0, reward, True)
+    trainer.join()
+    assert results[0]["status"] == "finished"
+    assert list(map(load_policy("out").act, range(3))) == [0, 1, 2]

@@ -6,7 +6,7 @@ from itertools import combinations
 from pathlib import Path
 
 import pytest
-from features import GRADIENTS, TARGET, begin_and_resume, config_for
+from features import GRADIENTS, OFF_POLICY, TARGET, begin_and_resume, config_for
 from games import game
 from hosts import started, two_ranks
 from support import lines, slow
@@ -16,17 +16,22 @@ from simmaster import ConfigError, train
 
 pytestmark = pytest.mark.usefixtures("frequent_reports")
 
-ALGORITHMS = [*GRADIENTS, "finite_differences"]
+ALGORITHMS = [*GRADIENTS, *OFF_POLICY, "finite_differences"]
 ALWAYS = ["recurrence", "masks", "dict", "resume"]
 FEATURES = [*ALGORITHMS, *ALWAYS, "policies", "deterministic", "remote", "ranks", "own_policy"]
 
-DETERMINISTIC = [[name, *ALWAYS, "policies", "deterministic"] for name in GRADIENTS]
-DETERMINISTIC += [[*case, "own_policy"] for case in DETERMINISTIC]
-REMOTE = [[name, *ALWAYS, "remote", *["policies"] * (name in GRADIENTS)] for name in ALGORITHMS]
+POSSIBLE = {name: ["dict", "resume"] if name == "sac" else ALWAYS for name in ALGORITHMS}
+DETERMINISTIC = [[name, *POSSIBLE[name], "policies", "deterministic"] for name in [*GRADIENTS, *OFF_POLICY]]
+DETERMINISTIC += [[*case, "own_policy"] for case in DETERMINISTIC if case[0] in GRADIENTS]
+REMOTE = [[name, *POSSIBLE[name], "remote", *["policies"] * (name != "finite_differences")] for name in ALGORITHMS]
 REMOTE += [["own_policy", "ppo", "remote"]]
 RANKS = {name: [name, *ALWAYS, "policies", "ranks", *["remote"] * (name == "ppo")] for name in GRADIENTS}
 RANKS["own"] = ["ppo", "ranks", "own_policy"]
+MEANINGLESS = [("sac", "masks")]
 REFUSED = {
+    **{(name, "own_policy"): f"{name} cannot be used with policy.class" for name in OFF_POLICY},
+    **{(name, "ranks"): f"{name} cannot be used with several ranks" for name in OFF_POLICY},
+    ("sac", "recurrence"): "sac cannot be used with policy.recurrent",
     ("finite_differences", "own_policy"): "finite_differences cannot be used with policy.class",
     ("finite_differences", "policies"): "finite_differences cannot be used with policies",
     ("finite_differences", "deterministic"): "finite_differences cannot be used with run.deterministic",
@@ -37,7 +42,7 @@ REFUSED = {
 
 
 def remote_host(folder, processes):
-    allowed = ["--allow", toy("Cue"), "--allow", game("Cues")]
+    allowed = [f"--allow={name}" for name in (toy("Cue"), toy("Aim"), game("Cues"), game("Aims"))]
     return started("simulate", "--connect", folder, "--processes", processes, "--groups", 1, *allowed)
 
 
@@ -89,7 +94,7 @@ def test_every_pair_is_tried_and_the_docs_say_how_it_went():
     rows = [row.split("|")[2:-1] for row in re.findall(r"^\| \S.*", page, re.MULTILINE)[1 : len(FEATURES)]]
     columns = FEATURES[len(ALGORITHMS) :]
     for first, second in combinations(FEATURES, 2):
-        if second in columns:
+        if second in columns and (first, second) not in MEANINGLESS:
             works = any({first, second} <= {*case} for case in cases)
             assert works != ((first, second) in REFUSED), (first, second)
             assert rows[FEATURES.index(first)][columns.index(second)].split()[0] == ("yes" if works else "refused")
