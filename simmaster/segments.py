@@ -33,7 +33,7 @@ class ActionColumns(Generic[Column, Nest]):
     value: Column
     """That policy's value of the observation, in units of the return."""
     version: Column
-    """The number of updates that policy had had."""
+    """The number of updates that policy had had. With a replay buffer it rises by 1 for each batch."""
     origin: Any = dataclasses.field(default=None, kw_only=True)
     """The client, and how many steps it had begun. None unless the step is for a replay buffer."""
 

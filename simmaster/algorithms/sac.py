@@ -46,7 +46,7 @@ class SAC(OffPolicyAlgorithm):
         critics, rows = policy.critics, len(batch.reward)
         with torch.no_grad():
             next_action, log_prob = policy.choose(batch.next_observation, self.noise(rows, policy.noise_size))
-            reward = batch.reward * policy.returns.scale - batch.discount * self.log_temperature.exp() * log_prob
+            reward = batch.reward * policy.returns.scale - batch.discount * self.current_temperature() * log_prob
         outputs, next_outputs = self._outputs(policy, batch, next_action)
         with torch.no_grad():
             next_value, lowest = critics.expectation(next_outputs).min(0)
@@ -64,7 +64,7 @@ class SAC(OffPolicyAlgorithm):
         return {"critic_loss": loss, "q_mean": values.mean() / policy.returns.scale}
 
     def update_actor(self, policy: ActorAndQ, batch: ReplayBatch) -> Metrics:
-        temperature = self.log_temperature.detach().exp()
+        temperature = self.current_temperature()
         action, log_prob = policy.choose(batch.observation, self.noise(len(batch.reward), policy.noise_size))
         value = policy.critics.expectation(policy.critics(batch.observation, action)).min(0).values
         self.minimize(loss := batch.mean(temperature * log_prob - value), policy.actor, policy.heads)
@@ -73,6 +73,9 @@ class SAC(OffPolicyAlgorithm):
             surplus = entropy - self.entropy_per_dimension * action.shape[1]
             self.minimize(self.log_temperature * surplus, self.log_temperature)
         return {"actor_loss": loss, "entropy": entropy, "temperature": temperature}
+
+    def current_temperature(self) -> Tensor | float:
+        return self.temperature if self.entropy_per_dimension is None else self.log_temperature.detach().exp()
 
     def _outputs(self, policy: ActorAndQ, batch: ReplayBatch, next_action: Tensor) -> tuple[Tensor, Tensor]:
         """Return the critics' outputs for the actions taken, and the target critics' for the next actions."""

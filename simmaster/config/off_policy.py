@@ -121,7 +121,7 @@ class OffPolicyConfig(GradientConfig):
     target_every: Count = 1
     """The updates between those moves."""
     epsilon: ScheduledFraction = 0.0
-    """The highest chance, among the clients, that an action is replaced by a random legal one."""
+    """The upper limit of the clients' chances that an action is replaced by a random legal one."""
     epsilon_spread: NonNegative = 2.0
     """Each client's chance is `epsilon` to a power between 1 and 1 plus this (Horgan et al. 2018)."""
     action_noise: Coefficient = 0.0

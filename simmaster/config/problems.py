@@ -16,21 +16,19 @@ from simmaster.errors import brief, misspelt, nearest
 
 _MAIN_KEYS = {"algorithm": "name", "demonstrations": "dataset", "env": "id", "master": "class", "policy": "network"}
 _OTHER_NAMES = {  # What other frameworks call our keys.
-    "batch_size": "minibatch_size",
-    "buffer_size": "replay_size",
     "clip_param": "clip",
     "clip_range": "clip",
     "desired_kl": "kl_target",
     "ent_coef": "entropy_coef",
     "frozen": "train",
     "grad_clip": "max_grad_norm",
-    "gradient_steps": "updates_per_step",
     "lambda": "gae_lambda",
     "learning_rate": "lr",
     "max_steps": "steps",
     "multiagent": "policies",
     "n_envs": "count",
     "n_steps": "segment_steps",
+    "net_arch": "hidden",
     "num_envs": "count",
     "num_sgd_iter": "epochs",
     "num_steps": "segment_steps",
@@ -39,15 +37,26 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
     "optimizer_class": "optimizer",
     "param_groups": "parameter_groups",
     "policy_kwargs": "network_kwargs",
-    "target_update_interval": "target_every",
-    "tau": "target_tau",
     "total_timesteps": "steps",
-    "train_freq": "update_every",
     "trainable": "train",
     "update_epochs": "epochs",
     "vf_coef": "value_coef",
     "vf_loss_coeff": "value_coef",
     "weight_decay": "optimizer_kwargs",
+}
+_OFF_POLICY_NAMES = {  # The same, for an algorithm with a replay buffer, and what differs.
+    "batch_size": ("minibatch_size", ""),
+    "buffer_size": ("replay_size", ""),
+    "ent_coef": ("temperature", "It is the first value, and is then learned."),
+    "exploration_final_eps": ("epsilon", "It takes a schedule."),
+    "exploration_fraction": ("epsilon", "It takes a schedule."),
+    "gradient_steps": ("updates_per_step", "That is for each step of an environment, not for each round."),
+    "n_steps": ("n_step", ""),
+    "replay_buffer_class": ("hindsight", "It is on by itself if the observations have goals."),
+    "target_entropy": ("entropy_per_dimension", ""),
+    "target_update_interval": ("target_every", "It counts updates."),
+    "tau": ("target_tau", ""),
+    "train_freq": ("updates_per_step", "A train_freq of 4 is 0.25."),
 }
 
 
@@ -109,13 +118,12 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
             return f"unknown key {'.'.join(key)!r}. Did you mean '{'.'.join(key[:2])}.algorithm.{key[-1]}'?"
         section, above = NamedPolicyConfig, key[:2]
     of_algorithm = key[-2:-1] == ("algorithm",)
-    is_renamed = _OTHER_NAMES.get(key[-1]) in algorithm.model_fields
-    if (
-        of_algorithm
-        and not is_renamed
-        and (owners := [name for name in ALGORITHMS if key[-1] in shipped_keys(name).model_fields])
-    ):
-        return f"{'.'.join(key)} is a key of {' and '.join(owners)} only. Remove it, or change algorithm.name."
+    ours, remark = _OFF_POLICY_NAMES.get(key[-1], ("", ""))
+    if of_algorithm and ours in algorithm.model_fields and "replay_size" in algorithm.model_fields:
+        return f"unknown key {'.'.join(key)!r}. Did you mean {'.'.join((*key[:-1], ours))!r}? {remark}".strip()
+    if of_algorithm and (owners := [name for name in ALGORITHMS if key[-1] in shipped_keys(name).model_fields]):
+        names = " and ".join(filter(None, [", ".join(owners[:-1]), owners[-1]]))
+        return f"{'.'.join(key)} is a key of {names} only. Remove it, or change algorithm.name."
     known = list(_keys(section, above, algorithm))
     # Every item of a list has the same keys.
     parent = (*above, *(part for part in key[len(above) : -1] if not part.isdecimal()))

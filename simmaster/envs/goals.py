@@ -26,6 +26,14 @@ def has_goals(space: Space[Any]) -> bool:
     return isinstance(space, spaces.Dict) and {ACHIEVED, DESIRED} <= space.keys()
 
 
+def goals_are_alike(space: Space[Any]) -> bool:
+    """Return whether an observation's two goals have the same parts, of the same shapes."""
+    achieved, desired = (
+        [(leaf.keys[1:], leaf.shape) for leaf in leaves(space) if leaf.keys[0] == key] for key in (ACHIEVED, DESIRED)
+    )
+    return achieved == desired
+
+
 def goal_paths(space: Space[Any], key: str) -> list[str]:
     """Return the paths of the arrays that make up one of an observation's two goals."""
     return [leaf.path for leaf in leaves(space) if leaf.keys[:1] == (key,)]
@@ -72,9 +80,12 @@ class GoalJudge:
         assert self._reward is not None
         achieved, desired = (self._goal(key, goals) for key in (ACHIEVED, DESIRED))
         rows = range(len(next(iter(goals.values()))))
-        info = np.array([{key: column[row] for key, column in infos.items()} for row in rows])
+        info = np.array([_KeptInfo({key: column[row] for key, column in infos.items()}) for row in rows])
         reward = self._reward(achieved, desired, info).astype(np.float32)
-        terminated = self._terminated(achieved, desired, info) if self._terminated else np.zeros(len(info))
+        terminated = np.zeros(len(info))
+        if self._terminated is not None:
+            with suppress(NotImplementedError):  # A base class may have only a stub.
+                terminated = self._terminated(achieved, desired, info)
         return Judgement(np.sign(reward) if self._clips else reward, terminated.astype(bool))
 
     def _goal(self, key: str, goals: Arrays) -> "_Goals":
@@ -85,6 +96,11 @@ class GoalJudge:
             {leaf.path: each for leaf, each in zip(leaves(space), arrays, strict=True)},
             nest(space, iter(arrays)),
         )
+
+
+class _KeptInfo(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise KeyError(f"hindsight keeps only the infos in env.info_keys. Add {key!r} there")
 
 
 class _Goals(NamedTuple):

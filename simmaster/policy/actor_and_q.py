@@ -35,7 +35,8 @@ class BatchNorm(nn.Module):
         self.register_buffer("running_var", torch.ones(size))
 
     def forward(self, inputs: Tensor, training: bool) -> Tensor:
-        statistics = self.running_mean, self.running_var
+        is_frozen = training and not self.weight.requires_grad
+        statistics = (None, None) if is_frozen else (self.running_mean, self.running_var)
         return functional.batch_norm(inputs, *statistics, self.weight, self.bias, training, self.momentum, self.eps)
 
     def extra_repr(self) -> str:
@@ -146,10 +147,15 @@ class ActorAndQ(TowerActor):
         with in_training_mode(self.stateful_layers):
             self.estimate_value(observation, self.critics.atoms[:0])
 
+    @property
+    def may_rescale_returns(self) -> bool:
+        """Atoms and weights of length 1 reach only so far, and need a scale. Plain critics learn raw values."""
+        is_frozen = bool(self.returns.count) and not any(each.requires_grad for each in self.critics.parameters())
+        return (self.critics.has_batch_norm or len(self.critics.atoms) > 1) and not is_frozen
+
     def cover_returns(self, largest: float) -> None:
-        """Atoms and weights of length 1 reach only so far, and need the scale. Plain critics learn raw values."""
-        if self.critics.has_batch_norm or len(self.critics.atoms) > 1:
-            self.returns.cover(largest, _LARGEST_RETURN)
+        """Widen the scale of the Q-values, if need be, for discounted returns of up to ± `largest`."""
+        self.returns.cover(largest, _LARGEST_RETURN)
 
     def named_parts(self) -> dict[str, nn.Module]:
         encoder = {"critics' encoder": self.critics.encoder} if self.critics.encoder else {}

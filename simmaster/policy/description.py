@@ -44,5 +44,7 @@ def _layer(layer: nn.Module) -> str | None:
     if isinstance(layer, nn.Conv2d):
         kernel = "×".join(map(str, layer.kernel_size))
         return f"conv {layer.in_channels}→{layer.out_channels} {kernel}/{layer.stride[0]}"
+    if isinstance(layer, nn.LayerNorm):
+        return f"LayerNorm({'×'.join(map(str, layer.normalized_shape))})"
     has_weights = next(layer.parameters(recurse=False), None) is not None
     return f"{type(layer).__name__}({layer.extra_repr()})" if has_weights and not any(layer.children()) else None

@@ -310,9 +310,6 @@ class Policy(nn.Module, ABC):
     def zero_value(self) -> None:
         """Make the value 0 for every observation, if the policy knows how."""
 
-    def cover_returns(self, largest: float) -> None:
-        """Widen the scale of any Q-values, if need be, for discounted returns of up to ± `largest`."""
-
     def named_parts(self) -> dict[str, nn.Module]:
         """Return the policy's main modules, under the names by which `simmaster check` lists their layers."""
         return {name: part for name, part in self.named_children() if list(part.parameters())}

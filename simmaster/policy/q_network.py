@@ -93,9 +93,13 @@ class QNetwork(Policy):
         q_values = self.encode(self.preprocess(observation), state)[0]
         return self.value_of(q_values, self.greedy(q_values, self.legal(observation, None)))
 
+    @property
+    def may_rescale_returns(self) -> bool:
+        return not self.returns.count or all(each.requires_grad for each in self.value_head.parameters())
+
     @torch.no_grad()
     def cover_returns(self, largest: float) -> None:
-        """The last layer is rescaled too, so that no Q-value changes (van Hasselt et al. 2016)."""
+        """Widen the scale for returns of up to ± `largest`, and keep the Q-values (van Hasselt et al. 2016)."""
         change = self.returns.cover(largest, _LARGEST_RETURN)
         for parameter in self.value_head.parameters():
             parameter.mul_(change)

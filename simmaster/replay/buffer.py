@@ -97,7 +97,8 @@ class ReplayBuffer:
             for path, each in self._frames.items()
         }
         columns = {name: getattr(steps, name) for name in ("state", "action", "reward", "terminated", "truncated")}
-        columns |= {f"info/{key}": column for key, column in steps.info.items()}
+        infos = {f"info/{key}": column for key, column in steps.info.items()}
+        columns |= {name: each for name, each in infos.items() if each.any() or name not in self._columns}
         if steps.action_mask is not None and steps.next_action_mask is not None:
             columns |= {"illegal": ~steps.action_mask, "next_illegal": ~steps.next_action_mask}
         self._allocate(columns)
@@ -198,7 +199,7 @@ class ReplayBuffer:
         self._columns["following"][columns["previous"][linked] % self.capacity] = numbers[linked]
 
     def _allocate(self, like: Arrays) -> None:
-        """Create any columns that are lacking. An info that had yet to be seen was 0, and now shows its own type."""
+        """Create any columns that are lacking. An info that had yet to be seen was 0, and now shows its shape."""
         if not self._columns:
             links = {name: np.zeros(1, np.int64) for name in ("previous", "following", "age")}
             slots = {

@@ -82,19 +82,23 @@ class Hindsight:
 
     def verify(self, steps: Transitions) -> None:
         """Warn if `compute_reward` does not give the first steps, with their own goals, the rewards that they had."""
-        if self._steps_to_verify <= 0:
-            return
-        goals = {path: steps.next_observation[path] for path in self._achieved}
-        computed = self._judge(goals | {path: steps.observation[path] for path in self._desired}, steps.info).reward
-        self._steps_to_verify -= len(computed)
-        if (differs := ~np.isclose(computed, steps.reward, rtol=1e-3, atol=1e-5)).any():
-            self._steps_to_verify = 0
-            logging.getLogger("simmaster").warning(
-                "compute_reward gives %g for a step whose reward was %g, so steps with new goals will be rewarded "
-                "unlike the others. Whatever changes the reward must change compute_reward too.",
-                computed[differs][0],
-                steps.reward[differs][0],
-            )
+        if self._steps_to_verify > 0:
+            self._steps_to_verify -= len(steps.reward)
+            reached = {path: steps.next_observation[path] for path in self._achieved}
+            if problem := self.disagreement(steps.observation | reached, steps.info, steps.reward):
+                self._steps_to_verify = 0
+                logging.getLogger("simmaster").warning("%s", problem)
+
+    def disagreement(self, goals: Arrays, infos: Arrays, rewards: NDArray[np.float32]) -> str | None:
+        """Describe the first of some steps whose reward is not what `compute_reward` gives for its goals, if any."""
+        computed = self._judge({path: goals[path] for path in (*self._achieved, *self._desired)}, infos).reward
+        if not (differs := ~np.isclose(computed, rewards, rtol=1e-3, atol=1e-5)).any():
+            return None
+        return (
+            f"compute_reward gives {computed[differs][0] + 0:g} for a step whose reward was {rewards[differs][0]:g}, "
+            "so steps with new goals will be rewarded unlike the others. Whatever changes the reward must change "
+            "compute_reward too, and any entry of `info` that it reads must be in env.info_keys."
+        )
 
     def as_desired(self, observation: Arrays) -> Arrays:
         """Return an observation's achieved goal, under the paths of the desired one."""

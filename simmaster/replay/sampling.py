@@ -155,13 +155,14 @@ class Sampler:
         buffer, rows = self.buffer, np.arange(len(numbers))
         steps = buffer.ahead(numbers, int(self._keys.n_step))
         rewards, terminated = buffer.column("reward", steps), buffer.column("terminated", steps)
-        if relabelled := self.hindsight and self.hindsight.relabel(buffer, steps, self._rng):
+        relabelled = None if self.hindsight is None else self.hindsight.relabel(buffer, steps, self._rng)
+        if relabelled is not None:
             rewards[:, relabelled.rows], terminated[:, relabelled.rows] = relabelled.rewards, relabelled.terminated
         counts = (steps != NONE) & (terminated.cumsum(0) == terminated)  # Nothing counts after a termination.
         taken = counts.sum(0)
         last = steps[taken - 1, rows]
         observation, next_observation = buffer.observations(numbers), buffer.observations(last, following=True)
-        if relabelled:
+        if relabelled is not None:
             for path, goal in relabelled.goals.items():
                 observation[path][relabelled.rows] = next_observation[path][relabelled.rows] = goal
         powers = (gamma ** np.arange(len(steps) + 1)).astype(np.float32)

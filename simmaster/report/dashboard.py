@@ -103,7 +103,11 @@ class Dashboard(Lines):
             *self._evaluation,
             ("speed", f"{m['steps_per_second']:,.0f} steps/s   {learning}"),
             ("computing", f"with {m['compute_path']}"),
-            ("losses", "   ".join(f"{name} {m[key]:.2g}" for name, key in _LOSSES.items() if key in m)),
+            (
+                "losses",
+                "   ".join(f"{name} {m[key]:.2g}" for name, key in _LOSSES.items() if key in m)
+                or ("" if m["updates"] else "none until the replay buffer has enough steps"),
+            ),
             ("bottleneck", Text.assemble((m["bottleneck"], "bold yellow"), f" ({busy})")),
             *([("restarts", f"{m['restarts']:,}, with their causes in restarts.jsonl")] if m["restarts"] else []),
         ]

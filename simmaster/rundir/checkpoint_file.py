@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 FORMAT = 2
 BEST = "best.safetensors"
+LATEST_KEPT = 3
 ENVIRONMENT_STATE = "environment."
 """The start of the name under which an environment's `state_dict()` is saved. Its number follows."""
 _NUMBERED = re.compile(r"(kept|step)-(\d{12}|[1-9]\d{12,})\.safetensors")

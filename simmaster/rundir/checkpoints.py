@@ -12,10 +12,9 @@ import torch
 
 from simmaster.files import unused_name
 from simmaster.policy.tensors import Tensors
-from simmaster.rundir.checkpoint_file import BEST, Checkpoint, Damaged, newest_first, write_checkpoint
+from simmaster.rundir.checkpoint_file import BEST, LATEST_KEPT, Checkpoint, Damaged, newest_first, write_checkpoint
 from simmaster.rundir.lock import LockedFolder
 
-_LATEST_KEPT = 3
 _CANDIDATE = ".candidate.safetensors"
 _UNFINISHED = re.compile(r"\.((step|kept)-\d+|best|\.candidate)\.safetensors\.partial")
 _log = logging.getLogger("simmaster")
@@ -107,7 +106,7 @@ class Checkpoints:
         self._latest = name
         if is_best:
             self._write(BEST, snapshot, self.best_score)
-        while len(self._rotation) > _LATEST_KEPT:
+        while len(self._rotation) > LATEST_KEPT:
             (self._folder / self._rotation.pop(0)).unlink(missing_ok=True)
 
     def keep(self, snapshot: Snapshot) -> Path:

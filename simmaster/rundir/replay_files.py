@@ -15,7 +15,7 @@ import safetensors.numpy
 from simmaster.errors import ConfigError
 from simmaster.files import write_atomically
 from simmaster.replay.buffer import SavedPart
-from simmaster.replay.parts import Part
+from simmaster.replay.parts import PART_BYTES, Part
 from simmaster.rundir.checkpoint_file import Checkpoint, facts_of_latest
 from simmaster.spaces.layout import Arrays
 
@@ -28,6 +28,8 @@ class ReplayFiles:
 
     def __init__(self, run: Path, resumed: Checkpoint | None) -> None:
         self._run, self._folder = run, run / FOLDER
+        self.recent_bytes = 0
+        """What it has written since it last deleted files."""
         saved: Mapping[str, list[str]] = resumed.facts.get("replay", {}) if resumed else {}
         self._names = {
             policy: [name for name in names if _exists(self._folder, name)] for policy, names in saved.items()
@@ -38,6 +40,7 @@ class ReplayFiles:
         name = f"{policy}-{part.first:012}-{part.end:012}-{zlib.crc32(data):08x}.safetensors"
         self._folder.mkdir(exist_ok=True)
         write_atomically(self._folder / name, data)
+        self.recent_bytes += len(data)
         names[max(0, len(names) - part.replaces) :] = [name]
 
     def listing(self, policy: str, size: int) -> list[str]:
@@ -50,6 +53,7 @@ class ReplayFiles:
 
     def delete_unneeded(self) -> None:
         """Delete the files, finished or not, that neither the buffers nor the latest few checkpoints are made of."""
+        self.recent_bytes = 0
         if not self._folder.is_dir():
             return
         listings = [self._names, *(facts.get("replay", {}) for facts in facts_of_latest(self._run))]
@@ -59,8 +63,8 @@ class ReplayFiles:
                 path.unlink()
 
 
-def saved_parts(checkpoint: Checkpoint, policy: str) -> list[SavedPart]:
-    """Return the parts of a policy's replay buffer at a checkpoint, and warn of any that are gone.
+def saved_parts(checkpoint: Checkpoint, policy: str) -> list[SavedPart | None]:
+    """Return the parts of a policy's replay buffer at a checkpoint, with None and a warning for any that are gone.
 
     Reading a damaged one is a `ConfigError`.
     """
@@ -72,7 +76,12 @@ def saved_parts(checkpoint: Checkpoint, policy: str) -> list[SavedPart]:
             f", with {len(missing) - 1} more," if len(missing) > 1 else "",
             f"{sum(map(_steps_in, missing)):,}",
         )
-    return [SavedPart(_steps_in(name), partial(_read, folder / name)) for name in names if name not in missing]
+    return [None if name in missing else SavedPart(_steps_in(name), partial(_read, folder / name)) for name in names]
+
+
+def most_bytes_between_checkpoints(buffer_bytes: int) -> int:
+    """Return how much a run may write before it must save a checkpoint, which lets it delete older files."""
+    return max(8 * PART_BYTES, buffer_bytes // 8)
 
 
 def bytes_on_disk(run: Path) -> int:

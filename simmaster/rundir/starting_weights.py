@@ -21,7 +21,7 @@ from simmaster.rundir.resume import policy_changes
 from simmaster.rundir.saved_run import SavedRun
 from simmaster.spaces.description import Spaces
 
-_VALUE = ("returns.", "value_head.")
+_VALUE = ("returns.", "value_head.", "critics.")
 _NOT_STRICT = "To take only the tensors that fit, set policy.load_strict=false."
 _NOT_INHERITED = (*STARTING_KEYS, "log_std_init")
 
@@ -124,15 +124,17 @@ def _from_saved(policy: Policy, config: Config, saved: SavedRun, name: str) -> _
     taken, problems = Fit.of(policy, saved.checkpoint.weights(name))
     changes = "; ".join(map(str, policy_changes(config, saved.checkpoint, name)))
     is_whole, trained_on = not problems, Spaces.build(saved.facts["spaces"][name])
+    other = None if saved.checkpoint.settings_of(name)["kind"] == policy.settings.kind else "were another kind's"
     try:
         policy.spaces.check_fit(trained_on)
     except ConfigError as misfit:
         if config.policy.load_strict:
             raise ConfigError(f"{misfit} {_NOT_STRICT}") from None
-        # Another task's returns have another scale, and their statistics would take as long again to wash out.
-        if values := [key for key in taken if key.startswith(_VALUE)]:
-            taken = {key: tensor for key, tensor in taken.items() if key not in values}
-            problems = [*problems, f"  Fresh, since they valued another task: {listed(values)}."]
+        other = "valued another task"
+    # Such returns have another scale, and their statistics would take as long again to wash out.
+    if other and (values := [key for key in taken if key.startswith(_VALUE)]):
+        taken = {key: tensor for key, tensor in taken.items() if key not in values}
+        problems = [*problems, f"  Fresh, since they {other}: {listed(values)}."]
     return _Source(saved.path, Fit(taken, problems), is_whole, f"This config changes {changes}." if changes else "")
 
 

@@ -10,7 +10,8 @@ from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError
 from simmaster.launch.limits import free_ram
 from simmaster.report.text import size
-from simmaster.rundir.replay_files import bytes_on_disk
+from simmaster.rundir.checkpoint_file import LATEST_KEPT
+from simmaster.rundir.replay_files import bytes_on_disk, most_bytes_between_checkpoints
 from simmaster.simulators.placement import PROCESS_BYTES, Placement
 from simmaster.training.rollout_buffer import step_bytes
 
@@ -31,8 +32,11 @@ def check_room(config: Config, needs: Mapping[str, int]) -> int:
 def check_room_to_train(config: Config, needs: Mapping[str, int], device: str, folder: Path) -> int:
     """Do as `check_room` does for what is not on a GPU, and check that `folder` has room for any replay buffer."""
     spare = check_room(config, needs if device == "cpu" else {part: needs.get(part, 0) for part in ("steps", "replay")})
+    if not (buffer := needs.get("replay")):
+        return spare
+    replay = buffer + LATEST_KEPT * most_bytes_between_checkpoints(buffer)  # Earlier checkpoints have older steps.
     existing = next(each for each in (folder, *folder.parents) if each.exists())
-    if (replay := needs.get("replay")) and replay > (free := shutil.disk_usage(existing).free + bytes_on_disk(folder)):
+    if replay > (free := shutil.disk_usage(existing).free + bytes_on_disk(folder)):
         raise ConfigError(
             f"the replay buffer needs {size(replay)} in {folder}, to survive a resume, but the disk has {size(free)} "
             "free. Lower algorithm.replay_size, or choose a run.dir on a larger disk."

@@ -21,7 +21,7 @@ from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.rundir.checkpoints import Checkpoints, Digests, Snapshot
 from simmaster.rundir.folder import RunFolder
 from simmaster.rundir.provenance import code_digests, warn_of_changed_code
-from simmaster.rundir.replay_files import ReplayFiles
+from simmaster.rundir.replay_files import ReplayFiles, most_bytes_between_checkpoints
 from simmaster.rundir.trust import remember
 from simmaster.runtime.best import BestTracker
 from simmaster.runtime.context import RunContext
@@ -103,6 +103,9 @@ class Checkpointer:
         self.digests = Digests()
         self._replay_files = ReplayFiles(folder.locked.pinned, context.start.checkpoint)
         self._replayed = {name: each for name, each in engine.learners.items() if isinstance(each, ReplayLearnerHandle)}
+        self._most_replay_bytes = most_bytes_between_checkpoints(
+            sum(each.buffer_bytes for each in self._replayed.values())
+        )
         self._context, self._engine, self._progress, self._folder = context, engine, progress, folder
         self._flush_logs, self._user_states, self._trained = flush_logs, user_states, trained
         self._evaluator = evaluator
@@ -135,6 +138,7 @@ class Checkpointer:
             for name in self._replayed:
                 self._write_replay(name, math.inf)
             save = time.monotonic() - self._last_save >= self._context.config.run.checkpoint_seconds
+            save |= self._replay_files.recent_bytes >= self._most_replay_bytes
             propose = self._best is not None and updates > self._last_proposed and self._best.wants_candidate
             if any(uses := _Uses(save, self._keeping.is_due(steps), self._evaluating.is_due(steps), propose)):
                 self._pending = self._request(uses)

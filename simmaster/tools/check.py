@@ -91,7 +91,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         check_room_to_train(config, needs, device.type, Path(config.run.dir or "runs/new").absolute())
         restore_learners(resolved, learners)
         next(clone_demonstrations(resolved, learners, lambda: None), None)  # It reads them all, and takes one step.
-        _rehearse(resolved, learners, trial)
+        warnings = _rehearse(resolved, learners, trial)
         if config.eval is not None and config.simulators.processes:
             ram["evaluation"] = ram["master"]
         policies = {name: _policy(resolved, name, learner.policy, device, trial) for name, learner in learners.items()}
@@ -99,7 +99,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
     if trial is not None and simulators:
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
         ram["simulators"] = processes + config.env.count * trial.environment_bytes
-    warnings = list(trial.warnings.values()) if trial else []
+    warnings += trial.warnings.values() if trial else []
     if trial is not None and trial.step_seconds > _SLOW_STEP_SECONDS:
         processes = max(1, simulators)
         least = duration(config.run.steps * trial.step_seconds / processes)
@@ -112,7 +112,9 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
     share = mapping.seats(mapping.lead) / sum(map(mapping.seats, mapping.spaces))
     updates = lead.needs.updates_in(round(share * config.run.steps), lead.env.count)
     if updates is not None and updates < _FEW_UPDATES and config.run.steps and resolved.specs[mapping.lead].entry.train:
-        warnings.append(f"run.steps buys only {counted(updates, 'update')}. {_for_more_updates(lead, mapping)}")
+        warnings.append(
+            f"the budget, run.steps, buys only {counted(updates, 'update')}. {_for_more_updates(lead, mapping)}"
+        )
     total, available = sum(ram.values()), free_ram() + ram["master"]
     if total > available:
         warnings.append("the run may not fit in RAM. Lower env.count, or the algorithm's batch or minibatch size.")
@@ -135,20 +137,22 @@ def _for_more_updates(lead: Config, mapping: PolicyMapping) -> str:
     return lead.needs.for_more_updates("sac" if is_continuous(acted) else "dqn" if is_discrete(acted) else None)
 
 
-def _rehearse(resolved: "RunPolicies", learners: Mapping[str, "LearnerHandle"], trial: Trial | None) -> None:
-    """Run one trial update of each trainable policy, on the run's device. Any failure is a `ConfigError`."""
+def _rehearse(resolved: "RunPolicies", learners: Mapping[str, "LearnerHandle"], trial: Trial | None) -> list[str]:
+    """Try an update of each trainable policy, on the run's device. Return any warnings, or raise a `ConfigError`."""
     from simmaster.training.method import method_for
 
     if trial is None and resolved.config.env.info_keys:  # Only the outside simulators know those entries' shapes.
-        return
+        return []
+    warnings = []
     for name, spec in resolved.specs.items():
         try:
             if spec.entry.train:
-                method_for(spec.config).rehearse(spec, learners[name], trial.samples[name] if trial else [])
+                warnings += method_for(spec.config).rehearse(spec, learners[name], trial.samples[name] if trial else [])
         except Exception as error:
             which = f" of the policy {name}" if resolved.mapping.several else ""
             device = learners[name].policy.device
             raise ConfigError(f"a trial update{which} on {device} failed:\n{explain(error)}") from error
+    return warnings
 
 
 def _policy(

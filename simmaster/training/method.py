@@ -139,8 +139,9 @@ class Method(ABC):
         """Fit the policy to demonstrations, yielding after each gradient step. `Needs` says whether a method can."""
         raise NotImplementedError
 
-    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:  # noqa: B027
-        """Make one update from a few of the environment's steps, so that `simmaster check` finds a broken loss."""
+    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> list[str]:
+        """Make one update from a few of the environment's steps, for `simmaster check`. Return any warnings."""
+        return []
 
 
 def method_for(config: Config) -> Method:

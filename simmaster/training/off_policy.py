@@ -1,5 +1,6 @@
 """The off-policy method, which SAC and DQN share: a collector, and a learner that owns a replay buffer."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -14,7 +15,7 @@ from simmaster.config.policies import given
 from simmaster.config.schema import MAX_CLIENTS, Config, CriticsConfig, PolicyConfig, RunConfig
 from simmaster.config.section import with_defaults
 from simmaster.envs.datasets import Demonstrations
-from simmaster.envs.goals import ACHIEVED, DESIRED, WITHOUT_HINDSIGHT, has_goals
+from simmaster.envs.goals import ACHIEVED, DESIRED, WITHOUT_HINDSIGHT, goals_are_alike, has_goals
 from simmaster.envs.stacks import Stack, find_stacks
 from simmaster.errors import ConfigError, brief, name_of
 from simmaster.learn.cloning import Cloning, CloningProgress
@@ -51,7 +52,7 @@ from simmaster.training.pacing import Pacing
 from simmaster.training.rehearsal import rehearsal_steps
 from simmaster.training.replay_actor import ReplayActor
 from simmaster.training.rollout_buffer import RolloutBuffer, step_bytes
-from simmaster.wire.messages import Rows
+from simmaster.wire.messages import FIRST, Rows
 
 _MOST_STEPS, _MOST_OBSERVATION_BYTES = 1_000_000, 4 << 30
 _MOST_RANDOM_STEPS, _RANDOM_SHARE = 5000, 1 / 20
@@ -91,7 +92,8 @@ class OffPolicy(CollectingMethod):
         with spec.first_weights_seeded():
             policy = build_checked_policy(spec, device)
             algorithm: OffPolicyAlgorithm = build_algorithm(keys, policy)
-        check_some_trained(policy, algorithm)
+        if spec.entry.train:
+            check_some_trained(policy, algorithm)
         if any(target not in list(algorithm.modules()) for target, _ in algorithm._targets):
             raise ConfigError(f"algorithm.name: {name_of(keys.name)} must keep each target network as an attribute.")
         with ExitStack() as resources:
@@ -126,6 +128,9 @@ class OffPolicy(CollectingMethod):
         exploration = Exploration(own.policy, keys, spec.acting_rng().spawn(1)[0])
         is_cloned = config.demonstrations is not None and config.demonstrations.clone_epochs != 0
         random_steps = 0 if own.updates or is_cloned or config.policy.load else own.steps_lacking
+        if 0 < config.run.steps - own.position <= own.steps_lacking:
+            message = "the run ends before algorithm.learning_starts (%s), so it only fills the replay buffer."
+            logging.getLogger("simmaster").warning(message, f"{keys.learning_starts:,}")
         deterministic = config.run.deterministic
         return ReplayActor(
             predictor, buffer, learner, pacing, deterministic, masked, exploration, random_steps, own.position
@@ -147,10 +152,15 @@ class OffPolicy(CollectingMethod):
                 settings
             )
 
-    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:
+    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> list[str]:
         own = _learner(learner)
         own.sampler.add(rehearsal_steps(spec.config.env, own.policy, samples))
         own.make_updates(1)
+        if (hindsight := own.sampler.hindsight) is None:
+            return []
+        rewarded = (rows for rows in samples if not rows.flags[0] & FIRST)  # Each shows the goal that it had reached.
+        problems = (hindsight.disagreement(rows.observation, rows.info, rows.reward) for rows in rewarded)
+        return list(filter(None, problems))[:1]
 
 
 def _keys(config: Config) -> OffPolicyConfig:
@@ -214,15 +224,7 @@ def _check_fits(spec: PolicySpec) -> None:
         return
     if not has_goals(observed):
         problem = f"needs a Dict observation with {ACHIEVED} and {DESIRED}, but it is {brief(observed)}. Add them, or"
-    elif (
-        len(
-            {
-                str([(leaf.keys[1:], leaf.shape) for leaf in leaves(observed) if leaf.keys[0] == key])
-                for key in (ACHIEVED, DESIRED)
-            }
-        )
-        > 1
-    ):
+    elif not goals_are_alike(observed):
         problem = f"needs {ACHIEVED} and {DESIRED} of one shape. Make them alike, or"
     elif config.env.id is None:
         problem = "calls compute_reward on an instance of its own, so it needs env.id. Give that, or"
@@ -249,7 +251,7 @@ def _environment_alone(config: Config) -> Config:
 def _stacks(spec: PolicySpec) -> dict[str, Stack]:
     """Find the stacks among large observations. If the environment fails, that is left for its simulators to report."""
     sizes = [np.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves(spec.spaces.observation)]
-    if spec.config.env.id is not None and max(sizes) >= _LEAST_STACK_BYTES:
+    if spec.entry.train and spec.config.env.id is not None and max(sizes) >= _LEAST_STACK_BYTES:
         with suppress(ConfigError):
             find = partial(find_stacks, _environment_alone(spec.config), spec.name, spec.spare_environment)
             return call_in_child(find, spec.config.simulators, "the environment failed")

@@ -137,8 +137,9 @@ class OnPolicy(CollectingMethod):
         cloning = Cloning(learner.policy, data, keys.minibatch_size, keys.segment_steps, spec.cloning_rng())
         return cloning.run(config.demonstrations)
 
-    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> None:
+    def rehearse(self, spec: PolicySpec, learner: LearnerHandle, samples: Sequence[Rows]) -> list[str]:
         learner.learner.update(rehearsal_batch(spec.config.env, _keys(spec.config), _learner(learner), samples))
+        return []
 
 
 def _learner(handle: LearnerHandle) -> Learner:

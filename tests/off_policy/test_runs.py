@@ -18,7 +18,7 @@ import torch
 from games import game
 from gymnasium import spaces
 from replayed import Corridor, Film, replayed, run
-from support import PlainClient, checkpoint, free_port, lines, slow, wait_for
+from support import PlainClient, checkpoint, free_port, lines, run_toy, slow, wait_for
 from toys import Aim, Toy, toy
 
 import simmaster
@@ -296,8 +296,35 @@ def test_most_goals_become_ones_reached_later_in_the_episode_with_their_rewards(
 
 
 def test_a_wrapper_that_changes_the_reward_but_not_compute_reward_is_warned_of(caplog):
-    run("sac", lambda: gymnasium.wrappers.TransformReward(Reach(), lambda reward: 3 * reward), 40)
-    assert "compute_reward gives -1 for a step whose reward was -3" in caplog.text
+    def tripled():
+        return gymnasium.wrappers.TransformReward(Reach(), lambda reward: 3 * reward)
+
+    run("sac", tripled, 40)
+    [warning] = check({"env.id": tripled, "algorithm.name": "sac", "simulators.processes": 0}, {})["warnings"]
+    assert warning.startswith("compute_reward gives -1 for a step whose reward was -3")
+    assert warning in caplog.text
+
+
+class Costly(Reach):
+    """Its reward reads the info. It has the stub of a base class for `compute_terminated`."""
+
+    def step(self, action):
+        *results, info = super().step(action)
+        return *results, info | {"cost": 0.0}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return super().compute_reward(achieved_goal, desired_goal, info) - (
+            info["cost"] if type(info) is not dict else 0
+        )
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        raise NotImplementedError
+
+
+def test_compute_reward_gets_the_infos_that_are_kept_and_a_missing_one_is_named():
+    with pytest.raises(RunError, match=r"env\.info_keys\. Add 'cost'"):
+        run("sac", Costly, 40)
+    assert run("sac", Costly, 40, {"env.info_keys": "cost", "run.dir": "kept"})["updates"] > 0
 
 
 class Goalless(Aim):
@@ -437,3 +464,55 @@ def test_dqn_learns_from_an_outside_simulator_in_the_plain_form(context):
     trainer.join()
     assert results[0]["status"] == "finished"
     assert list(map(load_policy("out").act, range(3))) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("algorithm", "kind"), [("dqn", "q_network"), ("sac", "actor_and_q")])
+def test_weights_from_ppo_do_not_bring_its_scale_of_returns(algorithm, kind):
+    run_toy(replayed("Corridor"), 256, {"run.dir": "ppo"}, continuous=algorithm == "sac", wage=100.0)
+    settings = {"policy": {"load": "ppo", "kind": kind, "load_strict": False}, "policy.network_kwargs.hidden": [64, 64]}
+    run(algorithm, replayed("Corridor"), 60, settings, continuous=algorithm == "sac")
+    assert checkpoint("ppo")[0]["default/policy.returns.shift"] > 50
+    assert abs(load_policy("out").value(0)) < 10
+
+
+@pytest.mark.parametrize(("algorithm", "part"), [("dqn", "value_head"), ("sac", "critics")])
+def test_frozen_values_keep_their_statistics_and_their_scale(algorithm, part):
+    run(algorithm, Corridor, 60, {"run.dir": "first"}, continuous=algorithm == "sac")
+    run(algorithm, Corridor, 60, {"policy": {"load": "first", "freeze": part}}, continuous=algorithm == "sac", wage=9.0)
+    before, after = checkpoint("first")[0], checkpoint("out")[0]
+    names = [name for name in before if name.startswith("default/policy.")]
+    changed = {name.split(".")[1] for name in names if not torch.equal(before[name], after[name])}
+    assert "actor" in changed
+    assert not changed & {part, "returns"}
+
+
+class Sometimes(Corridor):
+    """Pays a fortune, and reports a vector, only in a run's first life."""
+
+    is_first_life = True
+
+    def pay(self, action):
+        return 1000.0 if self.is_first_life else 1.0
+
+    def info(self):
+        return {"force": np.float32([1, 2])} if self.is_first_life else {}
+
+
+def test_a_resume_keeps_what_only_the_earlier_steps_had_shown(buffers, monkeypatch):
+    settings = {"algorithm.learning_starts": 100, "env.info_keys": ["force"]}
+    first = run("dqn", Sometimes, 40, settings)
+    monkeypatch.setattr(Sometimes, "is_first_life", False)
+    run("dqn", Sometimes, 140, settings)
+    assert buffers[1]["sampler"].buffer.infos(np.arange(140))["force"].sum(0).tolist() == [
+        first["steps"],
+        2 * first["steps"],
+    ]
+    assert checkpoint("out")[0]["default/policy.returns.scale"] < 10 / 3000
+
+
+def test_the_files_stay_within_their_bound_however_rare_the_timed_checkpoints_are(monkeypatch):
+    for module in ("replay.parts", "rundir.replay_files"):
+        monkeypatch.setattr(f"simmaster.{module}.PART_BYTES", 2000)
+    settings = {"algorithm.replay_size": 100, "algorithm.updates_per_step": 0.1, "algorithm.update_every": 16}
+    run("dqn", Corridor, 4000, settings | {"run.return_window": 10**4})
+    assert min(int(path.name.split("-")[1]) for path in files()) > 2000

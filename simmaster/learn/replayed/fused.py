@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from torch import nn
 
 from simmaster.algorithms.dqn import DQN
 from simmaster.algorithms.off_policy import ReplayBatch
@@ -19,6 +18,7 @@ from simmaster.kernels.plans import Matrix, Vector
 from simmaster.learn.optimizer import Adam
 from simmaster.learn.replayed.flat import HEAD, TRUNK, FlatNetwork, FlatParameters, Pass
 from simmaster.learn.replayed.second_core import SecondCore
+from simmaster.learn.replayed.support import mlp_layers
 from simmaster.policy.actor_and_q import ActorAndQ
 from simmaster.policy.distributions import LOG_STD_RANGE
 from simmaster.policy.q_network import QNetwork
@@ -53,7 +53,7 @@ class FusedSAC:
 
     def __init__(self, policy: ActorAndQ, sac: SAC, adam: Adam, rows: int, second_core: SecondCore | None) -> None:
         self._policy, self._sac, self._atoms = policy, sac, policy.critics.atoms.numpy()
-        self._actor = FlatNetwork([*_mlp_of(policy.actor), policy.heads[0].get_submodule("outputs")], adam)
+        self._actor = FlatNetwork([*mlp_layers(policy.actor), policy.heads[0].get_submodule("outputs")], adam)
         self._critics = [FlatNetwork(each.children(), adam) for each in policy.critics.networks]
         self._targets = [FlatNetwork(each.children()) for each in sac.target_critics.networks]
         self._log_temperature = FlatParameters([sac.log_temperature], adam)
@@ -70,7 +70,7 @@ class FusedSAC:
             by_path(self._policy.observation_space, each) for each in (batch.observation, batch.next_observation)
         )
         weight, discount, scale = batch.weight.numpy() / rows, batch.discount.numpy(), self._policy.returns.scale.item()
-        temperature = math.exp(self._log_temperature.weights[0])
+        temperature = float(sac.current_temperature())
 
         # 1. The actor chooses the next actions and, if it is its turn to learn, the present ones.
         choosing = [later, now] if sac.updates % sac.actor_every == 0 else [later]
@@ -183,8 +183,8 @@ class FusedDQN:
 
     def __init__(self, policy: QNetwork, dqn: DQN, adam: Adam) -> None:
         self._policy = policy
-        self._network = FlatNetwork([*_mlp_of(policy.actor), policy.value_head], adam)
-        self._target = FlatNetwork([*_mlp_of(dqn.target.actor), dqn.target.value_head])
+        self._network = FlatNetwork([*mlp_layers(policy.actor), policy.value_head], adam)
+        self._target = FlatNetwork([*mlp_layers(dqn.target.actor), dqn.target.value_head])
 
     def update(
         self, batch: ReplayBatch, lr: float, max_norm: float, rng: np.random.Generator
@@ -224,7 +224,3 @@ def _lowest(valued: Sequence[_Values]) -> tuple[Any, Any]:
 
 def _matrix(inputs: dict[str, Any], paths: Any) -> Matrix:
     return np.concatenate([inputs[path].numpy().reshape(len(inputs[path]), -1) for path in paths], 1)
-
-
-def _mlp_of(tower: nn.Module) -> list[nn.Module]:
-    return list(tower.get_submodule("encoder.mlp").children())

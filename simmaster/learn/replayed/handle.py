@@ -14,9 +14,14 @@ class ReplayLearnerHandle(LearnerHandle):
 
     learner: ReplayLearner
 
+    @property
+    def buffer_bytes(self) -> int:
+        """About the size of the full replay buffer."""
+        return self.learner.sampler.buffer.bytes_when_full(self.policy.state_size)
+
     def take_part(self, end: float) -> Part | None:
         """Return the oldest part of the buffer that has yet to be saved, unless it goes beyond the step `end`."""
         return self.learner.parts.take(end)
 
-    def restore_replay(self, state: Tensors, parts: Sequence[SavedPart]) -> None:
+    def restore_replay(self, state: Tensors, parts: Sequence[SavedPart | None]) -> None:
         self.learner.restore_replay(state, parts)

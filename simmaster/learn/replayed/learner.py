@@ -1,5 +1,6 @@
 """`ReplayLearner`: storing each batch of steps in the replay buffer, and making the updates that they have earned."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from simmaster.learn.replayed.fused import FusedDQN, FusedSAC
 
 _BYTES_AT_ONCE = 2 << 20  # Of observations. Drawing several minibatches together costs little more than one.
+_MOST_IDLE_UPDATES = 100
 _OUR_METRICS = {"lr", "learned_steps", "updates", "replay_steps"}
 
 
@@ -59,7 +61,8 @@ class ReplayLearner:
         kernels: Kernels | None = None,
         second_core: SecondCore | None = None,
     ) -> None:
-        self.policy, self.sampler, self.keys = policy, sampler, algorithm._settings
+        self.policy: Any = policy  # An `ActorAndQ` or a `QNetwork`.
+        self.sampler, self.keys = sampler, algorithm._settings
         self.updates = self.steps = self.skipped = 0
         self.path = "torch"
         buffer = sampler.buffer
@@ -71,6 +74,7 @@ class ReplayLearner:
         self._staging, self._returns = Staging(policy.device), ReturnRange()
         self._covered = 0.0  # The largest return that the policy has been told of.
         self._owed = 0.0  # The fraction of an update that the steps so far have earned.
+        self._idle_updates = 0.0  # Those before the algorithm first calls `minimize`.
         self._lr, self._max_norm = 0.0, math.inf
         self._not_finite: Tensor | bool = False
         self._followers: list[tuple[list[Tensor], ...]] = [
@@ -149,23 +153,28 @@ class ReplayLearner:
         return trained_state(self._trained, self._optimizer) | {
             **{name: torch.tensor(count) for name, count in counts.items()},
             "updates_owed": torch.tensor(self._owed, dtype=torch.float64),
+            "replay.largest_return": torch.tensor(self._returns.largest, dtype=torch.float64),
             "replay.priorities": cpu_copy(torch.from_numpy(self.sampler.saved_priorities())),
         }
 
     def load_state_dict(self, state: Tensors) -> None:
         load_trained_state(self._trained, self._optimizer, state)
         self.updates, self.steps, self._owed = int(state["updates"]), int(state["steps"]), float(state["updates_owed"])
+        self._returns.largest = float(state["replay.largest_return"])
 
-    def restore_replay(self, state: Tensors, parts: Sequence[SavedPart]) -> None:
-        """Fill the replay buffer as it was at a `state_dict`, from the parts that had been cut by then."""
-        self.sampler.buffer.restore(parts, int(state["replay.size"]), int(state["replay.end"]))
-        self.sampler.restore_priorities(state["replay.priorities"].numpy())
+    def restore_replay(self, state: Tensors, parts: Sequence[SavedPart | None]) -> None:
+        """Fill the replay buffer as it was at a `state_dict`, from the parts cut by then. None is one that is lost."""
+        found = [part for part in parts if part is not None]
+        self.sampler.buffer.restore(found, int(state["replay.size"]), int(state["replay.end"]))
+        priorities = state["replay.priorities"].numpy()
+        self.sampler.restore_priorities(priorities if len(found) == len(parts) else priorities[:0])
         self.parts.skip_to_end()
 
     # For the algorithm to call.
 
     def minimize(self, loss: Tensor, parameters: Sequence[Tensor]) -> None:
         loss = check_scalar_loss(loss, self._algorithm.update)
+        self._idle_updates = -math.inf
         if not parameters or not self._known.issuperset(parameters):
             raise RunError(f"{self._update_name} must give minimize parts of the policy, or ones that setup has added.")
         trained = [each for each in parameters if each.requires_grad]
@@ -191,10 +200,8 @@ class ReplayLearner:
         keys, position = self.keys, self.position
         self._algorithm._advance_to(position)
         share = 1.0 if isinstance(keys.lr, Schedule) else self._on_the_way(1.0, keys.final_lr_share)
-        self._lr, self._max_norm = (
-            share * value_at(keys.lr, position),
-            value_at(keys.max_grad_norm, position) or math.inf,
-        )
+        self._lr = share * value_at(keys.lr, position)
+        self._max_norm = value_at(keys.max_grad_norm, position) or math.inf
         self._optimizer.advance_to(position, share)
 
     def _on_the_way(self, first: Scheduled, last: float) -> float:
@@ -205,8 +212,9 @@ class ReplayLearner:
     def _samples(self, count: int) -> Iterator[tuple[Sample, int]]:
         """Yield samples that hold `count` minibatches in all, each with the number that it holds."""
         rows, gamma = self.keys.minibatch_size, value_at(self.keys.gamma, self.position)
-        most = max(1, _BYTES_AT_ONCE // (rows * Layout(self.policy.observation_space, "").row_bytes))
-        most, draw = (1, self.sampler.sequences) if self.policy.state_size else (most, self.sampler.rows)
+        minibatch_bytes = rows * Layout(self.policy.observation_space, "").row_bytes
+        draw = self.sampler.sequences if self.policy.state_size else self.sampler.rows
+        most = 1 if self.policy.state_size else max(1, _BYTES_AT_ONCE // minibatch_bytes)
         for done in range(0, count, most):
             parts = min(most, count - done)
             sample = draw(parts * rows, gamma, self._on_the_way(self.keys.priority_correction, 1.0))
@@ -216,10 +224,10 @@ class ReplayLearner:
             yield sample, parts
 
     def _cover_returns(self) -> None:
-        if self._returns.largest > self._covered:
+        if self._returns.largest > self._covered and self.policy.may_rescale_returns:
             self._covered = self._returns.largest
             for module in self._trained.modules():  # A target network may be a policy too.
-                if isinstance(module, Policy):
+                if isinstance(module, ActorAndQ | QNetwork):
                     module.cover_returns(self._covered)
 
     def _minibatches(self, sample: Sample, parts: int) -> Iterator[ReplayBatch]:
@@ -243,6 +251,11 @@ class ReplayLearner:
     def _update_once(self, batch: ReplayBatch) -> Mapping[str, Any]:
         metrics: Mapping[str, Any]
         if (fused := self._ready_kernels()) is None:
+            if (idle := self._idle_updates + 1) == _MOST_IDLE_UPDATES:
+                logging.getLogger("simmaster").warning(
+                    "%s has not called minimize in %d updates.", self._update_name, idle
+                )
+            self._idle_updates = idle
             result = self._algorithm.update(self.policy, batch)
             if not isinstance(result, Mapping):
                 raise RunError(f"{self._update_name} returned {brief(result)}, not a dict of metrics.")

@@ -30,7 +30,7 @@ def can_fuse_updates(policy: Policy, algorithm: OffPolicyAlgorithm, optimizer: O
         fits
         and isinstance(optimizer, Adam)
         and (policy.device.type, policy.bf16, policy.settings.network) == ("cpu", False, "mlp")
-        and all(isinstance(each, nn.Linear | nn.LayerNorm | nn.ReLU) for each in _mlp_layers(policy.actor))
+        and all(isinstance(each, nn.Linear | nn.LayerNorm | nn.ReLU) for each in mlp_layers(policy.actor))
         and all(each.requires_grad for each in policy.parameters())
         and sum(each.numel() for each in policy.parameters()) * keys.minibatch_size <= _MOST_PRODUCTS
         and outline(policy) == policy.outline_as_built
@@ -48,5 +48,5 @@ def _public(kind: type) -> list[object]:
     return [value for name, value in vars(kind).items() if name != "_keys"]
 
 
-def _mlp_layers(tower: nn.Module) -> list[nn.Module]:
+def mlp_layers(tower: nn.Module) -> list[nn.Module]:
     return list(tower.get_submodule("encoder.mlp").children())
