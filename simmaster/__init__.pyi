@@ -1,5 +1,6 @@
 # For editors and type checkers, which cannot follow the lazy imports in __init__.py.
 from simmaster.algorithms.algorithm import Algorithm as Algorithm
+from simmaster.algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
 from simmaster.algorithms.ppo import PPO as PPO
 from simmaster.envs.multiprocessing.env import MultiprocessingEnv as MultiprocessingEnv
 from simmaster.errors import ConfigError as ConfigError

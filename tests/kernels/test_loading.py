@@ -30,7 +30,7 @@ def compiling_until(cold, tmp_path, monkeypatch):
     """Stands in for a compilation that lasts until the returned file exists."""
     done = tmp_path / "done"
 
-    def compile_slowly(caches, niceness):
+    def compile_slowly(modules, caches, niceness):
         import time
 
         while not done.exists():
@@ -103,13 +103,13 @@ def test_a_damaged_cache_is_mended_by_the_compiler_and_not_by_the_run(damage, re
     whole = cache_folder()
     request.getfixturevalue("cold")
     shutil.copytree(whole, cache_folder(), dirs_exist_ok=True)
-    assert loading._is_cached()
+    assert loading._is_cached(sorted(loading.FAMILIES["on_policy"]))
     damage(next(cache_folder().glob("*/images.*.nbc")))
     with closing(Kernels()) as kernels:
         assert not kernels.are_ready()
         kernels.wait()
         assert kernels.are_ready()
-    assert loading._is_cached()
+    assert loading._is_cached(sorted(loading.FAMILIES["on_policy"]))
 
 
 def test_a_cache_that_cannot_be_written_is_replaced_by_a_private_one(cold):

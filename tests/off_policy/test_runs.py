@@ -139,6 +139,7 @@ def test_after_sigkill_the_buffer_is_the_checkpoints(buffers, moment):
     assert 0.8 < linked.mean() < 6 / 7 + 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.faults
 def test_a_simulator_that_crashes_is_restarted_and_its_two_lives_are_never_joined(buffers):
     settings = {"simulators.processes": 1, "env.count": 2}

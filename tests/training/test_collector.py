@@ -16,10 +16,11 @@ from simmaster.master.connection import RowReader
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.infos import InfoColumns
 from simmaster.spaces.leaves import ROOT
+from simmaster.training.collecting import build_actor
 from simmaster.training.collector import Collector, Hooks
 from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.method import PolicySpec, resolve_for_spaces
-from simmaster.training.on_policy import OnPolicy, build_actor
+from simmaster.training.on_policy import OnPolicy
 
 SPACES = Spaces(spaces.Box(0, 1, (1,)), spaces.Discrete(2))
 
@@ -42,7 +43,7 @@ class Table:
 
     @property
     def backlog(self):
-        return len(self.batches) - self.learner.updates
+        return len(self.batches) - self.learner.batches
 
     def speak(self, clients):
         batches = []
@@ -57,7 +58,7 @@ class Table:
 
     def learn(self):
         if self.backlog:
-            self.learner.updates += 1
+            self.learner.batches += 1
         self.speak([])
 
     def restart(self, clients):
