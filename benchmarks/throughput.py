@@ -26,6 +26,7 @@ from speed.sampling import acting, capacity, sampling
 from speed.scaling import scaling
 from speed.slow_envs import slow_envs
 from speed.tables import note
+from speed.tensor_envs import tensor
 from speed.training import busy_game, deterministic, find_peers_settings, mlp, pong, precision
 from speed.vector_env import vector
 from speed.watching import Failed
@@ -33,7 +34,8 @@ from speed.workers import workers
 
 _HEADLINE = (mlp, pong, features, first_result, slow_envs, ram)
 _OTHERS = (busy_game, precision, deterministic, codec, sampling, acting, scaling, capacity, network, requests, vector)
-SUITES = {suite.__name__: suite for suite in (*_HEADLINE, *_OTHERS, sac, replay_ram, workers, learning, peer_learning)}
+_LAST = (sac, replay_ram, tensor, workers, learning, peer_learning)
+SUITES = {suite.__name__: suite for suite in (*_HEADLINE, *_OTHERS, *_LAST)}
 _PRESETS = {
     "full": {"suite": list(SUITES), "epochs": [1, 4], "rounds": 3, "seconds": 15},
     "headline": {"suite": [suite.__name__ for suite in _HEADLINE], "epochs": [1], "rounds": 3, "seconds": 6},

@@ -27,6 +27,7 @@ GRACE_SECONDS = 3  # Between SIGTERM and SIGKILL.
 REHEARSAL_PATIENCE = 3  # A rehearsal's time limits are so many times longer, since it may have only two cores.
 REPORTED_LINES = 400  # Of each step's output.
 PONG_STEPS, PONG_RETURN = 400_000, -10  # Random play scores -20, and `atari.yaml` is far past this by then.
+TROT_RETURN = 60  # Standing still scores about 20, and `legged.yaml` is past this in half of its steps.
 
 
 class Step(NamedTuple):
@@ -67,6 +68,7 @@ def steps_for(device: str) -> list[Step]:
         Step("Two train calls in one process", part("twice"), 40),
         Step("Pong with atari.yaml", part("pong", "atari.yaml", 5 if rehearsing else 50), 75),
         Step("Pong with atari-nature.yaml", part("pong", "atari-nature.yaml", 15), 45),
+        Step("A tensor environment with legged.yaml", part("trot", 5 if rehearsing else 20), 45),
         Step("The benchmark's training suite", benchmark, 130, ("matplotlib",)),
     ]
     return [step._replace(limit=step.limit * REHEARSAL_PATIENCE) for step in steps] if rehearsing else steps
@@ -115,13 +117,23 @@ def pong(device: str, config: str, seconds: str) -> None:
         sys.exit("It did not learn.")
 
 
+def trot(device: str, seconds: str) -> None:
+    """Train on 4,096 copies that never leave the device, until they walk or the time is up."""
+    import simmaster
+
+    settings = {"run.device": device, "run.seconds": float(seconds), "run.stop_at_return": TROT_RETURN}
+    judge(summary := simmaster.train("legged.yaml", settings), device)
+    if summary["stop_reason"] == "steps":
+        sys.exit("It did not learn.")
+
+
 def judge(summary: dict, device: str) -> None:
     print(*(f"{key}={summary[key]}" for key in ("device", "steps", "steps_per_second", "updates", "return_mean")))
     if summary["status"] != "finished" or not summary["device"].startswith(device) or not summary["updates"]:
         sys.exit(f"The run should have finished on {device}, with some updates.")
 
 
-PARTS = {part.__name__: part for part in (machine, twice, pong)}
+PARTS = {part.__name__: part for part in (machine, twice, pong, trot)}
 
 
 def run(step: Step, device: str) -> Outcome:

@@ -65,7 +65,8 @@ class SegmentColumns(StepColumns[Column, Nest]):
     """Segments side by side, as [time, segment, ...]. A segment is one client's consecutive steps, across episodes."""
 
     valid: Column
-    """False for the rows that pad a segment which was closed early. Their numbers are finite and mean nothing."""
+    """False for the rows that pad a segment which was closed early, or that a tensor environment spent on a reset.
+    Their numbers are finite and mean nothing."""
     state: Column
     """The recurrent state before each segment's first step, as [segment, state size]."""
 
@@ -75,12 +76,15 @@ STEP_COLUMNS = [field.name for field in dataclasses.fields(StepColumns)]
 
 @dataclass(eq=False)
 class Segments(SegmentColumns[NDArray[Any], Arrays]):
-    """A batch for the learner, as NumPy arrays. Observations and actions are flat dicts, keyed by path in the space."""
+    """A batch for the learner, as NumPy arrays, or as tensors if a tensor environment gave them.
+
+    Observations and actions are flat dicts, keyed by path in the space.
+    """
 
     @property
     def rows(self) -> int:
         """The number of steps, not counting padding."""
-        return int(np.count_nonzero(self.valid))
+        return int(self.valid.sum())
 
     def select(self, keep: NDArray[np.bool_]) -> "Segments":
         """Return the segments where `keep` is true."""

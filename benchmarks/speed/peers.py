@@ -65,7 +65,8 @@ SAMPLE_FACTORY = Peer(
 )
 GYMNASIUM = Peer("AsyncVectorEnv", "sample_gymnasium.py", [_OPENCV, *_as_ours("gymnasium", "ale-py")])
 ENVPOOL = Peer("EnvPool", "sample_envpool.py", ["envpool==1.2.*"])
-PEERS = (SB3, SBX, SAMPLE_FACTORY, GYMNASIUM, ENVPOOL)
+RSL_RL = Peer("rsl_rl", "train_trot.py", ["rsl-rl-lib==6.1.*", *_as_ours("torch", "gymnasium")])
+PEERS = (SB3, SBX, SAMPLE_FACTORY, GYMNASIUM, ENVPOOL, RSL_RL)
 
 
 def candidates(peer: Peer, job: dict) -> list[dict]:
@@ -86,6 +87,8 @@ def candidates(peer: Peer, job: dict) -> list[dict]:
         kinds = [*((n, True) for n in workers), (workers[-1], False)]
         apart = [{"serial": False, "workers": n, "batched": batched} for n, batched in kinds]
         return [*apart, *({"serial": True, "workers": 1, "batched": True, "threads": n} for n in sorted({1, cores}))]
+    if peer is RSL_RL:
+        return [{"threads": n} for n in threads]
     if peer is GYMNASIUM:
         counts = [cores, 4 * cores, 16 * cores]
         return [{"environments": n, "shared_memory": shared} for n in counts for shared in (True, False)]

@@ -87,6 +87,9 @@ def _environment(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield from _episodes(found)
     if found["info_numbers"]:
         yield "", f"logged from each last info: {', '.join(found['info_numbers'])}"
+    if found["repeatable"] is None:  # It is a tensor environment.
+        yield "Step time", f"{number(1 / found['step_seconds'])} steps a second over all the copies, with these checks"
+        return
     other = "another gives other results" if found["seeds_matter"] else "another gives the same results"
     yield "Seeding", f"the same seed repeats, and {other}" if found["repeatable"] else "the same seed does not repeat"
     seconds = found["step_seconds"]

@@ -63,6 +63,7 @@ class OnPolicyNeeds(Needs["OnPolicyConfig"]):
     """The needs of an algorithm that learns from batches of segments, out of a rollout buffer."""
 
     method = "training.on_policy:OnPolicy"
+    tensor_method = "tensor_envs.methods:TensorOnPolicy"
     fixed_keys = ("gamma", "normalize_returns", "optimizer")
     resolved_once = ("batch_size",)
 
@@ -72,6 +73,10 @@ class OnPolicyNeeds(Needs["OnPolicyConfig"]):
 
     def sized_for(self, environments: int) -> "OnPolicyConfig":
         return self.keys.model_copy(update={"batch_size": batch_rows(self.keys, environments)})
+
+    def for_tensor_environment(self, copies: int) -> "OnPolicyConfig":
+        """Acting and learning share one device, so they take turns. More copies make minibatches larger, not more."""
+        return self._with_defaults({"max_lag": 0, "minibatch_size": max(self.keys.minibatch_size, 8 * copies)})
 
     def buffered_steps(self, environments: int) -> int:
         keys = self.keys

@@ -17,6 +17,7 @@ Feature = Literal[
     "simulators that are programs of your own",
     "several agents",
     "several ranks",
+    "a tensor environment",
 ]
 
 
@@ -25,6 +26,10 @@ class Needs(Generic[Keys]):
 
     method: ClassVar[str]
     """A reference to the `training.method.Method` that builds its learners and its master."""
+    tensor_method: ClassVar[str]
+    """The one that takes its place for a tensor environment, unless that is `unsupported`."""
+    action_bound: ClassVar[float | None] = None
+    """Its default for `env.action_bound`, if it cannot learn unbounded actions."""
     simulator_kind: ClassVar[str] = "simulators.kind:SimulatorKind"
     """A reference to the class that describes the processes which step its environments."""
     unsupported: ClassVar[Mapping[Feature, str]] = {}
@@ -67,10 +72,14 @@ class Needs(Generic[Keys]):
     def with_presets(self, *, images: bool, continuous: bool, clipped_rewards: bool = False) -> Keys:
         """Return the keys, with presets for this kind of environment where the user and their class have set none."""
         preset = self._preset("images" if images else "continuous" if continuous else "discrete", clipped_rewards)
-        return with_defaults(self.keys, {key: value for key, value in preset.items() if key not in self._chosen})
+        return self._with_defaults(preset)
 
     def sized_for(self, environments: int) -> Keys:
         """Return the keys, with those that follow from the number of environments, such as `batch_size`, resolved."""
+        return self.keys
+
+    def for_tensor_environment(self, copies: int) -> Keys:
+        """Return the keys, with the defaults that suit this many copies which step together."""
         return self.keys
 
     def buffered_steps(self, environments: int) -> int:
@@ -98,6 +107,9 @@ class Needs(Generic[Keys]):
     def speed_remedies(self) -> dict[str, list[str]]:
         """Return the changes of keys that could speed a run up, by bottleneck (such as "learner")."""
         return {}
+
+    def _with_defaults(self, defaults: Mapping[str, Any]) -> Keys:
+        return with_defaults(self.keys, {key: value for key, value in defaults.items() if key not in self._chosen})
 
     def _preset(self, kind: str, clipped_rewards: bool) -> Mapping[str, Any]:
         return self.presets.get(kind, {})

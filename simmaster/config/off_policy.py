@@ -25,12 +25,15 @@ _Keys = TypeVar("_Keys", bound="OffPolicyConfig")
 _Share = Annotated[Positive, Field(le=1)]
 _ROW_SECONDS = 8e-6  # To replay one row of a small MLP.
 _UPDATES_AT_ONCE = 16  # Enough that handing steps over and publishing weights cost little beside them.
+_UPDATES_FOR_COPIES, _MOST_ROWS_FOR_COPIES = 4, 4096  # For one step of all a tensor environment's copies.
 
 
 class OffPolicyNeeds(Needs[_Keys]):
     """The needs of an algorithm that learns from a replay buffer."""
 
     method = "training.off_policy:OffPolicy"
+    tensor_method = "tensor_envs.methods:TensorOffPolicy"
+    action_bound = 1.0
     unsupported = {
         "policy.class": "Its policy is the built-in one. Give your own layers as policy.network.",
         "several ranks": "Start one process. Simulators on other machines can still feed it.",
@@ -56,6 +59,14 @@ class OffPolicyNeeds(Needs[_Keys]):
 
     def sized_for(self, environments: int) -> _Keys:
         return self.keys.model_copy(update={"update_every": self._update_every(environments)})
+
+    def for_tensor_environment(self, copies: int) -> _Keys:
+        """Steps are cheap, so more copies make the minibatches larger and bring no more updates."""
+        rows = min(2 * copies, _MOST_ROWS_FOR_COPIES)
+        keys = self._with_defaults({"minibatch_size": rows} if rows > self.keys.minibatch_size else {})
+        rate = min(1, _UPDATES_FOR_COPIES / copies) if keys.updates_per_step == "auto" else keys.updates_per_step
+        every = _UPDATES_AT_ONCE / rate if keys.update_every == "auto" else keys.update_every
+        return keys.model_copy(update={"updates_per_step": rate, "update_every": copies * math.ceil(every / copies)})
 
     def buffered_steps(self, environments: int) -> int:
         return 2 * (environments + (self.keys.max_lag + 3) * self._update_every(environments))  # With what followed.
@@ -94,7 +105,7 @@ class OffPolicyConfig(GradientConfig):
     """Rows for each update."""
     learning_starts: Annotated[int | Auto, auto_or(Natural)] = "auto"
     """The steps in the replay buffer before the first update. An untrained policy takes them at random. `auto` is a
-    twentieth of `run.steps`, up to 5,000."""
+    twentieth of `run.steps`, up to 5,000 or, if that is more, 10 for each environment."""
     update_every: Annotated[int | Auto, auto_or(Count)] = "auto"
     """The steps that go to the learner together. `auto` is enough for 16 updates, and at least `env.count`."""
     max_lag: Natural = 1
@@ -163,6 +174,7 @@ class SACConfig(OffPolicyConfig):
 
 
 class DQNNeeds(OffPolicyNeeds["DQNConfig"]):
+    unsupported = {**OffPolicyNeeds.unsupported, "a tensor environment": "Use ppo."}
     environments = 8
     automatic = {"updates_per_step": 0.25, "n_step": 5, "prioritized": True}
     presets = {"images": {"lr": 2.5e-4, "updates_per_step": 0.125, "minibatch_size": 64, "epsilon_spread": 7.0}}

@@ -89,6 +89,11 @@ class EnvConfig(Section):
     """[Wrappers](environments.md#wrappers), innermost first. Each has an `id`, which is a reference, and `kwargs`."""
     count: Annotated[Count, Field(le=MAX_CLIENTS)] = 32
     """The number of environments, over all simulators. The default is 4 for `sac` and 8 for `dqn`."""
+    tensor: Annotated[bool | Auto, auto_or(bool)] = "auto"
+    """Whether it is [a tensor environment](tensor-environments.md), which simulates all the copies in this process.
+    `auto` goes by its class or registration, so a factory function needs `true`."""
+    action_bound: Annotated[Positive | None, OR_NULL] = None
+    """A tensor environment's unbounded actions are given the bounds ± this. Off-policy, the default is 1."""
     atari: AtariConfig = AtariConfig()
     params: Params = {}
     """Plain data for each `reset(options=)`, until [a callback](extending.md#callbacks) changes it."""

@@ -71,6 +71,8 @@ class Environments(Protocol):
     """Whether one call steps or resets them all, with no pulse in between."""
     fixed_size: int | None = None
     """How many environments there are, if that does not follow the number of contexts."""
+    restarts_episodes: bool = True
+    """If not, `reset` only returns the observations of episodes that are under way."""
 
     def reset(self) -> Outcome:
         """Start new episodes, from the seeds given at construction."""
@@ -148,8 +150,11 @@ def as_fault(doing: str, row: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def naming_faults(numbers: Sequence[int], steps: int) -> Iterator[None]:
-    """Re-raise an `EnvironmentFault` or `RowError` with the environment's number, `numbers[row]`, and the step."""
+def naming_faults(numbers: Sequence[int] | None, steps: int) -> Iterator[None]:
+    """Re-raise an `EnvironmentFault` or `RowError` with the environment's number, `numbers[row]`, and the step.
+
+    A tensor environment fails as a whole, and has no `numbers`.
+    """
     try:
         yield
     except EnvironmentFault as fault:
@@ -165,7 +170,9 @@ def naming_faults(numbers: Sequence[int], steps: int) -> Iterator[None]:
         raise SimmasterError(f"{_name_row(numbers, error.row)}{_when(steps)}: {error}") from None
 
 
-def _name_row(numbers: Sequence[int], row: int | None) -> str:
+def _name_row(numbers: Sequence[int] | None, row: int | None) -> str:
+    if numbers is None:
+        return "the environment"
     if row is None:
         return f"the vector environment that begins with environment {numbers[0]}"
     return f"environment {numbers[row] if row < len(numbers) else numbers[0] + row}"

@@ -18,6 +18,7 @@ from simmaster.envs.multiagent.pettingzoo import Game, as_game, is_game
 from simmaster.envs.normalizing import hand_normalization_to_policy
 from simmaster.envs.old_gym import as_expected_by, modernise
 from simmaster.envs.seeding import seed_globals
+from simmaster.envs.tensor_signs import refuse_tensor_env
 from simmaster.envs.vector import VectorEnvironments
 from simmaster.errors import FatalError, SimmasterError, brief, name_of
 from simmaster.spaces.infos import InfoColumns
@@ -37,6 +38,8 @@ class Factory:
     """Whether the weights were trained without `action_masks()`, on scores that a wrapper may have normalised."""
     policy_normalizes: bool = False
     """Whether the policy takes over from any `NormalizeObservation`."""
+    refuses_tensors: bool = False
+    """Whether to raise if what it builds turns out to be a tensor environment."""
 
     def __call__(self, contexts: Sequence[Context], pulse: Callable[[], None]) -> Environments | list[Game]:
         """Build and wrap one environment for each context, or one vector environment for all of them."""
@@ -61,6 +64,7 @@ class Factory:
                 if isinstance(envs[-1], gymnasium.vector.VectorEnv):
                     resizable = "num_envs" in wanted
                     group = VectorEnvironments(envs[-1], context.seed, pulse, infos, resizable, not self.is_format_1)
+                    group.refuses_tensors = self.refuses_tensors and not self.is_format_1
                     if resizable and envs[-1].num_envs != len(contexts):
                         raise FatalError(f"it was given num_envs={len(contexts)}, but built {envs[-1].num_envs}.")
                     break
@@ -85,6 +89,10 @@ class Factory:
             built = gymnasium.make_vec(source, **kwargs)
         else:
             built = gymnasium.make(source, disable_env_checker=True, **kwargs)
+        if self.refuses_tensors and not (
+            self.wrappers or self.is_format_1
+        ):  # A wrapper may make an ordinary environment of it.
+            refuse_tensor_env(built)
         env = built if is_game(built) else modernise(built)
         with ExitStack() as closing:
             closing.callback(getattr(env, "close", lambda: None))

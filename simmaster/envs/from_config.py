@@ -18,6 +18,8 @@ from simmaster.envs.factory import Factory, Maker, wanted_by
 from simmaster.envs.group import Experiment
 from simmaster.envs.lookup import creator_of, look_up, portable
 from simmaster.envs.old_gym import takes
+from simmaster.envs.tensor_factory import TensorFactory
+from simmaster.envs.tensor_signs import is_tensor_source
 from simmaster.errors import ConfigError, brief
 
 _KEY = "env.id"
@@ -35,11 +37,21 @@ def open_builder(env: EnvConfig) -> Iterator[EnvBuilder]:
             importable.enter_context((name := Reference.parse(name, _KEY)).importable())
         found = look_up(name, _KEY)
         wrappers: list[Maker] = []
+        wrapper_classes = []
         for index, wrapper in enumerate(env.wrappers):
             key = f"env.wrappers.{index}"
-            check_keywords(importable.enter_context(open_callable(wrapper.id, f"{key}.id")), wrapper.kwargs, key)
+            wrapper_classes.append(importable.enter_context(open_callable(wrapper.id, f"{key}.id")))
+            check_keywords(wrapper_classes[-1], wrapper.kwargs, key)
             wrappers.append(
                 (Reference.parse(wrapper.id, key) if isinstance(wrapper.id, str) else wrapper.id, wrapper.kwargs)
+            )
+        source = (name if isinstance(name, Reference) else portable(found), env.kwargs)
+        if is_tensor_source(found, wrapper_classes) if env.tensor == "auto" else env.tensor:
+            yield TensorFactory(source, wrappers, env.info_keys, env.action_bound)
+            return
+        if env.action_bound is not None:
+            raise ConfigError(
+                "env.action_bound is for tensor environments. Give this one's action space finite bounds."
             )
         if isinstance(found, EnvSpec) and found.entry_point == "ale_py.env:AtariEnv":
             games = atari_games(found, env.kwargs, env.atari)
@@ -50,7 +62,7 @@ def open_builder(env: EnvConfig) -> Iterator[EnvBuilder]:
                 raise ConfigError(f"env.atari.{key} is set, but {brief(env.id)} is not one of ale-py's Atari ids.")
         if not isinstance(found, EnvSpec):
             check_call(found, [], dict.fromkeys(wanted_by(found)) | env.kwargs, "env", _CALL_HINT)
-        yield Factory((name if isinstance(name, Reference) else portable(found), env.kwargs), wrappers, env.info_keys)
+        yield Factory(source, wrappers, env.info_keys, refuses_tensors=env.tensor == "auto")
 
 
 @contextmanager
@@ -63,7 +75,12 @@ def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tup
         if isinstance(builder, Factory):
             is_format_1 = config.policy.encoding_version == 1
             builder = replace(builder, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1)
-        if not isinstance(builder, Factory) or isinstance(builder.source[0], AtariGames):
+        if isinstance(builder, TensorFactory):
+            bound = config.env.action_bound or config.needs.action_bound
+            builder = replace(builder, device=config.run.device, action_bound=bound)
+            resolved = config.env.model_copy(update={"tensor": True, "action_bound": bound})
+            config = config.model_copy(update={"env": resolved})
+        elif not isinstance(builder, Factory) or isinstance(builder.source[0], AtariGames):
             atari = with_defaults(config.env.atari, ATARI_PRESET)
             config = config.model_copy(update={"env": config.env.model_copy(update={"atari": atari})})
         env, simulators = config.env, config.simulators
@@ -96,5 +113,5 @@ def _is_sized_by_its_group(builder: EnvBuilder) -> bool:
 def can_take(env: EnvConfig, argument: str) -> bool:
     """Whether the environment's factory accepts this keyword argument."""
     with open_builder(env) as builder:
-        source = creator_of(look_up(builder.source[0], _KEY)) if isinstance(builder, Factory) else None
+        source = creator_of(look_up(builder.source[0], _KEY)) if isinstance(builder, Factory | TensorFactory) else None
     return source is None or isinstance(source, AtariGames) or takes(source, argument)

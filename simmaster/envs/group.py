@@ -74,7 +74,7 @@ class Group:
         self._experiment, self._numbers, self._environments = experiment, numbers, environments
         self.fixed_size, self.is_vector = environments.fixed_size, environments.is_vector
         self.observation_clip, self.saved_states = environments.observation_clip, environments.saved_states
-        self.size = self.fixed_size or len(numbers)
+        self.size, self.restarts_episodes = self.fixed_size or len(numbers), environments.restarts_episodes
 
         # Copies may differ in their bounds, so the group shows the policy's spaces and clips each copy's actions.
         # An evaluation whose copies all agree shows its own spaces, to be checked against the policy's.

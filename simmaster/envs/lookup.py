@@ -1,4 +1,4 @@
-"""Resolving an environment's id to a spec or a callable, through Gymnasium, old Gym or PettingZoo."""
+"""Resolving an environment's id to a spec or a callable, through Gymnasium, old Gym, PettingZoo or mjlab."""
 
 import dataclasses
 import importlib
@@ -22,6 +22,7 @@ _PETTINGZOO = {"classic": "pettingzoo", "butterfly": "pettingzoo", "sisl": "pett
 gymnasium.register_envs(ale_py)
 gymnasium.register("simmaster/Reach-v0", "simmaster.envs.toys.reach:Reach")
 gymnasium.register("simmaster/Recall-v0", "simmaster.envs.toys.recall:Recall")
+gymnasium.register("simmaster/Trot-v0", "simmaster.tensor_envs.trot:Trot")
 gymnasium.register("simmaster/Trap-v0", "simmaster.envs.toys.trap:Trap", max_episode_steps=200)
 
 
@@ -73,6 +74,19 @@ def _in_pettingzoo(env_id: str, key: str) -> dict[str, Callable[..., Any]]:
     return {name: spec.make for registry in registries for name, spec in registry.items()}
 
 
+def _in_mjlab() -> dict[str, Callable[..., Any]]:
+    """Return a factory for each of mjlab's tasks, if its registry has been imported."""
+    registry = sys.modules.get("mjlab.tasks.registry")
+    return {task: partial(make_mjlab_task, task) for task in registry.list_tasks()} if registry else {}
+
+
+def make_mjlab_task(task: str, num_envs: int, device: str, play: bool = False, render_mode: str | None = None) -> Any:
+    """Build a task from mjlab's registry. With `play`, it has the config that is meant for watching a policy."""
+    cfg = importlib.import_module("mjlab.tasks.registry").load_env_cfg(task, play)
+    cfg.scene.num_envs = num_envs
+    return importlib.import_module("mjlab.envs").ManagerBasedRlEnv(cfg, device, render_mode)
+
+
 def _find_registered(env_id: str, key: str) -> EnvSpec | Callable[..., Any]:
     registry = gymnasium.registry
     if env_id in registry:
@@ -84,13 +98,13 @@ def _find_registered(env_id: str, key: str) -> EnvSpec | Callable[..., Any]:
     else:
         if version is None and (newest := find_highest_version(namespace, name)) is not None:
             return registry[f"{env_id}-v{newest}"]
-    games = _in_pettingzoo(env_id, key)
-    if (found := games.get(re.sub(r"_v(?=\d+$)", "-v", env_id))) is not None:
+    others = _in_pettingzoo(env_id, key) | _in_mjlab()
+    if (found := others.get(env_id) or others.get(re.sub(r"_v(?=\d+$)", "-v", env_id))) is not None:
         return found
     hint = f"If a package registers it, put that module in front, as in my_package:{env_id}."
     if env_id.endswith(".py"):
         hint = f"Name the class or function in that file, as in {env_id}:MyEnv."
-    elif match := nearest(env_id, [*registry, *games]):
+    elif match := nearest(env_id, [*registry, *others]):
         hint = f"Did you mean {match!r}? {hint}"
     else:
         hint += " For a class or function, write file.py:name."

@@ -13,6 +13,7 @@ from simmaster.envs.base import Environments, Outcome, add_mask, as_fault, suppo
 from simmaster.envs.normalizing import RawRewards
 from simmaster.envs.saved_states import SavedStates
 from simmaster.envs.seeding import seed_globals
+from simmaster.envs.tensor_signs import refuse_tensor_env
 from simmaster.envs.wrappers import mask_method
 from simmaster.errors import FatalError, SimmasterError, brief
 from simmaster.launch.bootstrap import close_all
@@ -28,6 +29,7 @@ class VectorEnvironments(Environments):
     """
 
     is_vector = True
+    refuses_tensors = False
 
     def __init__(
         self,
@@ -56,7 +58,10 @@ class VectorEnvironments(Environments):
         outcome = Outcome(self._observations.zeros(self._size), np.zeros(self._size), nobody, nobody, {}, lives)
         with as_fault("reset"):
             options = copy.deepcopy(self._params) or None
-            self._copy_rows(outcome, ~nobody, *self._env.reset(seed=self._seed, options=options))
+            observation, info = self._env.reset(seed=self._seed, options=options)
+            if self.refuses_tensors:
+                refuse_tensor_env(self._env, observation)
+            self._copy_rows(outcome, ~nobody, observation, info)
         return outcome
 
     def step(self, action: Arrays) -> Outcome:

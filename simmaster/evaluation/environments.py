@@ -43,10 +43,16 @@ def open_eval_envs(config: Config, mapping: PolicyMapping, check: Callable[[], N
     if config.eval is None:
         yield None
         return
+    if config.env.tensor is True:  # The run lends its one instance, whose copies are numbered as in training.
+        with open_experiment(config) as (_, lent):
+            yield EvalEnvs(replace(lent, mode="eval", mapping=mapping, params={}), range(config.env.count))
+        return
     with ExitStack() as importable:
         env, mapping = eval_env(config), for_evaluation(mapping, config.eval.random)
         try:
-            _, experiment = importable.enter_context(open_experiment(config.model_copy(update={"env": env})))
+            own, experiment = importable.enter_context(open_experiment(config.model_copy(update={"env": env})))
+            if own.env.tensor is True:
+                raise ConfigError("it is a tensor environment, which only `simmaster eval` can build for this run.")
             probed = call_in_child(partial(probe, experiment), config.simulators, "it could not be built", check)
             check_playable(probed, mapping)
         except SimmasterError as error:

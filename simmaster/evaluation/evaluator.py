@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from simmaster.config.schema import EvalConfig, PolicyConfig, SimulatorsConfig
 from simmaster.envs.building import build_group, load_states
 from simmaster.envs.group import Experiment
@@ -38,6 +40,7 @@ class EvaluationPlan:
     numbers: range
     policies: dict[str, PolicyConfig]
     settings: EvalConfig
+    device: torch.device | str = "cpu"
 
 
 class _Scorer:
@@ -47,7 +50,7 @@ class _Scorer:
         assert plan.experiment.mapping is not None
         self._plan, self._mapping = plan, plan.experiment.mapping
         self._policies = {
-            name: build_for_loading(self._mapping.spaces[name], settings).requires_grad_(False).eval()
+            name: build_for_loading(self._mapping.spaces[name], settings).requires_grad_(False).eval().to(plan.device)
             for name, settings in plan.policies.items()
         }
         self._group = build_group(plan.experiment, plan.numbers, EVAL_INCARNATION, pulse)

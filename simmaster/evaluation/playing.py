@@ -82,11 +82,14 @@ def play(
     players = {name: _Player(policy, None if greedy else rng) for name, policy in policies.items()}
     games = _MultiAgent(group, players, rng) if isinstance(group, GamesGroup) else _SingleAgent(group, players, on_step)
     numbers, waited = np.arange(group.size), 0
+    if isinstance(group, Group) and not group.restarts_episodes:
+        numbers -= group.size  # The episodes that are under way do not count.
     while (numbers < episodes).any():
         waited += 1
         for row, ended in games.step():
             if numbers[row] < episodes:
-                yield _played(int(numbers[row]), ended)
+                if numbers[row] >= 0:
+                    yield _played(int(numbers[row]), ended)
                 numbers[row], waited = numbers[row] + group.size, 0
         if max_steps is not None and group.steps >= max_steps:
             for row in np.flatnonzero(numbers < episodes).tolist():

@@ -22,6 +22,7 @@ class FiniteDifferencesNeeds(Needs["FiniteDifferencesConfig"]):
         "run.precision=bf16": "",
         "simulators that are programs of your own": "",
         "several agents": "",
+        "a tensor environment": "Use ppo or sac.",
         "several ranks": "It has one learner, so start one process, and add remote hosts or use Ray.",
     }
     fixed_keys = ("episode_timestep_limit",)

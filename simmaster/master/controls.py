@@ -22,7 +22,6 @@ class Controls:
         self.pipes = self._server.sockets.pipes
         self.run = self._server.table.run
         self.env_states = self._server.table.env_states
-        self.env_params: dict[str, Any] = {}
 
     @property
     def last_tick(self) -> float:
@@ -60,7 +59,6 @@ class Controls:
             RemoteHostHandler(self._server, experiment, first, stride)
 
     def set_env_params(self, params: dict[str, Any]) -> None:
-        self.env_params = params
         self._master.call_soon(partial(self._server.table.set_params, params))
 
     def statuses(self, names: Iterable[str]) -> Mapping[str, SimulatorStatus]:

@@ -36,8 +36,8 @@ class BatchNorm(nn.Module):
 
     def forward(self, inputs: Tensor, training: bool) -> Tensor:
         is_frozen = training and not self.weight.requires_grad
-        statistics = (None, None) if is_frozen else (self.running_mean, self.running_var)
-        return functional.batch_norm(inputs, *statistics, self.weight, self.bias, training, self.momentum, self.eps)
+        mean, variance = (None, None) if is_frozen else (self.running_mean, self.running_var)
+        return functional.batch_norm(inputs, mean, variance, self.weight, self.bias, training, self.momentum, self.eps)
 
     def extra_repr(self) -> str:
         return str(len(self.weight))

@@ -34,10 +34,10 @@ class Predictor:
         self.state_size = policy.state_size
         self.version = version
         """The number of updates that its weights have had."""
-        self._policy = copy.deepcopy(policy).requires_grad_(False).eval()
-        self._weights = list(self._policy.state_dict().values())
-        self._layers = list(self._policy.modules())
-        self._packed = Packed(self._policy)
+        self.policy = copy.deepcopy(policy).requires_grad_(False).eval()
+        self._weights = list(self.policy.state_dict().values())
+        self._layers = list(self.policy.modules())
+        self._packed = Packed(self.policy)
         self._rng = rng
         self._staging = Staging(policy.device)
         # The user's code may branch on its input, or mix its rows, so it cannot be replayed from a graph.
@@ -48,7 +48,7 @@ class Predictor:
 
     def predict(self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None) -> Prediction:
         """Sample an action for each row of a batch."""
-        return self._policy.predict(observation, state, action_mask, self._rng, self._compute)
+        return self.policy.predict(observation, state, action_mask, self._rng, self._compute)
 
     def value(self, observation: Arrays, state: Floats) -> Floats:
         if fused := self._usable_kernels():
@@ -68,12 +68,12 @@ class Predictor:
 
     def weights(self) -> Tensors:
         """Return the tensors that the predictor acts with. The next `load` overwrites them."""
-        return dict(self._policy.state_dict())
+        return dict(self.policy.state_dict())
 
     def frozen(self, weights: Tensors) -> "Predictor":
         """Return a new predictor with a copy of `weights`, sharing this one's random generator."""
-        other = Predictor(self._policy, self._rng, kernels=self._kernels)
-        other._policy.load_state_dict(weights)
+        other = Predictor(self.policy, self._rng, kernels=self._kernels)
+        other.policy.load_state_dict(weights)
         other._staging, other._graphs = self._staging, None  # A snapshot is too short-lived to be worth a graph.
         self._staging.wait()
         return other

@@ -23,7 +23,7 @@ Flags = NDArray[np.bool_]
 
 NONE = -1
 """In place of a step's number."""
-_SCALAR_BYTES = 40  # A step's reward, flags, age, links and priority.
+SCALAR_BYTES = 40  # A step's reward, flags, age, links and priority.
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ class ReplayBuffer:
         """Estimate the RAM that the full buffer takes, which is also its size on the disk."""
         frames = sum(_frame_bytes(self._leaves[path], each.stack) for path, each in self._frames.items())
         action = 2 * Layout(self._spaces.action, "").row_bytes
-        return round(self.capacity * (frames + action + 4 * state_size + _SCALAR_BYTES))
+        return round(self.capacity * (frames + action + 4 * state_size + SCALAR_BYTES))
 
     def add(self, steps: Transitions) -> None:
         """Store steps, in place of the oldest once the buffer is full."""
@@ -209,7 +209,10 @@ class ReplayBuffer:
         for name, array in like.items():
             column = self._columns.get(name)
             if column is None or column.shape[1:] != array.shape[1:]:
-                self._columns[name] = np.zeros((self.capacity, *array.shape[1:]), array.dtype)
+                self._columns[name] = self._new_column(name, array)
+
+    def _new_column(self, name: str, like: NDArray[Any]) -> NDArray[Any]:
+        return np.zeros((self.capacity, *like.shape[1:]), like.dtype)
 
     def _write(self, columns: Arrays, count: int) -> None:
         """Write the last `count` rows of `columns` to the newest steps, and zeros to any optional column they lack."""

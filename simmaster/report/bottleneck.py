@@ -14,7 +14,9 @@ def advise(part: str, config: Mapping[str, Any], device: str) -> str:
     own = needs_of_saved(config["algorithm"]).speed_remedies().get(part, [])
     is_launched = config["simulators"]["launcher"] != "none"
     gpu = ["a GPU"] if device == "cpu" else []
-    if part == "simulators":
+    if config["env"].get("tensor") is True and part != "learner":
+        remedies = [*gpu, "a larger env.count", "a faster environment" if part == "simulators" else "a smaller network"]
+    elif part == "simulators":
         remedies = [*_more_simulating(config), "a faster environment"]
     elif part == "predictor":
         larger_batches = ["a larger env.count", "fewer simulators.groups"] if is_launched else ["more clients"]

@@ -21,7 +21,7 @@ from simmaster.rundir.logs import LOGS
 _OURS = ("config.yaml", *LOGS, "summary.json", "report.html", "checkpoints")
 # These keys, and all beneath them, say what the weights, the values or the scores mean. The rest may change.
 _FIXED = ("env", "policy", "master", "run.seed")
-_FREE = ("env.count", "env.params", "env.info_keys", "policy.train", "policy.self_play", "policy.freeze")
+_FREE = ("env.count", "env.params", "env.info_keys", "env.tensor", "policy.train", "policy.self_play", "policy.freeze")
 # What lies beneath these keys is the user's, not the schema's.
 _USERS = (*POLICY_CODE_KEYS.values(), "optimizer_kwargs", "params")
 

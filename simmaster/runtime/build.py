@@ -46,8 +46,12 @@ from simmaster.runtime.policies import (
 )
 from simmaster.runtime.recorder import Recorder
 from simmaster.runtime.user_states import UserStates
-from simmaster.simulators.launcher import InlineLauncher
+from simmaster.simulators.launcher import InlineLauncher, RestartingLauncher
 from simmaster.simulators.startup import start_simulators
+from simmaster.simulators.supervisor import Supervisor
+from simmaster.tensor_envs.driver import TensorDriver
+from simmaster.training.collector import Collector
+from simmaster.training.driver import MasterDriver
 from simmaster.training.episode_stats import EpisodeStats
 from simmaster.training.master import MasterSetup
 from simmaster.training.method import RunPolicies, method_for
@@ -68,7 +72,7 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
     policies = resolve_policies(context.config, context.mapping, checkpoint, rank, context.trust, placement, spare)
     config = policies.config
     context = replace(context, config=config)
-    device = device_of(policies, rank.local_number if context.collectives else None)
+    device = device_of(policies, rank.local_number if context.collectives else None, context.tensor_env)
     changes = [] if checkpoint is None else compare(config, checkpoint)
     with ExitStack() as resources:
         enter = resources.enter_context
@@ -96,9 +100,14 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
         evaluator = None
         if config.eval is not None and context.eval_envs is not None:
             networks = {name: spec.config.policy for name, spec in policies.specs.items()}
-            plan = EvaluationPlan(*context.eval_envs, networks, config.eval)
-            evaluator = enter(closing(Evaluator(plan, config.simulators, context.restarts, context.signals.check)))
-        locations = _serve_remote_hosts(context, engine.controls)
+            plan, simulators = EvaluationPlan(*context.eval_envs, networks, config.eval), config.simulators
+            if isinstance(engine.driver, TensorDriver):
+                plan = replace(plan, experiment=replace(plan.experiment, builder=engine.driver.lend), device=device)
+                simulators = simulators.model_copy(update={"processes": 0})
+            evaluator = enter(closing(Evaluator(plan, simulators, context.restarts, context.signals.check)))
+        locations = (
+            _serve_remote_hosts(context, engine.driver.controls) if isinstance(engine.driver, MasterDriver) else []
+        )
         if context.collectives is not None:
             context.collectives.prepare(device, max(_RANK_SECONDS, config.simulators.timeout_seconds))
         context.signals.check()
@@ -142,8 +151,8 @@ def _open_engine(
     device: torch.device,
     env_states: dict[int, bytes],
 ) -> Iterator[Engine]:
-    """Load the learners, build the master, start any simulators that needed its address, and yield the `Engine`."""
-    config, launcher, method = context.config, context.launcher, method_for(context.config)
+    """Load the learners, build what gathers their experience and the driver of that, and yield the `Engine`."""
+    config, method = context.config, method_for(context.config)
     with _explaining_out_of_memory(device):
         spare_bytes = check_room_to_train(config, ram_needed(policies, learners), device.type, context.start.folder)
         restore_learners(policies, learners)
@@ -151,18 +160,37 @@ def _open_engine(
         context.display.cloning(*cloned)
     with _explaining_out_of_memory(device):
         progress = method.build_progress(policies, learners, _episode_stats(context), context.collectives)
-    timeout = math.inf if isinstance(launcher, InlineLauncher) else config.simulators.timeout_seconds  # For a debugger.
+    is_inline = isinstance(context.launcher, InlineLauncher)
+    timeout = math.inf if is_inline else config.simulators.timeout_seconds  # For a debugger.
+    if (env := context.tensor_env) is not None:
+        assert isinstance(progress, Collector)
+        driver = TensorDriver(env, progress, context.rank, config.run.deterministic, context.signals.check)
+        driver.env_states.open(context.rank.of, True, env_states)
+        yield Engine(context, learners, progress, driver, timeout)
+        return
     limits = method_for(policies.specs[context.mapping.lead].config).client_limits(policies, spare_bytes)
     setup = MasterSetup(config, context.mapping, progress, limits, context.keys, timeout)
+    with _open_master(context, setup, env_states) as served:
+        yield Engine(context, learners, progress, served, timeout)
+
+
+@contextmanager
+def _open_master(context: RunContext, setup: MasterSetup, env_states: dict[int, bytes]) -> Iterator[MasterDriver]:
+    """Build the master, and start any simulators that needed its address."""
+    config, launcher, supervisor = context.config, context.launcher, None
     pipes = pipes_at(context.listen, context.rank) if context.listen else context.private_pipes
-    master = (context.master_factory or method.master)(*pipes, setup)
+    master = (context.master_factory or method_for(config).master)(*pipes, setup)
     try:
         controls = Controls(master)
         controls.env_states.open(config.env.count, bool(launcher.names), env_states)
         if context.listen:
             pipes = controls.pipes if launcher.host else controls.listen_privately(context.private_pipes)
             start_simulators(launcher, pipes, context.keys)
-        yield Engine(context, learners, progress, master, controls, timeout)
+        if isinstance(launcher, RestartingLauncher):
+            controls.reserve(launcher.names)
+            steps = config.needs.steps_for_progress
+            supervisor = Supervisor(launcher, controls, config.simulators, steps, context.restarts)
+        yield MasterDriver(master, controls, launcher, supervisor)
     finally:
         master.stop()
 

@@ -226,7 +226,7 @@ class Checkpointer:
             "spaces": {name: spaces.describe() for name, spaces in context.mapping.spaces.items()},
             "masked": {name: self._progress.masked(name) for name in context.mapping.spaces},
             "environments": context.environments,
-            "env_params": params_to_json(as_saved(self._engine.controls.env_params or context.start.env_params)),
+            "env_params": params_to_json(as_saved(self._engine.driver.env_params or context.start.env_params)),
             **self._trained_config()._asdict(),
             "simmaster": simmaster.__version__,
         }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from simmaster.config.policies import policies_importable
 from simmaster.config.schema import Config
 from simmaster.envs.from_config import open_experiment
-from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping, single_agent_mapping
 from simmaster.evaluation.environments import EvalEnvs, open_eval_envs
 from simmaster.launch.ranks import Rank
 from simmaster.launch.reaper import reaped_pipes
@@ -30,11 +30,13 @@ from simmaster.simulators.placement import Placement, check_counts, placement_fo
 from simmaster.simulators.probing import probe_environment
 from simmaster.simulators.ray_cluster import open_cluster
 from simmaster.simulators.startup import build_launcher, describe_environments, start_simulators
+from simmaster.tensor_envs.opening import open_tensor_env
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.keys import MasterKeys
 
 if TYPE_CHECKING:
     from simmaster.learn.collectives import Collectives
+    from simmaster.tensor_envs.adapter import TensorEnv
     from simmaster.training.master import MasterFactory
 
 
@@ -61,6 +63,8 @@ class RunContext:
     listen: str | None
     """The TCP address that the master must bind too. If there is one, the simulators have not been started yet."""
     keys: MasterKeys | None
+    tensor_env: "TensorEnv | None"
+    """This rank's tensor environment. If there is one, the launcher has no simulators."""
     master_factory: "MasterFactory | None"
     """The constructor of the user's subclass of `TrainingMaster`, if the config names one."""
     trust: bool
@@ -89,7 +93,7 @@ def open_context(
     path = config.run.dir or str(Path.cwd() / "runs" / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
     with ExitStack() as resources:
         enter = resources.enter_context
-        experiment = master_factory = None
+        experiment = master_factory = tensor_env = timing = None
         if config.env.id is not None:
             config, experiment = enter(open_experiment(config))
         enter(policies_importable(config))
@@ -111,7 +115,12 @@ def open_context(
         live = config.simulators.processes != 0 and rank.of == 1  # A dashboard would draw over other writers.
         display = enter(closing(open_display(live) if progress and not rank.number else Display()))
         display.starting(config.env.name, describe_environments(config, rank))
-        config, mapping, timing = probe_environment(config, experiment, signals.check)
+        if experiment is not None and config.env.tensor is True:
+            own = replace(experiment, resumes=start.resumes, params=start.env_params)
+            config, tensor_env = enter(open_tensor_env(config, own, rank))
+            mapping = single_agent_mapping(config, tensor_env.spaces)
+        else:
+            config, mapping, timing = probe_environment(config, experiment, signals.check)
         check_one_learner(config, mapping, rank)
         if config.policy.load is not None and simulator_kind(config).needs_policy:  # Its simulators must match it.
             from simmaster.rundir.starting_weights import with_loaded_settings
@@ -150,6 +159,7 @@ def open_context(
             private_pipes=private_pipes,
             listen=listen,
             keys=keys,
+            tensor_env=tensor_env,
             master_factory=master_factory,
             trust=trust,
         )

@@ -1,17 +1,14 @@
-"""`Engine`: starting, health-checking and stopping this process's master and learner threads and its simulators."""
+"""`Engine`: starting, health-checking and stopping this process's learners and whatever feeds them."""
 
 from collections.abc import Mapping
 
 from simmaster.errors import ConfigError, RunError, SimmasterError, explain
 from simmaster.learn.handle import LearnerHandle
-from simmaster.master.controls import Controls
 from simmaster.runtime.callbacks import CallbackFailure
 from simmaster.runtime.context import RunContext
 from simmaster.runtime.ranks.sync import Ending, RankSync
 from simmaster.runtime.watchdog import STUCK_SECONDS, Watchdog
-from simmaster.simulators.launcher import RestartingLauncher
-from simmaster.simulators.supervisor import Supervisor
-from simmaster.training.master import RunMaster
+from simmaster.training.driver import Driver
 from simmaster.training.progress import Progress
 
 TICK_SECONDS = 0.05
@@ -19,7 +16,7 @@ _PARTING_SECONDS = 10.0  # A scheduler's SIGKILL follows its SIGTERM after about
 
 
 class Engine:
-    """Drives the master, the learners and the simulators from the thread that called `train`.
+    """Runs the driver and the learners from the thread that called `train`.
 
     `learners` includes the frozen policies'. `timeout_seconds` is the master's limit on a simulator's silence.
     """
@@ -29,20 +26,15 @@ class Engine:
         context: RunContext,
         learners: Mapping[str, LearnerHandle],
         progress: Progress,
-        master: RunMaster,
-        controls: Controls,
+        driver: Driver,
         timeout_seconds: float,
     ) -> None:
-        self.learners, self.progress, self.master, self.controls = learners, progress, master, controls
-        self._launcher, self._signals, self._steps_at_start = context.launcher, context.signals, progress.steps
-        self.sync = RankSync(context, learners, progress, master, controls) if context.collectives else None
-        self.supervisor = None
-        if isinstance(context.launcher, RestartingLauncher):
-            controls.reserve(context.launcher.names)
-            simulators, steps = context.config.simulators, context.config.needs.steps_for_progress
-            self.supervisor = Supervisor(context.launcher, controls, simulators, steps, context.restarts)
+        self.learners, self.progress, self.driver = learners, progress, driver
+        self._signals, self._steps_at_start = context.signals, progress.steps
+        self.sync = RankSync(context, learners, progress, driver) if context.collectives else None
         self.watchdog = Watchdog(max(STUCK_SECONDS, timeout_seconds))
-        self.watchdog.watch(master, "master", lambda: controls.last_tick)
+        if driver.master is not None:
+            self.watchdog.watch(driver.master, "master", driver.heartbeat)
         for learner in progress.learning.values():
             self.watchdog.watch(learner.thread, "learner", learner.heartbeat)
 
@@ -55,24 +47,21 @@ class Engine:
         """Return the stopping rule that is met, `"stop_at_return"` or `"steps"` (all learned from), or else None."""
         if self.progress.stats.reached:
             return "stop_at_return"
-        has_started = self.master.ident is not None
-        finished = self.sync.all_finished if self.sync and has_started else self.progress.finished
+        finished = self.sync.all_finished if self.sync and self.driver.has_started else self.progress.finished
         return "steps" if finished else None
 
     def start(self, reason: str | None) -> str | None:
-        """Start the master and return None; or, if rank 0 passes a `reason` to stop, only return that reason."""
+        """Start the driver and return None; or, if rank 0 passes a `reason` to stop, only return that reason."""
         if (reason := self.sync.begin(reason) if self.sync else reason) is None:
-            self.master.start()
+            self.driver.start()
         return reason
 
     def watch(self, seconds: float) -> str | None:
         """Let simulators run for about `seconds`, then restart or raise on failures. Return any reason to stop."""
         self._signals.check()
-        self._launcher.work(seconds)
-        stopped = not self.master.is_alive()
+        stopped = self.driver.work(seconds)
         self.check()
-        if self.supervisor is not None and not self.master.stopping:  # Remote simulators end when its sockets close.
-            self.supervisor.tick(self._signals.check)
+        self.driver.supervise(self._signals.check)
         if self.sync and (reason := self.sync.other_ranks_reason()):
             return reason
         return "stopped" if stopped else None
@@ -85,15 +74,16 @@ class Engine:
             raise RunError(stuck)
 
     def halt(self, ending: Ending) -> None:
-        """Stop the master and learners, and wait for them unless stuck. `ending` is the stop reason or exception."""
+        """Stop acting and learning, and wait for them unless stuck. `ending` is the stop reason or exception."""
         if self.sync is not None and self.sync.ending is None:
             self.sync.ending = ending
         if isinstance(ending, KeyboardInterrupt | SystemExit):
             self.watchdog.shorten(_PARTING_SECONDS)
-        self.master.stop()
-        self.watchdog.wait(self.master)
+        self.driver.stop()
+        if (master := self.driver.master) is not None:
+            self.watchdog.wait(master)
         for learner in self.progress.learning.values():
-            if self.master.is_alive():  # It is stuck, and cannot do this itself.
+            if master is not None and master.is_alive():  # It is stuck, and cannot do this itself.
                 learner.stop()
             self.watchdog.wait(learner.thread)
 
@@ -110,8 +100,8 @@ class Engine:
             return RunError(f"the learner of the policy {failed[0]} failed:\n{explain(error)}")
         if isinstance(error, SimmasterError) or error not in self._thread_errors():
             return RunError(explain(error))
-        return RunError(f"the {'master' if error is self.master.error else 'learner'} failed:\n{explain(error)}")
+        return RunError(f"the {'master' if error is self.driver.error else 'learner'} failed:\n{explain(error)}")
 
     def _thread_errors(self) -> list[BaseException]:
-        errors = (self.master.error, *(learner.error for learner in self.progress.learning.values()))
+        errors = (self.driver.error, *(learner.error for learner in self.progress.learning.values()))
         return [error for error in errors if error is not None]

@@ -35,7 +35,7 @@ class RunLoop:
         self._context, self._config, self._engine = context, context.config, engine
         self._recorder, self._checkpointer, self._evaluator = recorder, checkpointer, evaluator
         save = partial(checkpointer.save_now, keep=True)
-        self._requests = Requests(save, engine.controls.set_env_params, context.start.env_params)
+        self._requests = Requests(save, engine.driver.set_env_params, context.start.env_params)
         self._run = Run(context.folder, plain_config(context.config), self._requests)
 
     def run(self) -> dict[str, Any]:
@@ -114,9 +114,9 @@ class RunLoop:
 
     def _refuse_empty_success(self, reason: str) -> None:
         """Raise `RunError` if the run used up its budget with no step, or with a simulator failure and no episode."""
-        if reason not in ("steps", "seconds") or self._engine.master.ident is None:
+        if reason not in ("steps", "seconds") or not self._engine.driver.has_started:
             return
-        failure = self._engine.supervisor.unsolved_failure if self._engine.supervisor else None
+        failure = self._engine.driver.unsolved_failure
         if not self._engine.has_stepped:
             cause = f", since {failure}" if failure else "."
             raise RunError(f"no step was completed within run.seconds ({self._config.run.seconds:g}){cause}")

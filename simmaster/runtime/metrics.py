@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from simmaster.learn.handle import LearnerHandle
-from simmaster.master.connection import Connection
-from simmaster.master.controls import Controls
 from simmaster.report.bottleneck import PARTS
+from simmaster.training.driver import Driver
 from simmaster.training.progress import Progress
 
 _RATE_SECONDS = 5.0
@@ -16,32 +15,16 @@ _LATEST = ("lr", "learned_steps", "updates", "replay_steps")
 _Updates = Sequence[Mapping[str, float]]
 
 
-class SimulatorTime:
-    """Accumulates the simulators' busy time, averaged over their clients, while simulators connect and leave."""
-
-    def __init__(self) -> None:
-        self._seconds = 0.0
-        self._seen: dict[Connection, float] = {}
-
-    def read(self, connections: Sequence[Connection]) -> float:
-        """Add the work that these connections have done since the last call, and return the total."""
-        before, self._seen = self._seen, {connection: connection.busy_seconds for connection in connections}
-        work = [(len(each.clients), seconds - before.get(each, 0.0)) for each, seconds in self._seen.items()]
-        self._seconds += sum(count * seconds for count, seconds in work) / max(1, sum(count for count, _ in work))
-        return self._seconds
-
-
 class MetricsMeter:
     """Measures a run's throughput, load and losses. `seconds` is the training time before the latest resume."""
 
     def __init__(
-        self, learners: Mapping[str, LearnerHandle], progress: Progress, controls: Controls, seconds: float
+        self, learners: Mapping[str, LearnerHandle], progress: Progress, driver: Driver, seconds: float
     ) -> None:
-        self._progress, self._controls = progress, controls
+        self._progress, self._driver = progress, driver
         self._began = time.monotonic() - seconds
         self._latest: dict[str, _Updates] = {name: [] for name in progress.learning}
         self._totals = {name: (each.updates, each.learned_steps) for name, each in learners.items()}
-        self._simulators = SimulatorTime()
         self._history = deque([self._counters()])
 
     @property
@@ -75,10 +58,11 @@ class MetricsMeter:
             "episodes": sum(stats.episodes.values()),
             "steps_per_second": round(rates["steps"], 1),
             **self._scores(stats.lead),
+            **self._driver.env_metrics(),
             **{f"{part}_busy": round(share, 3) for part, share in busy.items()},
             "withheld": round(min(1.0, rates["withheld"]), 3),
-            "clients": self._controls.clients + self._progress.other_ranks.clients,
-            "dropped_messages": self._controls.dropped_messages,
+            "clients": self._driver.clients + self._progress.other_ranks.clients,
+            "dropped_messages": self._driver.dropped_messages,
             **self._progress.extra_metrics(),
             "bottleneck": max(busy, key=busy.__getitem__),
             "compute_path": self._progress.learning[next(iter(updates))].path,
@@ -111,11 +95,11 @@ class MetricsMeter:
         return now, {name: (now[name] - then[name]) / (now["seconds"] - then["seconds"]) for name in now}
 
     def _counters(self) -> dict[str, float]:
-        connections, progress = self._controls.connections(), self._progress
+        progress = self._progress
         return {
             "seconds": self.seconds,
             "steps": progress.steps,
-            "simulators": self._simulators.read(connections),
+            "simulators": self._driver.simulator_seconds(),
             "predictor": progress.acting.seconds,
             "learner": max(learner.busy.seconds for learner in progress.learning.values()),
             "withheld": progress.withholding.seconds,

@@ -36,6 +36,7 @@ from simmaster.rundir.starting_weights import load_starting_weights, with_loaded
 from simmaster.runtime.capacity import check_room
 from simmaster.simulators.placement import NO_SIMULATORS, Placement
 from simmaster.spaces.description import Spaces
+from simmaster.tensor_envs.adapter import TensorEnv
 from simmaster.training.footprint import WEIGHT_COPIES
 from simmaster.training.method import PolicySpec, RunPolicies, method_for, resolve_for_spaces
 
@@ -81,8 +82,13 @@ def resolve_policies(
     return RunPolicies(with_resolved(config, shared, configs), mapping, specs, checkpoint)
 
 
-def device_of(policies: RunPolicies, local_rank: int | None = None) -> torch.device:
-    """Choose the device on which all the policies act and learn. With several ranks, `local_rank` picks the GPU."""
+def device_of(policies: RunPolicies, local_rank: int | None = None, env: TensorEnv | None = None) -> torch.device:
+    """Choose the device on which all the policies act and learn, which is a tensor `env`'s if there is one.
+
+    With several ranks, `local_rank` picks the GPU.
+    """
+    if env is not None:
+        return env.device
     networks, run = [(spec.config.policy, spec.spaces) for spec in policies.specs.values()], policies.config.run
     return device_for(run.device, networks, local_rank, bf16=run.precision == "bf16")
 

@@ -46,7 +46,7 @@ class Recorder:
 
     def start_clock(self) -> None:
         engine = self._engine
-        self._meter = MetricsMeter(engine.learners, engine.progress, engine.controls, self._context.start.seconds)
+        self._meter = MetricsMeter(engine.learners, engine.progress, engine.driver, self._context.start.seconds)
 
     def stop_clock(self) -> None:
         self._ended_at = self.seconds

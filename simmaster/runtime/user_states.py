@@ -17,10 +17,11 @@ class UserStates:
     """Collects the user's objects' states. On construction it restores the callbacks and the master from `saved`."""
 
     def __init__(self, callbacks: Sequence[Callable[..., object]], engine: Engine, saved: Mapping[str, bytes]) -> None:
-        self._master, self._environments, self._watchdog = engine.master, engine.controls.env_states, engine.watchdog
+        self._master, self._environments = engine.driver.master, engine.driver.env_states
+        self._watchdog = engine.watchdog
         candidates = {
             _CALLBACKS: {id(owner): owner for owner in map(_owner, callbacks)}.values(),
-            _MASTER: [engine.master],
+            _MASTER: [self._master],
         }
         self._holders = {name: found for name, each in candidates.items() if (found := list(filter(has_state, each)))}
         self._latest = {name: saved[name] for name in candidates if name in saved}
@@ -41,6 +42,7 @@ class UserStates:
 
     def _between_hooks(self, save: Callable[[], bytes]) -> bytes | None:
         """Return `save()`, run on the master's thread, or here if that has ended. None if the master is stuck."""
+        assert self._master is not None
         future = Future[bytes]()
 
         def call() -> None:

@@ -44,7 +44,7 @@ def placement_for(
     """Place this rank's share of the environments on its share of the machine, or on `ray_cpus` of a cluster."""
     share, kind = rank.share(config), simulator_kind(config)
     settings, count = share.simulators, share.env.count
-    if settings.launcher == "none":
+    if settings.launcher == "none" or config.env.tensor is True:
         return NO_SIMULATORS
     check_counts(share)
     choice = _processes_for(share, timing, rank, ray_cpus)

@@ -100,6 +100,8 @@ def launch_simulators(
     prefix = f"local-{secrets.token_hex(2)}"  # Several launches may serve one master.
     with ExitStack() as resources:
         config, experiment = resources.enter_context(open_experiment(config, has_our_policy=False))
+        if config.env.tensor is True:
+            raise ConfigError("launch_simulators cannot run a tensor environment, whose steps pass through no master.")
         config, mapping, timing = probe_environment(config, experiment)
         placement = placement_for(config, mapping, timing, Rank())
         jobs = jobs_for(simulate, replace(experiment, mapping=mapping), placement.simulators, prefix)

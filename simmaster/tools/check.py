@@ -28,7 +28,8 @@ from simmaster.runtime.capacity import check_room_to_launch, check_room_to_train
 from simmaster.runtime.listening import keys_for
 from simmaster.simulators.placement import Placement, check_counts, follows_timing, placement_for
 from simmaster.simulators.probing import call_in_child, find_policy_mapping, fit_config, probe_environment
-from simmaster.tools.trial import Trial, try_environment
+from simmaster.tensor_envs.opening import open_tensor_env
+from simmaster.tools.trial import Trial, try_environment, try_tensor_environment
 
 if TYPE_CHECKING:
     from simmaster.learn.handle import LearnerHandle
@@ -42,7 +43,7 @@ _FEW_UPDATES = 50
 def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> dict[str, Any]:
     """Dry-run a config, writing nothing, and return the findings. Whatever would stop `train` is a `ConfigError`."""
     config = open_config(source, overrides, trust)
-    trial = timing = None
+    trial = timing = tensor_env = None
     earlier = StartingPoint.find(check_writable(config.run.dir), config).checkpoint if config.run.dir else None
     config = with_trained_encoding(config, earlier)
     check_counts(config)
@@ -51,10 +52,15 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         resources.enter_context(working_folder_kept())
         resources.enter_context(policies_importable(config))
         resources.enter_context(open_callbacks(config.run.callbacks, ()))
+        if config.env.id is not None:
+            config, experiment = resources.enter_context(open_experiment(config))
         if config.env.id is None:
             config, mapping = find_policy_mapping(config, None)
+        elif config.env.tensor is True:
+            config, tensor_env = resources.enter_context(open_tensor_env(config, experiment, Rank()))
+            trial = try_tensor_environment(config, experiment, tensor_env)
+            mapping = trial.probed.policy_mapping(config)
         else:
-            config, experiment = resources.enter_context(open_experiment(config))
             run, policy = RunConfig(seed=config.run.seed), PolicyConfig(encoding_version=config.policy.encoding_version)
             env, named = config.env, config.policies
             alone = Config(env=env, simulators=config.simulators, policy=policy, policies=named, run=run)
@@ -80,7 +86,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
 
         resources.enter_context(open_master_factory(config.master))
         resolved = resolve_policies(config, mapping, earlier, Rank(), trust, placement)
-        device = device_of(resolved)
+        device = device_of(resolved, env=tensor_env)
         config = resolved.config
         ram = {"master": psutil.Process().memory_info().rss}
         if earlier is not None:
@@ -92,7 +98,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         restore_learners(resolved, learners)
         next(clone_demonstrations(resolved, learners, lambda: None), None)  # It reads them all, and takes one step.
         warnings = _rehearse(resolved, learners, trial)
-        if config.eval is not None and config.simulators.processes:
+        if config.eval is not None and config.simulators.processes and tensor_env is None:
             ram["evaluation"] = ram["master"]
         policies = {name: _policy(resolved, name, learner.policy, device, trial) for name, learner in learners.items()}
     simulators = len(placement.simulators)

@@ -15,7 +15,8 @@ from simmaster.envs.datasets import Recording
 from simmaster.envs.from_config import can_take, open_experiment
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.seeding import global_generators_kept
-from simmaster.envs.watching import with_watcher
+from simmaster.envs.tensor_factory import TensorFactory
+from simmaster.envs.watching import Watcher, with_watcher
 from simmaster.errors import ConfigError, RunError, SimmasterError, brief
 from simmaster.evaluation.environments import check_playable, check_random, eval_env_count, for_evaluation, reconfigured
 from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, summarise_scores
@@ -82,7 +83,8 @@ def play_saved(
         if recording and mapping.several:
             raise ConfigError("a Minari dataset holds one agent's episodes, so a game of several cannot be recorded.")
         fresh = reconfigured(config.env, saved.checkpoint.config["env"])
-        config = config if video is None else _with_video(config, video)
+        watcher = None if video is None else lambda observation, *frame: video.add(*frame)
+        config = config if watcher is None else _with_video(config, watcher)
         chosen = saved.choose(request.policy or mapping.lead, "")
         resources.enter_context(torch_for_run(seed))
         resources.enter_context(global_generators_kept())
@@ -99,6 +101,8 @@ def play_saved(
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
             numbers = range(first, first + eval_env_count(config, episodes))
             experiment = replace(experiment, seed=seed, mode="eval", mapping=mapping, clip_rewards=False)
+            if isinstance(experiment.builder, TensorFactory):
+                experiment = replace(experiment, builder=replace(experiment.builder, watcher=watcher))
             group = resources.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
             resources.enter_context(global_generators_kept(*group.shared_spaces))
             check_playable(found := probe_group(group), mapping)
@@ -158,7 +162,8 @@ def _eval_config(saved: SavedRun, overrides: dict[str, Any]) -> Config:
                 else "Give keys of env or run.device, or policy.network or policy.class if that has moved."
             )
             raise ConfigError(f"{key} has no effect here. {hint}")
-    changes = {"run.device": "cpu"} | {key: value for key, value in overrides.items() if not is_policy_code_key(key)}
+    device = "auto" if saved.checkpoint.config["env"].get("tensor") is True else "cpu"
+    changes = {"run.device": device} | {key: value for key, value in overrides.items() if not is_policy_code_key(key)}
     if "env.id" in changes:
         changes |= {"env.observation_space": None, "env.action_space": None}
     config = saved.eval_config(changes)
@@ -167,8 +172,8 @@ def _eval_config(saved: SavedRun, overrides: dict[str, Any]) -> Config:
     return config
 
 
-def _with_video(config: Config, video: Video) -> Config:
+def _with_video(config: Config, watcher: Watcher) -> Config:
     if can_take(config.env, "render_mode"):
         env = config.env.model_copy(update={"kwargs": {**config.env.kwargs, "render_mode": "rgb_array"}})
         config = config.model_copy(update={"env": env})
-    return with_watcher(config, lambda observation, render, metadata, ended: video.add(render, metadata, ended))
+    return config if config.env.tensor is True else with_watcher(config, watcher)

@@ -1,4 +1,4 @@
-"""Playing an environment at random for `simmaster check`, to find its faults and speed. It needs no torch."""
+"""Playing an environment at random for `simmaster check`, to find its faults and speed."""
 
 import copy
 import hashlib
@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
@@ -21,17 +21,21 @@ from simmaster.config.schema import DEFAULT_POLICY, Config, SimulatorsConfig
 from simmaster.envs.building import AnyGroup, ProbeResult, build_group, probe_group
 from simmaster.envs.factory import Factory
 from simmaster.envs.from_config import open_experiment
-from simmaster.envs.group import Experiment, GroupStep, select_rows
+from simmaster.envs.group import Experiment, Group, GroupStep, select_rows
 from simmaster.envs.multiagent.group import GamesGroup, GamesStep
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.random_play import RandomPlay, random_action
 from simmaster.envs.seeding import global_state
 from simmaster.envs.watching import with_watcher
+from simmaster.errors import ConfigError, SimmasterError
 from simmaster.simulators.placement import most_in_one_process
 from simmaster.spaces.layout import Layout, as_numbers
 from simmaster.spaces.leaves import Leaf, spell
 from simmaster.spaces.masks import MaskLayout
 from simmaster.wire.messages import Rows, asking
+
+if TYPE_CHECKING:
+    from simmaster.tensor_envs.adapter import TensorEnv
 
 _STEPS, _SECONDS = 2000, 3.0
 _REPLAYED_STEPS = 200
@@ -54,8 +58,9 @@ class Trial:
     info_numbers: list[str] = field(default_factory=list)
     masks: str | None = None
     """Where action masks come from: "observation" or "info"."""
-    repeatable: bool = True
-    seeds_matter: bool = True
+    repeatable: bool | None = None
+    """This and `seeds_matter` take more instances to find out, so for a tensor environment they are None."""
+    seeds_matter: bool | None = None
     process_bytes: int = 0
     environment_bytes: int = 0
     warnings: dict[str, str] = field(default_factory=dict)
@@ -71,6 +76,22 @@ def try_environment(config: Config) -> Trial:
         # An Atari group's observations are our own work, and a wrapper would slow it.
         is_ours = not isinstance(plain.builder, Factory)
         return _run_trial(config, replace(plain if is_ours else watched, mode="probe"), inspector)
+
+
+def try_tensor_environment(config: Config, experiment: Experiment, env: "TensorEnv") -> Trial:
+    """Play at random in all the copies of a built tensor environment. A fault is a `ConfigError`."""
+    from simmaster.tensor_envs.on_host import OnHost
+
+    group = Group(experiment, range(env.copies), OnHost(env, env.seed, lambda: None))
+    trial = Trial(probe_group(group))
+    try:
+        _play(group, trial.probed.policy_mapping(config), trial, _Inspector())
+        group.saved_states.note(0)
+    except SimmasterError as error:
+        raise ConfigError(f"the environment did not pass: {error}") from error.__cause__
+    trial.warnings.pop("seeding", None)  # Its copies have the process to themselves.
+    _warn_of_what_never_came(trial)
+    return trial
 
 
 def _run_trial(config: Config, experiment: Experiment, inspector: "_Inspector") -> Trial:
@@ -97,6 +118,11 @@ def _run_trial(config: Config, experiment: Experiment, inspector: "_Inspector") 
         trial.warnings["seeding"] = (
             f"the same seed and actions gave different results, so run.seed will not repeat a run. {_SEEDING_ADVICE}"
         )
+    _warn_of_what_never_came(trial)
+    return trial
+
+
+def _warn_of_what_never_came(trial: Trial) -> None:
     if not trial.returns and trial.steps == _STEPS:
         trial.warnings["endings"] = (
             f"no episode ended in {trial.steps:,} steps. Until one does there is no return to show, and eval waits. "
@@ -107,7 +133,6 @@ def _run_trial(config: Config, experiment: Experiment, inspector: "_Inspector") 
             f"every reward was 0 in {trial.steps:,} steps of random play, and nothing is learned until one is not. "
             "Check that step returns it. If it is only rare, reward progress too, or begin with an easier task."
         )
-    return trial
 
 
 def _play(

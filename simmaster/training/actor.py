@@ -1,6 +1,7 @@
 """`Actor` and `LearningActor`: choosing one policy's actions with its predictor, and storing steps for its learner."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -84,11 +85,46 @@ class Actor:
         return [(self.predictor, batch)]
 
 
-class LearningActor(Actor):
-    """An actor that stores its clients' steps in a rollout buffer, and hands them to a learner in batches.
+class PacedActor(Actor, ABC):
+    """An actor that feeds a learner, and waits when that is too far behind.
 
     If `deterministic`, it acts with the oldest weights that `max_lag` allows, so nothing depends on when updates end.
     """
+
+    def __init__(
+        self, predictor: Predictor, learner: LearnerHandle, pacing: Pacing, deterministic: bool, masked: bool
+    ) -> None:
+        super().__init__(predictor, pacing.handed_over, masked)
+        self.learner, self.pacing, self._deterministic = learner, pacing, deterministic
+        self.steps_elsewhere = 0
+        """The steps since the last batch that other actors took, or that were dropped. Schedules count them too."""
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether acting must wait, because more than `max_lag` batches are queued for the learner."""
+        return self.learner.backlog > self.pacing.max_lag
+
+    @property
+    @abstractmethod
+    def at_barrier(self) -> bool:
+        """Whether acting must pause so that all the steps so far, even unfinished segments, go to the learner."""
+
+    @abstractmethod
+    def hand_over(self, edit: Edit) -> None:
+        """Submit every complete batch to the learner, after passing it through `edit`."""
+
+    @abstractmethod
+    def cross_barrier(self, edit: Edit) -> None:
+        """Close all segments and submit their steps, through `edit`. No environment may still be stepping."""
+
+    def _load_new_weights(self) -> None:
+        oldest_allowed = self.learner.submitted - self.pacing.max_lag
+        if published := self.learner.take_weights(oldest_allowed if self._deterministic else None):
+            self.predictor.load(*published)
+
+
+class LearningActor(PacedActor):
+    """An actor that stores its clients' steps in a rollout buffer, and hands them to a learner in batches."""
 
     def __init__(
         self,
@@ -100,21 +136,11 @@ class LearningActor(Actor):
         masked: bool = False,
         keeps_next_observation: bool = False,
     ) -> None:
-        super().__init__(predictor, pacing.handed_over, masked)
-        self.learner, self.pacing = learner, pacing
-        self.steps_elsewhere = 0
-        """The steps since the last batch that other actors took, or that were dropped. Schedules count them too."""
-        self._buffer, self._deterministic = buffer, deterministic
-        self._keeps_next_observation, self._is_first_batch = keeps_next_observation, True
-
-    @property
-    def is_behind(self) -> bool:
-        """Whether acting must wait, because more than `max_lag` batches are queued for the learner."""
-        return self.learner.backlog > self.pacing.max_lag
+        super().__init__(predictor, learner, pacing, deterministic, masked)
+        self._buffer, self._keeps_next_observation, self._is_first_batch = buffer, keeps_next_observation, True
 
     @property
     def at_barrier(self) -> bool:
-        """Whether acting must pause so that all the steps so far, even unfinished segments, go to the learner."""
         return self.pacing.is_at_barrier(self.steps + self.in_flight)
 
     def store(self, batch: Batch, prediction: Prediction) -> None:
@@ -122,12 +148,10 @@ class LearningActor(Actor):
         super().store(batch, prediction)
 
     def hand_over(self, edit: Edit) -> None:
-        """Submit every complete batch to the learner, after passing it through `edit`."""
         while self.pacing.batch_is_due(self._buffer.closed_rows):
             self._submit(self.pacing.batch_size, edit)
 
     def cross_barrier(self, edit: Edit) -> None:
-        """Close all segments and submit their steps, through `edit`. No environment may still be stepping."""
         if self._waiting and self.pacing.handed_over < self.steps:
             batch = join(self._waiting)
             self._buffer.bootstrap(batch.client, self._value(batch.observation, batch))
@@ -175,9 +199,7 @@ class LearningActor(Actor):
         return segments
 
     def _predictors_for(self, batch: Batch) -> list[tuple[Predictor, Batch]]:
-        oldest_allowed = self.learner.submitted - self.pacing.max_lag  # New weights are loaded only here.
-        if published := self.learner.take_weights(oldest_allowed if self._deterministic else None):
-            self.predictor.load(*published)
+        self._load_new_weights()  # This is the only place where they change.
         return super()._predictors_for(batch)
 
     def _values_at_time_limits(self, batch: Batch) -> Floats:

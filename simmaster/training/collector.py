@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,8 +10,8 @@ from simmaster.envs.multiagent.policy_mapping import PAST
 from simmaster.master.batch import Batch, environments_of
 from simmaster.policy.tensors import Tensors
 from simmaster.segments import Segments
-from simmaster.spaces.layout import Arrays, any_true
-from simmaster.training.actor import Actor, LearningActor
+from simmaster.spaces.layout import any_true
+from simmaster.training.actor import Actor, PacedActor
 from simmaster.training.episode_stats import EpisodeStats, Record
 from simmaster.training.progress import Progress
 from simmaster.training.rollout_buffer import Clients
@@ -19,9 +19,9 @@ from simmaster.training.self_play import SelfPlayActor
 
 
 class Source(Protocol):
-    """Where a collector's batches come from: in a run, the master's server. It need not have a socket."""
+    """Where a collector's batches come from: the master's server, or a tensor environment with batches of its own."""
 
-    def reply_batch(self, batch: Batch, actions: Arrays) -> None:
+    def reply_batch(self, batch: Any, actions: Any) -> None:
         """Send each of a batch's clients its action."""
 
     def client_name(self, client: int) -> str:
@@ -52,13 +52,13 @@ class Collector(Progress):
         idle_pools: Mapping[str, Tensors] | None = None,
     ) -> None:
         self._actors, self._budget, self._idle_pools = actors, budget, dict(idle_pools or {})
-        self._learning_actors = {role: each for role, each in actors.items() if isinstance(each, LearningActor)}
+        self.learning_actors = {role: each for role, each in actors.items() if isinstance(each, PacedActor)}
         self._self_play = {role: each for role, each in actors.items() if isinstance(each, SelfPlayActor)}
-        super().__init__({name: actor.learner for name, actor in self._learning_actors.items()}, stats, steps)
+        super().__init__({name: actor.learner for name, actor in self.learning_actors.items()}, stats, steps)
         self.finished = steps >= budget
         self._refresh_self_play()
 
-    def step(self, batches: Iterable[Batch], source: Source, hooks: Hooks) -> None:
+    def step(self, batches: Iterable[Any], source: Source, hooks: Hooks) -> None:
         """Process newly arrived batches: record rewards, choose and send actions, and submit full batches to learn."""
         with self.acting:
             # 1. Observe. Each reward completes a client's previous step, and each observation queues for an action.
@@ -75,7 +75,7 @@ class Collector(Progress):
                         self.began = True
                 self._refresh_self_play()
             is_behind = False
-            for name, learning in self._learning_actors.items():
+            for name, learning in self.learning_actors.items():
                 learning.hand_over(partial(hooks.edit_segments, name))  # 5. Hand complete batches to the learner.
                 is_behind |= learning.is_behind
         self.withholding.set_running(is_behind)
@@ -118,7 +118,7 @@ class Collector(Progress):
         environments = batch.client if batch.environment is None else np.unique(batch.environment)
         for actor in self._actors.values():
             actor.clear_in_flight(environments)
-            if actor is not owner and isinstance(actor, LearningActor):
+            if actor is not owner and isinstance(actor, PacedActor):
                 actor.steps_elsewhere += taken
 
     def _record_episodes(self, batch: Batch, source: Source, hooks: Hooks) -> None:
@@ -143,21 +143,21 @@ class Collector(Progress):
         All the actors act, or none does: a game stands still until each of its agents has an action.
         """
         total, must_wait = self._steps + self._in_flight, False
-        for actor in self._learning_actors.values():
+        for actor in self.learning_actors.values():
             own = actor.steps + actor.in_flight  # Its budget is the steps that it will have if it keeps its share.
             actor.pacing.budget = own + (self._budget - total) * ((own + 1) / (total + 1))
             must_wait |= actor.at_barrier or actor.is_behind
         if not must_wait:
             return True
         self._cross_barriers(hooks)
-        return not any(actor.at_barrier or actor.is_behind for actor in self._learning_actors.values())
+        return not any(actor.at_barrier or actor.is_behind for actor in self.learning_actors.values())
 
     def _cross_barriers(self, hooks: Hooks) -> None:
         """Submit all the stored steps of each policy that has paused for its learner (see `Pacing`).
 
         This never waits: it submits nothing while an environment is still stepping. `hooks` may edit the segments.
         """
-        actors = self._learning_actors
+        actors = self.learning_actors
         if not self._in_flight and any(actor.at_barrier for actor in actors.values()):
             for name, actor in actors.items():  # All at once, so that no learner's speed decides the order of events.
                 if actor.at_barrier:

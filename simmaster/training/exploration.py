@@ -18,6 +18,12 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # Its multiples spread evenly over 0 to 1, how
 _FIRST_CLIENT = 0.25
 
 
+def epsilons(keys: OffPolicyConfig, clients: NDArray[np.int64], steps: int) -> NDArray[np.float64]:
+    """Return each client's chance of a random action, after this many of the run's steps."""
+    exponents = 1 + keys.epsilon_spread * ((_FIRST_CLIENT + _GOLDEN * clients) % 1)
+    return np.asarray(value_at(keys.epsilon, steps) ** exponents)
+
+
 class Exploration:
     """Changes the actions that a policy has chosen, as `epsilon`, `epsilon_spread` and `action_noise` say."""
 
@@ -25,13 +31,8 @@ class Exploration:
         self._layout = ActionLayout(policy.action_space, policy.settings.encoding_version)  # This one is on the CPU.
         self._masks, self._keys, self._rng = policy.mask_layout, keys, rng
 
-    def chances(self, clients: NDArray[np.int64], steps: int) -> NDArray[np.float64]:
-        """Return each client's chance of a random action, after this many of the run's steps."""
-        exponents = 1 + self._keys.epsilon_spread * ((_FIRST_CLIENT + _GOLDEN * clients) % 1)
-        return np.asarray(value_at(self._keys.epsilon, steps) ** exponents)
-
     def apply(self, batch: Batch, prediction: Prediction, steps: int, all_random: bool) -> Prediction:
-        is_random = (self._rng.random(len(batch)) < self.chances(batch.client, steps)) | all_random
+        is_random = (self._rng.random(len(batch)) < epsilons(self._keys, batch.client, steps)) | all_random
         deviation = value_at(self._keys.action_noise, steps)
         if not (deviation or any_true(is_random)):
             return prediction

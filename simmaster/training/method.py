@@ -145,7 +145,8 @@ class Method(ABC):
 
 
 def method_for(config: Config) -> Method:
-    method: Method = load(config.needs.method)()
+    needs = config.needs
+    method: Method = load(needs.tensor_method if config.env.tensor is True else needs.method)()
     return method
 
 

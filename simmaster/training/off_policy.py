@@ -55,7 +55,7 @@ from simmaster.training.rollout_buffer import RolloutBuffer, step_bytes
 from simmaster.wire.messages import FIRST, Rows
 
 _MOST_STEPS, _MOST_OBSERVATION_BYTES = 1_000_000, 4 << 30
-_MOST_RANDOM_STEPS, _RANDOM_SHARE = 5000, 1 / 20
+_MOST_RANDOM_STEPS, _RANDOM_STEPS_EACH, _RANDOM_SHARE = 5000, 10, 1 / 20
 _LEAST_STACK_BYTES = 1024  # Smaller stacks are not worth building an environment to find.
 _GROWTH = 6  # A client's step in a rollout buffer that has doubled, in the one that it replaces, and in the batches.
 _MLP = {"hidden": [256, 256], "activation": "relu"}
@@ -69,9 +69,10 @@ class OffPolicy(CollectingMethod):
     def with_own_defaults(self, config: Config, spaces: Spaces) -> Config:
         keys, space = _keys(config), spaces.observation
         hindsight = has_goals(space) if keys.hindsight == "auto" else keys.hindsight
+        most_random = max(_MOST_RANDOM_STEPS, _RANDOM_STEPS_EACH * config.env.count)
         automatic: dict[str, Any] = {
             "replay_size": max(1, min(_MOST_STEPS, _MOST_OBSERVATION_BYTES // Layout(space, "").row_bytes)),
-            "learning_starts": min(_MOST_RANDOM_STEPS, round(_RANDOM_SHARE * config.run.steps)),
+            "learning_starts": min(most_random, round(_RANDOM_SHARE * config.run.steps)),
             "hindsight": hindsight,
             **({"n_step": 1} if hindsight else {}),  # The later steps were aimed at another goal.
         }
@@ -105,7 +106,7 @@ class OffPolicy(CollectingMethod):
                 hindsight = Hindsight(spec.spaces.observation, judge, keys.hindsight_share)
             if spec.rank.cores > 1:
                 second_core = resources.enter_context(closing(SecondCore()))
-            buffer, rng = ReplayBuffer(spec.spaces, int(keys.replay_size), _stacks(spec)), spec.learning_rng()
+            buffer, rng = self.build_buffer(spec, int(keys.replay_size), device), spec.learning_rng()
             sampler = Sampler(buffer, keys, rng, hindsight)
             learner = ReplayLearner(policy, algorithm, sampler, rng, config.run.steps, spec.kernels, second_core)
             threads = opportunistic(spec.rank.cores, spec.placement.busy_cores)
@@ -115,6 +116,9 @@ class OffPolicy(CollectingMethod):
             handle = ReplayLearnerHandle(learner, threads, keep_all_weights=config.run.deterministic)
             handle.resources.enter_context(resources.pop_all())
         return handle
+
+    def build_buffer(self, spec: PolicySpec, capacity: int, device: torch.device) -> ReplayBuffer:
+        return ReplayBuffer(spec.spaces, capacity, _stacks(spec))
 
     def footprint(self, spec: PolicySpec, learner: LearnerHandle) -> dict[str, int]:
         return off_policy_footprint(spec.config, _learner(learner), spec.entry)
@@ -126,15 +130,19 @@ class OffPolicy(CollectingMethod):
         buffer = RolloutBuffer(1, config.env.count + 2 * int(keys.update_every), config.env.info_keys)
         pacing = Pacing(int(keys.update_every), keys.max_lag, steps)
         exploration = Exploration(own.policy, keys, spec.acting_rng().spawn(1)[0])
-        is_cloned = config.demonstrations is not None and config.demonstrations.clone_epochs != 0
-        random_steps = 0 if own.updates or is_cloned or config.policy.load else own.steps_lacking
-        if 0 < config.run.steps - own.position <= own.steps_lacking:
-            message = "the run ends before algorithm.learning_starts (%s), so it only fills the replay buffer."
-            logging.getLogger("simmaster").warning(message, f"{keys.learning_starts:,}")
-        deterministic = config.run.deterministic
+        deterministic, random_steps = config.run.deterministic, self.random_steps(spec, learner)
         return ReplayActor(
             predictor, buffer, learner, pacing, deterministic, masked, exploration, random_steps, own.position
         )
+
+    def random_steps(self, spec: PolicySpec, learner: LearnerHandle) -> int:
+        """Return how many of the next steps are taken at random, and warn if the run will end before it learns."""
+        config, own = spec.config, _learner(learner)
+        if 0 < config.run.steps - own.position <= own.steps_lacking:
+            message = "the run ends before algorithm.learning_starts (%s), so it only fills the replay buffer."
+            logging.getLogger("simmaster").warning(message, f"{_keys(config).learning_starts:,}")
+        is_cloned = config.demonstrations is not None and config.demonstrations.clone_epochs != 0
+        return 0 if own.updates or is_cloned or config.policy.load else own.steps_lacking
 
     def client_limits(self, policies: RunPolicies, spare_bytes: int) -> ClientLimits:
         lead = policies.specs[policies.mapping.lead]

@@ -1,6 +1,6 @@
 import pytest
 
-from simmaster.runtime.metrics import SimulatorTime
+from simmaster.training.driver import SimulatorTime
 
 
 class Working:

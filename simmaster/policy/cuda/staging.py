@@ -31,8 +31,12 @@ class Staging:
         self._filled = buffer_bytes
 
     def upload(self, nest: Any) -> Any:
-        """Convert nested arrays to tensors on the device. On the CPU the tensors share the arrays' memory."""
-        return map_arrays(as_tensor if self.device.type == "cpu" else self._upload, nest)
+        """Convert nested arrays to tensors on the device. On the CPU the tensors share the arrays' memory.
+
+        Any tensors among them are there already.
+        """
+        convert = as_tensor if self.device.type == "cpu" else self._upload
+        return map_arrays(lambda each: each if isinstance(each, Tensor) else convert(each), nest)
 
     def send(self, array: NDArray[Any], target: Tensor) -> None:
         """Copy `array` asynchronously into `target`, a contiguous tensor. The caller may reuse `array` at once."""

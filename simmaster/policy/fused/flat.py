@@ -38,7 +38,7 @@ from simmaster.spaces.leaves import leaves
 NO_MASK = np.empty((0, 0), bool)
 _ACTIVATIONS: dict[type, int] = {nn.Tanh: TANH, nn.ReLU: RELU, nn.ELU: ELU}
 _MOST_PRODUCTS = 250_000_000
-"""Weights × rows. A larger gradient step is all arithmetic, which only torch can share among cores."""
+"""Weights × rows. A larger gradient step is all arithmetic, which must be shared among cores."""
 
 
 class FlatPolicy:

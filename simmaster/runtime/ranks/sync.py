@@ -10,11 +10,10 @@ from simmaster.errors import Interrupted, RunError, explain
 from simmaster.launch.countdown import Countdown
 from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.rank_handle import RankLearnerHandle
-from simmaster.master.controls import Controls
 from simmaster.rundir.checkpoints import Snapshot
 from simmaster.runtime.context import RunContext
+from simmaster.training.driver import Driver
 from simmaster.training.episode_stats import CountedEpisode
-from simmaster.training.master import RunMaster
 from simmaster.training.progress import OtherRanks, Progress
 
 Ending = str | BaseException
@@ -32,17 +31,16 @@ class RankSync:
         context: RunContext,
         learners: Mapping[str, LearnerHandle],
         progress: Progress,
-        master: RunMaster,
-        controls: Controls,
+        driver: Driver,
     ) -> None:
         assert context.collectives is not None
         self.ending: Ending | None = None
-        """Why this rank stops. Set it before the master is stopped."""
+        """Why this rank stops. Set it before the driver is stopped."""
         self.statuses: list[dict[str, Any]] = []
         """The latest status of each rank."""
         self._collectives, self._number, self._restarts = context.collectives, context.rank.number, context.restarts
-        self._learners, self._progress, self._master, self._controls = learners, progress, master, controls
-        self._at_start, self._states_sent = progress.steps_here(), controls.env_states.copy()
+        self._learners, self._progress, self._driver = learners, progress, driver
+        self._at_start, self._states_sent = progress.steps_here(), driver.env_states.copy()
         self._idle = Countdown(_IDLE_SECONDS)
         [learner] = progress.learning.values()
         assert isinstance(learner, RankLearnerHandle)
@@ -88,13 +86,13 @@ class RankSync:
         stats = self._progress.stats
         status = {
             "steps": {role: steps - self._at_start[role] for role, steps in self._progress.steps_here().items()},
-            "clients": self._controls.clients,
+            "clients": self._driver.clients,
             "ending": self._describe_ending(),
             "device": str(self._learner.policy.device),
             "digest": self.digest() if last else None,
         }
         if self._number:
-            states, sent = self._controls.env_states.copy(), self._states_sent
+            states, sent = self._driver.env_states.copy(), self._states_sent
             self._states_sent = states
             return status | {
                 "counted": stats.take_counted(),
@@ -102,7 +100,7 @@ class RankSync:
                 "restarts": self._restarts.take(),
                 "states": [[number, state.hex()] for number, state in states.items() if state is not sent.get(number)],
             }
-        params = params_to_json(self._controls.env_params)
+        params = params_to_json(self._driver.env_params)
         return status | {"params": params, "return_mean": stats.mean(stats.lead)}
 
     def receive(self, statuses: list[Any]) -> None:
@@ -117,9 +115,9 @@ class RankSync:
                 for record in each["episodes"]:
                     stats.log(record.get("policy", stats.lead), record | {"steps": self._progress.steps})
                 stats.count([CountedEpisode(*fields) for fields in each["counted"]])
-                self._controls.env_states.note({number: bytes.fromhex(state) for number, state in each["states"]})
-        elif (params := params_from_json(statuses[0]["params"])) != self._controls.env_params:
-            self._controls.set_env_params(params)
+                self._driver.env_states.note({number: bytes.fromhex(state) for number, state in each["states"]})
+        elif (params := params_from_json(statuses[0]["params"])) != self._driver.env_params:
+            self._driver.set_env_params(params)
         self.statuses = statuses
 
     def _warn_of_idle_ranks(self, clients: list[int]) -> None:
@@ -130,11 +128,11 @@ class RankSync:
             _log.warning("rank %d has no simulators, and no rank can learn until it has.", clients.index(0))
 
     def _describe_ending(self) -> dict[str, Any] | None:
-        ending = self.ending or self._master.error
+        ending = self.ending or self._driver.error
         if isinstance(ending, KeyboardInterrupt):
             return {"signal": int(getattr(ending, "signal", signal.SIGINT))}
         if isinstance(ending, BaseException):
             return {"error": explain(ending)}
-        if ending is None and self._master.stopping:  # It has stopped itself.
+        if ending is None and self._driver.is_stopping:  # It has stopped itself.
             ending = "stop_at_return" if self._progress.stats.reached else "stopped"
         return {"reason": ending} if ending else None
