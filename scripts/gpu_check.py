@@ -63,13 +63,13 @@ def steps_for(device: str) -> list[Step]:
         return [str(Path(__file__).resolve()), "--device", device, "--part", *map(str, arguments)]
 
     steps = [
-        Step("The machine", part("machine"), 30),
+        Step("The machine", part("machine"), 25),
         Step("The CUDA tests", pytest, 130, ("pytest", "pytest_timeout", "hypothesis")),
         Step("Two train calls in one process", part("twice"), 40),
-        Step("Pong with atari.yaml", part("pong", "atari.yaml", 5 if rehearsing else 50), 75),
-        Step("Pong with atari-nature.yaml", part("pong", "atari-nature.yaml", 15), 45),
-        Step("A tensor environment with legged.yaml", part("trot", 5 if rehearsing else 20), 45),
-        Step("The benchmark's training suite", benchmark, 130, ("matplotlib",)),
+        Step("Pong with atari.yaml", part("pong", "atari.yaml", 5 if rehearsing else 45), 70),
+        Step("Pong with atari-nature.yaml", part("pong", "atari-nature.yaml", 15), 40),
+        Step("A tensor environment with legged.yaml", part("trot", 5 if rehearsing else 20), 40),
+        Step("The benchmark's training suite", benchmark, 110, ("matplotlib",)),
     ]
     return [step._replace(limit=step.limit * REHEARSAL_PATIENCE) for step in steps] if rehearsing else steps
 

@@ -1,4 +1,4 @@
-"""PPO on `simmaster/Trot-v0` with `legged.yaml`, by simmaster or by rsl_rl. The environment keeps the score for both."""
+"""PPO on `simmaster/Trot-v0` with `legged.yaml`, by simmaster or by rsl_rl. The environment keeps both scores."""
 
 import runpy
 from pathlib import Path

@@ -17,6 +17,7 @@ from simmaster.config.loading import load_config
 from simmaster.runtime.train import train
 
 SHORT = {"run.steps": 64, "env.count": 2, "simulators.processes": 0}
+LACKED = "minigrid|mjlab|mani_skill|isaac"
 USERS_FILES = {
     "my_game.py": "from games import Duel as MyGame",
     "my_env.py": """
@@ -39,7 +40,7 @@ EARLIER_RUNS = {
 def short_train(config, overrides=None, *arguments, **keywords):
     """A run that would wait for other machines, or that needs a package that we lack, is only validated."""
     settings = load_config(config, overrides)
-    lacks_package = "minigrid" in str(settings.env.id)
+    lacks_package = re.search(LACKED, str(settings.env.id))
     if settings.simulators.listen or settings.simulators.launcher != "local" or lacks_package:
         return None
     summary = train(config, (overrides or {}) | SHORT, *arguments, **keywords)
@@ -81,7 +82,10 @@ def run_python(text):
     """One that begins `# name.py, for CONFIG` is that file, and is used in that config."""
     named = re.match(r"# (\w+\.py), for (.*)", text)
     Path(name := named[1] if named else "block.py").write_text(text)
-    runpy.run_path(name, run_name="__main__")
+    if re.search(f"^(from|import) ({LACKED})", text, re.MULTILINE):
+        compile(text, name, "exec")
+    else:
+        runpy.run_path(name, run_name="__main__")
     if named:
         run_config(named[2].replace(" and ", "\n"))
 

@@ -1,6 +1,7 @@
 """The torch code is the definition. On generated policies and batches, the kernels must compute what it does."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
@@ -381,6 +382,20 @@ def test_a_very_large_update_is_left_to_torch_in_part_or_whole(kernels, monkeypa
     plain, fused = twins(VECTORS, {}, PPO, kernels)
     assert_same_updates(plain, fused)
     assert fused.path == path
+
+
+@pytest.mark.parametrize("both", [VECTORS, PRIVILEGED])
+def test_a_minibatch_in_pieces_is_torchs_on_any_number_of_threads(kernels, monkeypatch, both):
+    monkeypatch.setattr("simmaster.learn.fused._PIECE_ROWS", 4)
+    monkeypatch.setattr("simmaster.policy.fused.flat._MOST_PRODUCTS", 60_000)
+    weights = []
+    for threads in (1, 3):
+        monkeypatch.setattr("simmaster.learn.fused.ThreadPoolExecutor", lambda _, n=threads: ThreadPoolExecutor(n))
+        plain, fused = twins(both, {}, PPO, kernels, minibatch_size=25)
+        assert_same_updates(plain, fused)
+        assert fused._fused._in_pieces
+        weights.append(fused.policy.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
 def test_each_path_goes_on_from_the_others_checkpoint(kernels):
