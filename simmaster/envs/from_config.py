@@ -23,7 +23,10 @@ from simmaster.envs.tensor_signs import is_tensor_source
 from simmaster.errors import ConfigError, brief
 
 _KEY = "env.id"
-_CALL_HINT = " Set its arguments in env.kwargs. Only `context` and `num_envs` are filled in for it."
+_CALL_HINT = (
+    " Set its arguments in env.kwargs. Only `context` and `num_envs` are filled in for it, "
+    "and with env.tensor=true also `device`."
+)
 _FOR_ANY_ENVIRONMENT = {"clip_rewards", "life_loss"}
 _DETERMINISTIC_VECTORS = 8
 

@@ -15,11 +15,11 @@ _REFRESH_SECONDS = 1.0
 class SavedStates:
     """Saves each environment's state before each reset, and about once a second within a long episode.
 
-    An environment's *place* is its index in `envs`. A vector environment counts as one.
+    An environment's *place* is its index in `envs`. A vector environment counts as one. `others` are saved with each.
     """
 
-    def __init__(self, envs: Sequence[Any] = ()) -> None:
-        holders = {place: _holders(env) for place, env in enumerate(envs)}
+    def __init__(self, envs: Sequence[Any] = (), others: Sequence[Any] = ()) -> None:
+        holders = {place: [*_holders(env), *others] for place, env in enumerate(envs)}
         self._holders = {place: found for place, found in holders.items() if found}
         self._noted: dict[int, bytes] = {}
         self._is_noting = True

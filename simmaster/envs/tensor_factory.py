@@ -51,8 +51,6 @@ class TensorFactory:
         if isinstance(self.source[0], Reference):
             self.source[0].enter_its_folder()
         seed_globals(context.seed, 0)
-        if "torch" in sys.modules:
-            sys.modules["torch"].manual_seed(context.seed)
         with ExitStack() as on_failure:
             with as_fault("its constructor"):
                 env = self._construct(source, copies, context)
@@ -75,8 +73,11 @@ class TensorFactory:
         wanted = {name for name in offers if names_parameter(creator, name)} - kwargs.keys()
         if not isinstance(source, EnvSpec):
             check_call(source, [], dict.fromkeys(wanted) | kwargs, "env", _CALL_HINT)
-            return source(**{name: offers[name]() for name in wanted}, **kwargs)
         kwargs = {name: offers[name]() for name in wanted} | kwargs
+        if "torch" in sys.modules:  # Choosing the device has imported it.
+            sys.modules["torch"].manual_seed(context.seed)
+        if not isinstance(source, EnvSpec):
+            return source(**kwargs)
         if source.entry_point is None:
             return gymnasium.make_vec(source, kwargs.pop("num_envs", copies), **kwargs)
         if ISAAC_LAB_CONFIG in source.kwargs and "cfg" not in kwargs:

@@ -38,7 +38,9 @@ def refuse_tensor_env(env: Any, observation: Any = None) -> None:
     signs = (
         is_tensor_source(kinds[0], kinds),
         hasattr(env, "num_envs") and hasattr(env, "num_actions") and hasattr(env, "get_observations"),
-        hasattr(env, "num_envs") and hasattr(env, "single_action_space") and isinstance(env, gymnasium.Env),
+        hasattr(env, "num_envs")
+        and hasattr(env, "single_action_space")
+        and not isinstance(env, gymnasium.vector.VectorEnv),
         torch is not None and any(isinstance(each, torch.Tensor) for each in arrays),
     )
     if any(signs):

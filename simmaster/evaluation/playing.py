@@ -95,8 +95,10 @@ def play(
             for row in np.flatnonzero(numbers < episodes).tolist():
                 steps, ended = games.under_way(row)
                 if steps >= max_steps:
-                    yield _played(int(numbers[row]), ended)
-                    if numbers[row] + group.size < episodes:
+                    number = int(numbers[row] if numbers[row] >= 0 else row)  # One that was under way stands in.
+                    if number < episodes:
+                        yield _played(number, ended)
+                    if number + group.size < episodes:
                         _log.warning("an episode reached eval.max_steps, so fewer than eval.episodes are played.")
                     numbers[row] = episodes
         elif max_steps is None and waited == _SUSPICIOUS_STEPS:

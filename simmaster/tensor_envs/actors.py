@@ -22,7 +22,7 @@ from simmaster.segments import Segments
 from simmaster.spaces.nests import concatenate, map_arrays
 from simmaster.tensor_envs.adapter import TensorStep, where_rows
 from simmaster.tensor_envs.source import Outcomes, TensorBatch
-from simmaster.training.actor import Edit, PacedActor
+from simmaster.training.actor import Edit, PacedActor, warn_of_unseen_infos
 from simmaster.training.exploration import epsilons
 from simmaster.training.pacing import Pacing
 from simmaster.training.rollout_buffer import Clients
@@ -51,6 +51,7 @@ class TensorActor(PacedActor):
         self._decisions: list[Decision] = []
         self._outcomes: Outcomes | None = None
         self._memory: Tensor | None = None  # The recurrent state.
+        self._has_handed_over = False
 
     @property
     def is_last_step(self) -> bool:
@@ -99,7 +100,7 @@ class TensorActor(PacedActor):
     def cross_barrier(self, edit: Edit) -> None:
         if (outcomes := self._outcomes) is None:
             return
-        batch = self._for_learner(outcomes)
+        batch, self._has_handed_over = self._for_learner(outcomes), True
         self._seen, self._decisions, self._outcomes = self._seen[-1:], [], None
         wait_for_stream(self._policy.device)  # The learner has a stream of its own.
         self.steps_elsewhere += int(np.count_nonzero(~outcomes.valid))
@@ -126,6 +127,10 @@ class TensorActor(PacedActor):
     def _infos(self, keys: Sequence[str]) -> Tensors:
         """Return the entries in `env.info_keys`, with zeros for the steps that lacked them."""
         steps, columns = self._seen[1:], {}
+        if not self._has_handed_over and (
+            unseen := [key for key in keys if not any(key in each.info for each in steps)]
+        ):
+            warn_of_unseen_infos(unseen)
         for key in keys:
             blank = torch.zeros_like(next((step.info[key] for step in steps if key in step.info), steps[0].reward))
             columns[key] = torch.stack([step.info.get(key, blank) for step in steps])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import islice
+from numbers import Real
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from simmaster.spaces.masks import MASK_KEY, MaskLayout
 from simmaster.tensor_envs.spaces import find_spaces
 
 _LAST_OBSERVATION = ("final_obs", "final_observation")
+_STEP_COUNTER = "common_step_counter"
 _NOT_RESULTS = {*_LAST_OBSERVATION, "final_info", "log", "observations", "time_outs", MASK_KEY}
 
 
@@ -63,15 +65,16 @@ class TensorEnv:
         self._is_rsl_rls = hasattr(env, "num_actions") and hasattr(env, "get_observations")
         self.can_reset = hasattr(env, "reset")
         """If not, `reset` only returns the observations of the episodes under way."""
-        self.saved_states, self._params = SavedStates([env]), dict[str, Any]()
+        counters = [_StepCounter(layer) for layer in self._layers if _STEP_COUNTER in getattr(layer, "__dict__", ())]
+        self.saved_states, self._params = SavedStates([env], counters), dict[str, Any]()
         self._limits_are_terminal = getattr(self._attribute("cfg"), "is_finite_horizon", False)
+        declared = env.num_actions if self._is_rsl_rls else self._attribute("single_action_space")
+        if self._attribute("num_envs") is None or declared is None:
+            raise SimmasterError(
+                f"{type(env).__name__} has no {'single_action_space' if declared is None else 'num_envs'}. A tensor "
+                "environment needs num_envs, and single_action_space or else rsl_rl's num_actions and get_observations."
+            )
         with as_fault("reset"):
-            declared = env.num_actions if self._is_rsl_rls else self._attribute("single_action_space")
-            if self._attribute("num_envs") is None or declared is None:
-                raise SimmasterError(
-                    f"env.tensor is true, so {brief(env)} needs num_envs, and either single_action_space or "
-                    "rsl_rl's num_actions and get_observations."
-                )
             self.copies, self._mode = int(self._attribute("num_envs")), self._autoreset_mode()
             observation, _ = self._reset(seed)
             own = None if self._is_rsl_rls else self._attribute("single_observation_space")
@@ -100,20 +103,29 @@ class TensorEnv:
             reward = self._column(reward, "rewards").float().where(valid, 0)
             terminated = self._column(terminated, "terminations").bool() & valid
             truncated = self._column(truncated, "time limits").bool() & valid & ~terminated
-            first = ended = terminated | truncated
+            ended = terminated | truncated
             if self._limits_are_terminal:
                 terminated, truncated = ended, self._nobody
-            outcome = self._outcome(info, ended)
-            last = seen = self._observation(observation)
-            if self._mode == AutoresetMode.SAME_STEP:
-                given = next((info[key] for key in _LAST_OBSERVATION if info.get(key) is not None), None)
-                last = None if given is None else self._observation(given)  # type: ignore[assignment]
-            elif self._mode == AutoresetMode.NEXT_STEP:
-                first, self._resetting = self._resetting, ended
-            elif ended.any():  # Nothing else can say whether a reset is due, so this mode waits for the device.
-                observation, info = self.env.reset(options={**self._params, "reset_mask": ended.clone()})
-                seen = self._observation(observation)
-            return TensorStep(seen, self._mask(info), first, valid, reward, terminated, truncated, last, *outcome)
+            seen, outcome = self._observation(observation), self._outcome(info, ended)
+            step = TensorStep(seen, self._mask(info), ended, valid, reward, terminated, truncated, seen, *outcome)
+            return self._with_resets(step, ended, info)
+
+    def _with_resets(self, step: TensorStep, ended: Tensor, info: Mapping[str, Any]) -> TensorStep:
+        """Correct a step for the autoreset mode. It comes with one observation as both the last and the next."""
+        if self._mode == AutoresetMode.SAME_STEP:
+            key = next((key for key in _LAST_OBSERVATION if info.get(key) is not None), None)
+            return step._replace(last_observation=key and self._observation(info[key], f"info[{key!r}]"))  # type: ignore[arg-type]
+        if self._mode == AutoresetMode.NEXT_STEP:
+            first, self._resetting = self._resetting, ended
+            return step._replace(first=first)
+        if not ended.any():  # Nothing else can say whether a reset is due, so this mode waits for the device.
+            return step
+        observation, info = self.env.reset(options={**self._params, "reset_mask": ended.clone()})
+        masks = [self._mask(info), step.action_mask]  # A reset's info says nothing of the other copies.
+        if given := [mask for mask in masks if mask is not None]:
+            merged = where_rows(ended, *(torch.ones_like(given[0]) if mask is None else mask for mask in masks))
+            step = step._replace(action_mask=merged)
+        return step._replace(observation=self._observation(observation))
 
     def stagger(self) -> bool:
         """Give each copy's episode a random age, if it has rsl_rl's counter, and return whether it has.
@@ -149,7 +161,8 @@ class TensorEnv:
             seed_globals(seed, 1)
             torch.manual_seed(seed)
         if not self._is_rsl_rls:
-            observation, info = self.env.reset(seed=seed, **({"options": dict(self._params)} if self._params else {}))
+            result = self.env.reset(seed=seed, **({"options": dict(self._params)} if self._params else {}))
+            observation, info = _checked(result, 2)
             return observation, info
         if self.can_reset:
             self.env.reset(**({"seed": seed} if names_parameter(self.env.reset, "seed") else {}))
@@ -157,11 +170,9 @@ class TensorEnv:
         return _as_groups(*found) if isinstance(found, tuple) else found, {}
 
     def _step(self, action: Any) -> tuple[Any, Any, Any, Any, Mapping[str, Any]]:
-        result, expected = self.env.step(action), 4 if self._is_rsl_rls else 5
-        if not isinstance(result, tuple) or len(result) != expected or not isinstance(result[-1], Mapping):
-            raise SimmasterError(f"it returned {brief(result)}, not {expected} values that end with a dict.")
+        result = _checked(self.env.step(action), 4 if self._is_rsl_rls else 5)
         if not self._is_rsl_rls:
-            return result
+            return result  # type: ignore[no-any-return]
         observation, reward, ended, extras = result
         ended = self._column(ended, "dones").bool()
         cut = self._column(extras.get("time_outs", self._nobody), "time_outs").bool()
@@ -175,8 +186,11 @@ class TensorEnv:
                 columns[key] = where_rows(ended, found[0], found[-1])
         results = {name: each.to(torch.float32, copy=True) for name, each in islice(self._results(final), MAX_NUMBERS)}
         log = info.get("log") or (info.get("episode") if self._is_rsl_rls else None) or {}
-        means = {name: each.float().mean() if isinstance(each, Tensor) else each for name, each in log.items()}
-        return columns, results, {name: each for name, each in means.items() if isinstance(each, Tensor | int | float)}
+        numbers = {name: each for name, each in log.items() if isinstance(each, Tensor | Real)}
+        means = {
+            name: each.float().mean() if isinstance(each, Tensor) else float(each) for name, each in numbers.items()
+        }
+        return columns, results, means
 
     def _results(self, info: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         for key, value in info.items():
@@ -187,9 +201,9 @@ class TensorEnv:
             elif isinstance(value, Tensor) and value.shape == (self.copies,):
                 yield prefix + key, value
 
-    def _observation(self, nested: Any) -> Tensors:
+    def _observation(self, nested: Any, name: str = "observation") -> Tensors:
         return {
-            leaf.path: self._rows(_part(nested, leaf), spell("observation", leaf.keys), leaf.shape).to(
+            leaf.path: self._rows(_part(nested, leaf, name), spell(name, leaf.keys), leaf.shape).to(
                 _dtype(leaf), copy=True
             )
             for leaf in self._observed
@@ -201,7 +215,8 @@ class TensorEnv:
         return self._rows(mask, f"info[{MASK_KEY!r}]", (self._mask_width,)).to(torch.bool, copy=True)
 
     def _column(self, values: Any, name: str) -> Tensor:
-        return self._rows(values.flatten() if isinstance(values, Tensor) else values, f"batch of {name}", ())
+        is_upright = isinstance(values, Tensor) and values.shape[1:] == (1,)
+        return self._rows(values[:, 0] if is_upright else values, f"batch of {name}", ())
 
     def _rows(self, values: Any, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """Return `values` if they are a tensor on the device with a row, of any given `shape`, for each copy."""
@@ -212,6 +227,19 @@ class TensorEnv:
         if values.device != self.device:
             raise SimmasterError(f"the {name} is on {values.device}, but the first observation was on {self.device}.")
         return values
+
+
+class _StepCounter:
+    """Saves the count of steps by which Isaac Lab's and mjlab's curricula advance."""
+
+    def __init__(self, counting: Any) -> None:
+        self._counting = counting
+
+    def state_dict(self) -> dict[str, int]:
+        return {_STEP_COUNTER: int(getattr(self._counting, _STEP_COUNTER))}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        setattr(self._counting, _STEP_COUNTER, state[_STEP_COUNTER])
 
 
 def where_rows(rows: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
@@ -225,8 +253,18 @@ def _as_groups(observation: Any, extras: Mapping[str, Any]) -> Any:
     return observation if critic is None else {"policy": observation, "critic": critic}
 
 
-def _part(observation: Any, leaf: Leaf) -> Tensor:
-    name = spell("observation", leaf.keys)
+def _checked(result: Any, length: int) -> Any:
+    """Return what a reset or a step gave, if it is that many values and the last is a dict."""
+    if isinstance(result, tuple) and len(result) == length and isinstance(result[-1], Mapping):
+        return result
+    found = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+    raise SimmasterError(
+        f"it returned {found}, and must return {length} values that end with a dict, which may be empty."
+    )
+
+
+def _part(observation: Any, leaf: Leaf, whole: str = "observation") -> Tensor:
+    name = spell(whole, leaf.keys)
     try:
         part = reduce(getitem, leaf.keys, observation)
     except (LookupError, TypeError):

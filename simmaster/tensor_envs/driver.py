@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
 from simmaster.envs.base import Context, Environments, Outcome
@@ -27,7 +28,7 @@ from simmaster.training.driver import Driver
 
 
 class TensorDriver(Driver):
-    """Plays whole rollouts in `work`, so that whatever the run does between two calls finds none half done.
+    """Plays whole rollouts in `work`, so that a checkpoint or an evaluation between two calls loses no steps.
 
     `check` is called at each step, and may raise. In a `deterministic` run, timing decides nothing.
     """
@@ -40,7 +41,7 @@ class TensorDriver(Driver):
         assert isinstance(actor, TensorActor)
         self._env, self._collector, self._actor, self._rank, self._check = env, collector, actor, rank, check
         self._source = TensorSource(env, rank.number * env.copies)
-        self._seed: int | None = env.seed
+        self._seed = env.seed
         self._deterministic, self._sharing = deterministic, CoreSharing()
         self._cores = 1 if deterministic or actor.pacing.max_lag else rank.cores  # With no lag, the learner is idle.
         self._updated, self._has_started, self._is_stopping = threading.Event(), False, False
@@ -105,7 +106,7 @@ class TensorDriver(Driver):
     def _play_rollout(self) -> None:
         with self._free_cores():
             is_last = False
-            while not is_last:
+            while not is_last and self._source.action is not None:  # Another rank may have met the target.
                 self._check()
                 batch = self._source.step(is_last := self._actor.is_last_step)
                 self._collect(batch)
@@ -117,17 +118,18 @@ class TensorDriver(Driver):
     def _reset(self) -> None:
         self._loan.close()
         self._collect(self._source.reset(self._seed))
-        self._seed, self._needs_reset = None, False
+        # An evaluation seeds the environment for itself, so training needs a new seed after each.
+        self._seed, self._needs_reset = int(np.random.default_rng(self._seed).integers(2**31)), False
         self._note_state()
 
     def _interrupt(self) -> None:
-        """Drop the episodes under way, and keep what an evaluation would disturb: saved states, and torch's draws."""
+        """Drop the episodes under way, and keep the saved states, which an evaluation would disturb."""
         if self._needs_reset:
             return
         self._collect()  # A finished rollout may still wait to be handed over.
+        self._collector.stats.abandon_games()
         self._collector.forget(self._source.clients)
-        self._needs_reset, device = True, self._env.device
-        self._loan.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        self._needs_reset = True
         self._loan.callback(self._env.saved_states.load, self._note_state())
 
     def _note_state(self) -> dict[int, bytes]:

@@ -1,7 +1,5 @@
 """The on-policy and off-policy methods as they are for a tensor environment: with its actors and its replay buffer."""
 
-import logging
-
 import torch
 
 from simmaster.config.algorithms import OnPolicyConfig
@@ -25,12 +23,7 @@ from simmaster.training.pacing import Pacing
 
 class TensorOnPolicy(OnPolicy):
     def with_own_defaults(self, config: Config, spaces: Spaces) -> Config:
-        keys = config.algorithm
-        assert isinstance(keys, OnPolicyConfig)
-        if keys.batch_size not in ("auto", config.env.count * keys.segment_steps):
-            message = "algorithm.batch_size (%s) is not used: a tensor environment's batch is one segment of each copy."
-            logging.getLogger("simmaster").warning(message, keys.batch_size)
-        return config.model_copy(update={"algorithm": keys.model_copy(update={"batch_size": "auto"})})
+        return config.model_copy(update={"algorithm": config.algorithm.model_copy(update={"batch_size": "auto"})})
 
     def build_learning_actor(
         self, spec: PolicySpec, learner: LearnerHandle, predictor: Predictor, steps: int, masked: bool

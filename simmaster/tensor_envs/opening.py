@@ -1,18 +1,20 @@
 """Building a run's one tensor environment, and fitting the config to it."""
 
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gymnasium import spaces
 
-from simmaster.config.algorithms import needs_of
+from simmaster.config.algorithms import OnPolicyConfig, needs_of
 from simmaster.config.schema import AtariConfig, Config, SimulatorsConfig
 from simmaster.config.section import with_defaults
 from simmaster.envs.base import Context, naming_faults
 from simmaster.envs.group import Experiment
+from simmaster.envs.seeding import global_generators_kept
 from simmaster.envs.tensor_factory import TensorFactory
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.launch.ranks import Rank
@@ -33,25 +35,39 @@ _REFUSED_SIMULATOR_KEYS = {
 
 
 @contextmanager
+def _callers_generators_kept() -> Iterator[None]:
+    """Restore the global random generators, which are seeded for the environment, without importing torch."""
+    with ExitStack() as kept:
+        kept.enter_context(global_generators_kept())
+        if (torch := sys.modules.get("torch")) is not None:
+            kept.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
+        yield
+
+
+@contextmanager
 def open_tensor_env(config: Config, experiment: Experiment, rank: Rank) -> Iterator[tuple[Config, "TensorEnv"]]:
     """Build this rank's environment, and yield the config that is fitted to it. Any failure is a `ConfigError`."""
     _refuse_what_cannot_apply(config)
     assert isinstance(experiment.builder, TensorFactory)
     factory = replace(experiment.builder, local_rank=rank.local_number if rank.of > 1 else None)
     context = Context(rank.number, experiment.seed_for(rank.number, 0), experiment.mode)
-    try:
-        with naming_faults(None, 0):
-            env: TensorEnv = factory.build(rank.share(config).env.count, context)
-    except ConfigError:
-        raise
-    except SimmasterError as error:
-        raise ConfigError(f"env.id could not be built: {error}") from error.__cause__
-    with closing(env):
+    with _callers_generators_kept(), closing(_build(factory, rank.share(config).env.count, context)) as env:
         try:
             env.set_params(experiment.params)
         except SimmasterError as error:
             raise ConfigError(f"env.{error}") from None
         yield _fitted(config, env, rank), env
+
+
+def _build(factory: TensorFactory, copies: int, context: Context) -> "TensorEnv":
+    try:
+        with naming_faults(None, 0):
+            env: TensorEnv = factory.build(copies, context)
+    except ConfigError:
+        raise
+    except SimmasterError as error:
+        raise ConfigError(f"env.id could not be built: {error}") from error.__cause__
+    return env
 
 
 def _refuse_what_cannot_apply(config: Config) -> None:
@@ -83,6 +99,10 @@ def _fitted(config: Config, env: "TensorEnv", rank: Rank) -> Config:
     if count != config.env.count and "count" in config.env.model_fields_set:
         message = "env.count becomes %d in place of %d, since the environment has chosen its own number of copies."
         logging.getLogger("simmaster").warning(message, count, config.env.count)
+    keys = config.algorithm
+    if isinstance(keys, OnPolicyConfig) and keys.batch_size not in ("auto", count * keys.segment_steps):
+        message = "algorithm.batch_size (%s) is not used: a tensor environment's batch is one segment of each copy."
+        logging.getLogger("simmaster").warning(message, keys.batch_size)
     changes = {
         "env": config.env.model_copy(update={"count": count}),
         "algorithm": needs_of(config.algorithm).for_tensor_environment(count),
@@ -92,5 +112,5 @@ def _fitted(config: Config, env: "TensorEnv", rank: Rank) -> Config:
         changes["policy"] = with_defaults(config.policy, {"critic_only": [_CRITIC]})
     if config.eval is not None:
         every = max(config.eval.every_steps, _STEPS_BETWEEN_EVALUATIONS * count)
-        changes["eval"] = with_defaults(config.eval, {"every_steps": every})
+        changes["eval"] = with_defaults(config.eval, {"every_steps": every, "episodes": env.copies})
     return config.model_copy(update=changes)

@@ -24,6 +24,7 @@ from simmaster.stopwatch import Stopwatch
 from simmaster.tensor_envs.adapter import TensorEnv, TensorStep
 
 Flags = NDArray[np.bool_]
+_MASK = "action mask"
 
 
 class Outcomes(NamedTuple):
@@ -66,7 +67,7 @@ class TensorSource:
         self._rollout: list[TensorStep] = []
         self._scores: list[Tensor] = []  # Each episode's return and length so far, after each of those steps.
         self._score = torch.zeros(2, env.copies, dtype=torch.float64, device=env.device)
-        self._counts = self._nobody
+        self._is_scored, self._has_begun = self._nobody, False
 
     def reply_batch(self, batch: TensorBatch, actions: Tensors) -> None:
         self.action = actions
@@ -74,14 +75,15 @@ class TensorSource:
     def client_name(self, client: int) -> str:
         return f"copy-{self._first_number + client}"
 
-    def reset(self, seed: int | None) -> TensorBatch:
+    def reset(self, seed: int) -> TensorBatch:
         """Begin new episodes. Any that do not begin at their true start are learned from, but never scored."""
         with naming_faults(None, self._time):
             step = self._env.reset(seed)
-            is_whole = not self._env.stagger() and (self._env.can_reset or seed is not None)
+            is_whole = not self._env.stagger() and (self._env.can_reset or not self._has_begun)
         self._raise_any_fault(self._staging.download(_soundness([step])), 1)
-        self.action, self._score, self._counts = None, torch.zeros_like(self._score), self._nobody | is_whole
-        return TensorBatch(step, self.clients, self._counts.copy())
+        self.action, self._rollout, self._scores, self._has_begun = None, [], [], True
+        self._score, self._is_scored = torch.zeros_like(self._score), np.full(len(self.clients), is_whole)
+        return TensorBatch(step, self.clients, self._is_scored.copy())
 
     def step(self, is_last: bool) -> TensorBatch:
         """Take the chosen actions. After a rollout's last step, raise for anything in it that was not finite."""
@@ -115,18 +117,18 @@ class TensorSource:
         for step, downloaded in zip(steps, logged, strict=True):
             for name, value in {**step.log, **downloaded}.items():
                 self._logged[name] += [float(value)] if math.isfinite(value) else []
-        outcomes, counted_before = Outcomes(*columns), self._counts.copy()
+        outcomes, scored_before = Outcomes(*columns), self._is_scored.copy()
         episodes = self._episodes(outcomes.terminated | outcomes.truncated, scores, results)
-        return TensorBatch(steps[-1], self.clients, self._counts & ~counted_before, episodes, outcomes)
+        return TensorBatch(steps[-1], self.clients, self._is_scored & ~scored_before, episodes, outcomes)
 
     def _episodes(self, ended: Flags, scores: Any, results: Sequence[Mapping[str, Any]]) -> list[Episode]:
         episodes = []
         for time, copy in np.argwhere(ended).tolist():
-            if self._counts[copy]:
+            if self._is_scored[copy]:
                 score, length = scores[time, :, copy].tolist()
                 info = numbers_in({name: column[copy] for name, column in results[time].items()})
                 episodes.append(Episode(copy, score, int(length), info))
-            self._counts[copy] = True
+            self._is_scored[copy] = True
         return episodes
 
     def _raise_any_fault(self, soundness: Mapping[str, Flags], steps: int) -> None:
@@ -136,12 +138,12 @@ class TensorSource:
             name, (time, copy) = min(faults.items(), key=lambda fault: fault[1])
             raise SimmasterError(
                 f"copy {self._first_number + copy} of the environment at its step {self._time - steps + time + 1}: "
-                f"the {name} is not finite."
+                f"the {name} {'allows no action' if name == _MASK else 'is not finite'}."
             )
 
 
 def _soundness(steps: Sequence[TensorStep]) -> Tensors:
-    """Return, for each field that is learned from, whether all of a copy's numbers were finite, as [time, copy]."""
+    """Return, for each field that is learned from, whether a copy's numbers were sound, as [time, copy]."""
     sound = torch.ones(len(steps), len(steps[0].reward), dtype=torch.bool, device=steps[0].reward.device)
     found: Tensors = defaultdict(sound.clone)
     for time, step in enumerate(steps):
@@ -151,6 +153,8 @@ def _soundness(steps: Sequence[TensorStep]) -> Tensors:
             found[name][time] = _finite_rows(column)
         for path, part in (step.last_observation or {}).items():
             found[spell("last observation", to_keys(path))][time] = _finite_rows(part) | ~step.truncated
+        if step.action_mask is not None:  # A copy that will spend its next step on a reset needs no action.
+            found[_MASK][time] = step.action_mask.any(1) | ((step.terminated | step.truncated) & ~step.first)
     return dict(found)
 
 

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 _STEPS, _SECONDS = 2000, 3.0
 _REPLAYED_STEPS = 200
 _SAMPLES = 16
+_MOSTLY = 0.9
 _STEPS_WITHOUT_REWARD = 200
 _SEEDING_ADVICE = "Call super().reset(seed=seed), and draw from self.np_random."
 
@@ -90,6 +91,9 @@ def try_tensor_environment(config: Config, experiment: Experiment, env: "TensorE
     except SimmasterError as error:
         raise ConfigError(f"the environment did not pass: {error}") from error.__cause__
     trial.warnings.pop("seeding", None)  # Its copies have the process to themselves.
+    lengths = trial.lengths[DEFAULT_POLICY]
+    if lengths and _MOSTLY * len(lengths) < lengths.count(1) < len(lengths):
+        trial.warnings["resets"] = "almost every episode lasted one step. Does `step` reset each copy that has ended?"
     _warn_of_what_never_came(trial)
     return trial
 

@@ -213,8 +213,7 @@ class LearningActor(PacedActor):
 
     def _submit(self, rows: int, edit: Edit) -> None:
         if self._is_first_batch and (unseen := self._buffer.unseen_info_keys):
-            message = "env.info_keys names %s, which no info in the first batch has. It is 0 where missing."
-            logging.getLogger("simmaster").warning(message, unseen)
+            warn_of_unseen_infos(unseen)
         self._is_first_batch = False
         taken = self._buffer.take(rows)
         self.pacing.handed_over += taken.rows
@@ -223,6 +222,11 @@ class LearningActor(PacedActor):
         if segments.rows:
             self.learner.submit(self._for_learner(segments), self.steps_elsewhere)
             self.steps_elsewhere = 0
+
+
+def warn_of_unseen_infos(keys: object) -> None:
+    message = "env.info_keys names %s, which no info in the first batch has. It is 0 where missing."
+    logging.getLogger("simmaster").warning(message, keys)
 
 
 def _next_observations(batch: Batch) -> Arrays:

@@ -65,6 +65,10 @@ class StartOrder(Generic[_Result]):
                 game.ends_left = 0
         return self._release()
 
+    def clear(self) -> None:
+        self._queue.clear()
+        self._playing.clear()
+
     def _begin(self, environment: Hashable) -> None:
         game: _Game[_Result] = _Game(self._begun, self._ends_per_game, [])
         self._playing[environment] = game
@@ -191,6 +195,10 @@ class EpisodeStats:
 
     def forget(self, environments: Iterable[Hashable]) -> None:
         self.count(self._order.forget(environments))
+
+    def abandon_games(self) -> None:
+        """Stop waiting for the games under way. The episodes behind them never count, as those are the short ones."""
+        self._order.clear()
 
     def log(self, policy: str, record: Record) -> None:
         """Queue a finished episode's line for `episodes.jsonl`."""

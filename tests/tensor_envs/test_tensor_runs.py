@@ -5,10 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers.vector import NumpyToTorch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -21,6 +24,7 @@ from simmaster.replay.buffer import ReplayBuffer, SavedPart, Transitions
 from simmaster.spaces.description import Spaces
 from simmaster.tensor_envs.replay import DeviceReplayBuffer
 from simmaster.tools.check import check
+from simmaster.training.collector import Collector
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +80,7 @@ def test_an_exception_ends_the_run_with_a_checkpoint():
         (lambda task: setattr(task, "reward", task.reward[1:]), r"rewards has shape \[15\], not \[16\]"),
         (lambda task: task.groups.pop("critic"), r"observation\['critic'\] is missing"),
         (lambda task: task.groups.update(policy=STATES), "not a tensor"),
+        (lambda task: setattr(task, "last", task.last[:0]), r"info\['final_obs'\]\['policy'\] has shape \[0, 8\]"),
     ],
 )
 def test_a_broken_contract_is_named(fault, message):
@@ -138,6 +143,71 @@ def test_periodic_evaluation_borrows_the_one_instance(source):
     assert {len(each["returns"]) for each in scores} == {20}
     assert {episode["length"] for episode in lines("out", "episodes")} == {2}
     assert source is RslRl or built[0].steps == 4800 / 16 + 4  # Each evaluation but the last was undone.
+
+
+class Lottery(IsaacLab):
+    """An episode has 1 step and pays 1 in the first half of the copies, and has 20 that pay 0 in the rest."""
+
+    def reset(self, *, seed=None, options=None):
+        self.generator, self.age = np.random.default_rng(seed), torch.zeros(self.num_envs)
+        vars(self).setdefault("draws", []).append(self.generator.random())
+        vars(self).setdefault("common_step_counter", 0)
+        return super().reset()
+
+    def step(self, action):
+        is_short = torch.arange(self.num_envs) < self.num_envs // 2
+        self.age, self.common_step_counter = self.age + 1, self.common_step_counter + 1
+        ended = is_short | (self.age % 20 == 0)
+        return self.groups, is_short.float(), ended, ended & False, {"log": {"level": np.float32(2)}}
+
+
+def test_evaluations_leave_the_returns_the_draws_and_the_curriculum_as_training_has_them():
+    python, generator = np.random.get_state()[1].copy(), torch.get_rng_state()  # noqa: NPY002
+    assert (
+        train(config_for(Lottery, 800, PPO | {"eval": {}}))["return_mean"] == lines("out", "metrics")[-1]["return_mean"]
+    )
+    assert (np.random.get_state()[1] == python).all()  # noqa: NPY002
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert (lines("out", "eval")[0]["returns"], lines("out", "metrics")[-1]["env/level"]) == ([1] * 8 + [0] * 8, 2)
+    train(config_for(Lottery, 4000, PPO | {"eval.every_steps": 400, "eval.episodes": 2}))
+    in_training = [draw for draw in built[1].draws[1:] if draw != built[1].draws[-1]]  # Evaluations share one seed.
+    assert len({*in_training}) == len(in_training) > 1
+    assert built[1].common_step_counter == 4000 / 16 + 1  # The last evaluation took one step.
+
+
+def test_an_evaluation_that_is_cut_short_scores_no_more_than_its_episodes():
+    train(config_for(RslRl, 80, PPO | {"eval": {"episodes": 2, "max_steps": 1}, "algorithm.segment_steps": 4}))
+    assert len(lines("out", "eval")[0]["returns"]) == 2
+
+
+def test_copies_that_were_not_reset_keep_their_masks():
+    class Picky(gymnasium.Env):
+        observation_space, action_space = SEEN, spaces.Discrete(3)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return STATES[0], {"action_mask": np.int8([1, 1, 0])}
+
+        def step(self, action):
+            assert action != 2
+            return STATES[0], 0.0, self.np_random.random() < 0.3, False, {"action_mask": np.int8([1, 1, 0])}
+
+    def make(num_envs):
+        return NumpyToTorch(SyncVectorEnv([Picky] * num_envs, autoreset_mode="Disabled"))
+
+    assert train(config_for(make, 800))["steps"] == 800
+
+
+def test_a_target_that_is_met_during_a_rollout_ends_the_run_well(monkeypatch):
+    """Another rank's episodes can do that."""
+    step = Collector.step
+
+    def meeting_the_target(self, *arguments):
+        self.stats.reached = self.steps == 7 * 16
+        step(self, *arguments)
+
+    monkeypatch.setattr(Collector, "step", meeting_the_target)
+    assert train(config_for(IsaacLab, 800))["stop_reason"] == "stop_at_return"
 
 
 def test_episodes_that_were_given_a_random_age_are_not_scored():
