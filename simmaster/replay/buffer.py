@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.envs.stacks import Stack
-from simmaster.replay.frames import SPARE_FRAMES, Frames
+from simmaster.replay.frames import SPARE_FRAMES, SharedFrames
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.leaves import Leaf, leaves
@@ -73,7 +73,7 @@ class ReplayBuffer:
         self.capacity, self.oldest, self.end = capacity, 0, 0
         self._spaces, self._leaves = spaces, {leaf.path: leaf for leaf in leaves(spaces.observation)}
         self._frames = {
-            path: Frames(leaf, stacks.get(path, Stack.of_one(leaf.shape)), capacity)
+            path: SharedFrames(leaf, stacks.get(path, Stack.of_one(leaf.shape)), capacity)
             for path, leaf in self._leaves.items()
         }
         # By row. `slots<path>` has the frames of the observation and then those of the next. Masks are stored as
@@ -185,7 +185,7 @@ class ReplayBuffer:
         numbers = np.arange(self.end, self.end + len(saved := columns.pop("number")))
         for path, leaf in self._leaves.items():
             if not len(self):  # The steps keep the stacks that they were stored by.
-                self._frames[path] = Frames(leaf, Stack(*part[f"stack{path}"].tolist()), self.capacity)
+                self._frames[path] = SharedFrames(leaf, Stack(*part[f"stack{path}"].tolist()), self.capacity)
             columns[f"slots{path}"] = self._frames[path].restore(
                 part[f"frames{path}"], columns[f"slots{path}"], numbers
             )

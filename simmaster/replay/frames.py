@@ -1,4 +1,4 @@
-"""`Frames`: one array of the replay buffer's observations, stored so that steps share the frames that they repeat."""
+"""`SharedFrames`: one array of the replay buffer's observations, stored so that steps share the frames that they repeat."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ SPARE_FRAMES = 1 / 16
 """Frames for each step beyond its one new one, since an episode's first observation is new too."""
 
 
-class Frames:
+class SharedFrames:
     """A pool of frames. An observation is a slot in it for each frame of its `stack`, which may be of one frame.
 
     Frames are shared only if they are equal to the byte, so a wrong `stack` costs RAM and changes no observation.

@@ -54,7 +54,7 @@ class Sequences(NamedTuple, Generic[Column, Nest]):
     """False for each time and sequence, since no new episode begins in one."""
 
 
-class Sample(NamedTuple):
+class ReplaySample(NamedTuple):
     columns: ReplayColumns[NDArray[Any], Arrays]
     sequences: Sequences[NDArray[Any], Arrays] | None
     numbers: Numbers
@@ -79,14 +79,14 @@ class Sampler:
         if self._priorities is not None:
             self._priorities[self._newest_rows(len(steps.reward))] = self._highest_priority
 
-    def rows(self, count: int, gamma: float, correction: float) -> Sample:
+    def rows(self, count: int, gamma: float, correction: float) -> ReplaySample:
         """Draw steps with replacement. `correction` is the exponent of the importance weights."""
         numbers, groups = self._draw(count), np.arange(count)
-        return Sample(
+        return ReplaySample(
             self._columns(numbers, gamma, self._weights(numbers, groups, correction))[0], None, numbers, groups
         )
 
-    def sequences(self, count: int, gamma: float, correction: float) -> Sample:
+    def sequences(self, count: int, gamma: float, correction: float) -> ReplaySample:
         """Draw about `count` steps, as whole pieces of `sequence_steps` into which episodes are cut from their starts.
 
         The sequence of a piece runs from its burn-in to the next observation of its last row.
@@ -105,9 +105,9 @@ class Sampler:
         now = time * len(starts) + groups
         never = np.zeros((len(padded) + 1, len(starts)), bool)
         sequences = Sequences(observation, buffer.column("state", starts), now, now + taken * len(starts), never)
-        return Sample(columns, sequences, numbers, groups)
+        return ReplaySample(columns, sequences, numbers, groups)
 
-    def prioritize(self, sample: Sample, errors: NDArray[np.float32]) -> None:
+    def prioritize(self, sample: ReplaySample, errors: NDArray[np.float32]) -> None:
         """Set the priorities of a sample's steps from the sizes of their errors."""
         assert self._priorities is not None
         sizes, largest = np.abs(errors, dtype=np.float64), np.zeros(len(errors))

@@ -36,7 +36,7 @@ def device(request):
 def test_a_replay_predicts_as_a_plain_call_does_and_follows_new_weights(device, recurrent):
     policy, rng = ActorCritic(BOTH, PolicyConfig(recurrent=recurrent)).to(device), np.random.default_rng(0)
     plain, padded = (Predictor(policy, np.random.default_rng(0)) for _ in range(2))
-    plain._graphs, padded._graphs = None, Graphs(padded._policy.decoded_step, padded._staging)
+    plain._graphs, padded._graphs = None, Graphs(padded.policy.decoded_step, padded._staging)
     for version, rows in enumerate([5, 16, 2, 40, 9], 1):
         observation = Layout(SEEN, "observation").blanks(rows)
         observation = {k: v + rng.integers(3, size=v.shape, dtype=v.dtype) for k, v in observation.items()}

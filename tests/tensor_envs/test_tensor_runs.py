@@ -148,10 +148,13 @@ def test_periodic_evaluation_borrows_the_one_instance(source):
 class Lottery(IsaacLab):
     """An episode has 1 step and pays 1 in the first half of the copies, and has 20 that pay 0 in the rest."""
 
+    def __init__(self, num_envs, device):
+        super().__init__(num_envs, device)
+        self.draws, self.common_step_counter = [], 0
+
     def reset(self, *, seed=None, options=None):
         self.generator, self.age = np.random.default_rng(seed), torch.zeros(self.num_envs)
-        vars(self).setdefault("draws", []).append(self.generator.random())
-        vars(self).setdefault("common_step_counter", 0)
+        self.draws.append(self.generator.random())
         return super().reset()
 
     def step(self, action):

@@ -32,7 +32,7 @@ from simmaster.policy.tensors import Tensors, cpu_copy
 from simmaster.replay.buffer import SavedPart, Transitions
 from simmaster.replay.parts import Parts
 from simmaster.replay.returns import ReturnRange
-from simmaster.replay.sampling import Sample, Sampler, Sequences
+from simmaster.replay.sampling import ReplaySample, Sampler, Sequences
 from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.nests import map_arrays
 
@@ -209,7 +209,7 @@ class ReplayLearner:
         line = first if isinstance(first, list) else Schedule([(0, first), (max(1, self._budget), last)])
         return float(value_at(line, self.position))
 
-    def _samples(self, count: int) -> Iterator[tuple[Sample, int]]:
+    def _samples(self, count: int) -> Iterator[tuple[ReplaySample, int]]:
         """Yield samples that hold `count` minibatches in all, each with the number that it holds."""
         rows, gamma = self.keys.minibatch_size, value_at(self.keys.gamma, self.position)
         minibatch_bytes = rows * Layout(self.policy.observation_space, "").row_bytes
@@ -230,7 +230,7 @@ class ReplayLearner:
                 if isinstance(module, ActorAndQ | QNetwork):
                     module.cover_returns(self._covered)
 
-    def _minibatches(self, sample: Sample, parts: int) -> Iterator[ReplayBatch]:
+    def _minibatches(self, sample: ReplaySample, parts: int) -> Iterator[ReplayBatch]:
         policy, columns = self.policy, dict(vars(sample.columns))
         seen = {name: self._upload(columns.pop(name)) for name in ("observation", "next_observation")}
         columns = self._staging.upload(columns)
@@ -280,7 +280,7 @@ class ReplayLearner:
             if buffers:
                 torch._foreach_copy_(buffers, those_sources)
 
-    def _prioritize(self, sample: Sample, errors: Sequence[Tensor | None]) -> None:
+    def _prioritize(self, sample: ReplaySample, errors: Sequence[Tensor | None]) -> None:
         if not (given := [each for each in errors if each is not None]):
             raise RunError(f"algorithm.prioritized is on, but {self._update_name} never calls batch.prioritize.")
         found = self._staging.download(torch.cat(given))
