@@ -1,4 +1,4 @@
-"""`SharedFrames`: one array of the replay buffer's observations, stored so that steps share the frames that they repeat."""
+"""`SharedFrames`: one array of the replay buffer's observations, in which steps share the frames that they repeat."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -76,7 +76,7 @@ def test_the_steps_that_a_loss_sees_are_those_that_were_taken():
 
     train(config_for(ManiSkillVectorEnv, 160, PPO | {"algorithm.name": Noting, "env.info_keys": ["wage"]}))
     for number, steps in enumerate(seen):
-        kind, time = np.divmod(steps.observation.argmax(2).numpy(), 2)
+        kind, time = (each := steps.observation.argmax(2)) // 2, each % 2
         assert time[:, 0].tolist() == [(5 * number + step) % 2 for step in range(5)]
         assert torch.equal(steps.first, time == 0)
         assert torch.equal(steps.reward, torch.tensor([0.0, 1, 2, 1])[kind])

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import gymnasium
@@ -158,6 +159,7 @@ class Lottery(IsaacLab):
         return super().reset()
 
     def step(self, action):
+        time.sleep(0.005)  # So that the run lasts for several evaluations.
         is_short = torch.arange(self.num_envs) < self.num_envs // 2
         self.age, self.common_step_counter = self.age + 1, self.common_step_counter + 1
         ended = is_short | (self.age % 20 == 0)
