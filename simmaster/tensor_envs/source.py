@@ -63,6 +63,7 @@ class TensorSource:
         self.action: Tensors | None = None
         """The actions that the next `step` takes, once the collector has chosen them."""
         self._logged: dict[str, list[float]] = defaultdict(list)
+        self._means: dict[str, float] = {}
         self._time, self._nobody = 0, np.zeros(env.copies, bool)
         self._rollout: list[TensorStep] = []
         self._scores: list[Tensor] = []  # Each episode's return and length so far, after each of those steps.
@@ -103,9 +104,10 @@ class TensorSource:
         return self._conclude() if is_last else TensorBatch(step, self.clients, self._nobody)
 
     def take_log(self) -> dict[str, float]:
-        """Return the mean of each number that the environment has logged since the last call."""
+        """Return the mean of each number that the environment has logged since the last call, or else its last mean."""
         logged, self._logged = self._logged, defaultdict(list)
-        return {str(name): statistics.fmean(values) for name, values in logged.items() if values}
+        self._means |= {str(name): statistics.fmean(values) for name, values in logged.items() if values}
+        return dict(self._means)
 
     def _conclude(self) -> TensorBatch:
         steps, scores, self._rollout, self._scores = self._rollout, torch.stack(self._scores), [], []

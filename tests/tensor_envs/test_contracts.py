@@ -4,7 +4,6 @@ import sys
 from types import ModuleType, SimpleNamespace
 
 import gymnasium
-import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
