@@ -33,6 +33,9 @@ USES = {
     "mujoco": [f"train --config mujoco.yaml {SHORT}"],
     "multi-agent": [f"train --config cooperative.yaml {SHORT}", "train --config tictactoe.yaml run.steps=2000"],
     "onnx": [CARTPOLE, "export out --onnx out.onnx"],
+    "optuna": [
+        f"sweep --config cartpole.yaml --dir out --search {PROJECT}/examples/ranges.yaml --seeds 1 run.steps=500"
+    ],
     "ray": [f"{CARTPOLE} simulators.launcher=ray"],
     "video": [CARTPOLE, "eval out --episodes 1 --video out.mp4"],
 }

@@ -25,6 +25,7 @@ _HOMES = {
     "SimulatorProcessStateExchange": "simulators.process",
     "TrainingMaster": "training.master",
     "TransitionExperience": "master.hooks",
+    "compare": "comparison.compare",
     "dumps": "wire.codec",
     "evaluate": "tools.evaluation",
     "export": "tools.export",
@@ -32,6 +33,7 @@ _HOMES = {
     "load_policy": "tools.standalone",
     "loads": "wire.codec",
     "make_policy": "tools.standalone",
+    "sweep": "sweeps.sweep",
     "train": "runtime.train",
 }
 __all__ = list(_HOMES)

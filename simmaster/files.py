@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,13 @@ def unused_name(path: Path) -> Path:
     """Return `path`, or if that is taken the first free one of `name-2.suffix`, `name-3.suffix` and so on."""
     numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], numbered) if not os.path.lexists(each))
+
+
+def shortened(path: Path) -> Path:
+    """Return a path for showing: relative to the working folder, if it lies under that."""
+    with suppress(OSError, ValueError):
+        return path.relative_to(Path.cwd())
+    return path
 
 
 def to_json(value: Any, indent: int | None = None) -> bytes:

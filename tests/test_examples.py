@@ -60,12 +60,6 @@ def test_two_policies_learn_through_the_service(serve):
 
 
 @pytest.mark.slow
-def test_the_sweep_prunes_a_poor_trial():
-    good, poor, best = run(EXAMPLES / "optuna_sweep.py", "--trials", "2", "--steps", "10000")
-    assert (good.split()[0], poor.split()[0], best) == ("complete", "pruned", "best {'lr': 0.003, 'epochs': 8}")
-
-
-@pytest.mark.slow
 def test_weights_and_biases_gets_the_metrics_and_the_config_offline(tmp_path):
     folders = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
     subprocess.run([sys.executable, EXAMPLES / "wandb_logging.py"], env=os.environ | folders, check=True, timeout=220)

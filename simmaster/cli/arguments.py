@@ -13,7 +13,8 @@ _COMMANDS = {
     "check": "validate a config and try its environment",
     "eval": "play a run's policy, for a score, a video or a dataset",
     "export": "write a run's policy as an ONNX file",
-    "compare": "plot several runs' learning curves",
+    "sweep": "train many runs: a grid times seeds, a search or a population",
+    "compare": "compare runs over their seeds, in tables and figures",
     "simulate": "run simulators here for a master elsewhere",
     "serve-trainer": "optimise policies for programs that do their own sampling",
     "keygen": "make keys for a master and its clients",
@@ -31,7 +32,12 @@ _EXAMPLES = {
         "runs/my-run --episodes 50 --record demos",
     ],
     "export": ["runs/my-run --onnx policy.onnx"],
-    "compare": ["runs/* --out curves.png"],
+    "sweep": [
+        "--config cartpole.yaml --dir runs/epochs --grid 'algorithm.epochs=[2, 8]' --seeds 5",
+        "--config my.yaml --dir runs/search --search ranges.yaml run.steps=1e5",
+        "--config my.yaml --dir runs/population --pbt ranges.yaml",
+    ],
+    "compare": ["runs/* --out curves.png", "runs/my-sweep --metric eval/info/success --out figure.pdf --out table.md"],
     "simulate": [
         "--connect tcp://10.0.0.1:5555 --keys my-keys",
         "--connect runs/my-run --keys my-keys --allow my_env.py:MyEnv",
@@ -62,7 +68,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
         hint = f"See `{parser.prog} --help`."
         if match:
             hint = f"Did you mean --{match}?"
-        elif command in ("train", "check"):
+        elif command in ("train", "check", "sweep"):
             hint = f"Config keys are set without dashes, as in {example.get(flag, 'run.steps=1e6')}."
         raise ConfigError(f"there is no option {flag}. {hint}")
     return command, options
@@ -90,9 +96,17 @@ def _parser_for(command: str) -> _Parser:
     )
     add = parser.add_argument
     if command == "compare":
-        add("runs", nargs="+", metavar="RUN", help="run folders; those that differ only in seed become one curve")
-        add("--out", required=True, metavar="FILE", help="a .png, .svg or .csv file")
-        add("--policy", metavar="NAME", help="the policy to plot, if the runs have several (the leading one)")
+        add("runs", nargs="+", metavar="RUN_OR_SWEEP", help="folders; runs that differ only in seed become one group")
+        add(
+            "--metric", default="return_mean", metavar="NAME", help="any logged one, as eval/info/success (return_mean)"
+        )
+        add("--x", choices=("steps", "seconds"), default="steps", help="the curves' horizontal axis (steps)")
+        files = "a figure (.png, .svg, .pdf), its numbers (.csv), the tables (.md, .json) or a page (.html); repeatable"
+        add("--out", action="append", metavar="FILE", help=files)
+        add("--policy", metavar="NAME", help="the policy to compare, if the runs have several (the leading one)")
+        forms = parser.add_mutually_exclusive_group()
+        forms.add_argument("--json", action="store_true", help="print the tables as one JSON object")
+        forms.add_argument("--csv", action="store_true", help="print the tables as CSV")
         return parser
     if command == "keygen":
         add("folder", metavar="DIR", help="a new folder, or one from an earlier keygen")
@@ -115,13 +129,21 @@ def _parser_for(command: str) -> _Parser:
         add("--workers", type=_whole(1), default=32, metavar="N", help="the most worker processes at once (32)")
         add("--idle-seconds", type=_whole(1), default=3600, metavar="S", help="free what is idle this long (3600)")
         return parser
-    if command in ("train", "check"):
+    if command in ("train", "check", "sweep"):
         add("--config", metavar="FILE", help="a YAML file, or the name of a shipped one")
     else:
         add("run", metavar="RUN", help="a run folder, one of its checkpoints, or a file from policy.save")
         add("--best", action="store_true", help="take the best checkpoint, not the latest")
     add("overrides", nargs="*", default=[], metavar="key=value", help="a dotted config key and its value")
     add("--trust", action="store_true", help="run the code that someone else's run names, now and from now on")
+    if command == "sweep":
+        add("--dir", required=True, metavar="DIR", help="the sweep's folder; the same command carries on there")
+        add("--grid", action="append", default=[], metavar="'KEY=[a, b]'", help="a key's values; repeatable")
+        add("--seeds", type=_whole(1), metavar="N", help="for each combination (1), or to confirm a search (5)")
+        add("--search", metavar="FILE", help="ranges for Optuna to choose from")
+        add("--pbt", metavar="FILE", help="ranges for population-based training")
+        add("--jobs", type=_whole(1), metavar="N", help="runs at once (as many as the cores, RAM and GPUs allow)")
+        add("--ray", metavar="ADDRESS", help="run them on a Ray cluster: HOST:PORT, auto or local")
     if command == "eval":
         add("--episodes", type=_whole(1), default=10, metavar="N", help="whole games to play (10)")
         add("--greedy", action="store_true", help="take the likeliest action, not a sample")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import re
 import shlex
@@ -16,7 +17,7 @@ from typing import Any
 import simmaster
 from simmaster.cli.findings import describe_findings
 from simmaster.config.loading import Source, parse_override, shipped_configs
-from simmaster.errors import ConfigError
+from simmaster.errors import ConfigError, RunError
 from simmaster.report.text import counted, number, printable
 
 _MOST_EPISODES_SHOWN = 50
@@ -82,15 +83,32 @@ def export(options: Namespace) -> None:
         _say(f"  {role:<8}" + "\n          ".join(lines))
 
 
-def compare(options: Namespace) -> None:
-    from simmaster.tools.compare import compare
+def sweep(options: Namespace) -> None:
+    from simmaster.sweeps.grid import parse_grid
 
-    for curve in compare(options.runs, options.out, options.policy):
-        runs = int(curve.runs.max())
-        last = (curve.runs == runs).nonzero()[0][-1]
-        seeds = f"{runs} seeds" if runs > 1 else "1 run"
-        _say(f"{curve.label}: {seeds}, mean return {number(curve.mean[last])} at {curve.steps[last]:,.0f} steps")
-    _say(f"Wrote {options.out}")
+    if cut := [word for word in options.overrides if "=" not in word and word.rstrip(",").endswith("]")]:
+        raise ConfigError(f"{cut[0]!r} is not an override. Quote each grid whole: --grid 'algorithm.lr=[1e-4, 1e-3]'.")
+    grid = parse_grid(options.grid)
+    config = {} if options.config is None and grid else _config(options)
+    chosen = {name: getattr(options, name) for name in ("dir", "seeds", "search", "pbt", "jobs", "ray", "trust")}
+    result = simmaster.sweep(config, _overrides(options), grid=grid, progress=True, **chosen)
+    if failed := [run for run in result["runs"] if run["status"] == "failed" and not run["is_trial"]]:
+        raise RunError(f"{counted(len(failed), 'run')} failed. {failed[0]['name']}: {failed[0]['error']}")
+
+
+def compare(options: Namespace) -> None:
+    from simmaster.comparison.compare import write_comparison
+    from simmaster.comparison.tables import as_plain_text, finals_as_csv, tables_of
+
+    comparison = write_comparison(options.runs, options.out, options.metric, options.x, options.policy)
+    if options.json or options.csv:
+        _say(json.dumps(comparison.as_data()) if options.json else "\n".join(finals_as_csv(comparison).splitlines()))
+        for note in comparison.notes:
+            logging.getLogger("simmaster").warning("%s", note)
+        return
+    _say(as_plain_text(tables_of(comparison), comparison.notes))
+    for file in options.out or ():
+        _say(f"Wrote {file}")
 
 
 def simulate(options: Namespace) -> None:

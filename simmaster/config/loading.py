@@ -65,7 +65,7 @@ def read_draft(source: Source, is_saved: bool = False) -> "Draft":
         given, base = source, Path.cwd()
     else:
         path = _find(source)
-        document = Document(_read(path), str(source), lambda key: as_shared(key) in _VERBATIM)
+        document = Document(read_text(path), str(source), lambda key: as_shared(key) in _VERBATIM)
         draft.origins = {key: f"{source}, line {line}" for key, line in document.lines.items()}
         given, base = document.value, path.parent
         if not isinstance(given, dict):
@@ -86,16 +86,21 @@ class Draft:
     origins: dict[Key, str] = field(default_factory=dict)
     """Where each key was given, for errors."""
 
-    def validated(self, overrides: Mapping[str, Any] | None = None) -> Config:
-        """Apply dotted overrides, and return the validated `Config`. This imports any custom algorithm."""
+    def changed(self, overrides: Mapping[str, Any] | None, origin: str = "override") -> "Draft":
+        """Return a copy with dotted overrides applied. Errors will say that they came from `origin`."""
         tree, origins = own_copy(self.tree), dict(self.origins)
         for key, value in _settings(overrides or {}):
             if value is not _SECTION:
-                origins[key] = "override"
+                origins[key] = origin
             _put(tree, key, _with_absolute_paths(key, value, Path.cwd()))
-        map_text(tree, _refuse_unsaved)
-        register_secrets(tree := expand_variables(tree))
-        return _validate(tree, origins)
+        return Draft(tree, origins)
+
+    def validated(self, overrides: Mapping[str, Any] | None = None, origin: str = "override") -> Config:
+        """Apply dotted overrides, and return the validated `Config`. This imports any custom algorithm."""
+        draft = self.changed(overrides, origin)
+        map_text(draft.tree, _refuse_unsaved)
+        register_secrets(tree := expand_variables(draft.tree))
+        return _validate(tree, draft.origins)
 
 
 def overridden_keys(overrides: Mapping[str, Any] | None) -> list[Key]:
@@ -208,7 +213,8 @@ def _find(source: str | os.PathLike[str]) -> Path:
     raise ConfigError(f"there is no config {str(source)!r}. {hint}")
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """Read a YAML file that a person wrote."""
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)

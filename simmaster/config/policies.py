@@ -98,6 +98,11 @@ def as_shared(key: Key) -> Key:
     return key[2:] if key[2] == "algorithm" else ("policy", *key[2:])
 
 
+def is_under(key: str, *sections: str) -> bool:
+    """Return whether a dotted key is at or below one of `sections`. `policies.<name>.x` counts as the shared key."""
+    return f"{'.'.join(as_shared(tuple(key.split('.'))))}.".startswith(tuple(f"{each}." for each in sections))
+
+
 def given(section: Section) -> dict[str, Any]:
     """Return the keys and values of a section that were set explicitly, and not left to their defaults."""
     return {key: value for key, value in section if key in section.model_fields_set}

@@ -316,6 +316,12 @@ class MasterConfig(Section):
     """Arguments for its constructor."""
 
 
+def _score_name(value: Any) -> str:
+    if (name := str(value).removeprefix("eval/")) != "return_mean" and not re.fullmatch(r"info/.+", name):
+        raise ValueError(f"cannot be {brief(value)}. Write return_mean, or info/<name> as in info/success")
+    return name
+
+
 class EvalConfig(Section):
     """With this section, even as `eval: {}`, a run is [evaluated as it
     trains](extending.md#evaluation-while-training)."""
@@ -333,6 +339,11 @@ class EvalConfig(Section):
     `count` is `episodes` by default, up to 16."""
     random: Patterns = []
     """Patterns of [agents](multi-agent.md) that take random legal actions, in place of their policy's."""
+    best_by: Annotated[str, BeforeValidator(_score_name)] = "return_mean"
+    """The score whose highest value chooses the best checkpoint: `return_mean`, or `info/<name>` for the mean of a
+    number in the episodes' last infos."""
+    video: bool = False
+    """Record each evaluation's first episode, up to 1,000 steps of it, in `videos/` and for `report.html`."""
 
 
 def _device(value: Any) -> str:
@@ -364,6 +375,9 @@ class RunConfig(Section):
     """`cpu`, `cuda` or `cuda:N`, for both predictor and learner. `auto` is [a GPU that
     works](gpu.md#choosing-the-device), except for small MLPs. [Several ranks](scaling.md#several-learners) take the
     GPUs in turn."""
+    cores: Annotated[int | Auto, auto_or(Count)] = "auto"
+    """Keep the run and its simulators to this many cores, which are those that fewest other such runs have. `auto` is
+    all of them or, in [a sweep](sweeps.md), an equal share."""
     precision: Annotated[str, one_of("auto", "fp32", "bf16")] = "auto"
     """The network's number format. `auto` is [`bf16`](performance.md#precision) for `impala_resnet`, and on a GPU for
     any shipped CNN, if the device has instructions for it."""

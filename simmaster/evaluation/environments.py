@@ -17,6 +17,7 @@ from simmaster.envs.group import Experiment
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping, check_patterns, matches
 from simmaster.envs.saved_states import UNWRAPPED
 from simmaster.errors import ConfigError, SimmasterError
+from simmaster.evaluation.filming import Camera, try_filming, with_video
 from simmaster.rundir.resume import differences
 from simmaster.simulators.placement import most_in_one_process
 from simmaster.simulators.probing import call_in_child
@@ -35,6 +36,7 @@ class EvalEnvs(NamedTuple):
 
     experiment: Experiment
     numbers: range
+    camera: Camera | None = None
 
 
 @contextmanager
@@ -61,10 +63,16 @@ def open_eval_envs(config: Config, mapping: PolicyMapping, check: Callable[[], N
         count = probed.fixed_size or (
             env.count if "count" in config.eval.env else eval_env_count(config, config.eval.episodes)
         )
+        camera = Camera() if config.eval.video else None
+        if camera is not None:
+            with open_experiment(with_video(own, tried := Camera())) as (_, filmed):
+                trial = partial(try_filming, replace(filmed, mapping=mapping), tried)
+                call_in_child(trial, config.simulators, "eval.video cannot be recorded", check)
+            _, experiment = importable.enter_context(open_experiment(with_video(own, camera)))
         experiment = replace(
             experiment, mode="eval", mapping=mapping, reconfigured=reconfigured(env, config_tree(config.env))
         )
-        yield EvalEnvs(experiment, range(config.env.count, config.env.count + count))
+        yield EvalEnvs(experiment, range(config.env.count, config.env.count + count), camera)
 
 
 def reconfigured(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:

@@ -16,6 +16,7 @@ from simmaster.envs.building import build_group, load_states
 from simmaster.envs.group import Experiment
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.errors import ConfigError, SimmasterError
+from simmaster.evaluation.filming import Camera
 from simmaster.evaluation.playing import EVAL_INCARNATION, play, summarise_scores
 from simmaster.launch.child import CallPipe, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.launch.restarts import Restarts
@@ -38,6 +39,7 @@ class EvaluationPlan:
 
     experiment: Experiment
     numbers: range
+    camera: Camera | None
     policies: dict[str, PolicyConfig]
     settings: EvalConfig
     device: torch.device | str = "cpu"
@@ -59,14 +61,20 @@ class _Scorer:
         """Do nothing. The parent calls this to wait until the environments have been built."""
 
     def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
-        """Load each policy's weights and the training environments' saved states, play, and return the scores."""
+        """Load each policy's weights and the training environments' saved states, play, and return the scores.
+
+        With a camera, they have a GIF's bytes under `video`.
+        """
         settings, experiment, numbers = self._plan.settings, self._plan.experiment, self._plan.numbers
         for name, policy in self._policies.items():
             policy.load_state_dict(to_device(weights[name], policy.device))
         load_states(self._group, numbers, states_for(numbers, env_states), experiment.reconfigured)
         episodes, seed = settings.episodes, experiment.seed
+        if (camera := self._plan.camera) is not None:
+            camera.begin()
         played = play(self._policies, self._group, episodes, seed, settings.greedy, settings.max_steps)
-        return summarise_scores(played, self._mapping, self._mapping.lead)
+        scores = summarise_scores(played, self._mapping, self._mapping.lead)
+        return scores if camera is None else scores | {"video": camera.clip.finish()}
 
     def close(self) -> None:
         self._group.close()

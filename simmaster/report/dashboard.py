@@ -16,7 +16,7 @@ from rich.text import Text
 from simmaster.report.bottleneck import PARTS
 from simmaster.report.chart import Samples
 from simmaster.report.display import Plan
-from simmaster.report.lines import Lines, describe_data, describe_evaluation, describe_returns
+from simmaster.report.lines import Lines, describe_data, describe_evaluation, describe_returns, describe_success
 from simmaster.report.text import duration, number, printable, sparkline
 
 _REFRESH_SECONDS = 0.5
@@ -93,7 +93,7 @@ class Dashboard(Lines):
         score = "no episode has ended yet"
         if m["return_mean"] is not None:
             target = "" if plan.stop_at_return is None else f"   stops at {number(plan.stop_at_return)}"
-            score = f"{describe_returns(m)}   {m['episodes']:,} episodes{target}"
+            score = f"{describe_returns(m)}{describe_success(m, '   ')}   {m['episodes']:,} episodes{target}"
         busy = ", ".join(f"{part} {m[f'{part}_busy']:.0%}" for part in PARTS)
         learning = f"update {m['updates']:,}   {describe_data(m)}   lr {m['lr']:.2g}"
         return [

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from simmaster.errors import name_of
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -32,6 +34,18 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def setting(value: object) -> str:
+    """Format a config's value briefly, with no folders in front of a reference."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(setting, value))}]"
+    if isinstance(value, dict) and isinstance(value.get("id"), str):  # A wrapper or a callback.
+        arguments = ", ".join(f"{name}={setting(item)}" for name, item in (value.get("kwargs") or {}).items())
+        return str(value["id"].rpartition(":")[2]) + (f"({arguments})" if arguments else "")
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name}: {setting(item)}" for name, item in value.items()) + "}"
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else name_of(str(value))
 
 
 def counted(count: int, noun: str) -> str:

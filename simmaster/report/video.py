@@ -21,30 +21,23 @@ _GIF_PIXELS = 500_000_000  # A GIF is held in RAM until its end, at a byte a pix
 _SMALLEST_SIDE = 160
 
 
-class Video:
-    """Collects frames inside a `with` block, and writes the file when that ends without an exception."""
+class Clip:
+    """One episode's frames, as a GIF or, with the `suffix` ".mp4", a video. It keeps up to `most_steps` of them."""
 
-    def __init__(self, file: FilePath) -> None:
-        self._path = check_output(file, (".gif", ".mp4"))
-        if self._path.suffix.lower() == ".mp4":
-            require("An MP4 video", "video", {"imageio_ffmpeg": "imageio-ffmpeg"})
+    def __init__(self, suffix: str = ".gif", most_steps: float = math.inf, longest_side: float = math.inf) -> None:
+        self._kind = _Mp4 if suffix == ".mp4" else _Gif
+        self._steps_left, self._longest_side = most_steps, longest_side
         self._writer: _Gif | _Mp4 | None = None
-        self._ended = False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._writer is not None:
-            data = self._writer.finish()
-            if error is None:
-                write_output(self._path, data)
+    def finish(self) -> bytes | None:
+        """Return the file's contents, or None if there has been no frame."""
+        return None if self._writer is None else self._writer.finish()
 
     def add(self, render: Callable[[], Any], metadata: Mapping[str, Any], ended: bool) -> None:
         """Append the frame from `render()`. `ended` marks the episode's last frame, and later calls are ignored."""
-        if self._ended:
+        if self._steps_left <= 0:
             return
-        self._ended = ended
+        self._steps_left = 0 if ended else self._steps_left - 1
         try:
             rendered = render()
         except NotImplementedError:
@@ -53,11 +46,28 @@ class Video:
             return
         frame = _as_picture(rendered)
         if self._writer is None:
-            zoom = max(1, _SMALLEST_SIDE // min(frame.size))
-            size = (frame.width * zoom, frame.height * zoom)
-            kind = _Gif if self._path.suffix.lower() == ".gif" else _Mp4
-            self._writer = kind(size, float(metadata.get("render_fps") or _DEFAULT_FPS))
-        self._writer.add(frame.resize(self._writer.size, Image.Resampling.NEAREST))
+            zoom = min(max(1, _SMALLEST_SIDE // min(frame.size)), self._longest_side / max(frame.size))
+            size = (math.ceil(frame.width * zoom), math.ceil(frame.height * zoom))
+            self._writer = self._kind(size, float(metadata.get("render_fps") or _DEFAULT_FPS))
+        is_shrunk = self._writer.size[0] < frame.width
+        self._writer.add(frame.resize(self._writer.size, Image.Resampling["BOX" if is_shrunk else "NEAREST"]))
+
+
+class Video(Clip):
+    """Collects frames inside a `with` block, and writes the file when that ends without an exception."""
+
+    def __init__(self, file: FilePath) -> None:
+        self._path = check_output(file, (".gif", ".mp4"))
+        if (suffix := self._path.suffix.lower()) == ".mp4":
+            require("An MP4 video", "video", {"imageio_ffmpeg": "imageio-ffmpeg"})
+        super().__init__(suffix)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (data := self.finish()) is not None and error is None:
+            write_output(self._path, data)
 
 
 def _as_picture(rendered: Any) -> Image.Image:

@@ -41,7 +41,7 @@ POLICY_ONLY = "policy_only"
 """The fact that marks a file from `policy.save`, whose tensors have their names in the policy's `state_dict`."""
 _POLICY_FACTS = {"steps", "environments", "spaces", "masked", "config", "provenance"}
 _DTYPE_KINDS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "complex": "C", "bool": "BOOL"}
-_USER_STATE = "user.state/"  # No policy's name has a dot.
+USER_STATE = "user.state/"  # No policy's name has a dot.
 _LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
@@ -123,7 +123,7 @@ class Checkpoint:
     def user_states(self) -> dict[str, bytes]:
         """Return the saved states of the user's objects."""
         found = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
-        return {name.removeprefix(_USER_STATE): bytes(t["data"]) for name, t in found if name.startswith(_USER_STATE)}
+        return {name.removeprefix(USER_STATE): bytes(t["data"]) for name, t in found if name.startswith(USER_STATE)}
 
     def release_tensors(self) -> None:
         """Free the tensors' RAM once a run has resumed from them. The metadata in `facts` stays."""
@@ -143,7 +143,7 @@ def write_checkpoint(path: Path, facts: Mapping[str, Any], tensors: "Tensors", s
         (name, _dtype_name(tensor.dtype), tensor.shape, tensor.reshape(-1).view(torch.uint8).numpy().data)
         for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].element_size(), item[0]))
     ]
-    parts += [(_USER_STATE + name, "U8", torch.Size([len(data)]), memoryview(data)) for name, data in states.items()]
+    parts += [(USER_STATE + name, "U8", torch.Size([len(data)]), memoryview(data)) for name, data in states.items()]
     end = 0
     for name, dtype, shape, data in parts:
         header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [end, end := end + data.nbytes]}

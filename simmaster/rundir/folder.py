@@ -16,7 +16,7 @@ from simmaster.report.page import render_page
 from simmaster.report.tensorboard import EventFile
 from simmaster.rundir.checkpoint_file import Checkpoint
 from simmaster.rundir.lock import LockedFolder
-from simmaster.rundir.logs import LOGS, read_log
+from simmaster.rundir.logs import LOGS, evaluation_scores, read_log
 
 _SET_ASIDE = "set-aside"
 
@@ -68,16 +68,20 @@ class RunFolder:
             file.flush()
 
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
-        """Log to `metrics.jsonl` and TensorBoard."""
+        """Log to `metrics.jsonl` and TensorBoard. That has an evaluation's scores already, at its own step."""
         self.log("metrics", [metrics])
-        self._events.write(metrics["steps"], metrics)
+        self._events.write(metrics["steps"], {k: v for k, v in metrics.items() if not k.startswith("eval/info/")})
 
     def log_evaluation(self, record: Mapping[str, Any]) -> None:
         """Log to `eval.jsonl` and TensorBoard."""
         self.log("eval", [record])
-        numbers = {"return_mean": record["return_mean"], **{f"info/{k}": v for k, v in record["info"].items()}}
-        numbers |= {f"policies/{k}/return_mean": v["return_mean"] for k, v in record.get("policies", {}).items()}
-        self._events.write(record["steps"], {f"eval/{name}": value for name, value in numbers.items()})
+        self._events.write(record["steps"], evaluation_scores(record))
+
+    def write_video(self, steps: int, gif: bytes) -> str:
+        """Write an evaluation's video, and return its path within the folder."""
+        (self._pinned / "videos").mkdir(exist_ok=True)
+        write_atomically(self._pinned / (name := f"videos/eval-{steps:012}.gif"), gif)
+        return name
 
     def evaluations(self) -> Iterable[dict[str, Any]]:
         return read_log(self._pinned / "eval.jsonl") if "eval.jsonl" in self._logs else ()

@@ -28,31 +28,31 @@ class LockedFolder:
 
 
 @contextmanager
-def lock_folder(folder: str, must_be_new: bool) -> Iterator[LockedFolder]:
+def lock_folder(folder: str, must_be_new: bool, key: str = "run.dir") -> Iterator[LockedFolder]:
     """Create and lock a run folder for the block. If it `must_be_new`, a number may be added to its name.
 
-    Folders that were made for it are removed again if nothing was written there.
+    Errors call it `key`. Folders that were made for it are removed again if nothing was written there.
     """
     with ExitStack() as resources:
-        path = check_writable(folder)
+        path = check_writable(folder, key)
         try:
             resources.callback(_remove_if_empty, [parent for parent in path.parents if not parent.exists()])
             path = _make(path, resources, must_be_new)
             resources.callback(os.close, descriptor := os.open(path, os.O_RDONLY | os.O_DIRECTORY))
-            _lock(locked := LockedFolder(descriptor), resources)
+            _lock(locked := LockedFolder(descriptor), resources, key)
         except OSError as error:
-            raise ConfigError(f"cannot create {path}: {error.strerror}. Set another run.dir.") from None
+            raise ConfigError(f"cannot create {path}: {error.strerror}. Set another {key}.") from None
         yield locked
 
 
-def check_writable(folder: str) -> Path:
+def check_writable(folder: str, key: str = "run.dir") -> Path:
     """Return the absolute path of a `run.dir`, or refuse it if a run could not be written there."""
     path = Path(folder).expanduser().absolute()
     nearest = next(parent for parent in (path, *path.parents) if os.path.lexists(parent))
     if not nearest.is_dir():
-        raise ConfigError(f"run.dir is {folder}, but {'that' if nearest == path else nearest} is not a folder.")
+        raise ConfigError(f"{key} is {folder}, but {'that' if nearest == path else nearest} is not a folder.")
     if not os.access(nearest, os.W_OK):
-        raise ConfigError(f"run.dir is {folder}, but {nearest} is not writable.")
+        raise ConfigError(f"{key} is {folder}, but {nearest} is not writable.")
     return path
 
 
@@ -70,20 +70,20 @@ def _make(stem: Path, resources: ExitStack, must_be_new: bool) -> Path:
     return path
 
 
-def _lock(folder: LockedFolder, resources: ExitStack) -> None:
+def _lock(folder: LockedFolder, resources: ExitStack, key: str) -> None:
     """Take an OS file lock on the folder, which is released even if this process is killed."""
     is_new = not os.path.lexists(file := folder.pinned / _LOCK)
     try:
         resources.enter_context(filelock.FileLock(file, blocking=False, fallback_to_soft=False))
     except filelock.Timeout:
         raise ConfigError(
-            f"run.dir is {folder.path}, which another run is using. Stop that one, or choose another."
+            f"{key} is {folder.path}, which another run is using. Stop that one, or choose another."
         ) from None
     except (OSError, NotImplementedError) as error:
         if is_new:
             _remove_unused_lock(folder)
         raise ConfigError(
-            f"run.dir is {folder.path}, which cannot be locked ({error}), so two runs could overwrite each other "
+            f"{key} is {folder.path}, which cannot be locked ({error}), so two runs could overwrite each other "
             "there. Choose a folder on a file system that has locks."
         ) from None
     if is_new:

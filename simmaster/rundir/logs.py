@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from simmaster.errors import ConfigError, nearest
 from simmaster.files import FilePath
 
 LOGS = ("metrics.jsonl", "episodes.jsonl", "eval.jsonl", "restarts.jsonl")  # Every run has the first two.
+_LONGEST_LINE = 1 << 18
 
 
 def find_run(run: FilePath) -> Path:
@@ -42,6 +43,28 @@ def read_log(path: Path) -> Iterator[dict[str, Any]]:
                     raise ConfigError(f"{path}, line {number}: this is not a JSON object.")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def last_record(path: Path) -> dict[str, Any] | None:
+    """Return the last whole record of a `.jsonl` file without reading it all, or None if there is none."""
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_LINE))
+        return dict(json.loads(file.read().rpartition(b"\n")[0].rpartition(b"\n")[2]))
+    return None
+
+
+def read_summary(run: Path) -> dict[str, Any]:
+    """Return a run's `summary.json`, or an empty dict if it has not ended."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((run / "summary.json").read_bytes()))
+    return {}
+
+
+def evaluation_scores(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the numbers in a line of `eval.jsonl` by their names as metrics, such as `eval/info/success`."""
+    own = {"": record} | {f"policies/{name}/": each for name, each in record.get("policies", {}).items()}
+    scores = {f"eval/{prefix}return_mean": each["return_mean"] for prefix, each in own.items()}
+    return scores | {f"eval/{prefix}info/{k}": v for prefix, each in own.items() for k, v in each["info"].items()}
 
 
 def _holds_run(path: Path) -> bool:

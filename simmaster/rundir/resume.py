@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from simmaster.config.loading import dump_config
-from simmaster.config.policies import as_shared, saved_settings
+from simmaster.config.policies import as_shared, is_under, saved_settings
 from simmaster.config.schema import POLICY_CODE_KEYS, STARTING_KEYS, Config, PolicyConfig
 from simmaster.config.secrets import NOT_SAVED, as_saved, without_secrets
 from simmaster.config.values import params_from_json
@@ -104,15 +104,19 @@ class Change(NamedTuple):
         return f"{self.key} from {_shown(self.was)} to {_shown(self.now)}"
 
     def is_under(self, *keys: str) -> bool:
-        """Return whether the key is at or below one of `keys`. `policies.<name>.x` counts as the shared key."""
-        return f"{'.'.join(as_shared(tuple(self.key.split('.'))))}.".startswith(tuple(f"{key}." for key in keys))
+        return is_under(self.key, *keys)
+
+
+def can_change(config: Config, key: str) -> bool:
+    """Return whether a run with this config may be resumed with another value for the dotted `key`."""
+    fixed = (*_FIXED, *(f"algorithm.{name}" for name in ("name", *config.needs.fixed_keys)))
+    return not is_under(key, *fixed) or is_under(key, *_FREE)
 
 
 def compare(config: Config, checkpoint: Checkpoint) -> list[Change]:
     """List the keys that differ from the checkpoint's config. Raise `ConfigError` if a resume forbids any change."""
     changes = _changes(config, checkpoint)
-    fixed = (*_FIXED, *(f"algorithm.{key}" for key in ("name", *config.needs.fixed_keys)))
-    if refused := [change for change in changes if change.is_under(*fixed) and not change.is_under(*_FREE)]:
+    if refused := [change for change in changes if not can_change(config, change.key)]:
         folder = checkpoint.path.parents[1]
         raise ConfigError(
             f"{folder} holds a run that cannot be resumed with this config, which changes "
@@ -131,7 +135,7 @@ def scores_are_comparable(config: Config, lead: str, changes: list[Change], chec
     measure = ["eval", "env.params", "policy.train"]
     if not config.eval:
         measure += ["run.return_window", "policy.self_play"]
-    return not any(change.is_under(*measure) and change.key != "eval.every_steps" for change in changes)
+    return not any(each.is_under(*measure) and not each.is_under("eval.every_steps", "eval.video") for each in changes)
 
 
 def check_same_policies(names: Collection[str], checkpoint: Checkpoint) -> None:

@@ -1,10 +1,9 @@
 """`build_run`: the second stage of setting up a run, which imports torch and assembles the engine and the run loop."""
 
-import json
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +26,7 @@ from simmaster.rundir.address_file import MasterLocation, published
 from simmaster.rundir.checkpoint_file import env_states_in
 from simmaster.rundir.folder import RunFolder
 from simmaster.rundir.lock import LockedFolder
+from simmaster.rundir.logs import read_summary
 from simmaster.rundir.resume import Change, compare, scores_are_comparable
 from simmaster.runtime.capacity import check_room_to_train
 from simmaster.runtime.checkpointer import Checkpointer, TrainedConfig
@@ -235,10 +235,9 @@ def _warn_of_nothing_to_train(folder: Path, reason: str, changes: Sequence[Chang
 
 def _finished_summary(folder: LockedFolder, changes: Sequence[Change]) -> dict[str, Any] | None:
     """Return the saved `summary.json`, or None if the run did not finish or its `eval` settings have changed."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        summary = json.loads((folder.pinned / "summary.json").read_bytes())
-        if summary["status"] == "finished" and not any(change.is_under("eval") for change in changes):
-            return dict(summary, run_dir=str(folder.path))
+    summary = read_summary(folder.pinned)
+    if summary.get("status") == "finished" and not any(change.is_under("eval") for change in changes):
+        return dict(summary, run_dir=str(folder.path))
     return None
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from simmaster.config.loading import plain_config
-from simmaster.errors import Interrupted, RunError, SimmasterError
-from simmaster.evaluation.evaluator import Evaluator
+from simmaster.errors import Interrupted, RunError, SimmasterError, suggest
+from simmaster.evaluation.evaluator import Evaluator, Scores
 from simmaster.runtime.callbacks import Requests, Run, call_back
 from simmaster.runtime.checkpointer import Checkpointer
 from simmaster.runtime.context import RunContext
@@ -36,6 +36,7 @@ class RunLoop:
         self._recorder, self._checkpointer, self._evaluator = recorder, checkpointer, evaluator
         save = partial(checkpointer.save_now, keep=True)
         self._requests = Requests(save, engine.driver.set_env_params, context.start.env_params)
+        self._has_missed_score = False
         self._run = Run(context.folder, plain_config(context.config), self._requests)
 
     def run(self) -> dict[str, Any]:
@@ -54,7 +55,6 @@ class RunLoop:
             if reason == "steps" and self._config.run.steps and not self._engine.progress.updates:
                 _log.warning("the run has made no update: its steps were too few for one, or _on_segment dropped them.")
             self._recorder.stop_clock()
-            self._report(with_callbacks=not self._requests.stopping, last=True)
             self._conclude()
             return self._summarise("finished", reason)
         except (KeyboardInterrupt, SystemExit) as interruption:
@@ -83,7 +83,7 @@ class RunLoop:
         self._recorder.log_events()
         self._record_evaluation()
         if self._recorder.is_report_due():
-            self._report(with_callbacks=True)
+            self._report(self._recorder.measure(), with_callbacks=True)
         self._context.display.progress(self._engine.progress.steps, self._recorder.seconds)
         if self._checkpointer.tick():
             self._recorder.refresh_page(self._checkpointer.digests)
@@ -93,13 +93,25 @@ class RunLoop:
         """Record an evaluation, if one has finished. The best one's snapshot becomes the best checkpoint."""
         if self._evaluator and (finished := self._evaluator.poll()):
             snapshot, scores = finished
-            if scores["return_mean"] is not None:
-                self._checkpointer.checkpoints.offer(snapshot, scores["return_mean"])
+            if (score := self._score_for_best(scores)) is not None:
+                self._checkpointer.checkpoints.offer(snapshot, score)
             self._recorder.log_evaluation({"steps": snapshot.steps, "updates": snapshot.updates, **scores})
 
-    def _report(self, with_callbacks: bool, last: bool = False) -> None:
+    def _score_for_best(self, scores: Scores) -> float | None:
+        """Return the score that `eval.best_by` names, and warn the first time that it is missing."""
+        assert self._config.eval is not None
+        name, offered = self._config.eval.best_by, {f"info/{key}": mean for key, mean in scores["info"].items()}
+        offered["return_mean"] = scores["return_mean"]
+        if name not in offered and not self._has_missed_score:
+            self._has_missed_score = True
+            message = "eval.best_by is %s, which this evaluation's infos lack, so it cannot be the best. %s"
+            _log.warning(message, name, suggest(name, offered))
+        return offered.get(name)
+
+    def _report(self, metrics: dict[str, Any] | None, with_callbacks: bool) -> None:
         """Write a line of metrics, with whatever the callbacks add to it, even if one of them fails."""
-        if metrics := self._recorder.measure(last):
+        if metrics:
+            metrics |= self._recorder.eval_scores
             try:
                 call_back(self._context.callbacks if with_callbacks else (), self._run, self._requests, metrics)
             finally:
@@ -124,14 +136,19 @@ class RunLoop:
             raise RunError(f"run.{reason} ran out before any episode had ended, since {failure}")
 
     def _conclude(self) -> None:
-        """Write the last checkpoint, and wait for its evaluation and any others that are still queued."""
-        self._checkpointer.save_now(evaluate=True, is_last=True)
-        if self._evaluator and self._evaluator.busy:
-            while self._evaluator.busy:
-                self._context.signals.check()
-                self._record_evaluation()
-                time.sleep(TICK_SECONDS / 5)
-            self._checkpointer.save_now()  # This adds the best score, and any restart, from those.
+        """Write the last metrics and checkpoint. The metrics wait for the last evaluation, to have its scores."""
+        metrics, is_evaluated = self._recorder.measure(last=True), False
+        try:
+            if self._evaluator is not None:
+                self._checkpointer.save_now(evaluate=True)
+                while self._evaluator.busy:
+                    self._context.signals.check()
+                    self._record_evaluation()
+                    time.sleep(TICK_SECONDS / 5)
+            is_evaluated = True
+        finally:
+            self._report(metrics, with_callbacks=is_evaluated and not self._requests.stopping)
+        self._checkpointer.save_now(is_last=True)
 
     def _abort(self, status: str, reason: str, error: str | None = None) -> None:
         """Try to write the last metrics, checkpoint and summary, without letting a failure hide the original error."""
@@ -140,7 +157,7 @@ class RunLoop:
                 _log.warning("%s", stack)
         with suppress(Exception):
             self._recorder.stop_clock()
-            self._report(with_callbacks=False, last=True)
+            self._report(self._recorder.measure(last=True), with_callbacks=False)
         try:
             if self._checkpointer.worth_saving or (status == "interrupted" and self._engine.has_stepped):
                 self._checkpointer.save_now(is_last=True)

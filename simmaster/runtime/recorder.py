@@ -34,10 +34,11 @@ class Recorder:
         self._batches = self._progress.batches
         self._has_reported, self._next_page = False, 0.0
         self._ended_at: float | None = None
-        self._eval_score: dict[str, float | None] = {}
+        self.eval_scores: dict[str, float | None] = {}
+        """The latest evaluation's scores, as the metrics and the summary name them."""
         if context.eval_envs is not None:
             last = folder.last_evaluation() if keeps_scores else None
-            self._eval_score = {"eval_return_mean": last["return_mean"] if last else None}
+            self.eval_scores = _as_metrics(last) if last else {"eval_return_mean": None}
 
     @property
     def seconds(self) -> float:
@@ -69,10 +70,12 @@ class Recorder:
         if self._meter is None or not (metrics := self._meter.report(last)):
             return None
         self._has_reported = True
-        return metrics | {"restarts": self._restarts.total, **self._eval_score}
+        return metrics | {"restarts": self._restarts.total}
 
-    def log_evaluation(self, record: Mapping[str, Any]) -> None:
-        self._eval_score = {"eval_return_mean": record["return_mean"]}
+    def log_evaluation(self, record: dict[str, Any]) -> None:
+        if gif := record.pop("video", None):
+            record["video"] = self.folder.write_video(record["steps"], gif)
+        self.eval_scores = _as_metrics(record)
         self.folder.log_evaluation(record)
         self._display.evaluated(record)
 
@@ -144,7 +147,7 @@ class Recorder:
             "updates": sum(learner.updates for learner in learners.values()),
             "episodes": sum(stats.episodes.values()),
             "return_mean": stats.mean(stats.lead),
-            **self._eval_score,
+            **self.eval_scores,
             "restarts": self._restarts.total,
             "device": str(learners[stats.lead].policy.device),
             "compute_path": next(iter(self._progress.learning.values())).path,
@@ -157,3 +160,8 @@ class Recorder:
                 **{package: version(package) for package in ("torch", "numba", "numpy", "gymnasium", "ale-py")},
             },
         }
+
+
+def _as_metrics(evaluation: Mapping[str, Any]) -> dict[str, float | None]:
+    infos = {f"eval/info/{name}": mean for name, mean in evaluation["info"].items()}
+    return {"eval_return_mean": evaluation["return_mean"], **infos}

@@ -6,6 +6,7 @@ from typing import Any
 
 from simmaster.config.loading import Source, config_name
 from simmaster.files import working_folder_kept
+from simmaster.launch.cores import kept_to_cores
 from simmaster.report.unblocked import output_unblocked
 from simmaster.rundir.trust import open_config
 from simmaster.runtime.callbacks import Callback, CallbackFailure
@@ -51,7 +52,10 @@ def _run(
     config: Source, overrides: Mapping[str, Any] | None, callbacks: list[Callback], progress: bool, trust: bool
 ) -> dict[str, Any]:
     settings = open_config(config, overrides, trust)
-    with open_context(settings, config_name(config), callbacks, progress, trust) as context:
+    with (
+        kept_to_cores(settings.run.cores),
+        open_context(settings, config_name(config), callbacks, progress, trust) as context,
+    ):
         # This imports torch, which takes seconds. By now the config is checked and the simulators are starting.
         from simmaster.runtime.build import build_run
 

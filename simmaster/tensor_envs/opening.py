@@ -82,6 +82,7 @@ def _refuse_what_cannot_apply(config: Config) -> None:
         ("master", config.master, "Its steps pass through no master. Shape rewards in a wrapper."),
         ("env.atari", dict(config.env.atari) != dict(AtariConfig()), "Clip rewards in a wrapper."),
         ("eval.env", evaluation and evaluation.env, "A run evaluates on its one instance. Use `simmaster eval`."),
+        ("eval.video", evaluation and evaluation.video, "Use `simmaster eval --video`."),
         ("eval with run.deterministic", evaluation and config.run.deterministic, "Use `simmaster eval` afterwards."),
     ):
         if is_used:

@@ -13,10 +13,11 @@ from simmaster.config.loading import Source, plain_config
 from simmaster.config.policies import entry_for, policies_importable
 from simmaster.config.schema import Config, PolicyConfig, RunConfig
 from simmaster.envs.from_config import open_experiment
-from simmaster.envs.multiagent.policy_mapping import PolicyMapping
+from simmaster.envs.multiagent.policy_mapping import PolicyMapping, single_agent_mapping
 from simmaster.errors import ConfigError, explain
 from simmaster.evaluation.environments import open_eval_envs
 from simmaster.files import working_folder_kept
+from simmaster.launch.cores import kept_to_cores
 from simmaster.launch.limits import free_ram
 from simmaster.launch.ranks import Rank
 from simmaster.report.text import counted, duration
@@ -40,8 +41,11 @@ _SLOW_STEP_SECONDS = 0.02
 _FEW_UPDATES = 50
 
 
-def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> dict[str, Any]:
-    """Dry-run a config, writing nothing, and return the findings. Whatever would stop `train` is a `ConfigError`."""
+def check(source: Source, overrides: Mapping[str, Any], trust: bool = False, play: bool = True) -> dict[str, Any]:
+    """Dry-run a config, writing nothing, and return the findings. Whatever would stop `train` is a `ConfigError`.
+
+    Without `play`, it only builds the environment and the policies.
+    """
     config = open_config(source, overrides, trust)
     trial = timing = tensor_env = None
     earlier = StartingPoint.find(check_writable(config.run.dir), config).checkpoint if config.run.dir else None
@@ -50,6 +54,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
     keys_for(config.simulators)  # It is called only for its errors, before anything slow.
     with ExitStack() as resources:
         resources.enter_context(working_folder_kept())
+        resources.enter_context(kept_to_cores(config.run.cores))
         resources.enter_context(policies_importable(config))
         resources.enter_context(open_callbacks(config.run.callbacks, ()))
         if config.env.id is not None:
@@ -58,8 +63,10 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
             config, mapping = find_policy_mapping(config, None)
         elif config.env.tensor is True:
             config, tensor_env = resources.enter_context(open_tensor_env(config, experiment, Rank()))
-            trial = try_tensor_environment(config, experiment, tensor_env)
-            mapping = trial.probed.policy_mapping(config)
+            trial = try_tensor_environment(config, experiment, tensor_env) if play else None
+            mapping = single_agent_mapping(config, tensor_env.spaces)
+        elif not play:
+            config, mapping, timing = probe_environment(config, experiment)
         else:
             run, policy = RunConfig(seed=config.run.seed), PolicyConfig(encoding_version=config.policy.encoding_version)
             env, named = config.env, config.policies
@@ -97,7 +104,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         check_room_to_train(config, needs, device.type, Path(config.run.dir or "runs/new").absolute())
         restore_learners(resolved, learners)
         next(clone_demonstrations(resolved, learners, lambda: None), None)  # It reads them all, and takes one step.
-        warnings = _rehearse(resolved, learners, trial)
+        warnings = _rehearse(resolved, learners, trial) if play else []
         if config.eval is not None and config.simulators.processes and tensor_env is None:
             ram["evaluation"] = ram["master"]
         policies = {name: _policy(resolved, name, learner.policy, device, trial) for name, learner in learners.items()}
@@ -105,6 +112,8 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
     if trial is not None and simulators:
         processes = simulators * trial.process_bytes if config.simulators.processes else 0
         ram["simulators"] = processes + config.env.count * trial.environment_bytes
+    elif timing is not None:
+        ram["simulators"] = simulators * timing.process_bytes
     warnings += trial.warnings.values() if trial else []
     if trial is not None and trial.step_seconds > _SLOW_STEP_SECONDS:
         processes = max(1, simulators)
@@ -130,6 +139,7 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False) -> 
         "environment": _findings(trial, mapping.lead) if trial else None,
         **({"policies": policies} if mapping.several else {}),
         "updates": updates,
+        "device": str(device),
         "simulators": _simulators(config, placement) if simulators else None,
         "memory_bytes": {**ram, "total": total, "available": available},
         "warnings": warnings,

@@ -12,13 +12,13 @@ from simmaster.config.schema import Config
 from simmaster.config.values import Count, Natural
 from simmaster.envs.building import build_group, load_states, probe_group
 from simmaster.envs.datasets import Recording
-from simmaster.envs.from_config import can_take, open_experiment
+from simmaster.envs.from_config import open_experiment
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.envs.tensor_factory import TensorFactory
-from simmaster.envs.watching import Watcher, with_watcher
 from simmaster.errors import ConfigError, RunError, SimmasterError, brief
 from simmaster.evaluation.environments import check_playable, check_random, eval_env_count, for_evaluation, reconfigured
+from simmaster.evaluation.filming import with_video
 from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, summarise_scores
 from simmaster.files import FilePath, working_folder_kept
 from simmaster.learn.threads import torch_for_run
@@ -84,7 +84,7 @@ def play_saved(
             raise ConfigError("a Minari dataset holds one agent's episodes, so a game of several cannot be recorded.")
         fresh = reconfigured(config.env, saved.checkpoint.config["env"])
         watcher = None if video is None else lambda observation, *frame: video.add(*frame)
-        config = config if watcher is None else _with_video(config, watcher)
+        config = config if watcher is None else with_video(config, watcher)
         chosen = saved.choose(request.policy or mapping.lead, "")
         resources.enter_context(torch_for_run(seed))
         resources.enter_context(global_generators_kept())
@@ -170,10 +170,3 @@ def _eval_config(saved: SavedRun, overrides: dict[str, Any]) -> Config:
     if config.env.id is None:
         raise ConfigError("the run was fed by outside simulators. Give an environment to play in, as env.id=ID.")
     return config
-
-
-def _with_video(config: Config, watcher: Watcher) -> Config:
-    if can_take(config.env, "render_mode"):
-        env = config.env.model_copy(update={"kwargs": {**config.env.kwargs, "render_mode": "rgb_array"}})
-        config = config.model_copy(update={"env": env})
-    return config if config.env.tensor is True else with_watcher(config, watcher)

@@ -13,8 +13,10 @@ from ruamel.yaml import YAML
 import simmaster
 from simmaster.cli.arguments import parse
 from simmaster.cli.main import _dispatch
-from simmaster.config.loading import load_config
+from simmaster.config.loading import load_config, parse_override
 from simmaster.runtime.train import train
+from simmaster.sweeps.grid import parse_grid
+from simmaster.sweeps.sweep import _plan
 
 SHORT = {"run.steps": 64, "env.count": 2, "simulators.processes": 0}
 LACKED = "minigrid|mjlab|mani_skill|isaac"
@@ -33,6 +35,7 @@ EARLIER_RUNS = {
     "multi-agent.md": {"runs/tag": TAG},
     "after-a-run.md": {"runs/my-run": "cartpole.yaml"},
     "weights.md": {"runs/pong": "atari.yaml", "runs/expert": "cartpole.yaml"},
+    "sweeps.md": {"runs/hindsight": {"env.id": "simmaster/Reach-v0", "eval.episodes": 1}},
     "policies.md": {"runs/my-run": "cartpole.yaml"},
 }
 
@@ -52,6 +55,10 @@ def run_command(words):
     match words:
         case ["simmaster", "simulate" | "serve-trainer", *_]:  # They never end.
             parse(words[1:])
+        case ["simmaster", "sweep", *arguments]:  # It is only planned.
+            _, given = parse(["sweep", *(word.replace("examples/", f"{PROJECT}/examples/") for word in arguments)])
+            overrides, grid = dict(map(parse_override, given.overrides)), parse_grid(given.grid)
+            _plan(given.config, overrides, grid, given.seeds, given.search, given.pbt, False)
         case ["simmaster", *arguments]:
             _dispatch([str(path) for word in arguments for path in (Path().glob(word) if word[-1] == "*" else [word])])
         case ["make", *arguments]:

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 from support import checkpoint, lines, summary
 
-from simmaster import evaluate, load_policy, train
-from simmaster.tools.compare import compare
+from simmaster import compare, evaluate, load_policy, train
 
 LOGS = ("metrics", "episodes", "eval", "restarts")
 VALUES = {1: (87.6208, 42.8359)}
@@ -24,8 +23,8 @@ def test_its_policies_load_play_and_compare(version):
     values = tuple(load_policy("old", best=best).value([0, 0, 0, 0]) for best in (False, True))
     assert values == pytest.approx(VALUES[version], abs=1e-3)
     assert evaluate("old", episodes=10)["return_mean"] > 60
-    [curve] = compare(["old"], "curve.csv")
-    assert curve.mean[-1] == summary("old")["return_mean"]
+    [group] = compare("old", "curve.csv")["groups"]
+    assert group["mean"] == summary("old")["return_mean"]
 
 
 @pytest.mark.usefixtures("version")

@@ -430,3 +430,30 @@ def module_paying(wage, preamble):
         f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nimport toys\n{preamble}\n\n"
         f"def make():\n    return toys.Toy(length=1, pay=lambda action: {wage})\n"
     )
+
+
+class Guess(Toy):
+    """Shows 0 or 1 and pays for saying it, which is a success. With `jam_at`, that step of each copy raises."""
+
+    length, jam_at, wage = 1, None, 1.0
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    def reset(self, *, seed=None, options=None):
+        self.wage, self.was_right = (options or {}).get("wage", self.wage), False
+        return super().reset(seed=seed)
+
+    def observe(self):
+        self.cue = self.np_random.integers(2)
+        return np.float32([self.cue])
+
+    def pay(self, action):
+        if self.total == self.jam_at:
+            raise ValueError("the <gearbox> jammed")
+        self.was_right = bool(action == self.cue)
+        return self.wage * self.was_right
+
+    def info(self):
+        return {"success": self.was_right, "misses": 1 - self.was_right}
+
+    def render(self):
+        return np.full((600, 900, 3), 200 * self.t, np.uint8) if self.render_mode == "rgb_array" else None

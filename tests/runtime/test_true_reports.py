@@ -10,8 +10,7 @@ from gymnasium.vector import AutoresetMode
 from support import checkpoint, lines, run_toy, summary
 from toys import Faulty, Toy
 
-from simmaster import RunError, evaluate, train
-from simmaster.tools.compare import compare
+from simmaster import RunError, compare, evaluate, train
 
 OUT = {"run.dir": "out"}
 APART = {**OUT, "env.count": 2, "simulators.processes": 1}
@@ -119,8 +118,8 @@ def test_runs_of_different_code_are_different_curves_whatever_their_seeds():
     for name, (wage, seed) in {"a": (1, 0), "b": (1, 1), "c": (2, 0)}.items():
         Path("paid.py").write_text(f"from toys import Toy\n\nWAGE = {wage}\n")
         run_toy("paid.py:Toy", 500, {"run.dir": name, "run.seed": seed})
-    curves = compare(["a", "b", "c"], "curves.csv")
-    assert [(curve.runs.max(), curve.label.startswith("paid.py=")) for curve in curves] == [(2, True), (1, True)]
+    groups = compare(["a", "b", "c"])["groups"]
+    assert [(each["runs"], each["name"].startswith("paid.py=")) for each in groups] == [(2, True), (1, True)]
 
 
 class Sign(Toy):

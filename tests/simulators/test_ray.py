@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hosts import namespaces, says, started
 from support import alive, free_port, lines, summary, wait_for
+from sweeping import ARGUMENTS, statuses
 from toys import toy
 
 from simmaster import ConfigError, train
@@ -57,3 +58,12 @@ def test_an_address_with_no_ray_is_refused_at_once():
     settings = {"simulators.launcher": "ray", "simulators.ray_address": f"127.0.0.1:{free_port()}"}
     with pytest.raises(ConfigError, match=r"no Ray answers at 127\.0\.0\.1"):
         train("cartpole.yaml", settings)
+
+
+@pytest.mark.slow
+def test_a_sweeps_runs_are_placed_on_ray(sealed):
+    grid = ["--grid", "env.kwargs.jam_at=[null, 3]", "--seeds", 2]
+    with started("sweep", "--dir", "out", "--ray", "local", *grid, *ARGUMENTS, **sealed) as process:
+        assert process.wait(200) == 1
+        assert "on " in process.said().rpartition("2 runs failed")[2]
+    assert statuses() == ["finished", "failed"] * 2

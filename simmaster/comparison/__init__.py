@@ -1,0 +1,1 @@
+"""Comparing runs over seeds and tasks: intervals, tables and figures. It needs no torch."""

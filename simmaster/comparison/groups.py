@@ -1,0 +1,179 @@
+"""Finding the runs in run folders and sweeps, and grouping those that differ only in seed by task and variant."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from simmaster.config.policies import is_under
+from simmaster.config.secrets import without_secrets
+from simmaster.config.yaml_text import UNSAVED, Document
+from simmaster.errors import ConfigError
+from simmaster.files import FilePath
+from simmaster.report.text import setting
+from simmaster.rundir.checkpoint_file import newest_provenance
+from simmaster.rundir.logs import find_run, last_record
+from simmaster.rundir.provenance import code_keys
+from simmaster.rundir.sweep_file import SweepRecord, SweepRun
+
+Settings = dict[str, Any]
+_NOT_THE_EXPERIMENT = ("run.seed", "run.dir", "run.checkpoint_seconds", "run.cores", "run.device")
+_MOST_KEYS_IN_A_LABEL = 3
+_LONGEST_LABEL = 80
+
+
+class FoundRun(NamedTuple):
+    """A run's folder and, if a sweep was named, that sweep and its entry for the run. The folder may not exist yet."""
+
+    folder: Path
+    sweep: SweepRecord | None = None
+    entry: SweepRun | None = None
+
+
+@dataclass
+class SeedGroup:
+    """Runs that differ only in seed: one variant on one task. `settings` has dotted keys, and their code's digests."""
+
+    settings: Settings
+    runs: list[FoundRun] = field(default_factory=list)
+    task: str = ""
+    variant: str = ""
+
+
+def find_groups(paths: Iterable[FilePath]) -> list[SeedGroup]:
+    """Return the groups of the runs in these run folders and sweeps, named by what tells them apart."""
+    runs = {run.folder: run for path in paths for run in _runs_in(path)}
+    if not runs:
+        raise ConfigError("there is no run to compare.")
+    groups = _group(runs.values())
+    _name_tasks(groups)
+    _name_variants(groups)
+    return groups
+
+
+def _runs_in(given: FilePath) -> Iterator[FoundRun]:
+    path = Path(given).expanduser().resolve()
+    if (sweep := SweepRecord.read(path)) is not None:
+        entries = [entry for entry in sweep.runs if not entry.is_trial]
+        if not entries:
+            raise ConfigError(f"the search in {given} has not reached its fresh seeds. Repeat its command to go on.")
+        yield from (FoundRun(path / entry.name, sweep, entry) for entry in entries)
+    elif (sweep := SweepRecord.read(path.parent)) and (named := [e for e in sweep.runs if e.name == path.name]):
+        yield FoundRun(path, sweep, named[0])
+    elif not (sweep and path.is_file()):  # `SWEEP/*` names the sweep's own files too.
+        yield FoundRun(find_run(given).resolve())
+
+
+def _group(runs: Iterable[FoundRun]) -> list[SeedGroup]:
+    """Where the user's code was not recorded, runs that repeat a seed may differ in code, so they are kept apart."""
+    groups: dict[object, SeedGroup] = {}
+    repeats: Counter[object] = Counter()
+    unstarted = []
+    for run in runs:
+        if run.entry is not None and last_record(run.folder / "metrics.jsonl") is None:
+            unstarted.append(run)
+            continue
+        tree, code = _config_of(run.folder), newest_provenance(run.folder).get("code", {})
+        settings = _shared_settings(tree, run) | {name: digest[:7] for name, digest in code.items()}
+        kind = repr(sorted(settings.items())), run.entry and run.entry.group
+        seeded = kind, tree["run"]["seed"]
+        groups.setdefault((kind, repeats[seeded]), SeedGroup(settings)).runs.append(run)
+        if UNSAVED in kind[0] or (not code and any(each.is_reference for each in code_keys(tree))):
+            repeats[seeded] += 1
+    by_plan = {_plan_of(run): group for group in groups.values() for run in group.runs}
+    for run in unstarted:
+        if _plan_of(run) not in by_plan:
+            assert run.sweep is not None
+            planned = _shared_settings(Document(run.sweep.config, str(run.folder.parent)).value, run)
+            by_plan[_plan_of(run)] = groups[_plan_of(run)] = SeedGroup(planned)
+        by_plan[_plan_of(run)].runs.append(run)
+    return list(groups.values())
+
+
+def _plan_of(run: FoundRun) -> object:
+    return run.entry and (run.folder.parent, run.entry.group, repr(_without_seed(run.entry.settings)))
+
+
+def _shared_settings(tree: Any, run: FoundRun) -> Settings:
+    settings = {key: value for key, value in _flat(without_secrets(tree), "") if key not in _NOT_THE_EXPERIMENT}
+    return settings | _without_seed(run.entry.settings if run.entry else {})
+
+
+def _without_seed(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key != "run.seed"}
+
+
+def _config_of(run: Path) -> Any:
+    try:
+        return Document((run / "config.yaml").read_text(encoding="utf-8"), str(run / "config.yaml")).value
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"cannot read {run / 'config.yaml'}: {error}.") from None
+
+
+def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(tree, dict):
+        yield above[:-1], tree
+        return
+    for key, value in tree.items():
+        yield from _flat(value, f"{above}{key}.")
+
+
+def _name_tasks(groups: list[SeedGroup]) -> None:
+    """A task is an `env.id`. Its `env.kwargs` make tasks too if each of those would still have several variants."""
+    for group in groups:
+        group.task = setting(group.settings.get("env.id"))
+    keys = _telling_keys(groups, [key for key in _keys_of(groups) if is_under(key, "env.kwargs")])
+    finer = [", ".join(filter(None, [group.task, _label(group, keys)])) for group in groups]
+    if min(Counter(finer).values()) > 1:
+        for group, task in zip(groups, finer, strict=True):
+            group.task = task
+
+
+def _name_variants(groups: list[SeedGroup]) -> None:
+    """Name each group by the few keys that tell it from the others on its task, or else by its folder."""
+    swept = list(
+        dict.fromkeys(key for group in groups for run in group.runs[:1] if run.entry for key in run.entry.settings)
+    )
+    keys = _telling_keys(groups, [*swept, "algorithm.name", *_keys_of(groups)])
+    by_keys = [_label(group, keys) for group in groups]
+    is_brief = len(keys) <= _MOST_KEYS_IN_A_LABEL and max(map(len, by_keys)) <= _LONGEST_LABEL
+    firsts = [group.runs[0] for group in groups]
+    candidates = [
+        [first.entry.group if first.entry else None for first in firsts],
+        by_keys if is_brief or {*keys} <= {*swept} else [None],
+        [setting(group.settings.get("algorithm.name")) for group in groups]
+        if not keys and _are_many(groups)
+        else [None],
+        [first.folder.name for first in firsts],
+        [str(first.folder) for first in firsts],
+    ]
+    tasks = [group.task for group in groups]
+    names = next(each for each in candidates if all(each) and len({*zip(tasks, each, strict=True)}) == len(groups))
+    for group, name in zip(groups, names, strict=True):
+        group.variant = str(name)
+
+
+def _are_many(groups: list[SeedGroup]) -> bool:
+    return len(groups) > 1 or len(groups[0].runs) > 1
+
+
+def _keys_of(groups: list[SeedGroup]) -> list[str]:
+    return list(dict.fromkeys(key for group in groups for key in group.settings))
+
+
+def _telling_keys(groups: list[SeedGroup], keys: list[str]) -> list[str]:
+    """Return each key that tells more of a task's groups apart than those before it do."""
+
+    def distinct(keys: list[str]) -> int:
+        return len({repr([group.task, *map(group.settings.get, keys)]) for group in groups})
+
+    telling: list[str] = []
+    for key in keys:
+        if distinct([*telling, key]) > distinct(telling):
+            telling.append(key)
+    return telling
+
+
+def _label(group: SeedGroup, keys: list[str]) -> str:
+    return ", ".join(f"{key}={setting(group.settings.get(key))}" for key in keys)

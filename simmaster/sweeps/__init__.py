@@ -1,0 +1,1 @@
+"""`simmaster sweep`: many ordinary runs at once, as a grid, a search or a population."""

@@ -1,0 +1,128 @@
+"""A sweep's `report.html`: its comparisons, its runs, and a search's trials or a population's lineage."""
+
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from matplotlib.axes import Axes
+
+from simmaster.comparison.figure import label_axes, line_style, panels
+from simmaster.comparison.groups import find_groups
+from simmaster.comparison.page import comparison_html, figure_html, table_html
+from simmaster.comparison.results import Comparison, measure
+from simmaster.comparison.tables import TextTable
+from simmaster.errors import ConfigError
+from simmaster.files import write_output
+from simmaster.report.lines import SUCCESSES
+from simmaster.report.page import as_page, as_text
+from simmaster.report.text import duration, number, printable, setting
+from simmaster.rundir.logs import last_record
+from simmaster.rundir.sweep_file import SweepRecord, SweepRun
+from simmaster.sweeps.display import count_statuses
+from simmaster.sweeps.grid import describe
+
+_SCORES = ("return_mean", *SUCCESSES)
+_TRIAL_STATUSES = ("finished", "pruned")
+
+
+def compare_by_scores(folder: Path, record: SweepRecord) -> list[Comparison]:
+    """Compare a sweep's runs by its own metric, and by each return and success rate that any of them has logged."""
+    comparisons = []
+    with suppress(ConfigError):  # A search may have only trials so far.
+        groups = find_groups([folder])
+        for metric in dict.fromkeys(filter(None, [record.metric, *_SCORES, *(f"eval/{each}" for each in _SCORES)])):
+            with suppress(ConfigError):
+                comparisons.append(measure(groups, metric))
+    return comparisons
+
+
+def write_page(folder: Path, record: SweepRecord, comparisons: list[Comparison]) -> None:
+    parts = [f"<p>{as_text(folder)}: {count_statuses(record)}</p>"]
+    if record.kind == "search":
+        parts.append("<p>The best trial's own score flatters it, so it is compared with the start on fresh seeds.</p>")
+    parts += map(comparison_html, comparisons)
+    if any(run.is_trial and run.score is not None for run in record.runs):
+        parts += ["<h2>Trials</h2>", figure_html(_draw_trials(record), "Each trial's score against each setting")]
+    if record.generations:
+        parts += ["<h2>Lineage</h2>", figure_html(_draw_lineage(record), "Each member's score and settings")]
+        parts += [table_html(_schedule(record))] if record.best else []
+    header = ["Run", "Status", "Settings", "Steps", "Time", record.metric or "return_mean"]
+    table = TextTable("Each name leads to that run's own page", header, [_row(folder, run) for run in record.runs])
+    pages = [
+        f"{quote(run.name)}/report.html" if (folder / run.name / "report.html").exists() else None
+        for run in record.runs
+    ]
+    parts += ["<h2>Runs</h2>", table_html(table, pages)]
+    parts += [f'<pre class="error">{as_text(run.name)}: {as_text(run.error)}</pre>' for run in record.runs if run.error]
+    write_output(folder / "report.html", as_page(f"Sweep {folder.name}", "\n".join(parts)).encode())
+
+
+def ancestry(record: SweepRecord, member: str) -> Iterator[tuple[int, str]]:
+    """Yield each generation's index, the last first, with the member that trained this one's final weights in it."""
+    for index in reversed(range(len(record.generations))):
+        member = record.generations[index][member].donor or member
+        yield index, member
+
+
+def _row(folder: Path, run: SweepRun) -> list[str]:
+    cells = [run.name, run.status, describe(run.settings)]
+    if (last := last_record(folder / run.name / "metrics.jsonl")) is None:
+        return [*cells, "", "", ""]
+    return [*cells, f"{last['steps']:,}", duration(last["seconds"]), number(run.score)]
+
+
+def _schedule(record: SweepRecord) -> TextTable:
+    ranges, rows = record.definition["ranges"], []
+    for index, name in sorted(ancestry(record, str(record.best))):
+        steps, score, settings = (
+            getattr(record.generations[index][name], key) for key in ("steps", "score", "settings")
+        )
+        rows.append([f"{steps:,}", name, *(setting(settings[key]) for key in ranges), number(score)])
+    header = ["Until step", "Trained as", *ranges, str(record.metric)]
+    return TextTable(f"The schedule behind the best member, {record.best}", header, rows)
+
+
+def _draw_trials(record: SweepRecord) -> bytes:
+    ranges = record.definition["ranges"]
+    with panels(len(ranges), ["finished", "pruned, with its last score"], "svg", file := io.BytesIO()) as every_axes:
+        for axes, (key, allowed) in zip(every_axes, ranges.items(), strict=True):
+            for index, status in enumerate(_TRIAL_STATUSES):
+                trials = [run for run in record.runs if run.is_trial and run.status == status and run.score is not None]
+                places = [_place(run.settings[key], allowed) for run in trials]
+                axes.scatter(places, [run.score or 0 for run in trials], 14, line_style(index)["color"])
+            axes.set(
+                xlabel=printable(key), ylabel=printable(record.metric), xscale="log" if allowed["log"] else "linear"
+            )
+    return file.getvalue()
+
+
+def _draw_lineage(record: SweepRecord) -> bytes:
+    """Each line leaves the member whose weights it continues, so a take-over shows as a fork."""
+    ranges, names = record.definition["ranges"], [run.name for run in record.runs]
+    with panels(1 + len(ranges), names, "svg", file := io.BytesIO()) as (scores, *others):
+        for index, name in enumerate(names):
+            _draw_member(record, name, scores, dict(zip(ranges, others, strict=True)), line_style(index))
+        label_axes(scores, "Each line leaves the weights that it took", "steps", str(record.metric))
+        for axes, (key, allowed) in zip(others, ranges.items(), strict=True):
+            axes.set_yscale("log" if allowed["log"] else "linear")
+            label_axes(axes, "Schedule", "steps", key)
+    return file.getvalue()
+
+
+def _draw_member(
+    record: SweepRecord, name: str, scores: Axes, schedules: dict[str, Axes], style: dict[str, Any]
+) -> None:
+    own = [generation[name] for generation in record.generations]
+    for earlier, now in zip([None, *record.generations], own, strict=False):
+        points = [now] if earlier is None else [earlier[earlier[name].donor or name], now]
+        scores.plot([each.steps for each in points], [each.score for each in points], marker=".", **style)  # type: ignore[arg-type]
+    for key, axes in schedules.items():
+        values = [_place(each.settings[key], record.definition["ranges"][key]) for each in own]
+        axes.step([0, *(each.steps for each in own)], [values[0], *values], **style)
+
+
+def _place(value: Any, allowed: dict[str, Any]) -> Any:
+    return printable(setting(value)) if allowed["choices"] else value

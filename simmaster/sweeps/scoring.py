@@ -1,0 +1,44 @@
+"""How a search or a population scores its runs."""
+
+from pathlib import Path
+
+from simmaster.comparison.curves import metrics_in, read_series
+from simmaster.config.loading import Draft, value_in
+from simmaster.errors import ConfigError, suggest
+from simmaster.rundir.logs import read_summary
+from simmaster.sweeps.ranges import RangesFile
+
+_PARAMS = "env.params."
+
+
+def with_fair_scores(base: Draft, file: RangesFile) -> tuple[Draft, str]:
+    """Return the config to vary, and the metric that scores it: the file's, or else the return in any evaluation.
+
+    Runs with different `env.params` train on different tasks, so they are evaluated on the config's own.
+    """
+    config = base.validated()
+    varied = [key.removeprefix(_PARAMS) for key in file.ranges if key.startswith(_PARAMS)]
+    metric = file.metric or ("eval/return_mean" if config.eval or varied else "return_mean")
+    if not metric.startswith(("eval/", "eval_return_mean")):
+        return base, metric
+    own = config.eval.env.get("params", {}) if config.eval else {}
+    pinned: dict[str, object] = {"eval": {}}
+    for name in varied if own is not None else ():
+        if (value := value_in(config.env.params, key := tuple(name.split(".")))) is not None:
+            pinned[f"eval.{_PARAMS}{name}"] = value if value_in(own, key) is None else value_in(own, key)
+        elif not config.env.params and not own:
+            pinned["eval.env.params"] = None
+        elif value_in(own, key) is None:
+            raise ConfigError(f"{_PARAMS}{name} has a range, so set its value for evaluations in eval.{_PARAMS}{name}.")
+    return base.changed(pinned), metric
+
+
+def final_score(run: Path, metric: str) -> float | None:
+    values = read_series(run, metric).values
+    return float(values[-1]) if len(values) else None
+
+
+def check_is_logged(run: Path, metric: str) -> None:
+    """Raise `ConfigError` if a run that has finished some episodes has never logged the metric."""
+    if read_summary(run).get("episodes") and metric not in (logged := metrics_in(run)):
+        raise ConfigError(f"the metric is {metric}, which {run.name} has not logged. {suggest(metric, logged)}")
