@@ -70,9 +70,7 @@ def population(folder: Path) -> bool:
             "best"
         ]
         lone = max(each["return_mean"] for each in alone)
-        print(
-            f"The population's best has {best['score']:.0f}, at lr {best['settings']['algorithm.lr']}; alone, {lone:.0f}."
-        )
+        print(f"The best member has {best['score']:.0f}, with {best['settings']}. Alone, {lone:.0f}.")
         wins += best["score"] >= _SOLVED > lone
     print(f"The population alone solved it in {wins} of {_TRIES} tries.")
     return wins > _TRIES / 2
@@ -85,7 +83,7 @@ def search(folder: Path) -> bool:
     result = simmaster.sweep("cartpole.yaml", poor, dir=folder / "sweep", search={"ranges": ranges, "trials": 20})
     pruned = statistics.fmean(run["status"] == "pruned" for run in result["runs"] if run["is_trial"])
     print(
-        f"The best trial scored {result['best']['score']:.0f} with {result['best']['settings']}. {pruned:.0%} were pruned."
+        f"The best trial has {result['best']['score']:.0f}, with {result['best']['settings']}. {pruned:.0%} were pruned."
     )
     start, best = groups = simmaster.compare(folder / "sweep")["groups"]
     for group in groups:

@@ -2,6 +2,7 @@
 from simmaster.algorithms.algorithm import Algorithm as Algorithm
 from simmaster.algorithms.off_policy import OffPolicyAlgorithm as OffPolicyAlgorithm
 from simmaster.algorithms.ppo import PPO as PPO
+from simmaster.comparison.compare import compare as compare
 from simmaster.envs.multiprocessing.env import MultiprocessingEnv as MultiprocessingEnv
 from simmaster.errors import ConfigError as ConfigError
 from simmaster.errors import RunError as RunError
@@ -15,6 +16,7 @@ from simmaster.simulators.process import SimulatorProcess as SimulatorProcess
 from simmaster.simulators.process import SimulatorProcessBase as SimulatorProcessBase
 from simmaster.simulators.process import SimulatorProcessStateExchange as SimulatorProcessStateExchange
 from simmaster.simulators.startup import launch_simulators as launch_simulators
+from simmaster.sweeps.sweep import sweep as sweep
 from simmaster.tools.evaluation import evaluate as evaluate
 from simmaster.tools.export import export as export
 from simmaster.tools.standalone import load_policy as load_policy
