@@ -82,9 +82,7 @@ def search(folder: Path) -> bool:
     ranges = {"algorithm.lr": {"low": 1e-5, "high": 1e-2}, "algorithm.epochs": {"low": 1, "high": 10}}
     result = simmaster.sweep("cartpole.yaml", poor, dir=folder / "sweep", search={"ranges": ranges, "trials": 20})
     pruned = statistics.fmean(run["status"] == "pruned" for run in result["runs"] if run["is_trial"])
-    print(
-        f"The best trial has {result['best']['score']:.0f}, with {result['best']['settings']}. {pruned:.0%} were pruned."
-    )
+    print(f"The best has {result['best']['score']:.0f}, with {result['best']['settings']}. {pruned:.0%} were pruned.")
     start, best = groups = simmaster.compare(folder / "sweep")["groups"]
     for group in groups:
         print("{name} on fresh seeds: {mean:.0f} ({low:.0f} to {high:.0f})".format(**group))

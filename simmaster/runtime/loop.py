@@ -137,7 +137,7 @@ class RunLoop:
 
     def _conclude(self) -> None:
         """Write the last metrics and checkpoint. The metrics wait for the last evaluation, to have its scores."""
-        metrics, is_evaluated = self._recorder.measure(last=True), False
+        metrics, is_evaluated = self._recorder.measure(last=True, even_if_stale=self._evaluator is not None), False
         try:
             if self._evaluator is not None:
                 self._checkpointer.save_now(evaluate=True)

@@ -35,14 +35,15 @@ class MetricsMeter:
         last = self._history[-1]
         return self.seconds - last["seconds"], self._progress.steps - int(last["steps"])
 
-    def report(self, last: bool = False) -> dict[str, Any] | None:
+    def report(self, last: bool = False, even_if_stale: bool = False) -> dict[str, Any] | None:
         """Return the totals, recent throughput and mean losses, or None if there is no update since the last report.
 
-        For the `last` report, new steps are enough. A policy with no new update repeats its latest losses.
+        For the `last` report, new steps are enough, and `even_if_stale` needs none. A policy with no new update
+        repeats its latest losses.
         """
         fresh = {name: learner.take_metrics() for name, learner in self._progress.learning.items()}
         updates = {name: found for name in fresh if (found := fresh[name] or self._latest[name])}
-        if not (any(fresh.values()) or (updates and last and self.since_report()[1])):
+        if not (any(fresh.values()) or (updates and last and (even_if_stale or self.since_report()[1]))):
             return None
         for name, found in updates.items():
             self._latest[name] = found[-1:]

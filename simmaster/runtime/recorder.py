@@ -65,9 +65,9 @@ class Recorder:
         before, self._batches = self._batches, self._progress.batches
         return (is_late or not self._has_reported) and self._batches > before
 
-    def measure(self, last: bool = False) -> dict[str, Any] | None:
+    def measure(self, last: bool = False, even_if_stale: bool = False) -> dict[str, Any] | None:
         """Return the next line of `metrics.jsonl`, or None if there is nothing new."""
-        if self._meter is None or not (metrics := self._meter.report(last)):
+        if self._meter is None or not (metrics := self._meter.report(last, even_if_stale)):
             return None
         self._has_reported = True
         return metrics | {"restarts": self._restarts.total}

@@ -63,7 +63,10 @@ def test_a_failed_run_stops_no_other_and_is_never_hidden():
         ({"seeds": 0}, "whole numbers from 1"),
         ({"seeds": 10**6}, "may have 10,000"),
         ({"dir": "."}, "holds mine.txt but no sweep"),
-        ({"grid": {"algorithm.name": ["sac"]}, "config": {"env.id": "CartPole-v1"}}, "with algorithm.name=sac: .*Box"),
+        (
+            {"grid": {"algorithm.name": ["sac"]}, "config": {"env.id": "CartPole-v1"}},
+            "with algorithm.name=sac: .*needs",
+        ),
     ],
 )
 def test_a_mistake_is_refused_before_any_run(arguments, message):

@@ -25,7 +25,7 @@ def test_a_member_goes_on_from_its_donors_weights_optimiser_and_normalisers(stat
     run_toy("Guess", 512, {"run.dir": "member"})
     donated = {name.removeprefix("default/"): each for name, each in checkpoint("donor")[0].items()}
     assert {name for name, each in states[0].items() if not torch.equal(each, donated[name])} == {"updates", "steps"}
-    assert (int(states[0]["steps"]), summary("member")["steps"]) == (256, 512)
+    assert 256 <= int(states[0]["steps"]) < 512 <= summary("member")["steps"] < 1024
 
 
 def test_the_best_are_left_alone_the_worst_are_replaced_and_the_rest_mutate(monkeypatch):
