@@ -58,7 +58,9 @@ def probability_of_improvement(ours: ByTask, theirs: ByTask) -> Estimate:
         signs = [np.sign(a[..., None] - b[..., None, :]).mean((-2, -1)) for a, b in zip(ours, theirs, strict=True)]
         return np.asarray((1 + np.mean(signs, 0)) / 2)
 
-    return _bootstrap(chance, ours, theirs)
+    found = _bootstrap(chance, ours, theirs)
+    # Where every one of a few runs is above every other, redrawing them would claim certainty.
+    return Estimate(found.value) if found.low == found.high else found
 
 
 def _bootstrap(statistic: Callable[..., Floats], *samples: ByTask) -> Estimate:

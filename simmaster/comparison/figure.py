@@ -20,7 +20,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _DASHES = ("-", "--", "-.")
 _STYLE = {"font.size": 9, "pdf.fonttype": 42, "text.parse_math": False, "axes.titlelocation": "left"}
 _STYLE |= {"axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25}
-_STYLE |= {"axes.titlesize": 10, "svg.hashsalt": "simmaster"}
+_STYLE |= {"axes.titlesize": 10, "svg.hashsalt": "simmaster", "figure.constrained_layout.wspace": 0.06}
 _COLUMNS, _LEGEND_WIDTH, _TITLE_WIDTH = 3, 80, 40
 
 
@@ -63,7 +63,12 @@ def line_style(index: int) -> dict[str, Any]:
 
 
 def label_axes(axes: Axes, title: str, x: str, y: str) -> None:
-    axes.set(title=textwrap.fill(printable(title), _TITLE_WIDTH), xlabel=x, ylabel=printable(y), xlim=(0, None))
+    axes.set(
+        title=textwrap.fill(printable(title), _TITLE_WIDTH),
+        xlabel=x,
+        ylabel=printable(y).replace("return_mean", "mean return"),
+        xlim=(0, None),
+    )
     axes.locator_params("x", nbins=5)
     axes.xaxis.set_major_formatter(lambda value, _: rounded(value))
 
@@ -79,7 +84,8 @@ def _draw_curve(axes: Axes, group: GroupResult, style: dict[str, Any]) -> None:
         return
     whole = curve.runs == curve.runs.max()
     axes.plot(curve.x[whole], curve.mean[whole], marker="o" if whole.sum() == 1 else "", **style)
-    axes.plot(curve.x, curve.mean, ":", color=style["color"])
+    rest = slice(np.flatnonzero(whole)[-1], None)
+    axes.plot(curve.x[rest], curve.mean[rest], ":", color=style["color"])
     # The interval of the few runs that go on longest is often huge, and would flatten all the rest.
     axes.fill_between(curve.x, curve.low, curve.high, whole, color=style["color"], alpha=0.18, linewidth=0)
     if whole.sum() == 1:

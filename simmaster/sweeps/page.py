@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 
 from simmaster.comparison.figure import label_axes, line_style, panels
 from simmaster.comparison.groups import find_groups
@@ -93,9 +94,8 @@ def _draw_trials(record: SweepRecord) -> bytes:
                 trials = [run for run in record.runs if run.is_trial and run.status == status and run.score is not None]
                 places = [_place(run.settings[key], allowed) for run in trials]
                 axes.scatter(places, [run.score or 0 for run in trials], 14, line_style(index)["color"])
-            axes.set(
-                xlabel=printable(key), ylabel=printable(record.metric), xscale="log" if allowed["log"] else "linear"
-            )
+            _fit_axis(axes.xaxis, allowed)
+            axes.set(xlabel=printable(key), ylabel=printable(record.metric))
     return file.getvalue()
 
 
@@ -105,9 +105,9 @@ def _draw_lineage(record: SweepRecord) -> bytes:
     with panels(1 + len(ranges), names, "svg", file := io.BytesIO()) as (scores, *others):
         for index, name in enumerate(names):
             _draw_member(record, name, scores, dict(zip(ranges, others, strict=True)), line_style(index))
-        label_axes(scores, "Each line leaves the weights that it took", "steps", str(record.metric))
+        label_axes(scores, "Who took over from whom", "steps", str(record.metric))
         for axes, (key, allowed) in zip(others, ranges.items(), strict=True):
-            axes.set_yscale("log" if allowed["log"] else "linear")
+            _fit_axis(axes.yaxis, allowed)
             label_axes(axes, "Schedule", "steps", key)
     return file.getvalue()
 
@@ -125,4 +125,14 @@ def _draw_member(
 
 
 def _place(value: Any, allowed: dict[str, Any]) -> Any:
-    return printable(setting(value)) if allowed["choices"] else value
+    return allowed["choices"].index(value) if allowed["choices"] else value
+
+
+def _fit_axis(axis: Axis, allowed: dict[str, Any]) -> None:
+    """Give an axis a range's choices as its ticks, or its scale."""
+    if choices := allowed["choices"]:
+        axis.set_ticks(range(len(choices)), [printable(setting(each)) for each in choices])
+    elif allowed["log"]:
+        axis.axes.set(**{f"{axis.axis_name}scale": "log"})  # type: ignore[attr-defined]
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
