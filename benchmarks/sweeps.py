@@ -66,13 +66,12 @@ def population(folder: Path) -> bool:
             for n, lr in enumerate(rates, seed)
         ]
         how = {"grid": {"algorithm.lr": rates}, "pbt": {"ranges": {"algorithm.lr": {"low": 1e-6, "high": 1e-2}}}}
-        best = simmaster.sweep("cartpole.yaml", settings | {"run.seed": seed}, dir=folder / f"try-{attempt}", **how)[
-            "best"
-        ]
+        result = simmaster.sweep("cartpole.yaml", settings | {"run.seed": seed}, dir=folder / f"try-{attempt}", **how)
+        best = result["best"]
         lone = max(each["return_mean"] for each in alone)
         print(f"The best member has {best['score']:.0f}, with {best['settings']}. Alone, {lone:.0f}.")
         wins += best["score"] >= _SOLVED > lone
-    print(f"The population alone solved it in {wins} of {_TRIES} tries.")
+    print(f"Only the population solved it in {wins} of {_TRIES} tries.")
     return wins > _TRIES / 2
 
 

@@ -104,6 +104,7 @@ def _parser_for(command: str) -> _Parser:
         files = "a figure (.png, .svg, .pdf), its numbers (.csv), the tables (.md, .json) or a page (.html); repeatable"
         add("--out", action="append", metavar="FILE", help=files)
         add("--policy", metavar="NAME", help="the policy to compare, if the runs have several (the leading one)")
+        add("--label", action="append", default=[], metavar="TEXT", help="a name for each variant in turn; repeatable")
         forms = parser.add_mutually_exclusive_group()
         forms.add_argument("--json", action="store_true", help="print the tables as one JSON object")
         forms.add_argument("--csv", action="store_true", help="print the tables as CSV")

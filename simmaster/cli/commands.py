@@ -100,7 +100,7 @@ def compare(options: Namespace) -> None:
     from simmaster.comparison.compare import write_comparison
     from simmaster.comparison.tables import as_plain_text, finals_as_csv, tables_of
 
-    comparison = write_comparison(options.runs, options.out, options.metric, options.x, options.policy)
+    comparison = write_comparison(options.runs, options.out, options.metric, options.x, options.policy, options.label)
     if options.json or options.csv:
         _say(json.dumps(comparison.as_data()) if options.json else "\n".join(finals_as_csv(comparison).splitlines()))
         for note in comparison.notes:

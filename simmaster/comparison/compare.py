@@ -1,7 +1,7 @@
 """`compare`: the public function that compares runs and sweeps by a metric, and writes figures and tables."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from simmaster.comparison.figure import draw
@@ -18,7 +18,13 @@ _SUFFIXES = (".png", ".svg", ".pdf", ".md", ".json", ".html", ".csv")
 
 
 def compare(
-    runs: _Paths, out: _Paths | None = None, *, metric: str = "return_mean", x: str = "steps", policy: str | None = None
+    runs: _Paths,
+    out: _Paths | None = None,
+    *,
+    metric: str = "return_mean",
+    x: str = "steps",
+    policy: str | None = None,
+    labels: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Compare run folders and sweeps by the final values of a logged `metric`, over the runs that differ only in seed.
 
@@ -26,15 +32,18 @@ def compare(
     to `high`. Its `notes` name every run that failed, is short or is left out. `out` is one file or several: a figure
     of the curves against `x`, "steps" or "seconds" (.png, .svg or .pdf), their numbers (.csv), the tables (.md or
     .json), or a page with all of it (.html). With several agents the metric is `policy`'s, or the leading one's.
+    `labels` rename the variants, in the order of the table.
     """
-    return write_comparison(runs, out, metric, x, policy).as_data()
+    return write_comparison(runs, out, metric, x, policy, labels).as_data()
 
 
-def write_comparison(runs: _Paths, out: _Paths | None, metric: str, x: str, policy: str | None) -> Comparison:
+def write_comparison(
+    runs: _Paths, out: _Paths | None, metric: str, x: str, policy: str | None, labels: Sequence[str]
+) -> Comparison:
     if x not in ("steps", "seconds"):
         raise ConfigError(f"x must be steps or seconds, not {brief(x)}.")
     files = [check_output(file, _SUFFIXES) for file in _listed(out or [])]
-    comparison = measure(find_groups(_listed(runs)), metric, x, policy)
+    comparison = measure(find_groups(_listed(runs), [labels] if isinstance(labels, str) else labels), metric, x, policy)
     for file in files:
         contents = _render(comparison, file.suffix.lower()[1:])
         write_output(file, contents.encode(errors="replace") if isinstance(contents, str) else contents)

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from simmaster.comparison.results import Comparison, GroupResult
+from simmaster.report.lines import SUCCESSES
 from simmaster.report.text import counted, printable, rounded
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")  # Okabe and Ito's.
@@ -62,11 +63,18 @@ def line_style(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[index % len(_COLOURS)], "linestyle": _DASHES[index // len(_COLOURS) % len(_DASHES)]}
 
 
+def in_words(metric: str) -> str:
+    """Name a metric for an axis, as "success rate in evaluation" for `eval/info/success`."""
+    name, of, policy = printable(metric).removeprefix("eval/").partition(" of ")
+    name = "success rate" if name in SUCCESSES else name.replace("return_mean", "mean return")
+    return f"{name}{of}{policy}{' in evaluation' if metric.startswith('eval/') else ''}"
+
+
 def label_axes(axes: Axes, title: str, x: str, y: str) -> None:
     axes.set(
         title=textwrap.fill(printable(title), _TITLE_WIDTH),
         xlabel=x,
-        ylabel=printable(y).replace("return_mean", "mean return"),
+        ylabel=in_words(y),
         xlim=(0, None),
     )
     axes.locator_params("x", nbins=5)
@@ -98,6 +106,6 @@ def _draw_interquartile_means(axes: Axes, comparison: Comparison, variants: list
         colour = line_style(variants.index(variant))["color"]
         axes.plot([low, high], [row, row], color=colour, linewidth=8, alpha=0.3, solid_capstyle="butt")
         axes.plot([value], [row], "o", color=colour)
-    unit = "each task scaled from 0 to 1" if comparison.is_rescaled else printable(comparison.metric)
+    unit = "each task scaled from 0 to 1" if comparison.is_rescaled else in_words(comparison.metric)
     axes.set(title="Interquartile mean", xlabel=unit, yticks=[], ylim=(len(comparison.interquartile_means), -1))
     axes.spines["left"].set_visible(False)

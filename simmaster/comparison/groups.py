@@ -1,7 +1,7 @@
 """Finding the runs in run folders and sweeps, and grouping those that differ only in seed by task and variant."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +10,12 @@ from simmaster.config.policies import is_under
 from simmaster.config.secrets import without_secrets
 from simmaster.config.yaml_text import UNSAVED, Document
 from simmaster.errors import ConfigError
-from simmaster.files import FilePath
+from simmaster.files import FilePath, shortened
 from simmaster.report.text import setting
 from simmaster.rundir.checkpoint_file import newest_provenance
 from simmaster.rundir.logs import find_run, last_record
 from simmaster.rundir.provenance import code_keys
-from simmaster.rundir.sweep_file import SweepRecord, SweepRun
+from simmaster.rundir.sweep_file import SWEEP_FILE, SweepRecord, SweepRun
 
 Settings = dict[str, Any]
 _NOT_THE_EXPERIMENT = ("run.seed", "run.dir", "run.checkpoint_seconds", "run.cores", "run.device")
@@ -39,16 +39,37 @@ class SeedGroup:
     runs: list[FoundRun] = field(default_factory=list)
     task: str = ""
     variant: str = ""
+    notes: list[str] = field(default_factory=list)
+    """A sentence for each run that repeats another's seed, or is left out as its copy."""
+    _by_seed: dict[int, Path] = field(default_factory=dict)
+
+    def add(self, run: FoundRun, seed: int) -> None:
+        self.runs.append(run)
+        if (first := self._by_seed.setdefault(seed, run.folder)) != run.folder:
+            name, other = shortened(run.folder), shortened(first)
+            self.notes.append(f"{name} has the same seed as {other}, so the interval may be too narrow.")
 
 
-def find_groups(paths: Iterable[FilePath]) -> list[SeedGroup]:
-    """Return the groups of the runs in these run folders and sweeps, named by what tells them apart."""
-    runs = {run.folder: run for path in paths for run in _runs_in(path)}
+def find_groups(paths: Iterable[FilePath], labels: Sequence[str] = ()) -> list[SeedGroup]:
+    """Return the groups of the runs in these run folders and sweeps.
+
+    Their variants are named by what tells them apart, or else by `labels`, in the order in which they first appear.
+    """
+    given = list(map(Path, paths))
+    globbed = {path.parent for path in given if path.name == SWEEP_FILE}  # `SWEEP/*` stands for the sweep.
+    named = dict.fromkeys(path.parent if path.parent in globbed else path for path in given)
+    runs = {run.folder: run for path in named for run in _runs_in(path)}
     if not runs:
         raise ConfigError("there is no run to compare.")
     groups = _group(runs.values())
     _name_tasks(groups)
     _name_variants(groups)
+    if labels:
+        variants = list(dict.fromkeys(group.variant for group in groups))
+        if len({*labels}) != len(labels) or len(labels) != len(variants):
+            raise ConfigError(f"give one different label for each of these, in order: {'; '.join(variants)}.")
+        for group in groups:
+            group.variant = labels[variants.index(group.variant)]
     return groups
 
 
@@ -61,7 +82,9 @@ def _runs_in(given: FilePath) -> Iterator[FoundRun]:
         yield from (FoundRun(path / entry.name, sweep, entry) for entry in entries)
     elif (sweep := SweepRecord.read(path.parent)) and (named := [e for e in sweep.runs if e.name == path.name]):
         yield FoundRun(path, sweep, named[0])
-    elif not (sweep and path.is_file()):  # `SWEEP/*` names the sweep's own files too.
+    elif not (path / "config.yaml").exists() and any(path.glob("*/config.yaml")):
+        raise ConfigError(f"{given} is a folder of runs. To compare them all, give {given}/*.")
+    else:
         yield FoundRun(find_run(given).resolve())
 
 
@@ -69,16 +92,24 @@ def _group(runs: Iterable[FoundRun]) -> list[SeedGroup]:
     """Where the user's code was not recorded, runs that repeat a seed may differ in code, so they are kept apart."""
     groups: dict[object, SeedGroup] = {}
     repeats: Counter[object] = Counter()
+    originals: dict[str, tuple[Path, SeedGroup]] = {}
     unstarted = []
     for run in runs:
         if run.entry is not None and last_record(run.folder / "metrics.jsonl") is None:
             unstarted.append(run)
             continue
-        tree, code = _config_of(run.folder), newest_provenance(run.folder).get("code", {})
+        tree, provenance = _config_of(run.folder), newest_provenance(run.folder)
+        if provenance.get("id") in originals:
+            original, group = originals[provenance["id"]]
+            group.notes.append(f"{shortened(run.folder)} is a copy of {shortened(original)}, so it is left out.")
+            continue
+        code = provenance.get("code", {})
         settings = _shared_settings(tree, run) | {name: digest[:7] for name, digest in code.items()}
         kind = repr(sorted(settings.items())), run.entry and run.entry.group
         seeded = kind, tree["run"]["seed"]
-        groups.setdefault((kind, repeats[seeded]), SeedGroup(settings)).runs.append(run)
+        (group := groups.setdefault((kind, repeats[seeded]), SeedGroup(settings))).add(run, tree["run"]["seed"])
+        if provenance.get("id"):
+            originals[provenance["id"]] = run.folder, group
         if UNSAVED in kind[0] or (not code and any(each.is_reference for each in code_keys(tree))):
             repeats[seeded] += 1
     by_plan = {_plan_of(run): group for group in groups.values() for run in group.runs}
@@ -139,23 +170,16 @@ def _name_variants(groups: list[SeedGroup]) -> None:
     by_keys = [_label(group, keys) for group in groups]
     is_brief = len(keys) <= _MOST_KEYS_IN_A_LABEL and max(map(len, by_keys)) <= _LONGEST_LABEL
     firsts = [group.runs[0] for group in groups]
-    candidates = [
-        [first.entry.group if first.entry else None for first in firsts],
-        by_keys if is_brief or {*keys} <= {*swept} else [None],
-        [setting(group.settings.get("algorithm.name")) for group in groups]
-        if not keys and _are_many(groups)
-        else [None],
-        [first.folder.name for first in firsts],
-        [str(first.folder) for first in firsts],
-    ]
+    candidates = [[first.entry.group if first.entry else None for first in firsts]]
+    if is_brief or {*keys} <= {*swept}:
+        candidates.append([*by_keys])
+    if not keys and (len(groups) > 1 or len(groups[0].runs) > 1):
+        candidates.append([setting(group.settings.get("algorithm.name")) for group in groups])
+    candidates += [[first.folder.name for first in firsts], [str(first.folder) for first in firsts]]
     tasks = [group.task for group in groups]
     names = next(each for each in candidates if all(each) and len({*zip(tasks, each, strict=True)}) == len(groups))
     for group, name in zip(groups, names, strict=True):
         group.variant = str(name)
-
-
-def _are_many(groups: list[SeedGroup]) -> bool:
-    return len(groups) > 1 or len(groups[0].runs) > 1
 
 
 def _keys_of(groups: list[SeedGroup]) -> list[str]:

@@ -14,11 +14,17 @@ from simmaster.comparison.groups import FoundRun, SeedGroup
 from simmaster.config.schema import DEFAULT_POLICY
 from simmaster.errors import ConfigError, suggest
 from simmaster.files import shortened
+from simmaster.report.lines import SUCCESSES
 from simmaster.rundir.logs import last_record, read_summary
 
 _SHORT = 0.9  # A run with less than this share of the steps of its group's longest is named.
 _MOST_IN_ALL_PAIRS = 4
-_UNFINISHED = {"waiting": "has not begun", "interrupted": "was interrupted", "pruned": "was pruned", "failed": "failed"}
+_UNFINISHED = {"waiting": "has not begun", "paused": "is paused", "interrupted": "was interrupted"}
+_UNFINISHED |= {"pruned": "was pruned", "failed": "failed"}
+
+
+class NothingToCompare(ConfigError):
+    """No run has a value of the metric."""
 
 
 class GroupResult(NamedTuple):
@@ -98,10 +104,14 @@ def measure(groups: Sequence[SeedGroup], metric: str, axis: str = "steps", polic
         found = {folder: series for folder, series in every.items() if len(series.values)}
         values = {folder: float(series.values[-1]) for folder, series in found.items()}
         ends = [int(series.steps[-1]) for series in found.values()]
+        notes += group.notes
         notes += filter(None, (_note(run, every[run.folder], metric, max(ends, default=0)) for run in group.runs))
         name = f"{group.task}: {group.variant}" if has_tasks else group.variant
         steps, curve = ((min(ends), max(ends)), merge(list(found.values()), axis)) if found else (None, None)
         mean = mean_of(list(values.values()))
+        if curve and metric.endswith(SUCCESSES) and curve.least.min() >= 0 and curve.most.max() <= 1:
+            mean = Estimate(*(each and min(max(each, 0.0), 1.0) for each in mean))
+            curve = curve._replace(low=curve.low.clip(0, 1), high=curve.high.clip(0, 1))
         results.append(GroupResult(name, group.task, group.variant, values, len(every), steps, mean, curve))
     if not any(result.values for result in results):
         raise _nothing_to_show(groups, metric, notes)
@@ -136,14 +146,14 @@ def _note(run: FoundRun, series: Series, metric: str, longest: int) -> str | Non
     return state and f"{shortened(run.folder)} {state}. It counts as it stood at {series.steps[-1]:,.0f} steps.{cause}"
 
 
-def _nothing_to_show(groups: Sequence[SeedGroup], metric: str, notes: list[str]) -> ConfigError:
+def _nothing_to_show(groups: Sequence[SeedGroup], metric: str, notes: list[str]) -> NothingToCompare:
     logged = {name for group in groups for run in group.runs for name in metrics_in(run.folder)}
     if metric in logged:
-        return ConfigError(f"no run has a value of {metric} yet, as when no episode has ended.")
+        return NothingToCompare(f"no run has a value of {metric} yet, as when no episode has ended.")
     if not logged:
-        return ConfigError("\n".join(["no run has logged anything.", *notes]))
+        return NothingToCompare("\n".join(["no run has logged anything.", *notes]))
     hint = f"Did you mean 'info/{metric}'?" if f"info/{metric}" in logged else suggest(metric, logged)
-    return ConfigError(f"no run has logged {metric!r}. {hint}")
+    return NothingToCompare(f"no run has logged {metric!r}. {hint}")
 
 
 def _on_every_task(results: list[GroupResult], notes: list[str]) -> Iterator[tuple[str, list[Floats]]]:

@@ -37,7 +37,9 @@ def tables_of(comparison: Comparison) -> list[TextTable]:
             means,
         ),
         TextTable(
-            "Probability of improvement", ["A run of", "Scores above one of", "Runs", "Chance", _INTERVAL], chances
+            "Probability of improvement: that a run of A scores above a run of B",
+            ["A", "B", "Runs", "Probability", _INTERVAL],
+            chances,
         ),
     ]
     return [table for table in tables if table.rows]
@@ -89,7 +91,13 @@ def _share(counted: int, planned: int) -> str:
 
 
 def _cells(estimate: Estimate) -> list[str]:
-    value, low, high = map(number, estimate)
+    """Format a value and its interval, all to the decimals that show the largest well."""
+    largest = max((abs(each) for each in estimate if each), default=1)
+    decimals = max(0, (3 if largest >= 1 else 2) - math.floor(math.log10(largest)))
+    is_plain = 1e-4 <= largest < 1e9
+    value, low, high = (
+        f"{each:z,.{decimals}f}" if is_plain and each is not None else number(each) for each in estimate
+    )
     return [value, "-" if estimate.low is None else f"{low} to {high}"]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from simmaster.config.yaml_text import Document
 from simmaster.report.bottleneck import PARTS, advise
 from simmaster.report.chart import Points, Samples, line_chart
+from simmaster.report.lines import success_rate
 from simmaster.report.text import duration, number, printable
 
 _Lines = Iterable[Mapping[str, Any]]
@@ -33,7 +34,7 @@ def render_page(title: str, summary: Mapping[str, Any], metrics: _Lines, evaluat
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
     body = f"""\
 <p>{as_text(summary["run_dir"])}{as_text(ending)}</p>
-{_headline(summary)}
+{_headline(summary, success_rate({name: points[-1, 1] for name, points in series.items()}))}
 <h2>Returns</h2>
 {returns}
 {_grid(_figure(name, series) for name in scores)}
@@ -110,10 +111,11 @@ def _series(metrics: _Lines) -> dict[str, Points]:
     return {name: samples.points() for name, samples in series.items()}
 
 
-def _headline(summary: Mapping[str, Any]) -> str:
+def _headline(summary: Mapping[str, Any], success: float | None) -> str:
     facts = {
         "Status": summary["status"],
         "Mean return": number(summary["return_mean"]),
+        **({} if success is None else {"Success": f"{success:.0%}"}),
         "Steps": f"{summary['steps']:,}",
         "Episodes": f"{summary['episodes']:,}",
         "Time": duration(summary["seconds"]),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from simmaster.config.yaml_text import UNSAVED
 from simmaster.errors import name_of
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -45,6 +46,8 @@ def setting(value: object) -> str:
         return str(value["id"].rpartition(":")[2]) + (f"({arguments})" if arguments else "")
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name}: {setting(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, str) and value.startswith(f"{UNSAVED}: "):  # A Python object.
+        return value.removeprefix(f"{UNSAVED}: ").removesuffix(">").rpartition("<locals>.")[2]
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else name_of(str(value))
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from simmaster.errors import ConfigError
 from simmaster.files import to_json, write_atomically
 
-SWEEP_FILE = "sweep.json"
+SWEEP_FILE, BEST_CONFIG = "sweep.json", "best.yaml"
 
 
 class SweepRun(BaseModel):
@@ -21,7 +21,7 @@ class SweepRun(BaseModel):
     """The name under which it is compared, in place of its settings."""
     is_trial: bool = False
     """A search's trials are left out of comparisons, since the search chose among them."""
-    status: Literal["waiting", "running", "finished", "failed", "pruned", "interrupted"] = "waiting"
+    status: Literal["waiting", "running", "paused", "finished", "failed", "pruned", "interrupted"] = "waiting"
     error: str | None = None
     score: float | None = None
     """The last value of the sweep's metric, or of `return_mean`."""
@@ -45,7 +45,7 @@ class SweepRecord(BaseModel):
     definition: dict[str, Any]
     """The grid, and the contents of any file of ranges."""
     metric: str | None = None
-    """What a search or a population is scored by."""
+    """What the runs are scored by. For a grid it is None unless `eval.best_by` is set."""
     best: str | None = None
     """The name of the winning trial or member."""
     runs: list[SweepRun] = []

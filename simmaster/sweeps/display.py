@@ -13,15 +13,16 @@ from rich.table import Table
 from rich.text import Text
 
 from simmaster.config.schema import RunConfig
-from simmaster.report.lines import describe_success, print_line, success_rate
+from simmaster.report.lines import SUCCESSES, describe_success, print_line, success_rate
 from simmaster.report.terminal import live_console
 from simmaster.report.text import duration, number, printable
-from simmaster.rundir.logs import last_record
+from simmaster.rundir.logs import evaluation_scores, last_record
 from simmaster.rundir.sweep_file import SweepRecord, SweepRun
 
 _LINE_SECONDS, _REFRESH_SECONDS = 30.0, 1.0
+# In this order the statuses get the table's rows, if there are too few.
 _STYLES = {"running": "bold", "failed": "red", "interrupted": "yellow", "finished": "green"}
-_STYLES |= {"pruned": "dim", "waiting": "dim"}  # In this order they get the table's rows, if there are too few.
+_STYLES |= {"paused": "dim", "pruned": "dim", "waiting": "dim"}
 
 
 def open_sweep_display(folder: Path, record: SweepRecord, progress: bool) -> "SweepLines":
@@ -41,6 +42,8 @@ class SweepLines:
         self._folder, self._record, self._is_shown = folder, record, is_shown
         self._budgets: dict[str, tuple[int, float | None]] = {}
         self._began = self._shown = time.monotonic()
+        self._metric = None if record.metric in ("return_mean", *SUCCESSES) else record.metric
+        """What the sweep scores by, unless that is shown anyway."""
 
     def say(self, line: str) -> None:
         if self._is_shown:
@@ -67,7 +70,13 @@ class SweepLines:
         if metrics := last_record(self._folder / run.name / "metrics.jsonl"):
             line += f"  steps {self._position(run, metrics)}  return {number(metrics['return_mean'])}"
             line += describe_success(metrics, "  ")
+            line += f"  {self._metric} {self._score(run, metrics)}" if self._metric else ""
         self.say(f"{line}: {run.error.strip().splitlines()[-1]}" if run.error else line)
+
+    def _score(self, run: SweepRun, metrics: Mapping[str, Any]) -> str:
+        evaluation = last_record(self._folder / run.name / "eval.jsonl")
+        score = {**metrics, **(evaluation_scores(evaluation) if evaluation else {})}.get(str(self._metric))
+        return number(score if isinstance(score, int | float) else None)
 
     def _position(self, run: SweepRun, metrics: Mapping[str, Any]) -> str:
         if run.status != "running":
@@ -108,8 +117,8 @@ class SweepTable(SweepLines):
         table = Table(box=None, header_style="dim", pad_edge=False)
         table.add_column("run", overflow="fold")
         table.add_column("status", no_wrap=True)
-        for name in ("steps", "steps/s", "return", *(["success"] if has_success else [])):
-            table.add_column(name, justify="right", no_wrap=True)
+        for name in filter(None, ["steps", "steps/s", "return", self._metric, "success" if has_success else None]):
+            table.add_column(Text(printable(name)), justify="right", no_wrap=True)
         for run, metrics in logged:
             cells = []
             if metrics:
@@ -118,6 +127,7 @@ class SweepTable(SweepLines):
                     f"{metrics['steps_per_second']:,.0f}",
                     number(metrics["return_mean"]),
                 ]
+                cells += [self._score(run, metrics)] if self._metric else []
                 cells += [] if (rate := success_rate(metrics)) is None else [f"{rate:.0%}"]
             table.add_row(Text(printable(run.name)), Text(run.status, _STYLES[run.status]), *cells)
         footer = Text(f"{duration(self._shown - self._began)}   {count_statuses(self._record)}", "bold")

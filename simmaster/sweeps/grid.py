@@ -74,4 +74,4 @@ def folder_name(number: int, settings: Settings, seed: int) -> str:
     shown = {key: value for key, value in as_recorded(settings).items() if key != "run.seed"}
     parts = [f"{key.rpartition('.')[2]}={setting(value)}" for key, value in shown.items()]
     text = re.sub(r"[^A-Za-z0-9.+=,-]+", "_", ",".join(parts))[:_LONGEST_NAME]
-    return "-".join(filter(None, [str(number), text, f"seed={seed}"]))
+    return f"{number}-{text}-seed={seed}" if text else f"seed={seed}"

@@ -1,6 +1,6 @@
 """`--pbt`: population-based training (Jaderberg et al. 2017), in generations that all the members end together.
 
-Between generations no member is running, so one takes over another's weights by a change to its own checkpoint.
+Between generations no member is running, so one copies another's weights by a change to its own checkpoint.
 """
 
 import math
@@ -24,6 +24,7 @@ from simmaster.sweeps.scoring import check_is_logged, final_score
 
 _MEMBERS, _GENERATIONS = 4, 10
 _SELECTED = 0.3  # The share at the top that is left alone, and that at the bottom which is replaced.
+_SCORES = ("returns", "return_mean", "infos")
 _LEARNED = ("policy.", "algorithm.", "optimizer.", "lr_factor")
 
 
@@ -42,15 +43,13 @@ def first_members(base: Draft, file: PopulationFile, variants: Sequence[Settings
         raise ConfigError(f"population is {count}, which is too few for the grid's {len(variants)} combinations.")
     members, rng = [], np.random.default_rng(config.run.seed)
     for index in range(count):
-        given = {key: value_in(base.tree, tuple(key.split("."))) for key in file.ranges} | variants[
-            index % len(variants)
-        ]
+        chosen = variants[index % len(variants)]
+        if unsuited := [key for key, value in chosen.items() if not _suits(value, file.ranges[key])]:
+            raise ConfigError(f"the grid gives {unsuited[0]} {brief(chosen[unsuited[0]])}, which its range lacks.")
+        given = {key: value_in(base.tree, tuple(key.split("."))) for key in file.ranges} | chosen
         settings = {
-            key: given[key] if _suits(given[key], each) else each.draw(rng) for key, each in file.ranges.items()
+            key: each if _suits(each, file.ranges[key]) else file.ranges[key].draw(rng) for key, each in given.items()
         }
-        for key, value in variants[index % len(variants)].items():
-            if settings[key] != value:
-                raise ConfigError(f"the grid gives {key} the value {brief(value)}, which its range cannot mutate.")
         name = f"member-{index}"
         members.append(SweepRun(name=name, settings=settings, seed=config.run.seed + index, group=name))
     return members
@@ -61,31 +60,43 @@ def run_population(runner: Runner, file: PopulationFile) -> None:
     record, config = runner.record, runner.base.validated()
     members, budget = record.runs, config.run.steps
     every = math.ceil(budget / _GENERATIONS) if file.every_steps == "auto" else file.every_steps
+    if record.best is not None and any(member.status == "failed" for member in members):
+        record.best, record.generations = None, record.generations[:-1]  # The last one is tried again.
     if record.best is None:
         runner.prepare([member.settings for member in members], len(members))
     while record.best is None:
-        generation = len(record.generations) + 1
-        pause_at = generation * every if generation * every < budget else math.inf
-        runner.train(Task(member, member.settings, pause_at) for member in members)
-        standings = {member.name: _standing(runner, member) for member in members}
-        sign = 1 if file.direction == "maximize" else -1
-        ranked = sorted(members, key=lambda each: math.inf if each.score is None else -sign * each.score)
+        # A member stops only at a report, which may be past several multiples of `every`. All must train again.
+        pause_at = (_furthest(record.generations[-1] if record.generations else {}) // every + 1) * every
+        runner.train(Task(member, member.settings, pause_at if pause_at < budget else math.inf) for member in members)
+        standings, generation = (
+            {member.name: _standing(runner, member) for member in members},
+            len(record.generations) + 1,
+        )
+        ranked = sorted(members, key=lambda each: math.inf if each.score is None else -file.sign * each.score)
         if all(member.status == "failed" for member in members):
             raise RunError(f"every member has failed. The first one's error: {members[0].error}")
         if ranked[0].score is None:
             check_is_logged(runner.folder / ranked[0].name, str(record.metric))
-        winners = [
-            each for each in ranked if read_summary(runner.folder / each.name).get("stop_reason") == "stop_at_return"
-        ]
-        if winners or pause_at == math.inf:
+        winners = [each for each in ranked if _has_met_the_target(runner.folder / each.name)]
+        if winners or pause_at >= budget:
             record.best = (winners or ranked)[0].name
-        elif ranked[0].score is not None:
+            for member in members:
+                member.status = "finished" if member.status == "paused" else member.status
+        elif ranked[0].score is not None and _furthest(standings) < budget:
             # A kill from here until the save repeats these same steps, since they follow from the logs and the seed.
             _select(runner.folder, ranked, standings, file, np.random.default_rng([config.run.seed, generation]))
         record.generations.append(standings)
         runner.save()
-        taken = "".join(f"; {name} takes over from {each.donor}" for name, each in standings.items() if each.donor)
-        runner.display.say(f"Generation {generation}: {ranked[0].name} leads with {number(ranked[0].score)}{taken}")
+        copies = "".join(f"; {name} copies {each.donor}" for name, each in standings.items() if each.donor)
+        runner.display.say(f"Generation {generation}: {ranked[0].name} leads with {number(ranked[0].score)}{copies}")
+
+
+def _furthest(standings: dict[str, Standing]) -> int:
+    return max((each.steps for each in standings.values()), default=0)
+
+
+def _has_met_the_target(member: Path) -> bool:
+    return read_summary(member).get("stop_reason") == "stop_at_return"
 
 
 def _suits(value: Any, allowed: Range) -> bool:
@@ -94,7 +105,7 @@ def _suits(value: Any, allowed: Range) -> bool:
 
 def _standing(runner: Runner, member: SweepRun) -> Standing:
     folder = runner.folder / member.name
-    member.score = final_score(folder, str(runner.record.metric)) if member.status == "finished" else None
+    member.score = final_score(folder, str(runner.record.metric)) if member.status != "failed" else None
     return Standing(steps=read_summary(folder).get("steps", 0), score=member.score, settings=member.settings)
 
 
@@ -117,7 +128,7 @@ def _select(
 def take_over(member: Path, donor: Path) -> bool:
     """Put the donor's weights, optimiser and normalisers in the member's newest checkpoint, or return False.
 
-    The donor's recent returns and the states of the user's objects come too, since they belong with those weights.
+    The donor's recent episodes and the states of the user's objects come too, since they belong with those weights.
     The member keeps its own counters, logs and replay buffer.
     """
     ours, theirs = (read_newest(each / "checkpoints") for each in (member, donor))
@@ -127,8 +138,8 @@ def take_over(member: Path, donor: Path) -> bool:
     tensors |= {name: each for name, each in theirs.tensors("").items() if _is_learned(name)}
     for name in ours.facts["spaces"]:
         own = ours.facts["policies"][name] if "policies" in ours.facts else {}
-        own |= {key: theirs.facts_of(name)[key] for key in ("returns", "return_mean")}
-    scores = {key: theirs.facts[key] for key in ("returns", "return_mean")}
+        own |= {key: theirs.facts_of(name)[key] for key in _SCORES}
+    scores = {key: theirs.facts[key] for key in _SCORES}
     write_checkpoint(ours.path, ours.facts | scores, tensors, theirs.user_states())
     return True
 

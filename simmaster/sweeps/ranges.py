@@ -10,17 +10,17 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
 from simmaster.config.loading import Draft, Source, read_text
 from simmaster.config.problems import describe
+from simmaster.config.secrets import NOT_SAVED
 from simmaster.config.section import Section
 from simmaster.config.values import OR_NULL, Auto, Count, Integer, Real, Text, auto_or, one_of
 from simmaster.config.yaml_text import Document
 from simmaster.errors import ConfigError, brief
+from simmaster.sweeps.grid import as_recorded
 
 _LOG_RATIO = 10
 _RESAMPLE_CHANCE = 0.25  # As in Ray Tune.
-_FACTORS, _SHARES = (
-    (1.2, 2.0),
-    (0.05, 0.25),
-)  # The sizes of a mutation: on a log scale, and as shares of a linear range.
+_FACTORS = (1.2, 2.0)  # The least and the most that a mutation multiplies or divides by, on a log scale.
+_SHARES = (0.05, 0.25)  # The least and the most that it moves by, as shares of a linear range.
 
 
 class Range(Section):
@@ -45,6 +45,8 @@ class Range(Section):
             raise ValueError("needs either a low and a high, or a list of choices")
         if not self.choices and self.low >= self.high:
             raise ValueError("needs a low that is below its high")
+        if self.whole is True and math.ceil(self.low) > self.high:
+            raise ValueError("has no whole number between its low and its high")
         if self.log is True and self.low <= 0:
             raise ValueError("needs a low above 0, to have a log scale")
         return self
@@ -74,9 +76,11 @@ class Range(Section):
         return self.fitted(value + sign * max(step, self.whole is True))
 
     def fitted(self, value: float) -> float:
-        """Return a value within the range: whole, or to four figures."""
-        rounded = round(value) if self.whole else float(f"{value:.4g}")
-        return type(rounded)(min(max(rounded, self.low), self.high))
+        """Return a value within the range: whole, or to four figures beyond those that all the range shares."""
+        if self.whole:
+            return min(max(round(value), math.ceil(self.low)), math.floor(self.high))
+        shared = max(0, math.floor(math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low))))
+        return float(min(max(float(f"{value:.{4 + shared}g}"), self.low), self.high))
 
 
 def _with_dotted_keys(given: Any) -> Any:
@@ -98,12 +102,19 @@ class RangesFile(Section):
     metric: Annotated[Text | None, OR_NULL] = None
     direction: Annotated[Literal["maximize", "minimize"], one_of("maximize", "minimize")] = "maximize"
 
+    @property
+    def sign(self) -> int:
+        """What to multiply scores by, so that more is better."""
+        return 1 if self.direction == "maximize" else -1
+
     def fitted_to(self, base: Draft) -> Self:
         """Return a copy with no `auto`, once `base` has been validated with each range's ends or choices."""
         ranges = {}
         for key, given in self.ranges.items():
             if key in ("run.seed", "run.dir"):
                 raise ConfigError(f"{key} cannot have a range, since the sweep sets it.")
+            if NOT_SAVED in repr(as_recorded({key: given.choices})):
+                raise ConfigError(f"a choice of {key} holds a secret, which would be saved. Write it as ${{env:NAME}}.")
             log = given.high >= _LOG_RATIO * given.low > 0 if given.log == "auto" else given.log
             whole = _is_whole(base, key, given) if given.whole == "auto" else given.whole
             ranges[key] = given.model_copy(update={"log": log, "whole": whole})

@@ -31,6 +31,9 @@ class Task(NamedTuple):
     settings: Settings
     pause_at: float = math.inf
 
+    def mark_done(self) -> None:
+        self.run.status, self.run.error = "finished" if self.pause_at == math.inf else "paused", None
+
 
 @dataclass
 class _Active:
@@ -93,8 +96,8 @@ class Runner:
     def is_done(self, task: Task) -> bool:
         """Whether a run's own summary says that it has got as far as the task asks."""
         summary = read_summary(self.folder / task.run.name)
-        is_paused = summary.get("stop_reason") == "callback" and summary["steps"] < task.pause_at
-        return summary.get("status") == "finished" and not (is_paused and self.record.kind == "pbt")
+        is_early = summary.get("stop_reason") == "callback" and summary["steps"] < task.pause_at
+        return summary.get("status") == "finished" and not (is_early and self.record.kind == "pbt")
 
     def train(
         self,
@@ -155,7 +158,7 @@ class Runner:
     def _undone(self, tasks: Iterable[Task], on_end: Callable[[SweepRun], None]) -> Iterator[Task]:
         for task in tasks:
             if self.is_done(task):
-                task.run.status, task.run.error = "finished", None
+                task.mark_done()
                 on_end(task.run)
             else:
                 yield task
@@ -184,11 +187,11 @@ class Runner:
         active.job.kill()
         run = active.task.run
         if self.is_done(active.task):
-            run.status = "finished"
+            active.task.mark_done()
         elif active.deadline < math.inf:
             run.status = if_asked
         elif ending.failure is None and self.record.kind == "pbt":  # A callback of the user's has stopped it.
-            run.status = "finished"
+            active.task.mark_done()
         else:
             run.status, run.error = "failed", ending.failure or "a signal from outside the sweep stopped it."
         self.display.ended(run)
@@ -197,6 +200,8 @@ class Runner:
         try:
             for each in active:
                 each.ask_to_stop()
+            if active:
+                self.display.say(f"Saving {counted(len(active), 'run')}. The same command carries on from here.")
             for each in active:
                 while (ending := each.poll()) is None:
                     time.sleep(_POLL_SECONDS)

@@ -1,9 +1,10 @@
-"""How a search or a population scores its runs."""
+"""How a sweep scores its runs."""
 
 from pathlib import Path
 
 from simmaster.comparison.curves import metrics_in, read_series
 from simmaster.config.loading import Draft, value_in
+from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, suggest
 from simmaster.rundir.logs import read_summary
 from simmaster.sweeps.ranges import RangesFile
@@ -11,14 +12,19 @@ from simmaster.sweeps.ranges import RangesFile
 _PARAMS = "env.params."
 
 
+def best_by(config: Config) -> str | None:
+    """Return the metric that `eval.best_by` has been set to, if it has."""
+    return f"eval/{config.eval.best_by}" if config.eval and config.eval.best_by != "return_mean" else None
+
+
 def with_fair_scores(base: Draft, file: RangesFile) -> tuple[Draft, str]:
-    """Return the config to vary, and the metric that scores it: the file's, or else the return in any evaluation.
+    """Return the config to vary, and the metric that scores it: the file's, or else that of any evaluation.
 
     Runs with different `env.params` train on different tasks, so they are evaluated on the config's own.
     """
     config = base.validated()
     varied = [key.removeprefix(_PARAMS) for key in file.ranges if key.startswith(_PARAMS)]
-    metric = file.metric or ("eval/return_mean" if config.eval or varied else "return_mean")
+    metric = file.metric or best_by(config) or ("eval/return_mean" if config.eval or varied else "return_mean")
     if not metric.startswith(("eval/", "eval_return_mean")):
         return base, metric
     own = config.eval.env.get("params", {}) if config.eval else {}

@@ -16,15 +16,14 @@ from simmaster.config.secrets import as_saved, expand_variables
 from simmaster.config.yaml_text import dump
 from simmaster.errors import ConfigError, RunError
 from simmaster.files import write_output
-from simmaster.report.text import number, setting
+from simmaster.report.text import number
 from simmaster.rundir.logs import last_record
-from simmaster.rundir.sweep_file import SweepRun
+from simmaster.rundir.sweep_file import BEST_CONFIG, SweepRun
 from simmaster.sweeps.grid import Settings, as_recorded, describe
 from simmaster.sweeps.ranges import Range, SearchFile
 from simmaster.sweeps.runner import Runner, Task
 from simmaster.sweeps.scoring import check_is_logged, final_score
 
-BEST_CONFIG = "best.yaml"
 _STUDY = "simmaster"
 _STAGES, _LOOKS = 10, 50  # Trials are compared at each tenth of the budget. Their logs are read at each fiftieth.
 _STAGES_BEFORE_PRUNING, _TRIALS_BEFORE_PRUNING = 3, 4
@@ -34,7 +33,8 @@ _STATUSES = {TrialState.COMPLETE: "finished", TrialState.PRUNED: "pruned", Trial
 def run_search(runner: Runner, file: SearchFile, fresh_seeds: int) -> None:
     """Run or resume the trials, write the best one's config, and train it and the starting config on fresh seeds."""
     record, first_seed = runner.record, runner.base.validated().run.seed
-    runner.prepare([{}], max(file.trials, 2 * fresh_seeds))
+    extremes = [{key: value} for key, each in file.ranges.items() for value in each.extremes]
+    runner.prepare([{}, *extremes], max(file.trials, 2 * fresh_seeds))
     runner.save()
     with _open_study(runner.folder / "study.db", file, first_seed) as (study, storage):
         search = _Search(runner, file, study, storage, first_seed)
@@ -102,7 +102,9 @@ class _Search:
             if index >= len(begun):
                 self._study.ask()
             settings, name = self.settings_of(index), _name_of(index)
-            run = SweepRun(name=name, settings=as_recorded(settings), seed=self._seed + index, is_trial=True)
+            run = SweepRun(
+                name=name, settings=as_recorded(settings), seed=self._seed + index, group=name, is_trial=True
+            )
             run = self._runner.record.enter(run)
             if index < len(begun) and begun[index].state.is_finished():
                 run.status, run.score = _STATUSES[begun[index].state], begun[index].value  # type: ignore[assignment]
@@ -162,9 +164,8 @@ def _name_of(index: int) -> str:
 
 
 def _suggest(trial: Trial, key: str, allowed: Range) -> Any:
-    if allowed.choices:  # Optuna can store only numbers and text.
-        by_name = {f"{index}: {setting(each)}": each for index, each in enumerate(allowed.choices)}
-        return by_name[trial.suggest_categorical(key, list(by_name))]
+    if allowed.choices:  # Optuna can store only numbers and text, so it chooses an index.
+        return allowed.choices[trial.suggest_categorical(key, range(len(allowed.choices)))]
     if allowed.whole:
         return trial.suggest_int(key, *allowed.extremes, log=bool(allowed.log))
     return allowed.fitted(trial.suggest_float(key, allowed.low, allowed.high, log=bool(allowed.log)))

@@ -12,31 +12,27 @@ from simmaster.comparison.results import Comparison
 from simmaster.comparison.tables import as_plain_text, tables_of
 from simmaster.config.loading import Draft, Source, dump_config, overridden_keys, read_draft
 from simmaster.config.schema import SimulatorsConfig
-from simmaster.config.secrets import without_secrets
 from simmaster.config.values import Count
-from simmaster.config.yaml_text import Document
 from simmaster.errors import ConfigError, brief, require
 from simmaster.files import FilePath, shortened
 from simmaster.launch.limits import usable_cores
 from simmaster.launch.ranks import Rank
 from simmaster.report.unblocked import output_unblocked
 from simmaster.rundir.lock import lock_folder
-from simmaster.rundir.resume import differences
-from simmaster.rundir.sweep_file import SWEEP_FILE, SweepRecord, SweepRun
+from simmaster.rundir.sweep_file import BEST_CONFIG, SWEEP_FILE, SweepRecord, SweepRun
 from simmaster.rundir.trust import open_config
 from simmaster.runtime.signals import Signals
 from simmaster.simulators.ray_cluster import open_cluster
+from simmaster.sweeps.carrying_on import carried_on, warn_of_kept_runs
 from simmaster.sweeps.display import count_statuses, open_sweep_display
 from simmaster.sweeps.grid import MOST_RUNS, Settings, as_recorded, checked_grid, combinations, folder_name
 from simmaster.sweeps.jobs import ThisMachine
 from simmaster.sweeps.population import first_members, run_population
 from simmaster.sweeps.ranges import PopulationFile, RangesFile, SearchFile, read_ranges
 from simmaster.sweeps.runner import Runner, Task
-from simmaster.sweeps.scoring import final_score, with_fair_scores
+from simmaster.sweeps.scoring import best_by, final_score, with_fair_scores
 
 _FRESH_SEEDS = 5
-_FREE = ("run.dir", "run.cores", "run.device", "run.checkpoint_seconds")
-_NOT_THE_USERS = {".lock", f".{SWEEP_FILE}.partial"}
 
 
 def sweep(
@@ -70,13 +66,15 @@ def sweep(
         raise ConfigError(
             f"seeds and jobs must be whole numbers from 1, not {brief(seeds)} and {brief(jobs)}."
         ) from None
-    plan = _plan(config, dict(overrides or {}), checked_grid(grid or {}), seeds, search, pbt, trust)
+    axes = checked_grid(grid or {})
+    plan = _plan(config, dict(overrides or {}), axes, seeds, search, pbt, trust)
     with ExitStack() as resources:
         enter = resources.enter_context
         enter(output_unblocked())
         signals = enter(Signals())
         folder = enter(lock_folder(os.fspath(dir), must_be_new=False, key="--dir")).path
-        record = _carried_on(folder, plan.record)
+        record = carried_on(folder, plan.record)
+        warn_of_kept_runs(folder, record, map(plan.base.changed, combinations(axes)))
         display = open_sweep_display(folder, record, progress)
         runner = Runner(plan.base, folder, record, enter(_open_place(ray)), jobs, display, signals.check)
         try:
@@ -86,9 +84,10 @@ def sweep(
             comparisons = _report(runner) if (folder / SWEEP_FILE).exists() else []
         if comparisons:
             display.say(f"\n{as_plain_text(tables_of(comparisons[0]), comparisons[0].notes)}\n")
-        if record.best is not None:
-            best = folder / ("best.yaml" if record.kind == "search" else record.best)
-            display.say(f"The best is {shortened(best)}")
+        if isinstance(plan.file, SearchFile) and comparisons:
+            display.say(_verdict(comparisons[0], plan.file, folder))
+        elif record.best is not None:
+            display.say(f"The best is {shortened(folder / record.best)}")
         display.say(f"Runs: {count_statuses(record)}. Report {shortened(folder / 'report.html')}")
     runs = {run.name: {"dir": str(folder / run.name), **run.model_dump()} for run in record.runs}
     return {"dir": str(folder), "runs": list(runs.values()), "best": runs.get(record.best or "")}
@@ -118,6 +117,7 @@ def _plan(
     open_config(config, overrides | variants[0], trust)  # This refuses the code in someone else's run.
     definition: dict[str, Any] = {"grid": as_recorded(grid)}
     record = SweepRecord(kind="grid", config=dump_config(configs[0]), definition=definition)
+    record.metric = best_by(configs[0])
     if search is None and pbt is None:
         if len(variants) * (seeds or 1) > MOST_RUNS:
             raise ConfigError(f"that is {len(variants) * (seeds or 1):,} runs, and a sweep may have {MOST_RUNS:,}.")
@@ -152,41 +152,6 @@ def _refuse_conflicts(overridden: set[str], grid: Settings, seeds: int | None, s
         require("--search", "optuna", {"optuna": "optuna"})
 
 
-def _carried_on(folder: Path, planned: SweepRecord) -> SweepRecord:
-    """Return the record to go on with: the folder's own, if it holds this same sweep. A grid may have gained seeds."""
-    if (found := SweepRecord.read(folder)) is None:
-        if others := sorted({each.name for each in folder.iterdir()} - _NOT_THE_USERS):
-            raise ConfigError(f"--dir is {shortened(folder)}, which holds {others[0]} but no sweep. Choose another.")
-        return planned
-    if found.kind != planned.kind:
-        changes = [f"its kind from {found.kind} to {planned.kind}"]
-    else:
-        was, now = (without_secrets(Document(each.config, SWEEP_FILE).value) for each in (found, planned))
-        # The definition goes under "params" to be compared as the user's own data is, with no key passed over.
-        redefined = differences(found.definition, planned.definition, ("env", "params"))
-        changes = [str(change).removeprefix("env.params.") for change in redefined]
-        changes = changes or [str(change) for change in differences(was, now) if not change.is_under(*_FREE)]
-        if found.metric != planned.metric and any(run.score is not None for run in found.runs):
-            changes.append(f"metric from {found.metric} to {planned.metric}")
-        if (
-            found.kind == "grid"
-            and not changes
-            and {run.name for run in found.runs} - {run.name for run in planned.runs}
-        ):
-            changes.append("its runs, to fewer seeds or to another order of the grid")
-    if changes:
-        raise ConfigError(
-            f"{shortened(folder)} holds a different sweep. This command changes {'; '.join(changes)}.\n"
-            "Repeat the first command to carry that one on, or choose another --dir."
-        )
-    found.metric = planned.metric
-    for run in found.runs:
-        run.status = "interrupted" if run.status == "running" else run.status
-    for run in planned.runs:
-        found.enter(run)
-    return found
-
-
 @contextmanager
 def _open_place(ray: str | None) -> Iterator[ThisMachine]:
     if ray is None:
@@ -218,6 +183,15 @@ def _train(runner: Runner, plan: _Plan, seeds: int | None) -> None:
         if undone := {id(task.settings): task.settings for task in tasks if not runner.is_done(task)}:
             runner.prepare(list(undone.values()), len(tasks))
         runner.train(tasks)
+
+
+def _verdict(fresh_seeds: Comparison, file: SearchFile, folder: Path) -> str:
+    """Say whether a search's best settings have beaten the starting ones on fresh seeds."""
+    means = {group.variant: group.mean.value for group in fresh_seeds.groups}
+    best, start = means.get("best"), means.get("start")
+    has_won = best is not None and (start is None or file.sign * best > file.sign * start)
+    outcome = "scored better than" if has_won else "did not score better than"
+    return f"On fresh seeds, {shortened(folder / BEST_CONFIG)} {outcome} the settings that you started with."
 
 
 def _report(runner: Runner) -> list[Comparison]:

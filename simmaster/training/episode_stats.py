@@ -11,6 +11,7 @@ from simmaster.spaces.infos import mean_infos, numbers_in
 Record = dict[str, Any]
 _Result = TypeVar("_Result")
 _MOST_UNLOGGED = 50_000
+_MOST_SAVED_INFOS = 5000  # They go in a checkpoint's header, which safetensors limits to 100 MB.
 _ROUNDS_BEFORE_PASSING = 4
 _RARE_SHARE = 0.02
 _FINEST = 1 << 1074  # Every float is a whole multiple of one over this.
@@ -120,6 +121,9 @@ class _Window:
     @property
     def mean(self) -> float | None:
         return self._sum / _FINEST / len(self.returns) if self.returns else None
+
+    def state(self) -> dict[str, Any]:
+        return {"return_mean": self.mean, "returns": list(self.returns), "infos": list(self.infos)[-_MOST_SAVED_INFOS:]}
 
     def add(self, score: float) -> None:
         if self.is_full:
@@ -237,16 +241,15 @@ class EpisodeStats:
     def take_with_state(self) -> tuple[list[Record], dict[str, dict[str, Any]]]:
         """Return the records logged since the last call, and each policy's matching state for `restore`."""
         with self._lock:
-            return self.take(), {
-                name: {"episodes": count, "return_mean": self.mean(name), "returns": list(self._windows[name].returns)}
-                for name, count in self.episodes.items()
-            }
+            states = {name: {"episodes": count, **self._windows[name].state()} for name, count in self.episodes.items()}
+            return self.take(), states
 
     def restore(self, policy: str, state: Mapping[str, Any]) -> None:
-        """Load a policy's saved episode count and returns, under the present window and target."""
+        """Load a policy's saved episode count, returns and infos, under the present window and target."""
         self.episodes[policy] = state["episodes"]
         for score in state["returns"]:
             self._windows[policy].add(score)
+        self._windows[policy].infos.extend(state.get("infos", ()))  # Format 1 has none.
         self._check_target()
 
     def _check_target(self) -> None:

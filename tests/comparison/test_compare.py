@@ -39,7 +39,7 @@ def test_runs_that_differ_only_in_seed_are_one_curve():
         run("c", [(10, 2), (20, 4), (40, 0)], **{"run.seed": 1, "run.cores": 1}),
     ]
     said = command("compare", *runs, "a", "--out", "curves.csv").stdout
-    assert "algorithm.lr=0.0005 2 10 -117.1 to 137.1 30 to 40" in " ".join(said.split())
+    assert "algorithm.lr=0.0005 2 10.0 -117.1 to 137.1 30 to 40" in " ".join(said.split())
     assert "a is short of the 40 steps of another seed" in said
     header, *rows = table("curves.csv")
     assert header[:6] == ["group", "steps", "runs", "return_mean", "return_min", "return_max"]
@@ -68,6 +68,23 @@ def test_an_evaluations_numbers_stand_at_the_steps_and_seconds_of_its_weights():
     write_log("a/eval.jsonl", scores)
     assert compare("a", "out.csv", metric="eval/info/success", x="seconds")["groups"][0]["mean"] == 1
     assert [row[1:4] for row in table("out.csv")[1:]] == [["5.0", "1", "0.25"], ["20.0", "1", "1.0"]]
+
+
+def test_the_interval_of_a_success_rate_stays_from_0_to_1():
+    for name, rate in zip(runs := seeds("a", [0, 0]), [0.2, 1.0], strict=True):
+        write_log(f"{name}/metrics.jsonl", [{"steps": 1, "info/success": rate, "info/speed": rate}])
+    rate, speed = (compare(runs, f"{name}.csv", metric=f"info/{name}")["groups"][0] for name in ("success", "speed"))
+    assert (rate["low"], rate["high"], table("success.csv")[1][6:]) == (0, 1, ["0.0", "1.0"])
+    assert speed["low"] < 0 < 1 < speed["high"]
+
+
+def test_variants_can_be_labelled_and_a_repeated_seed_is_pointed_out():
+    runs = [*seeds("a", [1]), *seeds("again", [2]), *seeds("b", [5], **{"algorithm.epochs": 1})]
+    found = compare(runs, labels=["Ours", "Baseline"])
+    assert [(each["name"], each["runs"]) for each in found["groups"]] == [("Ours", 2), ("Baseline", 1)]
+    assert found["notes"] == ["again0 has the same seed as a0, so the interval may be too narrow."]
+    with pytest.raises(ConfigError, match=r"label for each of these, in order: .*; algorithm.epochs=1"):
+        compare(runs, labels=["Ours"])
 
 
 def test_no_failed_or_empty_run_goes_unmentioned():
@@ -131,7 +148,7 @@ def test_a_name_stays_text_everywhere():
     ("folder", "out", "metric", "message"),
     [
         ("runs/a", "out.txt", "return_mean", "must end in .png or .svg"),
-        ("runs", "out.csv", "return_mean", "folder of runs. Name one, such as runs/a"),
+        ("runs", "out.csv", "return_mean", r"folder of runs. To compare them all, give runs/\*"),
         ("runs/aa", "out.csv", "return_mean", "Did you mean runs/a"),
         ("runs/a", "out.csv", "return_mean", "no episode has ended"),
         ("runs/a", "out.csv", "return_men", "Did you mean 'return_mean'"),

@@ -54,3 +54,11 @@ def test_an_environment_that_cannot_draw_is_refused_at_the_start():
     with pytest.raises(ConfigError, match=r"eval.video cannot be recorded(?s:.*)render_mode"):
         run_toy("Toy", 100, OUT | {"eval.video": True})
     assert not Path("out").exists()
+
+
+def test_a_success_rate_goes_on_across_a_resume_from_the_same_episodes():
+    settings = {"run.dir": "run", "run.return_window": 5000}
+    for steps in (512, 640):
+        run_toy("Guess", steps, settings)
+    last = lines("run", "metrics")[-1]
+    assert last["info/success"] == pytest.approx(last["return_mean"])

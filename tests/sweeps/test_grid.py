@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import time
 from pathlib import Path
 
@@ -15,10 +16,12 @@ from sweeping import ARGUMENTS, QUICK, statuses
 from simmaster import ConfigError, compare, sweep
 from simmaster.config.loading import read_draft
 from simmaster.rundir.sweep_file import SweepRecord, SweepRun
+from simmaster.sweeps.carrying_on import carried_on
 from simmaster.sweeps.display import SweepLines
 from simmaster.sweeps.grid import folder_name, parse_grid
 from simmaster.sweeps.jobs import Demand, Ending, ThisMachine, dry_run
 from simmaster.sweeps.runner import Runner, Task
+from simmaster.sweeps.sweep import _plan
 
 
 def test_a_failed_run_stops_no_other_and_is_never_hidden():
@@ -39,6 +42,12 @@ def test_a_failed_run_stops_no_other_and_is_never_hidden():
     assert all(text in page for text in ("the &lt;gearbox&gt; jammed", "Final info/success"))
     assert [path for path in Path("out").rglob("*") if path.is_file() and b"hunter22" in path.read_bytes()] == []
 
+    assert "<dt>Success</dt>" in Path("out/1-jam_at=null-seed=0/report.html").read_text()
+    shutil.copytree("out/1-jam_at=null-seed=0", "original")
+    shutil.copytree("original", "backup")
+    found = compare(["original", "backup"])
+    assert (found["groups"][0]["runs"], found["notes"]) == (1, ["backup is a copy of original, so it is left out."])
+
     same = {"dir": "out", "grid": {"env.kwargs.jam_at": [None, 3]}}
     for changes, arguments, message in [
         ({"run.steps": 2048}, {}, "run.steps from 1024 to 2048"),
@@ -46,7 +55,7 @@ def test_a_failed_run_stops_no_other_and_is_never_hidden():
         ({}, {"grid": None, "pbt": {"ranges": {"algorithm.epochs": [1, 2]}}}, "from grid to pbt"),
     ]:
         with pytest.raises(ConfigError, match=f"holds a different sweep.*{message}"):
-            sweep(QUICK, changes | {"env.kwargs.token": "another"}, **same | arguments)
+            sweep(QUICK, changes | {"env.kwargs.token": "hunter33"}, **same | arguments)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +83,31 @@ def test_a_mistake_is_refused_before_any_run(arguments, message):
     with pytest.raises(ConfigError, match=message):
         sweep(**{"config": QUICK, "dir": "out"} | arguments)
     assert [path.name for path in Path().iterdir()] == ["mine.txt"]
+
+
+def test_a_grid_in_another_order_is_refused_even_if_its_folders_are_named_alike():
+    def planned(*keys):
+        return _plan(QUICK, {}, {key: [1, 2] for key in keys}, None, None, None, False).record
+
+    keys = ["env.kwargs.wage", "env.params.wage"]
+    planned(*keys).write(Path())
+    assert carried_on(Path(), planned(*keys)) == planned(*keys)
+    swapped = planned(*reversed(keys))
+    for run, other in zip(swapped.runs, planned(*keys).runs, strict=True):
+        assert run.name == other.name
+    with pytest.raises(ConfigError, match="another order"):
+        carried_on(Path(), swapped)
+
+
+@pytest.mark.slow
+def test_finished_runs_of_other_code_and_a_misspelt_score_are_warned_of(caplog):
+    Path("note.py").write_text("def note(run, metrics):\n    pass\n")
+    settings = {"run.callbacks": ["note.py:note", lambda run, metrics: None], "eval.best_by": "info/sucess"}
+    sweep(QUICK, settings, dir="out")
+    assert ("Did you mean 'eval/info/success'" in caplog.text, "keeps" in caplog.text) == (True, False)
+    Path("note.py").write_text("def note(run, metrics):\n    return None\n")
+    sweep(QUICK, settings, dir="out")
+    assert "note.py has changed since, and a change to the Python object at run.callbacks" in caplog.text
 
 
 def test_a_grid_is_read_as_people_type_it():
@@ -156,14 +190,14 @@ def test_runs_get_a_core_each_and_more_seeds_can_be_added():
 @pytest.mark.faults
 def test_a_signal_saves_every_run_and_a_second_sweep_cannot_share_the_folder():
     with started("sweep", "--dir", "out", "--seeds", 3, "--jobs", 2, *ARGUMENTS, "run.steps=1e9") as process:
-        wait_for(lambda: all(lines(f"out/1-seed={seed}", "metrics") for seed in (0, 1)))
+        wait_for(lambda: all(lines(f"out/seed={seed}", "metrics") for seed in (0, 1)))
         with pytest.raises(ConfigError, match="is using"):
             sweep(QUICK, dir="out")
         family = process.children(recursive=True)
         process.terminate()
         assert process.wait(40) == 143
     assert (alive(family), statuses()) == ([], ["interrupted", "interrupted", "waiting"])
-    assert summary("out/1-seed=0")["steps"] == checkpoint("out/1-seed=0")[1]["steps"] > 0
+    assert summary("out/seed=0")["steps"] == checkpoint("out/seed=0")[1]["steps"] > 0
     assert "has not begun" in Path("out/report.html").read_text()
 
 

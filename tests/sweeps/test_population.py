@@ -20,7 +20,7 @@ def test_a_member_goes_on_from_its_donors_weights_optimiser_and_normalisers(stat
     run_toy("Guess", 256, {"run.dir": "member"})
     run_toy("Guess", 1024, {"run.dir": "donor", "run.seed": 1}, wage=5)
     assert population.take_over(Path("member"), Path("donor"))
-    assert checkpoint("member")[1]["returns"] == checkpoint("donor")[1]["returns"]
+    assert all(checkpoint("member")[1][key] == checkpoint("donor")[1][key] for key in ("returns", "infos"))
     states.clear()
     run_toy("Guess", 512, {"run.dir": "member"})
     donated = {name.removeprefix("default/"): each for name, each in checkpoint("donor")[0].items()}
@@ -65,3 +65,19 @@ def test_a_population_escapes_learning_rates_that_are_far_too_small():
         assert used == pytest.approx([each[name]["settings"]["algorithm.lr"] for each in generations])
     assert [each["name"] for each in compare("out")["groups"]] == list(generations[0])
     assert "The schedule behind the best member" in Path("out/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_every_member_trains_in_every_generation_and_one_that_fails_at_the_end_is_tried_again():
+    Path("jam.py").write_text(
+        "import os\n\ndef jam(run, metrics):\n"
+        "    assert not (os.path.exists('jammed') and run.config['run']['seed'] and metrics['steps'] > 700)"
+    )
+    Path("jammed").touch()
+    settings = {"algorithm.segment_steps": 40, "run.steps": 900, "run.callbacks": ["jam.py:jam"]}  # Batches of 320.
+    arguments = {"dir": "out", "pbt": {"ranges": LR, "population": 2, "every_steps": 100}}
+    assert [run["status"] for run in sweep(QUICK, settings, **arguments)["runs"]] == ["finished", "failed"]
+    Path("jammed").unlink()
+    assert [run["status"] for run in sweep(QUICK, settings, **arguments)["runs"]] == ["finished", "finished"]
+    steps = [each["member-0"].steps for each in SweepRecord.read(Path("out")).generations]
+    assert (steps == sorted({*steps}), len(steps) > 1) == (True, True)

@@ -41,6 +41,16 @@ def test_draws_and_mutations_stay_in_range_and_move(low, width, log, whole, seed
     assert len({*values}) > 1
 
 
+def test_a_narrow_range_keeps_its_detail_and_a_whole_one_its_bounds():
+    rng = np.random.default_rng(0)
+    narrow, whole = (
+        Range(low=0.9999, high=0.99999, log=False, whole=False),
+        Range(low=0.5, high=3.5, whole=True, log=False),
+    )
+    assert len({narrow.draw(rng) for _ in range(50)}) > 45
+    assert {whole.mutate(whole.draw(rng), rng) for _ in range(50)} == {1, 2, 3}
+
+
 @pytest.mark.parametrize(
     ("kind", "file", "message"),
     [
@@ -52,6 +62,8 @@ def test_draws_and_mutations_stay_in_range_and_move(low, width, log, whole, seed
         ("search", {"ranges": {"algorithm.lr": {"low": 0, "high": 1, "log": True}}}, "a low above 0"),
         ("search", {"ranges": {"algorithm.gae_lambda": {"low": 0.5, "high": 2}}}, "the ranges: algorithm.gae_lambda"),
         ("search", {"ranges": {"run.seed": [1, 2]}}, "the sweep sets it"),
+        ("search", {"ranges": {"env.kwargs.api_key": ["hunter22", "other"]}}, "holds a secret"),
+        ("search", {"ranges": {"env.kwargs.size": {"low": 1.2, "high": 1.8, "whole": True}}}, "no whole number"),
         ("search", "absent.yaml", "cannot read absent.yaml"),
         ("pbt", {"ranges": {"algorithm.gamma": [0.9, 0.99]}}, "cannot change during a run"),
         ("pbt", {"ranges": LR, "population": 1}, "population"),

@@ -20,6 +20,7 @@ def test_a_search_finds_better_settings_and_confirms_them_on_fresh_seeds():
     assert not {run["seed"] for run in trials} & {run["seed"] for run in fresh}
     start, best = compare("out?")["groups"]
     assert (start["name"], best["name"], best["runs"], best["mean"] > 0.9 > start["high"]) == ("start", "best", 3, True)
+    assert compare(Path("out?").iterdir()) == compare("out?")
     assert load_config("out?/best.yaml").algorithm.lr == result["best"]["settings"]["algorithm.lr"]
     assert "<h2>Trials</h2>" in Path("out?/report.html").read_text()
     assert sweep(QUICK, POOR, **arguments) == result
