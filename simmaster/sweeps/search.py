@@ -107,7 +107,8 @@ class _Search:
             )
             run = self._runner.record.enter(run)
             if index < len(begun) and begun[index].state.is_finished():
-                run.status, run.score = _STATUSES[begun[index].state], begun[index].value  # type: ignore[assignment]
+                run.status = _STATUSES[begun[index].state]  # type: ignore[assignment]
+                run.score = begun[index].value if run.score is None else run.score
                 continue
             self._trials[name] = self._trial(index)
             try:

@@ -68,16 +68,21 @@ def test_a_population_escapes_learning_rates_that_are_far_too_small():
 
 
 @pytest.mark.slow
-def test_every_member_trains_in_every_generation_and_one_that_fails_at_the_end_is_tried_again():
+def test_every_member_trains_in_every_generation_though_a_batch_is_longer_than_one():
+    settings = {"algorithm.segment_steps": 40, "run.steps": 1600}  # A batch has 320 steps.
+    sweep(QUICK, settings, dir="out", pbt={"ranges": LR, "population": 2, "every_steps": 100})
+    steps = [max(each.steps for each in members.values()) for members in SweepRecord.read(Path("out")).generations]
+    unfinished = [each for each in steps if each < 1600]
+    assert (unfinished == sorted({*unfinished}), len(unfinished) > 1, len(steps) < 8) == (True, True, True)
+
+
+@pytest.mark.slow
+def test_a_member_that_fails_in_the_last_generation_is_tried_again():
     Path("jam.py").write_text(
-        "import os\n\ndef jam(run, metrics):\n"
-        "    assert not (os.path.exists('jammed') and run.config['run']['seed'] and metrics['steps'] > 700)"
+        "import os\n\ndef jam(run, metrics):\n    assert not (os.path.exists('jammed') and run.config['run']['seed'])"
     )
     Path("jammed").touch()
-    settings = {"algorithm.segment_steps": 40, "run.steps": 900, "run.callbacks": ["jam.py:jam"]}  # Batches of 320.
-    arguments = {"dir": "out", "pbt": {"ranges": LR, "population": 2, "every_steps": 100}}
-    assert [run["status"] for run in sweep(QUICK, settings, **arguments)["runs"]] == ["finished", "failed"]
+    settings, how = {"run.callbacks": ["jam.py:jam"]}, {"ranges": LR, "population": 2, "every_steps": 10**6}
+    assert [run["status"] for run in sweep(QUICK, settings, dir="out", pbt=how)["runs"]] == ["finished", "failed"]
     Path("jammed").unlink()
-    assert [run["status"] for run in sweep(QUICK, settings, **arguments)["runs"]] == ["finished", "finished"]
-    steps = [each["member-0"].steps for each in SweepRecord.read(Path("out")).generations]
-    assert (steps == sorted({*steps}), len(steps) > 1) == (True, True)
+    assert [run["status"] for run in sweep(QUICK, settings, dir="out", pbt=how)["runs"]] == ["finished", "finished"]
