@@ -1,4 +1,4 @@
-"""The real command on CartPole, for the scripts that ill-treat it."""
+"""The real command, for the scripts that ill-treat it."""
 
 import json
 import socket
@@ -14,14 +14,16 @@ import psutil
 
 
 class LiveRun:
-    """It has its own simulators, and listens on loopback too. It does not outlive its `with` block."""
+    """It has its own simulators and, if it `listens`, takes others on loopback. It does not outlive its `with` block."""
 
-    def __init__(self, folder: str | Path, *overrides: str, **options) -> None:
+    def __init__(
+        self, folder: str | Path, *overrides: str, config: str = "cartpole.yaml", listens: bool = True, **options
+    ) -> None:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.address = f"tcp://127.0.0.1:{probe.getsockname()[1] % 10_000 + 20_000}"
-        ours = [f"run.dir={folder}", "run.steps=1e9", f"simulators.listen={self.address}"]
-        command = [sys.executable, "-m", "simmaster.run", "--config", "cartpole.yaml", *ours, *overrides]
+        ours = [f"run.dir={folder}", "run.steps=1e9", *[f"simulators.listen={self.address}"] * listens]
+        command = [sys.executable, "-m", "simmaster.run", "--config", config, *ours, *overrides]
         self.process, self._folder = psutil.Popen(command, stdout=subprocess.DEVNULL, **options), Path(folder)
 
     def __enter__(self) -> Self:

@@ -63,10 +63,11 @@ def precision(options) -> Iterator[Table]:
 
 
 def deterministic(options) -> Iterator[Table]:
-    """Pong with run.deterministic and without."""
-    for work in (RECIPE, *map(PONG.with_epochs, options.epochs)):
+    """Pong and CartPole with run.deterministic and without."""
+    for work in (RECIPE, *map(PONG.with_epochs, options.epochs), Work("CartPole", "cartpole.yaml", {}), CARTPOLE):
         modes = {"deterministic": work.but({"run.deterministic": True}), "normal": work}
-        table = _modes(options, f"Deterministic {work.config}, {_epochs(work.job['epochs'])}", modes)
+        title = f"Deterministic {work.config}, {work.job['environments']} environments, {_epochs(work.job['epochs'])}"
+        table = _modes(options, title, modes)
         table.compare(*modes, at_least=0.85)
         yield table
 

@@ -385,7 +385,7 @@ class RunConfig(Section):
     """Use [fused kernels and compiled graphs](performance.md#compilation) on the CPU, where they pay. `auto` trains
     with plain torch until they are ready, `true` waits for them, and `false` uses neither."""
     deterministic: bool = False
-    """The same seed gives [the same weights](reliability.md#repeatable-runs), to the bit."""
+    """The same seed gives [the same weights](reliability.md#repeatable-runs), to the bit, even across resumes."""
     checkpoint_seconds: Positive = 60.0
     """The time between checkpoints."""
     keep_every_steps: Annotated[Count | None, OR_NULL] = None

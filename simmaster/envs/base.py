@@ -10,6 +10,7 @@ from gymnasium import Space
 from gymnasium.error import DependencyNotInstalled
 from numpy.typing import NDArray
 
+from simmaster.envs.bookmarks import Bookmarks
 from simmaster.envs.saved_states import SavedStates
 from simmaster.errors import ConfigError, FatalError, SimmasterError, brief, explain
 from simmaster.spaces.description import SpaceError, Spaces
@@ -73,9 +74,13 @@ class Environments(Protocol):
     """How many environments there are, if that does not follow the number of contexts."""
     restarts_episodes: bool = True
     """If not, `reset` only returns the observations of episodes that are under way."""
+    seeds: Sequence[int]
+    """Those with which `reset` starts the episodes. A vector environment has one."""
+    bookmarks: Bookmarks | None = None
+    """While it is set, each episode has a seed of its own, wherever that is possible."""
 
     def reset(self) -> Outcome:
-        """Start new episodes, from the seeds given at construction."""
+        """Start new episodes, from `seeds`."""
 
     def step(self, action: Arrays) -> Outcome:
         """Take one action in each environment, and reset those that end."""
@@ -84,6 +89,20 @@ class Environments(Protocol):
         """Pass `params` as the `options` of every later reset."""
 
     def close(self) -> None: ...
+
+    # For deterministic runs.
+
+    def keep_bookmarks(self) -> None:
+        """Set `bookmarks`. Call it before the first reset."""
+        raise TypeError(f"{type(self).__name__} cannot keep bookmarks")
+
+    def restart(self, rows: Sequence[int]) -> Outcome:
+        """Reset only these environments, which are at bookmarks from the starts of their episodes."""
+        raise TypeError(f"{type(self).__name__} makes no such bookmarks")
+
+    def hold(self, rows: NDArray[np.bool_]) -> None:
+        """Have `step` leave these environments as they are, with no reward."""
+        raise TypeError(f"{type(self).__name__} moves as one")
 
 
 class EnvBuilder(Protocol):

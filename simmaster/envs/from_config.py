@@ -32,7 +32,7 @@ _DETERMINISTIC_VECTORS = 8
 
 
 @contextmanager
-def open_builder(env: EnvConfig) -> Iterator[EnvBuilder]:
+def open_builder(env: EnvConfig, deterministic: bool = False) -> Iterator[EnvBuilder]:
     """Look up `env.id` and the wrappers, and yield an `EnvBuilder` for them. Their code is importable until exit."""
     with ExitStack() as importable:
         name: Any = env.id
@@ -57,7 +57,7 @@ def open_builder(env: EnvConfig) -> Iterator[EnvBuilder]:
                 "env.action_bound is for tensor environments. Give this one's action space finite bounds."
             )
         if isinstance(found, EnvSpec) and found.entry_point == "ale_py.env:AtariEnv":
-            games = atari_games(found, env.kwargs, env.atari)
+            games = atari_games(found, env.kwargs, env.atari, deterministic)
             yield Factory((games, {}), wrappers, env.info_keys) if wrappers or env.info_keys else games.group
             return
         for key, value in env.atari:
@@ -74,7 +74,7 @@ def open_experiment(config: Config, has_our_policy: bool = True) -> Iterator[tup
 
     With `has_our_policy`, simmaster's policy normalises observations in place of any `NormalizeObservation`.
     """
-    with open_builder(config.env) as builder:
+    with open_builder(config.env, config.run.deterministic) as builder:
         if isinstance(builder, Factory):
             is_format_1 = config.policy.encoding_version == 1
             builder = replace(builder, is_format_1=is_format_1, policy_normalizes=has_our_policy and not is_format_1)

@@ -21,6 +21,7 @@ from simmaster.spaces.leaves import leaves
 from simmaster.spaces.masks import Flags, MaskLayout
 from simmaster.spaces.nests import map_arrays
 from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, NO_MASK, TERMINATED, TRUNCATED, Rows
+from simmaster.wire.tapes import ActionRecords, Tape
 
 _Rows = TypeVar("_Rows", bound=Rows)
 _MAX_REWARD = np.array(MAX_REWARD)
@@ -42,10 +43,13 @@ class Experiment:
     """None until the environment has been probed."""
     reconfigured: frozenset[str] = frozenset()
     """The wrappers that an evaluation builds with other arguments, and so restores no saved state to."""
+    is_exact: bool = False
+    """Whether its environments keep bookmarks, and start from the same seeds after any resume or restart."""
 
     def seed_for(self, environment: int, incarnation: int) -> int:
         """Return a 31-bit seed (a C int) from an environment's number and its simulator's restart count."""
-        sequence = np.random.SeedSequence([self.seed, self.resumes], spawn_key=(environment, incarnation))
+        resumes, incarnation = (0, 0) if self.is_exact else (self.resumes, incarnation)
+        sequence = np.random.SeedSequence([self.seed, resumes], spawn_key=(environment, incarnation))
         return int(sequence.generate_state(1)[0] >> 1)
 
 
@@ -90,6 +94,9 @@ class Group:
         self._began = np.zeros(self.size, np.int64)  # The step at which each episode began.
         self._lives = np.zeros(self.size, np.int64)
         self._resetting: Flags | None = None
+        if experiment.is_exact:
+            self._records = ActionRecords({DEFAULT_POLICY: self.spaces})
+            environments.keep_bookmarks()
 
     @property
     def shared_spaces(self) -> Sequence[Any]:
@@ -107,6 +114,8 @@ class Group:
 
     def step(self, action: Arrays) -> GroupStep:
         """Take one action in each environment, and reset those whose episodes end."""
+        if (bookmarks := self._environments.bookmarks) is not None and bookmarks.is_due_midway():
+            bookmarks.mark_midway(self._progress_before(action))
         self.steps += 1
         if self._action_bounds:
             action = action | {path: action[path].clip(*bounds) for path, bounds in self._action_bounds.items()}
@@ -127,6 +136,65 @@ class Group:
 
     def close(self) -> None:
         self._environments.close()
+
+    # For deterministic runs.
+
+    def take_bookmarks(self) -> dict[int, bytes]:
+        """Return the bookmarks that have been made since the last call, by row."""
+        return {} if self._environments.bookmarks is None else self._environments.bookmarks.take()
+
+    def drop_bookmarks(self, seeds: Sequence[int]) -> None:
+        """Make no more bookmarks, and use these seeds in the next `reset`."""
+        self._environments.bookmarks, self._environments.seeds = None, seeds
+
+    def replay(self, tapes: Sequence[Tape]) -> GroupStep | None:
+        """Load each environment's bookmark, and take its actions. Return the last step, if that has changed."""
+        step, actions = self._load_bookmarks(tapes)
+        taken, counts = np.zeros(self.size, np.int64), np.array([len(each) for each in actions])
+        try:
+            while (moving := taken < counts).any():
+                if not self.is_vector:
+                    self._environments.hold(~moving)
+                    self._began[~moving] += 1
+                acting = moving if self._resetting is None else moving & ~self._resetting
+                records = [each[at : at + acts] for each, at, acts in zip(actions, taken, acting, strict=True)]
+                step, taken = self.replay_step([each.tobytes() for each in records]), taken + acting
+        finally:
+            if not self.is_vector:
+                self._environments.hold(np.zeros(self.size, bool))
+        return step
+
+    def replay_step(self, actions: Sequence[bytes]) -> GroupStep:
+        """Take one step, given each environment's action as a record, or nothing if it has none to take."""
+        records = self._records.split(b"".join(each or bytes(self._records.dtype.itemsize) for each in actions))
+        return self.step(self._records.decode(DEFAULT_POLICY, records))
+
+    def _progress_before(self, action: Arrays) -> list[tuple[float, int, int, bytes]]:
+        """Return each episode's return, length and lives, and the action that it is about to take, if it takes one.
+
+        A replay thus takes at least one step from a bookmark, which gives an observation to check.
+        """
+        resetting = np.zeros(self.size, bool) if self._resetting is None else self._resetting
+        records = zip(self._records.encode(DEFAULT_POLICY, action), resetting, strict=True)
+        actions = [b"" if is_resetting else record.tobytes() for record, is_resetting in records]
+        counts = self._returns.tolist(), (self.steps - self._began).tolist(), self._lives.tolist()
+        return list(zip(*counts, actions, strict=True))
+
+    def _load_bookmarks(self, tapes: Sequence[Tape]) -> tuple[GroupStep | None, list[NDArray[np.void]]]:
+        """Return the step that any resets have given, and each environment's actions from there on."""
+        bookmarks, step, actions = self._environments.bookmarks, None, [tape.actions for tape in tapes]
+        assert bookmarks is not None
+        loaded = {row: bookmarks.load(row, tape.bookmark) for row, tape in enumerate(tapes) if tape.bookmark}
+        if starting := [row for row, progress in loaded.items() if progress is None]:
+            self._lives[:] = 0
+            with naming_faults(self._numbers, self.steps):
+                step = self._to_step(self._environments.restart(starting))
+        resetting = np.zeros(self.size, bool)
+        for row in loaded.keys() - starting:
+            self._returns[row], length, self._lives[row], action = loaded[row]
+            self._began[row], resetting[row], actions[row] = self.steps - length, not action, action + actions[row]
+        self._resetting = resetting if resetting.any() else None
+        return step, list(map(self._records.split, actions))
 
     def _to_step(self, outcome: Outcome) -> GroupStep:
         """Check and score the environments' results, then clip the rewards and flag the episodes' boundaries."""

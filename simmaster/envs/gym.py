@@ -6,6 +6,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.typing import NDArray
 
 from simmaster.envs.base import (
     EnvironmentFault,
@@ -16,6 +17,7 @@ from simmaster.envs.base import (
     supported_spaces,
     write_last,
 )
+from simmaster.envs.bookmarks import Bookmarks
 from simmaster.envs.normalizing import RawRewards
 from simmaster.envs.old_gym import modern_reset, modern_step, takes
 from simmaster.envs.saved_states import SavedStates
@@ -43,7 +45,8 @@ class GymEnvironments(Environments):
         infos: InfoColumns,
         looks_inside: bool,
     ) -> None:
-        self._envs, self._seeds, self._pulse, self._infos = list(envs), seeds, pulse, infos
+        self._envs, self.seeds, self._pulse, self._infos = list(envs), seeds, pulse, infos
+        self._moving = list(enumerate(envs))
         self._params: dict[str, Any] = {}
         self.spaces = supported_spaces(envs[0].observation_space, envs[0].action_space)
         for env in envs:
@@ -71,17 +74,16 @@ class GymEnvironments(Environments):
         self._has_extras = bool(infos.keys) or any(self._raw_rewards)
 
     def reset(self) -> Outcome:
-        """Reset each environment, first seeding its spaces and the global generators, which some draw from."""
+        return self.restart(range(len(self._envs)))
+
+    def restart(self, rows: Sequence[int]) -> Outcome:
         outcome = self._outcome
         outcome.reward[:], outcome.terminated[:], outcome.truncated[:] = 0, False, False
         outcome.action_mask, outcome.info = None, {}
         if outcome.raw_reward is not None:
             outcome.raw_reward[:] = 0
-        for row, (env, seed) in enumerate(zip(self._envs, self._seeds, strict=True)):
-            seed_globals(seed, 1)
-            env.observation_space.seed(seed + 1)
-            env.action_space.seed(seed + 2)
-            self._reset(row, seed=seed)
+        for row in rows:
+            self._seeded_reset(row)
         return self._outcome
 
     def step(self, action: Arrays) -> Outcome:
@@ -90,7 +92,7 @@ class GymEnvironments(Environments):
         outcome.terminated.fill(False)
         outcome.truncated.fill(False)
         actions, rewards = self._actions.read_all(action), outcome.reward
-        for row, env in enumerate(self._envs):
+        for row, env in self._moving:
             try:
                 result = env.step(actions[row])
                 if type(result) is not tuple or len(result) != 5:
@@ -112,8 +114,22 @@ class GymEnvironments(Environments):
             pulse()
             if terminated or truncated:
                 self.saved_states.note(row)
-                self._reset(row)
+                if self.bookmarks is None:
+                    self._reset(row)
+                else:
+                    self.bookmarks.begin_episode(row)
+                    self._seeded_reset(row)
         return outcome
+
+    def keep_bookmarks(self) -> None:
+        self.bookmarks = Bookmarks(self._envs, self.seeds)
+        self.seeds = self.bookmarks.seeds
+
+    def hold(self, rows: NDArray[np.bool_]) -> None:
+        self._moving = [(row, env) for row, env in enumerate(self._envs) if not rows[row]]
+        self._outcome.reward[rows] = 0
+        if self._outcome.raw_reward is not None:
+            self._outcome.raw_reward[rows] = 0
 
     def set_params(self, params: dict[str, Any]) -> None:
         if not takes(self._envs[0].reset, "options"):
@@ -121,8 +137,16 @@ class GymEnvironments(Environments):
         self._params = params
 
     def close(self) -> None:
-        envs, self._envs = self._envs, []
+        envs, self._envs, self._moving = self._envs, [], []
         close_all(envs)
+
+    def _seeded_reset(self, row: int) -> None:
+        """Reset an environment, first seeding its spaces and the global generators, which some draw from."""
+        env, seed = self._envs[row], self.seeds[row]
+        seed_globals(seed, 1)
+        env.observation_space.seed(seed + 1)
+        env.action_space.seed(seed + 2)
+        self._reset(row, seed=seed)
 
     def _reset(self, row: int, **arguments: Any) -> None:
         if self._params:

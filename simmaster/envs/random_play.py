@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from simmaster.envs.group import GroupStep, mask_of
-from simmaster.envs.multiagent.group import GamesStep, rows_that_ask
+from simmaster.envs.multiagent.group import GamesStep
+from simmaster.envs.multiagent.seat_rows import rows_that_ask
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.leaves import choices

@@ -19,7 +19,7 @@ class SavedStates:
     """
 
     def __init__(self, envs: Sequence[Any] = (), others: Sequence[Any] = ()) -> None:
-        holders = {place: [*_holders(env), *others] for place, env in enumerate(envs)}
+        holders = {place: [*holders_in(env), *others] for place, env in enumerate(envs)}
         self._holders = {place: found for place, found in holders.items() if found}
         self._noted: dict[int, bytes] = {}
         self._is_noting = True
@@ -54,7 +54,8 @@ class SavedStates:
         self._is_noting = False
 
 
-def _holders(env: Any) -> list[Any]:
+def holders_in(env: Any) -> list[Any]:
+    """List the parts of an environment that have a `state_dict`, the outermost first."""
     return [*filter(has_state, layers(env)), *map(RewardStatistics, reward_normalizers(env))]
 
 

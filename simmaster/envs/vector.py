@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import NDArray
 
 from simmaster.envs.base import Environments, Outcome, add_mask, as_fault, supported_spaces, write_last
+from simmaster.envs.bookmarks import Bookmarks
 from simmaster.envs.normalizing import RawRewards
 from simmaster.envs.saved_states import SavedStates
 from simmaster.envs.seeding import seed_globals
@@ -40,7 +41,7 @@ class VectorEnvironments(Environments):
         resizable: bool,
         looks_inside: bool,
     ) -> None:
-        self._env, self._seed, self._pulse, self._infos = env, seed, pulse, infos
+        self._env, self.seeds, self._pulse, self._infos = env, [seed], pulse, infos
         self._size = int(env.num_envs)
         self._params: dict[str, Any] = {}
         self.fixed_size = None if resizable else self._size
@@ -53,12 +54,12 @@ class VectorEnvironments(Environments):
         self._mask_method = mask_method(env) if looks_inside and self._masks.width else None
 
     def reset(self) -> Outcome:
-        seed_globals(self._seed, 1)
+        seed_globals(self.seeds[0], 1)
         nobody, lives = np.zeros(self._size, bool), np.zeros(self._size, np.int64)
         outcome = Outcome(self._observations.zeros(self._size), np.zeros(self._size), nobody, nobody, {}, lives)
         with as_fault("reset"):
             options = copy.deepcopy(self._params) or None
-            observation, info = self._env.reset(seed=self._seed, options=options)
+            observation, info = self._env.reset(seed=self.seeds[0], options=options)
             if self.refuses_tensors:
                 refuse_tensor_env(self._env, observation)
             self._copy_rows(outcome, ~nobody, observation, info)
@@ -105,6 +106,10 @@ class VectorEnvironments(Environments):
 
     def close(self) -> None:
         close_all([self._env])
+
+    def keep_bookmarks(self) -> None:
+        """It resets its own episodes, which thus have no bookmarks. Unless its state is complete it has none at all."""
+        self.bookmarks = Bookmarks([self._env], self.seeds)
 
     def _restart(self, outcome: Outcome, ended: Flags, action: Arrays) -> None:
         if self._mode == AutoresetMode.DISABLED:

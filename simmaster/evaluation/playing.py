@@ -10,8 +10,9 @@ import numpy as np
 
 from simmaster.envs.building import AnyGroup
 from simmaster.envs.group import Group, GroupStep, ScoredEpisode, mask_of
-from simmaster.envs.multiagent.group import GamesGroup, GamesStep, rows_that_ask
+from simmaster.envs.multiagent.group import GamesGroup, GamesStep
 from simmaster.envs.multiagent.policy_mapping import RANDOM, PolicyMapping
+from simmaster.envs.multiagent.seat_rows import rows_that_ask
 from simmaster.envs.random_play import RandomPlay
 from simmaster.policy.policy import Policy
 from simmaster.spaces.infos import mean_infos

@@ -3,7 +3,7 @@
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,7 @@ import torch
 from simmaster.learn.collectives import RankBatches
 from simmaster.learn.core_sharing import Threads
 from simmaster.learn.threads import prepare_thread, take_own_stream, wait_for_stream
+from simmaster.live import Live
 from simmaster.policy.cuda import captures
 from simmaster.policy.policy import Policy
 from simmaster.policy.tensors import Tensors
@@ -54,14 +55,17 @@ class Published(NamedTuple):
     weights: Any
 
 
-class LearnerHandle:
+class LearnerHandle(Live):
     """Runs a learner on its own thread: `submit` batches, then collect weights, snapshots and metrics.
 
-    Only the newest weights are held, unless `keep_all_weights`. A frozen policy's thread is never started.
+    Only the newest weights are held, unless acting has an `exact_lag` of so many batches, as in a deterministic run.
+    A frozen policy's thread is never started.
     """
 
+    _live = ("learner", "batches", "_latest_metrics")
+
     def __init__(
-        self, learner: AnyLearner, choose_threads: Threads = lambda step, waiting: 1, keep_all_weights: bool = False
+        self, learner: AnyLearner, choose_threads: Threads = lambda step, waiting: 1, exact_lag: int | None = None
     ) -> None:
         self.learner, self.policy = learner, learner.policy
         self.thread = threading.Thread(target=self._run, name="simmaster-learner", daemon=True)
@@ -76,8 +80,10 @@ class LearnerHandle:
         self._choose_threads, self._device = choose_threads, learner.policy.device
         self._on_update: Callable[[], None] = lambda: None
         self._withholding = Stopwatch()
-        self._jobs: queue.SimpleQueue[tuple[Any, int] | Future[Tensors] | None] = queue.SimpleQueue()
-        self._weights = deque[Published](maxlen=None if keep_all_weights else 1)
+        self._jobs: queue.SimpleQueue[tuple[Any, int] | Callable[[], None] | None] = queue.SimpleQueue()
+        self._weights = deque[Published](maxlen=1 if exact_lag is None else None)
+        self._recent = deque[Published](maxlen=0 if exact_lag is None else exact_lag + 1)  # Taken or not.
+        self._latest_metrics: dict[str, float] = {}
         self._metrics = deque[dict[str, float]](maxlen=_MOST_UNREPORTED)
         self._stopping, self._gradient_steps, self._dropped, self._waits = False, 0, 0, 0
 
@@ -134,6 +140,27 @@ class LearnerHandle:
         """Return a copy of the learner's state, made on the calling thread. No update may be running."""
         return self.learner.state_dict()
 
+    def after_backlog(self, call: Callable[[], None]) -> None:
+        """Have the thread make a call after the batches submitted so far, unless it ends first."""
+        self._jobs.put(call)
+
+    def live_state(self) -> dict[str, Any]:
+        """Return what a deterministic run needs beyond a snapshot. There must be no backlog."""
+        on_gpu = torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None
+        generators = torch.get_rng_state(), on_gpu  # Dropout draws from these, as the user's loss may.
+        return super().live_state() | {"weights": list(map(tuple, self._recent)), "generators": generators}
+
+    def load_live_state(self, state: Mapping[str, Any]) -> None:
+        super().load_live_state(state)
+        self.submitted = self.batches
+        self._recent.extend(map(Published._make, state["weights"]))
+        self._weights.extend(self._recent)
+        self._metrics.extend(filter(None, [self._latest_metrics]))  # They may never have been reported.
+        on_cpu, on_gpu = state["generators"]
+        torch.set_rng_state(on_cpu)
+        if on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu, self._device)
+
     def heartbeat(self) -> object:
         """Return a value for the watchdog, which stays the same between calls only during one gradient step."""
         return (self.batches, self._gradient_steps, self._waits) if self.busy.running else object()
@@ -149,7 +176,7 @@ class LearnerHandle:
         self._jobs.put(None)
 
     def _queue_snapshot(self, future: Future[Tensors]) -> None:
-        self._jobs.put(future)
+        self._jobs.put(lambda: future.set_result(self.snapshot_now()))
 
     def _run(self) -> None:
         try:
@@ -166,8 +193,8 @@ class LearnerHandle:
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None and not self._stopping:
-            if isinstance(job, Future):
-                job.set_result(self.snapshot_now())
+            if callable(job):
+                job()
             else:
                 self._learn(*job)
 
@@ -177,7 +204,8 @@ class LearnerHandle:
             self._hold_off_captures()
             metrics = self.learner.update(batch, self._before_step, *ranks)
             captures.allow()
-            self._metrics.append(metrics | {"updates": self.learner.updates})
+            self._latest_metrics = metrics | {"updates": self.learner.updates}
+            self._metrics.append(self._latest_metrics)
             self._publish()
         self.learner.skipped += steps_elsewhere
         self.updates = self.learner.updates
@@ -187,7 +215,8 @@ class LearnerHandle:
     def _publish(self) -> None:
         weights = self.learner.acting_weights()
         wait_for_stream(self._device)  # On a GPU, the thread that acts has a stream of its own.
-        self._weights.append(Published(self.batches + 1, weights))
+        self._recent.append(published := Published(self.batches + 1, weights))
+        self._weights.append(published)
 
     def _hold_off_captures(self) -> None:
         if self._device.type == "cuda":

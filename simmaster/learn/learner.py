@@ -22,6 +22,7 @@ from simmaster.learn.objective import GradientStep, Objective, approx_kl
 from simmaster.learn.optimizer import LearningRate
 from simmaster.learn.torch_optimizer import build_optimizer
 from simmaster.learn.trained_state import load_trained_state, trained_state
+from simmaster.live import Live
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.normalizers import Moments
@@ -39,11 +40,13 @@ if TYPE_CHECKING:
     from simmaster.learn.fused import FusedLearning
 
 
-class Learner:
+class Learner(Live):
     """Trains `policy` in place, on the algorithm's loss. With Adam, no gradient step waits for the device.
 
     Given `kernels`, it moves to them once they are ready, for as much of an update as they can do.
     """
+
+    _live = ("_rng", "skipped", "_first_scaled_version")
 
     def __init__(
         self, policy: Policy, algorithm: Algorithm, rng: np.random.Generator, kernels: Kernels | None = None

@@ -13,7 +13,7 @@ import numpy as np
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.errors import brief, brief_name
 from simmaster.master.batch import Batch
-from simmaster.master.connection import BatchedConnection, Connection, GroupState, Numbers, StatesConnection
+from simmaster.master.connection import BatchedConnection, Connection, GroupState, Numbers, StatesConnection, TapeKeeper
 from simmaster.master.env_states import EnvStates
 from simmaster.master.games_connection import GamesConnection
 from simmaster.master.plain_connection import PlainConnection
@@ -62,6 +62,7 @@ class ClientTable:
         """The names of a run's own simulators. No plain client may take one, or a client's, while it restarts."""
         self.fixed_numbers = 0
         """`env.count` if a client's number must follow from its environment and its seat alone, and otherwise 0."""
+        self.tape_keeper: TapeKeeper | None = None
         self.most_clients = MAX_CLIENTS
         self._lost: dict[bytes, SimulatorStatus] = {}
         self._whole_groups: dict[bytes, tuple[StatesConnection, int]] = {}  # By the bytes of their clients' serials.
@@ -93,15 +94,20 @@ class ClientTable:
         else:
             connection = StatesConnection(name, incarnation, groups, spaces, self.infos)
             self._whole_groups |= {group.serials.tobytes(): (connection, index) for index, group in enumerate(groups)}
-        connection.on_saved = self.env_states.note
+        connection.on_saved, connection.tape_keeper = self.env_states.note, self.tape_keeper
         self.connections[name] = connection
         for group, idents in enumerate(admission.groups):
             self.places |= {ident: (connection, group, row) for row, ident in enumerate(idents)}
         return connection
 
     def welcome(self, admission: Admission) -> messages.Welcome:
-        saved = self.env_states.for_environments(number for group in admission.groups for number in group.values())
-        return messages.Welcome(self.run, admission.incarnation, self.params, saved)
+        numbers = [number for group in admission.groups for number in group.values()]
+        saved, tapes = (
+            self.env_states.for_environments(numbers),
+            self.tape_keeper and self.tape_keeper.tapes_for(numbers),
+        )
+        listed = {number: list(tape) for number, tape in (tapes or {}).items()}
+        return messages.Welcome(self.run, admission.incarnation, self.params, saved, listed)
 
     def plain_connection(self, ident: bytes) -> PlainConnection | None:
         """Return the connection of a client that sends lists, or None if it is new. Raise if it may not join."""
@@ -199,7 +205,9 @@ class ClientTable:
             numbers.append(number)
         clients = np.array(numbers, np.int64)
         leader, first_row = (clients[0], 0) if joining is None else (joining.clients[0], len(joining.clients))
-        self._serial[clients] = serials = np.fromiter(self._serials, np.int64, len(idents))
+        # With fixed numbers, a client's successor is the same client, and takes the replies that it was waiting for.
+        serials = clients + 1 if self.fixed_numbers else np.fromiter(self._serials, np.int64, len(idents))
+        self._serial[clients] = serials
         self._leader[clients], self._row[clients] = leader, first_row + np.arange(len(clients))
         clients.flags.writeable = serials.flags.writeable = False  # Every batch of the group shares them.
         return clients, serials

@@ -1,9 +1,9 @@
 """`Connection`: the master's state for one simulator, which validates its reports and collects its actions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from simmaster.spaces.masks import MaskLayout
 from simmaster.wire import messages
 from simmaster.wire.codec import WireError
 from simmaster.wire.remote_messages import SimulatorStatus
+from simmaster.wire.tapes import Tape
 
 Numbers = NDArray[np.int64]
 
@@ -30,6 +31,14 @@ _ASKS, _ONLY_BEGINS = messages.asking(_FLAGS), _FIRST & ~_ENDED
 
 class NotOwed(Exception):
     """A reply went to a client that was not waiting for one."""
+
+
+class TapeKeeper(Protocol):
+    """Whatever records a deterministic run's tapes (see `wire/tapes.py`). Its keys are environments' numbers."""
+
+    def tapes_for(self, numbers: Sequence[int]) -> dict[int, Tape]: ...
+    def note_bookmarks(self, bookmarks: Mapping[int, bytes]) -> None: ...
+    def begin_anew(self, clients: Sequence[int], cause: str) -> None: ...
 
 
 class Connection(ABC):
@@ -92,6 +101,8 @@ class BatchedConnection(Connection):
         self.new_params: dict[str, Any] = {}
         """Reset options to send with the next actions."""
         self.on_saved: Callable[[dict[int, bytes]], None] = lambda states: None
+        self.tape_keeper: TapeKeeper | None = None
+        """With one, a simulator may begin in the middle of its episodes."""
         self.episodes = self._own_steps = 0
 
     @property
@@ -121,6 +132,8 @@ class BatchedConnection(Connection):
         """Check a report's sequence number and spaces, and return its rows as one batch per policy."""
         if isinstance(report, messages.Saved):
             self.on_saved(report.saved)
+        if isinstance(report, messages.Diverged) and self.tape_keeper is not None:
+            self.tape_keeper.begin_anew(self.clients.tolist(), report.cause)
         if not isinstance(report, messages.Report):
             self.quiet_seconds = None
             return []
@@ -132,6 +145,8 @@ class BatchedConnection(Connection):
         batches = self._read(report)
         group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
         self._note_work(report.seconds)
+        if report.bookmarks and self.tape_keeper is not None:
+            self.tape_keeper.note_bookmarks(report.bookmarks)
         self.episodes += len(report.episodes)
         return batches
 
@@ -201,7 +216,7 @@ class StatesConnection(BatchedConnection):
         if not isinstance(report, messages.States):
             raise WireError("a simulator whose hello has no roles must send states")
         group = self.groups[report.group]
-        batch = self._reader.read(report, group.clients, group.serials, group.between)
+        batch = self._reader.read(report, group.clients, group.serials, None if self.tape_keeper else group.between)
         if report.episodes:
             batch.episodes = tuple([_episode(group, record) for record in report.episodes])
         if not any_true(batch.needs_action):
@@ -224,8 +239,8 @@ class RowReader:
         self._observations, self._masks = Layout(spaces.observation, "observation"), MaskLayout(spaces)
         self._infos = infos
 
-    def read(self, rows: messages.Rows, clients: Numbers, serials: Numbers, between: NDArray[np.bool_]) -> Batch:
-        """Return these clients' rows as a batch. `between` marks the clients with no episode under way."""
+    def read(self, rows: messages.Rows, clients: Numbers, serials: Numbers, between: NDArray[np.bool_] | None) -> Batch:
+        """Return these clients' rows as a batch. `between` marks those with no episode under way, if that is known."""
         size, reward, flags = len(clients), rows.reward, rows.flags
         if reward.shape != (size,) or reward.dtype != np.float32 or not all_true(np.abs(reward) <= _MAX_REWARD):
             raise WireError(f"the rewards are not {size} finite float32 numbers within ±{messages.MAX_REWARD:g}")
@@ -251,7 +266,7 @@ class RowReader:
                     batch.final_observation[path][ended] = array
         except SpaceError as error:
             raise WireError(str(error)) from None
-        if _ONLY_BEGINS[flags].tobytes() != between.tobytes():
+        if between is not None and _ONLY_BEGINS[flags].tobytes() != between.tobytes():
             raise WireError("a client with no episode under way must begin one and end none, and no other client may")
         return batch
 

@@ -10,6 +10,8 @@ from simmaster.master.remote_hosts import RemoteHostHandler, refuse_remote_hosts
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.remote_messages import SimulatorStatus
 
+KILLED = "it has been killed"
+
 
 class Controls:
     """Configures and monitors a master from the run's main thread, apart from the class that users subclass.
@@ -64,6 +66,7 @@ class Controls:
     def statuses(self, names: Iterable[str]) -> Mapping[str, SimulatorStatus]:
         return self._server.table.statuses(names)
 
-    def dismiss(self, name: str, incarnation: int) -> None:
+    def dismiss(self, name: str, incarnation: int, was_killed: bool) -> None:
         """Have the master drop an ended simulator's connection. `incarnation` identifies which launch of it ended."""
-        self._master.call_soon(partial(self._server.dismiss, name.encode(), incarnation, "it has ended"))
+        reason = KILLED if was_killed else "it has ended"
+        self._master.call_soon(partial(self._server.dismiss, name.encode(), incarnation, reason))

@@ -69,7 +69,8 @@ class GamesConnection(BatchedConnection):
         for role, part in parts.items():
             if set(roles[rows[role]].tolist()) - {_UNUSED, self._roles.index(role)}:
                 raise WireError(f"a seat has changed its role to {brief(role)}")
-            batch = batches[role] = self._readers[role].read(part, rows[role], rows[role], between[rows[role]])
+            known = None if self.tape_keeper else between[rows[role]]
+            batch = batches[role] = self._readers[role].read(part, rows[role], rows[role], known)
             batch.policy, batch.environment, batch.game = role, group.clients[part.environment], part.game
             asked[part.environment[batch.needs_action]] = True
         if not asked.all():

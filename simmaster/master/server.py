@@ -60,6 +60,8 @@ class Server:
     ) -> None:
         self.sockets, self.table, self.warn = sockets, ClientTable(), ThrottledLog()
         self.dropped = 0
+        self.joins_batches = True
+        """Whether the listener gets one batch for each policy, or else each group's as it came."""
         self.last_tick = time.monotonic()
         """When the timeouts were last checked. That happens at least once a second, unless a hook is stuck."""
         self._listener, self._timeout, self._spaces, self._batch_plain = listener, timeout, spaces, batch_plain
@@ -69,7 +71,7 @@ class Server:
         self._pending_plain: set[bytes] = set()  # The plain clients that have a row in those batches.
         self._kinds, self._handlers = messages.by_kind(messages.Message), dict[type, _Handler]()
         self.handle([messages.Hello], self._check_hello, by_dealer=True)
-        reports = [messages.Pulse, messages.Saved, messages.States, messages.Games]
+        reports = [messages.Pulse, messages.Saved, messages.Diverged, messages.States, messages.Games]
         self.handle_from_simulators(reports, self._check_report)
         self.handle([plain.Request], self._check_request)
         self.handle([plain.Feed], self._check_feed)
@@ -156,7 +158,8 @@ class Server:
             pending, self._pending = self._pending, {}
             self._pending_plain.clear()
             for batches in pending.values():
-                self._listener._on_batch(join(batches))
+                for batch in [join(batches)] if self.joins_batches else batches:
+                    self._listener._on_batch(batch)
             self._listener._after_batches()
 
     # Replying.

@@ -1,7 +1,7 @@
 """`Predictor`: the copy of a policy that chooses a run's actions in batches, while the learner trains the original."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from simmaster.kernels.loading import Kernels
+from simmaster.live import Live
 from simmaster.policy.cpu.packing import Packed
 from simmaster.policy.cuda.graphs import Graphs
 from simmaster.policy.cuda.staging import Staging
@@ -22,11 +23,13 @@ if TYPE_CHECKING:
     from simmaster.policy.fused.acting import FusedActing
 
 
-class Predictor:
+class Predictor(Live):
     """Acts with its own copy of a policy's weights, by the fastest path that the device has. One thread uses it.
 
     Given `kernels`, it moves to them once they are ready, if they can run this policy.
     """
+
+    _live = ("_rng",)
 
     def __init__(
         self, policy: Policy, rng: np.random.Generator, version: int = 0, kernels: Kernels | None = None
@@ -69,6 +72,13 @@ class Predictor:
     def weights(self) -> Tensors:
         """Return the tensors that the predictor acts with. The next `load` overwrites them."""
         return dict(self.policy.state_dict())
+
+    def live_state(self) -> dict[str, Any]:
+        return super().live_state() | {"version": self.version, "weights": self._weights}
+
+    def load_live_state(self, state: Mapping[str, Any]) -> None:
+        super().load_live_state(state)
+        self.load(state["version"], state["weights"])
 
     def frozen(self, weights: Tensors) -> "Predictor":
         """Return a new predictor with a copy of `weights`, sharing this one's random generator."""

@@ -73,7 +73,7 @@ class MasterLink:
         answer = self.ask(Call(list(names), ended), Answer)
         return {name: _status(fields) for name, fields in answer.simulators.items()}
 
-    def dismiss(self, name: str, incarnation: int) -> None:
+    def dismiss(self, name: str, incarnation: int, was_killed: bool) -> None:
         self._ended[name] = incarnation
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.envs.stacks import Stack
+from simmaster.live import Live
 from simmaster.replay.frames import SPARE_FRAMES, SharedFrames
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays, Layout
@@ -56,18 +57,13 @@ class SavedPart(NamedTuple):
     read: Callable[[], Arrays]
 
 
-class _Latest(NamedTuple):
-    """A client's latest step, in an episode that goes on."""
-
-    count: int  # type: ignore[assignment]
-    number: int
-
-
-class ReplayBuffer:
+class ReplayBuffer(Live):
     """Holds the steps numbered from `oldest` up to `end`. `stacks` says which arrays of an observation are stacks.
 
     Nothing is allocated before the first step is added. One thread uses a buffer.
     """
+
+    _live = ("_latest",)
 
     def __init__(self, spaces: Spaces, capacity: int, stacks: Mapping[str, Stack]) -> None:
         self.capacity, self.oldest, self.end = capacity, 0, 0
@@ -79,7 +75,8 @@ class ReplayBuffer:
         # By row. `slots<path>` has the frames of the observation and then those of the next. Masks are stored as
         # `illegal` and `next_illegal`, so that zeros allow everything.
         self._columns: Arrays = {}
-        self._latest: dict[int, _Latest] = {}
+        self._latest: dict[int, tuple[int, int]] = {}
+        """By client, the count and the number of its latest step, in an episode that goes on."""
 
     def __len__(self) -> int:
         return self.end - self.oldest
@@ -107,13 +104,11 @@ class ReplayBuffer:
         for index, (client, count, is_first, has_ended) in enumerate(places):
             if len(self) == self.capacity:
                 self._forget_oldest()
-            latest = self._latest.pop(client, None)
-            goes_on = latest is not None and latest.count == count - 1 and latest.number >= self.oldest and not is_first
-            self._append(
-                {path: pair[index] for path, pair in pairs.items()}, latest.number if latest and goes_on else NONE
-            )
+            last_count, last = self._latest.pop(client, (NONE, NONE))
+            goes_on = last_count == count - 1 and last >= self.oldest and not is_first
+            self._append({path: pair[index] for path, pair in pairs.items()}, last if goes_on else NONE)
             if not has_ended:
-                self._latest[client] = _Latest(count, self.end - 1)
+                self._latest[client] = count, self.end - 1
         self._write(columns, min(len(ended), self.capacity))
 
     # These take the numbers of steps that the buffer holds, in any shape unless they read observations.

@@ -12,6 +12,7 @@ from simmaster.envs.goals import ACHIEVED, DESIRED, GoalJudge, Judgement, goal_p
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.errors import ConfigError, RunError
 from simmaster.launch.child import ChildError, ChildTimeout, InlineChild, SupervisedChild
+from simmaster.live import Live
 from simmaster.replay.buffer import NONE, Flags, Numbers, ReplayBuffer, Transitions
 from simmaster.spaces.layout import Arrays
 
@@ -71,8 +72,10 @@ class Relabelled(NamedTuple):
     terminated: Flags
 
 
-class Hindsight:
+class Hindsight(Live):
     """Gives a `share` of rows the goal that was achieved after the same or a later step of their episode."""
+
+    _live = ("largest_reward",)
 
     def __init__(self, space: Space[Any], judge: JudgeProcess, share: float) -> None:
         self._achieved, self._desired = goal_paths(space, ACHIEVED), goal_paths(space, DESIRED)

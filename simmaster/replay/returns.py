@@ -1,10 +1,13 @@
 """`ReturnRange`: how large the discounted returns get, from which Q-values take their scale."""
 
+from simmaster.live import Live
 from simmaster.replay.buffer import Transitions
 
 
-class ReturnRange:
+class ReturnRange(Live):
     """Follows the discounted sum of the rewards' sizes through each client's episode, and keeps the `largest`."""
+
+    _live = ("_episodes",)
 
     def __init__(self) -> None:
         self.largest = 0.0

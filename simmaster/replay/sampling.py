@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.config.off_policy import OffPolicyConfig
+from simmaster.live import Live
 from simmaster.replay.buffer import NONE, Numbers, ReplayBuffer, Transitions
 from simmaster.replay.hindsight import Hindsight
 from simmaster.replay.priorities import Priorities
@@ -63,8 +64,10 @@ class ReplaySample(NamedTuple):
     """Each row's sequence, or else its own index. A group has one priority."""
 
 
-class Sampler:
+class Sampler(Live):
     """Adds steps to a replay buffer and draws from it, as resolved `keys` say."""
+
+    _live = ("buffer", "hindsight")
 
     def __init__(
         self, buffer: ReplayBuffer, keys: OffPolicyConfig, rng: np.random.Generator, hindsight: Hindsight | None = None
@@ -114,7 +117,8 @@ class Sampler:
         np.maximum.at(largest, sample.groups, sizes)
         mixed = _SHARE_OF_LARGEST * largest[sample.groups] + (1 - _SHARE_OF_LARGEST) * _means(sizes, sample.groups)
         priorities = (mixed + _LEAST_ERROR * sizes.mean() + 1e-30) ** self._keys.priority_exponent
-        self._priorities[sample.numbers % self.buffer.capacity] = priorities.astype(np.float32)  # As they are saved.
+        priorities = priorities.astype(np.float32)  # As they are saved.
+        self._priorities[sample.numbers % self.buffer.capacity] = priorities
         self._highest_priority = float(priorities.max())
 
     def saved_priorities(self) -> NDArray[np.float32]:

@@ -42,6 +42,7 @@ POLICY_ONLY = "policy_only"
 _POLICY_FACTS = {"steps", "environments", "spaces", "masked", "config", "provenance"}
 _DTYPE_KINDS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U", "complex": "C", "bool": "BOOL"}
 USER_STATE = "user.state/"  # No policy's name has a dot.
+LIVE_STATE = "run.live"
 _LONGEST_HEADER = 100_000_000  # As safetensors has it.
 
 
@@ -125,6 +126,14 @@ class Checkpoint:
         found = safetensors.deserialize(self.data)  # type: ignore[no-untyped-call]
         return {name.removeprefix(USER_STATE): bytes(t["data"]) for name, t in found if name.startswith(USER_STATE)}
 
+    @property
+    def has_live_state(self) -> bool:
+        return bool(self.facts.get("has_live_state"))
+
+    def live_state(self) -> bytes | None:
+        """Return what an exact run saved in order to go on as if it had never stopped, if this has that."""
+        return self.tensors(LIVE_STATE)[""].numpy().tobytes() if self.has_live_state else None
+
     def release_tensors(self) -> None:
         """Free the tensors' RAM once a run has resumed from them. The metadata in `facts` stays."""
         self.data = b""
@@ -200,10 +209,15 @@ def _read_header(path: Path, file: BinaryIO) -> dict[str, Any]:
 
 
 def newest_first(folder: Path) -> list[Path]:
-    """List a folder's checkpoints, most steps first. `best.safetensors` comes after others with the same steps."""
+    """List a folder's checkpoints, most steps first.
+
+    `best.safetensors` comes after others with the same steps. An exact run's comes last, since it has no live state.
+    """
     found = [(int(match[2]), path) for path in folder.glob("*") if (match := _NUMBERED.fullmatch(path.name))]
     with suppress(OSError, Damaged, KeyError), (best := folder / BEST).open("rb") as file:
-        found.append((_read_header(best, file)["run"]["steps"], best))
+        facts = _read_header(best, file)["run"]
+        is_exact = facts.get("why_inexact", "") is None
+        found += [] if is_exact else [(facts["steps"], best)]
     ordered = [path for _, path in sorted(found, reverse=True)]
     return [*ordered, *(path for path in folder.glob(BEST) if path not in ordered)]
 

@@ -8,11 +8,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from simmaster.files import unused_name
 from simmaster.policy.tensors import Tensors
-from simmaster.rundir.checkpoint_file import BEST, LATEST_KEPT, Checkpoint, Damaged, newest_first, write_checkpoint
+from simmaster.rundir.checkpoint_file import (
+    BEST,
+    LATEST_KEPT,
+    LIVE_STATE,
+    Checkpoint,
+    Damaged,
+    newest_first,
+    write_checkpoint,
+)
 from simmaster.rundir.lock import LockedFolder
 
 _CANDIDATE = ".candidate.safetensors"
@@ -35,6 +44,8 @@ class Snapshot:
     states: Mapping[str, Tensors]
     facts: Mapping[str, Any]
     user_states: Mapping[str, bytes] = field(default_factory=dict)
+    live: bytes | None = None
+    """What an exact run needs besides, to go on as if it had never stopped."""
 
     def weights(self, name: str) -> Tensors:
         """Return one policy's weights and statistics, as its `state_dict` names them."""
@@ -143,6 +154,8 @@ class Checkpoints:
     def _write(self, name: str, snapshot: Snapshot, best: float | None) -> None:
         facts = {"steps": snapshot.steps, "best_return_mean": best, "rotation": self._rotation, **snapshot.facts}
         tensors = {f"{policy}/{key}": t for policy, state in snapshot.states.items() for key, t in state.items()}
+        if snapshot.live is not None and name not in (BEST, _CANDIDATE):
+            tensors[LIVE_STATE], facts["has_live_state"] = torch.tensor(np.frombuffer(snapshot.live, np.uint8)), True
         self._folder.mkdir(exist_ok=True)
         write_checkpoint(self._folder / name, facts, tensors, snapshot.user_states)
 

@@ -33,6 +33,7 @@ from simmaster.runtime.checkpointer import Checkpointer, TrainedConfig
 from simmaster.runtime.context import RunContext
 from simmaster.runtime.engine import Engine
 from simmaster.runtime.listening import pipes_at
+from simmaster.runtime.live_state import LiveState
 from simmaster.runtime.loop import RunLoop, follow_first_rank
 from simmaster.runtime.policies import (
     build_learners,
@@ -47,14 +48,17 @@ from simmaster.runtime.policies import (
 from simmaster.runtime.recorder import Recorder
 from simmaster.runtime.user_states import UserStates
 from simmaster.simulators.launcher import InlineLauncher, RestartingLauncher
+from simmaster.simulators.placement import teams
 from simmaster.simulators.startup import start_simulators
 from simmaster.simulators.supervisor import Supervisor
 from simmaster.tensor_envs.driver import TensorDriver
 from simmaster.training.collector import Collector
 from simmaster.training.driver import MasterDriver
 from simmaster.training.episode_stats import EpisodeStats
+from simmaster.training.lockstep import Lockstep
 from simmaster.training.master import MasterSetup
 from simmaster.training.method import RunPolicies, method_for
+from simmaster.training.tapes import Tapes
 
 _RANK_SECONDS = 60.0  # The least time that a rank may be silent for.
 _NUMBERS_FOR_EVAL = 256  # `simmaster eval` takes the environment numbers just after the run's own.
@@ -111,6 +115,7 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
         if context.collectives is not None:
             context.collectives.prepare(device, max(_RANK_SECONDS, config.simulators.timeout_seconds))
         context.signals.check()
+        saved_live = checkpoint.live_state() if checkpoint else None
         if checkpoint is not None:
             checkpoint.release_tensors()
 
@@ -124,6 +129,10 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
                 yield lambda: summary
                 return
 
+        live = LiveState(engine, rank.cores) if config.run.deterministic else None
+        if live is not None and checkpoint is not None:
+            live.resume(checkpoint, saved_live, changes)
+        del saved_live
         trained = TrainedConfig.record(config, context.folder.path, checkpoint)
         folder = enter(closing(RunFolder(context.folder, trained.config, checkpoint)))
         enter(published(context.folder.pinned, locations))
@@ -132,7 +141,7 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
         )
         recorder = Recorder(context, engine, folder, keeps_scores)
         checkpointer = Checkpointer(
-            context, engine, folder, recorder.flush, user_states, trained, evaluator, keeps_scores
+            context, engine, folder, recorder.flush, user_states, live, trained, evaluator, keeps_scores
         )
         run, listening = config.run, [Address.parse(each.addresses[0]).pair for each in locations]
         resumed = Resumed(checkpoint.facts["steps"], start.seconds, list(map(str, changes))) if checkpoint else None
@@ -169,7 +178,11 @@ def _open_engine(
         yield Engine(context, learners, progress, driver, timeout)
         return
     limits = method_for(policies.specs[context.mapping.lead].config).client_limits(policies, spare_bytes)
-    setup = MasterSetup(config, context.mapping, progress, limits, context.keys, timeout)
+    lockstep, count = None, config.env.count
+    if config.run.deterministic:
+        assert isinstance(progress, Collector)
+        lockstep = Lockstep(progress, teams(count, config.simulators.groups), Tapes(count, context.mapping))
+    setup = MasterSetup(config, context.mapping, progress, limits, context.keys, timeout, lockstep)
     with _open_master(context, setup, env_states) as served:
         yield Engine(context, learners, progress, served, timeout)
 
@@ -190,7 +203,7 @@ def _open_master(context: RunContext, setup: MasterSetup, env_states: dict[int, 
             controls.reserve(launcher.names)
             steps = config.needs.steps_for_progress
             supervisor = Supervisor(launcher, controls, config.simulators, steps, context.restarts)
-        yield MasterDriver(master, controls, launcher, supervisor)
+        yield MasterDriver(master, controls, launcher, supervisor, setup.lockstep)
     finally:
         master.stop()
 

@@ -5,6 +5,8 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from simmaster.config.schema import Config
 from simmaster.config.secrets import as_saved
 from simmaster.config.values import params_to_json
 from simmaster.config.yaml_text import Document, dump
+from simmaster.errors import RunError
 from simmaster.evaluation.evaluator import Evaluator
 from simmaster.learn.replayed.handle import ReplayLearnerHandle
 from simmaster.policy.tensors import Tensors
@@ -26,6 +29,7 @@ from simmaster.rundir.trust import remember
 from simmaster.runtime.best import BestTracker
 from simmaster.runtime.context import RunContext
 from simmaster.runtime.engine import Engine
+from simmaster.runtime.live_state import Cut, LiveState
 from simmaster.runtime.user_states import UserStates
 
 
@@ -79,12 +83,14 @@ class _Pending(NamedTuple):
     states: dict[str, Future[Tensors]]
     pools: dict[str, Tensors]
     uses: _Uses
+    cut: Cut | None
 
 
 class Checkpointer:
     """Snapshots the learners between updates and saves checkpoints, on the thread that called `train`.
 
     `flush_logs` is `Recorder.flush`. With `keeps_scores`, a resumed run keeps its best checkpoint's score to beat.
+    A deterministic run has a `live` state, which goes into the latest checkpoints and the kept ones.
     """
 
     def __init__(
@@ -94,6 +100,7 @@ class Checkpointer:
         folder: RunFolder,
         flush_logs: Callable[[], dict[str, Any]],
         user_states: UserStates,
+        live: LiveState | None,
         trained: TrainedConfig,
         evaluator: Evaluator | None,
         keeps_scores: bool,
@@ -108,7 +115,7 @@ class Checkpointer:
         )
         self._context, self._engine, self._progress, self._folder = context, engine, progress, folder
         self._flush_logs, self._user_states, self._trained = flush_logs, user_states, trained
-        self._evaluator = evaluator
+        self._live, self._evaluator = live, evaluator
         self._keeping = _Every(config.run.keep_every_steps, progress.steps)
         self._evaluating = _Every(config.eval.every_steps if config.eval else None, progress.steps)
         episodes = min(config.run.return_window, config.env.count) // 4
@@ -160,16 +167,25 @@ class Checkpointer:
         return path
 
     def _request(self, uses: _Uses) -> _Pending:
+        if self._live is None or self._progress.why_inexact or not (uses.save or uses.keep):
+            return self._begin(uses)
+        if (pending := self._engine.between_steps(partial(self._begin, uses, self._live))) is None:
+            raise RunError("the master is stuck in the middle of a step, from which the run could not go on exactly")
+        return pending
+
+    def _begin(self, uses: _Uses, live: LiveState | None = None) -> _Pending:
         user_states, facts = self._user_states.collect(), self._facts()
         states = {name: learner.snapshot() for name, learner in self._engine.learners.items()}
+        cut = live.cut() if live and not self._progress.why_inexact else None
         # The steps are read last, so that nothing in the logs or the weights lies beyond them.
-        return _Pending(self._progress.steps, facts, user_states, states, self._progress.self_play_pools(), uses)
+        return _Pending(self._progress.steps, facts, user_states, states, self._progress.self_play_pools(), uses, cut)
 
     def _complete(self, pending: _Pending) -> Path | None:
         """Wait for a snapshot, then save or evaluate it as requested. Return the kept or latest path, if written."""
+        live = self._live.complete(pending.cut) if self._live and pending.cut else None
         states = {name: self._await(name, each) | pending.pools.get(name, {}) for name, each in pending.states.items()}
         facts = pending.facts | self._replay_facts(states)
-        snapshot, uses, path = Snapshot(pending.steps, states, facts, pending.user_states), pending.uses, None
+        snapshot, uses, path = Snapshot(pending.steps, states, facts, pending.user_states, live), pending.uses, None
         self._folder.sync_logs()
         if uses.save:
             self.checkpoints.save(snapshot, self._last_score(snapshot) if uses.is_last else None)
@@ -182,7 +198,7 @@ class Checkpointer:
             self._best.propose(snapshot)
         if uses.evaluate and self._evaluator and snapshot.updates > self._last_evaluated:
             self._last_evaluated = snapshot.updates
-            self._evaluator.submit(snapshot)
+            self._evaluator.submit(replace(snapshot, live=None))
         return self.checkpoints.keep(snapshot) if uses.keep else path
 
     def _replay_facts(self, states: Mapping[str, Tensors]) -> dict[str, Any]:
@@ -223,6 +239,7 @@ class Checkpointer:
         return {
             **self._flush_logs(),
             "resumes": context.start.resumes,
+            **({"why_inexact": self._progress.why_inexact} if self._live else {}),
             "spaces": {name: spaces.describe() for name, spaces in context.mapping.spaces.items()},
             "masked": {name: self._progress.masked(name) for name in context.mapping.spaces},
             "environments": context.environments,

@@ -136,7 +136,10 @@ def open_context(
             display.placed(placement.description)
 
         if experiment is not None:
-            experiment = replace(experiment, resumes=start.resumes, params=start.env_params, mapping=mapping)
+            is_exact = config.run.deterministic and (start.checkpoint is None or start.checkpoint.has_live_state)
+            experiment = replace(
+                experiment, resumes=start.resumes, params=start.env_params, mapping=mapping, is_exact=is_exact
+            )
         private_pipes = enter(reaped_pipes())
         launcher = enter(closing(build_launcher(config, experiment, placement, rank, cluster, keys)))
         listen = config.simulators.listen or (f"tcp://{launcher.host}:0" if launcher.host else None)

@@ -1,6 +1,9 @@
 """`Engine`: starting, health-checking and stopping this process's learners and whatever feeds them."""
 
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import TypeVar
 
 from simmaster.errors import ConfigError, RunError, SimmasterError, explain
 from simmaster.learn.handle import LearnerHandle
@@ -11,6 +14,7 @@ from simmaster.runtime.watchdog import STUCK_SECONDS, Watchdog
 from simmaster.training.driver import Driver
 from simmaster.training.progress import Progress
 
+_Result = TypeVar("_Result")
 TICK_SECONDS = 0.05
 _PARTING_SECONDS = 10.0  # A scheduler's SIGKILL follows its SIGTERM after about 30 s.
 
@@ -72,6 +76,30 @@ class Engine:
             raise errors[0] if isinstance(errors[0], Exception) else RunError(explain(errors[0]))
         if stuck := next(self.watchdog.stuck(), None):
             raise RunError(stuck)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether no thread has failed or is stuck, either of which may have left its work half done."""
+        return not self._thread_errors() and not any(self.watchdog.stuck())
+
+    def between_steps(self, call: Callable[[], _Result]) -> _Result | None:
+        """Return `call()`, made on the master's thread, or here if that is not running. None if the master is stuck."""
+        master, future = self.driver.master, Future[_Result]()
+        if master is None or master is threading.current_thread():
+            return call()
+
+        def call_there() -> None:
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+
+        if master.is_alive():
+            master.call_soon(call_there)
+            self.watchdog.wait(master, future.done)
+        if future.done():
+            return future.result()
+        return None if master.is_alive() else call()
 
     def halt(self, ending: Ending) -> None:
         """Stop acting and learning, and wait for them unless stuck. `ending` is the stop reason or exception."""

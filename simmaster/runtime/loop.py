@@ -35,7 +35,7 @@ class RunLoop:
         self._context, self._config, self._engine = context, context.config, engine
         self._recorder, self._checkpointer, self._evaluator = recorder, checkpointer, evaluator
         save = partial(checkpointer.save_now, keep=True)
-        self._requests = Requests(save, engine.driver.set_env_params, context.start.env_params)
+        self._requests = Requests(save, self._set_env_params, context.start.env_params)
         self._has_missed_score = False
         self._run = Run(context.folder, plain_config(context.config), self._requests)
 
@@ -49,6 +49,8 @@ class RunLoop:
                 self._await_first_step()
                 while (reason := self._tick()) is None:
                     pass
+            elif self._recorder.owes_a_report:
+                self._recorder.start_clock()
             self._engine.halt(reason)
             self._engine.check()
             self._refuse_empty_success(reason)
@@ -67,6 +69,11 @@ class RunLoop:
             failure = self._engine.failure(error)
             self._abort("failed", "error", str(failure))
             raise failure from (error.__cause__ if isinstance(error, SimmasterError) else error)
+
+    def _set_env_params(self, params: dict[str, Any]) -> None:
+        if self._config.run.deterministic:
+            self._engine.progress.lose_exactness("a callback has set env params, at a step that followed the clock.")
+        self._engine.driver.set_env_params(params)
 
     def _await_first_step(self) -> None:
         """Wait for the first action, and start the clock. With only external simulators, `run.seconds` limits this."""

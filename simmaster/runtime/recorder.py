@@ -12,6 +12,7 @@ import simmaster
 from simmaster.errors import ConfigError, name_of
 from simmaster.rundir.checkpoints import Digests
 from simmaster.rundir.folder import RunFolder
+from simmaster.rundir.logs import last_record
 from simmaster.runtime.context import RunContext
 from simmaster.runtime.engine import Engine
 from simmaster.runtime.metrics import MetricsMeter
@@ -34,6 +35,15 @@ class Recorder:
         self._batches = self._progress.batches
         self._has_reported, self._next_page = False, 0.0
         self._ended_at: float | None = None
+        logged, totals = (
+            last_record(folder.locked.pinned / "metrics.jsonl") or {},
+            (self._progress.steps, self._progress.updates),
+        )
+        is_behind = (logged.get("steps", 0), logged.get("updates", 0)) < totals
+        self.owes_a_report = is_behind and context.config.run.deterministic
+        """Whether the run has resumed from beyond its last report. The learners then still have their last metrics."""
+        for learner in () if self.owes_a_report else self._progress.learning.values():
+            learner.take_metrics()
         self.eval_scores: dict[str, float | None] = {}
         """The latest evaluation's scores, as the metrics and the summary name them."""
         if context.eval_envs is not None:
@@ -149,6 +159,8 @@ class Recorder:
             "return_mean": stats.mean(stats.lead),
             **self.eval_scores,
             "restarts": self._restarts.total,
+            "exact": self._context.config.run.deterministic and self._progress.why_inexact is None,
+            **({"why_inexact": self._progress.why_inexact} if self._progress.why_inexact else {}),
             "device": str(learners[stats.lead].policy.device),
             "compute_path": next(iter(self._progress.learning.values())).path,
             "weights_sha256": digests.whole,

@@ -1,7 +1,6 @@
 """`UserStates`: gathering the states of the user's callbacks, master and environments for each checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -17,11 +16,10 @@ class UserStates:
     """Collects the user's objects' states. On construction it restores the callbacks and the master from `saved`."""
 
     def __init__(self, callbacks: Sequence[Callable[..., object]], engine: Engine, saved: Mapping[str, bytes]) -> None:
-        self._master, self._environments = engine.driver.master, engine.driver.env_states
-        self._watchdog = engine.watchdog
+        self._engine, self._environments = engine, engine.driver.env_states
         candidates = {
             _CALLBACKS: {id(owner): owner for owner in map(_owner, callbacks)}.values(),
-            _MASTER: [self._master],
+            _MASTER: [engine.driver.master],
         }
         self._holders = {name: found for name, each in candidates.items() if (found := list(filter(has_state, each)))}
         self._latest = {name: saved[name] for name in candidates if name in saved}
@@ -35,28 +33,10 @@ class UserStates:
         """Return each serialised state by name. One that raises is skipped from then on, so weights can be saved."""
         for name in list(self._holders):
             save = partial(save_states, holders := self._holders.pop(name))
-            if (state := self._between_hooks(save) if name == _MASTER else save()) is not None:
+            if (state := self._engine.between_steps(save) if name == _MASTER else save()) is not None:
                 self._latest[name] = state
             self._holders[name] = holders
         return self._latest | {f"{ENVIRONMENT_STATE}{n}": state for n, state in self._environments.copy().items()}
-
-    def _between_hooks(self, save: Callable[[], bytes]) -> bytes | None:
-        """Return `save()`, run on the master's thread, or here if that has ended. None if the master is stuck."""
-        assert self._master is not None
-        future = Future[bytes]()
-
-        def call() -> None:
-            try:
-                future.set_result(save())
-            except FatalError as error:
-                future.set_exception(error)
-
-        if self._master.is_alive():
-            self._master.call_soon(call)
-            self._watchdog.wait(self._master, future.done)
-        if future.done():
-            return future.result()
-        return None if self._master.is_alive() else save()
 
 
 def _owner(callback: Any) -> object:

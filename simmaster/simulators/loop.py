@@ -7,19 +7,22 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import zmq
 
 from simmaster.envs.building import AnyGroup, build_group, load_states
 from simmaster.envs.group import Experiment, GroupStep
-from simmaster.envs.multiagent.group import GamesGroup, GamesStep
-from simmaster.errors import SimmasterError
+from simmaster.envs.multiagent.group import GamesGroup
+from simmaster.errors import FatalError, SimmasterError
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.bootstrap import end_if_asked
+from simmaster.simulators.replaying import AnyStep, replay
 from simmaster.wire import messages
 from simmaster.wire.client import ClientSockets, MasterEndpoint
 from simmaster.wire.codec import COMPRESS_ABOVE_BYTES, loads
+from simmaster.wire.tapes import Tape
 
 # Where cores are short, the one master and the one learner go first: everything else waits on them.
 NICENESS = 5
@@ -86,14 +89,18 @@ class Simulator(BaseSimulator):
         self._welcome: messages.Welcome | None = None
         self._listening = False
         self._awake_until = 0.0
+        self._experiment, self._steps_replayed = experiment, [0] * len(groups)
+        self._divergence: str | None = None
         with self._resources as on_failure:
             self._build_groups(experiment, self._pulse)
             described = _describe(self._groups)
             # The time limit on one reset applies after the hello, but a vector environment's reset is many in one.
-            early = [group.reset() if group.is_vector else None for group in self._groups]
+            early = [self._first_reset(group) if group.is_vector else None for group in self._groups]
             self._connect(endpoint, *described)
             self._listening = True
-            self._first_steps = [step or group.reset() for step, group in zip(early, self._groups, strict=True)]
+            self._first_steps = [
+                step or self._first_reset(group) for step, group in zip(early, self._groups, strict=True)
+            ]
             self._resources = on_failure.pop_all()
 
     def turn(self, seconds: float) -> None:
@@ -103,6 +110,17 @@ class Simulator(BaseSimulator):
         if self._welcome is not None and self._first_steps:
             self._send_first_steps(self._welcome)
 
+    def _first_reset(self, group: AnyGroup) -> AnyStep:
+        """Reset a group. An exact run's restart has the same seeds, so if those fail again it takes new ones."""
+        try:
+            return group.reset()
+        except SimmasterError as error:
+            if not (self._experiment.is_exact and self._incarnation) or self._divergence:
+                raise
+            self._divergence = str(error)
+        self._take_new_seeds()
+        return group.reset()
+
     def _receive(self, seconds: float) -> None:
         if (data := self._wait_for_message(seconds)) is None:
             return
@@ -111,7 +129,7 @@ class Simulator(BaseSimulator):
                 if actions.params:
                     self._set_params(actions.params)
                 group = self._groups[actions.group]
-                if actions.sequence == group.steps:
+                if actions.sequence == group.steps - self._steps_replayed[actions.group]:
                     self._last_sent = began = time.monotonic()
                     step = group.step(actions.action)
                     self._send_step(actions.group, step, took := time.monotonic() - began)
@@ -133,24 +151,52 @@ class Simulator(BaseSimulator):
         return self._sockets.receive(seconds)
 
     def _send_first_steps(self, welcome: messages.Welcome) -> None:
-        if welcome.params or welcome.saved:  # A late joiner must start its first episodes again with these.
-            self._set_params(welcome.params)
-            self._load_states(welcome.saved)
-            self._first_steps = [group.reset() for group in self._groups]
+        if not (welcome.tapes and self._replay(welcome.tapes)):
+            if self._experiment.is_exact:
+                self._take_new_seeds()
+            if welcome.params or welcome.saved or self._experiment.is_exact:  # It must begin its episodes again.
+                self._set_params(welcome.params)
+                self._load_states(welcome.saved)
+                self._first_steps = [group.reset() for group in self._groups]
+        self._steps_replayed = [group.steps for group in self._groups]
         for index, step in enumerate(self._first_steps):
             self._send_step(index, step, 0.0)
         self._first_steps = []
 
-    def _send_step(self, index: int, step: GroupStep | GamesStep, seconds: float) -> None:
+    def _replay(self, tapes: dict[int, list[Any]]) -> bool:
+        """Bring the environments to where their tapes end, or tell the master why not and return False."""
+        try:
+            if self._divergence is None:
+                self._first_steps = [
+                    replay(group, numbers, [Tape(*tapes[number]) for number in numbers], first)
+                    for group, numbers, first in zip(self._groups, self._numbers, self._first_steps, strict=True)
+                ]
+                return True
+        except FatalError:
+            raise
+        except SimmasterError as error:
+            self._divergence = str(error)
+        self._send(messages.Diverged, self._divergence)
+        return False
+
+    def _take_new_seeds(self) -> None:
+        """Leave the path of an exact run, for the seeds that any other would have after this resume or restart."""
+        inexact = replace(self._experiment, is_exact=False)
+        for group, numbers in zip(self._groups, self._numbers, strict=True):
+            group.drop_bookmarks([inexact.seed_for(number, self._incarnation) for number in numbers])
+
+    def _send_step(self, index: int, step: AnyStep, seconds: float) -> None:
         self._send_saved_states(index)
-        sequence = self._groups[index].steps
+        group, numbers = self._groups[index], self._numbers[index]
+        sequence = group.steps - self._steps_replayed[index]
+        report = {"seconds": seconds, "bookmarks": {numbers[row]: each for row, each in group.take_bookmarks().items()}}
         if isinstance(step, GroupStep):
             ended: list[Any] = [episode[:4] if episode.info else episode[:3] for episode in step.episodes]
-            self._send(messages.States, index, sequence, episodes=ended, seconds=seconds, **vars(step.rows))
+            self._send(messages.States, index, sequence, episodes=ended, **report, **vars(step.rows))
         else:
             ended = [(e.place, e.role, e.agent, e.score, e.length, e.info) for e in step.episodes]
             roles = {role: {k: v for k, v in vars(rows).items() if len(v)} for role, rows in step.roles.items()}
-            self._send(messages.Games, index, sequence, roles, episodes=ended, seconds=seconds)
+            self._send(messages.Games, index, sequence, roles, episodes=ended, **report)
 
     def _pulse(self) -> None:
         """Send the master a heartbeat during a slow step. It runs on the stepping thread, so a hang silences it."""

@@ -21,8 +21,8 @@ class SupervisedMaster(Protocol):
     def statuses(self, names: Iterable[str]) -> Mapping[str, SimulatorStatus]:
         """Return each named simulator's step and episode counts, and whether the master has lost contact with it."""
 
-    def dismiss(self, name: str, incarnation: int) -> None:
-        """Tell the master that a simulator has ended."""
+    def dismiss(self, name: str, incarnation: int, was_killed: bool) -> None:
+        """Tell the master that a simulator has ended, and whether that was by SIGKILL."""
 
 
 class _Running(NamedTuple):
@@ -92,7 +92,7 @@ class Supervisor:
         for name, (cause, is_fatal, was_killed) in failures.items():
             if is_fatal:
                 raise FatalError(f"simulator {name} failed: {cause}")
-            self._master.dismiss(name, incarnation := self._alive.pop(name).incarnation)
+            self._master.dismiss(name, incarnation := self._alive.pop(name).incarnation, was_killed)
             last = heard.get(name, SimulatorStatus(incarnation, 0))
             self._plan_restart(name, incarnation, _Crash(cause, last.steps, last.episodes, was_killed))
         self._launcher.stop(failures)

@@ -13,7 +13,7 @@ import numpy as np
 from simmaster.config.loading import Draft, value_in
 from simmaster.errors import ConfigError, RunError, brief
 from simmaster.report.text import number
-from simmaster.rundir.checkpoint_file import USER_STATE, read_newest, write_checkpoint
+from simmaster.rundir.checkpoint_file import LIVE_STATE, USER_STATE, read_newest, write_checkpoint
 from simmaster.rundir.logs import read_summary
 from simmaster.rundir.resume import can_change
 from simmaster.rundir.sweep_file import Standing, SweepRun
@@ -140,6 +140,8 @@ def take_over(member: Path, donor: Path) -> bool:
         own = ours.facts["policies"][name] if "policies" in ours.facts else {}
         own |= {key: theirs.facts_of(name)[key] for key in _SCORES}
     scores = {key: theirs.facts[key] for key in _SCORES}
+    if tensors.pop(LIVE_STATE, None) is not None:
+        ours.facts |= {"has_live_state": False, "why_inexact": f"it has copied the weights of {donor.name}."}
     write_checkpoint(ours.path, ours.facts | scores, tensors, theirs.user_states())
     return True
 

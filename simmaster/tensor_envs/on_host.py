@@ -21,12 +21,12 @@ class OnHost(Environments):
     is_vector = True
 
     def __init__(self, env: TensorEnv, seed: int, pulse: Callable[[], None], watcher: Watcher | None = None) -> None:
-        self._env, self._seed, self._pulse, self._watcher = env, seed, pulse, watcher
+        self._env, self.seeds, self._pulse, self._watcher = env, [seed], pulse, watcher
         self.spaces, self.action_spaces, self.fixed_size = env.spaces, [env.spaces.action], env.copies
         self.saved_states, self._observation = env.saved_states, Arrays()
 
     def reset(self) -> Outcome:
-        return self._outcome(self._env.reset(self._seed))
+        return self._outcome(self._env.reset(self.seeds[0]))
 
     def step(self, action: Arrays) -> Outcome:
         return self._outcome(self._env.step(to_device(action, self._env.device)))

@@ -2,13 +2,14 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.learn.handle import LearnerHandle
+from simmaster.live import Live
 from simmaster.master.batch import Batch, join
 from simmaster.policy.policy import Floats, Prediction
 from simmaster.policy.predictor import Predictor
@@ -21,8 +22,11 @@ Edit = Callable[[Segments], Segments]
 """A function that may change or drop a batch's segments before the learner gets them."""
 
 
-class Actor:
+class Actor(Live):
     """Chooses actions for one policy's clients and tracks their recurrent states. It stores no experience."""
+
+    _live: ClassVar[Sequence[str]] = ("predictor", "steps", "in_flight", "masked")
+    _live_by_client: ClassVar[Sequence[str]] = ("_state", "_in_flight")
 
     def __init__(self, predictor: Predictor, steps: int = 0, masked: bool = False) -> None:
         self.predictor = predictor
@@ -73,6 +77,13 @@ class Actor:
         remaining = (batch.select(~np.isin(batch.client, clients)) for batch in self._waiting)
         self._waiting = [batch for batch in remaining if len(batch)]
 
+    def live_state(self) -> dict[str, Any]:
+        return super().live_state() | {"waiting": [vars(batch) | {"episodes": ()} for batch in self._waiting]}
+
+    def load_live_state(self, state: Mapping[str, Any]) -> None:
+        super().load_live_state(state)
+        self._waiting = [Batch(**columns) for columns in state["waiting"]]
+
     def _record_outcomes(self, batch: Batch) -> None:
         self.steps += int(np.count_nonzero(batch.acted))
 
@@ -90,6 +101,8 @@ class PacedActor(Actor, ABC):
 
     If `deterministic`, it acts with the oldest weights that `max_lag` allows, so nothing depends on when updates end.
     """
+
+    _live: ClassVar[Sequence[str]] = ("pacing", "steps_elsewhere")
 
     def __init__(
         self, predictor: Predictor, learner: LearnerHandle, pacing: Pacing, deterministic: bool, masked: bool
@@ -125,6 +138,8 @@ class PacedActor(Actor, ABC):
 
 class LearningActor(PacedActor):
     """An actor that stores its clients' steps in a rollout buffer, and hands them to a learner in batches."""
+
+    _live: ClassVar[Sequence[str]] = ("_buffer", "_is_first_batch")
 
     def __init__(
         self,

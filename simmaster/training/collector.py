@@ -101,6 +101,15 @@ class Collector(Progress):
     def self_play_pools(self) -> dict[str, Tensors]:
         return self._idle_pools | {role.removesuffix(PAST): each.state_dict() for role, each in self._self_play.items()}
 
+    def live_state(self) -> dict[str, Any]:
+        return super().live_state() | {"actors": {role: each.live_state() for role, each in self._actors.items()}}
+
+    def load_live_state(self, state: Mapping[str, Any]) -> None:
+        super().load_live_state(state)
+        for role, actor in self._actors.items():
+            actor.load_live_state(state["actors"][role])
+        self.finished &= not self._in_flight
+
     def close(self) -> None:
         for actor in self._actors.values():
             actor.predictor.close()

@@ -9,6 +9,7 @@ from simmaster.master.controls import Controls
 from simmaster.master.env_states import EnvStates
 from simmaster.simulators.launcher import Launcher
 from simmaster.simulators.supervisor import Supervisor
+from simmaster.training.lockstep import Lockstep
 from simmaster.training.master import RunMaster
 
 
@@ -17,6 +18,8 @@ class Driver(ABC):
 
     master: RunMaster | None = None
     """The thread that acts, if there is one."""
+    lockstep: Lockstep | None = None
+    """What orders and records that master's steps, in a deterministic run."""
 
     def __init__(self, env_states: EnvStates) -> None:
         self.env_states = env_states
@@ -99,11 +102,16 @@ class MasterDriver(Driver):
     master: RunMaster
 
     def __init__(
-        self, master: RunMaster, controls: Controls, launcher: Launcher, supervisor: Supervisor | None
+        self,
+        master: RunMaster,
+        controls: Controls,
+        launcher: Launcher,
+        supervisor: Supervisor | None,
+        lockstep: Lockstep | None,
     ) -> None:
         super().__init__(controls.env_states)
         self.master, self.controls, self._launcher, self._supervisor = master, controls, launcher, supervisor
-        self._simulator_time = SimulatorTime()
+        self.lockstep, self._simulator_time = lockstep, SimulatorTime()
 
     @property
     def clients(self) -> int:

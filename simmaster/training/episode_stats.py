@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from simmaster.live import Live
 from simmaster.spaces.infos import mean_infos, numbers_in
 
 Record = dict[str, Any]
@@ -69,6 +70,19 @@ class StartOrder(Generic[_Result]):
     def clear(self) -> None:
         self._queue.clear()
         self._playing.clear()
+
+    def live_state(self) -> tuple[int, list[tuple[Any, ...]], dict[Hashable, int]]:
+        """Return the number of games begun, each game that matters, and the one that each environment is playing."""
+        games = {game.number: game for game in (*self._playing.values(), *self._queue)}.values()
+        described = [(game.number, game.ends_left, game.results, game.is_passed) for game in games]
+        return self._begun, described, {environment: game.number for environment, game in self._playing.items()}
+
+    def load_live_state(
+        self, begun: int, described: Iterable[tuple[Any, ...]], playing: Mapping[Hashable, int]
+    ) -> None:
+        games = {number: _Game(number, *rest) for number, *rest in sorted(described, key=lambda game: game[0])}
+        self._begun, self._queue = begun, deque(game for game in games.values() if not game.is_passed)
+        self._playing = {environment: games[number] for environment, number in playing.items()}
 
     def _begin(self, environment: Hashable) -> None:
         game: _Game[_Result] = _Game(self._begun, self._ends_per_game, [])
@@ -138,7 +152,7 @@ def _exactly(score: float) -> int:
     return numerator * _FINEST // denominator
 
 
-class EpisodeStats:
+class EpisodeStats(Live):
     """Tracks each policy's recent returns, and queues lines for `episodes.jsonl`. `target` is for `policies[0]`.
 
     The master's thread adds episodes, and any thread reads. An episode is logged when it ends, and counted in the means
@@ -251,6 +265,18 @@ class EpisodeStats:
             self._windows[policy].add(score)
         self._windows[policy].infos.extend(state.get("infos", ()))  # Format 1 has none.
         self._check_target()
+
+    def live_state(self) -> dict[str, Any]:
+        """Return what `restore` lacks: the games under way, and the episodes that wait for them."""
+        begun, games, playing = self._order.live_state()
+        plain = [(number, ends, list(map(tuple, results)), is_passed) for number, ends, results, is_passed in games]
+        return {"begun": begun, "games": plain, "playing": playing}
+
+    def load_live_state(self, state: Mapping[str, Any]) -> None:
+        games = [
+            (n, ends, list(map(CountedEpisode._make, results)), passed) for n, ends, results, passed in state["games"]
+        ]
+        self._order.load_live_state(state["begun"], games, state["playing"])
 
     def _check_target(self) -> None:
         if self._target is not None and (score := self.lead_score) is not None:

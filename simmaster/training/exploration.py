@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from simmaster.config.off_policy import OffPolicyConfig
 from simmaster.config.values import value_at
+from simmaster.live import Live
 from simmaster.master.batch import Batch
 from simmaster.policy.actions import ActionLayout, DiscretePart
 from simmaster.policy.policy import Policy, Prediction
@@ -24,8 +25,10 @@ def epsilons(keys: OffPolicyConfig, clients: NDArray[np.int64], steps: int) -> N
     return np.asarray(value_at(keys.epsilon, steps) ** exponents)
 
 
-class Exploration:
+class Exploration(Live):
     """Changes the actions that a policy has chosen, as `epsilon`, `epsilon_spread` and `action_noise` say."""
+
+    _live = ("_rng",)
 
     def __init__(self, policy: Policy, keys: OffPolicyConfig, rng: np.random.Generator) -> None:
         self._layout = ActionLayout(policy.action_space, policy.settings.encoding_version)  # This one is on the CPU.

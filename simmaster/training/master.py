@@ -18,9 +18,9 @@ from simmaster.errors import ConfigError, RunError, brief, explain_call
 from simmaster.learn.threads import prepare_thread, take_own_stream, wait_for_stream
 from simmaster.master.batch import Batch
 from simmaster.master.connection import Connection
+from simmaster.master.controls import KILLED
 from simmaster.master.master import SimulatorMaster
 from simmaster.segments import Segments
-from simmaster.simulators.placement import teams
 from simmaster.training.collector import Collector, Hooks
 from simmaster.training.episode_stats import Record
 from simmaster.training.lockstep import Lockstep
@@ -50,6 +50,7 @@ class MasterSetup(NamedTuple):
     limits: ClientLimits
     keys: MasterKeys | None
     timeout_seconds: float
+    lockstep: Lockstep | None
 
 
 class RunMaster(SimulatorMaster):
@@ -78,7 +79,7 @@ class RunMaster(SimulatorMaster):
             self.stop()  # The loop then only frees the addresses.
         super().run()
         for learner in progress.learning.values():  # In a deterministic run, timing must not decide what is learned.
-            learner.stop(drain=self.__setup.config.run.deterministic and progress.stats.reached)
+            learner.stop(drain=self.__setup.config.run.deterministic)
         progress.close()  # A traceback or the user may keep this master for long.
 
     def _report_error(self, error: BaseException) -> None:
@@ -101,11 +102,11 @@ class TrainingMaster(RunMaster):
         config, self.__collector, self.__within_lag = setup.config, setup.progress, setup.limits.within_lag
         self.__hooks = Hooks(self.__shaped, self.__edited, lambda record: self._on_episode(record))
         self.__arrived: list[Batch] = []
-        self.__lockstep = None
         self._wire.table.infos.keys = config.env.info_keys
-        if config.run.deterministic:
-            self.__lockstep = Lockstep(teams(config.env.count, config.simulators.groups))
-            self._wire.table.fixed_numbers = config.env.count
+        self.__lockstep = self._wire.table.tape_keeper = setup.lockstep
+        if self.__lockstep is not None:
+            self.__lockstep.source, self._wire.table.fixed_numbers = self._wire, config.env.count
+            self._wire.joins_batches = False
 
     # For subclasses to override.
 
@@ -129,10 +130,11 @@ class TrainingMaster(RunMaster):
             self.__lockstep.add(batch)
 
     def _after_batches(self) -> None:
-        batches, self.__arrived = self.__arrived, []
-        self.__collector.step(batches, self._wire, self.__hooks)
-        while self.__lockstep and not self.__collector.is_paused and (batches := self.__lockstep.take()):
+        if self.__lockstep is None:
+            batches, self.__arrived = self.__arrived, []
             self.__collector.step(batches, self._wire, self.__hooks)
+        else:
+            self.__lockstep.advance(self.__hooks)
         if self.__collector.stats.reached:
             self.stop()
 
@@ -147,9 +149,10 @@ class TrainingMaster(RunMaster):
             )
 
     def _connection_removed(self, connection: Connection, reason: str) -> None:
-        self.__collector.forget(connection.clients)
-        if self.__lockstep is not None:
-            self.__lockstep.forget(connection.clients)
+        if self.__lockstep is None:
+            self.__collector.forget(connection.clients)
+        else:
+            self.__lockstep.lose(connection, reason == KILLED)
         super()._connection_removed(connection, reason)
         self.call_soon(self._after_batches)  # A barrier may have been waiting for these clients alone.
 

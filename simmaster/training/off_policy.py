@@ -113,7 +113,7 @@ class OffPolicy(CollectingMethod):
             if config.run.deterministic:
                 rows = keys.minibatch_size
                 threads = planned(spec.rank.cores, gradient_row_bytes(policy), rows, rows, overlapping=False)
-            handle = ReplayLearnerHandle(learner, threads, keep_all_weights=config.run.deterministic)
+            handle = ReplayLearnerHandle(learner, threads, keys.max_lag if config.run.deterministic else None)
             handle.resources.enter_context(resources.pop_all())
         return handle
 

@@ -70,7 +70,9 @@ class OnPolicy(CollectingMethod):
         if collectives is not None:
             handle = RankLearnerHandle(learner, _threads_for(spec, policy), collectives)
         else:
-            handle = LearnerHandle(learner, _threads_for(spec, policy), keep_all_weights=config.run.deterministic)
+            handle = LearnerHandle(
+                learner, _threads_for(spec, policy), _keys(config).max_lag if config.run.deterministic else None
+            )
         wait = config.run.compile is True and collectives is None  # The other ranks would give this one up for lost.
         may_switch = not config.run.deterministic  # The moment of a switch follows the clock.
         if spec.kernels is not None and (wait or may_switch) and _is_worth_compiling(policy, algorithm):

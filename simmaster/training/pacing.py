@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
+from simmaster.live import Live
+
 
 @dataclass
-class Pacing:
+class Pacing(Live):
     """Decides when to cut a batch and when to stop at a barrier. All its counts are of one policy's steps.
 
     A *barrier* stops acting at a set number of steps, waits for the actions in flight and closes
@@ -19,6 +21,7 @@ class Pacing:
     budget: float = math.inf
     """The steps that the policy will have taken when the run ends. Beside other policies that is a forecast."""
     last_barrier: int = field(init=False)
+    _live = ("handed_over", "budget", "last_barrier")
 
     def __post_init__(self) -> None:
         self.last_barrier = self.handed_over

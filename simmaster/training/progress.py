@@ -1,10 +1,13 @@
 """`Progress`: the step counts, learners and episode statistics that the run loop reads, whatever the algorithm."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from simmaster.errors import redacted
 from simmaster.learn.handle import LearnerHandle
+from simmaster.live import Live
 from simmaster.policy.tensors import Tensors
 from simmaster.stopwatch import Stopwatch
 from simmaster.training.episode_stats import EpisodeStats
@@ -17,8 +20,10 @@ class OtherRanks(NamedTuple):
     clients: int
 
 
-class Progress(ABC):
+class Progress(Live, ABC):
     """The base of whatever gathers a run's experience. The master's thread updates it, and any thread may read it."""
+
+    _live = ("stats", "_steps")
 
     def __init__(self, learning: Mapping[str, LearnerHandle], stats: EpisodeStats, steps: int) -> None:
         self.learning, self.stats = learning, stats
@@ -28,6 +33,8 @@ class Progress(ABC):
         self.acting, self.withholding = Stopwatch(), Stopwatch()
         """The time that the master has worked, and the time that it has kept clients waiting for a learner."""
         self.other_ranks = OtherRanks({}, 0)
+        self.why_inexact: str | None = None
+        """Why a deterministic run may now differ from one that was never stopped and never lost a simulator."""
         self._steps = steps
 
     @property
@@ -43,6 +50,11 @@ class Progress(ABC):
     def batches(self) -> int:
         """A count that rises whenever a learner has taken in a batch, even if that brought no update."""
         return sum(learner.batches for learner in self.learning.values())
+
+    def lose_exactness(self, cause: str) -> None:
+        if self.why_inexact is None:
+            self.why_inexact = redacted(cause)
+            logging.getLogger("simmaster").warning("the run goes on, but is no longer exact: %s", self.why_inexact)
 
     def steps_of(self, role: str) -> int:
         """Return the steps taken on all ranks by `role`, which names a policy or its self-play opponents."""
@@ -67,5 +79,5 @@ class Progress(ABC):
         """Return any totals of the algorithm's own, to add to each line of metrics."""
         return {}
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Free the resources used for acting, such as CUDA graphs, once the run has stopped."""

@@ -26,6 +26,9 @@ class ReplayActor(LearningActor):
     Its next `random_steps` actions are all random. `run_steps` is the run's count so far, which schedules follow.
     """
 
+    _live = ("_exploration", "_random_until", "_earlier_elsewhere")
+    _live_by_client = ("_counts",)
+
     def __init__(
         self,
         predictor: Predictor,

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from simmaster.config.schema import MAX_CLIENTS
+from simmaster.live import Live
 from simmaster.segments import ActionColumns, OutcomeColumns, Segments
 from simmaster.spaces.description import Spaces
 from simmaster.spaces.layout import Arrays, Layout, any_true
@@ -36,12 +37,15 @@ def step_bytes(spaces: Spaces, with_next_observation: bool = False) -> int:
     return sum(Layout(space, "").row_bytes for space in stored) + MaskLayout(spaces).width + _SCALAR_BYTES
 
 
-class RolloutBuffer:
+class RolloutBuffer(Live):
     """Holds one open segment for each client, and closed segments until they are taken.
 
     The pool starts with room for `segments` and doubles if more clients join. The caller bounds it,
     by taking the closed segments or by pausing acting.
     """
+
+    _live = ("closed_rows", "_first_state", "_is_last", "_following", "_lengths", "_free", "_closed", "_row")
+    _live_by_client = ("_awaits", "_last_state")
 
     def __init__(self, segment_steps: int, segments: int, info_keys: Iterable[str] = ()) -> None:
         self.closed_rows = 0
@@ -149,6 +153,18 @@ class RolloutBuffer:
         self.closed_rows -= int(lengths.sum())
         self._free += segments.tolist()
         return Segments(**columns, valid=time < lengths, state=self._first_state[segments])
+
+    def live_state(self) -> dict[str, Any]:
+        rows = self._rows_in_use()
+        return super().live_state() | {"columns": map_arrays(lambda column: column[rows], self._columns)}
+
+    def load_live_state(self, state: Mapping[str, Any]) -> None:
+        super().load_live_state(state)
+        self._write(self._columns, self._rows_in_use(), state["columns"])
+
+    def _rows_in_use(self) -> NDArray[np.int64]:
+        segments = np.setdiff1d(np.arange(self.capacity), self._free)
+        return np.ravel(self._steps * segments[:, None] + np.arange(self._steps))
 
     def _write(self, columns: dict[str, Any], rows: NDArray[np.int64], given: Mapping[str, Any]) -> None:
         for name, values in given.items():

@@ -1,6 +1,8 @@
 """Self-play: an actor that plays the opponents with a pool of one policy's past snapshots."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -53,6 +55,22 @@ class SelfPlayActor(Actor):
             for step, snapshot in self._pool.items()
             for key, tensor in snapshot.weights().items()
         }
+
+    def live_state(self) -> dict[str, Any]:
+        """Return the snapshots too, since a game may still be using one that has left the pool."""
+        games = {
+            int(each): (int(self._game[each]), int(self._drawn[each]))
+            for each in np.flatnonzero(self._drawn != _NOBODY)
+        }
+        snapshots = {step: each.weights() for step, each in self._playing.items()}
+        return super().live_state() | {"games": games, "snapshots": snapshots, "pool": list(self._pool)}
+
+    def load_live_state(self, state: Mapping[str, Any]) -> None:
+        super().load_live_state(state)
+        self._playing = {step: self.predictor.frozen(weights) for step, weights in state["snapshots"].items()}
+        self._pool = {step: self._playing[step] for step in state["pool"]}
+        for environment, (game, drawn) in state["games"].items():
+            self._game[environment], self._drawn[environment] = game, drawn
 
     def observe(self, batch: Batch) -> None:
         assert batch.game is not None

@@ -7,6 +7,7 @@
     DEALER ◀─ Actions for that group ─── ROUTER
     PUSH   ── Pulse ───────────────────▶ PULL      between the environments of a slow group
     PUSH   ── Saved ───────────────────▶ PULL      only for environments that have a `state_dict`
+    PUSH   ── Diverged ────────────────▶ PULL      only in a deterministic run
 
 For environments with several agents, `Games` takes the place of `States`.
 
@@ -64,6 +65,8 @@ class Welcome:
     """The options for each reset, if the run has set any."""
     saved: dict[int, bytes] = field(default_factory=dict)
     """Each environment's state to restore before its first reset."""
+    tapes: dict[int, list[Any]] = field(default_factory=dict)
+    """While a deterministic run is exact, each environment's `Tape`."""
 
 
 @dataclass
@@ -91,6 +94,13 @@ class Saved(Pulse):
 
 
 @dataclass
+class Diverged(Pulse):
+    """The simulator could not replay its tapes, and its environments begin new episodes."""
+
+    cause: str
+
+
+@dataclass
 class Report(Pulse):
     """The base of `States` and `Games`: one step of a group of environments that step together."""
 
@@ -101,6 +111,8 @@ class Report(Pulse):
     """The episodes that ended, with their returns before any reward clipping. A lost life is not one."""
     seconds: float = field(default=0.0, kw_only=True)
     """How long the step took."""
+    bookmarks: dict[int, bytes] = field(default_factory=dict, kw_only=True)
+    """In a deterministic run, by environment, a point from which its `Tape` begins anew."""
 
 
 @dataclass
@@ -163,10 +175,10 @@ class Actions:
     """New options for every reset in the simulator from now on. Empty if they have not changed."""
 
 
-Message = Hello | Welcome | Refusal | Pulse | Saved | States | Games | Actions
+Message = Hello | Welcome | Refusal | Pulse | Saved | Diverged | States | Games | Actions
 _Kind = TypeVar("_Kind")
 
-_RARE = ("action_mask", "info", "params", "roles", "saved")  # Left out when empty.
+_RARE = ("action_mask", "info", "params", "roles", "saved", "tapes", "bookmarks")  # Left out when empty.
 
 
 def by_kind(union: object) -> dict[str, Any]:

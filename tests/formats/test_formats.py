@@ -36,3 +36,14 @@ def test_it_resumes_whole(states, caplog):
     assert {log: lines("old", log)[: len(logs[log])] for log in LOGS} == logs
     assert checkpoint("old")[1]["best_return_mean"] >= facts["best_return_mean"]
     assert caplog.text == ""
+
+
+@pytest.mark.usefixtures("version")
+def test_it_resumes_as_a_deterministic_run_from_new_episodes():
+    changes = {"run.steps": summary("old")["steps"] + 200, "run.deterministic": True, "simulators.processes": 0}
+    result = train("old/config.yaml", {"run.dir": "old", **changes})
+    assert (result["status"], result["exact"], "no episodes under way" in result["why_inexact"]) == (
+        "finished",
+        False,
+        True,
+    )

@@ -12,21 +12,23 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simmaster.envs.base import as_fault, as_reward, naming_faults
-from simmaster.envs.group import Experiment, ScoredEpisode, mask_of, select_rows
+from simmaster.envs.bookmarks import Bookmarks
+from simmaster.envs.group import Experiment, ScoredEpisode
 from simmaster.envs.multiagent.pettingzoo import Game, Turn
 from simmaster.envs.multiagent.policy_mapping import Agent, PolicyMapping, SelfPlayDraw
+from simmaster.envs.multiagent.seat_rows import SeatRows
 from simmaster.envs.old_gym import takes
 from simmaster.envs.saved_states import SavedStates
 from simmaster.envs.seeding import seed_globals
 from simmaster.errors import FatalError, SimmasterError
 from simmaster.launch.bootstrap import close_all
-from simmaster.spaces.description import Spaces
 from simmaster.spaces.infos import InfoColumns, numbers_in
-from simmaster.spaces.layout import Arrays, Layout, RowError
-from simmaster.spaces.masks import MASK_KEY, MaskLayout
-from simmaster.wire.messages import ENDED, FIRST, MAX_REWARD, NO_MASK, TERMINATED, TRUNCATED, Seats, asking
+from simmaster.spaces.layout import Arrays, RowError
+from simmaster.wire.messages import MAX_REWARD, Seats, asking
+from simmaster.wire.tapes import ActionRecords, Tape
 
 _MOST_REMEMBERED = 4096  # Bounds what is kept by agent, since names may never repeat.
 _MOST_EMPTY_GAMES = 100
@@ -93,6 +95,7 @@ class GamesGroup:
         self._policies: dict[Any, str] = {}
         self._params: dict[str, Any] = {}
         self.set_mapping(experiment.mapping or PolicyMapping({}))
+        self._bookmarks = Bookmarks([game.env for game in games], seeds) if experiment.is_exact else None
 
     @property
     def shared_spaces(self) -> Sequence[Any]:
@@ -109,6 +112,8 @@ class GamesGroup:
         """Set which policy plays which agent. Call it before the first reset if the `Experiment` had no mapping."""
         self.mapping, infos = mapping, InfoColumns(self._experiment.info_keys)
         self._rows = {role: SeatRows(spaces, infos) for role, spaces in mapping.roles.items()}
+        if self._experiment.is_exact:
+            self._records = ActionRecords(mapping.roles)
 
     def reset(self) -> GamesStep:
         """Start a new game in every environment, and forget those under way."""
@@ -116,26 +121,16 @@ class GamesGroup:
         with naming_faults(self._numbers, self.steps):
             self._clear()
             for place, table in enumerate(self._tables):
-                table.players, table.actions, table.free, table.latecomers = {}, {}, defaultdict(list), set()
-                for seat, role in enumerate(table.seat_roles):
-                    table.free[role].append(seat)
-                with as_fault("reset", place):
-                    self._begin_game(place, self._seeded_reset(table))
-                self._play_on(place)
+                table.latecomers = set()
+                self._restart(place)
             return self._to_step()
 
     def step(self, action: Mapping[str, Arrays]) -> GamesStep:
         """Apply the waiting agents' actions, batched by role, and step each game until an agent must act again."""
-        self.steps += 1
         for role, waiting in self._asking.items():
             for row, (place, agent) in enumerate(waiting):
                 self._tables[place].actions[agent] = self._rows[role].actions.read(action[role], row)
-        with naming_faults(self._numbers, self.steps):
-            self._clear()
-            for place in range(self.size):
-                self._step_game(place)
-                self._play_on(place)
-            return self._to_step()
+        return self._step_all()
 
     def set_params(self, params: dict[str, Any]) -> None:
         if params and not takes(self._tables[0].game.env.reset, "options"):
@@ -150,6 +145,76 @@ class GamesGroup:
     def close(self) -> None:
         tables, self._tables = self._tables, []
         close_all(table.game for table in tables)
+
+    # For deterministic runs. Each method does what `Group`'s does.
+
+    def take_bookmarks(self) -> dict[int, bytes]:
+        return {} if self._bookmarks is None else self._bookmarks.take()
+
+    def drop_bookmarks(self, seeds: Sequence[int]) -> None:
+        self._bookmarks = None
+        for table, seed in zip(self._tables, seeds, strict=True):
+            table.seed = seed
+
+    def replay(self, tapes: Sequence[Tape]) -> GamesStep:
+        assert self._bookmarks is not None
+        with naming_faults(self._numbers, self.steps):
+            for place, (table, tape) in enumerate(zip(self._tables, tapes, strict=True)):
+                if tape.bookmark:
+                    table.latecomers, table.seat_roles = self._bookmarks.load(place, tape.bookmark)
+                    table.seed = self._bookmarks.seeds[place]
+                    self._drop_rows(place)
+                    self._restart(place)
+                records = self._records.split(tape.actions)
+                while len(records):
+                    records = self._give_actions(place, records)
+                    self._drop_rows(place)
+                    self._step_game(place)
+                    self._play_on(place)
+            self._episodes = []
+            return self._to_step()
+
+    def replay_step(self, actions: Sequence[bytes]) -> GamesStep:
+        for place, records in enumerate(actions):
+            self._give_actions(place, self._records.split(records))
+        return self._step_all()
+
+    def _give_actions(self, place: int, records: NDArray[np.void]) -> NDArray[np.void]:
+        """Give a game's waiting agents the first of these recorded actions, and return the rest."""
+        table = self._tables[place]
+        by_seat: dict[int | None, int] = {
+            self._records.seat_of(each): at for at, each in enumerate(records[: len(table.actions)])
+        }
+        for agent in table.actions:
+            player = table.players[agent]
+            if (at := by_seat.get(player.seat)) is None:
+                raise SimmasterError(f"environment {self._numbers[place]} had other agents act in a replayed game.")
+            action = self._records.decode(player.role, records[at : at + 1])
+            table.actions[agent] = self._rows[player.role].actions.read(action, 0)
+        return records[len(by_seat) :]
+
+    def _drop_rows(self, place: int) -> None:
+        for rows in self._rows.values():
+            rows.drop(place)
+
+    def _step_all(self) -> GamesStep:
+        self.steps += 1
+        with naming_faults(self._numbers, self.steps):
+            self._clear()
+            for place in range(self.size):
+                self._step_game(place)
+                self._play_on(place)
+            return self._to_step()
+
+    def _restart(self, place: int) -> None:
+        """Free all of an environment's seats, and begin a game from its seed."""
+        table = self._tables[place]
+        table.players, table.actions, table.free = {}, {}, defaultdict(list)
+        for seat, role in enumerate(table.seat_roles):
+            table.free[role].append(seat)
+        with as_fault("reset", place):
+            self._begin_game(place, self._seeded_reset(table))
+        self._play_on(place)
 
     def _clear(self) -> None:
         self._episodes, self.finished = [], []
@@ -202,7 +267,12 @@ class GamesGroup:
                 if games == 1:
                     self.finished.append(place)
                 self.saved_states.note(place)
-                self._begin_game(place, table.game.reset(**self._options()))
+                if self._bookmarks is None:
+                    self._begin_game(place, table.game.reset(**self._options()))
+                else:
+                    self._bookmarks.begin_episode(place, (table.latecomers, table.seat_roles))
+                    table.seed = self._bookmarks.seeds[place]
+                    self._begin_game(place, self._seeded_reset(table))
 
     def _take_turn(self, place: int, turn: Turn) -> None:
         table, agent = self._tables[place], turn.agent
@@ -267,87 +337,3 @@ class GamesGroup:
 
 def _episode(place: int, agent: Any, player: _Agent, info: object) -> ScoredEpisode:
     return ScoredEpisode(place, player.score, player.length, numbers_in(info), player.role, str(agent))
-
-
-class SeatRows:
-    """Collects one step's batch for one role. A seat (agent slot) has one row at most, even if its agent changes."""
-
-    def __init__(self, spaces: Spaces, infos: InfoColumns) -> None:
-        self.actions = Layout(spaces.action, "action")
-        self._layout, self._masks, self._infos = Layout(spaces.observation, "observation"), MaskLayout(spaces), infos
-        self._observation, self._final = self._layout.blanks(1), self._layout.blanks(1)
-        self.clear()
-
-    def clear(self) -> None:
-        self.agents: list[Any] = []  # The latest in each row.
-        self.seats: dict[tuple[int, int], int] = {}  # The row of each (environment's place, seat).
-        self._games: list[int] = []
-        self._rewards: list[float] = []
-        self._flags: list[int] = []
-        self._given_masks: dict[int, Any] = {}
-        self._info: dict[int, Arrays] = {}
-
-    def write(self, seat: tuple[int, int], game: int, turn: Turn, reward: float | None) -> None:
-        """Write an agent's turn into the row for `seat`, (environment, slot). `reward` is None on its first turn."""
-        row = self._row_for(seat)
-        self.agents[row], self._games[row] = turn.agent, game
-        if reward is not None:
-            self._rewards[row] = reward
-            if self._infos.keys:
-                self._infos.write(self._info.setdefault(row, {}), 0, 1, turn.info)
-        if turn.terminated or turn.truncated:
-            self._write_ending(row, turn)
-            return
-        if reward is None:
-            self._flags[row] |= FIRST
-        self._layout.write(self._observation, row, turn.observation)
-        if isinstance(turn.info, Mapping) and (mask := turn.info.get(MASK_KEY)) is not None:
-            self._given_masks[row] = self._masks.to_row(mask, row)
-
-    def build(self) -> Seats:
-        """Check the turns written so far, and return them as a batch. The next step reuses its arrays."""
-        size, flags = len(self.agents), np.array(self._flags, np.uint8)
-        environment, seat = np.array(list(self.seats), np.int64).T
-        observation = {path: array[:size] for path, array in self._observation.items()}
-        reward, game = np.array(self._rewards, np.float32), np.array(self._games, np.int64)
-        rows = Seats(observation, reward, flags, {}, NO_MASK, environment=environment, seat=seat, game=game)
-        self._layout.check(observation, size)
-        if self._given_masks:
-            rows.action_mask = np.ones((size, self._masks.width), bool)
-            rows.action_mask[list(self._given_masks)] = list(self._given_masks.values())
-        self._masks.check(mask_of(rows), observation, asking(flags))
-        if (ended := (flags & ENDED).nonzero()[0]).size:
-            rows.final_observation = {path: array[ended] for path, array in self._final.items()}
-            try:
-                self._layout.check(rows.final_observation, ended.size)
-            except RowError as error:
-                raise RowError(int(ended[error.row]), str(error)) from None
-        for row, entries in self._info.items():
-            for key, value in entries.items():
-                if key not in rows.info:
-                    rows.info[key] = np.zeros((size, *value.shape[1:]), np.float32)
-                rows.info[key][row] = value[0]
-        return rows
-
-    def _write_ending(self, row: int, turn: Turn) -> None:
-        self._flags[row] = TERMINATED * turn.terminated | TRUNCATED * turn.truncated
-        if turn.observation is not None:
-            self._layout.write(self._final, row, turn.observation)
-        elif turn.terminated:  # Nothing is computed from a terminal observation.
-            self._layout.clear(self._final, row)
-        else:
-            raise SimmasterError("it was truncated, so its return needs its last observation, but it has none.")
-        self._layout.clear(self._observation, row)
-
-    def _row_for(self, seat: tuple[int, int]) -> int:
-        if (row := self.seats.setdefault(seat, len(self.seats))) == len(self.agents):
-            for column in (self.agents, self._games, self._rewards, self._flags):
-                column.append(0)
-            for arrays in (self._observation, self._final):
-                if row == len(next(iter(arrays.values()))):
-                    arrays.update({path: np.concatenate([array, array]) for path, array in arrays.items()})
-        return row
-
-
-def rows_that_ask(rows: Seats) -> Seats:
-    return select_rows(rows, asking(rows.flags))

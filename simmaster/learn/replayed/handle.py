@@ -13,6 +13,8 @@ class ReplayLearnerHandle(LearnerHandle):
     """Its snapshots leave the replay buffer's steps out. Those come a part at a time, from `take_part`."""
 
     learner: ReplayLearner
+    is_whole = True
+    """False if it was restored without some of its replay buffer."""
 
     @property
     def buffer_bytes(self) -> int:
@@ -25,3 +27,4 @@ class ReplayLearnerHandle(LearnerHandle):
 
     def restore_replay(self, state: Tensors, parts: Sequence[SavedPart | None]) -> None:
         self.learner.restore_replay(state, parts)
+        self.is_whole = None not in parts

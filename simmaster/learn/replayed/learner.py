@@ -24,6 +24,7 @@ from simmaster.learn.replayed.second_core import SecondCore
 from simmaster.learn.replayed.support import can_fuse_updates
 from simmaster.learn.torch_optimizer import build_optimizer
 from simmaster.learn.trained_state import load_trained_state, trained_state
+from simmaster.live import Live
 from simmaster.policy.actor_and_q import ActorAndQ
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.policy import Policy
@@ -44,12 +45,14 @@ _MOST_IDLE_UPDATES = 100
 _OUR_METRICS = {"lr", "learned_steps", "updates", "replay_steps"}
 
 
-class ReplayLearner:
+class ReplayLearner(Live):
     """Trains `policy` in place, by `updates_per_step` of the algorithm's updates for each step that it is given.
 
     `budget` is the run's steps, over which some settings change. Given `kernels`, it moves to them once they are
     ready, if they can make these updates, and they may use a `second_core`.
     """
+
+    _live = ("_rng", "skipped", "sampler", "_returns", "_covered")
 
     def __init__(
         self,

@@ -1,0 +1,39 @@
+"""Bringing a new simulator's environments to where they were, by replaying their tapes (see `wire/tapes.py`)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from simmaster.envs.building import AnyGroup
+from simmaster.envs.group import GroupStep
+from simmaster.envs.multiagent.group import GamesStep
+from simmaster.errors import SimmasterError
+from simmaster.wire.messages import asking
+from simmaster.wire.tapes import Tape, add_checksums
+
+AnyStep = GroupStep | GamesStep
+
+
+def replay(group: AnyGroup, numbers: Sequence[int], tapes: Sequence[Tape], first: AnyStep) -> AnyStep:
+    """Return the step to report to the master, for a group that has been built and reset, which gave `first`.
+
+    Raise `SimmasterError` if an environment fails, or does not show what it showed before.
+    """
+    if tapes[0].checksum is None:
+        return first
+    step = group.replay(tapes) or first
+    checksums = np.zeros(group.size, np.int64)
+    if isinstance(step, GroupStep):
+        add_checksums(checksums, np.arange(group.size), step.rows.observation, asking(step.rows.flags))
+    else:
+        for rows in step.roles.values():
+            add_checksums(checksums, rows.environment, rows.observation, asking(rows.flags))
+    for number, tape, checksum in zip(numbers, tapes, checksums.tolist(), strict=True):
+        if checksum != tape.checksum:
+            raise SimmasterError(
+                f"environment {number} gave another observation when its episode was replayed. Does it draw only from "
+                "the seed that its reset is given, and does a state_dict() hold all that outlasts an episode?"
+            )
+    group.take_bookmarks()  # The master has had these.
+    pending = [tape.pending for tape in tapes]
+    return group.replay_step(pending) if any(pending) else step
