@@ -14,7 +14,7 @@ import psutil
 
 
 class LiveRun:
-    """It has its own simulators and, if it `listens`, takes others on loopback. It does not outlive its `with` block."""
+    """It has its own simulators, and `listens` for others on loopback. It does not outlive its `with` block."""
 
     def __init__(
         self, folder: str | Path, *overrides: str, config: str = "cartpole.yaml", listens: bool = True, **options

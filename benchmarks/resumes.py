@@ -29,9 +29,15 @@ LEARNED = 475
 EXACT = {  # A config, its steps, and other overrides.
     "cartpole": ("cartpole.yaml", 300_000),
     "recurrent": ("memory.yaml", 200_000),
-    "self-play": ("tictactoe.yaml", 100_000),
-    "prioritised-dqn": ("dqn-lunarlander.yaml", 20_000, "algorithm.prioritized=true", "algorithm.replay_size=8000"),
-    "sac-hopper": ("sac-mujoco.yaml", 12_000, "env.id=Hopper-v5", "env.count=4"),
+    "self-play": ("tictactoe.yaml", 100_000, "eval=null"),
+    "prioritised-dqn": (
+        "dqn-lunarlander.yaml",
+        20_000,
+        "algorithm.prioritized=true",
+        "algorithm.replay_size=8000",
+        "eval=null",
+    ),
+    "sac-hopper": ("sac-mujoco.yaml", 12_000, "env.id=Hopper-v5", "env.count=4", "eval=null"),
     "pong": ("atari.yaml", 80_000),
 }
 _STEPS_A_KILL = 25_000
@@ -118,12 +124,11 @@ def exact(name: str, folder: Path, kills: int, seed: int) -> bool:
             if run.process.poll() is None:
                 broken = finish(run)
                 break
-    found = [(each.summary()["weights_sha256"], episodes_of(each)) for each in (whole, broken)]
-    print(f"{dict(victims)} killed. Weights {found[0][0][:12]} and {found[1][0][:12]}.", end=" ")
-    print(
-        f"{len(found[0][1]):,} and {len(found[1][1]):,} episodes, {'equal' if found[0][1] == found[1][1] else 'unlike'}."
-    )
-    return found[0] == found[1] and broken.summary()["exact"]
+    ours, theirs = (each.summary()["weights_sha256"] for each in (whole, broken))
+    are_alike = episodes_of(whole) == episodes_of(broken)
+    print(f"Killed {dict(victims)}. Weights {ours[:12]} and {theirs[:12]}.", end=" ")
+    print(f"The {len(episodes_of(whole)):,} episodes {'are equal' if are_alike else 'differ'}.")
+    return ours == theirs and are_alike and broken.summary()["exact"]
 
 
 def simulators_of(run: LiveRun) -> list[psutil.Process]:

@@ -83,6 +83,7 @@ def _extension(value: Any) -> Any:
     raise FatalError(
         f"it holds {brief(value)}, a {type(value).__name__}. A state may hold only numbers, text, bytes, arrays "
         "and tensors, in Python's own kinds of list, tuple, set and dict."
+        + (" For a generator, save its bit_generator.state." if isinstance(value, np.random.Generator) else "")
     )
 
 

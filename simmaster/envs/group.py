@@ -64,6 +64,18 @@ class ScoredEpisode(NamedTuple):
     agent: str | None = None
 
 
+class _Midway(NamedTuple):
+    """What a group adds to a bookmark within an episode.
+
+    It holds the next action, so that a replay has a step to check. That is empty if the step is spent on a reset.
+    """
+
+    score: float
+    length: int
+    lives: int
+    action: bytes
+
+
 class GroupStep(NamedTuple):
     """One step's results, a row per environment, and the episodes that ended. The next step may reuse the arrays."""
 
@@ -115,7 +127,7 @@ class Group:
     def step(self, action: Arrays) -> GroupStep:
         """Take one action in each environment, and reset those whose episodes end."""
         if (bookmarks := self._environments.bookmarks) is not None and bookmarks.is_due_midway():
-            bookmarks.mark_midway(self._progress_before(action))
+            bookmarks.mark_midway(self._midway_before(action))
         self.steps += 1
         if self._action_bounds:
             action = action | {path: action[path].clip(*bounds) for path, bounds in self._action_bounds.items()}
@@ -143,6 +155,10 @@ class Group:
         """Return the bookmarks that have been made since the last call, by row."""
         return {} if self._environments.bookmarks is None else self._environments.bookmarks.take()
 
+    def returns_so_far(self) -> bytes:
+        """Return the scores of the episodes under way, as float64, or nothing unless bookmarks are kept."""
+        return b"" if self._environments.bookmarks is None else self._returns.tobytes()
+
     def drop_bookmarks(self, seeds: Sequence[int]) -> None:
         """Make no more bookmarks, and use these seeds in the next `reset`."""
         self._environments.bookmarks, self._environments.seeds = None, seeds
@@ -169,11 +185,8 @@ class Group:
         records = self._records.split(b"".join(each or bytes(self._records.dtype.itemsize) for each in actions))
         return self.step(self._records.decode(DEFAULT_POLICY, records))
 
-    def _progress_before(self, action: Arrays) -> list[tuple[float, int, int, bytes]]:
-        """Return each episode's return, length and lives, and the action that it is about to take, if it takes one.
-
-        A replay thus takes at least one step from a bookmark, which gives an observation to check.
-        """
+    def _midway_before(self, action: Arrays) -> list[tuple[Any, ...]]:
+        """Return each environment's `_Midway`, as a plain tuple."""
         resetting = np.zeros(self.size, bool) if self._resetting is None else self._resetting
         records = zip(self._records.encode(DEFAULT_POLICY, action), resetting, strict=True)
         actions = [b"" if is_resetting else record.tobytes() for record, is_resetting in records]
@@ -185,14 +198,15 @@ class Group:
         bookmarks, step, actions = self._environments.bookmarks, None, [tape.actions for tape in tapes]
         assert bookmarks is not None
         loaded = {row: bookmarks.load(row, tape.bookmark) for row, tape in enumerate(tapes) if tape.bookmark}
-        if starting := [row for row, progress in loaded.items() if progress is None]:
+        midway = {row: _Midway(*progress) for row, progress in loaded.items() if progress is not None}
+        if starting := sorted(loaded.keys() - midway.keys()):
             self._lives[:] = 0
             with naming_faults(self._numbers, self.steps):
                 step = self._to_step(self._environments.restart(starting))
         resetting = np.zeros(self.size, bool)
-        for row in loaded.keys() - starting:
-            self._returns[row], length, self._lives[row], action = loaded[row]
-            self._began[row], resetting[row], actions[row] = self.steps - length, not action, action + actions[row]
+        for row, each in midway.items():
+            self._returns[row], self._began[row], self._lives[row] = each.score, self.steps - each.length, each.lives
+            resetting[row], actions[row] = not each.action, each.action + actions[row]
         self._resetting = resetting if resetting.any() else None
         return step, list(map(self._records.split, actions))
 

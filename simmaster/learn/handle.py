@@ -140,6 +140,10 @@ class LearnerHandle(Live):
         """Return a copy of the learner's state, made on the calling thread. No update may be running."""
         return self.learner.state_dict()
 
+    def planned_threads(self) -> list[int]:
+        """Return the threads for each of an update's first gradient steps, in a run where timing does not choose."""
+        return [self._choose_threads(step, False) for step in range(1000)]
+
     def after_backlog(self, call: Callable[[], None]) -> None:
         """Have the thread make a call after the batches submitted so far, unless it ends first."""
         self._jobs.put(call)
@@ -147,7 +151,7 @@ class LearnerHandle(Live):
     def live_state(self) -> dict[str, Any]:
         """Return what a deterministic run needs beyond a snapshot. There must be no backlog."""
         on_gpu = torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None
-        generators = torch.get_rng_state(), on_gpu  # Dropout draws from these, as the user's loss may.
+        generators = torch.get_rng_state(), on_gpu  # The user's loss may draw from these.
         return super().live_state() | {"weights": list(map(tuple, self._recent)), "generators": generators}
 
     def load_live_state(self, state: Mapping[str, Any]) -> None:

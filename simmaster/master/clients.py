@@ -102,11 +102,9 @@ class ClientTable:
 
     def welcome(self, admission: Admission) -> messages.Welcome:
         numbers = [number for group in admission.groups for number in group.values()]
-        saved, tapes = (
-            self.env_states.for_environments(numbers),
-            self.tape_keeper and self.tape_keeper.tapes_for(numbers),
-        )
-        listed = {number: list(tape) for number, tape in (tapes or {}).items()}
+        saved = self.env_states.for_environments(numbers)
+        tapes = {} if self.tape_keeper is None else self.tape_keeper.tapes_for(numbers)
+        listed = {number: list(tape) for number, tape in tapes.items()}
         return messages.Welcome(self.run, admission.incarnation, self.params, saved, listed)
 
     def plain_connection(self, ident: bytes) -> PlainConnection | None:

@@ -1,7 +1,7 @@
 """`Connection`: the master's state for one simulator, which validates its reports and collects its actions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -37,7 +37,7 @@ class TapeKeeper(Protocol):
     """Whatever records a deterministic run's tapes (see `wire/tapes.py`). Its keys are environments' numbers."""
 
     def tapes_for(self, numbers: Sequence[int]) -> dict[int, Tape]: ...
-    def note_bookmarks(self, bookmarks: Mapping[int, bytes]) -> None: ...
+    def note_report(self, numbers: Numbers, report: messages.Report) -> None: ...
     def begin_anew(self, clients: Sequence[int], cause: str) -> None: ...
 
 
@@ -145,8 +145,8 @@ class BatchedConnection(Connection):
         batches = self._read(report)
         group.sequence, group.stepping, group.waited, self.quiet_seconds = report.sequence, False, 0.0, None
         self._note_work(report.seconds)
-        if report.bookmarks and self.tape_keeper is not None:
-            self.tape_keeper.note_bookmarks(report.bookmarks)
+        if self.tape_keeper is not None:
+            self.tape_keeper.note_report(group.clients, report)
         self.episodes += len(report.episodes)
         return batches
 

@@ -216,8 +216,9 @@ def newest_first(folder: Path) -> list[Path]:
     found = [(int(match[2]), path) for path in folder.glob("*") if (match := _NUMBERED.fullmatch(path.name))]
     with suppress(OSError, Damaged, KeyError), (best := folder / BEST).open("rb") as file:
         facts = _read_header(best, file)["run"]
-        is_exact = facts.get("why_inexact", "") is None
-        found += [] if is_exact else [(facts["steps"], best)]
+        is_exact = "why_inexact" in facts and not facts["why_inexact"]  # Only a deterministic run has that fact.
+        if not is_exact:
+            found.append((facts["steps"], best))
     ordered = [path for _, path in sorted(found, reverse=True)]
     return [*ordered, *(path for path in folder.glob(BEST) if path not in ordered)]
 

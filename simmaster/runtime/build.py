@@ -129,11 +129,11 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
                 yield lambda: summary
                 return
 
-        live = LiveState(engine, rank.cores) if config.run.deterministic else None
+        trained = TrainedConfig.record(config, context.folder.path, checkpoint)
+        live = LiveState(engine, trained.provenance["code"]) if config.run.deterministic else None
         if live is not None and checkpoint is not None:
             live.resume(checkpoint, saved_live, changes)
         del saved_live
-        trained = TrainedConfig.record(config, context.folder.path, checkpoint)
         folder = enter(closing(RunFolder(context.folder, trained.config, checkpoint)))
         enter(published(context.folder.pinned, locations))
         keeps_scores = checkpoint is not None and scores_are_comparable(

@@ -167,8 +167,12 @@ class Checkpointer:
         return path
 
     def _request(self, uses: _Uses) -> _Pending:
+        self._user_states.note_callbacks()
         if self._live is None or self._progress.why_inexact or not (uses.save or uses.keep):
             return self._begin(uses)
+        if self._user_states.has_lost_master:
+            raise RunError("the run could not go on exactly without the master's state")
+        # This thread waits meanwhile, so that the logs and all the counters are of one moment.
         if (pending := self._engine.between_steps(partial(self._begin, uses, self._live))) is None:
             raise RunError("the master is stuck in the middle of a step, from which the run could not go on exactly")
         return pending

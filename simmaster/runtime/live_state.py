@@ -1,13 +1,14 @@
 """`LiveState`: all that an exact run's future depends on beyond an ordinary checkpoint, and going on from it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import lz4.frame
+from llvmlite.binding import get_host_cpu_name
 
 import simmaster
 from simmaster.errors import RunError
@@ -33,17 +34,22 @@ class Cut(NamedTuple):
 
 
 class LiveState:
-    """Takes and loads the live state of a deterministic run that has this many `cores`."""
+    """Takes and loads the live state of a deterministic run. `code` has the digests of the user's source files."""
 
-    def __init__(self, engine: Engine, cores: int) -> None:
+    def __init__(self, engine: Engine, code: Mapping[str, str]) -> None:
         self._engine, self._progress, self._learners = engine, engine.progress, engine.learners
         self._lockstep, self._has_warned = engine.driver.lockstep, False
-        self._setting = {"cores": cores, "simmaster": simmaster.__version__}
-        self._setting |= {package: version(package) for package in ("torch", "numba", "numpy")}
+        self._setting = {
+            **code,
+            "the CPU": get_host_cpu_name(),
+            "simmaster": simmaster.__version__,
+            **{package: version(package) for package in ("torch", "numba", "numpy", "gymnasium", "ale-py")},
+        }
+        self._threads = [each.planned_threads() for each in self._progress.learning.values()]
 
     def cut(self) -> Cut:
         """Take the state. The thread that acts must call this between two of its steps, or else have ended."""
-        state: dict[str, Any] = {"setting": self._setting, "problem": self._why_unsaveable()}
+        state: dict[str, Any] = {"setting": self._setting, "threads": self._threads, "problem": self._why_unsaveable()}
         if state["problem"] is not None or self._lockstep is None:
             if self._lockstep is not None and not self._has_warned:
                 self._has_warned = True
@@ -75,7 +81,7 @@ class LiveState:
             return
         acting, learners = unpack(lz4.frame.decompress(saved))
         state = unpack(acting)
-        if problem := state["problem"] or self._why_unloadable(state["setting"], changes):
+        if problem := state["problem"] or self._why_unloadable(state, changes):
             self._progress.lose_exactness(problem)
             return
         assert self._lockstep is not None
@@ -83,6 +89,7 @@ class LiveState:
             self._learners[name].load_live_state(unpack(own))
         self._progress.load_live_state(state["progress"])
         self._lockstep.load_live_state(state["lockstep"])
+        logging.getLogger("simmaster").info("the run goes on exactly, if its environments replay as they should.")
 
     def _why_unsaveable(self) -> str | None:
         if self._lockstep is None:
@@ -91,15 +98,13 @@ class LiveState:
             return "a compiled graph has to be tried anew, in plain torch. Set run.compile=auto."
         return self._lockstep.why_unreplayable()
 
-    def _why_unloadable(self, setting: dict[str, Any], changes: Sequence[Change]) -> str | None:
-        changed = [str(each) for each in changes if not each.is_under(*_HARMLESS)]
-        changed += [
-            str(Change(key, was, self._setting.get(key)))
-            for key, was in setting.items()
-            if was != self._setting.get(key)
-        ]
-        if changed:
-            return f"this resume changes {changed[0]}."
+    def _why_unloadable(self, saved: Mapping[str, Any], changes: Sequence[Change]) -> str | None:
+        if harmful := [each for each in changes if not each.is_under(*_HARMLESS)]:
+            return f"this resume changes {harmful[0]}."
+        if changed := [name for name, was in saved["setting"].items() if was != self._setting.get(name, was)]:
+            return f"{changed[0]} has changed since the checkpoint."
+        if saved["threads"] != self._threads:
+            return "the learner has another number of cores. Set run.cores to what every machine of yours has."
         if any(isinstance(each, ReplayLearnerHandle) and not each.is_whole for each in self._learners.values()):
             return "a part of the replay buffer is missing."
         return None

@@ -35,15 +35,11 @@ class Recorder:
         self._batches = self._progress.batches
         self._has_reported, self._next_page = False, 0.0
         self._ended_at: float | None = None
-        logged, totals = (
-            last_record(folder.locked.pinned / "metrics.jsonl") or {},
-            (self._progress.steps, self._progress.updates),
-        )
-        is_behind = (logged.get("steps", 0), logged.get("updates", 0)) < totals
-        self.owes_a_report = is_behind and context.config.run.deterministic
-        """Whether the run has resumed from beyond its last report. The learners then still have their last metrics."""
-        for learner in () if self.owes_a_report else self._progress.learning.values():
-            learner.take_metrics()
+        self.owes_a_report = context.config.run.deterministic and self._is_beyond_last_report()
+        """Whether an exact run has resumed from beyond its last report. Its learners still have their metrics."""
+        if not self.owes_a_report:
+            for learner in self._progress.learning.values():
+                learner.take_metrics()
         self.eval_scores: dict[str, float | None] = {}
         """The latest evaluation's scores, as the metrics and the summary name them."""
         if context.eval_envs is not None:
@@ -119,6 +115,10 @@ class Recorder:
         self._write_page(summary)
         self._display.ended(summary, checkpoint)
         return summary
+
+    def _is_beyond_last_report(self) -> bool:
+        logged = last_record(self.folder.locked.pinned / "metrics.jsonl") or {"steps": 0, "updates": 0}
+        return (logged["steps"], logged["updates"]) < (self._progress.steps, self._progress.updates)
 
     def _log_restarts(self) -> None:
         when = {"steps": self._progress.steps, "seconds": round(self.seconds, 3)}

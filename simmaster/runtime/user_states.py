@@ -29,14 +29,25 @@ class UserStates:
         except FatalError as error:
             raise ConfigError(str(error)) from error.__cause__
 
+    def note_callbacks(self) -> None:
+        """Serialise the callbacks' states for the next `collect`, on the thread that calls them."""
+        self._note(_CALLBACKS, lambda save: save())
+
     def collect(self) -> dict[str, bytes]:
         """Return each serialised state by name. One that raises is skipped from then on, so weights can be saved."""
-        for name in list(self._holders):
-            save = partial(save_states, holders := self._holders.pop(name))
-            if (state := self._engine.between_steps(save) if name == _MASTER else save()) is not None:
+        self._note(_MASTER, self._engine.between_steps)
+        return self._latest | {f"{ENVIRONMENT_STATE}{n}": state for n, state in self._environments.copy().items()}
+
+    @property
+    def has_lost_master(self) -> bool:
+        """Whether the master's state is being skipped, so that `collect` gives an old one."""
+        return has_state(self._engine.driver.master) and _MASTER not in self._holders
+
+    def _note(self, name: str, call: Callable[[Callable[[], bytes]], bytes | None]) -> None:
+        if holders := self._holders.pop(name, None):
+            if (state := call(partial(save_states, holders))) is not None:
                 self._latest[name] = state
             self._holders[name] = holders
-        return self._latest | {f"{ENVIRONMENT_STATE}{n}": state for n, state in self._environments.copy().items()}
 
 
 def _owner(callback: Any) -> object:

@@ -90,36 +90,25 @@ class Simulator(BaseSimulator):
         self._listening = False
         self._awake_until = 0.0
         self._experiment, self._steps_replayed = experiment, [0] * len(groups)
-        self._divergence: str | None = None
+        self._has_reported = False
         with self._resources as on_failure:
             self._build_groups(experiment, self._pulse)
             described = _describe(self._groups)
+            # An exact run's restart waits to hear from the master, in case its first seeds are what made it fail.
+            groups_to_reset = [] if experiment.is_exact and incarnation else self._groups
             # The time limit on one reset applies after the hello, but a vector environment's reset is many in one.
-            early = [self._first_reset(group) if group.is_vector else None for group in self._groups]
+            early = [group.reset() if group.is_vector else None for group in groups_to_reset]
             self._connect(endpoint, *described)
             self._listening = True
-            self._first_steps = [
-                step or self._first_reset(group) for step, group in zip(early, self._groups, strict=True)
-            ]
+            self._first_steps = [step or group.reset() for step, group in zip(early, groups_to_reset, strict=True)]
             self._resources = on_failure.pop_all()
 
     def turn(self, seconds: float) -> None:
         """Wait up to `seconds` for one message from the master, and act on it."""
-        if self._welcome is None or not self._first_steps:
+        if self._welcome is None or self._has_reported:
             self._receive(seconds)
-        if self._welcome is not None and self._first_steps:
+        if self._welcome is not None and not self._has_reported:
             self._send_first_steps(self._welcome)
-
-    def _first_reset(self, group: AnyGroup) -> AnyStep:
-        """Reset a group. An exact run's restart has the same seeds, so if those fail again it takes new ones."""
-        try:
-            return group.reset()
-        except SimmasterError as error:
-            if not (self._experiment.is_exact and self._incarnation) or self._divergence:
-                raise
-            self._divergence = str(error)
-        self._take_new_seeds()
-        return group.reset()
 
     def _receive(self, seconds: float) -> None:
         if (data := self._wait_for_message(seconds)) is None:
@@ -151,45 +140,53 @@ class Simulator(BaseSimulator):
         return self._sockets.receive(seconds)
 
     def _send_first_steps(self, welcome: messages.Welcome) -> None:
-        if not (welcome.tapes and self._replay(welcome.tapes)):
-            if self._experiment.is_exact:
-                self._take_new_seeds()
-            if welcome.params or welcome.saved or self._experiment.is_exact:  # It must begin its episodes again.
-                self._set_params(welcome.params)
-                self._load_states(welcome.saved)
-                self._first_steps = [group.reset() for group in self._groups]
+        if self._experiment.is_exact:
+            steps = self._replay(welcome) or self._begin_with_new_seeds(welcome)
+        elif welcome.params or welcome.saved:  # A late joiner must start its first episodes again with these.
+            steps = self._begin_again(welcome)
+        else:
+            steps = self._first_steps
         self._steps_replayed = [group.steps for group in self._groups]
-        for index, step in enumerate(self._first_steps):
+        for index, step in enumerate(steps):
             self._send_step(index, step, 0.0)
-        self._first_steps = []
+        self._first_steps, self._has_reported = [], True
 
-    def _replay(self, tapes: dict[int, list[Any]]) -> bool:
-        """Bring the environments to where their tapes end, or tell the master why not and return False."""
-        try:
-            if self._divergence is None:
-                self._first_steps = [
-                    replay(group, numbers, [Tape(*tapes[number]) for number in numbers], first)
-                    for group, numbers, first in zip(self._groups, self._numbers, self._first_steps, strict=True)
-                ]
-                return True
-        except FatalError:
-            raise
-        except SimmasterError as error:
-            self._divergence = str(error)
-        self._send(messages.Diverged, self._divergence)
-        return False
+    def _begin_again(self, welcome: messages.Welcome) -> list[AnyStep]:
+        self._set_params(welcome.params)
+        self._load_states(welcome.saved)
+        return [group.reset() for group in self._groups]
 
-    def _take_new_seeds(self) -> None:
+    def _begin_with_new_seeds(self, welcome: messages.Welcome) -> list[AnyStep]:
         """Leave the path of an exact run, for the seeds that any other would have after this resume or restart."""
         inexact = replace(self._experiment, is_exact=False)
         for group, numbers in zip(self._groups, self._numbers, strict=True):
             group.drop_bookmarks([inexact.seed_for(number, self._incarnation) for number in numbers])
+        return self._begin_again(welcome)
+
+    def _replay(self, welcome: messages.Welcome) -> list[AnyStep] | None:
+        """Bring the environments to where any tapes end, and return their steps. If that fails, tell the master why."""
+        if not welcome.tapes:
+            return None
+        try:
+            firsts = self._first_steps or [group.reset() for group in self._groups]
+            return [
+                replay(group, numbers, [Tape(*welcome.tapes[number]) for number in numbers], first)
+                for group, numbers, first in zip(self._groups, self._numbers, firsts, strict=True)
+            ]
+        except FatalError:
+            raise
+        except SimmasterError as error:
+            self._send(messages.Diverged, str(error))
+            return None
 
     def _send_step(self, index: int, step: AnyStep, seconds: float) -> None:
         self._send_saved_states(index)
         group, numbers = self._groups[index], self._numbers[index]
         sequence = group.steps - self._steps_replayed[index]
-        report = {"seconds": seconds, "bookmarks": {numbers[row]: each for row, each in group.take_bookmarks().items()}}
+        report: dict[str, Any] = {"seconds": seconds}
+        if self._experiment.is_exact:
+            report["bookmarks"] = {numbers[row]: each for row, each in group.take_bookmarks().items()}
+            report["returns"] = group.returns_so_far()
         if isinstance(step, GroupStep):
             ended: list[Any] = [episode[:4] if episode.info else episode[:3] for episode in step.episodes]
             self._send(messages.States, index, sequence, episodes=ended, **report, **vars(step.rows))

@@ -9,7 +9,7 @@ from simmaster.envs.group import GroupStep
 from simmaster.envs.multiagent.group import GamesStep
 from simmaster.errors import SimmasterError
 from simmaster.wire.messages import asking
-from simmaster.wire.tapes import Tape, add_checksums
+from simmaster.wire.tapes import Tape, add_checksums, checksums_of_returns
 
 AnyStep = GroupStep | GamesStep
 
@@ -22,7 +22,7 @@ def replay(group: AnyGroup, numbers: Sequence[int], tapes: Sequence[Tape], first
     if tapes[0].checksum is None:
         return first
     step = group.replay(tapes) or first
-    checksums = np.zeros(group.size, np.int64)
+    checksums = np.array(checksums_of_returns(group.returns_so_far()))
     if isinstance(step, GroupStep):
         add_checksums(checksums, np.arange(group.size), step.rows.observation, asking(step.rows.flags))
     else:
@@ -31,8 +31,9 @@ def replay(group: AnyGroup, numbers: Sequence[int], tapes: Sequence[Tape], first
     for number, tape, checksum in zip(numbers, tapes, checksums.tolist(), strict=True):
         if checksum != tape.checksum:
             raise SimmasterError(
-                f"environment {number} gave another observation when its episode was replayed. Does it draw only from "
-                "the seed that its reset is given, and does a state_dict() hold all that outlasts an episode?"
+                f"environment {number} gave another observation or return when its episode was replayed. It may draw "
+                "from a generator that reset does not seed, or carry something between episodes that no state_dict() "
+                "holds. `simmaster check` with this config looks for both."
             )
     group.take_bookmarks()  # The master has had these.
     pending = [tape.pending for tape in tapes]

@@ -68,7 +68,8 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False, pla
         elif not play:
             config, mapping, timing = probe_environment(config, experiment)
         else:
-            run, policy = RunConfig(seed=config.run.seed), PolicyConfig(encoding_version=config.policy.encoding_version)
+            run = RunConfig(seed=config.run.seed, deterministic=config.run.deterministic)
+            policy = PolicyConfig(encoding_version=config.policy.encoding_version)
             env, named = config.env, config.policies
             alone = Config(env=env, simulators=config.simulators, policy=policy, policies=named, run=run)
             trial = call_in_child(partial(try_environment, alone), config.simulators, "the environment did not pass")

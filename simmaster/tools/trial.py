@@ -33,6 +33,7 @@ from simmaster.spaces.layout import Layout, as_numbers
 from simmaster.spaces.leaves import Leaf, spell
 from simmaster.spaces.masks import MaskLayout
 from simmaster.wire.messages import Rows, asking
+from simmaster.wire.tapes import Tape
 
 if TYPE_CHECKING:
     from simmaster.tensor_envs.adapter import TensorEnv
@@ -76,7 +77,14 @@ def try_environment(config: Config) -> Trial:
     with open_experiment(config) as (_, plain), open_experiment(with_watcher(config, inspector)) as (_, watched):
         # An Atari group's observations are our own work, and a wrapper would slow it.
         is_ours = not isinstance(plain.builder, Factory)
-        return _run_trial(config, replace(plain if is_ours else watched, mode="probe"), inspector)
+        trial = _run_trial(config, replace(plain if is_ours else watched, mode="probe"), inspector)
+        mapping = trial.probed.policy_mapping(config)
+        if config.run.deterministic and not _goes_on_from_a_bookmark(replace(plain, mode="probe"), mapping):
+            trial.warnings["replay"] = (
+                "a new instance could not go on from where another was, so a resume will not be exact. "
+                f"{_SEEDING_ADVICE} Whatever outlasts an episode belongs in a state_dict()."
+            )
+    return trial
 
 
 def try_tensor_environment(config: Config, experiment: Experiment, env: "TensorEnv") -> Trial:
@@ -198,6 +206,28 @@ def _replays(experiment: Experiment, actions: list[dict[str, Any]], digests: lis
             _digest(group.step(copy.deepcopy(action))) == digest
             for action, digest in zip(actions, digests[1:], strict=False)
         )
+
+
+def _goes_on_from_a_bookmark(experiment: Experiment, mapping: PolicyMapping) -> bool:
+    """Play at random, and return whether a new instance plays the later steps alike from a bookmark before them."""
+    experiment = replace(experiment, mapping=mapping, is_exact=True)
+    players = {role: RandomPlay(spaces, np.random.default_rng(0)) for role, spaces in mapping.roles.items()}
+    played: list[tuple[Any, bytes]] = []
+    bookmarks: dict[int, dict[int, bytes]] = {}  # By the number of steps before them.
+    with closing(build_group(experiment, [0], 0)) as group:
+        step, deadline = group.reset(), time.monotonic() + _SECONDS
+        while len(played) < _STEPS and time.monotonic() < deadline:
+            action = random_action(players, step)
+            played.append((action, _digest(step := group.step(copy.deepcopy(action)))))
+            if new := group.take_bookmarks():
+                bookmarks[len(played)] = new
+    if not bookmarks:
+        return True
+    start = list(bookmarks)[(len(bookmarks) - 1) // 2]
+    with closing(build_group(experiment, [0], 0)) as group:
+        group.reset()
+        group.replay([Tape(bookmarks[start][row], b"", None, b"") for row in range(group.size)])
+        return all(_digest(group.step(action)) == digest for action, digest in played[start:])
 
 
 class _Deadline:

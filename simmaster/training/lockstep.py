@@ -12,13 +12,17 @@ import numpy as np
 
 from simmaster.config.schema import MAX_CLIENTS
 from simmaster.master.batch import Batch, by_client, environments_of, join
-from simmaster.master.connection import Connection
+from simmaster.master.connection import Connection, Numbers
 from simmaster.spaces.layout import Arrays
 from simmaster.training.collector import Collector, Hooks, Source
-from simmaster.training.tapes import Tapes
+from simmaster.training.tapes import GroupNotes, Tapes
+from simmaster.wire.messages import Report
 from simmaster.wire.tapes import Tape
 
 _NOT_AWAITED = -1
+# In a row, with no report between. A failure that a replay meets again is the environment's own, but SIGKILL may come
+# twice by chance.
+_MOST_FAILURES, _MOST_KILLS = 1, 2
 
 
 class Lockstep:
@@ -33,7 +37,7 @@ class Lockstep:
     def __init__(self, collector: Collector, teams: Sequence[range], tapes: Tapes) -> None:
         self._collector, self._teams, self._tapes, self._count = collector, teams, tapes, teams[-1].stop
         self._held: list[list[Batch]] = [[] for _ in teams]
-        self._bookmarks: list[dict[int, bytes]] = [{} for _ in teams]  # They came with the batches that are held.
+        self._notes: list[list[GroupNotes]] = [[] for _ in teams]  # They came with those batches.
         self._come: list[set[int]] = [set() for _ in teams]  # The environments in those batches.
         self._next, self._owes_replies = 0, True
         self._team_of = np.repeat(np.arange(len(teams)), list(map(len, teams)))
@@ -62,28 +66,26 @@ class Lockstep:
             self._collector.step(self._take(), self, hooks)
 
     def lose(self, connection: Connection, was_killed: bool) -> None:
-        """Wait for a lost simulator's successor, which will take its last step again.
-
-        A failure during that replay is the environment's own, though SIGKILL may come twice by chance.
-        """
-        numbers = self._environments_in(connection.clients.tolist())
-        was_replaying = not self._away.isdisjoint(numbers)
-        failures = self._failures[connection.name] = 1 + was_replaying * self._failures[connection.name]
-        if failures > 1 + was_killed:
-            self._collector.lose_exactness(f"simulator {connection.name.decode()} failed again during its replay.")
+        """Wait for a lost simulator's successor, which will take its last step again, unless that keeps failing."""
+        numbers, name = self._environments_in(connection.clients.tolist()), connection.name
+        if self._away.isdisjoint(numbers):
+            self._failures[name] = 0
+        self._failures[name] += 1
+        if self._failures[name] > (_MOST_KILLS if was_killed else _MOST_FAILURES):
+            self._collector.lose_exactness(f"simulator {name.decode()} failed again during its replay.")
         self._away.update(numbers)
-        for held, come, bookmarks in zip(self._held, self._come, self._bookmarks, strict=True):
+        for held, notes, come in zip(self._held, self._notes, self._come, strict=True):
             held[:] = [batch for batch in held if environments_of(batch)[0] not in numbers]
+            notes[:] = [each for each in notes if each.clients[0] not in numbers]
             come.difference_update(numbers)
-            for number in numbers:
-                bookmarks.pop(number, None)
 
     # As the collector's source.
 
     def reply_batch(self, batch: Batch, actions: Arrays) -> None:
         self.source.reply_batch(batch, actions)
         self._tapes.record(batch, actions)
-        self._awaited_by[:], self._owes_replies = self._team_of, False  # All that wait for actions get them together.
+        self._awaited_by[:] = self._team_of  # All that wait for actions get them together.
+        self._owes_replies = False
 
     def client_name(self, client: int) -> str:
         return self.source.client_name(client)
@@ -97,9 +99,9 @@ class Lockstep:
         self.begin_anew(numbers, problem)
         return {}
 
-    def note_bookmarks(self, bookmarks: Mapping[int, bytes]) -> None:
-        for number, bookmark in bookmarks.items():
-            self._bookmarks[self._team_of[number]][number] = bookmark
+    def note_report(self, numbers: Numbers, report: Report) -> None:
+        if (team := self._awaited_by[numbers[0]]) != _NOT_AWAITED:
+            self._notes[team].append(GroupNotes(numbers, report.bookmarks, report.returns))
 
     def begin_anew(self, clients: Sequence[int], cause: str) -> None:
         """Give up the episodes in these clients' environments, as a run that is not deterministic does."""
@@ -114,8 +116,8 @@ class Lockstep:
         """Say why one of these environments, or by default one of them all, could not be replayed now."""
         if too_long := self._tapes.too_long(numbers or range(self._count)):
             return (
-                f"environment {too_long[0]} had taken over {self._tapes.most_actions:,} actions since it could last "
-                "be put back, which is more than are kept for a replay. End its episodes, or declare complete_state."
+                f"environment {too_long[0]} would have to replay over {self._tapes.most_actions:,} actions, which is "
+                "more than are kept. Give its episodes a time limit, or declare complete_state."
             )
         return None
 
@@ -133,8 +135,8 @@ class Lockstep:
     def _take(self) -> list[Batch]:
         """Return the next team's rows as one batch for each policy, in the order of their clients."""
         index, team, held = self._next, self._teams[self._next], self._held[self._next]
-        self._tapes.settle(team, held, self._bookmarks[index])
-        self._held[index], self._come[index], self._bookmarks[index] = [], set(), {}
+        self._tapes.settle(team, held, self._notes[index])
+        self._held[index], self._come[index], self._notes[index] = [], set(), []
         self._next, self._owes_replies = (index + 1) % len(self._teams), True
         self._awaited_by[team.start : team.stop] = _NOT_AWAITED
         if len(held) == 1 and held[0].environment is None:  # One group of single agents is in that order already.

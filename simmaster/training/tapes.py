@@ -1,17 +1,26 @@
 """`Tapes`: recording each environment's latest bookmark and its actions since then, on a deterministic run's master."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.master.batch import Batch, environments_of
 from simmaster.spaces.layout import Arrays
-from simmaster.wire.tapes import ActionRecords, Tape, add_checksums
+from simmaster.wire.tapes import ActionRecords, Tape, add_checksums, checksums_of_returns
 
 MOST_STEPS = 100_000
 _MOST_BYTES = 200 << 20  # Of all the tapes' actions, which must fit in one message.
+
+
+class GroupNotes(NamedTuple):
+    """What a group's report adds to its tapes. `clients` begins with its environments' numbers."""
+
+    clients: NDArray[np.int64]
+    bookmarks: Mapping[int, bytes]
+    returns: bytes
 
 
 class Tapes:
@@ -26,7 +35,7 @@ class Tapes:
         # By environment: the actions that have been sent, and those whose results the collector has seen.
         self._sent, self._settled = np.zeros((2, count), np.int64)
         self._checksums = np.full(count, -1)
-        self._unsummed: dict[range, Sequence[Batch]] = {}
+        self._unsummed: dict[range, tuple[Sequence[Batch], Sequence[GroupNotes]]] = {}
 
     def record(self, batch: Batch, action: Arrays) -> None:
         """Add the actions that are being sent to a batch's clients."""
@@ -38,19 +47,20 @@ class Tapes:
         for seat in set(seats.tolist()):  # A seat has one row in each environment at most.
             self._append(batch.environment[seats == seat], records[seats == seat])
 
-    def settle(self, team: range, batches: Sequence[Batch], bookmarks: Mapping[int, bytes]) -> None:
-        """Note that the collector is seeing these results of a team's last actions, which came with `bookmarks`."""
-        for number, bookmark in bookmarks.items():
-            self._bookmarks[number], self._sent[number] = bookmark, 0
+    def settle(self, team: range, batches: Sequence[Batch], notes: Sequence[GroupNotes]) -> None:
+        """Note that the collector is seeing these results of a team's last actions."""
+        for each in notes:
+            for number, bookmark in each.bookmarks.items():
+                self._bookmarks[number], self._sent[number] = bookmark, 0
         self._settled[team.start : team.stop] = self._sent[team.start : team.stop]
-        self._unsummed[team] = batches
+        self._unsummed[team] = batches, notes
 
     def too_long(self, numbers: Sequence[int]) -> list[int]:
         """Return those of these environments whose tapes have outgrown the limits."""
         return [number for number in numbers if self._sent[number] > self.most_actions]
 
     def tape_of(self, number: int) -> Tape:
-        self._sum_observations()
+        self._compute_checksums()
         actions, settled = self._actions[: self._sent[number], number], self._settled[number]
         checksum = int(self._checksums[number]) if self._checksums[number] >= 0 else None
         return Tape(self._bookmarks[number], actions[:settled].tobytes(), checksum, actions[settled:].tobytes())
@@ -65,15 +75,17 @@ class Tapes:
             self._sent[number], self._settled[number] = len(actions), len(self._records.split(settled))
             self._actions[: len(actions), number] = actions
 
-    def _append(self, environments: Any, records: Any) -> None:
+    def _append(self, environments: NDArray[np.int64], records: NDArray[np.void]) -> None:
         places = self._sent[environments]
         self._actions[np.minimum(places, self.most_actions), environments] = records
         self._sent[environments] = places + 1
 
-    def _sum_observations(self) -> None:
+    def _compute_checksums(self) -> None:
         """Compute the checksums only when they are wanted, since that would otherwise slow every step."""
         while self._unsummed:
-            team, batches = self._unsummed.popitem()
-            self._checksums[team.start : team.stop] = 0
+            batches, notes = self._unsummed.popitem()[1]
+            for each in notes:
+                checksums = checksums_of_returns(each.returns)
+                self._checksums[each.clients[: len(checksums)]] = checksums
             for batch in batches:
                 add_checksums(self._checksums, environments_of(batch), batch.observation, batch.needs_action)

@@ -25,7 +25,7 @@ class Tape(NamedTuple):
     """It is empty in the environment's first episode, which needs none."""
     actions: bytes
     checksum: int | None
-    """That of the observations which those actions led to, or None if the master has yet to see any."""
+    """That of the observations and the return which those actions led to, or None if the master has yet to see any."""
     pending: bytes
     """The actions of one more step, if the master has sent them and has yet to see their results."""
 
@@ -71,3 +71,7 @@ def add_checksums(
     """Add the CRC-32 of each observation that `asks` for an action to the total at its row's place."""
     for row in np.flatnonzero(asks).tolist():
         totals[places[row]] += zlib.crc32(b"".join(observation[path][row].tobytes() for path in sorted(observation)))
+
+
+def checksums_of_returns(returns: bytes) -> list[int]:
+    return [zlib.crc32(each.tobytes()) for each in np.frombuffer(returns, np.float64)]

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from games import Duel, Shifts
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 from toys import Counts
 
 
@@ -81,8 +82,36 @@ class Unseeded(Walk):
         return super().observe() + np.float32(time.time() % 1 * (self.index == 1))
 
 
+class Forgetful(Walk):
+    """Its rewards grow with a count of its episodes, which it does not save."""
+
+    bonus = 0
+
+    def reset(self, **arguments):
+        self.bonus += 1
+        return super().reset(**arguments)
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + self.bonus, *rest
+
+
+class Cursed(Walk):
+    """Its process ends whenever it is reset with the first seed that it ever had in training."""
+
+    def __init__(self, context):
+        super().__init__()
+        if (context.mode, context.index) == ("train", 0) and once("curse"):
+            Path("curse").write_text(str(context.seed))
+
+    def reset(self, *, seed=None, options=None):
+        if Path("curse").exists() and Path("curse").read_text() == str(seed):
+            os._exit(7)
+        return super().reset(seed=seed)
+
+
 class Mortal(gymnasium.Wrapper):
-    """Fails once after each number of steps in `at`, or else at step 4 of an episode with the seed that it first saw."""
+    """Fails once after each number of steps in `at`. With none, it always fails at step 4 of one episode."""
 
     def __init__(self, env, fault="kill", at=()):
         super().__init__(env)
@@ -149,6 +178,8 @@ class Walks(gymnasium.vector.VectorEnv):
 
     def __init__(self, num_envs):
         self.num_envs = num_envs
+        self.observation_space = batch_space(Walk.observation_space, num_envs)
+        self.action_space = batch_space(Walk.action_space, num_envs)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

@@ -18,6 +18,7 @@ from simmaster.config.schema import AtariConfig
 from simmaster.envs.atari.environments import atari_games
 from simmaster.envs.lookup import look_up
 from simmaster.state_codec import pack, unpack
+from simmaster.tools.check import check
 
 BASE = {"env.id": wandering("Walk"), "env.count": 6, "run.deterministic": True, "simulators.processes": 0}
 BASE |= {"run.steps": 900, "run.keep_every_steps": 1, "run.return_window": 10}
@@ -87,7 +88,8 @@ def kept_in(folder):
 def test_a_run_goes_on_exactly_from_any_checkpoint(case):
     config = BASE | (CASES | SLOW_CASES)[case]
     assert train(config, {"run.dir": "whole"})["exact"]
-    assert len(kept := kept_in("whole")) > 3
+    kept = kept_in("whole")
+    assert len(kept) > 3
     chosen = [kept[len(kept) // 2], kept[-1]] if case in CASES else kept[:: max(1, len(kept) // 6)]
     for index, each in enumerate(chosen):
         processes = 2 if case in SLOW_CASES and index == 3 else 0
@@ -148,7 +150,8 @@ def test_a_failure_that_the_replay_meets_again_costs_only_its_episodes(fault, re
     ("settings", "changes", "cause"),
     [
         ({"env.id": wandering("Unseeded")}, {}, "environment 1 gave another observation"),
-        ({"env.kwargs.chance": 0}, {}, "environment 0 had taken over 60 actions"),
+        ({"env.id": wandering("Forgetful")}, {}, "gave another observation or return"),
+        ({"env.kwargs.chance": 0}, {}, "environment 0 would have to replay over 60 actions"),
         ({}, {"algorithm.lr": 0.1}, "this resume changes algorithm.lr from 0.005 to 0.1"),
     ],
 )
@@ -174,6 +177,32 @@ def test_a_complete_state_spares_the_replay_and_lifts_its_limit(monkeypatch):
     train(config, as_if_killed_after(kept, "again"))
     assert outcome("again") == outcome("whole")
     assert len(Path("steps-taken").read_text()) <= 900 - steps + 2 * 66
+
+
+@pytest.mark.slow
+def test_a_first_seed_that_crashes_the_simulator_is_given_up():
+    result = train(BASE | PPO | {"env.id": wandering("Cursed"), "simulators.processes": 1})
+    assert (result["status"], result["exact"]) == ("finished", False)
+
+
+def test_changed_code_ends_the_promise():
+    Path("hook.py").write_text("def note(run, metrics):\n    pass\n")
+    train(config := BASE | PPO | {"run.callbacks": ["hook.py:note"], "run.steps": 300}, {"run.dir": "whole"})
+    Path("hook.py").write_text("def note(run, metrics):\n    return None\n")
+    result = train(config, as_if_killed_after(kept_in("whole")[0], "again"))
+    assert result["why_inexact"] == "hook.py has changed since the checkpoint."
+
+
+@pytest.mark.parametrize(
+    ("name", "passes"),
+    [
+        ("Forgetful", False),
+        *(pytest.param(each, True, marks=pytest.mark.slow) for each in ("Walk", "Endless", "Walks", "Crowd", "Bout")),
+    ],
+)
+def test_check_rehearses_a_replay(name, passes):
+    warnings = check(BASE | PPO, {"env.id": wandering(name)})["warnings"]
+    assert any("a resume will not be exact" in each for each in warnings) != passes
 
 
 def test_params_from_a_callback_end_the_promise():
@@ -208,7 +237,7 @@ def test_ten_kills_of_the_master_or_a_simulator_change_nothing(case):
         with started(*words, f"simulators.processes={rng.choice([1, 2, 3])}") as process:
             while moments:
                 since = len(lines("broken", "episodes"))
-                wait_for(lambda: (log := lines("broken", "episodes"))[since:] and log[-1]["steps"] > moments[-1])
+                wait_for(lambda n=since: (log := lines("broken", "episodes"))[n:] and log[-1]["steps"] > moments[-1])
                 moments.pop()
                 family = process.children(recursive=True)
                 if rng.random() < 0.5:
@@ -216,6 +245,6 @@ def test_ten_kills_of_the_master_or_a_simulator_change_nothing(case):
                 rng.choice([each for each in alive(family) if "python" in each.name()]).kill()
                 time.sleep(0.1)
             process.kill()
-            wait_for(lambda: not alive(family))
+            wait_for(lambda family=family: not alive(family))
     assert command(*words).returncode == 0
     assert outcome("broken") == outcome("whole")

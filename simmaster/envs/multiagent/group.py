@@ -151,6 +151,11 @@ class GamesGroup:
     def take_bookmarks(self) -> dict[int, bytes]:
         return {} if self._bookmarks is None else self._bookmarks.take()
 
+    def returns_so_far(self) -> bytes:
+        if self._bookmarks is None:
+            return b""
+        return np.array([sum(each.score for each in table.players.values()) for table in self._tables], float).tobytes()
+
     def drop_bookmarks(self, seeds: Sequence[int]) -> None:
         self._bookmarks = None
         for table, seed in zip(self._tables, seeds, strict=True):
