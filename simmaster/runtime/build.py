@@ -48,7 +48,7 @@ from simmaster.runtime.policies import (
 from simmaster.runtime.recorder import Recorder
 from simmaster.runtime.user_states import UserStates
 from simmaster.simulators.launcher import InlineLauncher, RestartingLauncher
-from simmaster.simulators.placement import teams
+from simmaster.simulators.placement import teams_for
 from simmaster.simulators.startup import start_simulators
 from simmaster.simulators.supervisor import Supervisor
 from simmaster.tensor_envs.driver import TensorDriver
@@ -178,10 +178,10 @@ def _open_engine(
         yield Engine(context, learners, progress, driver, timeout)
         return
     limits = method_for(policies.specs[context.mapping.lead].config).client_limits(policies, spare_bytes)
-    lockstep, count = None, config.env.count
+    lockstep = None
     if config.run.deterministic:
         assert isinstance(progress, Collector)
-        lockstep = Lockstep(progress, teams(count, config.simulators.groups), Tapes(count, context.mapping))
+        lockstep = Lockstep(progress, teams_for(config, context.mapping), Tapes(config.env.count, context.mapping))
     setup = MasterSetup(config, context.mapping, progress, limits, context.keys, timeout, lockstep)
     with _open_master(context, setup, env_states) as served:
         yield Engine(context, learners, progress, served, timeout)

@@ -20,6 +20,7 @@ from simmaster.wire.codec import MAX_MESSAGE_BYTES
 
 PROCESS_BYTES = 40 << 20
 """The RAM that a simulator process shares with no other, before it builds an environment."""
+_ONE_TEAM_BYTES = 1024
 
 
 class Placement(NamedTuple):
@@ -50,7 +51,8 @@ def placement_for(
     choice = _processes_for(share, timing, rank, ray_cpus)
     largest = _largest_group(share, mapping)
     is_one_group = timing and choice.processes == 1 and count <= largest and _second_group_would_wait(share, rank)
-    simulators = place(count, choice.processes, 1 if is_one_group else settings.groups, largest)
+    groups = choice.processes if _has_one_team(share, mapping) else 1 if is_one_group else settings.groups
+    simulators = place(count, choice.processes, groups, largest)
     if settings.groups == "auto":
         simulators = list(map(kind.regroup, simulators))
     numbered = [[[rank.number * count + number for number in group] for group in groups] for groups in simulators]
@@ -132,7 +134,7 @@ def place(count: int, processes: int, groups: int | Literal["auto"], largest: in
 
     `auto` gives each process two groups, or as many more as keep each within `largest` environments.
     """
-    if groups == "auto":  # However many there are, none straddles the middle: see `teams`.
+    if groups == "auto":  # However many there are, none straddles the middle: see `halves`.
         in_each_half = processes * math.ceil(count / (2 * processes * largest))
         parts = [part for half in np.array_split(np.arange(count), 2) for part in np.array_split(half, in_each_half)]
     else:
@@ -141,7 +143,19 @@ def place(count: int, processes: int, groups: int | Literal["auto"], largest: in
     return [members[index::processes] for index in range(processes)]
 
 
-def teams(count: int, groups: int | Literal["auto"]) -> list[range]:
+def teams_for(config: Config, mapping: PolicyMapping) -> list[range]:
+    """Return the ranges of environments that take turns in a deterministic run, which follow from its config alone."""
+    count = config.env.count
+    return [range(count)] if _has_one_team(config, mapping) else halves(count, config.simulators.groups)
+
+
+def _has_one_team(config: Config, mapping: PolicyMapping) -> bool:
+    """With so little to observe, steps tend to be so quick that a second team's messages cost more than they hide."""
+    is_small = config.env.count * _observation_bytes(mapping) <= _ONE_TEAM_BYTES
+    return config.run.deterministic and config.simulators.groups == "auto" and is_small
+
+
+def halves(count: int, groups: int | Literal["auto"]) -> list[range]:
     """Split the environment numbers into two halves that cut no group, however many processes and cores there are."""
     [members] = place(count, 1, groups)
     middle = members[(len(members) - 1) // 2][-1] + 1
@@ -158,9 +172,7 @@ def _largest_group(config: Config, mapping: PolicyMapping) -> int:
     """Return how many environments' steps fit in one message. Raise `ConfigError` if a group must have more."""
     if not simulator_kind(config).sends_observations:
         return MAX_CLIENTS
-    observations = sum(
-        mapping.seats(name) * Layout(each.observation, "").row_bytes for name, each in mapping.spaces.items()
-    )
+    observations = _observation_bytes(mapping)
     most = int(0.99 * MAX_MESSAGE_BYTES) // (2 * observations + 64)  # A step that ends an episode sends two.
     needed = 1 if config.simulators.groups == "auto" else math.ceil(config.env.count / config.simulators.groups)
     if needed > most:
@@ -170,3 +182,8 @@ def _largest_group(config: Config, mapping: PolicyMapping) -> int:
             "Raise simulators.groups, or make the observations or a vector environment smaller."
         )
     return most
+
+
+def _observation_bytes(mapping: PolicyMapping) -> int:
+    """Return the size of one environment's observations, for all its agents."""
+    return sum(mapping.seats(name) * Layout(each.observation, "").row_bytes for name, each in mapping.spaces.items())

@@ -27,9 +27,12 @@ def once(name):
 
 
 class Walk(Counts, gymnasium.Env):
-    """A noisy walk, which ends far from the middle or by chance. Each episode starts further out than the last."""
+    """A noisy walk, which ends far from the middle or by chance. Each episode starts further out than the last.
 
-    observation_space, action_space = spaces.Box(-np.inf, np.inf, (2,), np.float32), spaces.Discrete(2)
+    Its observation is wide enough for six copies to form two teams.
+    """
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (48,), np.float32), spaces.Discrete(2)
 
     def __init__(self, chance=0.05, continuous=False):
         self.chance = chance
@@ -48,7 +51,7 @@ class Walk(Counts, gymnasium.Env):
         return self.observe(), -abs(self.place), is_over and self.place > 0, is_over and self.place <= 0, info
 
     def observe(self):
-        return np.float32([self.place, self.t / 10])
+        return np.float32([self.place, self.t / 10] * 24)
 
 
 class Endless(Walk):
@@ -183,7 +186,7 @@ class Walks(gymnasium.vector.VectorEnv):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.places, self.over = self.np_random.normal(size=(self.num_envs, 2)), np.zeros(self.num_envs, bool)
+        self.places, self.over = self.np_random.normal(size=(self.num_envs, 48)), np.zeros(self.num_envs, bool)
         return self.places.astype(np.float32), {}
 
     def step(self, actions):

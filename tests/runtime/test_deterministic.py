@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import checkpoint, lines, run_toy, wait_for
 from toys import Erratic
+from wandering import wandering
 
 from simmaster import ConfigError, TrainingMaster, train
 from simmaster.launch.limits import usable_cores
@@ -19,7 +20,7 @@ EXACT = {"run.deterministic": True, "env.count": 6, "algorithm.epochs": 2, "algo
 
 def outcome(env, processes, settings, steps=700):
     erratic = {"env.wrappers": [{"id": Erratic}], "simulators.processes": processes}
-    result = run_toy(env, steps, {**EXACT, **erratic, **settings}, max_episode_steps=20)
+    result = run_toy(env, steps, {**EXACT, **erratic, **settings}, **{} if ":" in env else {"max_episode_steps": 20})
     episodes = [(line["steps"], line["return"]) for line in lines(result["run_dir"], "episodes")]
     return result["weights_sha256"], result["steps"], episodes
 
@@ -27,13 +28,15 @@ def outcome(env, processes, settings, steps=700):
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("CartPole-v1", {}),
+        (wandering("Walk"), {}),
         pytest.param(
-            "CartPole-v1", {"algorithm.max_lag": 0, "policy.recurrent": "gru", "env.count": 5}, marks=pytest.mark.slow
+            "CartPole-v1",
+            {"algorithm.max_lag": 0, "policy.recurrent": "gru", "env.count": 5, "simulators.groups": 2},
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             "Pendulum-v1",
-            {"algorithm.max_lag": 2, "algorithm.name": "impala", "algorithm.batch_size": 80},
+            {"algorithm.max_lag": 2, "algorithm.name": "impala", "algorithm.batch_size": 80, "simulators.groups": 4},
             marks=pytest.mark.slow,
         ),
         ("CartPole-v1", {"run.stop_at_return": 1, "run.return_window": 30}),

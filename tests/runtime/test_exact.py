@@ -28,8 +28,8 @@ SELF_PLAY = {"policies.all": {"agents": "*", "self_play": {"every_steps": 100, "
 CASES = {
     "ppo": PPO,
     "recurrent, with no lag and lost lives": PPO
-    | {"policy.recurrent": "gru", "algorithm.max_lag": 0, "env.atari.life_loss": True, "env.count": 5},
-    "self-play in turns": PPO | SELF_PLAY | {"env.id": wandering("Bout")},
+    | {"policy.recurrent": "gru", "algorithm.max_lag": 0, "env.atari.life_loss": True, "env.count": 7},
+    "self-play in turns": PPO | SELF_PLAY | {"env.id": wandering("Bout"), "simulators.groups": 3},
     "sac": SMALL["sac"] | REPLAYED | {"algorithm.name": "sac", "env.kwargs.continuous": True, "algorithm.n_step": 3},
     "prioritised dqn": SMALL["dqn"] | REPLAYED | {"algorithm.name": "dqn", "algorithm.prioritized": True},
 }

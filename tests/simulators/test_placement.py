@@ -8,7 +8,7 @@ from simmaster.envs.multiagent.policy_mapping import single_agent_mapping
 from simmaster.envs.timing import StepTime, Timing
 from simmaster.errors import ConfigError
 from simmaster.launch.ranks import Rank
-from simmaster.simulators.placement import follows_timing, place, placement_for, teams
+from simmaster.simulators.placement import follows_timing, halves, place, placement_for
 from simmaster.spaces.description import Spaces
 
 CHEAP, COMPUTES, SLEEPS = StepTime(20e-6), StepTime(0.02), StepTime(0.0004, 0.02)
@@ -72,7 +72,7 @@ def test_automatic_groups_hold_each_environment_once_fit_a_message_and_keep_to_o
     assert (len(simulators), all(simulators)) == (processes, True)
     assert sorted(number for group in groups for number in group) == list(range(count))
     assert max(map(len, groups)) <= largest
-    assert all(any(set(group) <= set(team) for team in teams(count, "auto")) for group in groups)
+    assert all(any(set(group) <= set(team) for team in halves(count, "auto")) for group in groups)
 
 
 @pytest.mark.parametrize("processes", [1, 2, 3])
