@@ -186,7 +186,7 @@ class Simulator(BaseSimulator):
         report: dict[str, Any] = {"seconds": seconds}
         if self._experiment.is_exact:
             report["bookmarks"] = {numbers[row]: each for row, each in group.take_bookmarks().items()}
-            report["returns"] = group.returns_so_far()
+            report["returns_so_far"] = group.returns_so_far()
         if isinstance(step, GroupStep):
             ended: list[Any] = [episode[:4] if episode.info else episode[:3] for episode in step.episodes]
             self._send(messages.States, index, sequence, episodes=ended, **report, **vars(step.rows))

@@ -101,7 +101,7 @@ class Lockstep:
 
     def note_report(self, numbers: Numbers, report: Report) -> None:
         if (team := self._awaited_by[numbers[0]]) != _NOT_AWAITED:
-            self._notes[team].append(GroupNotes(numbers, report.bookmarks, report.returns))
+            self._notes[team].append(GroupNotes(numbers, report.bookmarks, report.returns_so_far))
 
     def begin_anew(self, clients: Sequence[int], cause: str) -> None:
         """Give up the episodes in these clients' environments, as a run that is not deterministic does."""

@@ -113,7 +113,7 @@ class Report(Pulse):
     """How long the step took."""
     bookmarks: dict[int, bytes] = field(default_factory=dict, kw_only=True)
     """In a deterministic run, by environment, a point from which its `Tape` begins anew."""
-    returns: bytes = field(default=b"", kw_only=True)
+    returns_so_far: bytes = field(default=b"", kw_only=True)
     """In a deterministic run, each environment's return so far as a float64, to check a replay against."""
 
 
@@ -180,7 +180,16 @@ class Actions:
 Message = Hello | Welcome | Refusal | Pulse | Saved | Diverged | States | Games | Actions
 _Kind = TypeVar("_Kind")
 
-_RARE = ("action_mask", "info", "params", "roles", "saved", "tapes", "bookmarks", "returns")  # Left out when empty.
+_RARE = (
+    "action_mask",
+    "info",
+    "params",
+    "roles",
+    "saved",
+    "tapes",
+    "bookmarks",
+    "returns_so_far",
+)  # Left out when empty.
 
 
 def by_kind(union: object) -> dict[str, Any]:

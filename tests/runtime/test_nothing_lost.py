@@ -68,6 +68,7 @@ def test_a_resume_from_an_earlier_checkpoint_sets_the_later_lines_aside():
 
 
 @pytest.mark.faults
+@pytest.mark.slow
 def test_a_paused_terminal_holds_up_neither_checkpoints_nor_sigterm():
     ours, theirs = pty.openpty()
     termios.tcflow(theirs, termios.TCOOFF)  # As Ctrl-S does.

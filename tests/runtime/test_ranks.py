@@ -14,6 +14,7 @@ def results(scene, ranks=(0, 1)):
     return [json.loads(Path(f"{scene}-{rank}.json").read_text()) for rank in ranks]
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_as_one_keep_one_folder_and_end_together():
     scenes = "one_update", "whole_run", "resumed", "finished", "self_play", "two_policies", "other_configs"
     with two_ranks(

@@ -97,6 +97,7 @@ def test_a_slow_learner_holds_acting_back(monkeypatch, max_lag):
     assert statistics.mode(line["bottleneck"] for line in metrics) == "learner"
 
 
+@pytest.mark.slow
 def test_slow_environments_are_the_bottleneck_and_the_time_limit_is_for_each():
     settings = {"env.id": toy("Slow"), "env.count": 24, "simulators.groups": 1, "simulators.timeout_seconds": 1}
     train(SMALL, {**settings, "run.steps": 48})

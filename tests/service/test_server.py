@@ -152,6 +152,7 @@ def test_workers_are_bounded_and_idle_ones_freed(serve):
         wait_for(lambda: client.submit("b", **JOB).exception() is None)
 
 
+@pytest.mark.slow
 def test_a_trainer_goes_on_after_its_idle_worker_has_ended_and_its_file_goes_with_the_server(serve, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(Path.cwd()))
     server = serve("--idle-seconds", 1)

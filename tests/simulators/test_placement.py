@@ -40,7 +40,8 @@ def test_each_simulator_has_two_groups_if_it_has_two_environments():
         (2, {}, 1),
         (3, {}, 2),
         (2, {"algorithm.epochs": 1}, 2),
-        (2, {"run.deterministic": True}, 2),
+        (3, {"run.deterministic": True}, 1),  # Its observations are so few that it has one team.
+        (2, {"run.deterministic": True, "env.count": 200}, 2),
         (2, {"simulators.processes": 1}, 2),
         (2, {"simulators.groups": 4}, 4),
     ],
@@ -96,7 +97,7 @@ def test_an_impossible_placement_is_refused(processes, groups):
         (SLEEPS, {"simulators.groups": 1}, 1, 1, "1 simulator process, since there is one group"),
         (SLEEPS, {"simulators.processes": 2}, 4, 2, "2 simulator processes, as simulators.processes says"),
         (SLEEPS, {"simulators.processes": 0}, 2, 1, "this process, as simulators.processes says"),
-        (SLEEPS, {"run.deterministic": True}, 6, 3, "3 simulator processes, going by the cores alone: a determin"),
+        (SLEEPS, {"run.deterministic": True}, 3, 3, "3 simulator processes, going by the cores alone: a determin"),
         (None, {}, 6, 3, "3 simulator processes, going by the cores alone: a step could not be timed"),
         (CHEAP, {"algorithm.name": "finite_differences"}, 4, 4, "4 worker processes, enough to fill the cores"),
         (SLEEPS, {"algorithm.name": "finite_differences"}, 20, 0, "20 worker processes, the most that the RAM allows"),

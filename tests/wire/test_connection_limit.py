@@ -103,6 +103,7 @@ def test_the_service_starts_a_worker_for_an_allowed_client_among_idle_connection
             assert TrainerClient(address, keys="keys").submit("w", **make_job()).result()["weights"]
 
 
+@pytest.mark.slow
 def test_a_crowded_run_writes_checkpoints_and_restarts_its_simulator():
     pipes = tcp_pipes()
     settings = ["env.id=CartPole-v1", "env.count=2", "simulators.processes=1", "run.steps=1e9", "run.dir=out"]
