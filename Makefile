@@ -6,7 +6,7 @@ READY := .venv/.installed
 # Only what is imported gets compiled, and then once: the tests start hundreds of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test lint bench gpu-check docs
+.PHONY: train test lint bench gpu-check docs site
 train: $(READY)
 	$(BIN)/python -m simmaster.run --config $(CONFIG) $(ARGS)
 
@@ -33,6 +33,11 @@ gpu-check: $(if $(HAS_TORCH),,$(READY))
 
 docs: $(READY)
 	$(BIN)/python scripts/generate_reference.py
+	$(BIN)/python scripts/generate_api.py
+
+# A broken link or a page that the README's index lacks is an error.
+site: $(READY)
+	$(BIN)/sphinx-build --quiet --fresh-env --nitpicky --fail-on-warning --conf-dir docs . build/site
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "simmaster needs Python 3.11 or later. Try: make PYTHON=python3.11")'

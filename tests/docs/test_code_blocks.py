@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from pages import PAGES, PROJECT, tokens
 from ruamel.yaml import YAML
+from toys import toy
 
 import simmaster
 from simmaster.cli.arguments import parse
@@ -36,6 +37,7 @@ EARLIER_RUNS = {
     "after-a-run.md": {"runs/my-run": "cartpole.yaml"},
     "weights.md": {"runs/pong": "atari.yaml", "runs/expert": "cartpole.yaml"},
     "sweeps.md": {"runs/hindsight": {"env.id": "simmaster/Reach-v0", "eval.episodes": 1}},
+    "tutorial.md": {"runs/rates": {"env.id": toy("Guess")}},
     "policies.md": {"runs/my-run": "cartpole.yaml"},
 }
 
@@ -76,7 +78,9 @@ def run_command(words):
 
 
 def run_config(text):
-    """A fragment is given an environment that suits it."""
+    """A fragment is given an environment that suits it. One that begins `# name.yaml` is that file too."""
+    if named := re.match(r"# (\w+\.yaml)\n", text):
+        Path(named[1]).write_text(text)
     config = YAML(typ="safe", pure=True).load(text)
     usual = "classic/tictactoe-v3" if "policies" in config else "my_env.py:MyEnv"
     config.setdefault("env", {})
@@ -104,6 +108,7 @@ def blocks(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, monkeypatch, serve):
     monkeypatch.setattr(simmaster, "train", short_train, raising=False)
+    monkeypatch.syspath_prepend(Path.cwd())  # As for a script of the reader's.
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("SIM_TOKEN", "made up")
     monkeypatch.setattr("signal.signal", lambda number, handler: None)

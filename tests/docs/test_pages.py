@@ -48,8 +48,9 @@ def test_the_index_has_every_page():
     assert {*PAGES} - {file for file, _ in links(readme)} == {readme}
 
 
-def test_the_generated_files_are_current():
-    files = runpy.run_path(PROJECT / "scripts" / "generate_reference.py")["files"]()
+@pytest.mark.parametrize("script", ["generate_reference.py", "generate_api.py"])
+def test_the_generated_files_are_current(script):
+    files = runpy.run_path(PROJECT / "scripts" / script)["files"]()
     assert [path.name for path, text in files.items() if path.read_text() != text] == [], "run `make docs`"
 
 
