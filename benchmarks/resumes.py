@@ -4,7 +4,7 @@ python benchmarks/resumes.py [CASE ...] [--kills 10] [--seed 0]
 
 The `ordinary` run must learn CartPole, with logs that never go back. In the others, which are deterministic, a kill
 falls on the master or a simulator, and the number of simulators changes from life to life. Each must end with the
-weights and the episodes of an unbroken run. All take about a quarter of an hour on two cores, and the status is 1 on a miss.
+weights and the episodes of an unbroken run. All take about 15 minutes on two cores, and a miss gives status 1.
 """
 
 import argparse

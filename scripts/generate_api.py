@@ -26,7 +26,7 @@ _SECTIONS = {
 _MODULES = {"The trainer service": "simmaster.service", "Sliding-window replay": "simmaster.window"}
 _HOOKS = ("_on_", "_shape_rewards", "_build_player", "_request_info", "_window_sample")
 _HIDDEN_BASES = ("Configured", "RunMaster")
-_ONLY = {"Policy": ("setup", "encode", "sample", "score", "build_distribution", "encode_segments", "forward")}
+_ONLY = {"Policy": ("setup", "encode", "sample", "score", "build_distribution", "encode_segments")}
 """The public members of the classes whose others are for simmaster's own use."""
 
 

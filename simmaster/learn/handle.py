@@ -62,7 +62,7 @@ class LearnerHandle(Live):
     A frozen policy's thread is never started.
     """
 
-    _live = ("learner", "batches", "_latest_metrics")
+    _live = ("learner", "batches", "latest_metrics")
 
     def __init__(
         self, learner: AnyLearner, choose_threads: Threads = lambda step, waiting: 1, exact_lag: int | None = None
@@ -83,7 +83,8 @@ class LearnerHandle(Live):
         self._jobs: queue.SimpleQueue[tuple[Any, int] | Callable[[], None] | None] = queue.SimpleQueue()
         self._weights = deque[Published](maxlen=1 if exact_lag is None else None)
         self._recent = deque[Published](maxlen=0 if exact_lag is None else exact_lag + 1)  # Taken or not.
-        self._latest_metrics: dict[str, float] = {}
+        self.latest_metrics: dict[str, float] = {}
+        """Those of the last update. An exact run keeps them across a resume, since it may end before its next."""
         self._metrics = deque[dict[str, float]](maxlen=_MOST_UNREPORTED)
         self._stopping, self._gradient_steps, self._dropped, self._waits = False, 0, 0, 0
 
@@ -159,7 +160,6 @@ class LearnerHandle(Live):
         self.submitted = self.batches
         self._recent.extend(map(Published._make, state["weights"]))
         self._weights.extend(self._recent)
-        self._metrics.extend(filter(None, [self._latest_metrics]))  # They may never have been reported.
         on_cpu, on_gpu = state["generators"]
         torch.set_rng_state(on_cpu)
         if on_gpu is not None:
@@ -208,8 +208,8 @@ class LearnerHandle(Live):
             self._hold_off_captures()
             metrics = self.learner.update(batch, self._before_step, *ranks)
             captures.allow()
-            self._latest_metrics = metrics | {"updates": self.learner.updates}
-            self._metrics.append(self._latest_metrics)
+            self.latest_metrics = metrics | {"updates": self.learner.updates}
+            self._metrics.append(self.latest_metrics)
             self._publish()
         self.learner.skipped += steps_elsewhere
         self.updates = self.learner.updates

@@ -23,7 +23,9 @@ class MetricsMeter:
     ) -> None:
         self._progress, self._driver = progress, driver
         self._began = time.monotonic() - seconds
-        self._latest: dict[str, _Updates] = {name: [] for name in progress.learning}
+        self._latest: dict[str, _Updates] = {
+            name: [each.latest_metrics] if each.latest_metrics else [] for name, each in progress.learning.items()
+        }
         self._totals = {name: (each.updates, each.learned_steps) for name, each in learners.items()}
         self._history = deque([self._counters()])
 

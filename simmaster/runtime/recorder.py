@@ -35,11 +35,6 @@ class Recorder:
         self._batches = self._progress.batches
         self._has_reported, self._next_page = False, 0.0
         self._ended_at: float | None = None
-        self.owes_a_report = context.config.run.deterministic and self._is_beyond_last_report()
-        """Whether an exact run has resumed from beyond its last report. Its learners still have their metrics."""
-        if not self.owes_a_report:
-            for learner in self._progress.learning.values():
-                learner.take_metrics()
         self.eval_scores: dict[str, float | None] = {}
         """The latest evaluation's scores, as the metrics and the summary name them."""
         if context.eval_envs is not None:
@@ -50,6 +45,14 @@ class Recorder:
     def seconds(self) -> float:
         """The time that training has taken, over all resumes."""
         return self._ended_at or (self._meter.seconds if self._meter else self._context.start.seconds)
+
+    @property
+    def owes_a_report(self) -> bool:
+        """Whether a deterministic run has gone beyond its last line of metrics, perhaps before it was resumed."""
+        if not self._context.config.run.deterministic:
+            return False
+        logged = last_record(self.folder.locked.pinned / "metrics.jsonl") or {"steps": 0, "updates": 0}
+        return (logged["steps"], logged["updates"]) < (self._progress.steps, self._progress.updates)
 
     def start_clock(self) -> None:
         engine = self._engine
@@ -73,6 +76,7 @@ class Recorder:
 
     def measure(self, last: bool = False, even_if_stale: bool = False) -> dict[str, Any] | None:
         """Return the next line of `metrics.jsonl`, or None if there is nothing new."""
+        even_if_stale |= last and self.owes_a_report
         if self._meter is None or not (metrics := self._meter.report(last, even_if_stale)):
             return None
         self._has_reported = True
@@ -115,10 +119,6 @@ class Recorder:
         self._write_page(summary)
         self._display.ended(summary, checkpoint)
         return summary
-
-    def _is_beyond_last_report(self) -> bool:
-        logged = last_record(self.folder.locked.pinned / "metrics.jsonl") or {"steps": 0, "updates": 0}
-        return (logged["steps"], logged["updates"]) < (self._progress.steps, self._progress.updates)
 
     def _log_restarts(self) -> None:
         when = {"steps": self._progress.steps, "seconds": round(self.seconds, 3)}

@@ -205,6 +205,26 @@ def test_check_rehearses_a_replay(name, passes):
     assert any("a resume will not be exact" in each for each in warnings) != passes
 
 
+def test_a_resume_with_steps_left_but_no_update_still_ends_its_metrics():
+    config = BASE | PPO | {"run.stop_at_return": -1e9, "run.return_window": 12, "run.keep_every_steps": None}
+    config |= {
+        "env.wrappers": [{"id": "gymnasium.wrappers:TimeLimit", "kwargs": {"max_episode_steps": 14}}],
+        "env.kwargs.chance": 0,
+    }
+    train(config, {"run.dir": "whole"})  # Its twelfth episode ends at step 168, between two updates.
+
+    class Stopping(TrainingMaster):
+        def _shape_rewards(self, batch):
+            counted.extend(batch.client[batch.acted])
+            if len(counted) == 162:
+                self.stop()
+
+    counted = []
+    stopping = config | {"master.class": Stopping, "run.dir": "broken"}
+    assert train(stopping)["updates"] == train(stopping)["updates"] == summary("whole")["updates"]
+    assert outcome("broken") == outcome("whole")
+
+
 def test_params_from_a_callback_end_the_promise():
     result = train(BASE | PPO, callbacks=[lambda run, metrics: run.set_env_params({"level": 2})])
     assert (result["exact"], "a callback has set env params" in result["why_inexact"]) == (False, True)
