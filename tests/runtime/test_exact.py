@@ -58,7 +58,7 @@ SLOW_CASES = {
 
 @pytest.fixture(autouse=True)
 def frequent_checkpoints(monkeypatch):
-    monkeypatch.setattr("simmaster.runtime.loop.TICK_SECONDS", 0.005)
+    monkeypatch.setattr("simmaster.runtime.loop.TICK_SECONDS", 0.001)
     monkeypatch.setattr("simmaster.rundir.checkpoints.LATEST_KEPT", 1000)  # Their replay buffers' files then stay.
     monkeypatch.setattr("simmaster.runtime.checkpointer.ReplayFiles.delete_unneeded", lambda self: None)
 

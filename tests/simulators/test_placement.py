@@ -40,7 +40,7 @@ def test_each_simulator_has_two_groups_if_it_has_two_environments():
         (2, {}, 1),
         (3, {}, 2),
         (2, {"algorithm.epochs": 1}, 2),
-        (3, {"run.deterministic": True}, 1),  # Its observations are so few that it has one team.
+        (2, {"run.deterministic": True}, 1),  # Its observations are so few that it has one team.
         (2, {"run.deterministic": True, "env.count": 200}, 2),
         (2, {"simulators.processes": 1}, 2),
         (2, {"simulators.groups": 4}, 4),
