@@ -191,7 +191,7 @@ def test_the_first_steps_are_random_and_then_each_client_explores_at_a_rate_of_i
         late.setdefault(each["client"], []).append(each["return"])
     assert np.mean([each["return"] for each in episodes[:8]]) == pytest.approx(25, abs=3)
     mistakes = sorted(1 - np.mean(returns) / 50 for returns in late.values())
-    assert mistakes[0] < 0.15 < 0.24 < mistakes[-1]  # Half of 0.8 to the powers of about 7.7 and 1.7.
+    assert mistakes[0] < 0.15 < 0.27 < mistakes[-1]  # Half of 0.8 to the powers of about 7.7 and 1.7.
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", *slow("sac")])
