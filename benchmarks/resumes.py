@@ -102,10 +102,8 @@ def ordinary(folder: Path, kills: int, seed: int) -> bool:
 def exact(name: str, folder: Path, kills: int, seed: int) -> bool:
     config, steps, *overrides = EXACT[name]
     overrides += [f"run.steps={steps}", f"run.seed={seed}", "run.deterministic=true"]
-    start, rng = (
-        partial(LiveRun, config=config, listens=False, stderr=subprocess.DEVNULL),
-        random.Random(f"{name} {seed}"),
-    )
+    start = partial(LiveRun, config=config, listens=False, stderr=subprocess.DEVNULL)
+    rng = random.Random(f"{name} {seed}")
     whole, victims = finish(start(folder / "whole", *overrides)), Counter()
     moments, overrides = sorted(rng.sample(range(int(0.85 * steps)), kills)), [*overrides, "run.checkpoint_seconds=1"]
     while True:

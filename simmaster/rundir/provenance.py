@@ -94,8 +94,13 @@ def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
     return digests
 
 
+def changed_names(was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Return the names that both have, but with different digests or versions."""
+    return [name for name in now if name in was and was[name] != now[name]]
+
+
 def warn_of_changed_code(was: Mapping[str, str], now: Mapping[str, str]) -> None:
-    if changed := [name for name in now if was.get(name, now[name]) != now[name]]:
+    if changed := changed_names(was, now):
         logging.getLogger("simmaster").warning(
             "%s %s changed since this checkpoint was written. The present code is used.",
             ", ".join(changed),

@@ -8,13 +8,13 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import lz4.frame
-from llvmlite.binding import get_host_cpu_name
 
 import simmaster
 from simmaster.errors import RunError
 from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.replayed.handle import ReplayLearnerHandle
 from simmaster.rundir.checkpoint_file import Checkpoint
+from simmaster.rundir.provenance import changed_names
 from simmaster.rundir.resume import Change
 from simmaster.runtime.engine import Engine
 from simmaster.state_codec import pack, unpack
@@ -37,6 +37,8 @@ class LiveState:
     """Takes and loads the live state of a deterministic run. `code` has the digests of the user's source files."""
 
     def __init__(self, engine: Engine, code: Mapping[str, str]) -> None:
+        from llvmlite.binding import get_host_cpu_name  # It is large, and only a deterministic run needs it here.
+
         self._engine, self._progress, self._learners = engine, engine.progress, engine.learners
         self._lockstep, self._has_warned = engine.driver.lockstep, False
         self._setting = {
@@ -101,7 +103,7 @@ class LiveState:
     def _why_unloadable(self, saved: Mapping[str, Any], changes: Sequence[Change]) -> str | None:
         if harmful := [each for each in changes if not each.is_under(*_HARMLESS)]:
             return f"this resume changes {harmful[0]}."
-        if changed := [name for name, was in saved["setting"].items() if was != self._setting.get(name, was)]:
+        if changed := changed_names(saved["setting"], self._setting):
             return f"{changed[0]} has changed since the checkpoint."
         if saved["threads"] != self._threads:
             return "the learner has another number of cores. Set run.cores to what every machine of yours has."

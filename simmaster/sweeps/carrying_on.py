@@ -12,7 +12,7 @@ from simmaster.errors import ConfigError
 from simmaster.files import shortened
 from simmaster.report.text import counted
 from simmaster.rundir.checkpoint_file import newest_provenance
-from simmaster.rundir.provenance import code_digests, code_keys
+from simmaster.rundir.provenance import changed_names, code_digests, code_keys
 from simmaster.rundir.resume import differences
 from simmaster.rundir.sweep_file import SWEEP_FILE, SweepRecord
 
@@ -46,7 +46,7 @@ def warn_of_kept_runs(folder: Path, record: SweepRecord, variants: Iterable[Draf
     trees = [each.tree for each in variants]
     digests = {name: digest for tree in trees for name, digest in code_digests(tree).items()}
     recorded = [newest_provenance(folder / run.name).get("code", {}) for run in finished]
-    changed = sorted({name for code in recorded for name in code if digests.get(name, code[name]) != code[name]})
+    changed = sorted({name for code in recorded for name in changed_names(code, digests)})
     objects = sorted({".".join(each.key) for tree in trees for each in code_keys(tree) if callable(each.value)})
     doubts = [f"{name} has changed since" for name in changed]
     doubts += [f"a change to the Python object at {key} would not be seen" for key in objects]

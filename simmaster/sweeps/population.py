@@ -68,10 +68,8 @@ def run_population(runner: Runner, file: PopulationFile) -> None:
         # A member stops only at a report, which may be past several multiples of `every`. All must train again.
         pause_at = (_furthest(record.generations[-1] if record.generations else {}) // every + 1) * every
         runner.train(Task(member, member.settings, pause_at if pause_at < budget else math.inf) for member in members)
-        standings, generation = (
-            {member.name: _standing(runner, member) for member in members},
-            len(record.generations) + 1,
-        )
+        standings = {member.name: _standing(runner, member) for member in members}
+        generation = len(record.generations) + 1
         ranked = sorted(members, key=lambda each: math.inf if each.score is None else -file.sign * each.score)
         if all(member.status == "failed" for member in members):
             raise RunError(f"every member has failed. The first one's error: {members[0].error}")
