@@ -262,7 +262,9 @@ def build(kind: type[_Kind], fields: object) -> _Kind:
 
 @functools.cache
 def _field_types(kind: Any) -> dict[str, Any]:
-    return {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()}
+    origins = {name: get_origin(hint) or hint for name, hint in get_type_hints(kind).items()}
+    # From NumPy 2.5, `NDArray` is a type alias, which is the origin of its own subscriptions.
+    return {name: np.ndarray if origin is NDArray else origin for name, origin in origins.items()}
 
 
 def _has_default(each: dataclasses.Field[Any]) -> bool:
