@@ -27,8 +27,21 @@ class Configured(nn.Module, Generic[_Keys]):
         self._settings = settings
         vars(self).update({key: value_at(value, 0) for key, value in settings})
 
+    @property
+    def _scheduled_keys(self) -> list[str]:
+        return [key for key, value in self._settings if isinstance(value, Schedule)]
+
     def _advance_to(self, steps: int) -> None:
-        vars(self).update({key: value_at(value, steps) for key, value in self._settings if isinstance(value, Schedule)})
+        vars(self).update({key: value_at(getattr(self._settings, key), steps) for key in self._scheduled_keys})
+
+
+def is_unchanged(algorithm: Configured[Any], shipped: type) -> bool:
+    """Return whether an algorithm is the shipped one, or a subclass that changes only defaults."""
+    kinds = type(algorithm).__mro__
+    if shipped not in kinds:
+        return False
+    added = [value for kind in kinds[: kinds.index(shipped)] for name, value in vars(kind).items() if name != "_keys"]
+    return not any(callable(value) or isinstance(value, property) for value in added)
 
 
 def _declared_keys(kind: type[Configured[Any]]) -> dict[str, Any]:

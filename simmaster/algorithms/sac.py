@@ -38,9 +38,14 @@ class SAC(OffPolicyAlgorithm):
         self.target_critics = self.target_of(policy.critics)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(self.temperature)))
 
+    @property
+    def is_actors_turn(self) -> bool:
+        """Whether the current update trains the actor as well as the critics."""
+        return self.updates % self.actor_every == 0
+
     def update(self, policy: ActorAndQ, batch: ReplayBatch) -> Metrics:
         metrics = self.update_critics(policy, batch)
-        return {**metrics, **self.update_actor(policy, batch)} if self.updates % self.actor_every == 0 else metrics
+        return {**metrics, **self.update_actor(policy, batch)} if self.is_actors_turn else metrics
 
     def update_critics(self, policy: ActorAndQ, batch: ReplayBatch) -> Metrics:
         critics, rows = policy.critics, len(batch.reward)

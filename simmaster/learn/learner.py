@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from simmaster.learn.collectives import Collectives, RankBatches, copy_from_firs
 from simmaster.learn.compiled.objective import CompiledObjective
 from simmaster.learn.loss_checks import check_targets, describe_method
 from simmaster.learn.objective import GradientStep, Objective, approx_kl
-from simmaster.learn.optimizer import LearningRate
+from simmaster.learn.optimizer import LearningRate, Number
+from simmaster.learn.recorded import RecordedSteps, can_record
 from simmaster.learn.torch_optimizer import build_optimizer
 from simmaster.learn.trained_state import load_trained_state, trained_state
 from simmaster.live import Live
@@ -54,7 +56,7 @@ class Learner(Live):
         self.policy = policy
         self.updates = self.steps = 0
         self.path = "torch"
-        """What computed the latest update: `torch`, `kernels`, `kernels and torch`, or a `compiled graph`."""
+        """What computed the latest update: `torch`, `kernels`, `kernels and torch`, or a kind of graph."""
         self.skipped = 0
         """The run's steps that were not learned from: those lost when it last stopped, and other policies'."""
         self._algorithm, self._settings, self._rng = algorithm, algorithm._settings, rng
@@ -67,6 +69,7 @@ class Learner(Live):
         if self._kernels is not None:
             self._kernels.are_ready()  # Asking now starts any compilation before the first step.
         self._compiled: CompiledObjective | None = None
+        self._recorded: RecordedSteps | None = None
         self._first_scaled_version = 0
         """The values of earlier versions of the policy are not in the units of the rewards."""
 
@@ -74,6 +77,11 @@ class Learner(Live):
         """Have torch compile the gradient steps that the kernels cannot take whole. The caller must close it."""
         self._compiled = CompiledObjective(self._objective, wait, keep_waiting)
         return self._compiled
+
+    def use_cuda_graphs(self, resources: ExitStack) -> None:
+        """Replay gradient steps from CUDA graphs, if they can be captured, until `resources` is closed."""
+        if can_record(self.policy, self._algorithm, self._optimizer):
+            self._recorded = resources.enter_context(closing(RecordedSteps(self.policy, self._algorithm)))
 
     def update(
         self, segments: Segments, before_step: Callable[[], None] = lambda: None, ranks: RankBatches | None = None
@@ -214,6 +222,8 @@ class Learner(Live):
         if fused and fused.can_take_steps and ranks.collectives is None:
             self.path = "kernels"
             return [fused.take_steps(minibatches, lr, max_norm, before_step)]
+        if self._recorded is not None and self._recorded.is_usable and ranks.collectives is None:
+            return self._take_recorded_steps(self._recorded, batch, minibatches, lr, max_norm, before_step)
         self.path = "kernels and torch" if fused else "torch"
         backward = fused.backward if fused else self._objective.backward_for(batch)
         if self._compiled is not None:
@@ -228,6 +238,30 @@ class Learner(Live):
             loss = ranks.share_gradients(self._optimizer.parameters.values(), loss)
             norm, not_finite = optimizer.clip_and_step(lr, max_norm, loss, taken[-1].not_finite if taken else False)
             taken.append(GradientStep(segments, loss, terms, {"approx_kl": kl, "grad_norm": norm}, not_finite))
+        return taken
+
+    def _take_recorded_steps(
+        self,
+        recorded: RecordedSteps,
+        batch: StepsWithTargets,
+        minibatches: Iterator[Tensor],
+        lr: float,
+        max_norm: float,
+        before_step: Callable[[], None],
+    ) -> list[GradientStep]:
+        def step(lr: Number, max_norm: Number, skip: Tensor, columns: Tensors, segments: Tensor) -> tuple[Any, ...]:
+            loss, terms, kl = self._objective.backward(select_segments(StepsWithTargets(**columns), segments))
+            norm, not_finite = self._optimizer.clip_and_step(lr, max_norm, loss, skip)
+            self._objective.clear_gradients()  # They lie in a graph's memory.
+            return loss, terms, {"approx_kl": kl, "grad_norm": norm}, not_finite
+
+        recorded.advance(lr, max_norm)
+        taken: list[GradientStep] = []
+        for segments in minibatches:
+            before_step()
+            skip = taken[-1].not_finite if taken else False
+            taken.append(GradientStep(segments, *recorded.take(step, skip, vars(batch), segments)))
+        self.path = recorded.path
         return taken
 
     def _ready_kernels(self) -> "FusedLearning | None":

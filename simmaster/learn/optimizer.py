@@ -11,6 +11,9 @@ from torch.optim.adam import adam
 from simmaster.config.values import Scheduled, value_at
 from simmaster.policy.tensors import Tensors
 
+Number = float | Tensor
+"""A number, or in a CUDA graph a scalar tensor that holds it."""
+
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LR_STEP, _LOWEST_LR, _HIGHEST_LR = 1.5, 1e-6, 1e-2
 _CAUTIOUS_LR = 1e-5
@@ -31,7 +34,7 @@ class Optimizer(ABC):
         self.parameters = dict(parameters)
 
     @abstractmethod
-    def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr: Number, divisor: Tensor, skip: Tensor) -> None:
         """Step on the gradients divided by `divisor`, unless `skip`, which a GPU may still be computing."""
 
     @abstractmethod
@@ -45,7 +48,7 @@ class Optimizer(ABC):
     def advance_to(self, steps: int, lr_factor: float) -> None:  # noqa: B027
         """Set the parameter groups' learning rates, for the run's step count and the KL's `lr_factor`."""
 
-    def clip_and_step(self, lr: float, max_norm: float, loss: Tensor, skip: Tensor | bool) -> tuple[Tensor, Tensor]:
+    def clip_and_step(self, lr: Number, max_norm: Number, loss: Tensor, skip: Tensor | bool) -> tuple[Tensor, Tensor]:
         """Step on the gradient, scaled down to `max_norm`. Return its norm, and whether the step was skipped.
 
         It is skipped if `skip` is true, or if the loss or the gradient is not finite.
@@ -82,7 +85,7 @@ class Adam(Optimizer):
         self._state: dict[str, Tensors] = {}
 
     @torch.no_grad()
-    def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr: Number, divisor: Tensor, skip: Tensor) -> None:
         gradients = self._gradients()
         averages, squares, steps = self.states_of(gradients)
         adam(

@@ -17,7 +17,7 @@ from simmaster.config.references import open_callable
 from simmaster.config.section import Section
 from simmaster.config.values import NonNegative, own_copy, value_at
 from simmaster.errors import ConfigError, FatalError, explain_call, name_of, suggest
-from simmaster.learn.optimizer import Adam, Optimizer
+from simmaster.learn.optimizer import Adam, Number, Optimizer
 from simmaster.policy.distributions import Distribution
 from simmaster.policy.tensors import Tensors
 from simmaster.policy.weights import matching
@@ -83,7 +83,7 @@ class TorchOptimizer(Optimizer):
             self._own_rates[index] = scheduled * lr_factor if group.adapt_lr else scheduled
 
     @torch.no_grad()
-    def step(self, lr: float, divisor: Tensor, skip: Tensor) -> None:
+    def step(self, lr: Number, divisor: Tensor, skip: Tensor) -> None:
         if skip:
             return
         for name, parameter in self.parameters.items():

@@ -12,10 +12,11 @@ from simmaster.kernels.loading import Kernels
 from simmaster.live import Live
 from simmaster.policy.cpu.packing import Packed
 from simmaster.policy.cuda.graphs import Graphs
+from simmaster.policy.cuda.recording import RecordedCalls
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.fused.support import can_fuse
 from simmaster.policy.layers import has_hooks
-from simmaster.policy.policy import Floats, Policy, Prediction
+from simmaster.policy.policy import Floats, Policy, Prediction, Step
 from simmaster.policy.tensors import Tensors
 from simmaster.spaces.layout import Arrays
 
@@ -46,12 +47,19 @@ class Predictor(Live):
         # The user's code may branch on its input, or mix its rows, so it cannot be replayed from a graph.
         is_recordable = policy.device.type == "cuda" and not policy.settings.code
         self._graphs = Graphs(self._packed.policy.decoded_step, self._staging) if is_recordable else None
+        self._recorded = RecordedCalls(policy.device) if is_recordable else None
         self._kernels = kernels if kernels and can_fuse(policy) else None
         self._fused: FusedActing | None = None
 
     def predict(self, observation: Arrays, state: Floats, action_mask: NDArray[np.bool_] | None) -> Prediction:
         """Sample an action for each row of a batch."""
         return self.policy.predict(observation, state, action_mask, self._rng, self._compute)
+
+    def step(self, *arguments: Any) -> Step:
+        """Do as `Policy.step` does, for tensors that are on the device already and that nothing changes in place."""
+        if self._recorded is None or has_hooks(self._layers):
+            return self.policy.step(*arguments)
+        return Step(*self._recorded(self.policy.step, *arguments))
 
     def value(self, observation: Arrays, state: Floats) -> Floats:
         if fused := self._usable_kernels():
@@ -90,8 +98,8 @@ class Predictor(Live):
 
     def close(self) -> None:
         """Destroy the predictor's CUDA graphs, if it has any."""
-        if self._graphs is not None:
-            self._graphs.close()
+        for graphs in filter(None, (self._graphs, self._recorded)):
+            graphs.close()
 
     def _usable_kernels(self) -> "FusedActing | None":
         if self._fused is None and self._kernels is not None and self._kernels.are_ready():

@@ -78,7 +78,7 @@ class TensorActor(PacedActor):
         blank = seen.reward.new_zeros(len(seen.reward), self._policy.state_size)
         state = blank if self._memory is None else where_rows(seen.first, blank, self._memory)
         noise = layout.noise_like(seen.reward.new_empty(len(seen.reward), self._policy.noise_size))
-        chosen = self._explore(self._policy.step(seen.observation, state, seen.action_mask, noise))
+        chosen = self._explore(self.predictor.step(seen.observation, state, seen.action_mask, noise))
         # A NaN observation is reported when the rollout ends. Until then it must not reach the simulator again.
         yield None, Decision(layout.decode(map_arrays(torch.nan_to_num, chosen.action)), chosen, state)
 

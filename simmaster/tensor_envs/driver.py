@@ -19,6 +19,7 @@ from simmaster.launch.ranks import Rank
 from simmaster.learn.core_sharing import CoreSharing
 from simmaster.learn.threads import wait_for_stream
 from simmaster.master.env_states import EnvStates
+from simmaster.policy.cuda import captures
 from simmaster.tensor_envs.actors import TensorActor
 from simmaster.tensor_envs.adapter import TensorEnv
 from simmaster.tensor_envs.on_host import OnHost
@@ -66,6 +67,7 @@ class TensorDriver(Driver):
         except FatalError as error:
             raise ConfigError(str(error)) from error.__cause__
         wait_for_stream(self._env.device)  # This thread's stream wrote the weights.
+        self._hold_off_captures()
         self._actor.learner.start(self._updated.set, self._collector.withholding)
         self._has_started = True
 
@@ -78,13 +80,16 @@ class TensorDriver(Driver):
             if self._source.action is not None:
                 self._play_rollout()
             else:
+                captures.allow()
                 self._updated.wait(left)
+                self._hold_off_captures()
                 self._updated.clear()
                 self._collect()
         return False
 
     def stop(self) -> None:
         self._is_stopping = True
+        captures.allow()
         self._loan.close()
         self._actor.learner.stop(drain=self._deterministic and self._collector.stats.reached)
         self._collector.close()
@@ -108,9 +113,15 @@ class TensorDriver(Driver):
             is_last = False
             while not is_last and self._source.action is not None:  # Another rank may have met the target.
                 self._check()
+                self._hold_off_captures()
                 batch = self._source.step(is_last := self._actor.is_last_step)
                 self._collect(batch)
         self._note_state()
+
+    def _hold_off_captures(self) -> None:
+        """Let the learner capture a CUDA graph now, and not while the environment or a callback may use the GPU."""
+        if self._env.device.type == "cuda":
+            captures.hold_off()
 
     def _collect(self, *batches: TensorBatch) -> None:
         self._collector.step(batches, self._source, Hooks())

@@ -115,6 +115,8 @@ class OffPolicy(CollectingMethod):
                 threads = planned(spec.rank.cores, gradient_row_bytes(policy), rows, rows, overlapping=False)
             handle = ReplayLearnerHandle(learner, threads, keys.max_lag if config.run.deterministic else None)
             handle.resources.enter_context(resources.pop_all())
+        if spec.kernels is not None and not config.run.deterministic:  # A resume would begin with plain steps again.
+            learner.use_cuda_graphs(handle.resources)
         return handle
 
     def build_buffer(self, spec: PolicySpec, capacity: int, device: torch.device) -> ReplayBuffer:

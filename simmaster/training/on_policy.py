@@ -77,6 +77,8 @@ class OnPolicy(CollectingMethod):
         may_switch = not config.run.deterministic  # The moment of a switch follows the clock.
         if spec.kernels is not None and (wait or may_switch) and _is_worth_compiling(policy, algorithm):
             handle.resources.enter_context(closing(learner.use_compiler(wait, handle.keep_waiting)))
+        if spec.kernels is not None and may_switch:
+            learner.use_cuda_graphs(handle.resources)
         return handle
 
     def footprint(self, spec: PolicySpec, learner: LearnerHandle) -> dict[str, int]:

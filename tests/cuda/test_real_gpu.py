@@ -50,7 +50,7 @@ def test_a_failed_capture_ends_the_process_with_its_cause():
     Path("train.py").write_text(WAITS_DURING_CAPTURE)
     ended = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True)
     assert ended.returncode == 1
-    assert "capturing a CUDA graph of the policy failed" in ended.stderr
+    assert "capturing a CUDA graph failed" in ended.stderr
 
 
 def test_a_deterministic_run_refuses_an_operation_that_cannot_repeat():

@@ -45,7 +45,7 @@ def test_it_catches_a_wait_during_a_capture_and_the_run_does_not_go_on(stand_in,
         return result
 
     monkeypatch.setattr(ActorCritic, "step", step_and_look)
-    assert_a_run_fails(stand_in, "a wait during a capture", "CUDA graph of the policy failed: .* a wait during")
+    assert_a_run_fails(stand_in, "a wait during a capture", "CUDA graph failed: .* a wait during")
 
 
 def test_it_catches_a_race_between_the_learners_stream_and_the_predictors(stand_in, monkeypatch):

@@ -58,3 +58,16 @@ def test_a_run_on_the_gpu_resumes_and_is_evaluated(gpu, algorithm):
 def test_the_policy_must_be_on_the_environments_device(gpu):
     with pytest.raises(ConfigError, match=r"run.device is cuda, but the environment's tensors are on cpu"):
         train(config_for(lambda: IsaacLab(4), 80) | {"run.device": "cuda"})
+
+
+def test_an_environment_may_draw_and_synchronise_while_a_lagging_learner_captures(graphs, monkeypatch):
+    class Synchronising(IsaacLab):
+        def step(self, action):
+            torch.rand(1, device="cuda")
+            torch.cuda.synchronize()
+            return super().step(action)
+
+    monkeypatch.setattr("simmaster.policy.cuda.recording.PLAIN_CALLS", 1)
+    summary = train(config_for(Synchronising, 8 * 80, PPO | {"algorithm.epochs": 1, "algorithm.max_lag": 1}))
+    assert (summary["compute_path"], len(graphs.alive)) == ("CUDA graph", 0)
+    assert graphs.replays > 8 * 4  # Most of the 40 steps were chosen by one too.

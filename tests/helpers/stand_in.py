@@ -81,6 +81,10 @@ class Graph:
 
     def __init__(self):
         self.operations, self.is_spoilt = [], False
+        self.overwritten = []  # A real capture runs nothing, so what this one writes is put back when it ends.
+
+    def pool(self):
+        return None
 
     def replay(self):
         with torch.no_grad():
@@ -106,7 +110,7 @@ class StandIn:
         self.queued, self.finished = Counter(), Counter()  # Each stream's operations, and those waited for.
         self.generator, self.faults = torch.Generator(), []
         self.capture = self.capturing_stream = None
-        self.has_kernels = True
+        self.has_kernels, self.free_bytes = True, 1 << 29
 
     @property
     def stream(self):
@@ -160,7 +164,7 @@ class StandIn:
             self.thread.stream = before
 
     @contextmanager
-    def capturing(self, graph, stream, capture_error_mode):
+    def capturing(self, graph, pool, stream, capture_error_mode):
         with self.lock:
             if self.capture is not None or stream is self.default_stream:
                 self.refuse("a capture during another, or on the default stream")
@@ -171,6 +175,9 @@ class StandIn:
                 yield
         finally:
             self.capture = self.capturing_stream = None
+            with self.on_stream(stream), torch.no_grad():
+                while graph.overwritten:
+                    Tensor.copy_(*graph.overwritten.pop())
             self.wait(stream.clock)  # A real capture runs nothing, so it leaves nothing to race with.
             if graph.is_spoilt:
                 self.refuse("the capture was spoilt")
@@ -260,7 +267,11 @@ class Kernels(TorchDispatchMode):
             gpu.refuse(f"a misplaced tensor: {operator} was given tensors on both devices")
         given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
         written = tensors_in([given.get(each.name) for each in operator._schema.arguments if each.is_write])
+        if operator.overloadpacket is aten.native_batch_norm and given["training"]:  # Its schema does not say so.
+            written += tensors_in([given["running_mean"], given["running_var"]])
         with gpu.lock, gpu.drawing() if on_gpu and Tag.nondeterministic_seeded in operator.tags else nullcontext():
+            if on_gpu and gpu.is_capturing:
+                gpu.capture.overwritten += [(each, each.clone()) for each in written]
             result = run()
             outputs, old = tensors_in(result), [storage_of(tensor) for tensor in inputs]
             new = [tensor for tensor in outputs if not any(storage_of(tensor) is storage for storage in old)]
@@ -298,6 +309,8 @@ def cuda_functions():
         "current_device": lambda: 0,
         "device": nullcontext,
         "get_device_capability": lambda device=None: (9, 0),
+        "mem_get_info": lambda device=None: (gpu.free_bytes, 1 << 30),
+        "memory_reserved": lambda device=None: 1 << 20,
         "Stream": Stream,
         "Event": Event,
         "default_stream": lambda device=None: gpu.default_stream,

@@ -25,7 +25,7 @@ from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from simmaster.algorithms.minibatch import StepsWithTargets, select_segments
-from simmaster.learn.compiled.constants import Constants, NotCompilable, constants_of, difference, scheduled_keys
+from simmaster.learn.compiled.constants import Constants, NotCompilable, constants_of, difference
 from simmaster.learn.compiled.graph import Graph, GraphFile, graph_inputs
 from simmaster.learn.objective import Objective
 from simmaster.spaces.nests import map_arrays
@@ -97,7 +97,7 @@ def trace(objective: Objective, batch: StepsWithTargets, index: Tensor) -> Trace
     from torch.fx.experimental.proxy_tensor import make_fx
 
     # The tracer knows an input by its identity, so the loss must find these very tensors, and no two may be one.
-    for key in scheduled_keys(objective):
+    for key in objective.algorithm._scheduled_keys:
         setattr(objective.algorithm, key, torch.tensor(float(getattr(objective.algorithm, key))))
     batch = StepsWithTargets(**map_arrays(lambda column: column.contiguous().clone(), vars(batch)))
     inputs = [*graph_inputs(objective, batch), index.clone()]

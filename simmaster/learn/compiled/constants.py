@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from simmaster.config.section import Section
-from simmaster.config.values import Schedule
 from simmaster.errors import SimmasterError
 from simmaster.learn.objective import Objective
 from simmaster.policy.layers import has_hooks
@@ -36,16 +35,12 @@ class NotCompilable(SimmasterError):
     """An objective has to run in plain torch. The error's text says why."""
 
 
-def scheduled_keys(objective: Objective) -> list[str]:
-    return [key for key, value in objective.algorithm._settings if isinstance(value, Schedule)]
-
-
 def constants_of(objective: Objective, inputs: Iterable[Tensor]) -> Constants:
     """Describe all that the loss could read: attributes, hooks, and the classes, globals and closures of user code.
 
     The scheduled keys and the numbers in `inputs` are left out, since the graph is given those at each step.
     """
-    walk = _Walk(inputs, {f"algorithm.{key}" for key in scheduled_keys(objective)})
+    walk = _Walk(inputs, {f"algorithm.{key}" for key in objective.algorithm._scheduled_keys})
     walk.visit("policy", objective.policy)
     walk.visit("algorithm", objective.algorithm)
     return [*walk.found, ("torch's global hooks", has_hooks([]))]

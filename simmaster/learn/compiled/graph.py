@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from simmaster.algorithms.minibatch import StepsWithTargets
-from simmaster.learn.compiled.constants import scheduled_keys
 from simmaster.learn.objective import LossReport, Objective
 from simmaster.policy.tensors import Tensors
 from simmaster.spaces.nests import map_arrays
@@ -52,7 +51,7 @@ class Graph:
 def graph_inputs(objective: Objective, batch: StepsWithTargets) -> list[Tensor]:
     """List the tensors that a graph takes before the index: parameters, buffers, scheduled keys and columns."""
     inputs: list[Tensor] = [*objective.parameters(), *objective.buffers()]
-    for key in scheduled_keys(objective):
+    for key in objective.algorithm._scheduled_keys:
         inputs.append(torch.as_tensor(getattr(objective.algorithm, key), dtype=torch.float32))
     map_arrays(lambda column: inputs.append(column.contiguous()), vars(batch))
     return inputs

@@ -73,7 +73,7 @@ class FusedSAC:
         temperature = float(sac.current_temperature())
 
         # 1. The actor chooses the next actions and, if it is its turn to learn, the present ones.
-        choosing = [later, now] if sac.updates % sac.actor_every == 0 else [later]
+        choosing = [later, now] if sac.is_actors_turn else [later]
         noises = [rng.standard_normal((rows, size), np.float32) for _ in choosing]
         tasks = [
             partial(self._choose, _matrix(each, self._actor_paths), e) for each, e in zip(choosing, noises, strict=True)

@@ -4,8 +4,8 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, closing, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ from simmaster.errors import RunError, brief
 from simmaster.kernels.loading import Kernels
 from simmaster.learn.learner import widen_uint16
 from simmaster.learn.loss_checks import check_metrics, check_scalar_loss, describe_method
-from simmaster.learn.optimizer import Adam
+from simmaster.learn.optimizer import Adam, Number
+from simmaster.learn.recorded import RecordedSteps, can_record
 from simmaster.learn.replayed.second_core import SecondCore
 from simmaster.learn.replayed.support import can_fuse_updates
 from simmaster.learn.torch_optimizer import build_optimizer
@@ -43,6 +44,14 @@ if TYPE_CHECKING:
 _BYTES_AT_ONCE = 2 << 20  # Of observations. Drawing several minibatches together costs little more than one.
 _MOST_IDLE_UPDATES = 100
 _OUR_METRICS = {"lr", "learned_steps", "updates", "replay_steps"}
+
+
+class _GraphInputs(NamedTuple):
+    """What an update that may be captured must read from tensors, since a replay runs no Python."""
+
+    lr: Number
+    max_norm: Number
+    noise: Iterator[Tensor]
 
 
 class ReplayLearner(Live):
@@ -79,6 +88,8 @@ class ReplayLearner(Live):
         self._owed = 0.0  # The fraction of an update that the steps so far have earned.
         self._idle_updates = 0.0  # Those before the algorithm first calls `minimize`.
         self._lr, self._max_norm = 0.0, math.inf
+        self._recorded: RecordedSteps | None = None
+        self._in_graph: _GraphInputs | None = None
         self._not_finite: Tensor | bool = False
         self._followers: list[tuple[list[Tensor], ...]] = [
             ([*target.parameters()], [*source.parameters()], [*target.buffers()], [*source.buffers()])
@@ -90,6 +101,11 @@ class ReplayLearner(Live):
         if self._kernels is not None:
             self._kernels.are_ready()  # Asking now starts any compilation before the first step.
         algorithm._trainer = self
+
+    def use_cuda_graphs(self, resources: ExitStack) -> None:
+        """Replay updates from CUDA graphs, if they can be captured, until `resources` is closed."""
+        if can_record(self.policy, self._algorithm, self._optimizer) and not self.policy.state_size:
+            self._recorded = resources.enter_context(closing(RecordedSteps(self.policy, self._algorithm)))
 
     def update(self, steps: Transitions, before_step: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Store the steps, make the updates that are due, and return their metrics. `before_step` precedes each."""
@@ -186,11 +202,14 @@ class ReplayLearner(Live):
                 raise RunError(f"{self._update_name} gave minimize a loss with no gradient, or only target networks.")
             return
         torch.autograd.backward(loss, inputs=trained)
-        self._not_finite = self._optimizer.clip_and_step(self._lr, self._max_norm, loss.detach(), self._not_finite)[1]
+        lr, max_norm = self._in_graph[:2] if self._in_graph else (self._lr, self._max_norm)
+        self._not_finite = self._optimizer.clip_and_step(lr, max_norm, loss.detach(), self._not_finite)[1]
         for parameter in trained:
             parameter.grad = None
 
     def noise(self, shape: Sequence[int]) -> Tensor:
+        if self._in_graph is not None:
+            return next(self._in_graph.noise)
         noise: Tensor = self._staging.upload(self._rng.standard_normal(shape, np.float32))
         return noise
 
@@ -206,6 +225,8 @@ class ReplayLearner(Live):
         self._lr = share * value_at(keys.lr, position)
         self._max_norm = value_at(keys.max_grad_norm, position) or math.inf
         self._optimizer.advance_to(position, share)
+        if self._recorded is not None:
+            self._recorded.advance(self._lr, self._max_norm)
 
     def _on_the_way(self, first: Scheduled, last: float) -> float:
         """Return a schedule's present value, or that of a line from a number to `last` at the end of the run."""
@@ -253,7 +274,9 @@ class ReplayLearner(Live):
 
     def _update_once(self, batch: ReplayBatch) -> Mapping[str, Any]:
         metrics: Mapping[str, Any]
-        if (fused := self._ready_kernels()) is None:
+        if self._recorded is not None and self._recorded.is_usable:
+            metrics = self._update_recorded(self._recorded, batch)
+        elif (fused := self._ready_kernels()) is None:
             if (idle := self._idle_updates + 1) == _MOST_IDLE_UPDATES:
                 logging.getLogger("simmaster").warning(
                     "%s has not called minimize in %d updates.", self._update_name, idle
@@ -273,6 +296,28 @@ class ReplayLearner(Live):
         self.updates += 1
         if self.updates % self.keys.target_every == 0:
             self._move_targets(self.keys.target_tau)
+        return metrics
+
+    def _update_recorded(self, recorded: RecordedSteps, batch: ReplayBatch) -> Tensors:
+        def update(lr: Number, max_norm: Number, skip: Tensor, columns: Any, noise: tuple[Tensor, ...]) -> Any:
+            self._in_graph, self._not_finite, rows = (
+                _GraphInputs(lr, max_norm, iter(noise)),
+                skip,
+                ReplayBatch(**columns),
+            )
+            try:
+                metrics = check_metrics(algorithm.update(self.policy, rows), rows.reward, algorithm.update)
+            finally:
+                self._in_graph = None
+            return metrics, rows.errors, self._not_finite
+
+        algorithm, draws = self._algorithm, 0
+        if isinstance(algorithm, SAC):  # It samples an action for the critics, and in some updates one for the actor.
+            draws = 1 + algorithm.is_actors_turn
+        noise = tuple(self.noise((len(batch.reward), self.policy.noise_size)) for _ in range(draws))
+        metrics: Tensors
+        metrics, batch.errors, self._not_finite = recorded.take(update, self._not_finite, vars(batch), noise)
+        self.path = recorded.path
         return metrics
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from simmaster.algorithms.configured import is_unchanged
 from simmaster.algorithms.dqn import DQN
 from simmaster.algorithms.off_policy import OffPolicyAlgorithm
 from simmaster.algorithms.sac import SAC
@@ -20,10 +21,10 @@ def can_fuse_updates(policy: Policy, algorithm: OffPolicyAlgorithm, optimizer: O
     keys = algorithm._settings
     if isinstance(policy, ActorAndQ):  # Clipping would make each critic wait for the other's gradient.
         heads = [type(head) for head in policy.heads]
-        fits = _is_unchanged(algorithm, SAC) and heads == [StateDependentGaussian] and keys.max_grad_norm is None
+        fits = is_unchanged(algorithm, SAC) and heads == [StateDependentGaussian] and keys.max_grad_norm is None
     elif isinstance(policy, QNetwork):
         shapes = [part.sample_shape for part in policy.action_layout.by_path.values()]
-        fits = _is_unchanged(algorithm, DQN) and shapes == [()] and not policy.state_size
+        fits = is_unchanged(algorithm, DQN) and shapes == [()] and not policy.state_size
     else:
         return False
     return (
@@ -36,16 +37,6 @@ def can_fuse_updates(policy: Policy, algorithm: OffPolicyAlgorithm, optimizer: O
         and outline(policy) == policy.outline_as_built
         and not has_hooks(policy.modules())
     )
-
-
-def _is_unchanged(algorithm: OffPolicyAlgorithm, shipped: type) -> bool:
-    """Return whether an algorithm is the shipped one, or a subclass that changes only defaults."""
-    kinds = type(algorithm).__mro__
-    return shipped in kinds and not any(any(map(callable, _public(kind))) for kind in kinds[: kinds.index(shipped)])
-
-
-def _public(kind: type) -> list[object]:
-    return [value for name, value in vars(kind).items() if name != "_keys"]
 
 
 def mlp_layers(tower: nn.Module) -> list[nn.Module]:

@@ -1,7 +1,7 @@
 """A lock that keeps a CUDA graph capture from overlapping gradient steps, other captures or a graph's destruction.
 
 Torch allows one capture at a time, and destroying any graph spoils the capture that is under way. In torch 2.11 a
-capture also takes over the GPU's random generator, so dropout or noise in another thread's loss would raise.
+capture also takes over the GPU's random generator, so noise in another thread's loss or environment would raise.
 """
 
 import gc
@@ -10,25 +10,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 lock = threading.Condition()
-"""Held while a graph is captured or destroyed."""
+"""Held while a graph is captured, replayed or destroyed."""
 _waiting: set[threading.Thread] = set()  # The threads that want to capture.
-_learning: set[threading.Thread] = set()  # The threads that are in a gradient step.
+_holding_off: set[threading.Thread] = set()
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """Enclose a capture: wait until no learner is in a gradient step, then hold the lock with the GC disabled."""
+def alone(patience: float | None = None) -> Iterator[bool]:
+    """Enclose a capture: wait until no other thread holds captures off, then hold the lock with the GC disabled.
+
+    It yields false if that took more than `patience` seconds.
+    """
+    thread = threading.current_thread()
     with lock:
-        _waiting.add(threading.current_thread())
+        was_holding_off = thread in _holding_off
+        allow()
+        _waiting.add(thread)
         try:
-            lock.wait_for(lambda: not _learning)
+            is_alone = lock.wait_for(lambda: not _holding_off, patience)
         finally:
-            _waiting.remove(threading.current_thread())
+            _waiting.remove(thread)
+            if was_holding_off:
+                _holding_off.add(thread)
             lock.notify_all()
         was_collecting = gc.isenabled()
         gc.disable()  # Garbage may hold a graph of the user's, which knows nothing of the lock.
         try:
-            yield
+            yield is_alone
         finally:
             if was_collecting:
                 gc.enable()
@@ -39,11 +47,11 @@ def hold_off() -> None:
     with lock:
         allow()
         lock.wait_for(lambda: not _waiting)
-        _learning.add(threading.current_thread())
+        _holding_off.add(threading.current_thread())
 
 
 def allow() -> None:
     """Stop blocking CUDA graph captures for this thread."""
     with lock:
-        _learning.discard(threading.current_thread())
+        _holding_off.discard(threading.current_thread())
         lock.notify_all()
