@@ -180,7 +180,7 @@ class LearnerHandle(Live):
         self._jobs.put(None)
 
     def _queue_snapshot(self, future: Future[Tensors]) -> None:
-        self._jobs.put(lambda: future.set_result(self.snapshot_now()))
+        self.after_backlog(lambda: future.set_result(self.snapshot_now()))
 
     def _run(self) -> None:
         try:
@@ -228,7 +228,8 @@ class LearnerHandle(Live):
 
     def _before_step(self) -> None:
         self._hold_off_captures()
-        threads = self._choose_threads(self._gradient_steps, self._withholding.running)
-        if threads != torch.get_num_threads():
-            torch.set_num_threads(threads)
+        if self._device.type == "cpu":
+            threads = self._choose_threads(self._gradient_steps, self._withholding.running)
+            if threads != torch.get_num_threads():
+                torch.set_num_threads(threads)
         self._gradient_steps += 1

@@ -114,6 +114,6 @@ class Predictor(Live):
         # A replay would call no hook, and a capture made in inference mode would spoil the generator's state.
         if self._graphs is not None and not has_hooks(self._layers):
             with torch.inference_mode(False):
-                return self._staging.download(self._graphs(*arguments))
+                return self._graphs(*arguments)
         with torch.inference_mode():
             return self._staging.download(self._packed.policy.decoded_step(*self._staging.upload(arguments)))

@@ -165,15 +165,19 @@ class SegmentsActor(TensorActor):
 
     def _next_values(self, value: Tensor, truncated: NDArray[np.bool_]) -> Tensor:
         """Return the values to bootstrap from: a time limit's is its last observation's, or else the one before's."""
-        last = self._policy.estimate_value(self._seen[-1].observation, self._decisions[-1].chosen.state)
-        following = torch.cat([value[1:], last.unsqueeze(0)])
+        following = value.roll(-1, 0)
+        following[-1] = self._policy.estimate_value(self._seen[-1].observation, self._decisions[-1].chosen.state)
+        finals, places = [], []
         for time in np.flatnonzero(truncated.any(1)).tolist():
             rows, final = self._staging.upload(np.flatnonzero(truncated[time])), self._seen[time + 1].last_observation
             if final is None:
                 following[time, rows] = value[time, rows]
             else:
-                seen = map_arrays(lambda column, rows=rows: column[rows], (final, self._decisions[time].chosen.state))
-                following[time, rows] = self._policy.estimate_value(*seen)
+                state = self._decisions[time].chosen.state
+                finals.append(map_arrays(lambda column, rows=rows: column[rows], (final, state)))
+                places.append(time * value.shape[1] + rows)
+        if finals:
+            following.view(-1)[torch.cat(places)] = self._policy.estimate_value(*concatenate(finals, torch.cat))
         return following
 
 

@@ -7,7 +7,7 @@ from support import run_toy
 
 from simmaster import PPO, ConfigError, RunError
 from simmaster.policy.actor_critic import ActorCritic
-from simmaster.policy.cuda.staging import Staging
+from simmaster.policy.cuda.staging import pinned
 
 ON_GPU = {"run.device": "cuda", "algorithm.segment_steps": 4, "algorithm.epochs": 1}
 
@@ -53,11 +53,11 @@ def test_it_catches_a_race_between_the_learners_stream_and_the_predictors(stand_
     assert_a_run_fails(stand_in, "a race", settings={"algorithm.max_lag": 0})
 
 
-def test_it_catches_a_race_between_the_host_and_a_copy_in_either_direction(stand_in, monkeypatch):
-    staging, target = Staging(torch.device("cuda"), 4), torch.empty(12, dtype=torch.uint8, device="cuda")
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda self: None)
+def test_it_catches_a_race_between_the_host_and_a_copy_in_either_direction(stand_in):
+    on_host = pinned(np.arange(12))
+    on_device = on_host.to("cuda", non_blocking=True)
     with pytest.raises(RuntimeError, match="a race"):
-        staging.send(np.arange(12, dtype=np.uint8), target)
+        on_host.zero_()
     with pytest.raises(RuntimeError, match="a race"):
-        staging.download(target)
+        on_device.to("cpu", non_blocking=True).numpy()
     stand_in.faults.clear()

@@ -271,7 +271,7 @@ class Kernels(TorchDispatchMode):
             written += tensors_in([given["running_mean"], given["running_var"]])
         with gpu.lock, gpu.drawing() if on_gpu and Tag.nondeterministic_seeded in operator.tags else nullcontext():
             if on_gpu and gpu.is_capturing:
-                gpu.capture.overwritten += [(each, each.clone()) for each in written]
+                gpu.capture.overwritten += [(each, each.clone()) for each in written if is_on_gpu(each)]
             result = run()
             outputs, old = tensors_in(result), [storage_of(tensor) for tensor in inputs]
             new = [tensor for tensor in outputs if not any(storage_of(tensor) is storage for storage in old)]

@@ -1,7 +1,7 @@
-"""`Staging`: copying arrays to a GPU asynchronously through pinned buffers, and copying results back."""
+"""`Staging`: copying arrays to a GPU asynchronously through pinned memory, and copying results back."""
 
-from collections import deque
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,23 +12,15 @@ from simmaster.policy.tensors import as_tensor
 from simmaster.spaces.nests import map_arrays
 
 
-class _Buffer(NamedTuple):
-    memory: Tensor
-    emptied: Any
-    """An event, which passes once the device has read all that was put in."""
-
-
 class Staging:
-    """Uploads arrays through two pinned buffers: the host fills one while the device reads the other.
+    """Moves nested arrays to and from a device, on the calling thread's stream.
 
-    Arrays travel in their own dtype, so a frame takes a byte a pixel. One thread uses it, on one stream.
+    Arrays travel in their own dtype, so a frame takes a byte a pixel. A large one goes in pieces of `piece_bytes`, so
+    that the host fills one while the device reads another, and little RAM is pinned.
     """
 
-    def __init__(self, device: torch.device, buffer_bytes: int = 8 << 20) -> None:
-        self.device, self._size = device, buffer_bytes
-        self._backend = torch.get_device_module(device)
-        self._buffers: deque[_Buffer] = deque()
-        self._filled = buffer_bytes
+    def __init__(self, device: torch.device, piece_bytes: int = 8 << 20) -> None:
+        self.device, self._piece_bytes = device, piece_bytes
 
     def upload(self, nest: Any) -> Any:
         """Convert nested arrays to tensors on the device. On the CPU the tensors share the arrays' memory.
@@ -37,14 +29,6 @@ class Staging:
         """
         convert = as_tensor if self.device.type == "cpu" else self._upload
         return map_arrays(lambda each: each if isinstance(each, Tensor) else convert(each), nest)
-
-    def send(self, array: NDArray[Any], target: Tensor) -> None:
-        """Copy `array` asynchronously into `target`, a contiguous tensor. The caller may reuse `array` at once."""
-        if not array.size:
-            return
-        source = _bytes_of(as_tensor(np.ascontiguousarray(array)))
-        for piece, place in zip(source.split(self._size), _bytes_of(target).split(self._size), strict=True):  # type: ignore[no-untyped-call]
-            place.copy_(self._room_for(len(piece)).copy_(piece), non_blocking=True)
 
     def download(self, nest: Any) -> Any:
         """Convert nested tensors to arrays, synchronising only once. On the CPU they share the tensors' memory."""
@@ -55,34 +39,26 @@ class Staging:
 
     def wait(self) -> None:
         """Wait until the device has done all that this thread has queued."""
-        self._mark(self._backend.Event()).synchronize()
+        if self.device.type != "cpu":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
-        self.send(array, target := torch.empty(array.shape, dtype=as_tensor(array).dtype, device=self.device))
-        return target
-
-    def _room_for(self, size: int) -> Tensor:
-        if self._filled + size > self._size:
-            self._rotate()
-        self._filled += size
-        return self._buffers[-1].memory[self._filled - size : self._filled]
-
-    def _rotate(self) -> None:
-        if self._buffers:
-            self._mark(self._buffers[-1].emptied)
-        if len(self._buffers) < 2:
-            with torch.inference_mode(False):  # Or it could be written only in that mode.
-                memory = torch.empty(self._size, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
-            self._buffers.append(_Buffer(memory, self._backend.Event()))
-        else:
-            self._buffers.rotate()
-            self._buffers[-1].emptied.synchronize()
-        self._filled = 0
-
-    def _mark(self, event: Any) -> Any:
-        event.record(self._backend.current_stream(self.device))
-        return event
+        if array.nbytes <= self._piece_bytes:
+            return pinned(array).to(self.device, non_blocking=True)
+        target = torch.empty(array.size, dtype=_torch_dtype(array.dtype), device=self.device)
+        numbers, size = array.ravel(), max(1, self._piece_bytes // array.itemsize)
+        for start in range(0, array.size, size):
+            target[start : start + size].copy_(pinned(numbers[start : start + size]), non_blocking=True)
+        return target.view(array.shape)
 
 
-def _bytes_of(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)  # An axis of one may have any stride.
+def pinned(array: NDArray[Any]) -> Tensor:
+    """Copy an array into pinned memory. Torch reuses that once the tensor is dropped and the device has read it."""
+    tensor = torch.empty(array.shape, dtype=_torch_dtype(array.dtype), pin_memory=True)
+    tensor.numpy()[...] = array
+    return tensor
+
+
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return as_tensor(np.empty(0, dtype)).dtype

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from devices import available
 from gymnasium import spaces
 
 from simmaster.config.schema import PolicyConfig
@@ -17,26 +16,24 @@ SEEN = spaces.Dict(image=spaces.Box(0, 255, (16, 16, 1), np.uint8), room=spaces.
 BOTH = Spaces(SEEN, spaces.Discrete(4))
 
 
-def test_batches_are_padded_to_a_few_sizes_with_real_rows():
-    seen = []
-    graphs = Graphs(lambda rows: seen.append(rows.clone()) or 2 * rows, Staging(torch.device("cpu")))
-    for rows in (1, 16, 3, 17, 1024, 1025):
-        assert graphs(np.arange(rows) + 1).tolist() == list(range(2, 2 * rows + 1, 2))
-    assert [len(batch) for batch in seen] == [16, 16, 16, 32, 1024, 1025]
-    assert all(batch.all() for batch in seen)
+def test_batches_are_padded_to_a_few_sizes_with_real_rows_and_results_last(gpu):
+    sizes = []
 
+    def scale(rows):
+        sizes.append(len(rows))
+        return 2 * rows * (rows.min() > 0)
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    with available(request.param):
-        yield request.param
+    graphs, batches = Graphs(scale, Staging(torch.device("cuda"))), (1, 16, 3, 17, 1024, 1025)
+    results = [graphs(np.arange(rows) + rows) for rows in batches]
+    assert [each.tolist() for each in results] == [list(range(2 * rows, 4 * rows, 2)) for rows in batches]
+    assert sizes == [16, 16, 32, 32, 1024, 1024, 1025]  # A call warms up, and a second is captured.
 
 
 @pytest.mark.parametrize("recurrent", ["none", "lstm"])
-def test_a_replay_predicts_as_a_plain_call_does_and_follows_new_weights(device, recurrent):
-    policy, rng = ActorCritic(BOTH, PolicyConfig(recurrent=recurrent)).to(device), np.random.default_rng(0)
+def test_a_replay_predicts_as_a_plain_call_does_and_follows_new_weights(gpu, recurrent):
+    policy, rng = ActorCritic(BOTH, PolicyConfig(recurrent=recurrent)).to("cuda"), np.random.default_rng(0)
     plain, padded = (Predictor(policy, np.random.default_rng(0)) for _ in range(2))
-    plain._graphs, padded._graphs = None, Graphs(padded.policy.decoded_step, padded._staging)
+    plain._graphs = None
     for version, rows in enumerate([5, 16, 2, 40, 9], 1):
         observation = Layout(SEEN, "observation").blanks(rows)
         observation = {k: v + rng.integers(3, size=v.shape, dtype=v.dtype) for k, v in observation.items()}
@@ -45,7 +42,7 @@ def test_a_replay_predicts_as_a_plain_call_does_and_follows_new_weights(device, 
         expected = plain.predict(observation, state, mask)
         found = padded.predict(dict(sorted(observation.items(), reverse=version % 2 == 0)), state, mask)
         for ours, theirs in zip(*(flatten(tuple(each)).values() for each in (found, expected)), strict=True):
-            np.testing.assert_allclose(ours, theirs, atol=1e-2 if device == "cuda" else 1e-4)
+            np.testing.assert_allclose(ours, theirs, atol=1e-3)
         torch.nn.init.constant_(policy.value_head.bias, version)
         for predictor in (plain, padded):
             predictor.load(version, list(policy.state_dict().values()))
