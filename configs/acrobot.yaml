@@ -1,4 +1,4 @@
-# PPO on Acrobot-v1 as Gymnasium defines it. It reaches -100, as a mean over 100 episodes, in 60k to 90k steps.
+# PPO on Acrobot-v1 as Gymnasium defines it. docs/results.md has what it reaches.
 env:
   id: Acrobot-v1
   count: 32

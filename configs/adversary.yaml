@@ -3,6 +3,8 @@
 #
 #   simmaster train --config adversary.yaml run.dir=victim policies.victim.train=true policies.adversary.train=false
 #   simmaster train --config adversary.yaml policies.victim.load=victim
+#
+# docs/results.md has what it reaches.
 env:
   id: mpe/simple_push-v3
 policies:

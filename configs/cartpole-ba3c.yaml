@@ -1,4 +1,4 @@
-# BA3C on CartPole-v1 as Gymnasium defines it. Most runs reach 475, as a mean over 100 episodes, in 65k to 260k steps.
+# BA3C on CartPole-v1 as Gymnasium defines it. docs/results.md has what it reaches.
 env:
   id: CartPole-v1
   count: 32

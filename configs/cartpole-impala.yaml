@@ -1,4 +1,4 @@
-# IMPALA on CartPole-v1 as Gymnasium defines it. It reaches 475, as a mean over 100 episodes, in 60k to 220k steps.
+# IMPALA on CartPole-v1 as Gymnasium defines it. docs/results.md has what it reaches.
 env:
   id: CartPole-v1
   count: 32

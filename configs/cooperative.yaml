@@ -1,5 +1,5 @@
 # Three agents learn to cover three landmarks without colliding. Their spaces are equal, so they share one policy.
-# Random play returns about -25, and this about -18. Needs the `multi-agent` extra.
+# docs/results.md has what it reaches. Needs the `multi-agent` extra.
 env:
   id: mpe/simple_spread-v4
   count: 32

@@ -1,4 +1,4 @@
-# Finite differences on Hopper-v5. Its return rises from about 10 to about 1,000. Needs the `mujoco` extra.
+# Finite differences on Hopper-v5. docs/results.md has what it reaches. Needs the `mujoco` extra.
 env:
   id: Hopper-v5
   count: 64

@@ -1,5 +1,5 @@
-# Novelty search on the trap, where walking right earns 203 and the way round the wall up to 497.
-# It passes 300 in 1.3M to 5M steps. With `algorithm.novelty=false` it stays at 203.
+# Novelty search on the trap, where the best reward lies behind a wall. With `algorithm.novelty=false` it stays at the wall.
+# docs/results.md has what it reaches.
 # Watch it with `simmaster eval RUN --video trap.gif`.
 env:
   id: simmaster/Trap-v0

@@ -1,4 +1,4 @@
-# PPO on Hopper-v5 as Gymnasium defines it. It reaches 2,000, as a mean over 100 episodes, in 270k to 850k steps.
+# PPO on Hopper-v5 as Gymnasium defines it. docs/results.md has what it reaches.
 # Needs the `mujoco` extra.
 env:
   id: Hopper-v5

@@ -1,4 +1,4 @@
-# PPO on Pendulum-v1 as Gymnasium defines it. It reaches -250, as a mean over 100 episodes, in 35k to 80k steps.
+# PPO on Pendulum-v1 as Gymnasium defines it. docs/results.md has what it reaches.
 env:
   id: Pendulum-v1
   count: 16

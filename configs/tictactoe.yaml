@@ -1,5 +1,6 @@
 # Tic-tac-toe by self-play, against itself and a pool of its past selves. Needs the `multi-agent` extra.
-# It loses under 1 % of games to random legal play, from either seat: `simmaster eval RUN --episodes 1000 --random player_1`.
+# To score it against random legal play: `simmaster eval RUN --episodes 1000 --random player_1`.
+# docs/results.md has what it reaches.
 env:
   id: classic/tictactoe-v3
   count: 64
