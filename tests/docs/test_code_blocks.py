@@ -20,7 +20,7 @@ from simmaster.sweeps.grid import parse_grid
 from simmaster.sweeps.sweep import _plan
 
 SHORT = {"run.steps": 64, "env.count": 2, "simulators.processes": 0}
-LACKED = "minigrid|mjlab|mani_skill|isaac"
+LACKED = r"minigrid|mjlab|mani_skill|isaac|shimmy|envpool|pool\.py|gymnasium_robotics"
 USERS_FILES = {
     "my_game.py": "from games import Duel as MyGame",
     "my_env.py": """
