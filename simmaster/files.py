@@ -1,5 +1,6 @@
 """Writing files safely: atomic replacement, JSON, and the output files that users ask for."""
 
+import fcntl
 import itertools
 import json
 import os
@@ -13,6 +14,15 @@ from simmaster.errors import ConfigError, RunError
 FilePath = str | os.PathLike[str]
 
 
+def sync(descriptor: int) -> None:
+    """Return once an open file or folder is on the drive. On macOS, `fsync` would leave it in the drive's cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        with suppress(OSError):  # Some file systems have only `fsync`, as SMB does.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     """Atomically replace `path` with the concatenated `pieces`, and return once they are synced to disk."""
     partial = path.with_name(f".{path.name}.partial")
@@ -20,14 +30,14 @@ def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
         with partial.open("wb") as file:
             file.writelines(pieces)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         partial.replace(path)
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
     folder = os.open(path.parent, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        sync(folder)
     finally:
         os.close(folder)
 
@@ -82,7 +92,7 @@ def write_output(path: Path, data: bytes) -> None:
 @contextmanager
 def working_folder_kept() -> Iterator[None]:
     """Restore the current working directory when the block ends, in case the user's code has changed it."""
-    descriptor = os.open(".", os.O_PATH)
+    descriptor = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))  # Linux's O_PATH needs no permission to read it.
     try:
         yield
     finally:

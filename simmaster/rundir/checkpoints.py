@@ -69,7 +69,7 @@ class Checkpoints:
 
     def __init__(self, run: LockedFolder) -> None:
         self.best_score: float | None = None
-        self._run, self._folder = run, run.pinned / "checkpoints"
+        self._run = run
         self._rotation: list[str] = []  # The `step-*` files that this run has written, the oldest first.
         self._latest: str | None = None
         self._candidate_score: float | None = None
@@ -150,6 +150,10 @@ class Checkpoints:
     def withdraw_candidate(self) -> None:
         self._candidate_score = None
         (self._folder / _CANDIDATE).unlink(missing_ok=True)
+
+    @property
+    def _folder(self) -> Path:
+        return self._run.pinned / "checkpoints"
 
     def _write(self, name: str, snapshot: Snapshot, best: float | None) -> None:
         facts = {"steps": snapshot.steps, "best_return_mean": best, "rotation": self._rotation, **snapshot.facts}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from simmaster.errors import ConfigError
-from simmaster.files import to_json, unused_name, write_atomically
+from simmaster.files import sync, to_json, unused_name, write_atomically
 from simmaster.report.page import render_page
 from simmaster.report.tensorboard import EventFile
 from simmaster.rundir.checkpoint_file import Checkpoint
@@ -25,7 +25,7 @@ class RunFolder:
     """Writes the files of a locked run folder. On a resume, it first rolls the logs back to `checkpoint`."""
 
     def __init__(self, locked: LockedFolder, config_text: str, checkpoint: Checkpoint | None) -> None:
-        self.locked, self._pinned = locked, locked.pinned
+        self.locked = locked
         self.config_text = checkpoint.facts["config"] if checkpoint else ""
         """The config of the last checkpoint. A resumed run's new config replaces it only once that has been used."""
         self._logs: dict[str, BinaryIO] = {}
@@ -94,7 +94,7 @@ class RunFolder:
 
     def sync_logs(self) -> None:
         for file in self._logs.values():
-            os.fsync(file.fileno())
+            sync(file.fileno())
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_atomically(self._pinned / "summary.json", to_json(summary, indent=2))
@@ -108,6 +108,10 @@ class RunFolder:
         """Close the logs, ignoring I/O errors: each line was flushed when written, so they were raised then."""
         with suppress(OSError):
             self._files.close()
+
+    @property
+    def _pinned(self) -> Path:
+        return self.locked.pinned
 
     def _open(self, name: str) -> BinaryIO:
         self._logs[name] = self._files.enter_context((self._pinned / name).open("ab"))

@@ -1,5 +1,6 @@
 """Creating a run folder and locking it, so that only one run uses it."""
 
+import fcntl
 import itertools
 import os
 from collections.abc import Iterator
@@ -12,19 +13,26 @@ from simmaster.errors import ConfigError
 from simmaster.rundir.logs import LOGS
 
 _LOCK = ".lock"
+_LONGEST_PATH = 1024  # MAXPATHLEN on macOS.
 
 
 class LockedFolder:
     """A run folder that this process has locked. It stays the same folder if it is renamed or moved."""
 
     def __init__(self, descriptor: int) -> None:
-        self.pinned = Path(f"/proc/self/fd/{descriptor}")
-        """The path to write through, which no other folder can take over."""
+        self._descriptor = descriptor
+
+    @property
+    def pinned(self) -> Path:
+        """The path to write through. Read it for each write, since on macOS it is only where the folder is now."""
+        if hasattr(fcntl, "F_GETPATH"):
+            return Path(os.fsdecode(fcntl.fcntl(self._descriptor, fcntl.F_GETPATH, bytes(_LONGEST_PATH)).rstrip(b"\0")))
+        return Path(f"/proc/self/fd/{self._descriptor}")
 
     @property
     def path(self) -> Path:
         """The folder's current path, to show to the user."""
-        return self.pinned.readlink()
+        return self.pinned.resolve()
 
 
 @contextmanager
@@ -65,7 +73,7 @@ def _make(stem: Path, resources: ExitStack, must_be_new: bool) -> Path:
             if must_be_new:
                 continue
         else:
-            resources.callback(_remove_if_empty, [path])
+            resources.callback(_remove_if_unused, path, path.stat())
         break
     return path
 
@@ -94,6 +102,13 @@ def _remove_unused_lock(folder: LockedFolder) -> None:
     if not os.path.lexists(folder.pinned / LOGS[0]):
         with suppress(OSError):
             (folder.pinned / _LOCK).unlink()
+
+
+def _remove_if_unused(path: Path, made: os.stat_result) -> None:
+    """Remove the folder that was `made` if it is empty, but not another that has taken its name."""
+    with suppress(OSError):
+        if os.path.samestat(path.stat(), made):
+            path.rmdir()
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

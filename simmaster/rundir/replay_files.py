@@ -17,6 +17,7 @@ from simmaster.files import write_atomically
 from simmaster.replay.buffer import SavedPart
 from simmaster.replay.parts import PART_BYTES, Part
 from simmaster.rundir.checkpoint_file import Checkpoint, facts_of_latest
+from simmaster.rundir.lock import LockedFolder
 from simmaster.spaces.layout import Arrays
 
 FOLDER = "replay"
@@ -26,8 +27,8 @@ _NAME = re.compile(r"[\w-]+-(?P<first>\d{12})-(?P<end>\d{12})-(?P<crc>[0-9a-f]{8
 class ReplayFiles:
     """Writes parts into the folder of a `run`, and deletes those that no checkpoint needs. It deletes only its own."""
 
-    def __init__(self, run: Path, resumed: Checkpoint | None) -> None:
-        self._run, self._folder = run, run / FOLDER
+    def __init__(self, run: LockedFolder, resumed: Checkpoint | None) -> None:
+        self._run = run
         self.recent_bytes = 0
         """What it has written since it last deleted files."""
         saved: Mapping[str, list[str]] = resumed.facts.get("replay", {}) if resumed else {}
@@ -56,11 +57,15 @@ class ReplayFiles:
         self.recent_bytes = 0
         if not self._folder.is_dir():
             return
-        listings = [self._names, *(facts.get("replay", {}) for facts in facts_of_latest(self._run))]
+        listings = [self._names, *(facts.get("replay", {}) for facts in facts_of_latest(self._run.pinned))]
         needed = {name for listing in listings for names in listing.values() for name in names}
         for path in self._folder.iterdir():
             if path.name not in needed and _NAME.fullmatch(path.name.removeprefix(".").removesuffix(".partial")):
                 path.unlink()
+
+    @property
+    def _folder(self) -> Path:
+        return self._run.pinned / FOLDER
 
 
 def saved_parts(checkpoint: Checkpoint, policy: str) -> list[SavedPart | None]:

@@ -108,7 +108,7 @@ class Checkpointer:
         config, progress = context.config, engine.progress
         self.checkpoints = Checkpoints(folder.locked)
         self.digests = Digests()
-        self._replay_files = ReplayFiles(folder.locked.pinned, context.start.checkpoint)
+        self._replay_files = ReplayFiles(folder.locked, context.start.checkpoint)
         self._replayed = {name: each for name, each in engine.learners.items() if isinstance(each, ReplayLearnerHandle)}
         self._most_replay_bytes = most_bytes_between_checkpoints(
             sum(each.buffer_bytes for each in self._replayed.values())
