@@ -9,17 +9,25 @@ from contextlib import ExitStack, contextmanager
 from typing import Literal
 
 from simmaster.errors import ConfigError
+from simmaster.launch.limits import counting_cores
 from simmaster.launch.ranks import Rank
 
 
 @contextmanager
 def kept_to_cores(count: int | Literal["auto"]) -> Iterator[None]:
-    """Keep this thread, and the threads and processes that it starts, to the `count` cores that fewest runs have."""
+    """Keep this thread, and the threads and processes that it starts, to the `count` cores that fewest runs have.
+
+    macOS keeps no thread to a core. There the run only sizes its threads and processes for that many.
+    """
     if count == "auto":
         yield
         return
     if Rank.from_environment().of > 1:
         raise ConfigError("run.cores cannot be used with several ranks. Start torchrun under taskset.")
+    if not (hasattr(os, "sched_getaffinity") and hasattr(os, "sched_setaffinity")):
+        with counting_cores(count):
+            yield
+        return
     allowed = os.sched_getaffinity(0)
     with ExitStack() as claims:
         os.sched_setaffinity(0, list(itertools.islice(_claim(allowed, claims), count)))

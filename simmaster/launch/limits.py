@@ -4,7 +4,8 @@ import math
 import os
 import resource
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 import psutil
@@ -17,12 +18,23 @@ _MEMORY_FILES = {
 _FILES_A_CHILD = 5  # Its pipe, its stack file, its reaper's pipe and its two connections.
 _THREADS_A_CHILD = 5  # Its reaper, its own two threads and ZeroMQ's two.
 _MOST_PROCESSES = 4096
+_most_cores = ContextVar("most_cores", default=math.inf)
+
+
+@contextmanager
+def counting_cores(count: int) -> Iterator[None]:
+    """Have `usable_cores` return at most `count` on this thread, so that what it sizes needs no more."""
+    token = _most_cores.set(count)
+    try:
+        yield
+    finally:
+        _most_cores.reset(token)
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Count the cores in this process's affinity mask, or fewer under a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
+    return max(1, math.ceil(min(cores, _most_cores.get(), *_quotas(root))))
 
 
 def free_ram(root: Path = Path("/")) -> int:

@@ -17,6 +17,7 @@ from simmaster.errors import ConfigError
 from simmaster.launch.bootstrap import STACK_SIGNAL, Ending
 from simmaster.launch.pickling import pickle_for_child
 from simmaster.launch.reaper import start_reaper
+from simmaster.wire.file_limit import raise_file_limit
 
 _HOME = Path(__file__).parents[2]
 # This package is taken from its home, since the import path may have gained a folder with another of its name.
@@ -62,6 +63,7 @@ class Process:
         """Whether the failure came from SIGKILL, as when RAM runs out."""
         self._ended, self._lock = False, threading.Lock()
         self._closing, self._last_report = 0, 0.0  # How many environments the child is closing, and when it said so.
+        raise_file_limit()  # Each child takes a few descriptors of this process's.
         with ExitStack() as undo:
             self._stacks = undo.enter_context(tempfile.TemporaryFile())
             self._pipe, theirs = map(undo.enter_context, multiprocessing.Pipe())
@@ -136,7 +138,7 @@ class Process:
 
     def _free(self) -> None:
         self._ended = True
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group that has only zombies.
             os.killpg(self._reaper.pid, signal.SIGKILL)
         self._child.kill()  # It may have left the group.
         with suppress(subprocess.TimeoutExpired):  # Not even SIGKILL ends a wait for a dead disk or driver.

@@ -49,10 +49,15 @@ class Usage(NamedTuple):
 
 def _scheduled_seconds(processes: list[psutil.Process]) -> tuple[float, float]:
     """Return the time that these processes' living threads have spent on a core, and in the queue for one."""
-    running = queued = 0
+    running = queued = 0.0
     for process in processes:
-        for file in glob.glob(f"/proc/{process.pid}/task/*/schedstat"):  # noqa: PTH207 - `Path.glob` may raise.
+        threads = glob.glob(f"/proc/{process.pid}/task/*/schedstat")  # noqa: PTH207 - `Path.glob` may raise.
+        for file in threads:
             with suppress(OSError):  # The thread has just ended.
                 on_core, in_queue, _ = map(int, Path(file).read_text().split())
-                running, queued = running + on_core, queued + in_queue
-    return running / 1e9, queued / 1e9
+                running, queued = running + on_core / 1e9, queued + in_queue / 1e9
+        if not threads:  # Only Linux has those files. They are preferred because its CPU times count in 10 ms ticks.
+            with suppress(psutil.Error):
+                times = process.cpu_times()
+                running += times.user + times.system
+    return running, queued

@@ -14,7 +14,6 @@ import logging
 import os
 import platform
 import re
-import resource
 import select
 import socket
 import struct
@@ -29,6 +28,7 @@ import zmq
 
 from simmaster.wire.auth import KeyAuthenticator
 from simmaster.wire.endpoints import Socket, bind
+from simmaster.wire.file_limit import raise_file_limit
 
 _EPOLL_CTL_MOD, _EPOLLONESHOT = 3, 1 << 30
 ALL, ONE, NONE = select.POLLIN, select.POLLIN | _EPOLLONESHOT, 0  # As epoll event masks.
@@ -38,7 +38,6 @@ _REGISTRATION_SECONDS = 5.0
 _libc = ctypes.CDLL(None)
 _EVENTS = zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
 _EVENT = struct.Struct("=HI")  # Its kind, and a file descriptor.
-_ENOUGH_DESCRIPTORS = 1 << 18  # Two for each of the most clients that a master serves, and as many again.
 _PLENTY = 8192  # With this many to spare, no burst can use them up before the thread has looked again.
 _ROUND_SECONDS = 0.25
 _HANDSHAKE_SECONDS = 0.5  # However crowded the server is, a connection gets this long.
@@ -117,7 +116,7 @@ class ConnectionLimiter:
         self._listeners: dict[bytes, AcceptControl] = {}  # By address.
         self._connections: dict[int, AcceptControl] = {}  # By descriptor.
         self._unverified: dict[int, float] = {}  # When each came whose handshake may be unfinished, in order.
-        self._limit, self._room = _raise_descriptor_limit(), 0
+        self._limit, self._room = raise_file_limit(), 0
         self._poller = zmq.Poller()
         self.addresses: list[str] = []  # As they were bound.
         with ExitStack() as resources:
@@ -173,7 +172,7 @@ class ConnectionLimiter:
 
     def _count_room(self) -> None:
         """Recompute the most connections allowed, leaving an eighth of the file descriptors free for other uses."""
-        self._limit, self._room = _raise_descriptor_limit(), 0
+        self._limit, self._room = raise_file_limit(), 0
         with suppress(OSError):  # Counting them takes one.
             others = len(os.listdir("/dev/fd")) - len(self._connections)  # noqa: PTH208
             self._room = self._limit - self._limit // 8 - others
@@ -206,7 +205,9 @@ class ConnectionLimiter:
 
     def _handshake_done(self, descriptor: int) -> bool:
         """Whether ZeroMQ has admitted a TCP client. Its monitors do not say which connection a handshake was on."""
-        with suppress(OSError, AttributeError), borrowed(descriptor) as connection:  # Only Linux can tell.
+        if not hasattr(socket, "TCP_INFO"):  # Only Linux can tell.
+            return True
+        with suppress(OSError), borrowed(descriptor) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
             return bool(_BYTES_ACKED.unpack(info)[0] > _GREETING_BYTES + (_CURVE_WELCOME_BYTES if self._auth else 0))
         return True
@@ -241,14 +242,3 @@ def _monitored(listener: Socket) -> Iterator[Socket]:
 def _next_event(monitor: Socket) -> tuple[int, int, bytes]:
     kind, descriptor = _EVENT.unpack(monitor.recv())
     return kind, descriptor, monitor.recv()
-
-
-def _raise_descriptor_limit() -> int:
-    """Raise the limit on open files as far as is allowed and useful, and return the limit now in force."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _ENOUGH_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_DESCRIPTORS)
-    if soft < wanted:
-        with suppress(ValueError, OSError):  # The system may have a lower ceiling of its own.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            return wanted
-    return soft
