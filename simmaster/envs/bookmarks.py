@@ -30,8 +30,12 @@ class Bookmarks:
 
     def __init__(self, envs: Sequence[Any], seeds: Sequence[int]) -> None:
         self.seeds, self._first_seeds, self._episodes = list(seeds), list(seeds), [0] * len(envs)
-        self._holders = [[*holders_in(env), *_gymnasium_states(env)] for env in envs]
-        self._are_complete = all(map(_is_complete, envs))
+        complete = [_is_complete(env) for env in envs]
+        self._holders = [
+            [*holders_in(env), *_gymnasium_states(env, is_complete)]
+            for env, is_complete in zip(envs, complete, strict=True)
+        ]
+        self._are_complete = all(complete)
         self._generators = [[_Generator(each) for each in layers(env) if _has_generator(each)] for env in envs]
         self._steps, self._last = 0, time.monotonic()
         self._new: dict[int, bytes] = {}
@@ -109,10 +113,10 @@ def _has_generator(layer: Any) -> bool:
     return hasattr(type(layer), "np_random") and not inner_layers(layer)
 
 
-def _gymnasium_states(env: Any) -> Iterator[_Attribute]:
+def _gymnasium_states(env: Any, is_complete: bool) -> Iterator[_Attribute]:
     for each in reward_normalizers(env):
         yield _Attribute(each, "discounted_reward" if isinstance(each, Env) else "accumulated_reward")
-    if _is_complete(env):
+    if is_complete:
         yield from (_Attribute(each, "_elapsed_steps") for each in layers(env) if type(each) is wrappers.TimeLimit)
 
 

@@ -115,7 +115,7 @@ def build_run(context: RunContext) -> Iterator[Callable[[], dict[str, Any]]]:
         if context.collectives is not None:
             context.collectives.prepare(device, max(_RANK_SECONDS, config.simulators.timeout_seconds))
         context.signals.check()
-        saved_live = checkpoint.live_state() if checkpoint else None
+        saved_live = checkpoint.live_state() if checkpoint and config.run.deterministic else None
         if checkpoint is not None:
             checkpoint.release_tensors()
 

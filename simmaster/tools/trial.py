@@ -78,8 +78,7 @@ def try_environment(config: Config) -> Trial:
         # An Atari group's observations are our own work, and a wrapper would slow it.
         is_ours = not isinstance(plain.builder, Factory)
         trial = _run_trial(config, replace(plain if is_ours else watched, mode="probe"), inspector)
-        mapping = trial.probed.policy_mapping(config)
-        if config.run.deterministic and not _goes_on_from_a_bookmark(replace(plain, mode="probe"), mapping):
+        if config.run.deterministic and not _goes_on_from_a_bookmark(plain, trial.probed.policy_mapping(config)):
             trial.warnings["replay"] = (
                 "a new instance could not go on from where another was, so a resume will not be exact. "
                 f"{_SEEDING_ADVICE} Whatever outlasts an episode belongs in a state_dict()."
@@ -210,7 +209,7 @@ def _replays(experiment: Experiment, actions: list[dict[str, Any]], digests: lis
 
 def _goes_on_from_a_bookmark(experiment: Experiment, mapping: PolicyMapping) -> bool:
     """Play at random, and return whether a new instance plays the later steps alike from a bookmark before them."""
-    experiment = replace(experiment, mapping=mapping, is_exact=True)
+    experiment = replace(experiment, mode="probe", mapping=mapping, is_exact=True)
     players = {role: RandomPlay(spaces, np.random.default_rng(0)) for role, spaces in mapping.roles.items()}
     played: list[tuple[Any, bytes]] = []
     bookmarks: dict[int, dict[int, bytes]] = {}  # By the number of steps before them.

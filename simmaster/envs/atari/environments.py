@@ -204,9 +204,12 @@ class AtariEnvironments(Environments):
         moves = enumerate(zip(self._games, action[ROOT].tolist(), frames.screens, strict=True))
         outcomes = [(0.0, False, False) if row in self._held else AtariGame.play(*move) for row, move in moves]
         reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
-        held = frames.stacks[self._held]
-        frames.push()
-        frames.stacks[self._held] = held
+        if self._held:
+            held = frames.stacks[self._held]
+            frames.push()
+            frames.stacks[self._held] = held
+        else:
+            frames.push()
         self._pulse()
         if (ended := terminated | truncated).any():
             final[ROOT] = frames.stacks.copy()
