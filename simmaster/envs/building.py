@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from simmaster.config.schema import Config
 from simmaster.envs.base import Context, naming_faults
-from simmaster.envs.group import Experiment, Group
-from simmaster.envs.multiagent.group import GamesGroup
+from simmaster.envs.group import Experiment, Group, GroupStep
+from simmaster.envs.multiagent.group import GamesGroup, GamesStep
 from simmaster.envs.multiagent.policy_mapping import Agent, PolicyMapping, multi_agent_mapping, single_agent_mapping
 from simmaster.errors import ConfigError
 from simmaster.spaces.description import Spaces
 
 AnyGroup = Group | GamesGroup
+AnyStep = GroupStep | GamesStep
 
 
 class ProbeResult(NamedTuple):

@@ -82,6 +82,11 @@ class GroupStep(NamedTuple):
     rows: Rows
     episodes: list[ScoredEpisode]
 
+    @property
+    def roles(self) -> dict[str, Rows]:
+        """The rows by role, as a step of several agents has them."""
+        return {DEFAULT_POLICY: self.rows}
+
 
 class Group:
     """Steps the environments with these run-wide `numbers` as one batch. A fixed-size vector env sets `size`."""

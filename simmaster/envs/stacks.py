@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from simmaster.config.schema import Config
 from simmaster.envs.building import build_group, probe_group
 from simmaster.envs.from_config import open_experiment
-from simmaster.envs.group import GroupStep
 from simmaster.envs.multiagent.group import GamesGroup
 from simmaster.envs.random_play import RandomPlay, random_action
 from simmaster.spaces.layout import Arrays
@@ -76,7 +75,7 @@ def _consecutive_observations(config: Config, policy: str, number: int) -> Itera
         players = {role: RandomPlay(spaces, rng) for role, spaces in mapping.roles.items()}
         deadline = time.monotonic() + _SECONDS
         for _ in range(_STEPS):
-            rows = step.rows if isinstance(step, GroupStep) else step.roles.get(policy)
+            rows = step.roles.get(policy)
             if rows is not None and len(rows.flags) and asking(rows.flags)[0]:
                 after = {path: array[0].copy() for path, array in rows.observation.items()}
                 if before is not None and not rows.flags[0] & FIRST:

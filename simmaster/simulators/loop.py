@@ -12,13 +12,13 @@ from typing import Any
 
 import zmq
 
-from simmaster.envs.building import AnyGroup, build_group, load_states
+from simmaster.envs.building import AnyGroup, AnyStep, build_group, load_states
 from simmaster.envs.group import Experiment, GroupStep
 from simmaster.envs.multiagent.group import GamesGroup
 from simmaster.errors import FatalError, SimmasterError
 from simmaster.launch.allocator import freed_memory_kept
 from simmaster.launch.bootstrap import end_if_asked
-from simmaster.simulators.replaying import AnyStep, replay
+from simmaster.simulators.replaying import replay
 from simmaster.wire import messages
 from simmaster.wire.client import ClientSockets, MasterEndpoint
 from simmaster.wire.codec import COMPRESS_ABOVE_BYTES, loads

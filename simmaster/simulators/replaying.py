@@ -4,14 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from simmaster.envs.building import AnyGroup
-from simmaster.envs.group import GroupStep
-from simmaster.envs.multiagent.group import GamesStep
+from simmaster.envs.building import AnyGroup, AnyStep
 from simmaster.errors import SimmasterError
-from simmaster.wire.messages import asking
+from simmaster.wire.messages import Seats, asking
 from simmaster.wire.tapes import Tape, add_checksums, checksums_of_returns
-
-AnyStep = GroupStep | GamesStep
 
 
 def replay(group: AnyGroup, numbers: Sequence[int], tapes: Sequence[Tape], first: AnyStep) -> AnyStep:
@@ -23,11 +19,9 @@ def replay(group: AnyGroup, numbers: Sequence[int], tapes: Sequence[Tape], first
         return first
     step = group.replay(tapes) or first
     checksums = np.array(checksums_of_returns(group.returns_so_far()))
-    if isinstance(step, GroupStep):
-        add_checksums(checksums, np.arange(group.size), step.rows.observation, asking(step.rows.flags))
-    else:
-        for rows in step.roles.values():
-            add_checksums(checksums, rows.environment, rows.observation, asking(rows.flags))
+    for rows in step.roles.values():
+        places = rows.environment if isinstance(rows, Seats) else np.arange(group.size)
+        add_checksums(checksums, places, rows.observation, asking(rows.flags))
     for number, tape, checksum in zip(numbers, tapes, checksums.tolist(), strict=True):
         if checksum != tape.checksum:
             raise SimmasterError(

@@ -7,7 +7,6 @@ import signal
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -18,11 +17,11 @@ from gymnasium.spaces import Box
 from numpy.typing import NDArray
 
 from simmaster.config.schema import DEFAULT_POLICY, Config, SimulatorsConfig
-from simmaster.envs.building import AnyGroup, ProbeResult, build_group, probe_group
+from simmaster.envs.building import AnyGroup, AnyStep, ProbeResult, build_group, probe_group
 from simmaster.envs.factory import Factory
 from simmaster.envs.from_config import open_experiment
-from simmaster.envs.group import Experiment, Group, GroupStep, select_rows
-from simmaster.envs.multiagent.group import GamesGroup, GamesStep
+from simmaster.envs.group import Experiment, Group, select_rows
+from simmaster.envs.multiagent.group import GamesGroup
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.random_play import RandomPlay, random_action
 from simmaster.envs.seeding import global_state
@@ -158,7 +157,7 @@ def _play(
     undrawn = global_state()
     digests, times, deadline = [_digest(step)], [], time.monotonic() + _SECONDS
     while len(actions) < _STEPS and time.monotonic() < deadline:
-        if any(len(rows.action_mask) for rows in _by_role(step).values()):
+        if any(len(rows.action_mask) for rows in step.roles.values()):
             trial.masks = "info"
         actions.append(random_action(players, step))
         action = copy.deepcopy(actions[-1])  # The environment may change it.
@@ -167,11 +166,11 @@ def _play(
         times.append(time.perf_counter() - inspector.seconds - began)
         if len(actions) <= _REPLAYED_STEPS:
             digests.append(_digest(step))
-        for role, rows in _by_role(step).items():
+        for role, rows in step.roles.items():
             asks = np.flatnonzero(asking(rows.flags))[:1]
             if len(asks) and len(trial.samples[role]) < _SAMPLES:
                 trial.samples[role].append(select_rows(rows, asks))
-        rewards = np.concatenate([rows.reward for rows in _by_role(step).values()]).tolist()
+        rewards = np.concatenate([rows.reward for rows in step.roles.values()]).tolist()
         trial.reward_range = min(trial.reward_range[0], *rewards), max(trial.reward_range[1], *rewards)
         for episode in step.episodes:
             trial.returns[episode.role].append(episode.score)
@@ -186,13 +185,9 @@ def _play(
     return actions, digests
 
 
-def _by_role(step: GroupStep | GamesStep) -> Mapping[str, Rows]:
-    return {DEFAULT_POLICY: step.rows} if isinstance(step, GroupStep) else step.roles
-
-
-def _digest(step: GroupStep | GamesStep) -> bytes:
+def _digest(step: AnyStep) -> bytes:
     digest = hashlib.sha256()
-    for rows in _by_role(step).values():
+    for rows in step.roles.values():
         for array in (*rows.observation.values(), rows.reward, rows.flags, rows.action_mask):
             digest.update(array.tobytes())
     return digest.digest()
