@@ -47,6 +47,8 @@ class Connection(ABC):
     def __init__(self, name: bytes, clients: Numbers) -> None:
         self.name, self.clients = name, clients
         self.busy_seconds = 0.0  # Spent stepping.
+        self.was_killed = False
+        """Whether its process is known to have ended by SIGKILL."""
         self.quiet_seconds: float | None = None
         """How long neither side has sent anything, or None if one has since the last `count_quiet`."""
 

@@ -10,8 +10,6 @@ from simmaster.master.remote_hosts import RemoteHostHandler, refuse_remote_hosts
 from simmaster.wire.endpoints import Pipes
 from simmaster.wire.remote_messages import SimulatorStatus
 
-KILLED = "it has been killed"
-
 
 class Controls:
     """Configures and monitors a master from the run's main thread, apart from the class that users subclass.
@@ -68,5 +66,4 @@ class Controls:
 
     def dismiss(self, name: str, incarnation: int, was_killed: bool) -> None:
         """Have the master drop an ended simulator's connection. `incarnation` identifies which launch of it ended."""
-        reason = KILLED if was_killed else "it has ended"
-        self._master.call_soon(partial(self._server.dismiss, name.encode(), incarnation, reason))
+        self._master.call_soon(partial(self._server.dismiss, name.encode(), incarnation, "it has ended", was_killed))

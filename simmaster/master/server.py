@@ -270,10 +270,11 @@ class Server:
 
     # Lost simulators and bad messages.
 
-    def dismiss(self, name: bytes, incarnation: int | None, reason: str) -> None:
+    def dismiss(self, name: bytes, incarnation: int | None, reason: str, was_killed: bool = False) -> None:
         """Drop an ended simulator, if launch `incarnation` of it (None for any) is connected. Log any `reason`."""
         connection = self.table.connections.get(name)
         if isinstance(connection, BatchedConnection) and incarnation in (None, connection.incarnation):
+            connection.was_killed = was_killed
             self._lose(connection, reason)
 
     def _check_timeouts(self, seconds: float, patience: float) -> None:

@@ -65,13 +65,13 @@ class Lockstep:
         while not self._collector.is_paused and self._has_next_team_come():
             self._collector.step(self._take(), self, hooks)
 
-    def lose(self, connection: Connection, was_killed: bool) -> None:
+    def lose(self, connection: Connection) -> None:
         """Wait for a lost simulator's successor, which will take its last step again, unless that keeps failing."""
         numbers, name = self._environments_in(connection.clients.tolist()), connection.name
         if self._away.isdisjoint(numbers):
             self._failures[name] = 0
         self._failures[name] += 1
-        if self._failures[name] > (_MOST_KILLS if was_killed else _MOST_FAILURES):
+        if self._failures[name] > (_MOST_KILLS if connection.was_killed else _MOST_FAILURES):
             self._collector.lose_exactness(f"simulator {name.decode()} failed again during its replay.")
         self._away.update(numbers)
         for held, notes, come in zip(self._held, self._notes, self._come, strict=True):

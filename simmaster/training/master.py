@@ -18,7 +18,6 @@ from simmaster.errors import ConfigError, RunError, brief, explain_call
 from simmaster.learn.threads import prepare_thread, take_own_stream, wait_for_stream
 from simmaster.master.batch import Batch
 from simmaster.master.connection import Connection
-from simmaster.master.controls import KILLED
 from simmaster.master.master import SimulatorMaster
 from simmaster.segments import Segments
 from simmaster.training.collector import Collector, Hooks
@@ -152,7 +151,7 @@ class TrainingMaster(RunMaster):
         if self.__lockstep is None:
             self.__collector.forget(connection.clients)
         else:
-            self.__lockstep.lose(connection, reason == KILLED)
+            self.__lockstep.lose(connection)
         super()._connection_removed(connection, reason)
         self.call_soon(self._after_batches)  # A barrier may have been waiting for these clients alone.
 
