@@ -82,10 +82,8 @@ def _runs_in(given: FilePath) -> Iterator[FoundRun]:
         yield from (FoundRun(path / entry.name, sweep, entry) for entry in entries)
     elif (sweep := SweepRecord.read(path.parent)) and (named := [e for e in sweep.runs if e.name == path.name]):
         yield FoundRun(path, sweep, named[0])
-    elif not (path / "config.yaml").exists() and any(path.glob("*/config.yaml")):
-        raise ConfigError(f"{given} is a folder of runs. To compare them all, give {given}/*.")
     else:
-        yield FoundRun(find_run(given).resolve())
+        yield FoundRun(find_run(given, f"To compare them all, give {given}/*.").resolve())
 
 
 def _group(runs: Iterable[FoundRun]) -> list[SeedGroup]:

@@ -14,14 +14,18 @@ LOGS = ("metrics.jsonl", "episodes.jsonl", "eval.jsonl", "restarts.jsonl")  # Ev
 _LONGEST_LINE = 1 << 18
 
 
-def find_run(run: FilePath) -> Path:
-    """Return the path of a run folder, or raise a `ConfigError` with a hint if it holds no run."""
+def find_run(run: FilePath, if_several: str | None = None) -> Path:
+    """Return the path of a run folder, or raise a `ConfigError` with a hint if it holds no run.
+
+    `if_several` replaces the hint for a folder of runs.
+    """
     path = Path(run).expanduser()
     if _holds_run(path):
         return path
     with suppress(OSError):
         if inside := sorted(filter(_holds_run, path.glob("*")), key=os.path.getmtime):
-            raise ConfigError(f"{run} is a folder of runs. Name one, such as {inside[-1]}.")
+            advice = if_several or f"Name one, such as {inside[-1]}."
+            raise ConfigError(f"{run} is a folder of runs. {advice}")
     others = [str(other) for other in (*path.parent.glob("*"), *Path("runs").glob("*")) if _holds_run(other)]
     hint = f" Did you mean {match}?" if (match := nearest(str(path), others)) else ""
     problem = "is not a run folder" if os.path.lexists(path) else "does not exist"
