@@ -61,7 +61,7 @@ def evaluate(options: Namespace) -> None:
     result = play_saved(options.run, overrides, request, show)
     for name, own in result.get("policies", {None: result}).items():
         if count := len(own["returns"]):
-            played = counted(count, "greedy episode" if options.greedy else "sampled episode")
+            played = counted(count, "greedy episode" if options.greedy else "episode")
             title = "Mean return" if name is None else f"Mean return of {name}"
             _say(f"{title} {number(own['return_mean'])} (deviation {number(own['return_std'])}) over {played}")
     for title, means in (("Mean info", result["info"]), ("By agent", result.get("agents"))):
