@@ -34,6 +34,17 @@ def names_parameter(function: Callable[..., Any], name: str) -> bool:
     return name in (_parameters(function) or ())
 
 
+def takes(function: Callable[..., Any], argument: str) -> bool:
+    """Whether `function` accepts a keyword argument named `argument`. True if it has no readable signature."""
+    try:
+        inspect.signature(function).bind_partial(**{argument: None})
+    except TypeError:
+        return False
+    except ValueError:  # Native code may have no signature to read.
+        pass
+    return True
+
+
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter] | None:
     try:
         return inspect.signature(function).parameters

@@ -11,13 +11,12 @@ from gymnasium.envs.registration import EnvSpec
 from simmaster.config.references import Reference, open_callable
 from simmaster.config.schema import ATARI_PRESET, AtariConfig, Config, EnvConfig
 from simmaster.config.section import with_defaults
-from simmaster.config.signatures import check_call, check_keywords
+from simmaster.config.signatures import check_call, check_keywords, takes
 from simmaster.envs.atari.environments import AtariGames, atari_games
 from simmaster.envs.base import EnvBuilder
 from simmaster.envs.factory import Factory, Maker, wanted_by
 from simmaster.envs.group import Experiment
 from simmaster.envs.lookup import creator_of, look_up, portable
-from simmaster.envs.old_gym import takes
 from simmaster.envs.tensor_factory import TensorFactory
 from simmaster.envs.tensor_signs import is_tensor_source
 from simmaster.errors import ConfigError, brief

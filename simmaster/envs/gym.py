@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
+from simmaster.config.signatures import takes
 from simmaster.envs.base import (
     EnvironmentFault,
     Environments,
@@ -19,7 +20,7 @@ from simmaster.envs.base import (
 )
 from simmaster.envs.bookmarks import Bookmarks
 from simmaster.envs.normalizing import RawRewards
-from simmaster.envs.old_gym import modern_reset, modern_step, takes
+from simmaster.envs.old_gym import modern_reset, modern_step
 from simmaster.envs.saved_states import SavedStates
 from simmaster.envs.seeding import seed_globals
 from simmaster.envs.wrappers import mask_method

@@ -1,14 +1,13 @@
 """Adapting old Gym's environments, and their look-alikes, to Gymnasium's interface."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import NoneType
 from typing import Any
 
 import gymnasium
 from gymnasium import spaces
 
-from simmaster.config.signatures import names_parameter
+from simmaster.config.signatures import names_parameter, takes
 from simmaster.errors import SimmasterError, brief
 from simmaster.spaces.leaves import children
 
@@ -51,17 +50,6 @@ def modern_step(result: Any) -> Step:
     observation, reward, done, info = result
     truncated = bool(done and isinstance(info, Mapping) and info.get("TimeLimit.truncated"))
     return observation, reward, bool(done) and not truncated, truncated, info
-
-
-def takes(function: Callable[..., Any], argument: str) -> bool:
-    """Whether `function` accepts a keyword argument named `argument`. True if it has no readable signature."""
-    try:
-        inspect.signature(function).bind_partial(**{argument: None})
-    except TypeError:
-        return False
-    except ValueError:  # Native code may have no signature to read.
-        pass
-    return True
 
 
 class _OldGym(gymnasium.Env[Any, Any]):

@@ -31,6 +31,7 @@ from simmaster.policy.normalizers import Normalizer
 from simmaster.policy.tensors import as_tensor, to_device, to_numpy
 from simmaster.simulators.loop import NICENESS, BaseSimulator
 from simmaster.spaces.layout import Arrays
+from simmaster.spaces.nests import concatenate
 from simmaster.wire import messages
 from simmaster.wire.client import Disconnected, MasterEndpoint
 from simmaster.wire.codec import loads
@@ -265,7 +266,7 @@ class Worker(BaseSimulator):
 
 
 def _joined(parts: list[Arrays]) -> Arrays:
-    return {path: np.concatenate([part[path] for part in parts]) for path in (parts[0] if parts else ())}
+    return concatenate(parts) if parts else {}
 
 
 def work(

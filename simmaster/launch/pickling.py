@@ -2,8 +2,10 @@
 
 import io
 import marshal
+import pickle
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -27,6 +29,16 @@ def pickle_for_child(value: object) -> bytes:
         file = io.BytesIO()
         Pickler(file).dump(value)
         return file.getvalue()
+
+
+def call_pickled(job: bytes, *arguments: object) -> object:
+    """Unpickle a function and call it. A process that only passes `job` on to a child thus imports none of its code."""
+    return pickle.loads(job)(*arguments)
+
+
+def import_path() -> list[str]:
+    """Return `sys.path` with absolute entries, for a process that may have another working folder."""
+    return [str(Path(entry).absolute()) for entry in sys.path]
 
 
 def _is_hidden(module: ModuleType) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 from simmaster.errors import ConfigError
 from simmaster.launch.bootstrap import STACK_SIGNAL, Ending
-from simmaster.launch.pickling import pickle_for_child
+from simmaster.launch.pickling import import_path, pickle_for_child
 from simmaster.launch.reaper import start_reaper
 from simmaster.wire.file_limit import raise_file_limit
 
@@ -70,7 +70,7 @@ class Process:
             self._reaper = undo.enter_context(start_reaper("kill -s KILL 0"))  # The child joins its group.
             descriptors = (theirs.fileno(), self._stacks.fileno())
             self._child = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, *map(str, (*descriptors, _HOME, *_import_path()))],
+                [sys.executable, "-u", "-c", _BOOT, *map(str, (*descriptors, _HOME, *import_path()))],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(*descriptors, *shared),
                 process_group=self._reaper.pid,
@@ -190,7 +190,3 @@ def stop_all(processes: Iterable[Process], patient: bool = True) -> None:
     finally:
         for process in processes:
             process.kill()
-
-
-def _import_path() -> list[Path]:
-    return [Path(entry).absolute() for entry in sys.path]

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,6 +93,11 @@ def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
                 modules = _imports(ast.parse(source), Path(name).parent.parts)
                 waiting += [(root, found) for module in modules if (found := Reference(root, module, "").file)]
     return digests
+
+
+def library_versions() -> dict[str, str]:
+    """Return the versions of the libraries that a run's results depend on."""
+    return {package: version(package) for package in ("torch", "numba", "numpy", "gymnasium", "ale-py")}
 
 
 def changed_names(was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:

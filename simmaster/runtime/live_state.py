@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import lz4.frame
@@ -14,7 +13,7 @@ from simmaster.errors import RunError
 from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.replayed.handle import ReplayLearnerHandle
 from simmaster.rundir.checkpoint_file import Checkpoint
-from simmaster.rundir.provenance import changed_names
+from simmaster.rundir.provenance import changed_names, library_versions
 from simmaster.rundir.resume import Change
 from simmaster.runtime.engine import Engine
 from simmaster.state_codec import pack, unpack
@@ -45,7 +44,7 @@ class LiveState:
             **code,
             "the CPU": get_host_cpu_name(),
             "simmaster": simmaster.__version__,
-            **{package: version(package) for package in ("torch", "numba", "numpy", "gymnasium", "ale-py")},
+            **library_versions(),
         }
         self._threads = [each.planned_threads() for each in self._progress.learning.values()]
 

@@ -4,7 +4,6 @@ import logging
 import platform
 import time
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from simmaster.errors import ConfigError, name_of
 from simmaster.rundir.checkpoints import Digests
 from simmaster.rundir.folder import RunFolder
 from simmaster.rundir.logs import last_record
+from simmaster.rundir.provenance import library_versions
 from simmaster.runtime.context import RunContext
 from simmaster.runtime.engine import Engine
 from simmaster.runtime.metrics import MetricsMeter
@@ -169,7 +169,7 @@ class Recorder:
             "versions": {
                 "simmaster": simmaster.__version__,
                 "python": platform.python_version(),
-                **{package: version(package) for package in ("torch", "numba", "numpy", "gymnasium", "ale-py")},
+                **library_versions(),
             },
         }
 

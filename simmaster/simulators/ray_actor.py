@@ -1,12 +1,12 @@
 """The Ray actor that runs one simulator's `Process` on a node."""
 
-import pickle
 import socket
 import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 
+from simmaster.launch.pickling import call_pickled
 from simmaster.launch.process import Process, stop_all
 from simmaster.wire.client import MasterEndpoint
 from simmaster.wire.keys import ClientKeys, KeyPair
@@ -28,7 +28,7 @@ class SimulatorActor:
         """Run a pickled job until it ends, and return its `Failure` as a tuple. `path` is appended to `sys.path`."""
         sys.path += [folder for folder in path if folder not in sys.path]
         endpoint = endpoint._replace(keys=ClientKeys(self._pair, master))
-        self._process = process = Process(name, partial(_call, job, endpoint, incarnation))
+        self._process = process = Process(name, partial(call_pickled, job, endpoint, incarnation))
         while not process.wait():
             time.sleep(0.1)
         return f"on {socket.gethostname()}, {process.failure}", process.is_fatal, process.was_killed
@@ -38,8 +38,3 @@ class SimulatorActor:
 
     def stop(self) -> None:
         stop_all([self._process] if self._process else [])
-
-
-def _call(job: bytes, *arguments: object) -> object:
-    """Unpickle and call a job, so that only the child process imports the user's code."""
-    return pickle.loads(job)(*arguments)

@@ -53,6 +53,12 @@ def open_cluster(settings: SimulatorsConfig, rank: Rank) -> Iterator[Cluster]:
         yield Cluster(bracketed(ray.util.get_node_ip_address()), max(1, cpus))  # type: ignore[no-untyped-call]
 
 
+def describe_loss(error: Exception) -> str:
+    """Say why Ray lost an actor. The last line of its error has the cause."""
+    cause = str(error).strip().rpartition("\n")[2]
+    return f"Ray lost it: {cause}"
+
+
 @contextmanager
 def _default_environ(variables: dict[str, str]) -> Iterator[None]:
     added = {name: value for name, value in variables.items() if name not in os.environ}

@@ -1,12 +1,10 @@
 """`RayLauncher`: running simulators as Ray actors. Ray only schedules them, and their data goes over ZeroMQ."""
 
 import logging
-import sys
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,9 +12,10 @@ from ray.exceptions import RayError
 
 from simmaster.errors import ConfigError
 from simmaster.launch.countdown import Countdown
-from simmaster.launch.pickling import pickle_for_child
+from simmaster.launch.pickling import import_path, pickle_for_child
 from simmaster.simulators.launcher import Failure, Job, SimulatorFailure
 from simmaster.simulators.ray_actor import SimulatorActor
+from simmaster.simulators.ray_cluster import describe_loss
 from simmaster.wire.client import MasterEndpoint
 from simmaster.wire.keys import MasterKeys
 
@@ -65,8 +64,10 @@ class RayLauncher:
     def work(self, seconds: float) -> None:
         time.sleep(seconds)
         names = {actor.awaited: name for name, actor in self._actors.items() if actor.failure is None}
-        for ready in ray.wait(list(names), num_returns=len(names), timeout=0)[0] if names else ():
-            self._advance(names[ready], self._actors[names[ready]])
+        if names:
+            answered, _ = ray.wait(list(names), num_returns=len(names), timeout=0)
+            for call in answered:
+                self._advance(names[call], self._actors[names[call]])
         self._check_queue()
 
     def is_queued(self, name: str) -> bool:
@@ -98,13 +99,13 @@ class RayLauncher:
         try:
             answer = ray.get(actor.awaited)
         except RayError as error:
-            actor.failure = Failure(f"Ray lost it: {' '.join(str(error).strip().splitlines()[-1:])}")
+            actor.failure = Failure(describe_loss(error))
             return
         if actor.key is not None:
             actor.failure = Failure(*answer)
             return
         self._keys.own.add(answer)
-        actor.key, path = answer, [str(Path(folder).absolute()) for folder in sys.path]
+        actor.key, path = answer, import_path()
         arguments = name, self._jobs[name], path, self._endpoint, self._keys.pair.public, actor.incarnation
         actor.awaited = actor.handle.run.remote(*arguments)
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import pickle
 import socket
 import sys
 import time
@@ -16,7 +15,8 @@ import ray
 from ray.exceptions import RayError
 
 from simmaster.launch.bootstrap import Ending
-from simmaster.launch.pickling import pickle_for_child
+from simmaster.launch.pickling import call_pickled, import_path, pickle_for_child
+from simmaster.simulators.ray_cluster import describe_loss
 from simmaster.sweeps.jobs import Demand, LocalJob, SweepJob, ThisMachine
 
 
@@ -32,8 +32,7 @@ class RayNodes(ThisMachine):
     def start(self, name: str, call: Callable[[], object], demand: Demand) -> SweepJob:
         wanted = {"num_cpus": demand.cores, "num_gpus": demand.gpus, "memory": demand.ram or None}
         actor: Any = ray.remote(_JobActor).options(max_concurrency=2, **wanted).remote()
-        path = [str(Path(folder).absolute()) for folder in sys.path]
-        return _RayJob(actor, actor.run.remote(name, pickle_for_child(call), path, str(Path.cwd())))
+        return _RayJob(actor, actor.run.remote(name, pickle_for_child(call), import_path(), str(Path.cwd())))
 
 
 class _RayJob:
@@ -46,7 +45,7 @@ class _RayJob:
         try:
             return Ending(*ray.get(self._ending))
         except RayError as error:
-            return Ending(failure=f"Ray lost it: {' '.join(str(error).strip().splitlines()[-1:])}")
+            return Ending(failure=describe_loss(error))
 
     def interrupt(self) -> None:
         self._actor.interrupt.remote()
@@ -65,7 +64,7 @@ class _JobActor:
         sys.path += [each for each in path if each not in sys.path]
         with suppress(OSError):
             os.chdir(folder)
-        job = LocalJob(name, partial(_call, call))
+        job = LocalJob(name, partial(call_pickled, call))
         while not job.wait():
             if self._is_interrupted:
                 job.interrupt()
@@ -76,7 +75,3 @@ class _JobActor:
 
     def interrupt(self) -> None:
         self._is_interrupted = True
-
-
-def _call(call: bytes) -> object:
-    return pickle.loads(call)()

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from simmaster.config.signatures import takes
 from simmaster.envs.base import as_fault, as_reward, naming_faults
 from simmaster.envs.bookmarks import Bookmarks
 from simmaster.envs.group import Experiment, ScoredEpisode
 from simmaster.envs.multiagent.pettingzoo import Game, Turn
 from simmaster.envs.multiagent.policy_mapping import Agent, PolicyMapping, SelfPlayDraw
 from simmaster.envs.multiagent.seat_rows import SeatRows
-from simmaster.envs.old_gym import takes
 from simmaster.envs.saved_states import SavedStates
 from simmaster.envs.seeding import seed_globals
 from simmaster.errors import FatalError, SimmasterError
