@@ -8,7 +8,6 @@ import reprlib
 import signal
 import traceback
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -74,20 +73,30 @@ def misspelt(name: str, choices: Iterable[str]) -> str | None:
     So `gama` is `gamma` and `entropy` is `entropy_coef`, but `normalize_advantages` is not `normalize_returns`.
     """
 
+    def words(text: str) -> list[str]:
+        return re.findall(r"[^_-]+", re.sub(r"^(n|num)_", "", text.lower()))
+
     def is_slip(choice: str) -> bool:
-        ours, theirs = (re.findall(r"[^_-]+", re.sub(r"^(n|num)_", "", each.lower())) for each in (name, choice))
-        extra, missing = ("".join(word for word in a if word not in b) for a, b in ((ours, theirs), (theirs, ours)))
+        """Whether the words that only `name` has begin those that only `choice` has, or are spelt almost alike."""
+        ours, theirs = words(name), words(choice)
+        extra = "".join(word for word in ours if word not in theirs)
+        missing = "".join(word for word in theirs if word not in ours)
         likeness = 0.65 if len(ours) == len(theirs) else 0.9
         return missing.startswith(extra) or nearest(extra, [missing], likeness) is not None
 
     return nearest(name, filter(is_slip, choices))
 
 
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """Return a question that offers the choice that `word` is a typo for, or "" if there is none."""
+    return f"Did you mean {match!r}?" if (match := misspelt(word, choices)) else ""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that offers the nearest choice, or lists them all when none is near."""
     choices = sorted(choices)
-    if match := misspelt(word, choices):
-        return f"Did you mean {match!r}?"
+    if question := did_you_mean(word, choices):
+        return question
     return f"Choose from: {', '.join(choices)}." if choices else ""
 
 
@@ -115,9 +124,7 @@ class _Shortener(reprlib.Repr):
 
 class _NameShortener(_Shortener):
     def repr_bytes(self, value: Any, level: int) -> str:
-        with suppress(UnicodeDecodeError):
-            value = value.decode()
-        return self.repr_str(value, level)
+        return self.repr_str(value.decode(errors="backslashreplace"), level)
 
 
 def brief(value: object) -> str:
@@ -126,7 +133,7 @@ def brief(value: object) -> str:
 
 
 def brief_name(name: object) -> str:
-    """Return a short repr of a client's name, or a list of them, with bytes shown as text where they can be."""
+    """Return a short repr of a client's name, or a list of them, with bytes shown as text."""
     return _NameShortener().repr(name)
 
 

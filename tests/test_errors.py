@@ -10,7 +10,7 @@ from simmaster.wire.messages import parse
 
 
 def test_a_name_is_shown_as_text_but_other_bytes_are_not():
-    assert brief_name([b"alice:bot", b"a\nb", b"\xff"]) == r"['alice:bot', 'a\nb', b'\xff']"
+    assert brief_name([b"alice:bot", b"a\nb", b"\xff"]) == r"['alice:bot', 'a\nb', '\\xff']"
     assert brief(b"hello") == "b'hello'"
 
 

@@ -21,7 +21,7 @@ from simmaster.config.secrets import NOT_SAVED, as_saved, expand_variables, map_
 from simmaster.config.section import Section, key_of
 from simmaster.config.values import Schedule, own_copy
 from simmaster.config.yaml_text import Document, Key
-from simmaster.errors import ConfigError, brief, nearest, suggest
+from simmaster.errors import ConfigError, brief, nearest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -209,7 +209,7 @@ def _find(source: str | os.PathLike[str]) -> Path:
         raise ConfigError(f"{source} is a folder, not a config file.")
     beside = [str(file) for file in path.parent.glob("*.y*ml")]
     match = nearest(str(source), [*beside, *shipped]) or nearest(path.name, shipped)
-    hint = f"Did you mean {match!r}?" if match else suggest("", shipped).replace("Choose from", "The shipped ones are")
+    hint = f"Did you mean {match!r}?" if match else f"The shipped ones are: {', '.join(shipped)}."
     raise ConfigError(f"there is no config {str(source)!r}. {hint}")
 
 

@@ -33,7 +33,7 @@ from simmaster.config.values import (
     one_of,
     shipped_or_reference,
 )
-from simmaster.errors import ConfigError, brief, name_of, suggest
+from simmaster.errors import ConfigError, brief, did_you_mean, name_of, suggest
 
 MAX_CLIENTS = 1 << 16
 """The most clients that one master serves."""
@@ -450,8 +450,8 @@ def _check_policies(config: Config) -> None:
         if not re.fullmatch(r"[\w-]{1,64}", name):
             raise ValueError(f"policies: {brief(name)} cannot be a name. Use up to 64 letters, digits, _ and -")
         if not entry.agents and any(other.agents for other in config.policies.values()):
-            hint = suggest(name, [key for key, other in config.policies.items() if other.agents])
-            raise ValueError(f"policies.{name}.agents is required. {hint if hint.startswith('Did') else ''}".strip())
+            hint = did_you_mean(name, [key for key, other in config.policies.items() if other.agents])
+            raise ValueError(f"policies.{name}.agents is required. {hint}".strip())
         if entry.self_play is not None and not entry.train:
             raise ValueError(f"policies.{name}.self_play needs train: true, since a frozen policy has no past")
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeGuard, get_args
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
-from simmaster.errors import brief, suggest
+from simmaster.errors import brief, did_you_mean, suggest
 
 
 class Unquoted(str):
@@ -48,7 +48,7 @@ def auto_or(kind: Any) -> PlainValidator:
     def validate(value: Any) -> Any:
         if isinstance(value, str) and value.lower() == "auto":
             return "auto"
-        if isinstance(value, str) and (hint := suggest(value, ["auto"])).startswith("Did"):
+        if isinstance(value, str) and (hint := did_you_mean(value, ["auto"])):
             raise ValueError(f"cannot be {brief(str(value))}. {hint}")
         try:
             return adapter.validate_python(value)
