@@ -87,7 +87,10 @@ def _runs_in(given: FilePath) -> Iterator[FoundRun]:
 
 
 def _group(runs: Iterable[FoundRun]) -> list[SeedGroup]:
-    """Where the user's code was not recorded, runs that repeat a seed may differ in code, so they are kept apart."""
+    """Group the runs that have the same settings and code, and leave out any copy of a run.
+
+    Where the user's code was not recorded, runs that repeat a seed may differ in code, so they are kept apart.
+    """
     groups: dict[object, SeedGroup] = {}
     repeats: Counter[object] = Counter()
     originals: dict[str, tuple[Path, SeedGroup]] = {}
@@ -149,7 +152,7 @@ def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
 
 
 def _name_tasks(groups: list[SeedGroup]) -> None:
-    """A task is an `env.id`. Its `env.kwargs` make tasks too if each of those would still have several variants."""
+    """Name each group's task by its `env.id`, and by its `env.kwargs` if each task then still has several variants."""
     for group in groups:
         group.task = setting(group.settings.get("env.id"))
     keys = _telling_keys(groups, [key for key in _keys_of(groups) if is_under(key, "env.kwargs")])

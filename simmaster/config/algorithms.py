@@ -75,7 +75,7 @@ class OnPolicyNeeds(Needs["OnPolicyConfig"]):
         return self.keys.model_copy(update={"batch_size": batch_rows(self.keys, environments)})
 
     def for_tensor_environment(self, copies: int) -> "OnPolicyConfig":
-        """Acting and learning share one device, so they take turns. More copies make minibatches larger, not more."""
+        """Default to no lag, since acting and learning share a device, and to minibatches that grow with the copies."""
         return self._with_defaults({"max_lag": 0, "minibatch_size": max(self.keys.minibatch_size, 8 * copies)})
 
     def buffered_steps(self, environments: int) -> int:

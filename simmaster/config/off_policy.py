@@ -61,7 +61,7 @@ class OffPolicyNeeds(Needs[_Keys]):
         return self.keys.model_copy(update={"update_every": self._update_every(environments)})
 
     def for_tensor_environment(self, copies: int) -> _Keys:
-        """Steps are cheap, so more copies make the minibatches larger and bring no more updates."""
+        """Default to minibatches that grow with the copies, and to a few updates for each step of them all."""
         rows = min(2 * copies, _MOST_ROWS_FOR_COPIES)
         keys = self._with_defaults({"minibatch_size": rows} if rows > self.keys.minibatch_size else {})
         rate = min(1, _UPDATES_FOR_COPIES / copies) if keys.updates_per_step == "auto" else keys.updates_per_step

@@ -89,9 +89,8 @@ class Factory:
             built = gymnasium.make_vec(source, **kwargs)
         else:
             built = gymnasium.make(source, disable_env_checker=True, **kwargs)
-        if self.refuses_tensors and not (
-            self.wrappers or self.is_format_1
-        ):  # A wrapper may make an ordinary environment of it.
+        # A wrapper may make an ordinary environment of a tensor one.
+        if self.refuses_tensors and not self.wrappers and not self.is_format_1:
             refuse_tensor_env(built)
         env = built if is_game(built) else modernise(built)
         with ExitStack() as closing:

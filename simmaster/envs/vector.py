@@ -108,7 +108,7 @@ class VectorEnvironments(Environments):
         close_all([self._env])
 
     def keep_bookmarks(self) -> None:
-        """It resets its own episodes, which thus have no bookmarks. Unless its state is complete it has none at all."""
+        """Keep bookmarks, which it has only with `complete_state`: a vector environment resets its episodes itself."""
         self.bookmarks = Bookmarks([self._env], self.seeds)
 
     def _restart(self, outcome: Outcome, ended: Flags, action: Arrays) -> None:

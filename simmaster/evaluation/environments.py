@@ -83,7 +83,9 @@ def reconfigured(env: EnvConfig, trained: Mapping[str, Any]) -> frozenset[str]:
 
     def as_built(call: Mapping[str, Any]) -> tuple[str, Any]:
         saved = without_secrets(Document(dump(as_saved(dict(call))), "env").value)
-        name = re.split(r"[:.]", saved["id"].removeprefix(f"{UNSAVED}: ").partition(",")[0].rstrip(">"))[-1]
+        # The id is a reference, or a placeholder such as "<not saved: Outer.Wrapper, line 3 of env.py>".
+        qualified = saved["id"].removeprefix(f"{UNSAVED}: ").partition(",")[0].rstrip(">")
+        name = re.split(r"[:.]", qualified)[-1]
         return name, {key: value for key, value in saved["kwargs"].items() if key != "render_mode"}
 
     def differs(was: tuple[str, Any], now: tuple[str, Any]) -> bool:

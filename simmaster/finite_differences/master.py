@@ -118,7 +118,7 @@ class FiniteDifferenceMaster(RunMaster):
             self._after_batches()
 
     def _after_batches(self) -> None:
-        """Reply to each worker only after learning from its returns, so it gets fresher weights. It plays meanwhile."""
+        """Reply to the workers whose returns have been learned from. They play on meanwhile, and get newer weights."""
         if (coordinator := self._coordinator).stats.reached:
             self.stop()
             return

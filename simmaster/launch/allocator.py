@@ -40,7 +40,7 @@ def freed_memory_kept() -> Iterator[None]:
 
 def release_freed_memory() -> None:
     """Return the RAM held by `freed_memory_kept` to the kernel. Call it on a thread after a peak in its usage."""
-    for libc in _keeping[:1]:
+    if libc := next(iter(_keeping), None):
         _set(libc, _USUAL | {_M_TRIM_THRESHOLD: 0})
         bytearray(1 << 20)  # Only freeing a large block shrinks a thread's own heap.
         libc.malloc_trim(0)

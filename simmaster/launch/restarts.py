@@ -56,7 +56,10 @@ class Restarts:
         )
         count = f" ({limit})" if before else ""
         logging.getLogger("simmaster").warning("%s failed, and is restarted%s%s", who, count, detail)
-        return min(_FIRST_PAUSE_SECONDS * 2.0 ** min(before - 1, 32), _LONGEST_PAUSE_SECONDS) if before else 0.0
+        if not before:
+            return 0.0
+        doublings = min(before - 1, 32)  # Many more would overflow a float.
+        return min(_FIRST_PAUSE_SECONDS * 2.0**doublings, _LONGEST_PAUSE_SECONDS)
 
     def note(self, records: Sequence[dict[str, Any]]) -> None:
         """Add another rank's restart records to the total and the log. Only one thread, any one, may call it."""

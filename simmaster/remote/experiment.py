@@ -145,7 +145,9 @@ def experiment_for_remote_hosts(
     policy = config_tree(config.policy) | {"load": None, "load_name": None}
     needs_policy = simulator_kind(config).needs_policy
     names = [(entry, "id") for entry in (env, *env["wrappers"])]
-    for entry, key in [*names, *((policy, key) for key in config.policy.code)] if needs_policy else names:
+    if needs_policy:
+        names += [(policy, key) for key in config.policy.code]
+    for entry, key in names:
         if not isinstance(entry[key], str):
             return f"{name_of(entry[key])} was given to the master as a Python object. Name it, as in file.py:name"
         entry[key] = _without_folder(entry[key])

@@ -1,5 +1,6 @@
 """`Priorities`: drawing rows in proportion to a number for each, from a tree of their sums (Schaul et al. 2016)."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -34,7 +35,7 @@ class Priorities:
     @cached_property
     def _levels(self) -> list[NDArray[np.float64]]:
         """The priorities, and then each level of their sums, as [node, branch]."""
-        levels = [np.zeros((-(-self._capacity // _BRANCHES), _BRANCHES))]
+        levels = [np.zeros((math.ceil(self._capacity / _BRANCHES), _BRANCHES))]
         while len(levels[-1]) > 1:
-            levels.append(np.zeros((-(-len(levels[-1]) // _BRANCHES), _BRANCHES)))
+            levels.append(np.zeros((math.ceil(len(levels[-1]) / _BRANCHES), _BRANCHES)))
         return levels

@@ -146,7 +146,7 @@ class Sampler(Live):
         return buffer.oldest + (self._priorities.draw(count, self._rng) - buffer.oldest) % buffer.capacity
 
     def _weights(self, numbers: Numbers, groups: Numbers, correction: float) -> NDArray[np.float32]:
-        """A group is drawn through any of its steps, so both its size and its priority make it more likely."""
+        """Return each row's importance weight. A sequence is drawn by any of its steps, so its size counts too."""
         weights = 1 / np.bincount(groups)[groups]
         if self._priorities is not None:
             weights *= _means(self._priorities[numbers % self.buffer.capacity], groups) ** -correction
@@ -162,7 +162,7 @@ class Sampler(Live):
         relabelled = None if self.hindsight is None else self.hindsight.relabel(buffer, steps, self._rng)
         if relabelled is not None:
             rewards[:, relabelled.rows], terminated[:, relabelled.rows] = relabelled.rewards, relabelled.terminated
-        counts = (steps != NONE) & (terminated.cumsum(0) == terminated)  # Nothing counts after a termination.
+        counts = (steps != NONE) & (terminated.cumsum(0) - terminated == 0)  # No earlier step has terminated.
         taken = counts.sum(0)
         last = steps[taken - 1, rows]
         observation, next_observation = buffer.observations(numbers), buffer.observations(last, following=True)

@@ -56,7 +56,11 @@ def counted(count: int, noun: str) -> str:
 
 
 def size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{max(0.1, count / 2**20):.{int(count < 2**23)}f} MiB"
+    """Format a number of bytes: 0.1 MiB at the least, 12 MiB or 1.5 GiB."""
+    if count >= 2**30:
+        return f"{count / 2**30:,.1f} GiB"
+    mebibytes = max(0.1, count / 2**20)
+    return f"{mebibytes:.1f} MiB" if mebibytes < 8 else f"{mebibytes:.0f} MiB"
 
 
 def rounded(value: float, figures: int = 3) -> str:

@@ -76,9 +76,8 @@ def output_unblocked(patient: bool = True) -> Iterator[None]:
     If `patient`, the block ends once all is written. Otherwise, or after an interruption, it waits for a second
     at most. A stream that someone else has replaced, as a notebook does, is left alone.
     """
-    writers: dict[
-        tuple[int, int], _WriterThread
-    ] = {}  # One for both streams if they are one file, to keep their order.
+    # By device and inode, so that two streams to one file share a writer and keep their order.
+    writers: dict[tuple[int, int], _WriterThread] = {}
     try:
         with ExitStack() as undo:
             stream: Any

@@ -77,9 +77,9 @@ class Checkpoint:
             raise ConfigError(f"{path} has format {version}, but this simmaster reads up to {FORMAT}. Upgrade it.")
         if "crc32" in metadata and metadata["crc32"] != _checksum(data):
             raise Damaged(f"{path} is damaged: its contents do not match its checksum.")
-        required = (
-            _FACTS if version == 1 else _POLICY_FACTS if POLICY_ONLY in metadata["run"] else _FACTS | _SINCE_FORMAT_2
-        )
+        required = _FACTS
+        if version != 1:
+            required = _POLICY_FACTS if POLICY_ONLY in metadata["run"] else _FACTS | _SINCE_FORMAT_2
         if missing := required - metadata["run"].keys():
             raise Damaged(f"{path} is damaged: its metadata lacks {', '.join(sorted(missing))}.")
         try:

@@ -135,7 +135,8 @@ def _cut_back(log: Path, length: int, steps: int) -> bool:
     with log.open("r+b") as file:
         end = file.seek(0, os.SEEK_END)
         file.seek(max(0, min(length, end) - 1))
-        kept = file.tell() if length and file.read(1) == b"\n" else 0  # Or it has been edited, and is read whole.
+        # If no line ends at `length`, the log has been edited, and is read from its start.
+        kept = file.tell() if length and file.read(1) == b"\n" else 0
         file.seek(kept)
         for line in file:
             fits = kept + len(line) <= length or (log.name == "eval.jsonl" and _steps_of(line) <= steps)

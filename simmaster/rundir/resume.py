@@ -208,7 +208,7 @@ def _placeless(value: Any, key: tuple[str, ...]) -> Any:
         return re.sub(r", line \d+ of [^>]*", "", value)
     if isinstance(value, str) and value.startswith("/") and not set(key) & set(_USERS):
         return value.rpartition("/")[2] if ":" in value or as_shared(key) == ("policy", "load") else value
-    return value if value == value else "nan"
+    return value if value == value else "nan"  # Or a NaN would always count as a change.
 
 
 def _shown(value: Any) -> str:

@@ -111,7 +111,8 @@ class MetricsMeter:
 
 def _with_losses(metrics: dict[str, Any], updates: _Updates) -> dict[str, Any]:
     """Return `metrics` plus the latest learning rate and replay size, and each loss averaged over `updates`."""
-    metrics = metrics | {name: last[name] for last in updates[-1:] for name in ("lr", "replay_steps") if name in last}
+    last = updates[-1] if updates else {}
+    metrics = metrics | {name: last[name] for name in ("lr", "replay_steps") if name in last}
     for name in dict.fromkeys(name for update in updates for name in update if name not in _LATEST):
         values = [update[name] for update in updates if name in update]
         # The run's own metrics keep their names.

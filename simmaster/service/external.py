@@ -64,7 +64,10 @@ def _job_config(policy: Any, name: object, shared: dict[str, Any]) -> dict[str, 
     if missing := [key for key in (*SPACE_KEYS, "set_weights") if not hasattr(policy, key)]:
         raise ConfigError(f"the policy {brief(name)} has no {missing[0]}.")
     network = {"policy": policy.policy_keys} if hasattr(policy, "policy_keys") else {}
-    for key, value in shared["policy"].items() if network and isinstance(shared.get("policy"), Mapping) else ():
-        if value not in (own := network["policy"].get(key), "auto"):
-            raise ConfigError(f"config.policy.{key} is {brief(value)}, but the policy {brief(name)} has {brief(own)}.")
+    if network and isinstance(shared.get("policy"), Mapping):
+        for key, value in shared["policy"].items():
+            if value not in (own := network["policy"].get(key), "auto"):
+                raise ConfigError(
+                    f"config.policy.{key} is {brief(value)}, but the policy {brief(name)} has {brief(own)}."
+                )
     return shared | {key: getattr(policy, key) for key in SPACE_KEYS} | network

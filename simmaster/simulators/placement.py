@@ -51,7 +51,7 @@ def placement_for(
     choice = _processes_for(share, timing, rank, ray_cpus)
     largest = _largest_group(share, mapping)
     is_one_group = timing and choice.processes == 1 and count <= largest and _second_group_would_wait(share, rank)
-    groups = choice.processes if _has_one_team(share, mapping) else 1 if is_one_group else settings.groups
+    groups = choice.processes if is_one_group or _has_one_team(share, mapping) else settings.groups
     simulators = place(count, choice.processes, groups, largest)
     if settings.groups == "auto":
         simulators = list(map(kind.regroup, simulators))
@@ -150,7 +150,10 @@ def teams_for(config: Config, mapping: PolicyMapping) -> list[range]:
 
 
 def _has_one_team(config: Config, mapping: PolicyMapping) -> bool:
-    """With so little to observe, steps tend to be so quick that a second team's messages cost more than they hide."""
+    """Return whether a deterministic run steps all its environments at once, and not as two teams in turn.
+
+    With little to observe, steps tend to be so quick that a second team's messages cost more time than they hide.
+    """
     is_small = config.env.count * _observation_bytes(mapping) <= _ONE_TEAM_BYTES
     return config.run.deterministic and config.simulators.groups == "auto" and is_small
 

@@ -105,7 +105,7 @@ def _draw_trials(record: SweepRecord) -> bytes:
 
 
 def _draw_lineage(record: SweepRecord) -> bytes:
-    """An arrow takes a member to the score of the one that it copies, and its line goes on from there."""
+    """Draw each member's scores and settings as SVG. An arrow leads from a member to the one that it copies."""
     ranges, names = record.definition["ranges"], [run.name for run in record.runs]
     with panels(1 + len(ranges), names, "svg", file := io.BytesIO()) as (scores, *others):
         for index, name in enumerate(names):

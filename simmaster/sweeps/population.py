@@ -38,7 +38,8 @@ def first_members(base: Draft, file: PopulationFile, variants: Sequence[Settings
             raise ConfigError(f"{key} cannot have a range in --pbt, since it cannot change during a run. Use --search.")
     if unranged := variants[0].keys() - file.ranges.keys():
         raise ConfigError(f"with --pbt the grid gives the members' first values, so {min(unranged)} needs a range.")
-    count = file.population if file.population != "auto" else len(variants) if len(variants) > 1 else _MEMBERS
+    by_default = len(variants) if len(variants) > 1 else _MEMBERS
+    count = by_default if file.population == "auto" else file.population
     if count < len(variants):
         raise ConfigError(f"population is {count}, which is too few for the grid's {len(variants)} combinations.")
     members, rng = [], np.random.default_rng(config.run.seed)

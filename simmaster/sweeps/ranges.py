@@ -60,7 +60,8 @@ class Range(Section):
             return self.choices[rng.integers(len(self.choices))]
         if self.log:
             return self.fitted(math.exp(rng.uniform(math.log(self.low), math.log(self.high))))
-        return self.fitted(rng.uniform(self.low - self.whole / 2, self.high + self.whole / 2))  # type: ignore[operator]
+        margin = 0.5 if self.whole else 0  # After rounding, the ends are then as likely as the other numbers.
+        return self.fitted(rng.uniform(self.low - margin, self.high + margin))
 
     def mutate(self, value: Any, rng: np.random.Generator) -> Any:
         """Return a value near this one or, one time in four, a new draw."""
@@ -73,7 +74,7 @@ class Range(Section):
             step = abs(value * rng.uniform(*_FACTORS) ** sign - value)
         else:
             step = rng.uniform(*_SHARES) * (self.high - self.low)
-        return self.fitted(value + sign * max(step, self.whole is True))
+        return self.fitted(value + sign * (max(step, 1) if self.whole is True else step))
 
     def fitted(self, value: float) -> float:
         """Return a value within the range: whole, or to four figures beyond those that all the range shares."""
@@ -152,7 +153,7 @@ def read_ranges(source: Source, kind: type[_File]) -> _File:
 
 
 def _is_whole(base: Draft, key: str, given: Range) -> bool:
-    """Whole bounds give whole numbers for the user's own arguments, and for keys that would refuse a fraction."""
+    """Return whether a range with whole bounds is of integers: for the user's arguments, or if a fraction fails."""
     if given.choices or given.low % 1 or given.high % 1:
         return False
     if any(part.endswith(("kwargs", "params")) for part in key.split(".")):

@@ -29,7 +29,9 @@ def with_fair_scores(base: Draft, file: RangesFile) -> tuple[Draft, str]:
         return base, metric
     own = config.eval.env.get("params", {}) if config.eval else {}
     pinned: dict[str, object] = {"eval": {}}
-    for name in varied if own is not None else ():
+    if own is None:  # Evaluations have no params at all.
+        return base.changed(pinned), metric
+    for name in varied:
         if (value := value_in(config.env.params, key := tuple(name.split(".")))) is not None:
             pinned[f"eval.{_PARAMS}{name}"] = value if value_in(own, key) is None else value_in(own, key)
         elif not config.env.params and not own:

@@ -109,11 +109,8 @@ def play_saved(
             check_random(found, mapping, chosen, "random")
             states = states_for(numbers, env_states_in(saved.checkpoint.user_states()))
             load_states(group, numbers, states, fresh)
-            for name in sorted(fresh) if states else ():
-                logging.getLogger("simmaster").warning(
-                    "%s is built otherwise than in training, so no saved state is restored to it.",
-                    name or "the environment",
-                )
+            if states:
+                _warn_of_states_left_out(fresh)
         except SimmasterError as error:
             raise ConfigError(str(error)) from error.__cause__
         played = []
@@ -133,6 +130,13 @@ def play_saved(
     return (
         summarise_scores(played, mapping, chosen) | source | ({"dataset": str(recording.folder)} if recording else {})
     )
+
+
+def _warn_of_states_left_out(wrappers: frozenset[str]) -> None:
+    for name in sorted(wrappers):
+        logging.getLogger("simmaster").warning(
+            "%s is built otherwise than in training, so no saved state is restored to it.", name or "the environment"
+        )
 
 
 def _episodes_and_seed(request: EvalOptions) -> tuple[int, int]:

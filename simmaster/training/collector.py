@@ -153,8 +153,9 @@ class Collector(Progress):
         """
         total, must_wait = self._steps + self._in_flight, False
         for actor in self.learning_actors.values():
-            own = actor.steps + actor.in_flight  # Its budget is the steps that it will have if it keeps its share.
-            actor.pacing.budget = own + (self._budget - total) * ((own + 1) / (total + 1))
+            own = actor.steps + actor.in_flight
+            share = (own + 1) / (total + 1)  # It is expected to keep this share of the steps that are left.
+            actor.pacing.budget = own + (self._budget - total) * share
             must_wait |= actor.at_barrier or actor.is_behind
         if not must_wait:
             return True

@@ -27,7 +27,7 @@ def demonstrated_steps(data: Demonstrations, policy: Policy, env: EnvConfig) -> 
         rows = np.arange(start, min(start + _STEPS_AT_ONCE, ends[-1]))
         episode = np.searchsorted(ends, rows, side="right")
         is_last = rows == ends[episode] - 1
-        following = {path: array[rows + ~is_last] for path, array in data.observation.items()}
+        following = {path: array[np.where(is_last, rows, rows + 1)] for path, array in data.observation.items()}
         for path, array in following.items():
             array[is_last] = data.last_observation[path][episode[is_last]]
         yield Transitions(

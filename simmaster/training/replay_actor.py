@@ -21,7 +21,7 @@ from simmaster.training.rollout_buffer import RolloutBuffer
 
 
 class ReplayActor(LearningActor):
-    """Its rollout buffer has segments of one step, and only holds them until the learner's replay buffer does.
+    """An actor that explores, and hands its steps to a replay learner as segments of one step each.
 
     Its next `random_steps` actions are all random. `run_steps` is the run's count so far, which schedules follow.
     """
@@ -64,7 +64,7 @@ class ReplayActor(LearningActor):
         return dataclasses.replace(super()._outcome_columns(batch), next_action_mask=mask)
 
     def _value(self, observation: Any, batch: Batch) -> Floats:
-        """A replayed step bootstraps from the critic as it is then, so no value is kept."""
+        """Return zeros, since a replayed step bootstraps from the critic as it is when the step is replayed."""
         return np.zeros(len(batch), np.float32)
 
     def _for_learner(self, segments: Segments) -> Transitions:
@@ -73,7 +73,7 @@ class ReplayActor(LearningActor):
 
 
 def as_transitions(segments: Segments) -> Transitions:
-    """Convert segments of one step each."""
+    """Convert segments of one step each to transitions for a replay buffer."""
     steps = Segments(**map_arrays(lambda column: column[0], vars(segments)) | {"state": segments.state})
     mask = following = steps.action_mask
     if mask is not None:

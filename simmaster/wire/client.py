@@ -47,7 +47,7 @@ class ClientSockets:
     def receive(self, seconds: float) -> bytes | None:
         """Return the master's next message, or None if none comes within `seconds`."""
         ready = dict(self._poller.poll(int(seconds * 1000)))
-        if len(ready) > int(self.dealer in ready):  # A monitor has an event.
+        if len(ready) > (1 if self.dealer in ready else 0):  # A monitor has an event.
             self._check_monitors()
         return self.dealer.recv() if self.dealer in ready else None
 

@@ -226,7 +226,7 @@ class AtariEnvironments(Environments):
         self._games = ()
 
     def keep_bookmarks(self) -> None:
-        """The games' states are complete, so their episodes need no seeds or bookmarks of their own."""
+        """Keep bookmarks of the games' complete states, so that no episode needs a seed or a bookmark of its own."""
         self.bookmarks = Bookmarks(self._games, self.seeds)
 
     def hold(self, rows: NDArray[np.bool_]) -> None:

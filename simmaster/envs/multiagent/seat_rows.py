@@ -91,7 +91,7 @@ class SeatRows:
         return rows
 
     def _write_ending(self, row: int, turn: Turn) -> None:
-        self._flags[row] = TERMINATED * turn.terminated | TRUNCATED * turn.truncated
+        self._flags[row] = (TERMINATED if turn.terminated else 0) | (TRUNCATED if turn.truncated else 0)
         if turn.observation is not None:
             self._layout.write(self._final, row, turn.observation)
         elif turn.terminated:  # Nothing is computed from a terminal observation.

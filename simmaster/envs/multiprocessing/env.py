@@ -130,7 +130,9 @@ class MultiprocessingEnv(VectorEnv[Any, Any, Any]):
         if self.autoreset_mode == AutoresetMode.DISABLED and (over := np.flatnonzero(self._over & ~self._masked)).size:
             raise ResetNeeded(f"environment {over[0]} has ended. Reset it first, with options={{'reset_mask': ...}}")
         same_step = self.autoreset_mode == AutoresetMode.SAME_STEP
-        restarts, goes_on = (self._over & (not same_step)).tolist(), ((self._episodes_left > 1) & same_step).tolist()
+        nobody = [False] * self.num_envs
+        restarts = nobody if same_step else self._over.tolist()
+        goes_on = (self._episodes_left > 1).tolist() if same_step else nobody
         results = pool.ask("step", {i: (each[i], restarts[i], goes_on[i]) for i in live})
 
         rewards, (terminated, truncated) = np.zeros(self.num_envs), np.zeros((2, self.num_envs), bool)
