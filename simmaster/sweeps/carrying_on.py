@@ -1,6 +1,7 @@
 """Carrying a sweep on in its folder: checking that it is the same sweep, and saying what is kept of it."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from simmaster.errors import ConfigError
 from simmaster.files import shortened
 from simmaster.report.text import counted
 from simmaster.rundir.checkpoint_file import newest_provenance
-from simmaster.rundir.provenance import changed_names, code_digests, code_keys
+from simmaster.rundir.provenance import code_digests, code_keys
 from simmaster.rundir.resume import differences
 from simmaster.rundir.sweep_file import SWEEP_FILE, SweepRecord
 
@@ -43,10 +44,14 @@ def warn_of_kept_runs(folder: Path, record: SweepRecord, variants: Iterable[Draf
     """Warn if finished runs, which are not trained again, had other code than the `variants` have now, or may have."""
     if not (finished := [run for run in record.runs if run.status == "finished"]):
         return
-    trees = [each.tree for each in variants]
-    digests = {name: digest for tree in trees for name, digest in code_digests(tree).items()}
+    # Most variants name the same code, which is read only once. Others may have different files of one name.
+    trees = {repr([(key.key, key.value) for key in code_keys(each.tree)]): each.tree for each in variants}.values()
+    present: dict[str, set[str]] = defaultdict(set)
+    for tree in trees:
+        for name, digest in code_digests(tree).items():
+            present[name].add(digest)
     recorded = [newest_provenance(folder / run.name).get("code", {}) for run in finished]
-    changed = sorted({name for code in recorded for name in changed_names(code, digests)})
+    changed = sorted({name for code in recorded for name in code.keys() & present if code[name] not in present[name]})
     objects = sorted({".".join(each.key) for tree in trees for each in code_keys(tree) if callable(each.value)})
     doubts = [f"{name} has changed since" for name in changed]
     doubts += [f"a change to the Python object at {key} would not be seen" for key in objects]

@@ -15,8 +15,9 @@ from sweeping import ARGUMENTS, QUICK, statuses
 
 from simmaster import ConfigError, compare, sweep
 from simmaster.config.loading import read_draft
+from simmaster.rundir.provenance import code_digests
 from simmaster.rundir.sweep_file import SweepRecord, SweepRun
-from simmaster.sweeps.carrying_on import carried_on
+from simmaster.sweeps.carrying_on import carried_on, warn_of_kept_runs
 from simmaster.sweeps.display import SweepLines
 from simmaster.sweeps.grid import folder_name, parse_grid
 from simmaster.sweeps.jobs import Demand, Ending, ThisMachine, dry_run
@@ -108,6 +109,23 @@ def test_finished_runs_of_other_code_and_a_misspelt_score_are_warned_of(caplog):
     Path("note.py").write_text("def note(run, metrics):\n    return None\n")
     sweep(QUICK, settings, dir="out")
     assert "note.py has changed since, and a change to the Python object at run.callbacks" in caplog.text
+
+
+def test_variants_whose_files_share_a_name_are_warned_of_only_once_one_has_changed(caplog, monkeypatch):
+    variants = {}
+    for name in ("first", "second"):
+        Path(name).mkdir()
+        Path(name, "env.py").write_text(f"# The {name} version.")
+        variants[name] = read_draft({"env.id": f"{name}/env.py:Env"})
+    recorded = {name: {"code": code_digests(each.tree)} for name, each in variants.items()}
+    monkeypatch.setattr("simmaster.sweeps.carrying_on.newest_provenance", lambda run: recorded[run.name])
+    runs = [SweepRun(name=name, settings={}, seed=0, status="finished") for name in variants]
+    record = SweepRecord(kind="grid", config="", definition={}, runs=runs)
+    warn_of_kept_runs(Path(), record, variants.values())
+    assert caplog.text == ""
+    Path("first/env.py").write_text("# A third version.")
+    warn_of_kept_runs(Path(), record, variants.values())
+    assert "env.py has changed since" in caplog.text
 
 
 def test_a_grid_is_read_as_people_type_it():
