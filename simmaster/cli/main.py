@@ -1,5 +1,6 @@
 """The entry point of the `simmaster` command. It imports little until the arguments are parsed, so help is quick."""
 
+import io
 import logging
 import os
 import select
@@ -23,6 +24,8 @@ class _StderrHandler(logging.Handler):
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     signal.signal(signal.SIGINT, _exit_at_once)  # A run takes over the first Ctrl-C, to stop in good order.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a character such as µ.
+        sys.stdout.reconfigure(errors="replace")
     logging.basicConfig(handlers=[_StderrHandler()], format="%(message)s")
     logging.getLogger("simmaster").setLevel(logging.INFO)
     try:

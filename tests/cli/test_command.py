@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import running, summary
+from support import command, running, summary
 
 TRAIN = [sys.executable, "-m", "simmaster.run"]
 SMALL = ["env.id=CartPole-v1", "env.count=4", "run.steps=1000", "run.dir=out"]
@@ -87,3 +87,9 @@ def test_a_users_own_simulators_module_and_script_classes_work():
         "print(simmaster.train({'env.id': 'Mine-v0', 'run.steps': 100})['status'])"
     )
     assert run(sys.executable, "unguarded.py").stdout == "finished\n"
+
+
+def test_a_character_that_the_output_cannot_encode_is_replaced(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    result = command("simulate", "--help")
+    assert (result.returncode, "env.count ? twice" in " ".join(result.stdout.split())) == (0, True)
