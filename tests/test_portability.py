@@ -38,7 +38,7 @@ def test_a_run_follows_its_renamed_folder_and_flushes_its_checkpoints_to_the_dri
                 Path("out").rename("moved")
                 Path("out").mkdir()
 
-        config = {"env.id": "CartPole-v1", "algorithm.name": "dqn", "run.cores": 1, "run.compile": False}
+        config = {"env.id": "CartPole-v1", "algorithm.name": "dqn", "run.compile": False}
         train(config, {"run.dir": "out", "run.steps": 400}, move)
     """)
     moved = Path("moved").absolute()

@@ -1,6 +1,7 @@
 """The off-policy method, which SAC and DQN share: a collector, and a learner that owns a replay buffer."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -104,7 +105,7 @@ class OffPolicy(CollectingMethod):
                     closing(JudgeProcess(_environment_alone(config), spec.spare_environment))
                 )
                 hindsight = Hindsight(spec.spaces.observation, judge, keys.hindsight_share)
-            if spec.rank.cores > 1:
+            if spec.rank.cores > 1 and hasattr(os, "sched_setaffinity"):  # It pins its threads, which macOS cannot.
                 second_core = resources.enter_context(closing(SecondCore()))
             buffer, rng = self.build_buffer(spec, int(keys.replay_size), device), spec.learning_rng()
             sampler = Sampler(buffer, keys, rng, hindsight)
