@@ -82,14 +82,15 @@ def _runs_in(given: FilePath) -> Iterator[FoundRun]:
         yield from (FoundRun(path / entry.name, sweep, entry) for entry in entries)
     elif (sweep := SweepRecord.read(path.parent)) and (named := [e for e in sweep.runs if e.name == path.name]):
         yield FoundRun(path, sweep, named[0])
-    elif not (path / "config.yaml").exists() and any(path.glob("*/config.yaml")):
-        raise ConfigError(f"{given} is a folder of runs. To compare them all, give {given}/*.")
     else:
-        yield FoundRun(find_run(given).resolve())
+        yield FoundRun(find_run(given, f"To compare them all, give {given}/*.").resolve())
 
 
 def _group(runs: Iterable[FoundRun]) -> list[SeedGroup]:
-    """Where the user's code was not recorded, runs that repeat a seed may differ in code, so they are kept apart."""
+    """Group the runs that have the same settings and code, and leave out any copy of a run.
+
+    Where the user's code was not recorded, runs that repeat a seed may differ in code, so they are kept apart.
+    """
     groups: dict[object, SeedGroup] = {}
     repeats: Counter[object] = Counter()
     originals: dict[str, tuple[Path, SeedGroup]] = {}
@@ -151,7 +152,7 @@ def _flat(tree: Any, above: str) -> Iterator[tuple[str, Any]]:
 
 
 def _name_tasks(groups: list[SeedGroup]) -> None:
-    """A task is an `env.id`. Its `env.kwargs` make tasks too if each of those would still have several variants."""
+    """Name each group's task by its `env.id`, and by its `env.kwargs` if each task then still has several variants."""
     for group in groups:
         group.task = setting(group.settings.get("env.id"))
     keys = _telling_keys(groups, [key for key in _keys_of(groups) if is_under(key, "env.kwargs")])

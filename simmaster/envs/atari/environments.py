@@ -204,9 +204,12 @@ class AtariEnvironments(Environments):
         moves = enumerate(zip(self._games, action[ROOT].tolist(), frames.screens, strict=True))
         outcomes = [(0.0, False, False) if row in self._held else AtariGame.play(*move) for row, move in moves]
         reward, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
-        held = frames.stacks[self._held]
-        frames.push()
-        frames.stacks[self._held] = held
+        if self._held:
+            held = frames.stacks[self._held]
+            frames.push()
+            frames.stacks[self._held] = held
+        else:
+            frames.push()
         self._pulse()
         if (ended := terminated | truncated).any():
             final[ROOT] = frames.stacks.copy()
@@ -223,7 +226,7 @@ class AtariEnvironments(Environments):
         self._games = ()
 
     def keep_bookmarks(self) -> None:
-        """The games' states are complete, so their episodes need no seeds or bookmarks of their own."""
+        """Keep bookmarks of the games' complete states, so that no episode needs a seed or a bookmark of its own."""
         self.bookmarks = Bookmarks(self._games, self.seeds)
 
     def hold(self, rows: NDArray[np.bool_]) -> None:
