@@ -53,8 +53,8 @@ class Outcome(NamedTuple):
 def steps_for(device: str) -> list[Step]:
     """The first step shows that there is a device to check."""
     rehearsing = device == "cpu"
-    tests = [path for path in sorted(PROJECT.glob("tests/*/test_*.py")) if "from devices import" in path.read_text()]
-    pytest = ["-m", "pytest", str(PROJECT / "tests" / "cuda"), *map(str, tests), "-k", "cuda"]
+    tests = [PROJECT / "tests" / "cuda", PROJECT / "tests" / "learn" / "test_learner.py"]
+    pytest = ["-m", "pytest", *map(str, tests), "-k", "cuda", "--numprocesses", "auto", "--maxprocesses", "8"]
     pytest += ["-v", "-rs", "--tb=short", "--timeout=90", "-p", "no:cacheprovider"]
     benchmark = [str(PROJECT / "benchmarks" / "throughput.py"), "--quick", "--device", device]
     benchmark += [] if rehearsing else ["--epochs", "1", "4"]
@@ -64,12 +64,12 @@ def steps_for(device: str) -> list[Step]:
 
     steps = [
         Step("The machine", part("machine"), 25),
-        Step("The CUDA tests", pytest, 130, ("pytest", "pytest_timeout", "hypothesis")),
+        Step("The CUDA tests", pytest, 100, ("pytest", "pytest_timeout", "xdist", "hypothesis")),
         Step("Two train calls in one process", part("twice"), 40),
-        Step("Pong with atari.yaml", part("pong", "atari.yaml", 5 if rehearsing else 45), 70),
-        Step("Pong with atari-nature.yaml", part("pong", "atari-nature.yaml", 15), 40),
+        Step("Pong with atari.yaml", part("pong", 5 if rehearsing else 75), 100),
+        Step("Two ranks with atari-nature.yaml", part("ranks"), 50),
         Step("A tensor environment with legged.yaml", part("trot", 5 if rehearsing else 20), 40),
-        Step("The benchmark's training suite", benchmark, 110, ("matplotlib",)),
+        Step("The benchmark's training suite", benchmark, 100, ("matplotlib",)),
     ]
     return [step._replace(limit=step.limit * REHEARSAL_PATIENCE) for step in steps] if rehearsing else steps
 
@@ -108,13 +108,21 @@ def twice(device: str) -> None:
             sys.exit("It did not learn.")
 
 
-def pong(device: str, config: str, seconds: str) -> None:
+def pong(device: str, seconds: str) -> None:
     """Train with the real command, until +18 or the time is up."""
     settings = [f"run.device={device}", f"run.seconds={seconds}", "run.stop_at_return=18", "run.dir=out"]
-    subprocess.run([sys.executable, "-m", "simmaster.run", "--config", config, *settings], check=True)
+    subprocess.run([sys.executable, "-m", "simmaster.run", "--config", "atari.yaml", *settings], check=True)
     judge(summary := json.loads(Path("out/summary.json").read_text()), device)
-    if config == "atari.yaml" and summary["steps"] >= PONG_STEPS and summary["return_mean"] < PONG_RETURN:
+    if summary["steps"] >= PONG_STEPS and summary["return_mean"] < PONG_RETURN:
         sys.exit("It did not learn.")
+
+
+def ranks(device: str) -> None:
+    """Train briefly under `torchrun`. With two GPUs the ranks use NCCL, and with one they share it through Gloo."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    settings = [f"run.device={device}", "run.seconds=8", "run.dir=out"]
+    subprocess.run([*torchrun, "-m", "simmaster.run", "--config", "atari-nature.yaml", *settings], check=True)
+    judge(json.loads(Path("out/summary.json").read_text()), device)
 
 
 def trot(device: str, seconds: str) -> None:
@@ -133,7 +141,7 @@ def judge(summary: dict, device: str) -> None:
         sys.exit(f"The run should have finished on {device}, with some updates.")
 
 
-PARTS = {part.__name__: part for part in (machine, twice, pong, trot)}
+PARTS = {part.__name__: part for part in (machine, twice, pong, ranks, trot)}
 
 
 def run(step: Step, device: str) -> Outcome:
@@ -155,10 +163,10 @@ def run(step: Step, device: str) -> Outcome:
         except subprocess.TimeoutExpired:
             verdict = f"FAILED to end within {step.limit:g} s"
         finally:
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
                 os.killpg(process.pid, signal.SIGTERM)
                 process.wait(GRACE_SECONDS)
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
         output.seek(0)
         lines = output.read().decode(errors="replace").splitlines()

@@ -249,7 +249,7 @@ class Learner(Live):
         max_norm: float,
         before_step: Callable[[], None],
     ) -> list[GradientStep]:
-        def step(lr: Number, max_norm: Number, skip: Tensor, columns: Tensors, segments: Tensor) -> tuple[Any, ...]:
+        def step(lr: Number, max_norm: Number, skip: Tensor, columns: Any, segments: Tensor) -> tuple[Any, ...]:
             loss, terms, kl = self._objective.backward(select_segments(StepsWithTargets(**columns), segments))
             norm, not_finite = self._optimizer.clip_and_step(lr, max_norm, loss, skip)
             self._objective.clear_gradients()  # They lie in a graph's memory.

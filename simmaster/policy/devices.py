@@ -12,7 +12,7 @@ from simmaster.policy.factory import build_shapes_only
 from simmaster.policy.networks import FEATURES
 from simmaster.spaces.description import Spaces
 
-SMALL_MLP_WEIGHTS = 250_000
+SMALL_MLP_WEIGHTS = 50_000
 """Up to about this size, launching an MLP's kernels and copying its rows take longer than computing on the CPU."""
 
 

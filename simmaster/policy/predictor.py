@@ -98,8 +98,9 @@ class Predictor(Live):
 
     def close(self) -> None:
         """Destroy the predictor's CUDA graphs, if it has any."""
-        for graphs in filter(None, (self._graphs, self._recorded)):
-            graphs.close()
+        for graphs in (self._graphs, self._recorded):
+            if graphs is not None:
+                graphs.close()
 
     def _usable_kernels(self) -> "FusedActing | None":
         if self._fused is None and self._kernels is not None and self._kernels.are_ready():

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -315,10 +315,9 @@ class ReplayLearner(Live):
         if isinstance(algorithm, SAC):  # It samples an action for the critics, and in some updates one for the actor.
             draws = 1 + algorithm.is_actors_turn
         noise = tuple(self.noise((len(batch.reward), self.policy.noise_size)) for _ in range(draws))
-        metrics: Tensors
         metrics, batch.errors, self._not_finite = recorded.take(update, self._not_finite, vars(batch), noise)
         self.path = recorded.path
-        return metrics
+        return cast(Tensors, metrics)
 
     @torch.no_grad()
     def _move_targets(self, share: float) -> None:

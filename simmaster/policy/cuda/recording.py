@@ -112,7 +112,7 @@ class RecordedCalls:
         results = recording.capture(function, self._device, pool, self._patience)
         if recording.graph is not None:
             self._recordings[key] = recording
-        return map_arrays(Tensor.clone, results)  # They may be the recording's inputs, or another stream's memory.
+        return _copied(results)  # They may be the recording's inputs, or another stream's memory.
 
     def close(self) -> None:
         self._last = None, []
@@ -131,7 +131,14 @@ class RecordedCalls:
             torch._foreach_copy_([own[index] for index in changed], [given[index] for index in changed])
         self._last, self.has_replayed = (recording, given), True
         recording.replay()
-        return map_arrays(Tensor.clone, recording.outputs)
+        return _copied(recording.outputs)
+
+
+def _copied(nest: Any) -> Any:
+    """Copy nested tensors. The scalars, which are most of a gradient step's results, take one kernel between them."""
+    scalars = [each for each in arrays_in(nest) if not each.dim() and each.dtype == torch.float32]
+    copies = dict(zip(map(id, scalars), torch.stack(scalars).unbind(), strict=True)) if scalars else {}
+    return map_arrays(lambda tensor: copies[id(tensor)] if id(tensor) in copies else tensor.clone(), nest)
 
 
 def arrays_in(nest: Any) -> list[Any]:
