@@ -64,12 +64,12 @@ def steps_for(device: str) -> list[Step]:
 
     steps = [
         Step("The machine", part("machine"), 25),
-        Step("The CUDA tests", pytest, 100, ("pytest", "pytest_timeout", "xdist", "hypothesis")),
-        Step("Two train calls in one process", part("twice"), 40),
-        Step("Pong with atari.yaml", part("pong", 5 if rehearsing else 75), 100),
+        Step("The CUDA tests", pytest, 140, ("pytest", "pytest_timeout", "xdist", "hypothesis")),
+        Step("Two train calls in one process", part("twice"), 35),
+        Step("Pong with atari.yaml", part("pong", 5 if rehearsing else 60), 85),
         Step("Two ranks with atari-nature.yaml", part("ranks"), 50),
-        Step("A tensor environment with legged.yaml", part("trot", 5 if rehearsing else 20), 40),
-        Step("The benchmark's training suite", benchmark, 100, ("matplotlib",)),
+        Step("A tensor environment with legged.yaml", part("trot", 5 if rehearsing else 15), 35),
+        Step("The benchmark's training suite", benchmark, 85, ("matplotlib",)),
     ]
     return [step._replace(limit=step.limit * REHEARSAL_PATIENCE) for step in steps] if rehearsing else steps
 

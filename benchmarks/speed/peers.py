@@ -73,10 +73,11 @@ def candidates(peer: Peer, job: dict) -> list[dict]:
     """List the combinations of the settings that decide a peer's speed."""
     cores, count = usable_cores(), job["environments"]
     threads = sorted({1, max(1, cores // 2), cores})
+    torch_threads = threads if job["device"] == "cpu" else sorted({1, cores})  # They do little beside a GPU.
     # A CartPole's step takes less time than a message to a worker, so on no machine can workers help it.
     vector_envs = ["DummyVecEnv"] if job["game"] == "CartPole" else ["DummyVecEnv", "SubprocVecEnv"]
     if peer is SB3:
-        return [{"vector_env": kind, "threads": n} for kind in vector_envs for n in threads]
+        return [{"vector_env": kind, "threads": n} for kind in vector_envs for n in torch_threads]
     if peer is SBX:
         modes = [(cores, True), (cores, False), (1, False)]
         return [
@@ -88,7 +89,7 @@ def candidates(peer: Peer, job: dict) -> list[dict]:
         apart = [{"serial": False, "workers": n, "batched": batched} for n, batched in kinds]
         return [*apart, *({"serial": True, "workers": 1, "batched": True, "threads": n} for n in sorted({1, cores}))]
     if peer is RSL_RL:
-        return [{"threads": n} for n in threads]
+        return [{"threads": n} for n in torch_threads]
     if peer is GYMNASIUM:
         counts = [cores, 4 * cores, 16 * cores]
         return [{"environments": n, "shared_memory": shared} for n in counts for shared in (True, False)]

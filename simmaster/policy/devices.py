@@ -12,8 +12,8 @@ from simmaster.policy.factory import build_shapes_only
 from simmaster.policy.networks import FEATURES
 from simmaster.spaces.description import Spaces
 
-SMALL_MLP_WEIGHTS = 50_000
-"""Up to about this size, launching an MLP's kernels and copying its rows take longer than computing on the CPU."""
+SMALL_MLP_WEIGHTS, SMALL_RECURRENT_WEIGHTS = 50_000, 150_000
+"""Up to about these sizes an MLP trains faster on the CPU. On a GPU a recurrent one needs kernels for each step."""
 
 
 def choose_device(name: str, key: str = "run.device", rank: int | None = None) -> torch.device:
@@ -64,7 +64,8 @@ def _is_small_mlp(settings: PolicyConfig, spaces: Spaces) -> bool:
         outline = build_shapes_only(spaces, settings)
     except ConfigError:  # Building the real policy will raise this again, and can name the policy.
         return False
-    return sum(parameter.numel() for parameter in outline.parameters()) <= SMALL_MLP_WEIGHTS
+    most = SMALL_RECURRENT_WEIGHTS if outline.state_size else SMALL_MLP_WEIGHTS
+    return sum(parameter.numel() for parameter in outline.parameters()) <= most
 
 
 def uses_bf16(config: Config) -> bool:

@@ -25,11 +25,11 @@ BRIEF = {"algorithm.segment_steps": 4, "algorithm.epochs": 1}
     [
         pytest.param([SMALL], "cpu", id="a small mlp"),
         pytest.param(
-            [SMALL, (PolicyConfig(network="mlp", recurrent="lstm", recurrent_size=32), VECTORS)],
+            [SMALL, (PolicyConfig(network="mlp", recurrent="lstm"), VECTORS)],
             "cpu",
             id="two small ones",
         ),
-        pytest.param([(PolicyConfig(network="mlp", network_kwargs={"hidden": [512] * 2}), VECTORS)], "cuda", id="wide"),
+        pytest.param([(PolicyConfig(network="mlp", network_kwargs={"hidden": [256] * 2}), VECTORS)], "cuda", id="wide"),
         pytest.param([(SMALL[0], Spaces(spaces.Box(0, 1, (5000,)), Toy.action_space))], "cuda", id="many inputs"),
         pytest.param([(PolicyConfig(network=torch.nn.Flatten), VECTORS)], "cuda", id="the user's network"),
         pytest.param([SMALL, CNN], "cuda", id="a cnn among them"),
