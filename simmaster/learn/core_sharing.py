@@ -1,12 +1,15 @@
 """Choosing how many CPU threads each gradient step gets."""
 
+import statistics
 import time
+from collections import deque
 from collections.abc import Callable
 
 Threads = Callable[[int, bool], int]
 """Chooses the next gradient step's threads, given the update's steps so far and whether acting waits for it."""
 
 _WORTH_SHARING_SECONDS = 0.015  # A shorter step gains nothing.
+_TIMINGS = 3  # On one thread. The first steps of a process are far slower than the rest.
 _TOLERANCE = 1.25
 _PENALTY = 30.0
 """Seconds on one core for each second that sharing has lost, so that trying again costs 3 % at most."""
@@ -22,20 +25,24 @@ class CoreSharing:
     """
 
     def __init__(self) -> None:
-        self._alone: float | None = None
-        self._shortest_alone = float("inf")
-        self._penalty = 0.0
+        self._alone = deque[float](maxlen=_TIMINGS)
+        self._penalty = self._since_alone = 0.0
 
     def note(self, threads: int, seconds: float) -> None:
         if threads == 1:
-            self._alone = seconds if self._alone is None else 0.8 * self._alone + 0.2 * seconds
-            self._shortest_alone = min(self._shortest_alone, seconds)
-            self._penalty = max(0.0, self._penalty - seconds)
-        elif self._alone is not None and seconds > _TOLERANCE * self._alone:
-            self._penalty += _PENALTY * (seconds - self._alone)
+            self._alone.append(seconds)
+            self._penalty, self._since_alone = max(0.0, self._penalty - seconds), 0.0
+        elif self._alone:
+            self._since_alone += seconds
+            if seconds > _TOLERANCE * (usual := statistics.median(self._alone)):
+                self._penalty += _PENALTY * (seconds - usual)
 
     def threads(self, free_cores: int) -> int:
-        return free_cores if _WORTH_SHARING_SECONDS < self._shortest_alone < float("inf") and not self._penalty else 1
+        """Return the next step's threads. Now and then that is one, since a step gets cheaper once it is compiled."""
+        if len(self._alone) < _TIMINGS or self._penalty:
+            return 1
+        shortest = min(self._alone)
+        return free_cores if shortest > _WORTH_SHARING_SECONDS and self._since_alone < _PENALTY * shortest else 1
 
 
 def opportunistic(cores: int, simulators: int) -> Threads:
