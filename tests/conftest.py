@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from contextlib import ExitStack, closing, suppress
@@ -32,6 +33,13 @@ def kernels_in_the_cache():
             kernels.are_ready()
             kernels.wait()
             assert kernels.are_ready()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def older_objects_frozen(kernels_in_the_cache):
+    """Each run ends with a full garbage collection, which would visit every object of pytest's and of every library."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
