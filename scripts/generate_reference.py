@@ -1,8 +1,12 @@
 """Write the config reference and the JSON Schema from `simmaster/config`. `make docs` runs it."""
 
+import ast
+import inspect
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, get_args, get_origin
 
@@ -75,7 +79,7 @@ def _rows(section: type[Section], above: str = "") -> Iterator[tuple[str, ...]]:
     for name, field in section.model_fields.items():
         if section is NamedPolicyConfig and name in PolicyConfig.model_fields:
             continue
-        if field.description:
+        if _docstring(section, name):
             yield f"`{above}{field.alias or name}`", _default(section, name), _meaning(section, name)
         if (inner := _section_in(field.annotation)) not in (None, CallConfig):
             yield from _rows(inner, f"{above}{name}.")
@@ -115,12 +119,28 @@ def _presets(section):
 
 
 def _meaning(section: type[Section], name: str) -> str:
-    """A key that only has a new default keeps its base's meaning. Any choices come first."""
-    fields = (getattr(base, "model_fields", {}).get(name) for base in section.__mro__)
-    text = _one_line(next((field.description for field in fields if field and field.description), ""))
+    """Any choices come first."""
+    text = _one_line(_docstring(section, name))
     if choices := [f"`{each}`" for each in _value_schema(section.model_fields[name]).get("enum", ())]:
         return f"{', '.join(choices[:-1])} or {choices[-1]}. {text}"
     return text
+
+
+def _docstring(section: type[Section], name: str) -> str:
+    """A key that only has a new default keeps its base's docstring."""
+    bases = (base for base in section.__mro__ if issubclass(base, Section))
+    return next((_docstrings(base)[name] for base in bases if name in _docstrings(base)), "")
+
+
+@cache
+def _docstrings(section: type[Section]) -> dict[str, str]:
+    """The docstrings in a class's own body, by key. Pydantic could read them, but would in every process of a run."""
+    [definition] = ast.parse(inspect.getsource(section)).body
+    return {
+        key.target.id: below.value.value
+        for key, below in pairwise(definition.body)
+        if isinstance(key, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
 
 
 def _table(head, rows) -> str:
