@@ -186,7 +186,7 @@ def dump_config(config: Config) -> str:
 
 def plain_config(config: Config) -> dict[str, Any]:
     """Return the config as it is saved, but as strict JSON data: an infinite number becomes text."""
-    saved = Document(dump_config(config), "the config").value
+    saved = yaml_text.undump(dump_config(config))
     return dict(json.loads(json.dumps(_for_json(saved)), parse_constant=str))
 
 

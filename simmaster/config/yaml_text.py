@@ -4,8 +4,9 @@ import io
 import re
 import zlib
 from collections.abc import Callable
+from copy import deepcopy
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +160,16 @@ def dump(value: Any) -> str:
     text = io.StringIO()
     yaml.dump(_plain(value), text)
     return text.getvalue().replace(_UNDECODED, "\\uFFFD")  # It can stand only within double quotes.
+
+
+def undump(text: str) -> Any:
+    """Return the value of YAML that `dump` has written. Parsing is slow, and a run reads its config several times."""
+    return deepcopy(_undumped(text))
+
+
+@lru_cache(maxsize=4)
+def _undumped(text: str) -> Any:
+    return Document(text, "the config").value
 
 
 class _Representer(SafeRepresenter):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from simmaster.config.yaml_text import Document
+from simmaster.config.yaml_text import undump
 from simmaster.report.bottleneck import PARTS, advise
 from simmaster.report.chart import Points, Samples, line_chart
 from simmaster.report.lines import success_rate
@@ -137,7 +137,7 @@ def _timing(series: Mapping[str, Points], config: str, device: str) -> str:
         for index, (part, share) in enumerate(shares.items())
     )
     busiest = max(shares, key=shares.__getitem__)
-    remedies = advise(busiest, Document(config, "config.yaml").value, device)
+    remedies = advise(busiest, undump(config), device)
     advice = f"<p>The bottleneck was the {busiest}. {remedies}</p>"
     figures = [
         _figure("steps_per_second", series, from_zero=True),

@@ -13,7 +13,7 @@ from simmaster.config.policies import as_shared, is_under, saved_settings
 from simmaster.config.schema import POLICY_CODE_KEYS, STARTING_KEYS, Config, PolicyConfig
 from simmaster.config.secrets import NOT_SAVED, as_saved, without_secrets
 from simmaster.config.values import params_from_json
-from simmaster.config.yaml_text import UNSAVED, Document, contents
+from simmaster.config.yaml_text import UNSAVED, contents, undump
 from simmaster.errors import ConfigError, brief
 from simmaster.rundir.checkpoint_file import Checkpoint, newest_first, read_checkpoint, read_newest
 from simmaster.rundir.logs import LOGS
@@ -153,7 +153,7 @@ def policy_changes(config: Config, checkpoint: Checkpoint, name: str) -> list[Ch
 
 
 def _as_saved(config: Config) -> dict[str, Any]:
-    return dict(without_secrets(Document(dump_config(config), "the config").value))
+    return dict(without_secrets(undump(dump_config(config))))
 
 
 def _changes(config: Config, checkpoint: Checkpoint) -> list[Change]:

@@ -15,7 +15,7 @@ from simmaster.config.loading import config_tree, dump_config
 from simmaster.config.schema import Config
 from simmaster.config.secrets import as_saved
 from simmaster.config.values import params_to_json
-from simmaster.config.yaml_text import Document, dump
+from simmaster.config.yaml_text import dump, undump
 from simmaster.errors import RunError
 from simmaster.evaluation.evaluator import Evaluator
 from simmaster.learn.replayed.handle import ReplayLearnerHandle
@@ -46,7 +46,7 @@ class TrainedConfig(NamedTuple):
         text = dump_config(config.model_copy(update={"run": config.run.model_copy(update={"dir": None})}))
         digests = code_digests(config_tree(config))
         provenance = {"id": secrets.token_hex(16), "folder": str(folder), "code": digests}
-        remember(Document(text, "the config").value, provenance)
+        remember(undump(text), provenance)
         if resumed is not None:
             warn_of_changed_code(resumed.facts["provenance"]["code"], digests)
         return cls(text, provenance)
@@ -256,6 +256,6 @@ class Checkpointer:
         """Return the config to save. Until a resumed run takes a step, that is its old one with the new `eval`."""
         if (resumed := self._context.start.checkpoint) is None or self._engine.has_stepped:
             return self._trained
-        evaluation, before = Document(self._trained.config, "the config").value["eval"], resumed.config
+        evaluation, before = undump(self._trained.config)["eval"], resumed.config
         text = resumed.facts["config"] if evaluation == before["eval"] else dump(before | {"eval": evaluation})
         return TrainedConfig(text, resumed.facts["provenance"])
