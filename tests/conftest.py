@@ -35,8 +35,8 @@ def kernels_in_the_cache():
             assert kernels.are_ready()
 
 
-@pytest.fixture(autouse=True, scope="module")
-def older_objects_frozen(kernels_in_the_cache):
+@pytest.fixture(autouse=True)
+def older_objects_frozen():
     """Each run ends with a full garbage collection, which would visit every object of pytest's and of every library."""
     gc.collect()
     gc.freeze()
