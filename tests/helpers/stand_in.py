@@ -9,7 +9,7 @@ It cannot show what real kernels, the caching allocator or NCCL do.
 import threading
 from collections import Counter
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -46,9 +46,13 @@ def is_on_gpu(tensor):
 
 
 def tensors_in(nest):
-    if isinstance(nest, list | tuple):
-        return [tensor for item in nest for tensor in tensors_in(item)]
-    return [nest] if isinstance(nest, Tensor) else []
+    found = []
+    for item in nest if isinstance(nest, (list, tuple)) else [nest]:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+    return found
 
 
 class Stream:
@@ -265,17 +269,18 @@ class Kernels(TorchDispatchMode):
             raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
         if on_gpu and operator.overloadpacket not in self.MAY_MIX and any(t.dim() and not is_on_gpu(t) for t in inputs):
             gpu.refuse(f"a misplaced tensor: {operator} was given tensors on both devices")
-        given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
-        written = tensors_in([given.get(each.name) for each in operator._schema.arguments if each.is_write])
+        names, written_names, tags = signature_of(operator)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        written = tensors_in([given.get(name) for name in written_names])
         if operator.overloadpacket is aten.native_batch_norm and given["training"]:  # Its schema does not say so.
             written += tensors_in([given["running_mean"], given["running_var"]])
-        with gpu.lock, gpu.drawing() if on_gpu and Tag.nondeterministic_seeded in operator.tags else nullcontext():
+        with gpu.lock, gpu.drawing() if on_gpu and Tag.nondeterministic_seeded in tags else nullcontext():
             if on_gpu and gpu.is_capturing:
                 gpu.capture.overwritten += [(each, each.clone()) for each in written if is_on_gpu(each)]
             result = run()
             outputs, old = tensors_in(result), [storage_of(tensor) for tensor in inputs]
             new = [tensor for tensor in outputs if not any(storage_of(tensor) is storage for storage in old)]
-            if Tag.inplace_view in operator.tags or (outputs and not new and not written):
+            if Tag.inplace_view in tags or (outputs and not new and not written):
                 return result  # A view launches no kernel.
             if on_gpu:
                 gpu.stream.clock[gpu.stream] += 1
@@ -292,13 +297,21 @@ class Kernels(TorchDispatchMode):
         return result
 
 
+@cache
+def signature_of(operator):
+    """The names of its arguments, those of the ones that it writes, and its tags. Torch is slow to give them."""
+    arguments = operator._schema.arguments
+    return [each.name for each in arguments], [each.name for each in arguments if each.is_write], {*operator.tags}
+
+
 def makes_the_host_wait(operator, given):
     if operator.overloadpacket is aten.copy_:
         return is_on_gpu(given["self"]) != is_on_gpu(given["src"]) and not given.get("non_blocking")
     if operator.overloadpacket is aten.index:
         return any(index.dtype == torch.bool or not is_on_gpu(index) for index in tensors_in(given["indices"]))
-    has_answer = Tag.data_dependent_output in operator.tags or operator.overloadpacket is aten.is_nonzero
-    return has_answer or Tag.dynamic_output_shape in operator.tags
+    *_, tags = signature_of(operator)
+    has_answer = Tag.data_dependent_output in tags or operator.overloadpacket is aten.is_nonzero
+    return has_answer or Tag.dynamic_output_shape in tags
 
 
 def cuda_functions():
