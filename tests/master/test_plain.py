@@ -270,7 +270,8 @@ def test_a_reply_to_a_clients_number_is_refused(pipes):
         ("dealer", dumps([b"plain", "request", 0, None, False]), "requests go by the PUSH socket"),
     ],
 )
-def test_a_first_simulators_mistakes_are_named(context, pipes, caplog, socket, data, cause):
+def test_a_first_simulators_mistakes_are_named(context, pipes, caplog, monkeypatch, socket, data, cause):
+    monkeypatch.setattr("simmaster.master.sockets._UNREACHED_WARNING_SECONDS", 0.2)
     with Echo(*pipes):
         getattr(PlainClient(context, pipes), socket).send(data)
         wait_for(lambda: cause in caplog.text)

@@ -24,6 +24,7 @@ from simmaster.rundir.lock import lock_folder
 from simmaster.simulators.launcher import ProcessLauncher
 
 SMALL = {"env": {"id": "CartPole-v1", "count": 4}, "algorithm.epochs": 1, "run": {"steps": 1000, "dir": "out"}}
+INLINE = SMALL | {"simulators.processes": 0}
 
 
 def test_the_run_folder_holds_the_whole_story():
@@ -83,7 +84,7 @@ def test_a_run_stops_at_its_return_only_on_a_full_window():
 
 
 def test_a_budget_under_one_batch_is_still_learned_from():
-    assert train(SMALL, {"run.steps": 10})["updates"] == len(lines("out", "metrics")) == 1
+    assert train(INLINE, {"run.steps": 10})["updates"] == len(lines("out", "metrics")) == 1
 
 
 @pytest.mark.parametrize("max_lag", [0, 1, 3])
@@ -169,7 +170,7 @@ def test_an_environment_that_cannot_be_built_is_a_config_error(fault, cause):
 def test_a_failure_before_the_first_step_does_not_use_up_the_folder(processes):
     with pytest.raises(ConfigError, match="no licence"):
         train(SMALL, {"env.id": toy("BrokenReset"), "simulators": {"processes": processes, "max_restarts": 0}})
-    assert train(SMALL)["status"] == "finished"
+    assert train(INLINE)["status"] == "finished"
 
 
 @pytest.mark.parametrize("name", ["out", "out/config.yaml", "out/metrics.jsonl"])
@@ -183,11 +184,11 @@ def test_nothing_is_ever_overwritten(name):
 
 def test_a_network_too_large_to_build_is_refused():
     with pytest.raises(ConfigError, match=r"cannot build the policy|needs at least"):
-        train(SMALL, {"policy.network_kwargs.hidden": [1e15]})
+        train(INLINE, {"policy.network_kwargs.hidden": [1e15]})
 
 
 def test_a_batch_size_that_adds_lag_gets_a_warning(caplog):
-    train(SMALL, {"algorithm.batch_size": 32})
+    train(INLINE, {"algorithm.batch_size": 32})
     assert "completes 4 batches at once" in caplog.text
 
 
@@ -200,4 +201,4 @@ def test_a_signal_during_the_clean_up_still_stops_the_caller(monkeypatch):
 
 def test_a_missing_gpu_is_refused():
     with pytest.raises(ConfigError, match=r"run\.device is cuda:99"):
-        train(SMALL, {"run.device": "cuda:99"})
+        train(INLINE, {"run.device": "cuda:99"})

@@ -49,10 +49,11 @@ def test_a_run_whose_time_is_up_before_its_first_step_has_failed():
 
 @pytest.mark.faults
 @pytest.mark.parametrize(("steps", "message"), [(5000, "failed again, after 3 restarts"), (300, "before any episode")])
-def test_a_failure_that_no_episode_gets_past_fails_the_run(steps, message):
+def test_a_failure_that_no_episode_gets_past_fails_the_run(monkeypatch, steps, message):
     class Doomed(Faulty):
         length = 200
 
+    monkeypatch.setattr("simmaster.launch.restarts._FIRST_PAUSE_SECONDS", 0.01)
     with pytest.raises(RunError, match=f"(?s){message}.*gearbox"):
         run_toy(Doomed, steps, APART, fault="raise", at=100)
 

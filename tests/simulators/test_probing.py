@@ -11,6 +11,7 @@ from toys import Faulty, FewLegal, Toy
 
 from simmaster import train
 from simmaster.config.loading import load_config
+from simmaster.envs import timing
 from simmaster.envs.from_config import open_experiment
 from simmaster.launch.usage import Usage
 from simmaster.simulators.probing import probe_environment
@@ -60,12 +61,18 @@ def test_a_game_with_several_agents_is_timed():
     assert timing_of(game("Duel")).step.computing > 0
 
 
-def test_a_step_that_hangs_is_interrupted_and_the_environment_is_closed():
+def test_a_step_that_hangs_is_interrupted_and_the_environment_is_closed(monkeypatch):
+    monkeypatch.setattr("simmaster.simulators.probing.FIRST_STEP_SECONDS", 1)
+
     class Closing(Faulty):
+        def __init__(self):
+            super().__init__("hang", 1)
+            timing.FIRST_STEP_SECONDS = 1  # In the probe's process.
+
         def close(self):
             Path("closed").touch()
 
-    step = timing_of(lambda: Closing("hang", 1)).step
+    step = timing_of(Closing).step
     assert (step.is_cut_short, step.waiting > step.computing, Path("closed").exists()) == (True, True, True)
 
 
