@@ -19,8 +19,8 @@ from simmaster.config.references import anchor
 from simmaster.config.schema import POLICY_CODE_KEYS, Config, EnvConfig, NamedPolicyConfig
 from simmaster.config.secrets import NOT_SAVED, as_saved, expand_variables, map_text, register_secrets
 from simmaster.config.section import Section, key_of
-from simmaster.config.values import Schedule, own_copy
-from simmaster.config.yaml_text import Document, Key
+from simmaster.config.values import Key, Schedule, own_copy
+from simmaster.config.yaml_text import Document
 from simmaster.errors import ConfigError, brief, nearest
 
 Source = str | os.PathLike[str] | Mapping[str, Any]

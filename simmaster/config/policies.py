@@ -8,7 +8,7 @@ from simmaster.config.algorithms import ALGORITHM_CODE_KEYS, AlgorithmConfig, se
 from simmaster.config.references import importable
 from simmaster.config.schema import Config, NamedPolicyConfig, PolicyConfig
 from simmaster.config.section import Section
-from simmaster.config.yaml_text import Key
+from simmaster.config.values import Key
 
 _ARGUMENTS = {"network": "network_kwargs", "class_": "kwargs", "distribution": "distribution_kwargs"}
 

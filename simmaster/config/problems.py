@@ -11,7 +11,7 @@ from simmaster.config.policies import as_shared
 from simmaster.config.registry import ALGORITHMS
 from simmaster.config.schema import Config, NamedPolicyConfig
 from simmaster.config.section import Section
-from simmaster.config.yaml_text import Key
+from simmaster.config.values import Key
 from simmaster.errors import brief, misspelt, nearest
 
 _MAIN_KEYS = {"algorithm": "name", "demonstrations": "dataset", "env": "id", "master": "class", "policy": "network"}

@@ -37,6 +37,8 @@ NonNegative = Annotated[Real, Field(ge=0)]
 Fraction = Annotated[Real, Field(ge=0, le=1)]
 
 
+Key = tuple[str, ...]
+"""The parts of a dotted key."""
 Auto = Literal["auto"]
 OR_NULL = BeforeValidator(lambda value: None if isinstance(value, Unquoted) and value.lower() == "none" else value)
 

@@ -17,10 +17,8 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from simmaster.config.secrets import is_secret_key, without_secrets
-from simmaster.config.values import Unquoted
+from simmaster.config.values import Key, Unquoted
 from simmaster.errors import ConfigError, brief
-
-Key = tuple[str, ...]
 
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 32

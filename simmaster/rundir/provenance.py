@@ -21,7 +21,8 @@ from simmaster.config.imported import is_installed
 from simmaster.config.loading import value_in
 from simmaster.config.references import Reference
 from simmaster.config.schema import POLICY_CODE_KEYS
-from simmaster.config.yaml_text import UNSAVED, Key
+from simmaster.config.values import Key
+from simmaster.config.yaml_text import UNSAVED
 from simmaster.errors import ConfigError
 
 _MOST_FILES = 256

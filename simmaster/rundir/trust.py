@@ -15,7 +15,7 @@ from simmaster.config.addresses import is_private
 from simmaster.config.loading import Source, load_config, overridden_keys, read_draft, value_in
 from simmaster.config.schema import POLICY_CODE_KEYS, Config
 from simmaster.config.secrets import variables_in
-from simmaster.config.yaml_text import Key
+from simmaster.config.values import Key
 from simmaster.errors import ConfigError, brief
 from simmaster.rundir.checkpoint_file import newest_first, newest_provenance
 from simmaster.rundir.logs import LOGS

@@ -2,9 +2,9 @@
 
 import socket
 from contextlib import suppress
+from functools import partial
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from simmaster.errors import ConfigError
 from simmaster.wire.endpoints import Socket, host_and_port
@@ -32,7 +32,10 @@ class Monitor:
     """
 
     def __init__(self, watched: Socket, server: str) -> None:
+        from zmq.utils.monitor import recv_monitor_message  # It imports asyncio, which a local simulator never needs.
+
         self.events: Socket = watched.get_monitor_socket(_EVENTS)
+        self._next_event = partial(recv_monitor_message, self.events)
         self._server, self._has_keys = server, watched.mechanism == zmq.CURVE
         self._connected, self._failures = False, 0
 
@@ -40,7 +43,7 @@ class Monitor:
         """Return whether a connection has broken since the last call. Raise `Rejected` if the keys do not match."""
         broken = False
         while self.events.poll(0):
-            event = recv_monitor_message(self.events)
+            event = self._next_event()
             kind, address = event["event"], event["endpoint"].decode()
             if kind == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._connected, self._failures = True, 0
