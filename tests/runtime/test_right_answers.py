@@ -15,7 +15,8 @@ from simmaster.spaces.leaves import ROOT
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize(("time_limit", "low", "high"), [(True, 9.7, 10.3), (False, 2.3, 3.3)])
 def test_a_time_limit_is_not_a_death(time_limit, low, high, normalize):
-    settings = {"algorithm.gamma": 0.9, "algorithm.normalize_returns": normalize, "algorithm.lr": 0.01}
+    falling = [[6000, 0.01], [12_000, 0]]  # At a constant rate, the value keeps swinging about the answer.
+    settings = {"algorithm.gamma": 0.9, "algorithm.normalize_returns": normalize, "algorithm.lr": falling}
     settings |= {"env.count": 25, "algorithm.segment_steps": 5}
     policy = load_policy(run_toy("Constant", 12_000, settings, time_limit=time_limit)["run_dir"])
     assert low < policy.value([1]) < high
