@@ -2,7 +2,6 @@
 
 import socket
 from contextlib import suppress
-from functools import partial
 
 import zmq
 
@@ -35,7 +34,7 @@ class Monitor:
         from zmq.utils.monitor import recv_monitor_message  # It imports asyncio, which a local simulator never needs.
 
         self.events: Socket = watched.get_monitor_socket(_EVENTS)
-        self._next_event = partial(recv_monitor_message, self.events)
+        self._receive_event = recv_monitor_message
         self._server, self._has_keys = server, watched.mechanism == zmq.CURVE
         self._connected, self._failures = False, 0
 
@@ -43,7 +42,7 @@ class Monitor:
         """Return whether a connection has broken since the last call. Raise `Rejected` if the keys do not match."""
         broken = False
         while self.events.poll(0):
-            event = self._next_event()
+            event = self._receive_event(self.events)
             kind, address = event["event"], event["endpoint"].decode()
             if kind == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self._connected, self._failures = True, 0
