@@ -3,7 +3,7 @@
     python scripts/publish_benchmark.py runs/benchmark/results.json
 
 A run with the suites of `--headline` gives the regions named `speed`, and the chart. A run with `--suite learning`
-gives those named `learning`. The results are kept in benchmarks/published, and a test holds the pages equal to them.
+gives the one named `learning`. The results are kept in benchmarks/published, and a test holds the pages equal to them.
 """
 
 import argparse
@@ -16,29 +16,31 @@ from typing import NamedTuple
 PROJECT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(PROJECT / "benchmarks"))
 
+from speed.peers import SAMPLE_FACTORY, SB3, SBX  # noqa: E402
 from speed.showing import mark, number, ratio_value, spread, write_chart  # noqa: E402
 from speed.tables import LIMIT, OURS  # noqa: E402
 
 README, PERFORMANCE, CHART = "README.md", "docs/performance.md", "docs/pictures/speed.png"
+PEERS = (SB3.name, SBX.name, SAMPLE_FACTORY.name)
 PUBLISHED = "benchmarks/published"
 
 
 def readme_speed(results: dict) -> list[str]:
-    rows, rates = [], tables_of(results, "mlp", "pong", "features")
-    for table in rates:
-        ratio = table["ratios"][0]  # That is to the fastest peer, where there are peers.
-        other = ratio["name"].partition(" ÷ ")[2]
-        rows.append([table["title"], median(table, OURS), f"{other}: {median(table, other)}", f"{ratio['value']:.1f}×"])
+    rows, races = [], tables_of(results, "mlp", "pong")
+    for table in races:
+        to_fastest = table["ratios"][0]["value"]
+        medians = (median(table, name) if name in table["contenders"] else "" for name in (OURS, *PEERS))
+        rows.append([table["title"], *medians, f"{to_fastest:.1f}×"])
     [first] = tables_of(results, "first_result")
-    warm, cold, earlier = first["contenders"]
+    warm, cold, _ = first["contenders"]
     return [
-        grid(["Steps a second", OURS, "The fastest peer, or an earlier version", "Ratio"], rows),
-        *remarks(rates),
-        f"`cartpole.yaml` reaches 475 in {median(first, warm)} s from the command's start, or {median(first, cold)} s "
-        f"the first time, while its kernels compile. At {earlier} it took {median(first, earlier)} s.",
-        f"![Bars of training speed on CartPole, Hopper and Pong, for simmaster and its peers]({CHART})",
-        f"*Medians of {rounds(rates[0])}, at equal work in fp32 and after compilation, on {machine(results)}. "
-        f"[Performance]({PERFORMANCE}) has the method and the ranges.*",
+        f"These are environment steps a second while training, on {machine(results)}. Each library has the same "
+        "environments, network, batch and epochs, and each peer has the settings that suit it best.",
+        grid(["Work", OURS, *PEERS, "Against the fastest peer"], rows),
+        f"`cartpole.yaml` solves CartPole {median(first, warm)} s after the command starts. The first run on a machine "
+        f"takes {median(first, cold)} s, since it compiles the kernels meanwhile.",
+        f"All are medians from one run of the benchmark. [Performance]({PERFORMANCE}) has the ranges, the method and "
+        "the time to win at Pong.",
     ]
 
 
@@ -47,6 +49,7 @@ def performance_speed(results: dict) -> list[str]:
     limits = [[table["title"], *map(number, table["contenders"][LIMIT]["details"].values())] for table in races]
     return [
         origin(results),
+        f"![Bars of training speed on CartPole, Hopper and Pong, for simmaster and its peers](../{CHART})",
         side_by_side("Steps a second at equal work", races),
         side_by_side("Peak MiB in those runs", races, lambda row: number(row["peak_mib"]) if row["peak_mib"] else ""),
         grid(["The limit's parts", "The environment, µs a step", "Arithmetic, µs a step", "GFLOP/s a core"], limits),
@@ -56,16 +59,6 @@ def performance_speed(results: dict) -> list[str]:
         side_by_side("MiB, with one simulator process", tables_of(results, "ram")),
         ratios(every),
         *remarks(every),
-    ]
-
-
-def readme_learning(results: dict) -> list[str]:
-    [table] = tables_of(results, "learning")
-    ours, earlier = table["contenders"]
-    return [
-        f"On {machine(results)}, `atari.yaml` reaches +18 on Pong in {median(table, ours)} s "
-        f"{spread(table['contenders'][ours])}, as the median of {rounds(table)} seeds. "
-        f"At {earlier} it took {median(table, earlier)} s."
     ]
 
 
@@ -95,7 +88,7 @@ REGIONS = {
         ("mlp", "pong", "features", "first_result", "slow_envs", "ram"),
         {README: readme_speed, PERFORMANCE: performance_speed},
     ),
-    "learning": Region(("learning",), {README: readme_learning, PERFORMANCE: performance_learning}),
+    "learning": Region(("learning",), {PERFORMANCE: performance_learning}),
 }
 
 
@@ -180,7 +173,7 @@ def publish(project: Path, results: dict) -> None:
         for path, text in redrawn(project, name, results).items():
             path.write_text(text)
         (project / PUBLISHED / f"{name}.json").write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
-        print(f"Redrew {name} in {README} and {PERFORMANCE}")
+        print(f"Redrew {name} in {' and '.join(REGIONS[name].pages)}")
     if "speed" in names:
         write_chart([without_limit(table) for table in tables_of(results, "mlp", "pong")], project / CHART)
 

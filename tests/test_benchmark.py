@@ -145,14 +145,13 @@ def test_publishing_rewrites_only_its_region_and_refuses_a_run_that_lacks_a_cont
         return run | {"finished_suites": ["learning"], "tables": [speed.results.summarise(table, "learning")]}
 
     Path("docs").mkdir()
-    for page in (publisher.README, publisher.PERFORMANCE):
-        shutil.copy(PROJECT / page, page)
+    shutil.copy(PROJECT / publisher.PERFORMANCE, publisher.PERFORMANCE)
     with pytest.raises(SystemExit, match="lacks a contender"):
         publisher.publish(tmp_path, results([]))
     publisher.publish(tmp_path, results([444, 444, 444]))
-    before, after = ((folder / "README.md").read_text() for folder in (PROJECT, tmp_path))
-    assert "in 222 s (111 to 333), as the median of 3 seeds" in after
-    assert "| 0.50 | at most 0.6: met |" in Path(publisher.PERFORMANCE).read_text()
+    before, after = ((folder / publisher.PERFORMANCE).read_text() for folder in (PROJECT, tmp_path))
+    assert "| simmaster | 111, 333, 222 | 222 |" in after
+    assert "| 0.50 | at most 0.6: met |" in after
     assert after.partition("region: learning")[0] == before.partition("region: learning")[0]
     assert after.partition("end of learning")[2] == before.partition("end of learning")[2]
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import sys
 import threading
 import time
@@ -31,7 +30,7 @@ def training(
 ) -> AbstractContextManager[Run]:
     """Start a run that never stops by itself. With `compile_first` it compiles what it can before its first step."""
     job |= {"config": config, "overrides": overrides | _ENDLESS, "compile_first": compile_first}
-    return running(sys.executable, "train_simmaster.py", job, _importing(version))
+    return running(sys.executable, "train_simmaster.py", job, version.variables)
 
 
 def training_rate(work: Work, seconds: float, version: Version = TODAY, observation: object = None) -> Sample:
@@ -55,7 +54,7 @@ def time_to_score(work: Work, score: float, version: Version, variables: Mapping
     command = [sys.executable, "-m", "simmaster", "train", "--config", work.config]
     command += [f"{key}={value}" for key, value in overrides.items()]
     began = time.time()
-    with started(version.name, command, {**_importing(version), **(variables or {})}) as run:
+    with started(version.name, command, {**version.variables, **(variables or {})}) as run:
         run.wait_for_end()
         ended, summary = time.time(), json.loads(Path(run.folder, "run", "summary.json").read_text())
         stopped = Path(run.folder, "run", "metrics.jsonl").stat().st_mtime  # Its last line is written as it stops.
@@ -65,10 +64,6 @@ def time_to_score(work: Work, score: float, version: Version, variables: Mapping
         "seconds_to_exit": ended - began,
     }
     return Sample(stopped - began if summary["stop_reason"] == "stop_at_return" else math.inf, details=details)
-
-
-def _importing(version: Version) -> dict[str, str]:
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(version.folder), os.environ.get("PYTHONPATH")]))}
 
 
 def has_bf16(device: str) -> bool:

@@ -2,9 +2,10 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ class Version(NamedTuple):
 
     name: str
     folder: Path | None
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment variables with which Python imports this version."""
+        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(self.folder), os.environ.get("PYTHONPATH")]))}
 
     def mark(self, value: float) -> float | None:
         """Return the mark, if this is the version that it was set against."""
@@ -55,8 +61,21 @@ def unpack(revision: str) -> Version:
 
 def both(earlier: Version | None, measure: Callable[[Version], Sample]) -> dict[str, Contender | Missing]:
     """Enter this checkout, and the earlier commit if there is to be one."""
-    no_history = Missing("Git cannot find it here. It takes a clone with its history (git fetch --unshallow).")
     return {
-        version.name: Contender(partial(measure, version)) if version.folder else no_history
+        version.name: _why_missing(version) or Contender(partial(measure, version))
         for version in filter(None, [TODAY, earlier])
     }
+
+
+@cache
+def _why_missing(version: Version) -> Missing | None:
+    if version.folder is None:
+        return Missing("Git cannot find it here. It takes a clone with its history (git fetch --unshallow).")
+    if version == TODAY:
+        return None
+    settings = ["env.id=CartPole-v1", "env.count=1", "run.steps=1", "run.device=cpu", "simulators.processes=0"]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "simmaster", "train", *settings]
+        trial = subprocess.run(command, cwd=folder, env=os.environ | version.variables, capture_output=True, text=True)
+    cause = trial.stderr.strip().rpartition("\n")[2]
+    return Missing(f"It cannot train with this environment's packages: {cause}") if trial.returncode else None

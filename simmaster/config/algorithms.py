@@ -183,7 +183,7 @@ class PPONeeds(OnPolicyNeeds):
 
 
 class PPOConfig(OnPolicyConfig):
-    """Proximal policy optimisation (Schulman et al. 2017). It is the default, and needs the fewest steps."""
+    """Proximal policy optimisation (Schulman et al. 2017). It is the default, and the safest first choice."""
 
     _needs: ClassVar = PPONeeds
 

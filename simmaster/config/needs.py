@@ -94,7 +94,7 @@ class Needs(Generic[Keys]):
         """Advise a run with few updates. `off_policy` names the algorithm of that family that suits its actions."""
         if off_policy is None:
             return "Raise it, or lower env.count."
-        return f"Raise it or, if steps are dear, use algorithm.name={off_policy}, which learns from each many times."
+        return f"Raise it or, if steps are costly, use algorithm.name={off_policy}, which learns from each many times."
 
     def check_supports(self, feature: Feature, detail: str = "") -> None:
         """Raise a `ConfigError` if the algorithm cannot be used with a feature. `detail` follows the feature's name."""

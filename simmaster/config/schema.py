@@ -382,8 +382,9 @@ class RunConfig(Section):
     """The network's number format. `auto` is [`bf16`](performance.md#precision) for `impala_resnet`, and on a GPU for
     any shipped CNN, if the device has instructions for it."""
     compile: Annotated[bool | Auto, auto_or(bool)] = "auto"
-    """Use [fused kernels and compiled graphs](performance.md#compilation) on the CPU, where they pay. `auto` trains
-    with plain torch until they are ready, `true` waits for them, and `false` uses neither."""
+    """Use [fused kernels and compiled graphs](performance.md#compilation) on the CPU, where they pay, and
+    [CUDA graphs](gpu.md#cuda-graphs) for learning on a GPU. `auto` trains with plain torch until they are ready, `true`
+    waits for the CPU's, and `false` uses none."""
     deterministic: bool = False
     """The same seed gives [the same weights](reliability.md#repeatable-runs), to the bit, even across resumes."""
     checkpoint_seconds: Positive = 60.0
