@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 from contextlib import ExitStack, closing, suppress
@@ -15,6 +16,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# With Python 3.14's default, a library's lock would start a process that outlives the test. simmaster uses neither.
+multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -40,8 +40,9 @@ def is_unchanged(algorithm: Configured[Any], shipped: type) -> bool:
     kinds = type(algorithm).__mro__
     if shipped not in kinds:
         return False
-    added = [value for kind in kinds[: kinds.index(shipped)] for name, value in vars(kind).items() if name != "_keys"]
-    return not any(callable(value) or isinstance(value, property) for value in added)
+    added = [item for kind in kinds[: kinds.index(shipped)] for item in vars(kind).items()]
+    code = {name for name, value in added if callable(value) or isinstance(value, property)}
+    return code <= {"_keys", "__annotate_func__"}  # From Python 3.14 a function computes a class's annotations.
 
 
 def _declared_keys(kind: type[Configured[Any]]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from simmaster.config.schema import PolicyConfig
 from simmaster.learn.handle import LearnerHandle
 from simmaster.policy.actor_critic import ActorCritic
 from simmaster.policy.cuda.graphs import Graphs
-from simmaster.policy.cuda.recording import Recording
+from simmaster.policy.cuda.recording import GraphRecording
 from simmaster.policy.cuda.staging import Staging
 from simmaster.policy.predictor import Predictor
 from simmaster.spaces.description import Spaces
@@ -76,7 +76,7 @@ def test_graphs_end_with_a_failed_run_though_its_traceback_is_kept(graphs, monke
     def fail(self):
         raise OSError("planted")
 
-    monkeypatch.setattr(Recording, "replay", fail)  # Between a graph's capture and its replay.
+    monkeypatch.setattr(GraphRecording, "replay", fail)  # Between a graph's capture and its replay.
     with pytest.raises((simmaster.RunError, simmaster.ConfigError), match="planted") as kept:
         run_toy("Constant", 64, ON_GPU)
     assert kept.value.__traceback__

@@ -341,6 +341,7 @@ def plugged_in():
     with pytest.MonkeyPatch.context() as patch, Placement(), Kernels():
         for name, function in cuda_functions().items():
             patch.setattr(torch.cuda, name, function)
+        patch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)  # A CUDA build would seek a driver.
         patch.setattr(torch, "autocast", lambda device_type, *args, **kwargs: autocast("cpu", *args, **kwargs))
         patch.setattr(threading.Thread, "_bootstrap_inner", bootstrap_with_the_stand_in)
         yield gpu

@@ -94,6 +94,8 @@ def test_a_network_can_still_be_recorded_and_differentiated(way):
     pixels = torch.from_numpy(sprites((84, 84, 4), 1)[:16]) / 255
     others = pixels.flip(1)
     if way == "trace":
+        if not hasattr(torch.jit, "trace"):
+            pytest.skip("this torch has no tracer")
         found = torch.jit.trace(cnn, pixels, check_trace=False)(others)
     elif way == "export":
         found = torch.export.export(cnn, (pixels,)).module()(others)

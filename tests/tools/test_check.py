@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,8 @@ def test_json_has_the_resolved_config_and_nothing_is_written():
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_every_shipped_config_passes(name, monkeypatch):
+    if "lunarlander" in name and sys.version_info >= (3, 14):
+        pytest.importorskip("Box2D")
     monkeypatch.setattr("simmaster.tools.trial._SECONDS", 0.05)
     assert describe_findings(check(name, {"simulators.processes": 0})).endswith("Ready to train.")
 

@@ -120,6 +120,7 @@ class _Walk:
     def _visit_class(self, kind: type) -> None:
         if _is_users(kind.__module__) and not issubclass(kind, _IGNORED):
             own = [(name, each) for name, each in vars(kind).items() if name[:2] != "__" or callable(each)]
+            own = [item for item in own if item[0] != "__annotate_func__"]  # Python 3.14 adds it, and no loss calls it.
             self._visit_all(kind.__name__, [*sorted(own), ("__bases__", kind.__bases__)])
 
     def _visit_function(self, path: str, function: FunctionType) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from simmaster.policy.cuda.recording import Recording, Recordings, arrays_in
+from simmaster.policy.cuda.recording import GraphRecording, GraphRecordings, arrays_in
 from simmaster.policy.cuda.staging import Staging, pinned
 from simmaster.spaces.nests import map_arrays
 
@@ -22,7 +22,7 @@ class Graphs:
     """
 
     def __init__(self, function: Callable[..., Any], staging: Staging) -> None:
-        self._function, self._staging, self._recordings = function, staging, Recordings(self)
+        self._function, self._staging, self._recordings = function, staging, GraphRecordings(self)
 
     def __call__(self, *arguments: Any) -> Any:
         """Return the function's results as new arrays."""
@@ -43,10 +43,10 @@ class Graphs:
     def close(self) -> None:
         self._recordings.close()
 
-    def _record(self, arguments: Any, size: int) -> Recording:
+    def _record(self, arguments: Any, size: int) -> GraphRecording:
         """Capture a call on `size` rows. The padding copies real rows, since zeros may not be valid observations."""
         device = self._staging.device
-        recording = Recording(map_arrays(lambda array: pinned(np.repeat(array[:1], size, 0)), arguments))
+        recording = GraphRecording(map_arrays(lambda array: pinned(np.repeat(array[:1], size, 0)), arguments))
         on_host: list[Tensor] = []  # The call before the capture allocates these, which a capture may not.
 
         def call(*inputs: Any) -> Any:

@@ -20,7 +20,7 @@ _MOST_LAYOUTS = 4  # Each recording keeps a copy of its arguments.
 
 
 @dataclass
-class Recording:
+class GraphRecording:
     """A graph, and the tensors that it reads and writes. Until it is captured there are only the inputs."""
 
     inputs: Any
@@ -73,7 +73,7 @@ class Recording:
             ) from error
 
 
-class Recordings(dict[Hashable, Recording]):
+class GraphRecordings(dict[Hashable, GraphRecording]):
     """Recordings that are destroyed on `close`, or as soon as their `owner` is dropped."""
 
     def __init__(self, owner: object) -> None:
@@ -90,14 +90,14 @@ class RecordedCalls:
 
     A function may change lasting tensors in place, as an optimiser does. It must not wait for the device, draw random
     numbers or read a Python value that changes. A tensor that is passed in two calls running is copied only once, so
-    the caller must not change it between them. `patience` is as in `Recording.capture`.
+    the caller must not change it between them. `patience` is as in `GraphRecording.capture`.
     """
 
     def __init__(self, device: torch.device, patience: float | None = None) -> None:
         self.has_replayed = False
         self._device, self._patience = device, patience
-        self._recordings, self._plain_calls = Recordings(self), Counter[Hashable]()
-        self._last: tuple[Recording | None, list[Tensor]] = None, []
+        self._recordings, self._plain_calls = GraphRecordings(self), Counter[Hashable]()
+        self._last: tuple[GraphRecording | None, list[Tensor]] = None, []
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(*arguments)`. The arguments' nesting, shapes and dtypes must decide what it launches."""
@@ -108,7 +108,7 @@ class RecordedCalls:
         if self._plain_calls[key] <= PLAIN_CALLS or not self._has_room():
             return function(*arguments)
         pool = next((each.graph.pool() for each in self._recordings.values() if each.graph), None)
-        recording = Recording(map_arrays(Tensor.clone, arguments))
+        recording = GraphRecording(map_arrays(Tensor.clone, arguments))
         results = recording.capture(function, self._device, pool, self._patience)
         if recording.graph is not None:
             self._recordings[key] = recording
@@ -124,7 +124,7 @@ class RecordedCalls:
             return False
         return torch.cuda.mem_get_info(self._device)[0] > 2 * torch.cuda.memory_reserved(self._device)
 
-    def _replay(self, recording: Recording, given: list[Tensor]) -> Any:
+    def _replay(self, recording: GraphRecording, given: list[Tensor]) -> Any:
         own, (last, held) = arrays_in(recording.inputs), self._last
         changed = [index for index, tensor in enumerate(given) if last is not recording or tensor is not held[index]]
         if changed:
