@@ -128,6 +128,11 @@ def _run_trial(config: Config, experiment: Experiment, inspector: "_Inspector") 
         trial.warnings["seeding"] = (
             f"the same seed and actions gave different results, so run.seed will not repeat a run. {_SEEDING_ADVICE}"
         )
+    elif not trial.seeds_matter and isinstance(group, Group) and group.is_vector:  # A lone one is often not random.
+        trial.warnings["seeding"] = (
+            "the vector environment ignores the seed of its reset, so every group and every run.seed gets the same "
+            "random numbers. If it is seeded when it is built, give its factory a `context` and pass on context.seed."
+        )
     _warn_of_what_never_came(trial)
     return trial
 

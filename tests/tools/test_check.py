@@ -3,9 +3,11 @@ import random
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
 from support import command
 from toys import Doubles, Faulty, FewLegal, Mixed, Toy, toy
 
@@ -42,11 +44,20 @@ class Unseeded(Toy):
         return np.float32([random.SystemRandom().random()])
 
 
+class SeededOnce(SyncVectorEnv):
+    def __init__(self, num_envs):
+        super().__init__([lambda: gymnasium.make("CartPole-v1")] * num_envs)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=42, options=options)
+
+
 @pytest.mark.parametrize(
     ("env", "warning"),
     [
         (lambda: Doubles("float32"), "declared as float32[1], but comes as float64[1]"),
         (lambda: Toy(observation_space=spaces.Box(0, 2, (1,))), "observation[0] was 3, outside its bounds of 0 to 2"),
+        (SeededOnce, "the vector environment ignores the seed of its reset"),
         (Unseeded, "the same seed and actions gave different results"),
         (lambda: Toy(pay=lambda action: random.random()), "it draws from `random` or `np.random`"),
         (lambda: Toy(pay=lambda action: np.random.rand()), "it draws from `random` or `np.random`"),  # noqa: NPY002

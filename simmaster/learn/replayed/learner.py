@@ -300,11 +300,8 @@ class ReplayLearner(Live):
 
     def _update_recorded(self, recorded: RecordedSteps, batch: ReplayBatch) -> Tensors:
         def update(lr: Number, max_norm: Number, skip: Tensor, columns: Any, noise: tuple[Tensor, ...]) -> Any:
-            self._in_graph, self._not_finite, rows = (
-                _GraphInputs(lr, max_norm, iter(noise)),
-                skip,
-                ReplayBatch(**columns),
-            )
+            rows = ReplayBatch(**columns)
+            self._in_graph, self._not_finite = _GraphInputs(lr, max_norm, iter(noise)), skip
             try:
                 metrics = check_metrics(algorithm.update(self.policy, rows), rows.reward, algorithm.update)
             finally:
