@@ -101,7 +101,8 @@ def _parser_for(command: str) -> _Parser:
             "--metric", default="return_mean", metavar="NAME", help="any logged one, as eval/info/success (return_mean)"
         )
         add("--x", choices=("steps", "seconds"), default="steps", help="the curves' horizontal axis (steps)")
-        files = "a figure (.png, .svg, .pdf), its numbers (.csv), the tables (.md, .json) or a page (.html); repeatable"
+        files = "a figure (.png, .svg, .pdf), its numbers (.csv), the tables (.md, .tex, .json) or a page (.html)"
+        files += "; repeatable"
         add("--out", action="append", metavar="FILE", help=files)
         add("--policy", metavar="NAME", help="the policy to compare, if the runs have several (the leading one)")
         add("--label", action="append", default=[], metavar="TEXT", help="a name for each variant in turn; repeatable")

@@ -1,6 +1,5 @@
 """One function per `simmaster` subcommand, which runs it with the parsed options and prints its results."""
 
-import itertools
 import json
 import logging
 import os
@@ -44,19 +43,17 @@ def evaluate(options: Namespace) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The environments are in this process, and must close.
     if options.json:
         with _stdout_to_stderr():
-            result = play_saved(options.run, overrides, request, lambda game: None)
+            result = play_saved(options.run, overrides, request, lambda count, game: None)
         _say(json.dumps(result))
         return
 
-    ended = itertools.count(1)
-
-    def show(game: Any) -> None:
+    def show(count: int, game: Any) -> None:
         if options.episodes <= _MOST_EPISODES_SHOWN:
             scores = [
                 (f"{name} " if game.agents else "") + f"return {number(round(score, 9))}, length {length:,}"
                 for name, (score, length, _) in sorted(game.policies.items())
             ]
-            _say(f"{next(ended)} of {options.episodes}: {'; '.join(scores)}")
+            _say(f"{count} of {options.episodes}: {'; '.join(scores)}")
 
     result = play_saved(options.run, overrides, request, show)
     for name, own in result.get("policies", {None: result}).items():

@@ -8,13 +8,13 @@ from simmaster.comparison.figure import draw
 from simmaster.comparison.groups import find_groups
 from simmaster.comparison.page import comparison_html
 from simmaster.comparison.results import Comparison, measure
-from simmaster.comparison.tables import as_markdown, curves_as_csv, tables_of
+from simmaster.comparison.tables import as_latex, as_markdown, curves_as_csv, tables_of
 from simmaster.errors import ConfigError, brief
 from simmaster.files import FilePath, check_output, to_json, write_output
 from simmaster.report.page import as_page
 
 _Paths = FilePath | Iterable[FilePath]
-_SUFFIXES = (".png", ".svg", ".pdf", ".md", ".json", ".html", ".csv")
+_SUFFIXES = (".png", ".svg", ".pdf", ".md", ".tex", ".json", ".html", ".csv")
 
 
 def compare(
@@ -30,8 +30,8 @@ def compare(
 
     The result's `groups` each have a `name`, a number of `runs`, and their `mean` with its 95 % interval from `low`
     to `high`. Its `notes` name every run that failed, is short or is left out. `out` is one file or several: a figure
-    of the curves against `x`, "steps" or "seconds" (.png, .svg or .pdf), their numbers (.csv), the tables (.md or
-    .json), or a page with all of it (.html). With several agents the metric is `policy`'s, or the leading one's.
+    of the curves against `x`, "steps" or "seconds" (.png, .svg or .pdf), their numbers (.csv), the tables (.md, .tex
+    or .json), or a page with all of it (.html). With several agents the metric is `policy`'s, or the leading one's.
     `labels` rename the variants, in the order of the table.
     """
     return write_comparison(runs, out, metric, x, policy, labels).as_data()
@@ -60,6 +60,8 @@ def _render(comparison: Comparison, kind: str) -> str | bytes:
             return curves_as_csv(comparison)
         case "md":
             return as_markdown(tables_of(comparison), comparison.notes)
+        case "tex":
+            return as_latex(tables_of(comparison), comparison.notes)
         case "json":
             return to_json(comparison.as_data(), indent=2)
         case "html":

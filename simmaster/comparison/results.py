@@ -18,6 +18,8 @@ from simmaster.report.lines import SUCCESSES
 from simmaster.rundir.logs import last_record, read_summary
 
 _SHORT = 0.9  # A run with less than this share of the steps of its group's longest is named.
+_LONG_WINDOW = 1 / 3  # Of a run's steps.
+_ADDING_EVALUATIONS = "If there are no evaluations, repeat the run's or the sweep's command with eval={}."
 _MOST_IN_ALL_PAIRS = 4
 _UNFINISHED = {"waiting": "has not begun", "paused": "is paused", "interrupted": "was interrupted"}
 _UNFINISHED |= {"pruned": "was pruned", "failed": "failed"}
@@ -115,6 +117,8 @@ def measure(groups: Sequence[SeedGroup], metric: str, axis: str = "steps", polic
         results.append(GroupResult(name, group.task, group.variant, values, len(every), steps, mean, curve))
     if not any(result.values for result in results):
         raise _nothing_to_show(groups, metric, notes)
+    if metric == "return_mean":
+        notes += _lag_note(groups)
     scores = dict(_on_every_task(results, notes))
     means, is_rescaled = _interquartile_means(scores) if has_tasks else ([], False)
     shown = metric if policy is None else f"{metric} of {policy}"
@@ -146,12 +150,31 @@ def _note(run: FoundRun, series: Series, metric: str, longest: int) -> str | Non
     return state and f"{shortened(run.folder)} {state}. It counts as it stood at {series.steps[-1]:,.0f} steps.{cause}"
 
 
+def _lag_note(groups: Sequence[SeedGroup]) -> list[str]:
+    """Warn if the episodes behind the last training means go too far back to judge the final policies by."""
+    shares = []
+    for group in groups:
+        episodes = group.settings.get("run.return_window", 0) + group.settings.get("env.count", 0)
+        for series in (read_series(run.folder, "episodes") for run in group.runs):
+            if len(series.values) and series.values[-1]:
+                first = np.interp(series.values[-1] - episodes, [0, *series.values], [0, *series.steps])
+                shares.append(1 - first / series.steps[-1])
+    if not shares or (share := np.median(shares)) < _LONG_WINDOW:
+        return []
+    return [
+        f"return_mean is a mean over training episodes from about the last {share * 100:.0f} % of a run, so it can be "
+        "far behind the final policy. For that policy's score, compare by eval/return_mean. " + _ADDING_EVALUATIONS
+    ]
+
+
 def _nothing_to_show(groups: Sequence[SeedGroup], metric: str, notes: list[str]) -> NothingToCompare:
     logged = {name for group in groups for run in group.runs for name in metrics_in(run.folder)}
     if metric in logged:
         return NothingToCompare(f"no run has a value of {metric} yet, as when no episode has ended.")
     if not logged:
         return NothingToCompare("\n".join(["no run has logged anything.", *notes]))
+    if metric.startswith("eval") and not any(name.startswith("eval") for name in logged):
+        return NothingToCompare(f"no run has logged {metric!r}. {_ADDING_EVALUATIONS}")
     hint = f"Did you mean 'info/{metric}'?" if f"info/{metric}" in logged else suggest(metric, logged)
     return NothingToCompare(f"no run has logged {metric!r}. {hint}")
 

@@ -12,6 +12,8 @@ from simmaster.comparison.results import Comparison
 from simmaster.report.text import number, printable
 
 _INTERVAL = "95 % interval"
+_LATEX_NAMES = {"\\": "backslash", "^": "asciicircum", "~": "asciitilde", "<": "less", ">": "greater", "|": "bar"}
+_LATEX = str.maketrans({c: f"\\{c}" for c in "#$%&_{}"} | {c: f"\\text{name}{{}}" for c, name in _LATEX_NAMES.items()})
 
 
 class TextTable(NamedTuple):
@@ -65,6 +67,23 @@ def as_markdown(tables: Iterable[TextTable], notes: Sequence[str]) -> str:
     return "\n".join([*blocks, "".join(f"- {_escaped(note)}\n" for note in notes)]).rstrip() + "\n"
 
 
+def as_latex(tables: Iterable[TextTable], notes: Sequence[str]) -> str:
+    """Return a `table` for each, in the style of the booktabs package, and the notes as comments."""
+
+    def line(cells: Iterable[str]) -> str:
+        return (
+            f"{{}}{' & '.join(map(_escaped_for_latex, cells))} \\\\\n"  # The braces keep `[` from the last line's end.
+        )
+
+    blocks = [
+        f"\\begin{{table}}\n\\centering\n\\caption{{{_escaped_for_latex(title)}}}\n"
+        f"\\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}\n\\toprule\n{line(header)}\\midrule\n"
+        f"{''.join(map(line, rows))}\\bottomrule\n\\end{{tabular}}\n\\end{{table}}\n"
+        for title, header, rows in tables
+    ]
+    return "\n".join([*blocks, "".join(f"% {_one_line(note)}\n" for note in notes)]).rstrip() + "\n"
+
+
 def finals_as_csv(comparison: Comparison) -> str:
     """Return a row for each estimate: the groups' means, the interquartile means and the chances of improvement."""
     rows: list[Sequence[object]] = [["estimate", "task", "variant", "over", "runs", "planned", "value", "low", "high"]]
@@ -108,6 +127,10 @@ def _one_line(text: str) -> str:
 def _escaped(text: str) -> str:
     """Escape whatever Markdown could read as markup. An underscore within a word is safe."""
     return re.sub(r"[\\`*\[\]<>|~&$#!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text))
+
+
+def _escaped_for_latex(text: str) -> str:
+    return _one_line(text).translate(_LATEX)
 
 
 def _as_csv(rows: Iterable[Sequence[object]]) -> str:

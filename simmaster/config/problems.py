@@ -20,6 +20,8 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
     "clip_range": "clip",
     "desired_kl": "kl_target",
     "ent_coef": "entropy_coef",
+    "env_kwargs": "kwargs",
+    "eval_freq": "every_steps",
     "frozen": "train",
     "grad_clip": "max_grad_norm",
     "lambda": "gae_lambda",
@@ -27,8 +29,8 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
     "max_steps": "steps",
     "multiagent": "policies",
     "n_envs": "count",
+    "n_eval_episodes": "episodes",
     "n_steps": "segment_steps",
-    "net_arch": "hidden",
     "num_envs": "count",
     "num_sgd_iter": "epochs",
     "num_steps": "segment_steps",
@@ -43,6 +45,13 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
     "vf_coef": "value_coef",
     "vf_loss_coeff": "value_coef",
     "weight_decay": "optimizer_kwargs",
+}
+_EXPLAINED = {  # Other frameworks' keys for which a bare name would mislead, or that have none here.
+    "activation_fn": "Did you mean 'policy.network_kwargs.activation'?",
+    "best_model_save_path": "Leave it out: the run folder keeps the best checkpoint.",
+    "net_arch": "Did you mean 'policy.network_kwargs.hidden'?",
+    "target_kl": "No key ends an update early. 'algorithm.kl_target' adapts the learning rate to the KL instead.",
+    "use_sde": "There is no gSDE.",
 }
 _OFF_POLICY_NAMES = {  # The same, for an algorithm with a replay buffer, and what differs.
     "batch_size": ("minibatch_size", ""),
@@ -101,6 +110,8 @@ def _wrong_value(key: Key, problem: ErrorDetails) -> str:
             hint = f" Did you mean {name}.{main}: {value}?" if main else ""
             if main and value.startswith(f"{main}:"):
                 hint = " Put a space after the colon."
+            elif main == "network" and value.endswith("Policy"):
+                hint = " Leave it out: the network follows from the observation space."
             return f"{name} must be a section of `key: value` lines, not {brief(value)}.{hint}"
         case "int_from_float":
             return f"{name} must be a whole number, not {brief(value)}."
@@ -117,6 +128,10 @@ def _unknown_key(key: Key, section: type[Section], above: Key, algorithm: type[S
         if key[2:] == key[-1:] and key[-1] in algorithm.model_fields:
             return f"unknown key {'.'.join(key)!r}. Did you mean '{'.'.join(key[:2])}.algorithm.{key[-1]}'?"
         section, above = NamedPolicyConfig, key[:2]
+    if key[-2:] == ("eval", "deterministic"):
+        return "unknown key 'eval.deterministic'. Did you mean 'eval.greedy'?"
+    if key[-1] in _EXPLAINED:
+        return f"unknown key {'.'.join(key)!r}. {_EXPLAINED[key[-1]]}"
     of_algorithm = key[-2:-1] == ("algorithm",)
     ours, remark = _OFF_POLICY_NAMES.get(key[-1], ("", ""))
     if of_algorithm and ours in algorithm.model_fields and "replay_size" in algorithm.model_fields:

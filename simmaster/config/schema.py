@@ -326,8 +326,9 @@ class EvalConfig(Section):
     """With this section, even as `eval: {}`, a run is [evaluated as it
     trains](extending.md#evaluation-while-training)."""
 
-    every_steps: Count = 100_000
-    """The steps between evaluations. There is one more at the end."""
+    every_steps: Annotated[int | Auto, auto_or(Count)] = "auto"
+    """The steps between evaluations. There is one more at the end. `auto` is a tenth of `run.steps`, but at least 1,000
+    and at most 100,000."""
     episodes: Count = 10
     """Whole games in each evaluation."""
     greedy: bool = False
@@ -344,6 +345,10 @@ class EvalConfig(Section):
     number in the episodes' last infos."""
     video: bool = False
     """Record each evaluation's first episode, up to 1,000 steps of it, in `videos/` and for `report.html`."""
+
+    def interval(self, budget: int) -> int:
+        """Return the steps between evaluations in a run of `budget` steps."""
+        return min(max(budget // 10, 1000), 100_000) if self.every_steps == "auto" else self.every_steps
 
 
 def _device(value: Any) -> str:

@@ -198,6 +198,8 @@ def scheduled(kind: Any) -> PlainValidator:
     constant, step = TypeAdapter(kind).validate_python, TypeAdapter[int](Natural).validate_python
 
     def validate(value: Any) -> Any:
+        if callable(value):
+            raise ValueError("cannot be a function. Give a schedule by steps, such as [[0, 3e-4], [1e6, 0]]")
         if not isinstance(value, list | tuple):
             return constant(value)
         try:

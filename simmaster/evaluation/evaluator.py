@@ -4,10 +4,11 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +18,7 @@ from simmaster.envs.group import Experiment
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.evaluation.filming import Camera
-from simmaster.evaluation.playing import EVAL_INCARNATION, play, summarise_scores
+from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, summarise_scores
 from simmaster.launch.child import CallPipe, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.threads import prepare_thread
@@ -43,6 +44,13 @@ class EvaluationPlan:
     policies: dict[str, PolicyConfig]
     settings: EvalConfig
     device: torch.device | str = "cpu"
+    incarnation: int = EVAL_INCARNATION
+
+
+class _Results(NamedTuple):
+    games: list[Played]
+    is_over: bool
+    video: bytes | None
 
 
 class _Scorer:
@@ -50,31 +58,33 @@ class _Scorer:
 
     def __init__(self, plan: EvaluationPlan, pulse: Callable[[], None]) -> None:
         assert plan.experiment.mapping is not None
-        self._plan, self._mapping = plan, plan.experiment.mapping
+        self._plan, spaces = plan, plan.experiment.mapping.spaces
         self._policies = {
-            name: build_for_loading(self._mapping.spaces[name], settings).requires_grad_(False).eval().to(plan.device)
+            name: build_for_loading(spaces[name], settings).requires_grad_(False).eval().to(plan.device)
             for name, settings in plan.policies.items()
         }
-        self._group = build_group(plan.experiment, plan.numbers, EVAL_INCARNATION, pulse)
+        self._group = build_group(plan.experiment, plan.numbers, plan.incarnation, pulse)
+        self._games: Iterator[Played] = iter(())
 
     def ready(self) -> None:
         """Do nothing. The parent calls this to wait until the environments have been built."""
 
-    def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
-        """Load each policy's weights and the training environments' saved states, play, and return the scores.
-
-        With a camera, they have a GIF's bytes under `video`.
-        """
+    def play(self, weights: dict[str, Arrays], env_states: dict[int, bytes], episodes: int, most: int) -> _Results:
+        """Load each policy's weights and the training environments' saved states, begin `episodes`, and `go_on`."""
         settings, experiment, numbers = self._plan.settings, self._plan.experiment, self._plan.numbers
         for name, policy in self._policies.items():
             policy.load_state_dict(to_device(weights[name], policy.device))
         load_states(self._group, numbers, states_for(numbers, env_states), experiment.reconfigured)
-        episodes, seed = settings.episodes, experiment.seed
-        if (camera := self._plan.camera) is not None:
-            camera.begin()
-        played = play(self._policies, self._group, episodes, seed, settings.greedy, settings.max_steps)
-        scores = summarise_scores(played, self._mapping, self._mapping.lead)
-        return scores if camera is None else scores | {"video": camera.clip.finish()}
+        if self._plan.camera is not None:
+            self._plan.camera.begin()
+        self._games = play(self._policies, self._group, episodes, experiment.seed, settings.greedy, settings.max_steps)
+        return self.go_on(most)
+
+    def go_on(self, most: int) -> _Results:
+        """Play until `most` more games have ended, or the last has."""
+        games, camera = list(islice(self._games, most)), self._plan.camera
+        is_over = len(games) < most
+        return _Results(games, is_over, camera.clip.finish() if is_over and camera else None)
 
     def close(self) -> None:
         self._group.close()
@@ -83,9 +93,9 @@ class _Scorer:
 class _InlineScorer(_Scorer):
     """A scorer for the training process, which restores the random generators that training environments use."""
 
-    def score(self, weights: dict[str, Arrays], env_states: dict[int, bytes]) -> Scores:
+    def play(self, weights: dict[str, Arrays], env_states: dict[int, bytes], episodes: int, most: int) -> _Results:
         with global_generators_kept(*self._group.shared_spaces):
-            return super().score(weights, env_states)
+            return super().play(weights, env_states, episodes, most)
 
 
 def _build_in_child(plan: EvaluationPlan, parent: CallPipe) -> _Scorer:
@@ -98,13 +108,17 @@ class Evaluator:
     """Scores snapshots of the weights in a child process, which is timed out and restarted like a simulator.
 
     Training waits for it only with `processes: 0`. If too many snapshots are queued, the oldest is skipped.
+    Once an evaluation has crashed twice, games are played one at a time, so that a crash loses only one of them.
     """
 
     def __init__(
         self, plan: EvaluationPlan, settings: SimulatorsConfig, restarts: Restarts, check: Callable[[], None]
     ) -> None:
         self._plan, self._settings, self._restarts, self._check = plan, settings, restarts, check
-        self._has_scored = self._has_ever_scored = self._warned = False
+        self._has_played = self._has_ever_played = self._warned = False
+        self._games: list[Played] = []
+        self._kept = 0  # The number of those that earlier children played.
+        self._crashes, self._is_careful = 0, False
         self._restart_at: float | None = None
         self._waiting: deque[Snapshot] = deque(maxlen=_MOST_WAITING)
         self._playing: Snapshot | None = None
@@ -124,27 +138,46 @@ class Evaluator:
         self._waiting.append(snapshot)
 
     def poll(self) -> tuple[Snapshot, Scores] | None:
-        """Return a finished (snapshot, scores), or else None after starting the next queued evaluation if idle."""
+        """Return a finished (snapshot, scores), or else None after starting the next queued evaluation if idle.
+
+        With a camera, the scores have a GIF's bytes under `video`.
+        """
         if self._restart_at is not None and time.monotonic() < self._restart_at:
             return None
         try:
             if self._restart_at is not None:
                 self._start()
-            if (scores := self._child.poll()) is not None:
-                assert self._playing is not None
-                played, self._playing = self._playing, None
-                self._has_scored = self._has_ever_scored = True
-                return played, scores
-            if self.busy and not self._child.is_busy:
-                self._playing = self._playing or self._waiting.popleft()
-                weights = {name: to_numpy(self._playing.weights(name)) for name in self._playing.states}
-                self._call("timeout_seconds", "score", weights, env_states_in(self._playing.user_states))
+            if (results := self._child.poll()) is not None:
+                self._games += [game._replace(number=self._kept + game.number) for game in results.games]
+                self._has_played = self._has_ever_played = True
+                if results.is_over:
+                    return self._conclude(results.video)
+                self._call("timeout_seconds", "go_on", 1)
+            elif self.busy and not self._child.is_busy:
+                self._begin()
         except SimmasterError as error:
             self._plan_restart(error)
         return None
 
     def close(self) -> None:
         self._child.close()
+
+    def _begin(self) -> None:
+        """Have the child play the games that the oldest snapshot still lacks."""
+        snapshot = self._playing = self._playing or self._waiting.popleft()
+        weights = {name: to_numpy(snapshot.weights(name)) for name in snapshot.states}
+        self._kept = len(self._games)
+        episodes = self._plan.settings.episodes - self._kept
+        most = 1 if self._is_careful else episodes + 1
+        self._call("timeout_seconds", "play", weights, env_states_in(snapshot.user_states), episodes, most)
+
+    def _conclude(self, video: bytes | None) -> tuple[Snapshot, Scores]:
+        snapshot, mapping = self._playing, self._plan.experiment.mapping
+        assert snapshot is not None
+        assert mapping is not None
+        scores = summarise_scores(self._games, mapping, mapping.lead)
+        self._playing, self._games, self._crashes = None, [], 0
+        return snapshot, scores if self._plan.camera is None else scores | {"video": video}
 
     def _start(self) -> None:
         if self._settings.processes == 0:
@@ -172,6 +205,10 @@ class Evaluator:
             seconds = getattr(self._settings, self._limit)
             cause = f"it was silent for {seconds:g} s (simulators.{self._limit}). It is here:\n{cause}"
         self._check()
-        pause = self._restarts.allow("the evaluation", cause, self._has_scored, self._has_ever_scored)
+        pause = self._restarts.allow("the evaluation", cause, self._has_played, self._has_ever_played)
+        self._crashes += self._limit == "timeout_seconds"
+        self._is_careful |= self._crashes > 1
+        if self._is_careful:  # The same seeds would repeat the games that are kept, and perhaps the crash.
+            self._plan = replace(self._plan, numbers=self._plan.numbers[:1], incarnation=self._plan.incarnation + 1)
         self._child.close()
-        self._restart_at, self._has_scored = time.monotonic() + pause, False
+        self._restart_at, self._has_played = time.monotonic() + pause, False

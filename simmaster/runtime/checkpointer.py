@@ -117,7 +117,7 @@ class Checkpointer:
         self._flush_logs, self._user_states, self._trained = flush_logs, user_states, trained
         self._live, self._evaluator = live, evaluator
         self._keeping = _Every(config.run.keep_every_steps, progress.steps)
-        self._evaluating = _Every(config.eval.every_steps if config.eval else None, progress.steps)
+        self._evaluating = _Every(config.eval.interval(config.run.steps) if config.eval else None, progress.steps)
         episodes = min(config.run.return_window, config.env.count) // 4
         self._best = None if config.eval else BestTracker(self.checkpoints, progress.stats, episodes)
         self._pending: _Pending | None = None

@@ -14,7 +14,7 @@ from simmaster.files import shortened
 from simmaster.report.text import counted
 from simmaster.rundir.checkpoint_file import newest_provenance
 from simmaster.rundir.provenance import code_digests, code_keys
-from simmaster.rundir.resume import differences
+from simmaster.rundir.resume import Change, differences
 from simmaster.rundir.sweep_file import SWEEP_FILE, SweepRecord
 
 _FREE = ("run.dir", "run.cores", "run.device", "run.checkpoint_seconds")
@@ -22,11 +22,17 @@ _NOT_THE_USERS = {".lock", f".{SWEEP_FILE}.partial"}
 
 
 def carried_on(folder: Path, planned: SweepRecord) -> SweepRecord:
-    """Return the record to go on with: the folder's own, if it holds this same sweep. A grid may have gained seeds."""
+    """Return the record to go on with: the folder's own, if it holds this same sweep.
+
+    A grid may have gained seeds, or an `eval` section, for which its finished runs are evaluated but not trained again.
+    """
     if (found := SweepRecord.read(folder)) is None:
         if others := sorted({each.name for each in folder.iterdir()} - _NOT_THE_USERS):
             raise ConfigError(f"--dir is {shortened(folder)}, which holds {others[0]} but no sweep. Choose another.")
         return planned
+    had_no_eval = found.kind == "grid" and Document(found.config, SWEEP_FILE).value.get("eval") is None
+    if had_no_eval and planned.metric and all(change.is_under("eval") for change in _in_config(found, planned)):
+        found.config, found.metric = planned.config, planned.metric
     if changes := _changes(found, planned):
         raise ConfigError(
             f"{shortened(folder)} holds a different sweep. This command changes {'; '.join(changes)}.\n"
@@ -63,12 +69,15 @@ def warn_of_kept_runs(folder: Path, record: SweepRecord, variants: Iterable[Draf
         )
 
 
+def _in_config(found: SweepRecord, planned: SweepRecord) -> list[Change]:
+    was, now = (without_secrets(Document(each.config, SWEEP_FILE).value) for each in (found, planned))
+    return [change for change in differences(was, now) if not change.is_under(*_FREE)]
+
+
 def _changes(found: SweepRecord, planned: SweepRecord) -> list[str]:
     if found.kind != planned.kind:
         return [f"its kind from {found.kind} to {planned.kind}"]
-    was, now = (without_secrets(Document(each.config, SWEEP_FILE).value) for each in (found, planned))
-    changes = _differences_in_data(found.definition, planned.definition)
-    changes = changes or [str(change) for change in differences(was, now) if not change.is_under(*_FREE)]
+    changes = _differences_in_data(found.definition, planned.definition) or list(map(str, _in_config(found, planned)))
     if found.metric != planned.metric and any(run.score is not None for run in found.runs):
         changes.append(f"metric from {found.metric} to {planned.metric}")
     if found.kind == "grid" and not changes:

@@ -13,7 +13,7 @@ from simmaster.config.schema import Config
 from simmaster.errors import ConfigError, RunError
 from simmaster.launch.bootstrap import Ending
 from simmaster.report.text import counted
-from simmaster.rundir.logs import read_summary
+from simmaster.rundir.logs import last_record, read_summary
 from simmaster.rundir.sweep_file import SweepRecord, SweepRun
 from simmaster.sweeps.display import SweepLines
 from simmaster.sweeps.grid import Settings, describe
@@ -96,6 +96,9 @@ class Runner:
     def is_done(self, task: Task) -> bool:
         """Whether a run's own summary says that it has got as far as the task asks."""
         summary = read_summary(self.folder / task.run.name)
+        has_met_a_rule = summary.get("stop_reason") in ("steps", "stop_at_return")  # A resume would train no further.
+        if has_met_a_rule and self._lacks_evaluation(task.run):
+            return False
         is_early = summary.get("stop_reason") == "callback" and summary["steps"] < task.pause_at
         return summary.get("status") == "finished" and not (is_early and self.record.kind == "pbt")
 
@@ -133,6 +136,11 @@ class Runner:
             self.record.write(self.folder)
         except OSError as error:
             raise RunError(f"cannot write to {self.folder}: {error.strerror}.") from None
+
+    def _lacks_evaluation(self, run: SweepRun) -> bool:
+        """Whether a grid has gained an `eval` section since this run of it was trained."""
+        is_evaluated = self.record.kind == "grid" and self.record.metric is not None
+        return is_evaluated and last_record(self.folder / run.name / "eval.jsonl") is None
 
     def _dry_runs(self, variants: Sequence[Settings], changes: Settings) -> list[Demand]:
         demands, at_once = [], min(self.place.gpus or self.place.cores, self.at_once or self.place.cores)

@@ -117,7 +117,7 @@ def _plan(
     open_config(config, overrides | variants[0], trust)  # This refuses the code in someone else's run.
     definition: dict[str, Any] = {"grid": as_recorded(grid)}
     record = SweepRecord(kind="grid", config=dump_config(configs[0]), definition=definition)
-    record.metric = best_by(configs[0])
+    record.metric = best_by(configs[0]) or ("eval/return_mean" if all(each.eval for each in configs) else None)
     if search is None and pbt is None:
         if len(variants) * (seeds or 1) > MOST_RUNS:
             raise ConfigError(f"that is {len(variants) * (seeds or 1):,} runs, and a sweep may have {MOST_RUNS:,}.")

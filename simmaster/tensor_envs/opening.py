@@ -112,6 +112,6 @@ def _fitted(config: Config, env: "TensorEnv", rank: Rank) -> Config:
     if isinstance(groups, spaces.Dict) and _CRITIC in groups.spaces and len(groups) > 1 and not config.policy.class_:
         changes["policy"] = with_defaults(config.policy, {"critic_only": [_CRITIC]})
     if config.eval is not None:
-        every = max(config.eval.every_steps, _STEPS_BETWEEN_EVALUATIONS * count)
+        every = max(config.eval.interval(config.run.steps), _STEPS_BETWEEN_EVALUATIONS * count)
         changes["eval"] = with_defaults(config.eval, {"every_steps": every, "episodes": env.copies})
     return config.model_copy(update=changes)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from simmaster.config.algorithms import OnPolicyConfig
 from simmaster.config.loading import Source, plain_config
 from simmaster.config.policies import entry_for, policies_importable
 from simmaster.config.schema import Config, PolicyConfig, RunConfig
@@ -20,7 +21,7 @@ from simmaster.files import working_folder_kept
 from simmaster.launch.cores import kept_to_cores
 from simmaster.launch.limits import free_ram
 from simmaster.launch.ranks import Rank
-from simmaster.report.text import counted, duration
+from simmaster.report.text import counted
 from simmaster.rundir.lock import check_writable
 from simmaster.rundir.resume import StartingPoint, compare, with_trained_encoding
 from simmaster.rundir.trust import open_config
@@ -118,19 +119,19 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False, pla
     warnings += trial.warnings.values() if trial else []
     if trial is not None and trial.step_seconds > _SLOW_STEP_SECONDS:
         processes = max(1, simulators)
-        least = duration(config.run.steps * trial.step_seconds / processes)
-        advice = " More processes will help if there are cores for them, or if the environment mostly waits."
+        least = f"{config.run.steps * trial.step_seconds / processes / 60:,.1f} minutes"
+        advice = "" if timing else " More processes will help if there are cores, or if the environment mostly waits."
+        if isinstance(config.algorithm, OnPolicyConfig) and (off_policy := _off_policy_for(mapping)):
+            advice += f" algorithm.name={off_policy} usually needs far fewer steps."
         warnings.append(
-            f"at this step time, run.steps takes at least {least} with simulators.processes={processes}."
-            + ("" if timing else advice)
+            f"at this step time, run.steps takes at least {least} with simulators.processes={processes}.{advice}"
         )
     lead = resolved.specs[mapping.lead].config
     share = mapping.seats(mapping.lead) / sum(map(mapping.seats, mapping.spaces))
     updates = lead.needs.updates_in(round(share * config.run.steps), lead.env.count)
     if updates is not None and updates < _FEW_UPDATES and config.run.steps and resolved.specs[mapping.lead].entry.train:
-        warnings.append(
-            f"the budget, run.steps, buys only {counted(updates, 'update')}. {_for_more_updates(lead, mapping)}"
-        )
+        advice = lead.needs.for_more_updates(_off_policy_for(mapping))
+        warnings.append(f"the budget, run.steps, buys only {counted(updates, 'update')}. {advice}")
     total, available = sum(ram.values()), free_ram() + ram["master"]
     if total > available:
         warnings.append("the run may not fit in RAM. Lower env.count, or the algorithm's batch or minibatch size.")
@@ -147,11 +148,12 @@ def check(source: Source, overrides: Mapping[str, Any], trust: bool = False, pla
     }
 
 
-def _for_more_updates(lead: Config, mapping: PolicyMapping) -> str:
+def _off_policy_for(mapping: PolicyMapping) -> str | None:
+    """Name the off-policy algorithm that suits the leading policy's actions, if one does."""
     from simmaster.policy.actions import is_continuous, is_discrete
 
     acted = mapping.spaces[mapping.lead].action
-    return lead.needs.for_more_updates("sac" if is_continuous(acted) else "dqn" if is_discrete(acted) else None)
+    return "sac" if is_continuous(acted) else "dqn" if is_discrete(acted) else None
 
 
 def _rehearse(resolved: "RunPolicies", learners: Mapping[str, "LearnerHandle"], trial: Trial | None) -> list[str]:

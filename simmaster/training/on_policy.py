@@ -188,7 +188,7 @@ def _warn_of_lag(config: Config) -> None:
     keys, environments = _keys(config), config.env.count
     if environments > _most_clients_within_lag(config):
         logging.getLogger("simmaster").warning(
-            "env.count × algorithm.segment_steps completes %d batches at once, so the lag will exceed "
-            "algorithm.max_lag. Raise algorithm.batch_size; the rows in a gradient step are algorithm.minibatch_size.",
-            environments * keys.segment_steps // batch_rows(keys, environments),
+            "algorithm.batch_size is the steps of a whole update, and the environments collect %s at once, so the lag "
+            "will exceed algorithm.max_lag. Raise it, or if you meant a gradient step's rows, set minibatch_size.",
+            f"{environments * keys.segment_steps:,}",
         )

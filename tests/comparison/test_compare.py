@@ -159,3 +159,18 @@ def test_a_mistake_is_named(folder, out, metric, message):
     with pytest.raises(ConfigError, match=message):
         compare([folder], out, metric=metric)
     assert not Path(out).exists()
+
+
+@pytest.mark.parametrize(("episodes", "notes"), [(264, ["about the last 50 % of a run"]), (1000, [])])
+def test_a_training_mean_that_goes_far_back_gets_a_note(episodes, notes):
+    name = run("a", [], **{"env.count": 32, "run.return_window": 100})
+    write_log("a/metrics.jsonl", [{"steps": 1000, "seconds": 1, "return_mean": 5, "episodes": episodes}])
+    found = compare(name)["notes"]
+    assert [part in note for part, note in zip(notes, found, strict=True)] == [True] * len(notes)
+
+
+def test_a_latex_table_keeps_a_label_as_text():
+    compare(seeds("a", [1, 3]), "table.tex", labels=[r"[a_b] 5% & \input{x}"])
+    text = Path("table.tex").read_text()
+    assert r"{}[a\_b] 5\% \& \textbackslash{}input\{x\} & 2 & 2.00 & " in text
+    assert text.count(r"\begin{tabular}{lrrrr}") == text.count(r"\end{tabular}") == 1

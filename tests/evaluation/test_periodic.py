@@ -195,3 +195,15 @@ def test_a_critic_only_entry_never_changes_the_action(keys):
 def test_wrong_critic_only_keys_are_refused(keys, message):
     with pytest.raises(ConfigError, match=message):
         make_policy(Privileged.observation_space, Privileged.action_space, critic_only=keys)
+
+
+def test_an_evaluation_that_no_process_lives_to_finish_is_put_together_from_several():
+    changes = {"eval": {"episodes": 3, "env.count": 1, "env.kwargs.at": 25}, "simulators.processes": 1}
+    result = run_toy("Faulty", 50, changes | {"run.dir": "out"}, fault="exit", at=-1)
+    assert (result["status"], result["restarts"]) == ("finished", 3)
+    assert [line["lengths"] for line in lines("out", "eval")] == [[10] * 3]
+
+
+def test_a_short_run_is_evaluated_along_the_way_by_default():
+    run_toy("Toy", 2500, {"eval.episodes": 1, "algorithm.epochs": 1, "run.dir": "out"})
+    assert len(lines("out", "eval")) > 1

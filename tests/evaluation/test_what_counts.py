@@ -16,7 +16,12 @@ OUT = {"run.dir": "out"}
 
 def test_even_the_only_evaluation_reaches_the_metrics_the_callbacks_and_tensorboard():
     seen = []
-    result = run_toy("Guess", 2000, OUT | {"eval.greedy": True}, [lambda run, metrics: seen.append(metrics)])
+    result = run_toy(
+        "Guess",
+        2000,
+        OUT | {"eval": {"greedy": True, "every_steps": 10**6}},
+        [lambda run, metrics: seen.append(metrics)],
+    )
     [evaluation] = lines("out", "eval")
     assert [each["eval/info/success"] for each in (seen[-1], lines("out", "metrics")[-1], result)] == [1, 1, 1]
     events = EventAccumulator("out").Reload().Scalars("eval/info/success")

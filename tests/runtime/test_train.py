@@ -188,7 +188,7 @@ def test_a_network_too_large_to_build_is_refused():
 
 def test_a_batch_size_that_adds_lag_gets_a_warning(caplog):
     train(SMALL, {"algorithm.batch_size": 32})
-    assert "completes 4 batches at once" in caplog.text
+    assert "at once, so the lag will exceed algorithm.max_lag" in caplog.text
 
 
 def test_a_signal_during_the_clean_up_still_stops_the_caller(monkeypatch):

@@ -253,3 +253,15 @@ def test_killed_ten_times_it_ends_with_every_run_done_once(kind):
         assert len(lines(run, "episodes")) == summary(run)["episodes"]
     if kind != "pbt":
         assert finished == {path: path.read_text() for path in finished}
+
+
+def test_a_finished_grid_is_evaluated_without_training_again_once_it_is_given_eval():
+    sweep(QUICK, dir="out")
+    [run] = [path.parent for path in Path("out").glob("*/summary.json")]
+    trained = summary(run)["weights_sha256"]
+    with pytest.raises(ConfigError, match=r"repeat the run's or the sweep's command with eval=\{\}"):
+        compare("out", metric="eval/return_mean")
+    [entry] = sweep(QUICK, {"eval.episodes": 2}, dir="out")["runs"]
+    [scores] = lines(run, "eval")
+    assert (summary(run)["weights_sha256"], entry["status"]) == (trained, "finished")
+    assert compare("out", metric="eval/return_mean")["groups"][0]["mean"] == entry["score"] == scores["return_mean"]

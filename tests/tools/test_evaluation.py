@@ -13,6 +13,7 @@ from support import checkpoint, command, run_toy
 from toys import Toy
 
 from simmaster import ConfigError, RunError, evaluate, load_policy, train
+from simmaster.tools.evaluation import EvalOptions, play_saved
 
 PRINTS = "from toys import RandomStart\nprint('banner')\ndef make():\n    print('built')\n    return RandomStart()"
 
@@ -152,3 +153,17 @@ def test_an_environment_that_has_moved_is_asked_for():
     with pytest.raises(ConfigError, match=r"(?s)no file .*before\.py.*If it has moved, add env\.id="):
         evaluate(run_dir)
     assert evaluate(run_dir, {"env.id": "after.py:Toy"}, episodes=1)["returns"] == [3]
+
+
+def test_an_environment_that_crashes_now_and_then_is_built_anew_until_all_episodes_are_played(caplog):
+    run_dir = run_toy("Faulty", 20, fault="raise", at=-1)["run_dir"]
+    assert evaluate(run_dir, {"env.kwargs.at": 25}, episodes=24)["lengths"] == [10] * 24
+    assert caplog.text.count("is restarted") > 4
+
+
+def test_the_command_counts_afresh_after_the_first_crash():
+    run_dir = run_toy("Faulty", 20, {"env.count": 2}, fault="raise", at=-1)["run_dir"]
+    shown = []
+    options = EvalOptions(5, False, False, 0, None, None, None, None, False)
+    play_saved(run_dir, {"env.kwargs.at": 25}, options, lambda count, game: shown.append(count))
+    assert shown == [1, 2, 3, 4, 1, 2, 3, 4, 5]
