@@ -86,6 +86,11 @@ class Cloning:
             for part, starts in enumerate(np.array_split(self._rng.permutation(segments), parts)):
                 done = (epoch + part / parts) / epochs
                 loss = -self._log_prob(starts)
+                if not loss.requires_grad:
+                    raise ConfigError(
+                        "demonstrations: policy.freeze leaves no parameter that cloning could train. Freeze less of "
+                        "the actor or, only to fill a replay buffer, set demonstrations.clone_epochs=0."
+                    )
                 policy.zero_grad()
                 loss.backward()  # type: ignore[no-untyped-call]
                 if optimizer.clip_and_step(lr * (1 - done), _MAX_GRAD_NORM, loss.detach(), False)[1]:
