@@ -57,6 +57,8 @@ class FiniteDifferenceLearner:
 
     def __init__(self, policy: Policy, settings: FiniteDifferencesConfig, seed: int) -> None:
         self.policy, self.population, self.settings = policy, Population(policy), settings
+        if not self.population.size:
+            raise ConfigError("policy.freeze leaves no parameter to train. Finite differences train only the actor.")
         self.noise = Noise(settings, seed, self.population.size)
         self.updates = self.steps = self.skipped = 0
         self.path = "torch"
@@ -131,19 +133,26 @@ class FiniteDifferenceLearner:
         state |= {f"optimizer.{name}": tensor for name, tensor in self._adam.state_dict().items()}
         state |= {f"zeta.{path}": tensor for path, tensor in self._zeta.items()}
         state |= {"omega": self._omega.state(), "archive": self._archive.thetas}
+        state["theta_layout"] = torch.tensor(self.population.layout)
         state |= {name: torch.tensor(getattr(self, name)) for name in _COUNTERS}
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
 
     def load_state_dict(self, state: Tensors) -> None:
-        """Restore a `state_dict`. Weights that do not fit raise `RuntimeError`."""
+        """Restore a `state_dict`. Weights that do not fit raise `RuntimeError`.
+
+        If other parameters are frozen now, Adam and the archive start afresh, since they describe another θ.
+        """
 
         def under(prefix: str) -> Tensors:
             return {k.removeprefix(prefix): t.to(self.policy.device) for k, t in state.items() if k.startswith(prefix)}
 
         self.policy.load_state_dict(under("policy."))
-        self._adam.load_state_dict(under("optimizer."))
+        layout, size = self.population.layout, self.population.size
+        if (int(state.get("theta_layout", layout)), state["archive"].shape[1]) == (layout, size):
+            self._adam.load_state_dict(under("optimizer."))
+            self._archive.thetas = state["archive"].to(self.policy.device)
         self._omega.restore(state["omega"])
-        self._archive.thetas, self._zeta = state["archive"].to(self.policy.device), under("zeta.")
+        self._zeta = under("zeta.")
         self.updates, self.steps, self.epoch, self.lineage = (int(state[name]) for name in _COUNTERS)
 
     def _novelty(self, thetas: Tensor, probes: Arrays) -> Tensor | None:

@@ -46,6 +46,8 @@ class Population:
         self._parameters = {name: each for name, each in self._actor.named_parameters() if each.requires_grad}
         self._sizes = [parameter.numel() for parameter in self._parameters.values()]
         self.size = sum(self._sizes)
+        self.layout = zlib.crc32(" ".join(self._parameters).encode())
+        """A checksum of the names of the parameters in θ, which `policy.freeze` changes."""
         # Each layer's attributes are listed once. Torch's own tying would not restore a layer that is used twice.
         names = {parameter: name for name, parameter in self._parameters.items()}
         self._attributes = {
