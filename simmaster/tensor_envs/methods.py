@@ -1,10 +1,13 @@
 """The on-policy and off-policy methods as they are for a tensor environment: with its actors and its replay buffer."""
 
+import logging
+
 import torch
 
 from simmaster.config.algorithms import OnPolicyConfig
 from simmaster.config.off_policy import OffPolicyConfig
 from simmaster.config.schema import Config
+from simmaster.envs.goals import WITHOUT_HINDSIGHT, has_goals
 from simmaster.errors import ConfigError, name_of
 from simmaster.learn.handle import LearnerHandle
 from simmaster.learn.learner import Learner
@@ -40,13 +43,17 @@ class TensorOffPolicy(OffPolicy):
     def with_own_defaults(self, config: Config, spaces: Spaces) -> Config:
         keys = config.algorithm
         assert isinstance(keys, OffPolicyConfig)
-        for feature, is_used in {
-            f"{name_of(keys.name)} with discrete actions": not is_continuous(spaces.action),
-            "algorithm.hindsight": keys.hindsight is True,
-            f"demonstrations for {name_of(keys.name)}": config.demonstrations is not None,
-        }.items():
+        name, without = name_of(keys.name), f"To train without it, {WITHOUT_HINDSIGHT}."
+        for feature, is_used, advice in (
+            (f"{name} with discrete actions", not is_continuous(spaces.action), "Use ppo."),
+            ("algorithm.hindsight", keys.hindsight is True, without),
+            (f"demonstrations for {name}", config.demonstrations is not None, "Use ppo."),
+        ):
             if is_used:
-                raise ConfigError(f"{feature} cannot be used with a tensor environment. Use ppo.")
+                raise ConfigError(f"{feature} cannot be used with a tensor environment. {advice}")
+        if keys.hindsight == "auto" and has_goals(spaces.observation):
+            message = "the observations have goals, but a tensor environment gets no hindsight. To accept that, %s."
+            logging.getLogger("simmaster").warning(message, WITHOUT_HINDSIGHT)
         keys = keys.model_copy(update={"hindsight": False})
         return super().with_own_defaults(config.model_copy(update={"algorithm": keys}), spaces)
 
