@@ -1,5 +1,5 @@
-# IMPALA on Pong, for a CPU. It passes +15, as a mean over 32 games, in 500k to 800k steps.
-# With three epochs and a quarter of this entropy bonus, its policy collapsed.
+# IMPALA on Pong, for a CPU. docs/results.md has what it reaches.
+# More epochs with a smaller entropy bonus can make its policy collapse.
 #
 # Protocol: as in atari.yaml, so no sticky actions and 42×42 frames.
 env:

@@ -1,7 +1,6 @@
 # The standard Atari protocol and network (Mnih et al. 2015), for comparing with papers, and PPO's usual
 # settings, but with each batch of 1,024 from 32 environments rather than 8.
-# It has not been run to its end: that takes about five hours on two cores. With like settings, CleanRL's
-# PPO is reported to reach +18 on Pong at about 3.4M steps.
+# docs/results.md says what is known of its result.
 #
 # Protocol: no sticky actions, as in NoFrameskip-v4 (`env.atari.sticky_actions=0.25` gives v5's), up to 30 no-ops
 # at the start, 84×84×4 frames, skip 4. Learning sees clipped rewards and a lost life as an ending; scores are raw.

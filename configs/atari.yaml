@@ -1,5 +1,5 @@
-# Quick Pong, for a CPU. Five seeds reached +18, as a mean over 32 games, in a median of 650k steps.
-# `env.id=ALE/Breakout-v5` switches the game; one seed passed 21 on Breakout in 425k steps.
+# Quick Pong, which a CPU learns in minutes. docs/performance.md has the time that it takes to reach +18.
+# `env.id=ALE/Breakout-v5` switches the game.
 #
 # Protocol: no sticky actions, up to 30 no-ops at the start, 42×42 frames. Learning sees clipped rewards and
 # a lost life as an ending; scores are raw, over whole games. To compare with papers, use atari-nature.yaml.
