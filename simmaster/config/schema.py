@@ -326,8 +326,9 @@ class EvalConfig(Section):
     """With this section, even as `eval: {}`, a run is [evaluated as it
     trains](extending.md#evaluation-while-training)."""
 
-    every_steps: Count = 100_000
-    """The steps between evaluations. There is one more at the end."""
+    every_steps: Annotated[int | Auto, auto_or(Count)] = "auto"
+    """The steps between evaluations. There is one more at the end. `auto` is a tenth of `run.steps`, but at least 1,000
+    and at most 100,000."""
     episodes: Count = 10
     """Whole games in each evaluation."""
     greedy: bool = False
@@ -344,6 +345,10 @@ class EvalConfig(Section):
     number in the episodes' last infos."""
     video: bool = False
     """Record each evaluation's first episode, up to 1,000 steps of it, in `videos/` and for `report.html`."""
+
+    def interval(self, budget: int) -> int:
+        """Return the steps between evaluations in a run of `budget` steps."""
+        return min(max(budget // 10, 1000), 100_000) if self.every_steps == "auto" else self.every_steps
 
 
 def _device(value: Any) -> str:
@@ -382,8 +387,9 @@ class RunConfig(Section):
     """The network's number format. `auto` is [`bf16`](performance.md#precision) for `impala_resnet`, and on a GPU for
     any shipped CNN, if the device has instructions for it."""
     compile: Annotated[bool | Auto, auto_or(bool)] = "auto"
-    """Use [fused kernels and compiled graphs](performance.md#compilation) on the CPU, where they pay. `auto` trains
-    with plain torch until they are ready, `true` waits for them, and `false` uses neither."""
+    """Use [fused kernels and compiled graphs](performance.md#compilation) on the CPU, where they pay, and
+    [CUDA graphs](gpu.md#cuda-graphs) for learning on a GPU. `auto` trains with plain torch until they are ready, `true`
+    waits for the CPU's, and `false` uses none."""
     deterministic: bool = False
     """The same seed gives [the same weights](reliability.md#repeatable-runs), to the bit, even across resumes."""
     checkpoint_seconds: Positive = 60.0
