@@ -35,11 +35,7 @@ class Steps(SegmentColumns[Tensor, Any]):
 
     def mean(self, column: Tensor) -> Tensor:
         """Average a [time, segment] tensor over the steps that are not padding. Any other shape is a `ValueError`."""
-        if column.shape != self.valid.shape:
-            raise ValueError(
-                f"mean takes one number for each row, {list(self.valid.shape)}, not {list(column.shape)}. "
-                "Squeeze a head's output before you subtract, and sum over any other axes."
-            )
+        check_one_for_each_row("mean", column, self.valid)
         return column.mean() if len(self.valid) == 1 else column.where(self.valid, 0).sum() / self.valid.sum()
 
 
@@ -69,7 +65,16 @@ class Minibatch(StepsWithTargets):
         return self.now.features
 
 
-# Users are handed batches, so what only the learner needs is not a method.
+def check_one_for_each_row(method: str, column: Tensor, like: Tensor) -> None:
+    """Raise a `ValueError` that names a batch's `method`, unless `column` has the shape of `like`."""
+    if column.shape != like.shape:
+        raise ValueError(
+            f"{method} takes one number for each row, {list(like.shape)}, not {list(column.shape)}. "
+            "Squeeze a head's output before you subtract, and sum over any other axes."
+        )
+
+
+# Only the learner needs the functions below. As methods they would clutter the batches that users are given.
 
 
 def select_segments(batch: StepsWithTargets, index: Tensor) -> StepsWithTargets:

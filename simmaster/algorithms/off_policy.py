@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Protocol, TypeVar
 from torch import Tensor, nn
 
 from simmaster.algorithms.configured import Configured
-from simmaster.algorithms.minibatch import InfoEntries
+from simmaster.algorithms.minibatch import InfoEntries, check_one_for_each_row
 from simmaster.config.algorithms import GradientConfig
 from simmaster.config.off_policy import OffPolicyConfig
 from simmaster.policy.policy import Policy
@@ -40,20 +40,13 @@ class ReplayBatch(ReplayColumns[Tensor, Any]):
 
     def mean(self, column: Tensor) -> Tensor:
         """Average a number for each row, by the rows' importance weights."""
-        self._check_rows("mean", column)
+        check_one_for_each_row("mean", column, self.weight)
         return (column * self.weight).mean()
 
     def prioritize(self, errors: Tensor) -> None:
         """Report each row's error, whose size sets its priority if `algorithm.prioritized` is on."""
-        self._check_rows("prioritize", errors)
+        check_one_for_each_row("prioritize", errors, self.weight)
         self.errors = errors.detach()
-
-    def _check_rows(self, method: str, column: Tensor) -> None:
-        if column.shape != self.weight.shape:
-            raise ValueError(
-                f"{method} takes one number for each row, {list(self.weight.shape)}, not {list(column.shape)}. "
-                "Squeeze a head's output before you subtract, and sum over any other axes."
-            )
 
 
 class Trainer(Protocol):

@@ -14,7 +14,7 @@ from simmaster.policy.networks import orthogonal
 from simmaster.spaces.leaves import Choices
 
 _ILLEGAL_LOGIT = -1e9  # Finite, so that 0 × log 0 is 0.
-_LOG_SQRT_TAU, _LOG_2 = 0.5 * math.log(math.tau), math.log(2)
+LOG_SQRT_TAU, LOG_2 = 0.5 * math.log(math.tau), math.log(2)
 _EDGE = 1 - 1e-6  # A bounded distribution's samples stay within ± this, where its density is finite.
 _QUADRATURE_NODES = 32
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -85,10 +85,10 @@ class Gaussian(Distribution):
         return torch.cat([mean, self.log_std.exp().expand_as(mean)], 1)
 
     def _log_density(self, deviations: Tensor) -> Tensor:
-        return -(0.5 * deviations.square() + (self.log_std + _LOG_SQRT_TAU)).sum(1)
+        return -(0.5 * deviations.square() + (self.log_std + LOG_SQRT_TAU)).sum(1)
 
     def _entropy(self) -> Tensor:
-        return (self.log_std + 0.5 + _LOG_SQRT_TAU).sum()
+        return (self.log_std + 0.5 + LOG_SQRT_TAU).sum()
 
 
 class _TanhEntropy(nn.Module):
@@ -144,7 +144,7 @@ class StateDependentGaussian(Distribution):
 
     def score(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         (mean, log_std), unsquashed = self._mean_and_log_std(features), action.clamp(-_EDGE, _EDGE).atanh()
-        entropy = (log_std + 0.5 + _LOG_SQRT_TAU).sum(1) + self.tanh_entropy(mean, log_std)
+        entropy = (log_std + 0.5 + LOG_SQRT_TAU).sum(1) + self.tanh_entropy(mean, log_std)
         return self._log_prob((unsquashed - mean) / log_std.exp(), log_std, unsquashed), entropy
 
     def _mean_and_log_std(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,7 +153,7 @@ class StateDependentGaussian(Distribution):
 
     @staticmethod
     def _log_prob(deviations: Tensor, log_std: Tensor, unsquashed: Tensor) -> Tensor:
-        return -(0.5 * deviations.square() + log_std + _LOG_SQRT_TAU + _log_tanh_slope(unsquashed)).sum(1)
+        return -(0.5 * deviations.square() + log_std + LOG_SQRT_TAU + _log_tanh_slope(unsquashed)).sum(1)
 
 
 class Deterministic(Distribution):
@@ -171,7 +171,7 @@ class Deterministic(Distribution):
 
 def _log_tanh_slope(x: Tensor) -> Tensor:
     """Return log(1 − tanh² x), in a form that is exact for large x."""
-    return 2 * (_LOG_2 - x - softplus(-2 * x))
+    return 2 * (LOG_2 - x - softplus(-2 * x))
 
 
 class Beta(Distribution):
@@ -214,7 +214,7 @@ class Beta(Distribution):
 
 def _log_norm(alpha: Tensor, beta: Tensor) -> Tensor:
     """Return the logarithm of the Beta function, times the width of the interval."""
-    return alpha.lgamma() + beta.lgamma() - (alpha + beta).lgamma() + _LOG_2
+    return alpha.lgamma() + beta.lgamma() - (alpha + beta).lgamma() + LOG_2
 
 
 def _sample_gamma(shape: Tensor, noise: Tensor) -> Tensor:

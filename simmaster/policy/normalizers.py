@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from simmaster.policy.tensors import as_tensor
+from simmaster.policy.tensors import torch_dtype
 
 AddUp = Callable[[Tensor], Tensor]
 """A function that sums a tensor over the ranks."""
@@ -85,7 +85,7 @@ class Normalizer(nn.Module):
 
     def centre_and_scale(self, dtype: np.dtype[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return what `forward` subtracts from values of this dtype, and then multiplies them by, as flat arrays."""
-        centre = self.mean if as_tensor(np.empty(0, dtype)).dtype in _FINER_THAN_FLOAT32 else self.shift
+        centre = self.mean if torch_dtype(dtype) in _FINER_THAN_FLOAT32 else self.shift
         return centre.numpy().ravel(), self.scale.numpy().ravel()
 
     def invert(self, scores: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from numbers import Real
 from operator import getitem
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
@@ -19,7 +18,7 @@ from simmaster.envs.seeding import seed_globals
 from simmaster.envs.tensor_signs import TO_TORCH
 from simmaster.envs.wrappers import layers
 from simmaster.errors import FatalError, SimmasterError, brief
-from simmaster.policy.tensors import Tensors, as_tensor
+from simmaster.policy.tensors import Tensors, torch_dtype
 from simmaster.spaces.infos import MAX_NUMBERS
 from simmaster.spaces.leaves import Leaf, leaves, nest, spell
 from simmaster.spaces.masks import MASK_KEY, MaskLayout
@@ -97,7 +96,7 @@ class TensorEnv:
     def step(self, action: Tensors) -> TensorStep:
         """Take an action, in the action space's units, in each copy."""
         with as_fault("step"):
-            parts = (action[leaf.path].to(_dtype(leaf)) for leaf in self._acted)
+            parts = (action[leaf.path].to(torch_dtype(leaf.dtype)) for leaf in self._acted)
             observation, reward, terminated, truncated, info = self._step(nest(self.spaces.action, parts))
             valid = ~self._resetting
             reward = self._column(reward, "rewards").float().where(valid, 0)
@@ -204,7 +203,7 @@ class TensorEnv:
     def _observation(self, nested: Any, name: str = "observation") -> Tensors:
         return {
             leaf.path: self._rows(_part(nested, leaf, name), spell(name, leaf.keys), leaf.shape).to(
-                _dtype(leaf), copy=True
+                torch_dtype(leaf.dtype), copy=True
             )
             for leaf in self._observed
         }
@@ -272,7 +271,3 @@ def _part(observation: Any, leaf: Leaf, whole: str = "observation") -> Tensor:
     if not isinstance(part, Tensor):
         raise SimmasterError(f"the {name} is {brief(part)}, not a tensor. For NumPy's arrays, set env.tensor=false.")
     return part
-
-
-def _dtype(leaf: Leaf) -> torch.dtype:
-    return as_tensor(np.empty(0, leaf.dtype)).dtype

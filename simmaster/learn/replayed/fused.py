@@ -3,7 +3,6 @@
 Throughout, `d_x` is the loss's gradient with respect to `x`.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -20,12 +19,11 @@ from simmaster.learn.replayed.flat import HEAD, TRUNK, FlatNetwork, FlatParamete
 from simmaster.learn.replayed.second_core import SecondCore
 from simmaster.learn.replayed.support import mlp_layers
 from simmaster.policy.actor_and_q import ActorAndQ
-from simmaster.policy.distributions import LOG_STD_RANGE
+from simmaster.policy.distributions import LOG_2, LOG_SQRT_TAU, LOG_STD_RANGE
 from simmaster.policy.q_network import QNetwork
 from simmaster.spaces.leaves import by_path, leaves
 
 _Result = TypeVar("_Result")
-_LOG_SQRT_TAU, _LOG_2 = 0.5 * math.log(math.tau), math.log(2)
 _WORTH_A_THREAD = 4_000_000  # Weights × rows. With fewer, waking another thread takes as long as the work.
 
 
@@ -107,8 +105,8 @@ class FusedSAC:
         offset = np.exp(log_std) * noise
         unsquashed = done.outputs[:, :size] + offset
         distance = np.abs(unsquashed)
-        log_slope = 2 * (_LOG_2 - distance - np.log1p(np.exp(-2 * distance)))
-        log_prob = -(0.5 * noise * noise + log_std + _LOG_SQRT_TAU + log_slope).sum(1)
+        log_slope = 2 * (LOG_2 - distance - np.log1p(np.exp(-2 * distance)))
+        log_prob = -(0.5 * noise * noise + log_std + LOG_SQRT_TAU + log_slope).sum(1)
         return _Choice(np.tanh(unsquashed), log_prob, done, offset)
 
     def _value_pairs(self, index: int, pairs: Matrix) -> tuple[_Values, _Values]:

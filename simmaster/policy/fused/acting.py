@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from simmaster.kernels.acting import act
 from simmaster.kernels.plans import DoubleMatrix, InputPlan, IntMatrix, Matrix, table
-from simmaster.policy.fused.flat import NO_MASK, FlatPolicy, side_by_side
+from simmaster.policy.fused.flat import NO_MASK, FlatPolicy, consecutive_slices
 from simmaster.policy.layers import has_hooks
 from simmaster.policy.policy import Floats, Policy
 from simmaster.policy.tensors import to_device
@@ -100,7 +100,7 @@ class FusedActing:
 
 def _spans(sizes: dict[str, int]) -> dict[str, slice]:
     """Return the columns that each named part takes, when parts of these sizes are laid side by side."""
-    return dict(zip(sizes, side_by_side(sizes.values()), strict=True))
+    return dict(zip(sizes, consecutive_slices(sizes.values()), strict=True))
 
 
 def _noise_order(flat: FlatPolicy) -> NDArray[np.int64]:

@@ -66,7 +66,7 @@ class FlatPolicy:
         self._size = 0
         towers = [self._plan_tower(tower) for tower in policy.towers]
         self.plan = PolicyPlan(towers[0], towers[-1], len(towers) == 1, self._plan_heads())
-        self.spans = side_by_side(each.numel() for each in self.parameters)
+        self.spans = consecutive_slices(each.numel() for each in self.parameters)
         """Each parameter's place in the flat array."""
         self.is_too_large = self._size * rows > _MOST_PRODUCTS
         """Whether even the cells and the heads are so large that torch should learn them."""
@@ -148,6 +148,6 @@ class FlatPolicy:
         return start
 
 
-def side_by_side(sizes: Iterable[int]) -> list[slice]:
+def consecutive_slices(sizes: Iterable[int]) -> list[slice]:
     """Return the slice that each part takes, when parts of these sizes are laid end to end."""
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
