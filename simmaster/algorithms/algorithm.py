@@ -13,7 +13,7 @@ from simmaster.algorithms.returns import gae
 from simmaster.config.algorithms import GradientConfig, OnPolicyConfig
 from simmaster.policy.policy import Policy
 
-LARGEST_LOG_RATIO = 20.0  # Beyond this, only overflow is left to gain.
+LARGEST_LOG_RATIO = 20.0  # A log probability ratio is clamped to this, so that its exponential cannot overflow.
 Loss = tuple[Tensor, Mapping[str, Tensor | float]]
 
 

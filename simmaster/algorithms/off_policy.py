@@ -50,7 +50,7 @@ class ReplayBatch(ReplayColumns[Tensor, Any]):
 
 
 class Trainer(Protocol):
-    """What the learner lends to an algorithm."""
+    """The part of the learner that an off-policy algorithm calls."""
 
     updates: int
 
@@ -68,7 +68,7 @@ class OffPolicyAlgorithm(Configured[OffPolicyConfig], ABC):
     """
 
     actions: ClassVar[Literal["continuous", "discrete"] | None] = None
-    """The only kind of action space that it can learn, if there is one."""
+    """The kind of action space that the algorithm is limited to, or None if it can learn both."""
     _keys: ClassVar[type[GradientConfig]] = OffPolicyConfig
     _trainer: Trainer
 
@@ -80,7 +80,7 @@ class OffPolicyAlgorithm(Configured[OffPolicyConfig], ABC):
 
     @classmethod
     def policy_defaults(cls, keys: Any) -> dict[str, Any]:
-        """Return the defaults that it wants for keys of `policy:`, given those of `algorithm:`."""
+        """Return the algorithm's defaults for keys of `policy:`, given those of `algorithm:`."""
         return {}
 
     def setup(self, policy: Any) -> None:

@@ -24,7 +24,7 @@ class PPO(Algorithm):
         return ((advantages - mean) / deviation.where(deviation > 0, 1)).float(), advantages + steps.value
 
     def loss(self, policy: Policy, batch: Minibatch) -> Loss:
-        """The clipped surrogate."""
+        """Return the clipped surrogate loss, with the value loss and the entropy bonus."""
         ratio = (batch.now.log_prob - batch.log_prob).clamp(max=LARGEST_LOG_RATIO).exp()
         clipped = ratio.clamp(1 - self.clip, 1 + self.clip)
         policy_loss = -batch.mean(torch.minimum(ratio * batch.advantage, clipped * batch.advantage))

@@ -40,10 +40,10 @@ class CloningProgress(NamedTuple):
 
 
 class Cloning:
-    """Trains `policy` in place.
+    """Fits the actions of `policy` to demonstrations, in place.
 
-    Its value is left to RL. An expert who never fails shows nothing of what failure costs, and PPO followed the errors
-    of a value that was fitted to such episodes until the policy had lost half of its score.
+    The value function is left to RL. An expert who never fails shows nothing of what failure costs: with a value
+    fitted to such episodes, PPO lost half of the cloned policy's score.
     """
 
     def __init__(

@@ -117,7 +117,7 @@ class FusedUpdate:
 
 
 class FusedLearning:
-    """What the kernels keep between the updates of an objective whose policy `can_fuse`."""
+    """The kernels' state between updates: flat weights and Adam. The objective's policy must pass `can_fuse`."""
 
     def __init__(self, objective: Objective, optimizer: Optimizer, minibatch_size: int) -> None:
         self._objective, self._flat = objective, FlatPolicy(objective.policy, minibatch_size)

@@ -76,15 +76,15 @@ class LearnerHandle(Live):
         """Running counts of the batches submitted, and of those learned from and published."""
         self.busy = Stopwatch()
         self.resources = ExitStack()
-        """What the thread closes when it ends."""
+        """The learner's resources, which its thread closes when it ends."""
         self._choose_threads, self._device = choose_threads, learner.policy.device
         self._on_update: Callable[[], None] = lambda: None
         self._withholding = Stopwatch()
         self._jobs: queue.SimpleQueue[tuple[Any, int] | Callable[[], None] | None] = queue.SimpleQueue()
         self._weights = deque[Published](maxlen=1 if exact_lag is None else None)
-        self._recent = deque[Published](maxlen=0 if exact_lag is None else exact_lag + 1)  # Taken or not.
+        self._recent = deque[Published](maxlen=0 if exact_lag is None else exact_lag + 1)  # Kept even once taken.
         self.latest_metrics: dict[str, float] = {}
-        """Those of the last update. An exact run keeps them across a resume, since it may end before its next."""
+        """The last update's metrics. A deterministic run restores them on a resume, since it may not update again."""
         self._metrics = deque[dict[str, float]](maxlen=_MOST_UNREPORTED)
         self._stopping, self._gradient_steps, self._dropped, self._waits = False, 0, 0, 0
 

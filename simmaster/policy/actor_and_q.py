@@ -149,7 +149,7 @@ class ActorAndQ(TowerActor):
 
     @property
     def may_rescale_returns(self) -> bool:
-        """Atoms and weights of length 1 reach only so far, and need a scale. Plain critics learn raw values."""
+        """Whether returns are scaled to fit the critics' range, which atoms or unit-length weights limit."""
         is_frozen = bool(self.returns.count) and not any(each.requires_grad for each in self.critics.parameters())
         return (self.critics.has_batch_norm or len(self.critics.atoms) > 1) and not is_frozen
 

@@ -1,4 +1,4 @@
-"""`Policy`: what the built-in policy and the user's both subclass, and all that acting, learning and export use."""
+"""`Policy`: the base class of built-in and user policies, and the interface that acting, learning and export use."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -23,7 +23,7 @@ _LARGEST_RETURN = 10.0  # In the units of the network's outputs.
 
 
 class QNetwork(Policy):
-    """Q is a state's value plus an advantage less their mean (Wang et al. 2016). It never explores by itself.
+    """A dueling Q-network (Wang et al. 2016): Q = value + advantage − mean advantage. It always acts greedily.
 
     Its features are a table of Q-values, laid out as a mask is, in units of the return. An action of several choices
     has the sum of an entry for each, so the best is found one choice at a time (Sunehag et al. 2017).

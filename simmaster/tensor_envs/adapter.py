@@ -63,7 +63,7 @@ class TensorEnv:
         self._layers = list({id(each): each for each in (*layers(env), getattr(env, "unwrapped", env))}.values())
         self._is_rsl_rls = hasattr(env, "num_actions") and hasattr(env, "get_observations")
         self.can_reset = hasattr(env, "reset")
-        """If not, `reset` only returns the observations of the episodes under way."""
+        """Whether the environment has a `reset`. If not, ours returns the observations of the episodes under way."""
         counters = [_StepCounter(layer) for layer in self._layers if _STEP_COUNTER in getattr(layer, "__dict__", ())]
         self.saved_states, self._params = SavedStates([env], counters), dict[str, Any]()
         self._limits_are_terminal = getattr(self._attribute("cfg"), "is_finite_horizon", False)
@@ -110,7 +110,7 @@ class TensorEnv:
             return self._with_resets(step, ended, info)
 
     def _with_resets(self, step: TensorStep, ended: Tensor, info: Mapping[str, Any]) -> TensorStep:
-        """Correct a step for the autoreset mode. It comes with one observation as both the last and the next."""
+        """Correct a step for the autoreset mode. On entry, its `last_observation` is just its `observation`."""
         if self._mode == AutoresetMode.SAME_STEP:
             key = next((key for key in _LAST_OBSERVATION if info.get(key) is not None), None)
             return step._replace(last_observation=key and self._observation(info[key], f"info[{key!r}]"))  # type: ignore[arg-type]
@@ -150,7 +150,7 @@ class TensorEnv:
         return next((found for layer in self._layers if (found := getattr(layer, name, None)) is not None), None)
 
     def _autoreset_mode(self) -> AutoresetMode:
-        """Where no mode is declared, a converted NumPy or JAX environment has Gymnasium's default one."""
+        """Return the declared mode, or else next-step for a converted NumPy or JAX environment, or else same-step."""
         mode = self._attribute("autoreset_mode") or (self._attribute("metadata") or {}).get("autoreset_mode")
         is_converted = any(type(layer).__name__ in TO_TORCH for layer in self._layers)
         return AutoresetMode(mode or (AutoresetMode.NEXT_STEP if is_converted else AutoresetMode.SAME_STEP))
@@ -178,7 +178,7 @@ class TensorEnv:
         return _as_groups(observation, extras), reward, ended & ~cut, ended & cut, extras
 
     def _outcome(self, info: Mapping[str, Any], ended: Tensor) -> tuple[Tensors, Tensors, dict[str, Tensor | float]]:
-        """Return a step's `info`, `results` and `log`. For a copy that has been reset, `final_info` has the truth."""
+        """Return a step's `info`, `results` and `log`. A copy that has been reset is read from `final_info`."""
         final, columns = info.get("final_info") or info, {}
         for key in self._info_keys:
             if found := [self._rows(each[key], f"info[{key!r}]").float() for each in (final, info) if key in each]:

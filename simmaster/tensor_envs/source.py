@@ -43,7 +43,7 @@ class TensorBatch:
     step: TensorStep
     client: NDArray[np.int64]
     first: Flags
-    """The copies whose episodes count from now on. After that, each episode's end begins the next."""
+    """Flags the copies that have just begun their first scored episode. All of their later episodes are scored too."""
     episodes: Sequence[Episode] = ()
     outcomes: Outcomes | None = None
     """This and `episodes` come only with a rollout's last step, and are for all of it."""

@@ -29,7 +29,7 @@ class GraphFile(NamedTuple):
 
 
 class Graph:
-    """A compiled gradient step, loaded into this process. That takes none of torch's compiler."""
+    """A compiled gradient step, loaded into this process without importing torch's compiler."""
 
     def __init__(self, file: GraphFile) -> None:
         self._terms, self._gradients = file.terms, file.gradients

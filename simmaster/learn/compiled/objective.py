@@ -40,8 +40,9 @@ _POLL_SECONDS, _MOST_SECONDS_TO_WAIT = 0.05, 1800.0
 class CompiledObjective:
     """A faster `Objective.backward` for one shape of minibatch. Any failure is logged, and leaves the usual one.
 
-    With `wait`, it compiles at the first minibatch, and nothing follows a timing. It calls `keep_waiting` often
-    meanwhile, and gives up if that returns false. Otherwise it compiles in the background once the run is long.
+    With `wait`, training waits for a compilation at the first minibatch, and no decision depends on timing. Meanwhile
+    it calls `keep_waiting` often, and gives up if that returns false. Without `wait`, it compiles in the background
+    after `SECONDS_BEFORE_COMPILING`.
     """
 
     def __init__(self, objective: Objective, wait: bool, keep_waiting: Callable[[], bool] = lambda: True) -> None:

@@ -29,7 +29,7 @@ def flatten(tensors: Sequence[Tensor]) -> Vector:
 
 
 class FlatParameters:
-    """Parameters that always take their steps together, with their state in `adam` if they are trained."""
+    """Parameters in one flat array, which Adam steps together. Without `adam` they are not trained."""
 
     def __init__(self, parameters: Sequence[Tensor], adam: Adam | None) -> None:
         self.weights = flatten(parameters)
@@ -60,7 +60,7 @@ class Pass(NamedTuple):
 
 
 class FlatNetwork(FlatParameters):
-    """Dense layers in a row, each of which a norm and then a ReLU may follow."""
+    """An MLP for the kernels: dense layers, each optionally followed by a normalisation and a ReLU."""
 
     def __init__(self, layers: Iterable[nn.Module], adam: Adam | None = None) -> None:
         plans: list[BlockPlan] = []

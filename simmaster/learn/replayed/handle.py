@@ -10,11 +10,11 @@ from simmaster.replay.parts import Part
 
 
 class ReplayLearnerHandle(LearnerHandle):
-    """Its snapshots leave the replay buffer's steps out. Those come a part at a time, from `take_part`."""
+    """Runs a `ReplayLearner`. Its snapshots omit the replay buffer's steps, which `take_part` returns in parts."""
 
     learner: ReplayLearner
     is_whole = True
-    """False if it was restored without some of its replay buffer."""
+    """False if a part of the replay buffer was missing when the run resumed."""
 
     @property
     def buffer_bytes(self) -> int:

@@ -16,8 +16,8 @@ _Result = TypeVar("_Result")
 class SecondCore:
     """Runs tasks side by side with its caller. The caller must close it.
 
-    The two keep to different halves of the process's cores. In a virtual machine, Linux would otherwise wake each
-    thread on the other's core, so that they took turns.
+    The two threads are pinned to different halves of the process's cores. In a virtual machine, Linux would otherwise
+    wake each on the other's core, so that they took turns.
     """
 
     def __init__(self) -> None:

@@ -42,7 +42,7 @@ _MOST_PRODUCTS = 250_000_000
 
 
 class FlatPolicy:
-    """A copy of a policy's weights for the kernels, which `refresh` brings up to date. The policy must `can_fuse`.
+    """A copy of a policy's weights for the kernels, which `refresh` brings up to date. It must pass `can_fuse`.
 
     The kernels run the recurrent cells and the heads. They run the encoders too, which `fuses_encoders` then says,
     if those are built-in MLPs that are not too large for minibatches of `rows` rows. Otherwise torch does.
