@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Protocol, TypeVar
 from torch import Tensor, nn
 
 from simmaster.algorithms.configured import Configured
-from simmaster.algorithms.minibatch import InfoEntries
+from simmaster.algorithms.minibatch import InfoEntries, check_one_for_each_row
 from simmaster.config.algorithms import GradientConfig
 from simmaster.config.off_policy import OffPolicyConfig
 from simmaster.policy.policy import Policy
@@ -40,24 +40,17 @@ class ReplayBatch(ReplayColumns[Tensor, Any]):
 
     def mean(self, column: Tensor) -> Tensor:
         """Average a number for each row, by the rows' importance weights."""
-        self._check_rows("mean", column)
+        check_one_for_each_row("mean", column, self.weight)
         return (column * self.weight).mean()
 
     def prioritize(self, errors: Tensor) -> None:
         """Report each row's error, whose size sets its priority if `algorithm.prioritized` is on."""
-        self._check_rows("prioritize", errors)
+        check_one_for_each_row("prioritize", errors, self.weight)
         self.errors = errors.detach()
-
-    def _check_rows(self, method: str, column: Tensor) -> None:
-        if column.shape != self.weight.shape:
-            raise ValueError(
-                f"{method} takes one number for each row, {list(self.weight.shape)}, not {list(column.shape)}. "
-                "Squeeze a head's output before you subtract, and sum over any other axes."
-            )
 
 
 class Trainer(Protocol):
-    """What the learner lends to an algorithm."""
+    """The part of the learner that an off-policy algorithm calls."""
 
     updates: int
 
@@ -75,7 +68,7 @@ class OffPolicyAlgorithm(Configured[OffPolicyConfig], ABC):
     """
 
     actions: ClassVar[Literal["continuous", "discrete"] | None] = None
-    """The only kind of action space that it can learn, if there is one."""
+    """The kind of action space that the algorithm is limited to, or None if it can learn both."""
     _keys: ClassVar[type[GradientConfig]] = OffPolicyConfig
     _trainer: Trainer
 
@@ -87,7 +80,7 @@ class OffPolicyAlgorithm(Configured[OffPolicyConfig], ABC):
 
     @classmethod
     def policy_defaults(cls, keys: Any) -> dict[str, Any]:
-        """Return the defaults that it wants for keys of `policy:`, given those of `algorithm:`."""
+        """Return the algorithm's defaults for keys of `policy:`, given those of `algorithm:`."""
         return {}
 
     def setup(self, policy: Any) -> None:

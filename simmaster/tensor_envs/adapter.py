@@ -7,7 +7,6 @@ from numbers import Real
 from operator import getitem
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
@@ -19,7 +18,7 @@ from simmaster.envs.seeding import seed_globals
 from simmaster.envs.tensor_signs import TO_TORCH
 from simmaster.envs.wrappers import layers
 from simmaster.errors import FatalError, SimmasterError, brief
-from simmaster.policy.tensors import Tensors, as_tensor
+from simmaster.policy.tensors import Tensors, torch_dtype
 from simmaster.spaces.infos import MAX_NUMBERS
 from simmaster.spaces.leaves import Leaf, leaves, nest, spell
 from simmaster.spaces.masks import MASK_KEY, MaskLayout
@@ -64,7 +63,7 @@ class TensorEnv:
         self._layers = list({id(each): each for each in (*layers(env), getattr(env, "unwrapped", env))}.values())
         self._is_rsl_rls = hasattr(env, "num_actions") and hasattr(env, "get_observations")
         self.can_reset = hasattr(env, "reset")
-        """If not, `reset` only returns the observations of the episodes under way."""
+        """Whether the environment has a `reset`. If not, ours returns the observations of the episodes under way."""
         counters = [_StepCounter(layer) for layer in self._layers if _STEP_COUNTER in getattr(layer, "__dict__", ())]
         self.saved_states, self._params = SavedStates([env], counters), dict[str, Any]()
         self._limits_are_terminal = getattr(self._attribute("cfg"), "is_finite_horizon", False)
@@ -97,7 +96,7 @@ class TensorEnv:
     def step(self, action: Tensors) -> TensorStep:
         """Take an action, in the action space's units, in each copy."""
         with as_fault("step"):
-            parts = (action[leaf.path].to(_dtype(leaf)) for leaf in self._acted)
+            parts = (action[leaf.path].to(torch_dtype(leaf.dtype)) for leaf in self._acted)
             observation, reward, terminated, truncated, info = self._step(nest(self.spaces.action, parts))
             valid = ~self._resetting
             reward = self._column(reward, "rewards").float().where(valid, 0)
@@ -111,7 +110,7 @@ class TensorEnv:
             return self._with_resets(step, ended, info)
 
     def _with_resets(self, step: TensorStep, ended: Tensor, info: Mapping[str, Any]) -> TensorStep:
-        """Correct a step for the autoreset mode. It comes with one observation as both the last and the next."""
+        """Correct a step for the autoreset mode. On entry, its `last_observation` is just its `observation`."""
         if self._mode == AutoresetMode.SAME_STEP:
             key = next((key for key in _LAST_OBSERVATION if info.get(key) is not None), None)
             return step._replace(last_observation=key and self._observation(info[key], f"info[{key!r}]"))  # type: ignore[arg-type]
@@ -151,7 +150,7 @@ class TensorEnv:
         return next((found for layer in self._layers if (found := getattr(layer, name, None)) is not None), None)
 
     def _autoreset_mode(self) -> AutoresetMode:
-        """Where no mode is declared, a converted NumPy or JAX environment has Gymnasium's default one."""
+        """Return the declared mode, or else next-step for a converted NumPy or JAX environment, or else same-step."""
         mode = self._attribute("autoreset_mode") or (self._attribute("metadata") or {}).get("autoreset_mode")
         is_converted = any(type(layer).__name__ in TO_TORCH for layer in self._layers)
         return AutoresetMode(mode or (AutoresetMode.NEXT_STEP if is_converted else AutoresetMode.SAME_STEP))
@@ -179,7 +178,7 @@ class TensorEnv:
         return _as_groups(observation, extras), reward, ended & ~cut, ended & cut, extras
 
     def _outcome(self, info: Mapping[str, Any], ended: Tensor) -> tuple[Tensors, Tensors, dict[str, Tensor | float]]:
-        """Return a step's `info`, `results` and `log`. For a copy that has been reset, `final_info` has the truth."""
+        """Return a step's `info`, `results` and `log`. A copy that has been reset is read from `final_info`."""
         final, columns = info.get("final_info") or info, {}
         for key in self._info_keys:
             if found := [self._rows(each[key], f"info[{key!r}]").float() for each in (final, info) if key in each]:
@@ -204,7 +203,7 @@ class TensorEnv:
     def _observation(self, nested: Any, name: str = "observation") -> Tensors:
         return {
             leaf.path: self._rows(_part(nested, leaf, name), spell(name, leaf.keys), leaf.shape).to(
-                _dtype(leaf), copy=True
+                torch_dtype(leaf.dtype), copy=True
             )
             for leaf in self._observed
         }
@@ -272,7 +271,3 @@ def _part(observation: Any, leaf: Leaf, whole: str = "observation") -> Tensor:
     if not isinstance(part, Tensor):
         raise SimmasterError(f"the {name} is {brief(part)}, not a tensor. For NumPy's arrays, set env.tensor=false.")
     return part
-
-
-def _dtype(leaf: Leaf) -> torch.dtype:
-    return as_tensor(np.empty(0, leaf.dtype)).dtype
