@@ -9,6 +9,8 @@ from simmaster.config.algorithms import GradientConfig, extend_keys
 from simmaster.config.values import Schedule, value_at
 
 _Keys = TypeVar("_Keys", bound=GradientConfig)
+# Python adds the last three to a class, and from 3.14 computes its annotations by a function.
+_NOT_IN_AN_UPDATE = {"_keys", "policy_defaults", "__dict__", "__weakref__", "__annotate_func__"}
 
 
 class Configured(nn.Module, Generic[_Keys]):
@@ -37,12 +39,11 @@ class Configured(nn.Module, Generic[_Keys]):
 
 def is_unchanged(algorithm: Configured[Any], shipped: type) -> bool:
     """Return whether an algorithm is the shipped one, or a subclass that changes only defaults."""
-    kinds = type(algorithm).__mro__
-    if shipped not in kinds:
+    if not isinstance(algorithm, shipped):
         return False
-    added = [item for kind in kinds[: kinds.index(shipped)] for item in vars(kind).items()]
-    code = {name for name, value in added if callable(value) or isinstance(value, property)}
-    return code <= {"_keys", "__annotate_func__"}  # From Python 3.14 a function computes a class's annotations.
+    added = [item for kind in type(algorithm).__mro__ if kind not in shipped.__mro__ for item in vars(kind).items()]
+    code = {name for name, value in added if callable(value) or hasattr(value, "__get__")}
+    return code <= _NOT_IN_AN_UPDATE
 
 
 def _declared_keys(kind: type[Configured[Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """One function per `simmaster` subcommand, which runs it with the parsed options and prints its results."""
 
+import faulthandler
 import json
 import logging
 import os
@@ -41,6 +42,7 @@ def evaluate(options: Namespace) -> None:
 
     request = EvalOptions(*(getattr(options, name) for name in EvalOptions._fields))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The environments are in this process, and must close.
+    faulthandler.enable(all_threads=False)  # A crash in their native code would otherwise leave no trace.
     if options.json:
         with _stdout_to_stderr():
             result = play_saved(options.run, overrides, request, lambda count, game: None)

@@ -18,7 +18,7 @@ from simmaster.envs.group import Experiment
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.evaluation.filming import Camera
-from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, summarise_scores
+from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, seed_after, summarise_scores
 from simmaster.launch.child import CallPipe, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.threads import prepare_thread
@@ -44,7 +44,8 @@ class EvaluationPlan:
     policies: dict[str, PolicyConfig]
     settings: EvalConfig
     device: torch.device | str = "cpu"
-    incarnation: int = EVAL_INCARNATION
+    crashes: int = 0
+    """Each gives the environments and the actions other seeds."""
 
 
 class _Results(NamedTuple):
@@ -63,7 +64,7 @@ class _Scorer:
             name: build_for_loading(spaces[name], settings).requires_grad_(False).eval().to(plan.device)
             for name, settings in plan.policies.items()
         }
-        self._group = build_group(plan.experiment, plan.numbers, plan.incarnation, pulse)
+        self._group = build_group(plan.experiment, plan.numbers, EVAL_INCARNATION + plan.crashes, pulse)
         self._games: Iterator[Played] = iter(())
 
     def ready(self) -> None:
@@ -77,7 +78,8 @@ class _Scorer:
         load_states(self._group, numbers, states_for(numbers, env_states), experiment.reconfigured)
         if self._plan.camera is not None:
             self._plan.camera.begin()
-        self._games = play(self._policies, self._group, episodes, experiment.seed, settings.greedy, settings.max_steps)
+        seed = seed_after(experiment.seed, self._plan.crashes)
+        self._games = play(self._policies, self._group, episodes, seed, settings.greedy, settings.max_steps)
         return self.go_on(most)
 
     def go_on(self, most: int) -> _Results:
@@ -209,6 +211,6 @@ class Evaluator:
         self._crashes += self._limit == "timeout_seconds"
         self._is_careful |= self._crashes > 1
         if self._is_careful:  # The same seeds would repeat the games that are kept, and perhaps the crash.
-            self._plan = replace(self._plan, numbers=self._plan.numbers[:1], incarnation=self._plan.incarnation + 1)
+            self._plan = replace(self._plan, numbers=self._plan.numbers[:1], crashes=self._plan.crashes + 1)
         self._child.close()
         self._restart_at, self._has_played = time.monotonic() + pause, False

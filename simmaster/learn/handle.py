@@ -189,8 +189,8 @@ class LearnerHandle(Live):
             try:
                 self._work()
             finally:
-                self.resources.close()
                 captures.allow()
+                self.resources.close()
                 wait_for_stream(self._device)  # Another thread reads the weights for the last checkpoint.
         except BaseException as error:
             self.error = error

@@ -21,7 +21,7 @@ from simmaster.envs.tensor_factory import TensorFactory
 from simmaster.errors import ConfigError, FatalError, RunError, SimmasterError, brief
 from simmaster.evaluation.environments import check_playable, check_random, eval_env_count, for_evaluation, reconfigured
 from simmaster.evaluation.filming import with_video
-from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, summarise_scores
+from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, seed_after, summarise_scores
 from simmaster.files import FilePath, working_folder_kept
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.threads import torch_for_run
@@ -125,9 +125,10 @@ def play_saved(
         if recording:
             recording.begin(mapping.spaces[chosen], f"A policy's episodes in {config.env.name}, recorded by simmaster.")
 
-        def play_rest(group: AnyGroup) -> Iterator[Played]:
+        def play_rest(group: AnyGroup, crashes: int) -> Iterator[Played]:
             on_step = recording.add if recording else None
-            for game in play(policies, group, episodes - len(played), seed, request.greedy, on_step=on_step):
+            lacking, own_seed = episodes - len(played), seed_after(seed, crashes)
+            for game in play(policies, group, lacking, own_seed, request.greedy, on_step=on_step):
                 if recording:
                     recording.keep(game.number % group.size)
                 yield game
@@ -151,7 +152,7 @@ def play_saved(
 
 def _play_through_crashes(
     group: AnyGroup,
-    play_rest: Callable[[AnyGroup], Iterator[Played]],
+    play_rest: Callable[[AnyGroup, int], Iterator[Played]],
     rebuild: Callable[[int], AnyGroup],
     restarts: Restarts,
     played: list[Played],
@@ -164,7 +165,7 @@ def _play_through_crashes(
     for crashes in itertools.count():
         before = len(played)
         try:
-            for game in play_rest(rebuild(crashes) if crashes else group):
+            for game in play_rest(rebuild(crashes) if crashes else group, crashes):
                 played.append(game._replace(number=before + game.number))
                 on_game(len(played), game)
             return

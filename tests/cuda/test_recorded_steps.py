@@ -44,6 +44,15 @@ class OwnLoss(simmaster.PPO):
         return super().loss(policy, batch)
 
 
+class Mixin(simmaster.Algorithm):
+    def actor_critic_loss(self, *arguments):
+        return super().actor_critic_loss(*arguments)
+
+
+class WithMixin(simmaster.PPO, Mixin):
+    pass
+
+
 class OwnDefaults(simmaster.PPO):
     clip: float = 0.1
 
@@ -74,6 +83,7 @@ def test_replayed_steps_learn_what_plain_ones_do(gpu, monkeypatch, name, setting
     [
         pytest.param({"algorithm.name": OwnDefaults}, "CUDA graph", id="other defaults"),
         pytest.param({"algorithm.name": OwnLoss}, "torch", id="the user's loss"),
+        pytest.param({"algorithm.name": WithMixin}, "torch", id="the user's code after ours in the bases"),
         pytest.param({"policy.network": lambda space: nn.Linear(1, 4)}, "torch", id="the user's network"),
         pytest.param({"algorithm.optimizer": "rmsprop"}, "torch", id="another optimiser"),
         pytest.param({"run.compile": False}, "torch", id="turned off"),

@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 from PIL import Image
 from support import checkpoint, command, run_toy
-from toys import Toy
+from toys import Faulty, Toy
 
 from simmaster import ConfigError, RunError, evaluate, load_policy, train
 from simmaster.tools.evaluation import EvalOptions, play_saved
@@ -161,9 +161,23 @@ def test_an_environment_that_crashes_now_and_then_is_built_anew_until_all_episod
     assert caplog.text.count("is restarted") > 4
 
 
+def test_the_episodes_after_a_crash_are_new_ones_even_if_the_environment_ignores_its_seed():
+    class Tally(Faulty):
+        def pay(self, action):
+            return super().pay(action) * action * 2**self.t
+
+    run_dir = run_toy(Tally, 4, {"env.count": 1}, fault="raise", at=-1)["run_dir"]
+    assert len(set(evaluate(run_dir, {"env.id": Tally, "env.kwargs.at": 25}, episodes=20)["returns"])) > 15
+
+
 def test_the_command_counts_afresh_after_the_first_crash():
     run_dir = run_toy("Faulty", 20, {"env.count": 2}, fault="raise", at=-1)["run_dir"]
     shown = []
     options = EvalOptions(5, False, False, 0, None, None, None, None, False)
     play_saved(run_dir, {"env.kwargs.at": 25}, options, lambda count, game: shown.append(count))
     assert shown == [1, 2, 3, 4, 1, 2, 3, 4, 5]
+
+
+def test_a_native_crash_shows_where_it_was():
+    ended = command("eval", run_toy("Faulty", 20, fault="abort", at=-1)["run_dir"], "env.kwargs.at=2")
+    assert (ended.returncode < 0, "in misbehave" in ended.stderr) == (True, True)

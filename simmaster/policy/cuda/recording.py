@@ -94,7 +94,8 @@ class RecordedCalls:
     """
 
     def __init__(self, device: torch.device, patience: float | None = None) -> None:
-        self.has_replayed = False
+        self.is_replaying = False
+        """Whether the latest call was a replay."""
         self._device, self._patience = device, patience
         self._recordings, self._plain_calls = GraphRecordings(self), Counter[Hashable]()
         self._last: tuple[GraphRecording | None, list[Tensor]] = None, []
@@ -102,6 +103,7 @@ class RecordedCalls:
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(*arguments)`. The arguments' nesting, shapes and dtypes must decide what it launches."""
         key = repr(map_arrays(lambda tensor: (tensor.shape, tensor.dtype), arguments))
+        self.is_replaying = key in self._recordings
         if (recording := self._recordings.get(key)) is not None:
             return self._replay(recording, arrays_in(arguments))
         self._plain_calls[key] += 1
@@ -119,7 +121,7 @@ class RecordedCalls:
         self._recordings.close()
 
     def _has_room(self) -> bool:
-        """A graph keeps its working memory beside that of plain calls. Work that fills the GPU gains little anyway."""
+        """A graph keeps its working memory beside that of plain calls. Work that fills the GPU would gain little."""
         if len(self._recordings) >= _MOST_LAYOUTS:
             return False
         return torch.cuda.mem_get_info(self._device)[0] > 2 * torch.cuda.memory_reserved(self._device)
@@ -129,7 +131,7 @@ class RecordedCalls:
         changed = [index for index, tensor in enumerate(given) if last is not recording or tensor is not held[index]]
         if changed:
             torch._foreach_copy_([own[index] for index in changed], [given[index] for index in changed])
-        self._last, self.has_replayed = (recording, given), True
+        self._last = recording, given
         recording.replay()
         return _copied(recording.outputs)
 

@@ -1,14 +1,12 @@
 """`Staging`: copying arrays to a GPU asynchronously through pinned memory, and copying results back."""
 
-from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from simmaster.policy.tensors import as_tensor
+from simmaster.policy.tensors import as_tensor, torch_dtype
 from simmaster.spaces.nests import map_arrays
 
 
@@ -45,7 +43,7 @@ class Staging:
     def _upload(self, array: NDArray[Any]) -> Tensor:
         if array.nbytes <= self._piece_bytes:
             return pinned(array).to(self.device, non_blocking=True)
-        target = torch.empty(array.size, dtype=_torch_dtype(array.dtype), device=self.device)
+        target = torch.empty(array.size, dtype=torch_dtype(array.dtype), device=self.device)
         numbers, size = array.ravel(), max(1, self._piece_bytes // array.itemsize)
         for start in range(0, array.size, size):
             target[start : start + size].copy_(pinned(numbers[start : start + size]), non_blocking=True)
@@ -54,11 +52,6 @@ class Staging:
 
 def pinned(array: NDArray[Any]) -> Tensor:
     """Copy an array into pinned memory. Torch reuses that once the tensor is dropped and the device has read it."""
-    tensor = torch.empty(array.shape, dtype=_torch_dtype(array.dtype), pin_memory=True)
+    tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype), pin_memory=True)
     tensor.numpy()[...] = array
     return tensor
-
-
-@cache
-def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    return as_tensor(np.empty(0, dtype)).dtype
