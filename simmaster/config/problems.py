@@ -49,7 +49,7 @@ _OTHER_NAMES = {  # What other frameworks call our keys.
 _EXPLAINED = {  # Other frameworks' keys for which a bare name would mislead, or that have none here.
     "activation_fn": "Did you mean 'policy.network_kwargs.activation'?",
     "best_model_save_path": "Leave it out: the run folder keeps the best checkpoint.",
-    "net_arch": "Did you mean 'policy.network_kwargs.hidden'?",
+    "net_arch": "Did you mean 'policy.network_kwargs.hidden'? Beside it, 'critic_hidden' is for the value's layers.",
     "target_kl": "No key ends an update early. 'algorithm.kl_target' adapts the learning rate to the KL instead.",
     "use_sde": "There is no gSDE.",
 }

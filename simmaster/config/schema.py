@@ -186,8 +186,8 @@ class PolicyConfig(Section):
     """[A shipped network or a reference](policies.md#networks). `auto` takes `nature_cnn` for images from 64 pixels a
     side, `quick_cnn` from 16, and otherwise `mlp`."""
     network_kwargs: Kwargs = {}
-    """[A shipped network's](policies.md#networks) `hidden`, `activation`, `layer_norm`, `features` and
-    `cnn_activation`, or the arguments of your own."""
+    """[A shipped network's](policies.md#networks) `hidden`, `critic_hidden`, `activation`, `layer_norm`,
+    `features` and `cnn_activation`, or the arguments of your own."""
     share_network: Annotated[bool | Auto, auto_or(bool)] = "auto"
     """Whether the actor and the critic share one network. With `auto` they do, unless it is `mlp` or `critic_only` is
     set."""

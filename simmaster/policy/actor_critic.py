@@ -42,10 +42,11 @@ class Tower(nn.Module):
         return (features, state) if self.memory is None else self.memory(features, state, first)
 
 
-def build_tower(space: Space[Any], policy: Policy) -> Tower:
+def build_tower(space: Space[Any], policy: Policy, is_critics: bool = False) -> Tower:
     """Build the network that a policy's settings name, for all or part of its observation space."""
     with explaining_size():
-        return Tower(build_encoder(space, policy.inputs.shapes, policy.settings), policy.settings, policy.bf16)
+        encoder = build_encoder(space, policy.inputs.shapes, policy.settings, is_critics)
+        return Tower(encoder, policy.settings, policy.bf16)
 
 
 @contextmanager
@@ -101,7 +102,9 @@ class ActorCritic(TowerActor):
 
     def setup(self) -> None:
         self.actor = self._build_actor()
-        self.critic = None if shares_network(self.settings) else build_tower(self.observation_space, self)
+        self.critic = (
+            None if shares_network(self.settings) else build_tower(self.observation_space, self, is_critics=True)
+        )
         self.heads = self._build_heads()
         self.value_head = orthogonal(nn.Linear((self.critic or self.actor).features, 1), gain=1.0)
         self.state_size = sum(tower.state_size for tower in self.towers)

@@ -15,7 +15,7 @@ from simmaster.config.schema import PolicyConfig
 from simmaster.config.section import Section
 from simmaster.config.values import Count, Kwargs, own_copy
 from simmaster.errors import ConfigError, brief, explain, explain_call, name_of, suggest
-from simmaster.policy.choices import images_in, is_shipped
+from simmaster.policy.choices import images_in, is_shipped, kind_of, shares_network
 from simmaster.policy.layers import in_evaluation_mode
 from simmaster.policy.networks import ACTIVATIONS, FEATURES, cnn, mlp, smallest_side
 from simmaster.policy.tensors import Tensors
@@ -38,11 +38,13 @@ class Encoder(nn.Module):
         return None
 
 
-def build_encoder(space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig) -> Encoder:
+def build_encoder(
+    space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig, is_critics: bool = False
+) -> Encoder:
     """Build the encoder that `settings.network` names for `space`. `shapes` gives each preprocessed input's shape."""
     whole, shapes = len(shapes) == len(leaves(space)), {leaf.path: shapes[leaf.path] for leaf in leaves(space)}
     if is_shipped(settings):
-        return _ShippedEncoder(space, shapes, settings, whole)
+        return _ShippedEncoder(space, shapes, settings, whole, is_critics)
     with open_callable(settings.network, _KEY) as make:
         return UserEncoder(space, shapes, make, settings.network_kwargs)
 
@@ -65,6 +67,7 @@ _Activation = Annotated[str, BeforeValidator(_activation)]
 
 class _MLPKwargs(Section):
     hidden: Annotated[list[Count], AfterValidator(_not_too_deep)] = [64, 64]
+    critic_hidden: Annotated[list[Count], AfterValidator(_not_too_deep)] | None = None
     activation: _Activation = "tanh"
     layer_norm: bool = False
 
@@ -80,10 +83,18 @@ class _ShippedEncoder(Encoder):
     If `whole` is true, `space` is the entire observation, and a setting that applies to no part of it is an error.
     """
 
-    def __init__(self, space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig, whole: bool) -> None:
+    def __init__(
+        self, space: spaces.Space[Any], shapes: Shapes, settings: PolicyConfig, whole: bool, is_critics: bool
+    ) -> None:
         super().__init__()
         name = str(settings.network)
         kwargs = _validate(_MLPKwargs if name == "mlp" else _CNNKwargs, settings.network_kwargs)
+        if kwargs.critic_hidden is not None and (kind_of(settings) != "actor_critic" or shares_network(settings)):
+            raise ConfigError(
+                f"{_KEY}_kwargs.critic_hidden is for a value network of its own, as with policy.share_network=false. "
+                "SAC's Q-functions take policy.critics.hidden."
+            )
+        hidden = kwargs.critic_hidden if is_critics and kwargs.critic_hidden is not None else kwargs.hidden
         found = images_in(space, settings)
         images = {path: image for path, image in found.items() if name != "mlp" and image.side >= smallest_side(name)}
         if whole and name != "mlp" and not found:
@@ -96,7 +107,11 @@ class _ShippedEncoder(Encoder):
             )
         self._images = list(images)
         self._vectors = {path: math.prod(shape) for path, shape in shapes.items() if path not in images}
-        if whole and not self._vectors and (unused := kwargs.model_fields_set & {"hidden", "activation"}):
+        if (
+            whole
+            and not self._vectors
+            and (unused := kwargs.model_fields_set & {"hidden", "critic_hidden", "activation"})
+        ):
             hint = " A CNN's is cnn_activation." if (key := min(unused)) == "activation" else ""
             raise ConfigError(f"{_KEY}_kwargs.{key} is for an MLP, but {name} sees only images here.{hint}")
         width = getattr(kwargs, "features", None) or FEATURES.get(name, 0)
@@ -104,8 +119,8 @@ class _ShippedEncoder(Encoder):
         self.cnns = nn.ModuleList(cnn(name, image, width, activation, norm) for image in images.values())
         sizes = [width] * len(images)
         if self._vectors:
-            self.mlp = mlp(numbers := sum(self._vectors.values()), kwargs.hidden, kwargs.activation, norm)
-            sizes.append([numbers, *kwargs.hidden][-1])
+            self.mlp = mlp(numbers := sum(self._vectors.values()), hidden, kwargs.activation, norm)
+            sizes.append([numbers, *hidden][-1])
         self.join = mlp(sum(sizes), [width], activation, norm) if len(sizes) > 1 else None
         self._is_plain_mlp = not images and not norm and kwargs.activation in ("tanh", "relu", "elu")
         self.features = sizes[0]

@@ -306,6 +306,7 @@ def test_whole_updates_are_torchs_for_any_spaces_and_widths(kernels, observation
 POLICIES = {
     "mlp": (VECTORS, {}),
     "lstm": (VECTORS, {"recurrent": "lstm", "recurrent_size": 6}),
+    "wider critic": (VECTORS, {"network_kwargs": {"hidden": [5], "critic_hidden": [9, 12]}}),
     "own": (VECTORS, {"network": own_network}),
     "own gru": (VECTORS, {"network": own_network, "recurrent": "gru", "recurrent_size": 6}),
     "privileged": (PRIVILEGED, {"critic_only": ["secret"], "recurrent": "gru", "recurrent_size": 6}),
@@ -318,7 +319,7 @@ POLICIES = {
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_acting_is_torchs_whoever_runs_the_encoder(kernels, name):
     predictor = assert_same_acting(trained_policy(*POLICIES[name]), kernels, masked=True)
-    assert predictor._fused.flat.fuses_encoders == (name in ("mlp", "lstm", "privileged"))
+    assert predictor._fused.flat.fuses_encoders == (name in ("mlp", "lstm", "wider critic", "privileged"))
 
 
 @pytest.mark.parametrize(
@@ -361,6 +362,12 @@ def test_a_loss_can_differentiate_by_an_activation_of_the_users_network(kernels)
     expected, found = (learner.update(copy.deepcopy(batch)) for learner in learners)
     assert found == pytest.approx(expected, rel=2e-3, abs=2e-4)
     assert learners[1].path == "kernels and torch"
+
+
+def test_a_whole_update_is_torchs_with_a_critic_of_other_widths(kernels):
+    plain, fused = twins(*POLICIES["wider critic"], PPO, kernels)
+    assert_same_updates(plain, fused)
+    assert (fused.path, [tower.features for tower in fused.policy.towers]) == ("kernels", [5, 12])
 
 
 def test_an_update_of_many_calls_is_torchs_with_schedules_and_an_adaptive_rate(kernels, monkeypatch):

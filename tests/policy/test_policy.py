@@ -196,3 +196,9 @@ def test_a_shared_network_cannot_keep_a_secret_from_the_actor():
     seen = spaces.Dict(seen=spaces.Discrete(2), secret=spaces.Discrete(2))
     with pytest.raises(ConfigError, match="share_network cannot be true with critic_only"):
         make_policy(seen, spaces.Discrete(2), share_network=True, critic_only=["secret"])
+
+
+def test_a_critics_widths_are_refused_if_it_has_no_network_of_its_own():
+    settings = PolicyConfig(share_network=True, network_kwargs={"critic_hidden": [8]})
+    with pytest.raises(ConfigError, match="critic_hidden is for a value network of its own"):
+        ActorCritic(Spaces(spaces.Box(0, 1, (2,)), spaces.Discrete(2)), settings)
