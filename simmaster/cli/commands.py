@@ -1,6 +1,7 @@
 """One function per `simmaster` subcommand, which runs it with the parsed options and prints its results."""
 
 import faulthandler
+import itertools
 import json
 import logging
 import os
@@ -45,17 +46,19 @@ def evaluate(options: Namespace) -> None:
     faulthandler.enable(all_threads=False)  # A crash in their native code would otherwise leave no trace.
     if options.json:
         with _stdout_to_stderr():
-            result = play_saved(options.run, overrides, request, lambda count, game: None)
+            result = play_saved(options.run, overrides, request, lambda game: None)
         _say(json.dumps(result))
         return
 
-    def show(count: int, game: Any) -> None:
+    ended = itertools.count(1)
+
+    def show(game: Any) -> None:
         if options.episodes <= _MOST_EPISODES_SHOWN:
             scores = [
                 (f"{name} " if game.agents else "") + f"return {number(round(score, 9))}, length {length:,}"
                 for name, (score, length, _) in sorted(game.policies.items())
             ]
-            _say(f"{count} of {options.episodes}: {'; '.join(scores)}")
+            _say(f"{next(ended)} of {options.episodes}: {'; '.join(scores)}")
 
     result = play_saved(options.run, overrides, request, show)
     for name, own in result.get("policies", {None: result}).items():

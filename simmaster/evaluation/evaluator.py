@@ -18,7 +18,7 @@ from simmaster.envs.group import Experiment
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.errors import ConfigError, SimmasterError
 from simmaster.evaluation.filming import Camera
-from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, seed_after, summarise_scores
+from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, summarise_scores
 from simmaster.launch.child import CallPipe, ChildTimeout, InlineChild, SupervisedChild
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.threads import prepare_thread
@@ -44,6 +44,8 @@ class EvaluationPlan:
     policies: dict[str, PolicyConfig]
     settings: EvalConfig
     device: torch.device | str = "cpu"
+    scored: str | None = None
+    """The policy whose scores come first, if it is not the leading one."""
     crashes: int = 0
     """Each gives the environments and the actions other seeds."""
 
@@ -78,7 +80,7 @@ class _Scorer:
         load_states(self._group, numbers, states_for(numbers, env_states), experiment.reconfigured)
         if self._plan.camera is not None:
             self._plan.camera.begin()
-        seed = seed_after(experiment.seed, self._plan.crashes)
+        seed = experiment.seed + (self._plan.crashes << 64)
         self._games = play(self._policies, self._group, episodes, seed, settings.greedy, settings.max_steps)
         return self.go_on(most)
 
@@ -177,7 +179,7 @@ class Evaluator:
         snapshot, mapping = self._playing, self._plan.experiment.mapping
         assert snapshot is not None
         assert mapping is not None
-        scores = summarise_scores(self._games, mapping, mapping.lead)
+        scores = summarise_scores(self._games, mapping, self._plan.scored or mapping.lead)
         self._playing, self._games, self._crashes = None, [], 0
         return snapshot, scores if self._plan.camera is None else scores | {"video": video}
 

@@ -64,11 +64,6 @@ def _summarise(scores: Sequence[Score]) -> dict[str, Any]:
     }
 
 
-def seed_after(seed: int, crashes: int) -> int:
-    """Return the seed for `play` after so many crashes. The first one would repeat the games that are kept."""
-    return seed + (crashes << 64)
-
-
 def play(
     policies: Mapping[str, Policy],
     group: AnyGroup,

@@ -1,18 +1,17 @@
 """`simmaster eval`: scoring a saved policy, and recording a video or a dataset of it."""
 
-import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from simmaster.config.schema import Config
+from simmaster.config.schema import Config, EvalConfig, SimulatorsConfig
 from simmaster.config.values import Count, Natural
-from simmaster.envs.building import AnyGroup, build_group, load_states, probe_group
+from simmaster.envs.building import build_group, load_states, probe_group
 from simmaster.envs.datasets import Recording
 from simmaster.envs.from_config import open_experiment
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
@@ -20,16 +19,21 @@ from simmaster.envs.seeding import global_generators_kept
 from simmaster.envs.tensor_factory import TensorFactory
 from simmaster.errors import ConfigError, FatalError, RunError, SimmasterError, brief
 from simmaster.evaluation.environments import check_playable, check_random, eval_env_count, for_evaluation, reconfigured
+from simmaster.evaluation.evaluator import EvaluationPlan, Evaluator
 from simmaster.evaluation.filming import with_video
-from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, seed_after, summarise_scores
+from simmaster.evaluation.playing import EVAL_INCARNATION, Played, play, summarise_scores
 from simmaster.files import FilePath, working_folder_kept
 from simmaster.launch.restarts import Restarts
 from simmaster.learn.threads import torch_for_run
 from simmaster.policy.devices import device_for
+from simmaster.policy.policy import Policy
 from simmaster.report.video import Video
 from simmaster.rundir.checkpoint_file import env_states_in
+from simmaster.rundir.checkpoints import Snapshot
 from simmaster.rundir.saved_run import SavedRun, is_policy_code_key
 from simmaster.state_codec import states_for
+
+_POLL_SECONDS = 0.005
 
 
 def evaluate(
@@ -50,14 +54,15 @@ def evaluate(
 
     `overrides` changes the environment, as in `{"env.kwargs.size": 9}`. `video` is a GIF or MP4 file for the
     first episode, and `record` a new Minari dataset for them all, by its folder or id. The result has `return_mean`,
-    `return_std`, `returns`, `lengths` and the means of `info`. An environment that raises is built anew.
+    `return_std`, `returns`, `lengths` and the means of `info`. An environment that crashes is instead played in a
+    child process, which is restarted like a simulator.
 
     With several agents those are `policy`'s, by default the leading one's, and `policies` and `agents` have the
     rest. Agents that match a pattern in `random` take random legal actions. If someone else made the run, the
     code that it names is imported only with `trust`.
     """
     request = EvalOptions(episodes, greedy, best, seed, video, record, policy, random, trust)
-    return play_saved(run_dir, dict(overrides or {}), request, lambda count, game: None)
+    return play_saved(run_dir, dict(overrides or {}), request, lambda game: None)
 
 
 class EvalOptions(NamedTuple):
@@ -73,9 +78,9 @@ class EvalOptions(NamedTuple):
 
 
 def play_saved(
-    run_dir: FilePath, overrides: dict[str, Any], request: EvalOptions, on_game: Callable[[int, Played], None]
+    run_dir: FilePath, overrides: dict[str, Any], request: EvalOptions, on_game: Callable[[Played], None]
 ) -> dict[str, Any]:
-    """Score a saved policy as `evaluate` does, and give `on_game` the number played and each game as it ends."""
+    """Score a saved policy as `evaluate` does, and call `on_game` with each game as it ends."""
     episodes, seed = _episodes_and_seed(request)
     with ExitStack() as resources:
         resources.enter_context(working_folder_kept())
@@ -100,20 +105,15 @@ def play_saved(
             if "env.id" in overrides or not str(error).startswith("env.id: there is no"):
                 raise
             raise ConfigError(f"{error}\nThe run found it there. If it has moved, add env.id=NEW_PLACE.") from None
-        environments = resources.enter_context(ExitStack())
-
-        def open_group(numbers: range, incarnation: int) -> AnyGroup:
-            group = environments.enter_context(closing(build_group(experiment, numbers, incarnation)))
-            environments.enter_context(global_generators_kept(*group.shared_spaces))
-            return group
-
         try:
             first = saved.facts["environments"]  # The run may still be using the numbers below this.
             numbers = range(first, first + eval_env_count(config, episodes))
             experiment = replace(experiment, seed=seed, mode="eval", mapping=mapping, clip_rewards=False)
             if isinstance(experiment.builder, TensorFactory):
                 experiment = replace(experiment, builder=replace(experiment.builder, watcher=watcher))
-            group = open_group(numbers, EVAL_INCARNATION)
+            environments = resources.enter_context(ExitStack())
+            group = environments.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
+            environments.enter_context(global_generators_kept(*group.shared_spaces))
             check_playable(found := probe_group(group), mapping)
             check_random(found, mapping, chosen, "random")
             states = states_for(numbers, env_states_in(saved.checkpoint.user_states()))
@@ -124,60 +124,56 @@ def play_saved(
             raise ConfigError(str(error)) from error.__cause__
         if recording:
             recording.begin(mapping.spaces[chosen], f"A policy's episodes in {config.env.name}, recorded by simmaster.")
-
-        def play_rest(group: AnyGroup, crashes: int) -> Iterator[Played]:
-            on_step = recording.add if recording else None
-            lacking, own_seed = episodes - len(played), seed_after(seed, crashes)
-            for game in play(policies, group, lacking, own_seed, request.greedy, on_step=on_step):
-                if recording:
-                    recording.keep(game.number % group.size)
-                yield game
-
-        def rebuild(crashes: int) -> AnyGroup:
-            with suppress(Exception):  # What has crashed may fail to close.
-                environments.close()
-            load_states(one := open_group(numbers[:1], EVAL_INCARNATION + crashes), numbers[:1], states, fresh)
-            return one
-
-        played: list[Played] = []
-        may_restart = not (recording or video or config.env.tensor is True)
-        most = saved.checkpoint.config["simulators"]["max_restarts"] if may_restart else 0
-        restarts = Restarts(most, is_logged=False)
-        _play_through_crashes(group, play_rest, rebuild, restarts, played, on_game)
-    source = {"checkpoint": str(saved.path), "steps": saved.facts["steps"]}
-    return (
-        summarise_scores(played, mapping, chosen) | source | ({"dataset": str(recording.folder)} if recording else {})
-    )
-
-
-def _play_through_crashes(
-    group: AnyGroup,
-    play_rest: Callable[[AnyGroup, int], Iterator[Played]],
-    rebuild: Callable[[int], AnyGroup],
-    restarts: Restarts,
-    played: list[Played],
-    on_game: Callable[[int, Played], None],
-) -> None:
-    """Add games to `played` until there are enough. After a crash they are played one at a time, in a new environment.
-
-    The games of the first group are then dropped, since those that ended before its crash are the short ones.
-    """
-    for crashes in itertools.count():
-        before = len(played)
-        try:
-            for game in play_rest(rebuild(crashes) if crashes else group, crashes):
-                played.append(game._replace(number=before + game.number))
-                on_game(len(played), game)
-            return
-        except SimmasterError as error:
-            if not group.steps or isinstance(error, FatalError):
-                raise (RunError if group.steps else ConfigError)(str(error)) from error.__cause__
+        source = {"checkpoint": str(saved.path), "steps": saved.facts["steps"]}
+        source |= {"dataset": str(recording.folder)} if recording else {}
+        supervision = None if recording or video or config.env.tensor is True else _supervision(saved)
+        if supervision is None or not saved.facts["restarts"]:  # A crash in native code would end this process.
+            games = play(policies, group, episodes, seed, request.greedy, on_step=recording.add if recording else None)
             try:
-                time.sleep(restarts.allow("the evaluation", str(error), made_progress=len(played) > before))
-            except SimmasterError as last:
-                raise RunError(str(last)) from error.__cause__
-        if not crashes and group.size > 1:
-            played.clear()
+                return summarise_scores(_announced(games, on_game, recording, group.size), mapping, chosen) | source
+            except SimmasterError as error:
+                if supervision is None or not group.steps or isinstance(error, FatalError):
+                    raise (RunError if group.steps else ConfigError)(str(error)) from error.__cause__
+                logging.getLogger("simmaster").warning("the episodes start again in a child process, since %s", error)
+        with suppress(Exception):  # What has crashed may fail to close.
+            environments.close()
+        networks = {name: policy.settings for name, policy in policies.items()}
+        settings = EvalConfig(episodes=episodes, greedy=request.greedy).model_copy(update={"max_steps": None})
+        plan = EvaluationPlan(replace(experiment, reconfigured=fresh), numbers, None, networks, settings, scored=chosen)
+        return _play_in_child(plan, supervision, saved, policies) | source
+
+
+def _announced(
+    games: Iterable[Played], on_game: Callable[[Played], None], recording: Recording | None, environments: int
+) -> Iterator[Played]:
+    for game in games:
+        if recording:
+            recording.keep(game.number % environments)
+        on_game(game)
+        yield game
+
+
+def _supervision(saved: SavedRun) -> SimulatorsConfig | None:
+    """Return the run's limits on a simulator process, or None if it had no such processes or is only a policy."""
+    trained = saved.checkpoint.config.get("simulators")
+    if trained is None or trained["processes"] == 0:
+        return None
+    return SimulatorsConfig(**{key: trained[key] for key in ("max_restarts", "timeout_seconds", "startup_seconds")})
+
+
+def _play_in_child(
+    plan: EvaluationPlan, limits: SimulatorsConfig, saved: SavedRun, policies: Mapping[str, Policy]
+) -> dict[str, Any]:
+    """Score the policies as a run's periodic evaluation would, in a process that is restarted if it fails."""
+    states = {name: policy.state_dict(prefix="policy.") for name, policy in policies.items()}
+    try:
+        with closing(Evaluator(plan, limits, Restarts(limits.max_restarts, is_logged=False), lambda: None)) as child:
+            child.submit(Snapshot(saved.facts["steps"], states, saved.facts, saved.checkpoint.user_states()))
+            while (scored := child.poll()) is None:
+                time.sleep(_POLL_SECONDS)
+    except SimmasterError as error:
+        raise RunError(str(error)) from error.__cause__
+    return scored[1]
 
 
 def _warn_of_states_left_out(wrappers: frozenset[str]) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -13,7 +14,6 @@ from support import checkpoint, command, run_toy
 from toys import Faulty, Toy
 
 from simmaster import ConfigError, RunError, evaluate, load_policy, train
-from simmaster.tools.evaluation import EvalOptions, play_saved
 
 PRINTS = "from toys import RandomStart\nprint('banner')\ndef make():\n    print('built')\n    return RandomStart()"
 
@@ -155,27 +155,30 @@ def test_an_environment_that_has_moved_is_asked_for():
     assert evaluate(run_dir, {"env.id": "after.py:Toy"}, episodes=1)["returns"] == [3]
 
 
-def test_an_environment_that_crashes_now_and_then_is_built_anew_until_all_episodes_are_played(caplog):
-    run_dir = run_toy("Faulty", 20, fault="raise", at=-1)["run_dir"]
-    assert evaluate(run_dir, {"env.kwargs.at": 25}, episodes=24)["lengths"] == [10] * 24
-    assert caplog.text.count("is restarted") > 4
-
-
-def test_the_episodes_after_a_crash_are_new_ones_even_if_the_environment_ignores_its_seed():
-    class Tally(Faulty):
+def test_an_environment_that_raises_now_and_then_plays_all_its_episodes_and_no_two_alike(caplog):
+    class Tally(Faulty):  # It ignores its seed, and its return spells its actions.
         def pay(self, action):
             return super().pay(action) * action * 2**self.t
 
-    run_dir = run_toy(Tally, 4, {"env.count": 1}, fault="raise", at=-1)["run_dir"]
-    assert len(set(evaluate(run_dir, {"env.id": Tally, "env.kwargs.at": 25}, episodes=20)["returns"])) > 15
+    run_dir = run_toy(Tally, 4, {"env.count": 1, "simulators.processes": 1}, fault="raise", at=-1)["run_dir"]
+    found = evaluate(run_dir, {"env.id": Tally, "env.kwargs.at": 35}, episodes=6)
+    assert (found["lengths"], len(set(found["returns"]))) == ([10] * 6, 6)
+    assert caplog.text.count("is restarted") == 3
 
 
-def test_the_command_counts_afresh_after_the_first_crash():
-    run_dir = run_toy("Faulty", 20, {"env.count": 2}, fault="raise", at=-1)["run_dir"]
-    shown = []
-    options = EvalOptions(5, False, False, 0, None, None, None, None, False)
-    play_saved(run_dir, {"env.kwargs.at": 25}, options, lambda count, game: shown.append(count))
-    assert shown == [1, 2, 3, 4, 1, 2, 3, 4, 5]
+def test_a_run_whose_simulators_crashed_is_scored_in_a_child():
+    class Mortal(Toy):
+        def pay(self, action):
+            if Path("doomed").exists():
+                Path("doomed").unlink()
+                os._exit(7)
+            return 1.0
+
+    Path("doomed").touch()
+    trained = run_toy(Mortal, 64, {"simulators.processes": 1})
+    Path("doomed").touch()
+    found = evaluate(trained["run_dir"], {"env.id": Mortal}, episodes=1)
+    assert (trained["restarts"], Path("doomed").exists(), found["lengths"]) == (1, False, [3])
 
 
 def test_a_native_crash_shows_where_it_was():
