@@ -127,7 +127,7 @@ def play_saved(
         source = {"checkpoint": str(saved.path), "steps": saved.facts["steps"]}
         source |= {"dataset": str(recording.folder)} if recording else {}
         supervision = None if recording or video or config.env.tensor is True else _supervision(saved)
-        if supervision is None or not saved.facts["restarts"]:  # A crash in native code would end this process.
+        if supervision is None or not saved.facts.get("restarts"):  # A crash in native code would end this process.
             games = play(policies, group, episodes, seed, request.greedy, on_step=recording.add if recording else None)
             try:
                 return summarise_scores(_announced(games, on_game, recording, group.size), mapping, chosen) | source
@@ -154,9 +154,9 @@ def _announced(
 
 
 def _supervision(saved: SavedRun) -> SimulatorsConfig | None:
-    """Return the run's limits on a simulator process, or None if it had no such processes or is only a policy."""
-    trained = saved.checkpoint.config.get("simulators")
-    if trained is None or trained["processes"] == 0:
+    """Return the run's limits on a simulator process, or None if it had no such processes."""
+    trained = saved.checkpoint.config["simulators"]
+    if trained["processes"] == 0:
         return None
     return SimulatorsConfig(**{key: trained[key] for key in ("max_restarts", "timeout_seconds", "startup_seconds")})
 
