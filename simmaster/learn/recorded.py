@@ -41,7 +41,7 @@ class RecordedSteps:
 
     @property
     def path(self) -> str:
-        return "CUDA graph" if self._calls.is_replaying else "torch"
+        return "CUDA graph" if self._calls.mostly_replays else "torch"
 
     @property
     def is_usable(self) -> bool:

@@ -90,7 +90,8 @@ def test_replayed_steps_learn_what_plain_ones_do(gpu, monkeypatch, name, setting
     ],
 )
 def test_only_simmasters_own_code_is_captured_and_no_graph_outlives_its_run(graphs, settings, path):
-    assert run_toy("Constant", 48, ON_GPU | BRIEF | settings)["compute_path"] == path
+    steps = 48 if path == "torch" else 192  # The last batches may have other sizes, and get no graph.
+    assert run_toy("Constant", steps, ON_GPU | BRIEF | settings)["compute_path"] == path
     assert not graphs.alive
 
 

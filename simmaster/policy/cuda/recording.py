@@ -94,16 +94,19 @@ class RecordedCalls:
     """
 
     def __init__(self, device: torch.device, patience: float | None = None) -> None:
-        self.is_replaying = False
-        """Whether the latest call was a replay."""
+        self._replays = 0
         self._device, self._patience = device, patience
         self._recordings, self._plain_calls = GraphRecordings(self), Counter[Hashable]()
         self._last: tuple[GraphRecording | None, list[Tensor]] = None, []
 
+    @property
+    def mostly_replays(self) -> bool:
+        """Whether more of the calls so far were replays than were not."""
+        return self._replays > self._plain_calls.total()
+
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(*arguments)`. The arguments' nesting, shapes and dtypes must decide what it launches."""
         key = repr(map_arrays(lambda tensor: (tensor.shape, tensor.dtype), arguments))
-        self.is_replaying = key in self._recordings
         if (recording := self._recordings.get(key)) is not None:
             return self._replay(recording, arrays_in(arguments))
         self._plain_calls[key] += 1
@@ -132,6 +135,7 @@ class RecordedCalls:
         if changed:
             torch._foreach_copy_([own[index] for index in changed], [given[index] for index in changed])
         self._last = recording, given
+        self._replays += 1
         recording.replay()
         return _copied(recording.outputs)
 
