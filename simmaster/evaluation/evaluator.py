@@ -122,7 +122,7 @@ class Evaluator:
         self._has_played = self._has_ever_played = self._warned = False
         self._games: list[Played] = []
         self._kept = 0  # The number of those that earlier children played.
-        self._crashes, self._is_careful = 0, False
+        self._crashes = 0  # In the evaluation under way.
         self._restart_at: float | None = None
         self._waiting: deque[Snapshot] = deque(maxlen=_MOST_WAITING)
         self._playing: Snapshot | None = None
@@ -172,7 +172,7 @@ class Evaluator:
         weights = {name: to_numpy(snapshot.weights(name)) for name in snapshot.states}
         self._kept = len(self._games)
         episodes = self._plan.settings.episodes - self._kept
-        most = 1 if self._is_careful else episodes + 1
+        most = 1 if self._plan.crashes else episodes + 1
         self._call("timeout_seconds", "play", weights, env_states_in(snapshot.user_states), episodes, most)
 
     def _conclude(self, video: bytes | None) -> tuple[Snapshot, Scores]:
@@ -211,8 +211,7 @@ class Evaluator:
         self._check()
         pause = self._restarts.allow("the evaluation", cause, self._has_played, self._has_ever_played)
         self._crashes += self._limit == "timeout_seconds"
-        self._is_careful |= self._crashes > 1
-        if self._is_careful:  # The same seeds would repeat the games that are kept, and perhaps the crash.
+        if self._crashes > 1 or self._plan.crashes:  # The same seeds would repeat the kept games, or the crash.
             self._plan = replace(self._plan, numbers=self._plan.numbers[:1], crashes=self._plan.crashes + 1)
         self._child.close()
         self._restart_at, self._has_played = time.monotonic() + pause, False
