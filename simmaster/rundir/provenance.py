@@ -83,16 +83,22 @@ def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
     """Return the SHA-256, by file name, of the user's source files that a config refers to and of their imports.
 
     Nothing is imported for this. Installed libraries are left out, as is the `__main__` script.
+    A file whose name is taken by an earlier one is named with as many of its folders as set it apart.
     """
     waiting = [found for each in code_keys(tree) for found in _sources(each)]
     digests: dict[str, str] = {}
+    seen: set[Path] = set()
     while waiting and len(digests) < _MOST_FILES:
         root, file = waiting.pop(0)
-        if (name := str(file.relative_to(root))) not in digests and not _is_library(file):
-            with suppress(OSError, SyntaxError, ValueError):
-                digests[name] = hashlib.sha256(source := file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-                modules = _imports(ast.parse(source), Path(name).parent.parts)
-                waiting += [(root, found) for module in modules if (found := Reference(root, module, "").file)]
+        if file.resolve() in seen or _is_library(file):
+            continue
+        seen.add(file.resolve())
+        names = (str(file.relative_to(folder)) for folder in (root, *root.parents))
+        name = next((each for each in names if each not in digests), str(file))
+        with suppress(OSError, SyntaxError, ValueError):
+            digests[name] = hashlib.sha256(source := file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+            modules = _imports(ast.parse(source), file.relative_to(root).parent.parts)
+            waiting += [(root, found) for module in modules if (found := Reference(root, module, "").file)]
     return digests
 
 
@@ -107,7 +113,8 @@ def changed_names(was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def warn_of_changed_code(was: Mapping[str, str], now: Mapping[str, str]) -> None:
-    if changed := changed_names(was, now):
+    # `now` may be of a part of the config, in which a file needs fewer folders to set its name apart.
+    if changed := [name for name in changed_names(was, now) if now[name] not in was.values()]:
         logging.getLogger("simmaster").warning(
             "%s %s changed since this checkpoint was written. The present code is used.",
             ", ".join(changed),

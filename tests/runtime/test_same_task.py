@@ -134,6 +134,19 @@ def test_a_copied_project_uses_its_own_files_and_says_that_they_have_changed():
     assert str(Path("copy/task.py").absolute()) in Path("copy/runs/a/config.yaml").read_text()
 
 
+def test_files_of_one_name_are_each_watched_for_changes(caplog):
+    for folder in ("task", "net"):
+        Path(folder).mkdir()
+    Path("task/main.py").write_text(module_paying("1", ""))
+    Path("net/main.py").write_text(network := "import torch\n\ndef make(space):\n    return torch.nn.Linear(1, 4)\n")
+    run_toy("task/main.py:make", 20, OUT | {"policy.network": "net/main.py:make"})
+    evaluate("out", episodes=1)
+    assert "changed" not in caplog.text
+    Path("net/main.py").write_text(network + "# Another version.\n")
+    train("out/config.yaml", OUT | {"run.steps": 60})
+    assert "net/main.py has changed" in caplog.text
+
+
 def test_one_process_runs_each_projects_own_helpers_as_they_are_now():
     for project, wage in (("a", 1), ("b", 22), ("b", 333)):
         Path(project, "pay").mkdir(parents=True, exist_ok=True)
