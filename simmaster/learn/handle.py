@@ -205,7 +205,7 @@ class LearnerHandle(Live):
     def _learn(self, batch: Any, steps_elsewhere: int, *ranks: RankBatches) -> None:
         self._gradient_steps = 0
         with self.busy:
-            self._hold_off_captures()
+            captures.hold_off(self._device)
             metrics = self.learner.update(batch, self._before_step, *ranks)
             captures.allow()
             self.latest_metrics = metrics | {"updates": self.learner.updates}
@@ -222,12 +222,8 @@ class LearnerHandle(Live):
         self._recent.append(published := Published(self.batches + 1, weights))
         self._weights.append(published)
 
-    def _hold_off_captures(self) -> None:
-        if self._device.type == "cuda":
-            captures.hold_off()
-
     def _before_step(self) -> None:
-        self._hold_off_captures()
+        captures.hold_off(self._device)
         if self._device.type == "cpu":
             threads = self._choose_threads(self._gradient_steps, self._withholding.running)
             if threads != torch.get_num_threads():

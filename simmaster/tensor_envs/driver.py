@@ -1,6 +1,7 @@
 """`TensorDriver`: stepping a tensor environment and its collector on the thread that called `train`.
 
 Isaac Sim and most renderers work only on the thread that built them, so there is no master thread.
+The learner may capture a CUDA graph only between steps, when neither the environment nor a callback uses the GPU.
 """
 
 import threading
@@ -67,7 +68,7 @@ class TensorDriver(Driver):
         except FatalError as error:
             raise ConfigError(str(error)) from error.__cause__
         wait_for_stream(self._env.device)  # This thread's stream wrote the weights.
-        self._hold_off_captures()
+        captures.hold_off(self._env.device)
         self._actor.learner.start(self._updated.set, self._collector.withholding)
         self._has_started = True
 
@@ -82,7 +83,7 @@ class TensorDriver(Driver):
             else:
                 captures.allow()
                 self._updated.wait(left)
-                self._hold_off_captures()
+                captures.hold_off(self._env.device)
                 self._updated.clear()
                 self._collect()
         return False
@@ -113,15 +114,10 @@ class TensorDriver(Driver):
             is_last = False
             while not is_last and self._source.action is not None:  # Another rank may have met the target.
                 self._check()
-                self._hold_off_captures()
+                captures.hold_off(self._env.device)
                 batch = self._source.step(is_last := self._actor.is_last_step)
                 self._collect(batch)
         self._note_state()
-
-    def _hold_off_captures(self) -> None:
-        """Let the learner capture a CUDA graph now, and not while the environment or a callback may use the GPU."""
-        if self._env.device.type == "cuda":
-            captures.hold_off()
 
     def _collect(self, *batches: TensorBatch) -> None:
         self._collector.step(batches, self._source, Hooks())

@@ -136,7 +136,7 @@ def test_a_capture_that_another_thread_holds_off_is_tried_again_later(graphs):
         return [calls(total.add_, torch.ones((), device=CUDA)).item() for _ in range(3)]
 
     with ThreadPoolExecutor(1) as other:
-        other.submit(captures.hold_off).result()
+        other.submit(captures.hold_off, CUDA).result()
         try:
             count_three()
         finally:

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 lock = threading.Condition()
 """Held while a graph is captured, replayed or destroyed."""
 _waiting: set[threading.Thread] = set()  # The threads that want to capture.
@@ -42,8 +44,10 @@ def alone(patience: float | None = None) -> Iterator[bool]:
                 gc.enable()
 
 
-def hold_off() -> None:
-    """Wait for pending CUDA graph captures, then block new ones until this thread calls this again or `allow`."""
+def hold_off(device: torch.device) -> None:
+    """On a GPU, wait for pending captures, then block new ones until this thread calls this again or `allow`."""
+    if device.type != "cuda":
+        return
     with lock:
         allow()
         lock.wait_for(lambda: not _waiting)
