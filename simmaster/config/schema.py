@@ -333,8 +333,8 @@ class EvalConfig(Section):
     """Whole games in each evaluation."""
     greedy: bool = False
     """Take the likeliest action, not a sample. It is true by default for off-policy algorithms."""
-    max_steps: Count = 100_000
-    """An episode that lasts this long is scored as it stands, and is its environment's last."""
+    max_steps: Annotated[Count | None, OR_NULL] = 100_000
+    """An episode that lasts this long is scored as it stands, and is its environment's last. `null` sets no limit."""
     env: dict[str, Any] = {}
     """Changes to `env`. `kwargs` and `params` merge with the run's, unless `id` changes; `params: null` gives none.
     `count` is `episodes` by default, up to 16."""

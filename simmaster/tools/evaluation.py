@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,12 +11,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from simmaster.config.schema import Config, EvalConfig, SimulatorsConfig
 from simmaster.config.values import Count, Natural
-from simmaster.envs.building import build_group, load_states, probe_group
+from simmaster.envs.building import AnyGroup, build_group, load_states, probe_group
 from simmaster.envs.datasets import Recording
 from simmaster.envs.from_config import open_experiment
+from simmaster.envs.group import Experiment
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.envs.seeding import global_generators_kept
 from simmaster.envs.tensor_factory import TensorFactory
+from simmaster.envs.watching import Watcher
 from simmaster.errors import ConfigError, FatalError, RunError, SimmasterError, brief
 from simmaster.evaluation.environments import check_playable, check_random, eval_env_count, for_evaluation, reconfigured
 from simmaster.evaluation.evaluator import EvaluationPlan, Evaluator
@@ -96,32 +98,16 @@ def play_saved(
         chosen = saved.choose(request.policy or mapping.lead, "")
         resources.enter_context(torch_for_run(seed))
         resources.enter_context(global_generators_kept())
-        policies = {name: saved.policy(name, overrides) for name in saved.names}
-        device = device_for(config.run.device, [(policy.settings, policy.spaces) for policy in policies.values()])
-        policies = {name: policy.to(device) for name, policy in policies.items()}
-        try:
-            _, experiment = resources.enter_context(open_experiment(config))
-        except ConfigError as error:
-            if "env.id" in overrides or not str(error).startswith("env.id: there is no"):
-                raise
-            raise ConfigError(f"{error}\nThe run found it there. If it has moved, add env.id=NEW_PLACE.") from None
-        try:
-            first = saved.facts["environments"]  # The run may still be using the numbers below this.
-            numbers = range(first, first + eval_env_count(config, episodes))
-            experiment = replace(experiment, seed=seed, mode="eval", mapping=mapping, clip_rewards=False)
-            if isinstance(experiment.builder, TensorFactory):
-                experiment = replace(experiment, builder=replace(experiment.builder, watcher=watcher))
-            environments = resources.enter_context(ExitStack())
-            group = environments.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
-            environments.enter_context(global_generators_kept(*group.shared_spaces))
-            check_playable(found := probe_group(group), mapping)
-            check_random(found, mapping, chosen, "random")
-            states = states_for(numbers, env_states_in(saved.checkpoint.user_states()))
-            load_states(group, numbers, states, fresh)
-            if states:
-                _warn_of_states_left_out(fresh)
-        except SimmasterError as error:
-            raise ConfigError(str(error)) from error.__cause__
+        policies = _policies(saved, overrides, config)
+        experiment = resources.enter_context(_experiment(config, watcher, was_given="env.id" in overrides))
+        experiment = replace(experiment, seed=seed, mapping=mapping, reconfigured=fresh)
+        first = saved.facts["environments"]  # The run may still be using the numbers below this.
+        numbers = range(first, first + eval_env_count(config, episodes))
+        networks = {name: policy.settings for name, policy in policies.items()}
+        settings = EvalConfig(episodes=episodes, greedy=request.greedy, max_steps=None)
+        plan = EvaluationPlan(experiment, numbers, None, networks, settings, scored=chosen)
+        environments = resources.enter_context(ExitStack())
+        group = _restored_group(plan, saved, environments)
         if recording:
             recording.begin(mapping.spaces[chosen], f"A policy's episodes in {config.env.name}, recorded by simmaster.")
         source = {"checkpoint": str(saved.path), "steps": saved.facts["steps"]}
@@ -137,10 +123,46 @@ def play_saved(
                 logging.getLogger("simmaster").warning("the episodes start again in a child process, since %s", error)
         with suppress(Exception):  # What has crashed may fail to close.
             environments.close()
-        networks = {name: policy.settings for name, policy in policies.items()}
-        settings = EvalConfig(episodes=episodes, greedy=request.greedy).model_copy(update={"max_steps": None})
-        plan = EvaluationPlan(replace(experiment, reconfigured=fresh), numbers, None, networks, settings, scored=chosen)
         return _play_in_child(plan, supervision, saved, policies) | source
+
+
+def _policies(saved: SavedRun, overrides: dict[str, Any], config: Config) -> dict[str, Policy]:
+    policies = {name: saved.policy(name, overrides) for name in saved.names}
+    device = device_for(config.run.device, [(policy.settings, policy.spaces) for policy in policies.values()])
+    return {name: policy.to(device) for name, policy in policies.items()}
+
+
+@contextmanager
+def _experiment(config: Config, watcher: Watcher | None, was_given: bool) -> Iterator[Experiment]:
+    """Yield how to build the environments. `was_given` says that `env.id` comes from the user, and not the run."""
+    with ExitStack() as importable:
+        try:
+            _, experiment = importable.enter_context(open_experiment(config))
+        except ConfigError as error:
+            if was_given or not str(error).startswith("env.id: there is no"):
+                raise
+            raise ConfigError(f"{error}\nThe run found it there. If it has moved, add env.id=NEW_PLACE.") from None
+        if isinstance(experiment.builder, TensorFactory):
+            experiment = replace(experiment, builder=replace(experiment.builder, watcher=watcher))
+        yield replace(experiment, mode="eval", clip_rewards=False)
+
+
+def _restored_group(plan: EvaluationPlan, saved: SavedRun, environments: ExitStack) -> AnyGroup:
+    """Build the environments, check that they fit the policies, and load their saved states."""
+    experiment, numbers = plan.experiment, plan.numbers
+    assert experiment.mapping is not None
+    try:
+        group = environments.enter_context(closing(build_group(experiment, numbers, EVAL_INCARNATION)))
+        environments.enter_context(global_generators_kept(*group.shared_spaces))
+        check_playable(found := probe_group(group), experiment.mapping)
+        check_random(found, experiment.mapping, plan.scored or experiment.mapping.lead, "random")
+        states = states_for(numbers, env_states_in(saved.checkpoint.user_states()))
+        load_states(group, numbers, states, experiment.reconfigured)
+    except SimmasterError as error:
+        raise ConfigError(str(error)) from error.__cause__
+    if states:
+        _warn_of_states_left_out(experiment.reconfigured)
+    return group
 
 
 def _announced(
