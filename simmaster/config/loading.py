@@ -247,15 +247,20 @@ def _is_set_whole(key: Key) -> bool:
 
 
 def value_in(tree: Any, key: Key) -> Any:
-    """Return the value at a tuple of keys in nested dicts, or None if it is missing."""
+    """Return the value at a tuple of keys in nested dicts and lists, or None if it is missing."""
     for part in key:
-        tree = tree.get(part) if isinstance(tree, dict) else None
+        tree = tree.get(part) if isinstance(tree, dict) else tree[int(part)] if _has_item(tree, part) else None
     return tree
+
+
+def _has_item(value: Any, part: str) -> bool:
+    return type(value) in (list, tuple) and part in map(str, range(len(value)))
 
 
 def _with_absolute_paths(key: Key, value: Any, base: Path) -> Any:
     """Make the paths in a value absolute, so that they keep their meaning if the working folder changes."""
-    if as_shared(key) in _REFERENCES or key in _LISTS_OF_REFERENCES:
+    is_item = _is_listed_call(key[:-1] if key[-1] == "id" else key)
+    if as_shared(key) in _REFERENCES or key in _LISTS_OF_REFERENCES or is_item:
         return _anchored(expand_variables(value, key) if isinstance(value, str) else value, base)
     if as_shared(key) in (("policy", "load"), ("simulators", "keys"), ("run", "dir")):
         return _located(expand_variables(value, key), Path.cwd() if key == ("run", "dir") else base)
@@ -264,18 +269,29 @@ def _with_absolute_paths(key: Key, value: Any, base: Path) -> Any:
     return value
 
 
-def _put(tree: dict[str, Any], key: Key, value: Any) -> None:
-    for depth, part in enumerate(key[:-1], 1):
-        if tree.get(part) is None:
-            tree[part] = {}
-        tree = tree[part]
-        if not isinstance(tree, dict):
-            above = ".".join(key[:depth])
-            raise ConfigError(f"{'.'.join(key)} cannot be set: {above} is {brief(tree)}, not a section.")
-    if value is not _SECTION:
-        tree[key[-1]] = own_copy(value)
-    elif not isinstance(tree.get(key[-1]), dict):
-        tree[key[-1]] = {}
+def _is_listed_call(key: Key) -> bool:
+    """Return whether a key names one wrapper or callback, as `env.wrappers.0` does."""
+    return key[:-1] in _LISTS_OF_REFERENCES and key[-1].isdecimal()
+
+
+def _put(tree: Any, key: Key, value: Any, depth: int = 0) -> Any:
+    """Set the value at a key, and return the tree. A dict is changed in place, and a list's item is named by index."""
+    if depth == len(key):
+        return own_copy(value) if value is not _SECTION else tree if isinstance(tree, dict) else {}
+    above, part = key[:depth], key[depth]
+    if _is_listed_call(key[: depth + 1]) and not isinstance(tree, list | tuple):
+        tree = [] if tree is None else [tree]
+    elif _is_listed_call(above) and not isinstance(tree, dict):
+        tree = {"id": tree}
+    if _has_item(tree, part):
+        items = list(tree)
+        items[int(part)] = _put(items[int(part)], key, value, depth + 1)
+        return type(tree)(items)
+    if not isinstance(tree := {} if tree is None else tree, dict):
+        problem = f"which has no item {part}" if type(tree) in (list, tuple) and part.isdecimal() else "not a section"
+        raise ConfigError(f"{'.'.join(key)} cannot be set: {'.'.join(above)} is {brief(tree)}, {problem}.")
+    tree[part] = _put(tree.get(part), key, value, depth + 1)
+    return tree
 
 
 def _anchored(value: Any, base: Path) -> Any:

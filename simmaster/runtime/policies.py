@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from simmaster.config.algorithms import PPOConfig
 from simmaster.config.policies import entry_for, for_policy, given, with_resolved
 from simmaster.config.schema import Config, DemonstrationsConfig
 from simmaster.envs.datasets import read_demonstrations
+from simmaster.config.values import Schedule
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, name_of
 from simmaster.launch.limits import free_ram
@@ -70,6 +72,8 @@ def resolve_policies(
             if not entry.train and not method_for(own).can_train(own, spaces):
                 own = own.model_copy(update={"algorithm": PPOConfig(name="ppo")})  # It can hold any policy.
             configs[name] = resolve_for_spaces(_as_first_resolved(own, name, checkpoint), spaces)
+            if entry.train:
+                _warn_of_steps_at_no_rate(configs[name])
     specs = {
         name: PolicySpec(own, mapping.spaces[name], name, resumes, rank, placement, spare_environment, mapping.several)
         for name, own in configs.items()
@@ -80,6 +84,18 @@ def resolve_policies(
     shared = _as_first_resolved(for_policy(config, "", mapping.seats(model)), "", checkpoint)
     shared = resolve_for_spaces(shared, mapping.spaces[model])
     return RunPolicies(with_resolved(config, shared, configs), mapping, specs, checkpoint)
+
+
+def _warn_of_steps_at_no_rate(config: Config) -> None:
+    """Warn if the learning rate's schedule ends at 0 before the run does, as it may once `run.steps` is raised."""
+    rate, steps = getattr(config.algorithm, "lr", None), config.run.steps
+    if isinstance(rate, Schedule) and rate[-1][1] == 0 and (end := rate[-1][0]) < steps:
+        logging.getLogger("simmaster").warning(
+            "algorithm.lr is 0 from step %s on, so the steps from there to run.steps, %s, teach nothing. "
+            "Give a schedule that lasts as long as the run.",
+            f"{end:,}",
+            f"{steps:,}",
+        )
 
 
 def device_of(policies: RunPolicies, local_rank: int | None = None, env: TensorEnv | None = None) -> torch.device:

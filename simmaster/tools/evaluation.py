@@ -34,6 +34,7 @@ from simmaster.rundir.checkpoint_file import env_states_in
 from simmaster.rundir.checkpoints import Snapshot
 from simmaster.rundir.saved_run import SavedRun, is_policy_code_key
 from simmaster.state_codec import states_for
+from simmaster.tools.standalone import StandalonePolicy
 
 _POLL_SECONDS = 0.005
 
@@ -63,6 +64,11 @@ def evaluate(
     rest. Agents that match a pattern in `random` take random legal actions. If someone else made the run, the
     code that it names is imported only with `trust`.
     """
+    if isinstance(run_dir, StandalonePolicy):
+        raise ConfigError(
+            "evaluate takes a run's folder, which says how to build the environment. For a policy of no run, "
+            "call policy.save(path), and then evaluate(path, {'env.id': ID})."
+        )
     request = EvalOptions(episodes, greedy, best, seed, video, record, policy, random, trust)
     return play_saved(run_dir, dict(overrides or {}), request, lambda game: None)
 

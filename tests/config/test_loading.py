@@ -151,9 +151,30 @@ def test_an_override_can_remove_a_limit(word):
     assert load(CLEAN + "  dir: out\n", f"run.dir={word}").run.dir is None
 
 
+@pytest.mark.parametrize("wrappers", ["a:b", "[a:b]", "{id: a:b}", "[{id: a:b, kwargs: {scale: 1}}]"])
+def test_an_override_reaches_one_wrapper_however_the_list_was_written(wrappers):
+    text = f"env:\n  id: CartPole-v1\n  wrappers: {wrappers}\n"
+    (wrapper,) = load(text, "env.wrappers.0.kwargs.scale=2").env.wrappers
+    assert (wrapper.id, wrapper.kwargs) == ("a:b", {"scale": 2})
+    Path("mine.py").touch()
+    for key in ("env.wrappers.0", "env.wrappers.0.id"):
+        assert load(text, f"{key}=mine.py:Mine").env.wrappers[0].id == f"{Path('mine.py').absolute()}:Mine"
+
+
+def test_an_override_of_one_item_leaves_the_others_and_the_callers_own_alone():
+    given = {"env": {"id": "CartPole-v1", "kwargs": {"sizes": (1, [2, 3])}}}
+    assert load_config(given, {"env.kwargs.sizes.1.0": 5}).env.kwargs == {"sizes": (1, [5, 3])}
+    assert given["env"]["kwargs"] == {"sizes": (1, [2, 3])}
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("run.steps", "not an override"), ("run.steps=", "has no value"), ("run.steps.x=1", "not a section")],
+    [
+        ("run.steps", "not an override"),
+        ("run.steps=", "has no value"),
+        ("run.steps.x=1", "not a section"),
+        ("env.wrappers.0.kwargs.scale=1", r"env.wrappers is \[\], which has no item 0"),
+    ],
 )
 def test_a_bad_override_is_refused(override, message):
     with pytest.raises(ConfigError, match=message):

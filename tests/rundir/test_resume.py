@@ -105,6 +105,13 @@ def test_a_run_that_fails_again_and_again_spends_neither_its_steps_nor_its_check
     assert {path.name: checkpoint("out", path.name)[1]["steps"] for path in Path("out/checkpoints").iterdir()} == before
 
 
+def test_steps_beyond_the_end_of_a_schedule_to_zero_are_warned_of(caplog):
+    run_toy("Guess", 200, decaying := OUT | {"algorithm.lr": [[0, 1e-3], [200, 0]]})
+    assert "algorithm.lr is 0" not in caplog.text
+    run_toy("Guess", 400, decaying)
+    assert "algorithm.lr is 0 from step 200 on" in caplog.text
+
+
 def test_a_resumed_run_replays_no_episode():
     for steps in (100, 200, 300):
         run_toy("RandomStart", steps, OUT)

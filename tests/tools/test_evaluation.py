@@ -82,6 +82,25 @@ def test_an_mp4_has_a_frame_for_each_step(env, monkeypatch):
     assert frames[0] != frames[-1]
 
 
+def test_a_loaded_policy_is_refused_with_advice_that_works(run):
+    with pytest.raises(ConfigError, match=r"policy.save\(path\)"):
+        evaluate(policy := load_policy(run))
+    policy.save("policy.safetensors")
+    assert len(evaluate("policy.safetensors", {"env.id": "simmaster/Recall-v0"}, episodes=2)["returns"]) == 2
+
+
+def test_a_wrapper_that_was_an_object_is_given_again_by_the_key_that_the_error_names():
+    class Doubled(gymnasium.RewardWrapper):
+        def reward(self, reward):
+            return 2 * reward
+
+    folder = run_toy("CartPole-v1", 50, {"env.wrappers": [Doubled]})["run_dir"]
+    with pytest.raises(ConfigError, match=r"env\.wrappers\.0\.id was a Python object"):
+        evaluate(folder)
+    scores = evaluate(folder, {"env.wrappers.0.id": Doubled}, episodes=1)
+    assert scores["returns"] == [2 * scores["lengths"][0]]
+
+
 def test_whole_numbers_may_be_floats_or_numpys(run):
     assert evaluate(run, episodes=2.0, seed=np.int64(1)) == evaluate(run, episodes=2, seed=1)
 
