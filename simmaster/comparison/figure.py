@@ -29,8 +29,11 @@ def draw(comparison: Comparison, kind: str) -> bytes:
     """Return the figure as `kind` "png", "svg" or "pdf". A curve is dotted where some of its runs have ended."""
     tasks, groups = comparison.tasks, comparison.groups
     variants = list(dict.fromkeys(group.variant for group in groups))
-    labels = [f"{name} ({_seeds([each for each in groups if each.variant == name])})" for name in variants]
-    with panels(len(tasks) + bool(comparison.interquartile_means), labels, kind, file := io.BytesIO()) as every_axes:
+    seeds = {name: _seeds([each for each in groups if each.variant == name]) for name in variants}
+    heading = seeds[variants[0]] if len({*seeds.values()}) == 1 else None
+    labels = variants if heading else [f"{name} ({seeds[name]})" for name in variants]
+    count, file = len(tasks) + bool(comparison.interquartile_means), io.BytesIO()
+    with panels(count, labels, kind, file, heading) as every_axes:
         for task, axes in zip(tasks, every_axes, strict=False):
             for group in (each for each in groups if each.task == task):
                 _draw_curve(axes, group, line_style(variants.index(group.variant)))
@@ -41,19 +44,25 @@ def draw(comparison: Comparison, kind: str) -> bytes:
 
 
 @contextmanager
-def panels(count: int, labels: Sequence[str], kind: str, file: io.BytesIO) -> Iterator[list[Axes]]:
-    """Yield a new figure's axes, and then save it in `file`. In the legend, each label has its index's `line_style`."""
+def panels(
+    count: int, labels: Sequence[str], kind: str, file: io.BytesIO, heading: str | None = None
+) -> Iterator[list[Axes]]:
+    """Yield a new figure's axes, and then save it in `file`.
+
+    The legend has any `heading`, and then each label with its index's `line_style`.
+    """
     columns = 2 if count == 4 else min(count, _COLUMNS)
     rows, wrapped = math.ceil(count / columns), [textwrap.fill(printable(label), _LEGEND_WIDTH) for label in labels]
     width = max(5.5, 3.4 * columns)
     across = max(1, min(len(labels), int(width / (0.7 + 0.07 * min(_LEGEND_WIDTH, max(map(len, labels)))))))
-    legend_lines = math.ceil(sum(label.count("\n") + 1 for label in wrapped) / across)
+    legend_lines = math.ceil(sum(label.count("\n") + 1 for label in wrapped) / across) + bool(heading)
     height = (3.3 if count == 1 else 2.6 * rows) + 0.19 * legend_lines
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((width, height), dpi=200, layout="constrained")
         yield [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
         lines = [Line2D([], [], **line_style(index)) for index in range(len(labels))]
         legend = figure.legend(lines, ["-"] * len(lines), loc="outside lower center", ncols=across, frameon=False)
+        legend.set_title(heading or "")
         for text, label in zip(legend.get_texts(), wrapped, strict=True):  # Afterwards, so that no label is special.
             text.set_text(label)
         figure.savefig(file, format=kind)

@@ -164,23 +164,33 @@ def _name_tasks(groups: list[SeedGroup]) -> None:
 
 def _name_variants(groups: list[SeedGroup]) -> None:
     """Name each group by the few keys that tell it from the others on its task, or else by its folder."""
-    swept = list(
-        dict.fromkeys(key for group in groups for run in group.runs[:1] if run.entry for key in run.entry.settings)
-    )
-    keys = _telling_keys(groups, [*swept, "algorithm.name", *_keys_of(groups)])
+    firsts = [group.runs[0] for group in groups]
+    own_grids = [list(_without_seed(first.entry.settings)) if first.entry else [] for first in firsts]
+    # A whole section that one sweep varies, such as `policy`, is no setting of another's runs.
+    swept = [key for grid in own_grids for key in grid if all(key in group.settings for group in groups)]
+    single = [key for key in _keys_of(groups) if not any(isinstance(each.settings.get(key), dict) for each in groups)]
+    keys = _telling_keys(groups, [*swept, "algorithm.name", *single])
     by_keys = [_label(group, keys) for group in groups]
     is_brief = len(keys) <= _MOST_KEYS_IN_A_LABEL and max(map(len, by_keys)) <= _LONGEST_LABEL
-    firsts = [group.runs[0] for group in groups]
     candidates = [[first.entry.group if first.entry else None for first in firsts]]
     if is_brief or {*keys} <= {*swept}:
         candidates.append([*by_keys])
     if not keys and (len(groups) > 1 or len(groups[0].runs) > 1):
         candidates.append([setting(group.settings.get("algorithm.name")) for group in groups])
-    candidates += [[first.folder.name for first in firsts], [str(first.folder) for first in firsts]]
+    candidates.append([_place(group, grid) for group, grid in zip(groups, own_grids, strict=True)])
+    candidates.append([str(first.folder) for first in firsts])
     tasks = [group.task for group in groups]
     names = next(each for each in candidates if all(each) and len({*zip(tasks, each, strict=True)}) == len(groups))
     for group, name in zip(groups, names, strict=True):
         group.variant = str(name)
+
+
+def _place(group: SeedGroup, grid: list[str]) -> str:
+    """Name a group by its first run's folder, or by its sweep's folder and its values in that sweep's `grid`."""
+    first = group.runs[0]
+    return (
+        ": ".join(filter(None, [first.folder.parent.name, _label(group, grid)])) if first.entry else first.folder.name
+    )
 
 
 def _keys_of(groups: list[SeedGroup]) -> list[str]:
@@ -201,4 +211,4 @@ def _telling_keys(groups: list[SeedGroup], keys: list[str]) -> list[str]:
 
 
 def _label(group: SeedGroup, keys: list[str]) -> str:
-    return ", ".join(f"{key}={setting(group.settings.get(key))}" for key in keys)
+    return ", ".join(f"{key}={setting(group.settings[key])}" if key in group.settings else f"no {key}" for key in keys)

@@ -3,7 +3,6 @@
 import logging
 import re
 import threading
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,8 +16,8 @@ from torch.nn.parameter import is_lazy
 from simmaster.config.algorithms import PPOConfig
 from simmaster.config.policies import entry_for, for_policy, given, with_resolved
 from simmaster.config.schema import Config, DemonstrationsConfig
-from simmaster.envs.datasets import read_demonstrations
 from simmaster.config.values import Schedule
+from simmaster.envs.datasets import read_demonstrations
 from simmaster.envs.multiagent.policy_mapping import PolicyMapping
 from simmaster.errors import ConfigError, name_of
 from simmaster.launch.limits import free_ram

@@ -24,7 +24,8 @@ _NOT_THE_USERS = {".lock", f".{SWEEP_FILE}.partial"}
 def carried_on(folder: Path, planned: SweepRecord) -> SweepRecord:
     """Return the record to go on with: the folder's own, if it holds this same sweep.
 
-    A grid may have gained seeds, or an `eval` section, for which its finished runs are evaluated but not trained again.
+    A grid may have gained seeds, or values at the end of its first key, which leave its runs' names as they were.
+    It may also have gained an `eval` section, for which its finished runs are evaluated but not trained again.
     """
     if (found := SweepRecord.read(folder)) is None:
         if others := sorted({each.name for each in folder.iterdir()} - _NOT_THE_USERS):
@@ -33,6 +34,8 @@ def carried_on(folder: Path, planned: SweepRecord) -> SweepRecord:
     had_no_eval = found.kind == "grid" and Document(found.config, SWEEP_FILE).value.get("eval") is None
     if had_no_eval and planned.metric and all(change.is_under("eval") for change in _in_config(found, planned)):
         found.config, found.metric = planned.config, planned.metric
+    if found.kind == planned.kind == "grid" and _has_every_run(planned, found):
+        found.definition = planned.definition
     if changes := _changes(found, planned):
         raise ConfigError(
             f"{shortened(folder)} holds a different sweep. This command changes {'; '.join(changes)}.\n"
@@ -80,11 +83,14 @@ def _changes(found: SweepRecord, planned: SweepRecord) -> list[str]:
     changes = _differences_in_data(found.definition, planned.definition) or list(map(str, _in_config(found, planned)))
     if found.metric != planned.metric and any(run.score is not None for run in found.runs):
         changes.append(f"metric from {found.metric} to {planned.metric}")
-    if found.kind == "grid" and not changes:
-        settings = {run.name: run.settings for run in planned.runs}
-        if any(_differences_in_data(run.settings, settings.get(run.name)) for run in found.runs):
-            changes.append("its runs, to fewer seeds or to another order of the grid")
+    if found.kind == "grid" and not changes and not _has_every_run(planned, found):
+        changes.append("its runs, to fewer seeds or to another order of the grid")
     return changes
+
+
+def _has_every_run(planned: SweepRecord, found: SweepRecord) -> bool:
+    settings = {run.name: run.settings for run in planned.runs}
+    return not any(_differences_in_data(run.settings, settings.get(run.name)) for run in found.runs)
 
 
 def _differences_in_data(was: Any, now: Any) -> list[str]:

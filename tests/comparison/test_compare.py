@@ -9,6 +9,7 @@ from support import command
 
 from simmaster import ConfigError, compare
 from simmaster.config.loading import dump_config, load_config
+from simmaster.rundir.sweep_file import SweepRecord, SweepRun
 
 
 def write_log(path, records):
@@ -85,6 +86,30 @@ def test_variants_can_be_labelled_and_a_repeated_seed_is_pointed_out():
     assert found["notes"] == ["again0 has the same seed as a0, so the interval may be too narrow."]
     with pytest.raises(ConfigError, match=r"label for each of these, in order: .*; algorithm.epochs=1"):
         compare(runs, labels=["Ours"])
+
+
+def swept(folder, *variants, **shared):
+    entries = [SweepRun(name=str(n), settings=each, seed=0, status="finished") for n, each in enumerate(variants)]
+    for entry in entries:
+        run(f"{folder}/{entry.name}", [(10, 1)], **entry.settings, **shared)
+    SweepRecord(kind="grid", config="", definition={}, runs=entries).write(Path(folder))
+    return folder
+
+
+def test_the_runs_of_several_sweeps_are_named_only_by_settings_that_they_have():
+    def names(*folders):
+        return [group["name"] for group in compare(folders)["groups"]]
+
+    nets = swept("nets", {"policy": {}}, {"policy": {"recurrent": "gru"}})
+    assert names(nets, swept("lstm", {}, **{"policy.recurrent": "lstm"})) == [
+        f"policy.recurrent={kind}" for kind in ("none", "gru", "lstm")
+    ]
+    assert names("nets/0", swept("small", {"policy.network_kwargs.hidden": [8]})) == [
+        "no policy.network_kwargs.hidden",
+        "policy.network_kwargs.hidden=[8]",
+    ]
+    deep = swept("deep", {}, **{"policy.network_kwargs.hidden": [1000] * 12})
+    assert names(nets, deep) == ["nets: policy={}", "nets: policy={recurrent: gru}", "deep"]
 
 
 def test_no_failed_or_empty_run_goes_unmentioned():

@@ -86,6 +86,21 @@ def test_a_mistake_is_refused_before_any_run(arguments, message):
     assert [path.name for path in Path().iterdir()] == ["mine.txt"]
 
 
+def test_a_grid_may_gain_values_that_leave_its_runs_names_alone():
+    def planned(wages, epochs):
+        grid = {"env.kwargs.wage": wages, "algorithm.epochs": epochs}
+        return _plan(QUICK, {}, grid, 2, None, None, False).record
+
+    (first := planned([1, 2], [1, 2])).runs[0].status = "finished"
+    first.write(Path())
+    grown = carried_on(Path(), wanted := planned([1, 2, 3], [1, 2]))
+    assert (grown.runs[:8], grown.definition) == (first.runs, wanted.definition)
+    assert {run.name for run in grown.runs} == {run.name for run in wanted.runs}
+    for wages, epochs in ([1], [1, 2]), ([3, 1, 2], [1, 2]), ([1, 2], [1, 2, 3]):
+        with pytest.raises(ConfigError, match="holds a different sweep"):
+            carried_on(Path(), planned(wages, epochs))
+
+
 def test_a_grid_in_another_order_is_refused_even_if_its_folders_are_named_alike():
     def planned(*keys):
         return _plan(QUICK, {}, {key: [1, 2] for key in keys}, None, None, None, False).record
