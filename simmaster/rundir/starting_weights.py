@@ -34,6 +34,8 @@ class _Source(NamedTuple):
     is_whole: bool
     """Whether all of the file fits, and it lacks nothing that it should have."""
     hint: str
+    algorithm: Tensors
+    """What the algorithm learned beside the value estimates, if those are taken."""
 
 
 def with_loaded_settings(
@@ -78,8 +80,11 @@ def _is_same(code: object, saved: object) -> bool:
     return ours[-1:] == theirs[-1:]
 
 
-def load_starting_weights(policy: Policy, config: Config, name: str) -> None:
-    """Copy in the weights that `config.policy.load` names. If strict, any that do not fit are a `ConfigError`."""
+def load_starting_weights(policy: Policy, config: Config, name: str) -> Tensors:
+    """Copy in the weights that `config.policy.load` names. If strict, any that do not fit are a `ConfigError`.
+
+    Return the saved algorithm's own tensors, if the value estimates that they were learned with have been loaded.
+    """
     with _opened(config.policy, name, trust=False) as found:
         source = _from_plain_file(policy, found) if isinstance(found, Path) else _from_saved(policy, config, *found)
         taken, problems = source.fit
@@ -101,6 +106,7 @@ def load_starting_weights(policy: Policy, config: Config, name: str) -> None:
             f"policy.load took {len(taken)} of the policy's {len(policy.state_dict())} tensors from {source.path}."
         )
         logging.getLogger("simmaster").warning("%s", "\n".join([summary, *problems]))
+    return source.algorithm
 
 
 @contextmanager
@@ -135,7 +141,9 @@ def _from_saved(policy: Policy, config: Config, saved: SavedRun, name: str) -> _
     if other and (values := [key for key in taken if key.startswith(_VALUE)]):
         taken = {key: tensor for key, tensor in taken.items() if key not in values}
         problems = [*problems, f"  Fresh, since they {other}: {listed(values)}."]
-    return _Source(saved.path, Fit(taken, problems), is_whole, f"This config changes {changes}." if changes else "")
+    hint = f"This config changes {changes}." if changes else ""
+    algorithm = {} if other else saved.checkpoint.tensors(f"{name}/algorithm.")
+    return _Source(saved.path, Fit(taken, problems), is_whole, hint, algorithm)
 
 
 def _from_plain_file(policy: Policy, path: Path) -> _Source:
@@ -149,7 +157,7 @@ def _from_plain_file(policy: Policy, path: Path) -> _Source:
         needed = [key for key in state if not key.startswith(STATISTICS)]
     fit = Fit.of(policy, weights)
     hint = "Its names must be those of `policy.module.state_dict()`, or of your own network's."
-    return _Source(path, fit, fit.taken.keys() >= {*needed, *weights}, hint)
+    return _Source(path, fit, fit.taken.keys() >= {*needed, *weights}, hint, {})
 
 
 def _read_plain(path: Path) -> Tensors:

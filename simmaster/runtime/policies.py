@@ -163,7 +163,9 @@ def restore_learners(policies: RunPolicies, learners: Mapping[str, LearnerHandle
             if policies.checkpoint is not None:
                 _resume(learners[name], name, policies.checkpoint)
             elif spec.config.policy.load is not None:
-                load_starting_weights(learners[name].policy, spec.config, name)
+                learned = load_starting_weights((handle := learners[name]).policy, spec.config, name)
+                if isinstance(handle, ReplayLearnerHandle):
+                    handle.learner.inherit(learned)
 
 
 def clone_demonstrations(
