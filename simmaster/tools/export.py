@@ -82,7 +82,8 @@ def _write(policy: Policy, masked: bool, sample: bool, path: Path) -> dict[str, 
     if policy.actor_state_size:
         inputs["state"] = outputs["next_state"] = np.zeros((_EXAMPLE_ROWS, policy.actor_state_size), np.float32)
     model = _trace(_Exported(policy, masked, sample).eval(), inputs, list(outputs))
-    model.metadata_props.add(key="spaces", value=json.dumps(policy.spaces.describe()))
+    spaces = json.loads(json.dumps(policy.spaces.describe()), parse_constant=str)  # JSON has no infinite numbers.
+    model.metadata_props.add(key="spaces", value=json.dumps(spaces))
     write_output(path, model.SerializeToString())
     return {
         role: [

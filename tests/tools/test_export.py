@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
@@ -13,6 +14,7 @@ from support import checkpoint, command, run_toy
 from toys import Anything
 
 from simmaster import ConfigError, export, load_policy
+from simmaster.spaces.description import Spaces
 from simmaster.spaces.leaves import to_keys
 from simmaster.spaces.nests import flatten
 
@@ -66,6 +68,8 @@ def test_onnx_runtime_alone_picks_the_loaded_policys_greedy_actions(observations
     export(run_dir, "out/policy.onnx")
     assert [path.name for path in Path("out").iterdir()] == ["policy.onnx"]
     assert str(Path(sys.prefix)).encode() not in Path("out/policy.onnx").read_bytes()
+    [described] = onnx.load("out/policy.onnx").metadata_props
+    assert Spaces.build(json.loads(described.value, parse_constant=pytest.fail)) == (observations, actions)
     observations.seed(0)
     seen, policies = (
         [[observations.sample() for _ in range(5)] for _ in range(8)],
