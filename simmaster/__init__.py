@@ -7,7 +7,7 @@ interface; all else is private. They resolve on first use, so that a simulator p
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Algorithm": "algorithms.algorithm",

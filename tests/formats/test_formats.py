@@ -9,7 +9,7 @@ from support import checkpoint, lines, summary
 from simmaster import compare, evaluate, load_policy, train
 
 LOGS = ("metrics", "episodes", "eval", "restarts")
-VALUES = {1: (87.6208, 42.8359)}
+VALUES = {1: (87.6208, 42.8359), 2: (65.7909, 51.0087)}
 """What the latest and the best weights made of a cart at rest, when they were written."""
 
 

@@ -1,0 +1,104 @@
+env:
+  id: CartPole-v1
+  kwargs: {}
+  wrappers: []
+  count: 4
+  tensor: auto
+  action_bound: null
+  atari:
+    size: 84
+    stack: 4
+    frame_skip: 4
+    noop_max: 30
+    sticky_actions: null
+    clip_rewards: false
+    life_loss: false
+  params: {}
+  info_keys: []
+  observation_space: null
+  action_space: null
+simulators:
+  processes: 1
+  groups: auto
+  timeout_seconds: 60.0
+  startup_seconds: 300.0
+  max_restarts: auto
+  launcher: local
+  ray_address: null
+  listen: null
+  keys: null
+  insecure: false
+policy:
+  kind: q_network
+  class: null
+  kwargs: {}
+  network: mlp
+  network_kwargs:
+    hidden:
+    - 8
+    activation: relu
+    layer_norm: true
+  share_network: auto
+  distribution: auto
+  distribution_kwargs: {}
+  log_std_init: 0.0
+  critics: null
+  recurrent: "none"
+  recurrent_size: 64
+  normalize_observations: true
+  observation_clip_range: 10.0
+  critic_only: []
+  image_layout: auto
+  encoding_version: 2
+  load: null
+  load_name: null
+  load_strict: true
+  freeze: []
+policies: {}
+algorithm:
+  name: dqn
+  lr: 0.001
+  optimizer: adam
+  optimizer_kwargs: {}
+  parameter_groups: []
+  adam_epsilon: 1e-08
+  gamma: 0.99
+  final_lr_share: 0.05
+  replay_size: 1000
+  updates_per_step: 0.25
+  minibatch_size: 128
+  learning_starts: 100
+  update_every: 64
+  max_lag: 1
+  n_step: 5
+  prioritized: true
+  priority_exponent: 0.5
+  priority_correction: 0.4
+  hindsight: false
+  hindsight_share: 0.8
+  sequence_steps: 16
+  burn_in: 8
+  target_tau: 0.01
+  target_every: 1
+  epsilon: 0.4
+  epsilon_spread: 2.0
+  action_noise: 0.0
+  max_grad_norm: 10.0
+demonstrations: null
+master: null
+eval: null
+run:
+  dir: null
+  seed: 0
+  steps: 300
+  seconds: null
+  stop_at_return: null
+  return_window: 10
+  device: auto
+  cores: auto
+  precision: auto
+  compile: auto
+  deterministic: false
+  checkpoint_seconds: 60.0
+  keep_every_steps: null
+  callbacks: []
