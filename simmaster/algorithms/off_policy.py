@@ -70,7 +70,6 @@ class OffPolicyAlgorithm(Configured[OffPolicyConfig], ABC):
     actions: ClassVar[Literal["continuous", "discrete"] | None] = None
     """The kind of action space that the algorithm is limited to, or None if it can learn both."""
     _keys: ClassVar[type[GradientConfig]] = OffPolicyConfig
-    _loaded_with_policy: ClassVar[tuple[str, ...]] = ()
     _trainer: Trainer
 
     def __init__(self, settings: OffPolicyConfig) -> None:

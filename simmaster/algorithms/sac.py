@@ -20,7 +20,6 @@ class SAC(OffPolicyAlgorithm):
     """
 
     _keys = SACConfig
-    _loaded_with_policy = ("log_temperature",)  # A trained actor soon unlearns its task at a higher one.
     actions = "continuous"
     temperature: float
     entropy_per_dimension: float | None

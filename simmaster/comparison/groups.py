@@ -168,8 +168,8 @@ def _name_variants(groups: list[SeedGroup]) -> None:
     own_grids = [list(_without_seed(first.entry.settings)) if first.entry else [] for first in firsts]
     # A whole section that one sweep varies, such as `policy`, is no setting of another's runs.
     swept = [key for grid in own_grids for key in grid if all(key in group.settings for group in groups)]
-    single = [key for key in _keys_of(groups) if not any(isinstance(each.settings.get(key), dict) for each in groups)]
-    keys = _telling_keys(groups, [*swept, "algorithm.name", *single])
+    leaves = [key for key in _keys_of(groups) if not any(isinstance(each.settings.get(key), dict) for each in groups)]
+    keys = _telling_keys(groups, [*swept, "algorithm.name", *leaves])
     by_keys = [_label(group, keys) for group in groups]
     is_brief = len(keys) <= _MOST_KEYS_IN_A_LABEL and max(map(len, by_keys)) <= _LONGEST_LABEL
     candidates = [[first.entry.group if first.entry else None for first in firsts]]
@@ -187,10 +187,10 @@ def _name_variants(groups: list[SeedGroup]) -> None:
 
 def _place(group: SeedGroup, grid: list[str]) -> str:
     """Name a group by its first run's folder, or by its sweep's folder and its values in that sweep's `grid`."""
-    first = group.runs[0]
-    return (
-        ": ".join(filter(None, [first.folder.parent.name, _label(group, grid)])) if first.entry else first.folder.name
-    )
+    folder, _, entry = group.runs[0]
+    if entry is None:
+        return folder.name
+    return ": ".join(filter(None, [folder.parent.name, entry.group or _label(group, grid)]))
 
 
 def _keys_of(groups: list[SeedGroup]) -> list[str]:

@@ -249,7 +249,12 @@ def _is_set_whole(key: Key) -> bool:
 def value_in(tree: Any, key: Key) -> Any:
     """Return the value at a tuple of keys in nested dicts and lists, or None if it is missing."""
     for part in key:
-        tree = tree.get(part) if isinstance(tree, dict) else tree[int(part)] if _has_item(tree, part) else None
+        if isinstance(tree, dict):
+            tree = tree.get(part)
+        elif _has_item(tree, part):
+            tree = tree[int(part)]
+        else:
+            return None
     return tree
 
 
@@ -277,21 +282,29 @@ def _is_listed_call(key: Key) -> bool:
 def _put(tree: Any, key: Key, value: Any, depth: int = 0) -> Any:
     """Set the value at a key, and return the tree. A dict is changed in place, and a list's item is named by index."""
     if depth == len(key):
-        return own_copy(value) if value is not _SECTION else tree if isinstance(tree, dict) else {}
+        if value is _SECTION:
+            return tree if isinstance(tree, dict) else {}
+        return own_copy(value)
     above, part = key[:depth], key[depth]
-    if _is_listed_call(key[: depth + 1]) and not isinstance(tree, list | tuple):
-        tree = [] if tree is None else [tree]
-    elif _is_listed_call(above) and not isinstance(tree, dict):
-        tree = {"id": tree}
-    if _has_item(tree, part):
-        items = list(tree)
-        items[int(part)] = _put(items[int(part)], key, value, depth + 1)
-        return type(tree)(items)
-    if not isinstance(tree := {} if tree is None else tree, dict):
-        problem = f"which has no item {part}" if type(tree) in (list, tuple) and part.isdecimal() else "not a section"
+    tree = _spelled_out(tree, above, part)
+    if isinstance(tree, dict):
+        tree[part] = _put(tree.get(part), key, value, depth + 1)
+        return tree
+    if not _has_item(tree, part):
+        problem = f"a list with no item {part}" if type(tree) in (list, tuple) else "not a section"
         raise ConfigError(f"{'.'.join(key)} cannot be set: {'.'.join(above)} is {brief(tree)}, {problem}.")
-    tree[part] = _put(tree.get(part), key, value, depth + 1)
-    return tree
+    items = list(tree)
+    items[int(part)] = _put(items[int(part)], key, value, depth + 1)
+    return type(tree)(items)
+
+
+def _spelled_out(value: Any, key: Key, part: str) -> Any:
+    """Return the value at `key` in a form that can hold `part`. A lone wrapper becomes a list, and a bare id a dict."""
+    if _is_listed_call((*key, part)) and not isinstance(value, list | tuple):
+        return [] if value is None else [value]
+    if _is_listed_call(key) and not isinstance(value, dict):
+        return {"id": value}
+    return {} if value is None else value
 
 
 def _anchored(value: Any, base: Path) -> Any:

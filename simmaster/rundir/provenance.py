@@ -113,8 +113,10 @@ def changed_names(was: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def warn_of_changed_code(was: Mapping[str, str], now: Mapping[str, str]) -> None:
-    # `now` may be of a part of the config, in which a file needs fewer folders to set its name apart.
-    if changed := [name for name in changed_names(was, now) if now[name] not in was.values()]:
+    def had_a_longer_name(name: str) -> bool:  # `now` may be of a part of the config, in which it has no namesake.
+        return any(old.endswith(f"/{name}") and old not in now and was[old] == now[name] for old in was)
+
+    if changed := [name for name in changed_names(was, now) if not had_a_longer_name(name)]:
         logging.getLogger("simmaster").warning(
             "%s %s changed since this checkpoint was written. The present code is used.",
             ", ".join(changed),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import safetensors.torch
 
+from simmaster.config.off_policy import PLAIN_SAC, SACConfig
 from simmaster.config.schema import POLICY_CODE_KEYS, STARTING_KEYS, Config, PolicyConfig
 from simmaster.config.section import key_of
 from simmaster.errors import ConfigError, name_of
@@ -35,7 +36,6 @@ class _Source(NamedTuple):
     """Whether all of the file fits, and it lacks nothing that it should have."""
     hint: str
     algorithm: Tensors
-    """What the algorithm learned beside the value estimates, if those are taken."""
 
 
 def with_loaded_settings(
@@ -83,7 +83,7 @@ def _is_same(code: object, saved: object) -> bool:
 def load_starting_weights(policy: Policy, config: Config, name: str) -> Tensors:
     """Copy in the weights that `config.policy.load` names. If strict, any that do not fit are a `ConfigError`.
 
-    Return the saved algorithm's own tensors, if the value estimates that they were learned with have been loaded.
+    Return the tensors of the saved algorithm that the new one should start from.
     """
     with _opened(config.policy, name, trust=False) as found:
         source = _from_plain_file(policy, found) if isinstance(found, Path) else _from_saved(policy, config, *found)
@@ -142,8 +142,18 @@ def _from_saved(policy: Policy, config: Config, saved: SavedRun, name: str) -> _
         taken = {key: tensor for key, tensor in taken.items() if key not in values}
         problems = [*problems, f"  Fresh, since they {other}: {listed(values)}."]
     hint = f"This config changes {changes}." if changes else ""
-    algorithm = {} if other else saved.checkpoint.tensors(f"{name}/algorithm.")
+    algorithm = {} if problems else _learned_temperature(config, saved, name)
     return _Source(saved.path, Fit(taken, problems), is_whole, hint, algorithm)
+
+
+def _learned_temperature(config: Config, saved: SavedRun, name: str) -> Tensors:
+    """Return a SAC run's temperature, unless the config sets another. At a higher one, an actor unlearns its task."""
+    keys, learned = config.algorithm, saved.checkpoint.tensors(f"{name}/algorithm.").get("log_temperature")
+    if not isinstance(keys, SACConfig) or learned is None:
+        return {}
+    default = PLAIN_SAC["temperature"] if keys.variant == "plain" else SACConfig.model_fields["temperature"].default
+    first = saved.checkpoint.settings_of(name)["algorithm"].get("temperature")
+    return {"log_temperature": learned} if keys.temperature in (default, first) else {}
 
 
 def _from_plain_file(policy: Policy, path: Path) -> _Source:

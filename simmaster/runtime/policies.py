@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def resolve_policies(
                 own = own.model_copy(update={"algorithm": PPOConfig(name="ppo")})  # It can hold any policy.
             configs[name] = resolve_for_spaces(_as_first_resolved(own, name, checkpoint), spaces)
             if entry.train:
-                _warn_of_steps_at_no_rate(configs[name])
+                _warn_of_steps_at_no_rate(configs[name], f" of {name}" if mapping.several else "")
     specs = {
         name: PolicySpec(own, mapping.spaces[name], name, resumes, rank, placement, spare_environment, mapping.several)
         for name, own in configs.items()
@@ -85,14 +86,18 @@ def resolve_policies(
     return RunPolicies(with_resolved(config, shared, configs), mapping, specs, checkpoint)
 
 
-def _warn_of_steps_at_no_rate(config: Config) -> None:
+def _warn_of_steps_at_no_rate(config: Config, whose: str) -> None:
     """Warn if the learning rate's schedule ends at 0 before the run does, as it may once `run.steps` is raised."""
     rate, steps = getattr(config.algorithm, "lr", None), config.run.steps
-    if isinstance(rate, Schedule) and rate[-1][1] == 0 and (end := rate[-1][0]) < steps:
+    if not isinstance(rate, Schedule):
+        return
+    zeros = [step for step, _ in takewhile(lambda point: point[1] == 0, reversed(rate))]
+    if zeros and zeros[-1] < steps:
         logging.getLogger("simmaster").warning(
-            "algorithm.lr is 0 from step %s on, so the steps from there to run.steps, %s, teach nothing. "
+            "algorithm.lr%s is 0 from step %s on, so the steps from there to run.steps, %s, teach nothing. "
             "Give a schedule that lasts as long as the run.",
-            f"{end:,}",
+            whose,
+            f"{zeros[-1]:,}",
             f"{steps:,}",
         )
 

@@ -1,5 +1,6 @@
 """`sweep`: the public function that trains a grid, a search or a population in one folder, or carries one on."""
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -137,7 +138,9 @@ def _plan(
 
 
 def _refuse_conflicts(overridden: set[str], grid: Settings, seeds: int | None, search: object, pbt: object) -> None:
+    hidden = [f"{outer} before {key}" for key, outer in itertools.combinations(grid, 2) if key.startswith(f"{outer}.")]
     for is_wrong, problem in (
+        (hidden, f"put the grid's {min(hidden, default='')}, which it would otherwise replace."),
         ("run.dir" in {*overridden, *grid}, "a sweep names its runs' folders itself. Leave out run.dir."),
         (both := overridden & grid.keys(), f"{min(both, default='')} is both in the grid and an override."),
         ("run.seed" in grid and seeds, "give either run.seed in the grid or --seeds, not both."),

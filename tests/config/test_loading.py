@@ -173,7 +173,7 @@ def test_an_override_of_one_item_leaves_the_others_and_the_callers_own_alone():
         ("run.steps", "not an override"),
         ("run.steps=", "has no value"),
         ("run.steps.x=1", "not a section"),
-        ("env.wrappers.0.kwargs.scale=1", r"env.wrappers is \[\], which has no item 0"),
+        ("env.wrappers.0.kwargs.scale=1", r"env.wrappers is \[\], a list with no item 0"),
     ],
 )
 def test_a_bad_override_is_refused(override, message):

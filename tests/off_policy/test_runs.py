@@ -247,12 +247,14 @@ def test_policy_load_brings_the_critics_and_another_kind_is_refused(algorithm):
         simmaster.train({"env": config["env"], "policy.load": "out", "simulators.processes": 0, "run.dir": "ppo"})
 
 
-def test_policy_load_brings_sacs_learned_temperature():
+def test_policy_load_brings_sacs_learned_temperature_unless_another_is_set():
     run("sac", replayed("Corridor"), 300, {"algorithm.temperature": 0.5}, continuous=True)
     settings = {"policy.load": "out", "run.dir": "next", "algorithm.learning_starts": 100}
     run("sac", replayed("Corridor"), 20, settings, continuous=True)
     learned, loaded = (checkpoint(each)[0]["default/algorithm.log_temperature"].exp() for each in ("out", "next"))
     assert 0.1 < loaded == learned < 0.499
+    run("sac", replayed("Corridor"), 20, settings | {"run.dir": "own", "algorithm.temperature": 2}, continuous=True)
+    assert checkpoint("own")[0]["default/algorithm.log_temperature"].exp() == pytest.approx(2)
 
 
 @pytest.mark.parametrize("epochs", [0, *slow("auto")])

@@ -110,6 +110,8 @@ def test_steps_beyond_the_end_of_a_schedule_to_zero_are_warned_of(caplog):
     assert "algorithm.lr is 0" not in caplog.text
     run_toy("Guess", 400, decaying)
     assert "algorithm.lr is 0 from step 200 on" in caplog.text
+    run_toy("Guess", 200, {"algorithm.lr": [[0, 1e-3], [50, 0], [200, 0]]})
+    assert "algorithm.lr is 0 from step 50 on" in caplog.text
 
 
 def test_a_resumed_run_replays_no_episode():

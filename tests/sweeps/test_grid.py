@@ -70,6 +70,7 @@ def test_a_failed_run_stops_no_other_and_is_never_hidden():
         ({"grid": {"run.dir": ["a", "b"]}}, "Leave out run.dir"),
         ({"grid": {"run.seed": [1, 2]}, "seeds": 2}, "not both"),
         ({"grid": {"algorithm.lr": [1]}, "overrides": {"algorithm": {"lr": 2}}}, "both in the grid and an override"),
+        ({"grid": {"env.kwargs.wage": [1, 2], "env.kwargs": [{}]}}, "put the grid's env.kwargs before env.kwargs.wage"),
         ({"seeds": 0}, "whole numbers from 1"),
         ({"seeds": 10**6}, "may have 10,000"),
         ({"dir": "."}, "holds mine.txt but no sweep"),

@@ -182,9 +182,8 @@ class ReplayLearner(Live):
         self._returns.largest = float(state["replay.largest_return"])
 
     def inherit(self, learned: Tensors) -> None:
-        """Load those of an earlier algorithm's tensors that belong with its policy's weights."""
-        kept = {name: tensor for name, tensor in learned.items() if name in self._algorithm._loaded_with_policy}
-        self._algorithm.load_state_dict(kept, strict=False)
+        """Give the algorithm some tensors that an earlier run's had learned."""
+        self._algorithm.load_state_dict(learned, strict=False)
 
     def restore_replay(self, state: Tensors, parts: Sequence[SavedPart | None]) -> None:
         """Fill the replay buffer as it was at a `state_dict`, from the parts cut by then. None is one that is lost."""
