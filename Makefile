@@ -10,8 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 train: $(READY)
 	$(BIN)/python -m simmaster.run --config $(CONFIG) $(ARGS)
 
+# Many tests wait for other processes, so it takes three workers to fill two cores.
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

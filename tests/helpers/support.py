@@ -98,7 +98,7 @@ def checkpoint(run_dir, name=None):
 
 @contextmanager
 def on_one_core():
-    """This test worker's own. Threads that pass the interpreter lock between cores take half as long again."""
+    """Keep to this worker's core. Threads that pass the interpreter lock between cores take half as long again."""
     cores, worker = sorted(os.sched_getaffinity(0)), os.environ.get("PYTEST_XDIST_WORKER", "gw0")
     os.sched_setaffinity(0, [cores[int(worker[2:]) % len(cores)]])
     try:
