@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -12,6 +13,8 @@ from simmaster.errors import RunError
 from simmaster.learn.loss_checks import check_loss, describe_method
 from simmaster.policy.policy import Evaluation, Policy
 from simmaster.policy.tensors import Tensors
+
+_COLUMNS = tuple(field.name for field in fields(StepsWithTargets))
 
 
 class LossReport(NamedTuple):
@@ -53,7 +56,8 @@ class Objective(nn.Module):
     def forward(self, steps: StepsWithTargets, now: Evaluation | None = None) -> LossReport:
         """Compute a minibatch's loss. `now` is the policy's evaluation of it, if a faster path has made that."""
         now = now or steps.evaluate(self.policy)
-        batch = Minibatch(**vars(steps), return_scale=self.policy.returns.scale, now=now)
+        columns = {name: getattr(steps, name) for name in _COLUMNS}  # Torch 2.11 cannot trace `**vars(steps)`.
+        batch = Minibatch(**columns, return_scale=self.policy.returns.scale, now=now)
         loss, terms = check_loss(self.algorithm.loss(self.policy, batch), self.algorithm.loss)
         return LossReport(loss, terms, approx_kl(batch, now))
 

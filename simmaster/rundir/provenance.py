@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -27,6 +28,7 @@ from simmaster.errors import ConfigError
 
 _MOST_FILES = 256
 _LIBRARIES = (Path(simmaster.__file__).parent, Path(sysconfig.get_path("stdlib")))
+_parsing = threading.Lock()  # In some releases of Python 3.11, `ast.parse` fails if two threads are in it at once.
 
 
 class CodeKey(NamedTuple):
@@ -97,7 +99,9 @@ def code_digests(tree: Mapping[str, Any]) -> dict[str, str]:
         name = next((each for each in names if each not in digests), str(file))
         with suppress(OSError, SyntaxError, ValueError):
             digests[name] = hashlib.sha256(source := file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-            modules = _imports(ast.parse(source), file.relative_to(root).parent.parts)
+            with _parsing:
+                syntax = ast.parse(source)
+            modules = _imports(syntax, file.relative_to(root).parent.parts)
             waiting += [(root, found) for module in modules if (found := Reference(root, module, "").file)]
     return digests
 

@@ -193,4 +193,8 @@ def test_a_first_reset_by_mask_and_each_mistake_go_as_in_gymnasiums_own():
         closing(SyncVectorEnv([make] * 2)) as theirs,
     ):
         for number, act in enumerate(acts):
-            assert data_equivalence(outcome(ours, act), outcome(theirs, act), exact=True), number
+            found, expected = outcome(ours, act), outcome(theirs, act)
+            if isinstance(expected, str) and expected == "AssertionError":  # Older Gymnasiums check with `assert`.
+                assert found in ("AssertionError", "TypeError", "ValueError"), number
+            else:
+                assert data_equivalence(found, expected, exact=True), number

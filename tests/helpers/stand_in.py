@@ -333,6 +333,7 @@ def cuda_functions():
         "synchronize": lambda device=None: gpu.wait(gpu.queued),
         "CUDAGraph": Graph,
         "graph": gpu.capturing,
+        "is_current_stream_capturing": lambda: False,  # Only torch's optimisers ask, and they are never captured.
         "manual_seed_all": gpu.generator.manual_seed,
         "get_rng_state": lambda device=None: gpu.generator.get_state(),
         "set_rng_state": lambda state, device=None: gpu.generator.set_state(state),
