@@ -7,6 +7,7 @@ from numbers import Real
 from operator import getitem
 from typing import Any, NamedTuple
 
+import gymnasium
 import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
@@ -151,7 +152,9 @@ class TensorEnv:
 
     def _autoreset_mode(self) -> AutoresetMode:
         """Return the declared mode, or else next-step for a converted NumPy or JAX environment, or else same-step."""
-        mode = self._attribute("autoreset_mode") or (self._attribute("metadata") or {}).get("autoreset_mode")
+        metadata = self._attribute("metadata") or {}
+        is_own = metadata is not gymnasium.Env.metadata  # Before Gymnasium 1.4, any vector environment may write there.
+        mode = self._attribute("autoreset_mode") or (metadata.get("autoreset_mode") if is_own else None)
         is_converted = any(type(layer).__name__ in TO_TORCH for layer in self._layers)
         return AutoresetMode(mode or (AutoresetMode.NEXT_STEP if is_converted else AutoresetMode.SAME_STEP))
 

@@ -215,7 +215,8 @@ def test_a_target_that_is_met_during_a_rollout_ends_the_run_well(monkeypatch):
     assert train(config_for(IsaacLab, 800))["stop_reason"] == "stop_at_return"
 
 
-def test_episodes_that_were_given_a_random_age_are_not_scored():
+def test_episodes_that_were_given_a_random_age_are_not_scored(monkeypatch):
+    monkeypatch.setitem(gymnasium.Env.metadata, "autoreset_mode", "NextStep")  # As older Gymnasiums may leave it.
     train({"env.id": "simmaster/Trot-v0", "env.kwargs.max_episode_length": 4, "run.dir": "out", "run.steps": 2048})
     episodes = lines("out", "episodes")
     assert {each["length"] for each in episodes} == {4}
