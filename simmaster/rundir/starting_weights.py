@@ -148,8 +148,9 @@ def _from_saved(policy: Policy, config: Config, saved: SavedRun, name: str) -> _
 
 def _learned_temperature(config: Config, saved: SavedRun, name: str) -> Tensors:
     """Return a SAC run's temperature, unless the config sets another. At a higher one, an actor unlearns its task."""
-    keys, learned = config.algorithm, saved.checkpoint.tensors(f"{name}/algorithm.").get("log_temperature")
-    if not isinstance(keys, SACConfig) or learned is None:
+    if not isinstance(keys := config.algorithm, SACConfig):
+        return {}
+    if (learned := saved.checkpoint.tensors(f"{name}/algorithm.").get("log_temperature")) is None:
         return {}
     default = PLAIN_SAC["temperature"] if keys.variant == "plain" else SACConfig.model_fields["temperature"].default
     first = saved.checkpoint.settings_of(name)["algorithm"].get("temperature")
