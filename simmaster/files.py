@@ -59,6 +59,11 @@ def to_json(value: Any, indent: int | None = None) -> bytes:
     return json.dumps(value, indent=indent, default=_plain).encode() + b"\n"
 
 
+def as_strict_json(value: Any) -> Any:
+    """Return a value as data that any JSON parser can read. NaN and the infinities, which JSON lacks, become text."""
+    return json.loads(to_json(value), parse_constant=str)
+
+
 def _plain(value: Any) -> Any:
     """Convert what JSON cannot hold: arrays and tensors to lists, and anything else to text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,6 +1,5 @@
 """Loading a config from a name, a file or a dict, applying dotted overrides, validating it, and saving it."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from simmaster.config.section import Section, key_of
 from simmaster.config.values import Key, Schedule, own_copy
 from simmaster.config.yaml_text import Document
 from simmaster.errors import ConfigError, brief, nearest
+from simmaster.files import as_strict_json
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -187,7 +187,7 @@ def dump_config(config: Config) -> str:
 def plain_config(config: Config) -> dict[str, Any]:
     """Return the config as it is saved, but as strict JSON data: an infinite number becomes text."""
     saved = yaml_text.undump(dump_config(config))
-    return dict(json.loads(json.dumps(_for_json(saved)), parse_constant=str))
+    return dict(as_strict_json(_for_json(saved)))
 
 
 def _for_json(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """A sweep's grid of settings: reading it, listing its combinations, and naming their runs."""
 
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -12,7 +11,7 @@ from simmaster.config.loading import value_in
 from simmaster.config.secrets import as_saved
 from simmaster.config.yaml_text import Document, dump
 from simmaster.errors import ConfigError, brief
-from simmaster.files import to_json
+from simmaster.files import as_strict_json
 from simmaster.report.text import setting
 
 Settings = dict[str, Any]
@@ -62,7 +61,7 @@ def as_recorded(settings: Settings) -> Settings:
         return value_in(as_saved(reduce(lambda inner, part: {part: inner}, reversed(key), value)), tuple(key))
 
     saved = Document(dump({key: hidden(key.split("."), value) for key, value in settings.items()}), "the sweep").value
-    return dict(json.loads(to_json(saved), parse_constant=str))
+    return dict(as_strict_json(saved))
 
 
 def describe(settings: Settings) -> str:

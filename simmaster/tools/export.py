@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch._export.utils import _disable_aten_to_metadata_assertions
 
 from simmaster.errors import ConfigError, require
-from simmaster.files import FilePath, check_output, write_output
+from simmaster.files import FilePath, as_strict_json, check_output, write_output
 from simmaster.policy.policy import Policy
 from simmaster.spaces.layout import Arrays, Layout
 from simmaster.spaces.leaves import leaves
@@ -82,8 +82,7 @@ def _write(policy: Policy, masked: bool, sample: bool, path: Path) -> dict[str, 
     if policy.actor_state_size:
         inputs["state"] = outputs["next_state"] = np.zeros((_EXAMPLE_ROWS, policy.actor_state_size), np.float32)
     model = _trace(_Exported(policy, masked, sample).eval(), inputs, list(outputs))
-    spaces = json.loads(json.dumps(policy.spaces.describe()), parse_constant=str)  # JSON has no infinite numbers.
-    model.metadata_props.add(key="spaces", value=json.dumps(spaces))
+    model.metadata_props.add(key="spaces", value=json.dumps(as_strict_json(policy.spaces.describe())))
     write_output(path, model.SerializeToString())
     return {
         role: [
